@@ -1,0 +1,1 @@
+//! Places and binds the ranks of a parallel job.

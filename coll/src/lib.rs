@@ -1,0 +1,1 @@
+//! Collective operations for the ranks of a parallel job.

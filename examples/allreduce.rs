@@ -1,0 +1,3 @@
+//! Sums a vector over all ranks.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The prun and prunctl commands.
