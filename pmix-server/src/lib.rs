@@ -1,1 +1,20 @@
 //! Answers one node's ranks in PMIx, PMI-1 and PMI-2.
+//!
+//! A launcher starts one [`Server`] on each node, [registers](Server::register) a [`Namespace`]
+//! with it, and starts the ranks itself with the [variables](Server::node_variables) that the
+//! server names. Each rank's MPI library then speaks whichever protocol it was built for.
+//! Whatever crosses nodes goes through the launcher's [`Host`] as opaque bytes.
+
+mod environment;
+mod error;
+mod host;
+mod namespace;
+mod rank_map;
+mod server;
+
+pub use environment::{Variable, belongs_to_enclosing_job};
+pub use error::Error;
+pub use host::{Fence, Host, Nodes, Reply};
+pub use namespace::{App, Namespace, NamespaceId, Process, Stage};
+pub use rank_map::RankMap;
+pub use server::{Config, Server};

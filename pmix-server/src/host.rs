@@ -1,0 +1,102 @@
+//! What the server asks of the launcher that embeds it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Process;
+
+/// The launcher's side of a [`Server`](crate::Server).
+///
+/// Methods are called from the server's threads, and from inside the server's own methods. They
+/// must neither block nor call the server: queue the work for another thread. A host that runs
+/// on one node only needs [`abort`](Self::abort) and [`problem`](Self::problem).
+pub trait Host: Send + Sync + 'static {
+    /// A rank asked for the job to end with `code`. The host ends the ranks.
+    fn abort(&self, process: Process, code: i32, message: String);
+
+    /// Wire-up cannot go on, for the reason in `message`. The host ends the job.
+    fn problem(&self, message: String);
+
+    /// A program in this rank connected. A rank's script may run several, one after another.
+    fn joined(&self, _process: Process) {}
+
+    /// Every program in this rank that connected has finalised.
+    fn finalized(&self, _process: Process) {}
+
+    /// All of this node's participants have entered a collective that spans several nodes.
+    ///
+    /// Once every node in `fence.nodes` has made this call with the same key, each is answered
+    /// with all their data, its own included, concatenated in any order. Successive fences with
+    /// one key are matched, and answered, in order.
+    fn fence(&self, _fence: Fence, _reply: Reply) {}
+
+    /// Carries `request` to [`Server::serve_fetch`](crate::Server::serve_fetch) on `node`, and
+    /// its answer back. The answer waits for a rank there, so it may take any time.
+    fn fetch(&self, _node: u32, _request: Vec<u8>, _reply: Reply) {}
+
+    /// Carries `event` to [`Server::deliver`](crate::Server::deliver) on every other node.
+    fn notify(&self, _event: Vec<u8>) {}
+
+    /// This node's topology as hwloc XML, which spares each rank its own discovery.
+    ///
+    /// Asked at most once, when a rank first needs it; it may take a few milliseconds. Return
+    /// `None` if the XML would lack I/O devices that the ranks need to see (RDMA devices, GPUs).
+    fn topology_xml(&self) -> Option<String> {
+        None
+    }
+}
+
+/// One node's entry into a collective.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fence {
+    /// Equal on all nodes for the same collective; at most 64 bytes.
+    pub key: Vec<u8>,
+    /// The nodes that take part: this one and at least one other.
+    pub nodes: Nodes,
+    /// This node's contribution, which may be empty.
+    pub data: Vec<u8>,
+}
+
+/// A set of nodes, by their index in [`Namespace::hosts`](crate::Namespace::hosts).
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Nodes {
+    /// Every node in the list of hosts.
+    All,
+    /// These nodes, in ascending order.
+    Only(Vec<u32>),
+}
+
+type Answer = Box<dyn FnOnce(Option<Vec<u8>>) + Send>;
+
+/// The answer to one request. Dropping it unsent fails the request, so nobody waits for ever.
+pub struct Reply(Option<Answer>);
+
+impl Reply {
+    /// A reply that calls `answer` once, with the bytes sent or with `None` for a failure.
+    /// `answer` runs on the thread that sends or drops the reply, and must not block.
+    pub fn new(answer: impl FnOnce(Option<Vec<u8>>) + Send + 'static) -> Self {
+        Self(Some(Box::new(answer)))
+    }
+
+    /// Answers the request. It does not block, and is harmless after the server has gone.
+    pub fn send(mut self, data: Vec<u8>) {
+        if let Some(answer) = self.0.take() {
+            answer(Some(data));
+        }
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        if let Some(answer) = self.0.take() {
+            answer(None);
+        }
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Reply")
+    }
+}

@@ -1,0 +1,151 @@
+//! The description of one job, and the names of its processes.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use crate::{Error, RankMap};
+
+/// PMIx counts the ranks of a node in 16 bits.
+const MAX_LOCAL_RANKS: usize = u16::MAX as usize;
+const MAX_NAME: usize = 200;
+
+/// One job: what an MPI program sees as `MPI_COMM_WORLD`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Namespace {
+    /// The same on all nodes, and unguessable: see [`Namespace::unique_name`].
+    pub name: String,
+    /// The nodes' names, by node index. All namespaces of one server number the nodes alike;
+    /// a node need not have ranks.
+    pub hosts: Vec<String>,
+    /// Each rank's node.
+    pub ranks: RankMap,
+    /// This node's index.
+    pub node: u32,
+    /// The programs, in rank order. Together they cover every rank.
+    pub apps: Vec<App>,
+    /// How many ranks the job's resources could hold. At first, the job's size.
+    pub universe_size: u32,
+    /// For each of this node's ranks in ascending order, the OS indexes of the CPUs that it is
+    /// bound to (`0-3,8`), or `None` if it is unbound. Empty if none is bound.
+    pub cpus: Vec<Option<String>>,
+    /// Whether this node's ranks outnumber its cores, and so should yield when idle.
+    pub crowded: bool,
+}
+
+/// One program of a job, run by consecutive ranks.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct App {
+    /// How many ranks run it. They follow those of the program before.
+    pub ranks: u32,
+    /// The program and its arguments.
+    pub argv: Vec<OsString>,
+    /// The directory that its ranks start in.
+    pub wdir: PathBuf,
+}
+
+impl Namespace {
+    /// A job of unbound ranks on a node that is not crowded.
+    pub fn new(
+        name: String,
+        hosts: Vec<String>,
+        ranks: RankMap,
+        node: u32,
+        apps: Vec<App>,
+    ) -> Self {
+        Self {
+            universe_size: ranks.size(),
+            name,
+            hosts,
+            ranks,
+            node,
+            apps,
+            cpus: Vec::new(),
+            crowded: false,
+        }
+    }
+
+    /// A name with 128 random bits, to be made once for a job and sent to all its nodes. Keep it
+    /// out of argument lists, logs and file names that other users can read.
+    pub fn unique_name() -> Result<String, Error> {
+        let mut bytes = [0; 16];
+        getrandom::fill(&mut bytes)
+            .map_err(|error| std::io::Error::other(error.to_string()))
+            .map_err(Error::io("get random bytes"))?;
+        // Open MPI reads the number after the `@` as the job's place in its family.
+        Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), Error> {
+        let invalid = |text: String| Err(Error::Invalid(text));
+        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte);
+        if self.name.is_empty() || self.name.len() > MAX_NAME || !self.name.bytes().all(plain) {
+            return invalid(format!(
+                "its name must be 1 to {MAX_NAME} letters, digits or `-_.@`"
+            ));
+        }
+        let size = self.ranks.size();
+        let counted: u64 = self.apps.iter().map(|app| u64::from(app.ranks)).sum();
+        if size == 0 || counted != u64::from(size) {
+            return invalid(format!(
+                "its programs have {counted} ranks and its map has {size}"
+            ));
+        }
+        let last = self.node.max(self.ranks.node_count() - 1);
+        if last as usize >= self.hosts.len() {
+            return invalid(format!(
+                "it uses node {last} but names {} hosts",
+                self.hosts.len()
+            ));
+        }
+        let local = self
+            .ranks
+            .ranks_on(self.node)
+            .take(MAX_LOCAL_RANKS + 1)
+            .count();
+        if local > MAX_LOCAL_RANKS {
+            return invalid(format!("one node can have at most {MAX_LOCAL_RANKS} ranks"));
+        }
+        if !self.cpus.is_empty() && self.cpus.len() != local {
+            return invalid(format!(
+                "it has {} CPU lists for {local} ranks",
+                self.cpus.len()
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// A registered namespace. It has meaning only for the server that returned it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct NamespaceId(pub(crate) u32);
+
+impl NamespaceId {
+    /// The process with this rank.
+    pub fn rank(self, rank: u32) -> Process {
+        Process {
+            namespace: self,
+            rank,
+        }
+    }
+}
+
+/// One rank of one namespace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Process {
+    /// Its job.
+    pub namespace: NamespaceId,
+    /// Its rank in that job.
+    pub rank: u32,
+}
+
+/// How far a rank has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// It has not connected. Ranks that have will wait for it.
+    NeverJoined,
+    /// It has connected and not finalised. Other ranks may be waiting for it.
+    Joined,
+    /// It has finalised as often as it has connected.
+    Finalized,
+}

@@ -1,0 +1,161 @@
+//! Which node each rank runs on, in a few bytes for regular layouts of any size.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+/// MPI's ranks are C `int`s.
+const MAX_SIZE: u32 = i32::MAX as u32;
+const MAX_NODES: u32 = 1 << 24;
+
+/// `each` consecutive ranks on each of `nodes` consecutive nodes, all that `rounds` times over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+struct Block {
+    first_node: u32,
+    nodes: u32,
+    each: u32,
+    rounds: u32,
+}
+
+impl Block {
+    fn round_size(&self) -> u32 {
+        self.nodes * self.each
+    }
+}
+
+/// A map from rank to node index.
+///
+/// ```
+/// use prun_pmix_server::RankMap;
+///
+/// let by_node: RankMap = (0..6).map(|rank| rank % 2).collect();
+/// assert_eq!(by_node.node_of(3), Some(1));
+/// assert_eq!(by_node.ranks_on(0).collect::<Vec<_>>(), [0, 2, 4]);
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Block>", into = "Vec<Block>")]
+pub struct RankMap {
+    /// Each block with its first rank.
+    blocks: Vec<(u32, Block)>,
+    size: u32,
+}
+
+impl RankMap {
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.size
+    }
+
+    /// One more than the highest node index that has a rank.
+    pub fn node_count(&self) -> u32 {
+        let ends = self
+            .blocks
+            .iter()
+            .map(|(_, block)| block.first_node + block.nodes);
+        ends.max().unwrap_or(0)
+    }
+
+    /// The node of `rank`, or `None` if there is no such rank.
+    pub fn node_of(&self, rank: u32) -> Option<u32> {
+        if rank >= self.size {
+            return None;
+        }
+        let (first, block) =
+            self.blocks[self.blocks.partition_point(|&(first, _)| first <= rank) - 1];
+        Some(block.first_node + (rank - first) % block.round_size() / block.each)
+    }
+
+    /// The ranks on `node`, in ascending order.
+    pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = u32> + '_ {
+        self.blocks
+            .iter()
+            .filter(move |(_, block)| {
+                (block.first_node..block.first_node + block.nodes).contains(&node)
+            })
+            .flat_map(move |&(first, block)| {
+                (0..block.rounds).flat_map(move |round| {
+                    let start =
+                        first + round * block.round_size() + (node - block.first_node) * block.each;
+                    start..start + block.each
+                })
+            })
+    }
+
+    /// The nodes that have ranks, in ascending order.
+    pub fn nodes(&self) -> Vec<u32> {
+        let mut spans: Vec<_> = self
+            .blocks
+            .iter()
+            .map(|(_, b)| (b.first_node, b.first_node + b.nodes))
+            .collect();
+        spans.sort_unstable();
+        let mut nodes = Vec::new();
+        for (start, end) in spans {
+            nodes.extend(start.max(nodes.last().map_or(0, |last| last + 1))..end);
+        }
+        nodes
+    }
+}
+
+/// Collects each rank's node index, in rank order.
+///
+/// # Panics
+/// With more than 2^31 - 1 ranks, or a node index of 2^24 or more.
+impl FromIterator<u32> for RankMap {
+    fn from_iter<I: IntoIterator<Item = u32>>(nodes: I) -> Self {
+        let mut nodes = nodes.into_iter().peekable();
+        let mut blocks: Vec<Block> = Vec::new();
+        while let Some(node) = nodes.next() {
+            let mut each = 1;
+            while nodes.next_if_eq(&node).is_some() {
+                each += 1;
+            }
+            match blocks.last_mut() {
+                Some(last) if last.each == each && last.first_node + last.nodes == node => {
+                    last.nodes += 1
+                }
+                _ => blocks.push(Block {
+                    first_node: node,
+                    nodes: 1,
+                    each,
+                    rounds: 1,
+                }),
+            }
+        }
+        blocks.dedup_by(|next, kept| {
+            let same = Block { rounds: 1, ..*kept } == *next;
+            kept.rounds += u32::from(same);
+            same
+        });
+        Self::try_from(blocks).expect("a rank map within the documented limits")
+    }
+}
+
+impl TryFrom<Vec<Block>> for RankMap {
+    type Error = Error;
+
+    fn try_from(blocks: Vec<Block>) -> Result<Self, Error> {
+        let mut map = Self::default();
+        for block in blocks {
+            let ranks = u128::from(block.nodes) * u128::from(block.each) * u128::from(block.rounds);
+            let size = u128::from(map.size) + ranks;
+            if ranks == 0
+                || size > MAX_SIZE.into()
+                || block.first_node.saturating_add(block.nodes) > MAX_NODES
+            {
+                return Err(Error::Invalid(format!(
+                    "a rank map has an empty block, over {MAX_SIZE} ranks or over {MAX_NODES} nodes"
+                )));
+            }
+            map.blocks.push((map.size, block));
+            map.size = size as u32;
+        }
+        Ok(map)
+    }
+}
+
+impl From<RankMap> for Vec<Block> {
+    fn from(map: RankMap) -> Self {
+        map.blocks.into_iter().map(|(_, block)| block).collect()
+    }
+}
