@@ -1,0 +1,50 @@
+//! What a test needs of the machine. A lack is said aloud, and is a failure under `CI=true`.
+
+use std::io::Write;
+use std::path::Path;
+use std::{env, io, thread};
+
+pub(crate) const SKIPPED: &str = "SKIPPED ";
+
+/// Says that the test, or part of it, cannot run. Panics under `CI=true`.
+#[track_caller]
+pub fn skip(reason: &str) {
+    let in_ci = env::var("CI").is_ok_and(|value| value == "true");
+    assert!(!in_ci, "CI must run every test, but this one {reason}");
+    let test = thread::current();
+    say(&format!("{SKIPPED}{}: {reason}", test.name().unwrap_or("")));
+}
+
+/// Prints past the test runner's capture.
+pub(crate) fn say(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+#[track_caller]
+pub(crate) fn have(present: bool, what: &str) -> bool {
+    if !present {
+        skip(&format!("needs {what}"));
+    }
+    present
+}
+
+/// Whether the tests run as root; [`skip`]s if not.
+#[track_caller]
+pub fn have_root() -> bool {
+    // SAFETY: geteuid has no preconditions.
+    have(unsafe { libc::geteuid() } == 0, "root")
+}
+
+/// Whether a command is on `PATH`; [`skip`]s if not.
+#[track_caller]
+pub fn have_command(name: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let found = env::split_paths(&path).any(|folder| folder.join(name).is_file());
+    have(found, &format!("the command {name}"))
+}
+
+/// Whether a file exists; [`skip`]s if not.
+#[track_caller]
+pub fn have_file(path: &str) -> bool {
+    have(Path::new(path).exists(), path)
+}

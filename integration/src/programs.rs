@@ -1,0 +1,112 @@
+//! The MPI builds, and C programs compiled once for all tests.
+//!
+//! A program's `source` is `NAME` for `integration/programs/NAME.c`, or else a path ending in `.c`.
+
+use std::fmt;
+
+use crate::command::{Outcome, cmd};
+use crate::needs::have;
+use crate::paths::{profile_dir, script};
+
+/// An MPI build. It displays as the name that `bin/mpi` knows it by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mpi {
+    /// Debian's Open MPI 4.1.
+    Ompi4,
+    /// conda-forge's Open MPI 5.
+    Ompi5,
+    /// Debian's MPICH 4.
+    Mpich4,
+    /// conda-forge's MPICH 5.
+    Mpich5,
+    /// Intel MPI.
+    Impi,
+}
+
+impl Mpi {
+    /// The five builds, less those that are missing, which are [`skip`](crate::skip)ped.
+    pub fn installed() -> Vec<Self> {
+        let all = [
+            Self::Ompi4,
+            Self::Ompi5,
+            Self::Mpich4,
+            Self::Mpich5,
+            Self::Impi,
+        ];
+        all.into_iter().filter(|mpi| mpi.have()).collect()
+    }
+
+    /// Whether this build is installed; [`skip`](crate::skip)s if not.
+    #[track_caller]
+    pub fn have(self) -> bool {
+        have(
+            self.ask("launcher").status == 0,
+            &format!("the MPI build {self}"),
+        )
+    }
+
+    /// The path of its own launcher.
+    #[track_caller]
+    pub fn launcher(self) -> String {
+        self.ask("launcher").exits(0).stdout.trim_end().to_owned()
+    }
+
+    /// The variables that its programs need.
+    pub fn env(self) -> Vec<(String, String)> {
+        let listing = self.ask("env").exits(0).stdout;
+        let pairs = listing.lines().filter_map(|line| line.split_once('='));
+        pairs
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect()
+    }
+
+    /// The path of a program compiled against this build.
+    #[track_caller]
+    pub fn program(self, source: &str) -> String {
+        self.program_with(source, &[])
+    }
+
+    /// As [`Mpi::program`], with further compiler flags.
+    #[track_caller]
+    pub fn program_with(self, source: &str, flags: &[&str]) -> String {
+        compile(&self.to_string(), source, flags)
+    }
+
+    fn ask(self, what: &str) -> Outcome {
+        cmd(script("mpi"))
+            .args([&self.to_string(), what])
+            .as_root()
+            .run()
+    }
+}
+
+impl fmt::Display for Mpi {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// The path of a program compiled with these flags.
+#[track_caller]
+pub fn c_program(source: &str, flags: &[&str]) -> String {
+    compile("none", source, flags)
+}
+
+/// The path of a program compiled against the system's libpmix, or a [`skip`](crate::skip).
+#[track_caller]
+pub fn pmix_program(source: &str) -> Option<String> {
+    let found = cmd("sh")
+        .args(["-c", "pkg-config --exists pmix"])
+        .as_root()
+        .run();
+    have(found.status == 0, "libpmix's headers").then(|| compile("pmix", source, &[]))
+}
+
+#[track_caller]
+fn compile(library: &str, source: &str, flags: &[&str]) -> String {
+    let folder = format!("{}/programs", profile_dir());
+    let compiler = cmd(script("compile"))
+        .args([&folder, library, source])
+        .args(flags);
+    compiler.as_root().ok().stdout.trim_end().to_owned()
+}
