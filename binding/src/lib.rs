@@ -1,1 +1,47 @@
 //! Places and binds the ranks of a parallel job.
+//!
+//! A [`Request`] says what the user asked for. [`Request::plan`] checks it and names the hosts to
+//! contact. Each host reports an [`Inventory`], and [`Plan::place`] turns those into a
+//! [`Placement`]. Only [`Hardware`] and the reading of files touch the machine.
+//!
+//! ```
+//! use prun_binding::{Hardware, Program, Request};
+//!
+//! let mut request = Request::default();
+//! request.programs.push(Program::with_count(4));
+//! request.hosts = "n1:2,n2:2".parse()?;
+//! request.map_by = "package".parse()?;
+//!
+//! let plan = request.plan()?;
+//! let inventory = Hardware::load("package:2 core:4 pu:1")?.inventory()?;
+//! let placement = plan.place(&vec![inventory; plan.hosts().len()])?;
+//!
+//! let last = &placement.ranks[3];
+//! assert_eq!(placement.hosts[last.host as usize].host.name, "n2");
+//! assert_eq!(last.binding.cpus, Some("4-7".parse()?));
+//! # Ok::<(), prun_binding::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod cpuset;
+mod error;
+mod hardware;
+mod hosts;
+pub mod limits;
+mod placement;
+mod plan;
+mod policy;
+mod request;
+pub mod text;
+mod topology;
+
+pub use cpuset::{CpuList, CpuSet};
+pub use error::{Error, Result};
+pub use hardware::Hardware;
+pub use hosts::{Host, HostList};
+pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
+pub use plan::Plan;
+pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
+pub use request::{Program, Request};
+pub use topology::{GpuGrant, Inventory, Level, Topology};

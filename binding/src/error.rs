@@ -1,0 +1,57 @@
+//! Why a request was refused.
+
+use crate::text::FileError;
+
+/// The result of this crate's functions.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a request was refused. All but [`Error::Hardware`] are the user's to put right.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file cannot be read, or one of its lines is wrong.
+    #[error(transparent)]
+    File(#[from] FileError),
+
+    /// A value is malformed or beyond a limit, or two options contradict each other.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// The request makes sense, but these hosts cannot meet it.
+    #[error("{asked}, but {found}; {remedy}")]
+    #[non_exhaustive]
+    Unmet {
+        /// What was asked for.
+        asked: String,
+        /// What there is.
+        found: String,
+        /// The option that would fix it.
+        remedy: String,
+    },
+
+    /// This machine's topology cannot be read.
+    #[error("cannot read this machine's topology: {0}")]
+    Hardware(String),
+}
+
+impl Error {
+    pub(crate) fn unmet(
+        asked: impl Into<String>,
+        found: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self::Unmet {
+            asked: asked.into(),
+            found: found.into(),
+            remedy: remedy.into(),
+        }
+    }
+}
+
+/// A count with its noun: "1 core", "2 cores".
+pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}

@@ -1,0 +1,251 @@
+//! Reads topologies through hwloc, which no other module knows of.
+
+mod devices;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hwlocality::cpu::binding::CpuBindingFlags;
+use hwlocality::object::TopologyObject;
+use hwlocality::object::types::ObjectType;
+use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
+use hwlocality::topology::export::xml::XMLExportFlags;
+
+use crate::text::{FileError, TextFile, quoted};
+use crate::topology::{Parts, Span};
+use crate::{CpuSet, Error, GpuGrant, Inventory, Level, Result, limits};
+
+/// A topology that hwloc has loaded: this machine's, or one from a description.
+#[derive(Debug)]
+pub struct Hardware {
+    loaded: hwlocality::Topology,
+    /// The CPUs that this process may use, when the topology is this machine's.
+    granted: Option<CpuSet>,
+}
+
+impl Hardware {
+    /// Reads this machine. Finding GPUs and network cards takes ten times as long as the rest,
+    /// so ask for `devices` only when [`Plan::needs_devices`](crate::Plan::needs_devices) does.
+    pub fn discover(devices: bool) -> Result<Self> {
+        let mut builder = TopologyBuilder::new()
+            .with_flags(BuildFlags::ASSUME_THIS_SYSTEM)
+            .map_err(failure)?;
+        // The x86 backend visits every CPU in turn, to learn nothing that placement uses. It is
+        // absent on other processors, where leaving it out fails.
+        if cfg!(any(target_arch = "x86_64", target_arch = "x86")) {
+            builder = builder.without_component("x86").map_err(failure)?;
+        }
+        if devices {
+            builder = with_devices(builder)?;
+        }
+        let loaded = builder.build().map_err(failure)?;
+        let bound = loaded
+            .cpu_binding(CpuBindingFlags::THREAD)
+            .map_err(failure)?;
+        let bound = bound & loaded.cpuset();
+        let granted = Some(
+            bound
+                .iter_set()
+                .map(|cpu| usize::from(cpu) as u32)
+                .collect(),
+        );
+        Ok(Self { loaded, granted })
+    }
+
+    /// Loads an hwloc XML file, or else a synthetic description such as `package:2 core:8 pu:2`.
+    pub fn load(description: &str) -> Result<Self> {
+        let is_file = Path::new(description).exists()
+            || description.contains('/')
+            || description.ends_with(".xml");
+        match is_file {
+            true => Self::from_xml(&TextFile::read(description)?),
+            false => Self::from_synthetic(description),
+        }
+    }
+
+    /// Loads what `lstopo --of xml` wrote.
+    pub fn from_xml(file: &TextFile) -> Result<Self> {
+        let builder = with_devices(TopologyBuilder::new())?.from_xml(file.text());
+        Self::described(builder.ok()).ok_or_else(|| {
+            let message = "is not an hwloc topology; write one with lstopo --of xml";
+            FileError::new(file.path(), message).into()
+        })
+    }
+
+    fn from_synthetic(description: &str) -> Result<Self> {
+        let shown = quoted(description);
+        if synthetic_threads(description) > u64::from(limits::CPUS) {
+            let limit = limits::CPUS;
+            let message = format!("the topology {shown} is beyond the limit of {limit} CPUs");
+            return Err(Error::Invalid(message));
+        }
+        Self::described(TopologyBuilder::new().from_synthetic(description).ok()).ok_or_else(|| {
+            Error::Invalid(format!(
+                "the topology {shown} is neither a file nor a description such as \
+                 'package:2 core:8 pu:2'"
+            ))
+        })
+    }
+
+    fn described(builder: Option<TopologyBuilder>) -> Option<Self> {
+        let loaded = builder?.build().ok()?;
+        let granted = None;
+        Some(Self { loaded, granted })
+    }
+
+    /// What placement needs to know. For this machine that is only what the process was granted:
+    /// the CPUs of its cgroup and affinity, and the GPUs in the variables that it inherited.
+    pub fn inventory(&self) -> Result<Inventory> {
+        let order = ThreadOrder::new(self);
+        let mut parts = Parts {
+            threads: order.threads.clone(),
+            ..Parts::default()
+        };
+        for level in Level::ALL {
+            let found = self.objects(level, &order);
+            if level == Level::Numa {
+                parts.numa_numbers = found.iter().map(|&(_, number)| number).collect();
+            }
+            parts.levels[level as usize] = found.into_iter().map(|(span, _)| span).collect();
+        }
+        fill_gaps(&mut parts);
+        let nodes = self.loaded.objects_with_type(ObjectType::NUMANode);
+        parts.memory_nodes = nodes.map(kernel_number).collect();
+        parts.memory_nodes.sort_unstable();
+
+        let is_live = self.granted.is_some();
+        let inherited = |name| std::env::var(name).ok().filter(|_| is_live);
+        let gpus = GpuGrant {
+            uuids: devices::collect(&self.loaded, &order, is_live, &mut parts),
+            cuda_visible: inherited("CUDA_VISIBLE_DEVICES"),
+            rocr_visible: inherited("ROCR_VISIBLE_DEVICES"),
+        };
+        let topology = Arc::new(parts.try_into()?);
+        Ok(Inventory { topology, gpus })
+    }
+
+    /// The topology as hwloc XML, which spares each rank from reading the machine again.
+    pub fn xml(&self) -> Result<String> {
+        let xml = self.loaded.export_xml(XMLExportFlags::empty());
+        Ok(xml.map_err(failure)?.as_str().to_owned())
+    }
+
+    /// The objects of a kind that hold granted threads, each with the kernel's number for it.
+    fn objects(&self, level: Level, order: &ThreadOrder) -> Vec<(Span, u32)> {
+        let kind = match level {
+            Level::Thread => ObjectType::PU,
+            Level::Core => ObjectType::Core,
+            Level::L1 => ObjectType::L1Cache,
+            Level::L2 => ObjectType::L2Cache,
+            Level::L3 => ObjectType::L3Cache,
+            Level::Numa => ObjectType::NUMANode,
+            Level::Package => ObjectType::Package,
+        };
+        let objects = self.loaded.objects_with_type(kind);
+        let mut found: Vec<_> = objects
+            .filter_map(|object| Some((order.span(object)?, kernel_number(object))))
+            .collect();
+        // High-bandwidth and CXL memory are further NUMA nodes beside the same CPUs. The
+        // narrowest and first is the ordinary memory.
+        found.sort_by_key(|(span, _)| (span.start, span.end));
+        found.dedup_by(|next, kept| next.0.overlaps(kept.0));
+        found
+    }
+}
+
+fn failure(error: impl ToString) -> Error {
+    Error::Hardware(error.to_string())
+}
+
+fn with_devices(builder: TopologyBuilder) -> Result<TopologyBuilder> {
+    builder
+        .with_io_type_filter(TypeFilter::KeepImportant)
+        .map_err(failure)
+}
+
+fn kernel_number(object: &TopologyObject) -> u32 {
+    object.os_index().map_or(0, |number| number as u32)
+}
+
+/// How many threads a synthetic description asks for. hwloc would try to build any number.
+fn synthetic_threads(description: &str) -> u64 {
+    let mut depth = 0_usize;
+    let mut outer = String::new();
+    for c in description.chars() {
+        depth += usize::from(matches!(c, '(' | '['));
+        outer.push(if depth == 0 { c } else { ' ' });
+        depth = depth.saturating_sub(usize::from(matches!(c, ')' | ']')));
+    }
+    let arity = |word: &str| {
+        let mut fields = word.split(':');
+        let digits = fields.next_back().unwrap_or(word);
+        let is_arity = digits.starts_with(|c: char| c.is_ascii_digit() || "+-".contains(c));
+        match fields.count() {
+            0 | 1 if !is_arity => 1,
+            0 | 1 => digits.parse().unwrap_or(u64::MAX),
+            _ => u64::MAX,
+        }
+    };
+    outer
+        .split_whitespace()
+        .map(arity)
+        .fold(1, u64::saturating_mul)
+}
+
+/// Virtual machines may report no cores or packages, and a cgroup may grant CPUs without their
+/// memory. Each thread is then a core, and threads outside every package or node join the nearest.
+fn fill_gaps(parts: &mut Parts) {
+    let end = parts.threads.len() as u32;
+    let cores = &parts.levels[Level::Core as usize];
+    if cores.iter().map(|core| core.end - core.start).sum::<u32>() != end {
+        parts.levels[Level::Core as usize] = parts.levels[Level::Thread as usize].clone();
+    }
+    for level in [Level::Numa, Level::Package] {
+        let spans = &mut parts.levels[level as usize];
+        if spans.is_empty() {
+            spans.push(Span { start: 0, end });
+        }
+        spans[0].start = 0;
+        let mut next = end;
+        for span in spans.iter_mut().rev() {
+            span.end = std::mem::replace(&mut next, span.start);
+        }
+    }
+    if parts.numa_numbers.is_empty() {
+        parts.numa_numbers.push(0);
+    }
+}
+
+/// The granted threads in logical order.
+struct ThreadOrder {
+    threads: Vec<u32>,
+    positions: std::collections::HashMap<u32, u32>,
+}
+
+impl ThreadOrder {
+    fn new(hardware: &Hardware) -> Self {
+        let granted = |cpu: &u32| {
+            hardware
+                .granted
+                .as_ref()
+                .is_none_or(|set| set.contains(*cpu))
+        };
+        let all = hardware.loaded.objects_with_type(ObjectType::PU);
+        let threads: Vec<u32> = all.map(kernel_number).filter(granted).collect();
+        let positions = threads.iter().copied().zip(0..).collect();
+        Self { threads, positions }
+    }
+
+    /// The granted threads of an object, if it has any.
+    fn span(&self, object: &TopologyObject) -> Option<Span> {
+        let cpus = object.cpuset()?;
+        let finite = cpus.iter_set().take(limits::CPUS as usize);
+        let positions = finite.filter_map(|cpu| self.positions.get(&(usize::from(cpu) as u32)));
+        positions.fold(None, |span: Option<Span>, &at| {
+            Some(Span {
+                start: span.map_or(at, |span| span.start.min(at)),
+                end: span.map_or(at + 1, |span| span.end.max(at + 1)),
+            })
+        })
+    }
+}

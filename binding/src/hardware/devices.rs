@@ -1,0 +1,163 @@
+//! Finds GPUs and RDMA network cards among a topology's PCI devices.
+
+use std::fs;
+use std::path::PathBuf;
+
+use hwlocality::object::TopologyObject;
+use hwlocality::object::attributes::ObjectAttributes;
+use hwlocality::object::types::{OSDeviceType, ObjectType};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+use super::ThreadOrder;
+use crate::topology::{Attachment, Gpu, Nic, Parts, Span, Vendor, is_device_name};
+
+const NVIDIA: u16 = 0x10de;
+const AMD: u16 = 0x1002;
+const DISPLAY_CLASS: u16 = 0x03;
+const ACCELERATOR_CLASS: u16 = 0x12;
+const INFINIBAND_CLASSES: [u16; 3] = [0x0207, 0x0208, 0x0c06];
+const PORT_ACTIVE: &str = "4";
+
+/// Adds the devices to `parts` in PCI order, and returns the GPUs' UUIDs.
+pub(super) fn collect(
+    loaded: &hwlocality::Topology,
+    order: &ThreadOrder,
+    is_live: bool,
+    parts: &mut Parts,
+) -> Vec<Option<String>> {
+    let mut found = Vec::new();
+    for device in loaded.objects_with_type(ObjectType::PCIDevice) {
+        if let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() {
+            let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
+            let address = format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function());
+            found.push((address, device, pci.vendor_id(), pci.class_id()));
+        }
+    }
+    found.sort_by(|a, b| (a.0.len(), &a.0).cmp(&(b.0.len(), &b.0)));
+
+    let mut uuids = Vec::new();
+    for (address, device, vendor, class) in found {
+        let at = attachment(device, order);
+        let infiniband = INFINIBAND_CLASSES.contains(&class);
+        let nics = device
+            .io_children()
+            .filter_map(|child| nic(child, infiniband, &at));
+        parts.nics.extend(nics);
+
+        let vendor = match (vendor, class >> 8) {
+            (NVIDIA, DISPLAY_CLASS) => Vendor::Nvidia,
+            (AMD, DISPLAY_CLASS | ACCELERATOR_CLASS) => Vendor::Amd,
+            _ => continue,
+        };
+        let driver = is_live
+            .then(|| DriverView::read(vendor, &address))
+            .unwrap_or_default();
+        if !driver.is_denied() {
+            uuids.push(driver.uuid.or_else(|| recorded_uuid(device)));
+            parts.gpus.push(Gpu { vendor, at });
+        }
+    }
+    uuids
+}
+
+fn attachment(device: &TopologyObject, order: &ThreadOrder) -> Attachment {
+    // Where the job has none of the nearest CPUs, the next nearest will do.
+    let near = device.ancestors().find_map(|above| order.span(above));
+    let bridges = device
+        .ancestors()
+        .filter(|above| above.object_type() == ObjectType::Bridge);
+    let mut route: Vec<u32> = bridges
+        .map(|bridge| bridge.logical_index() as u32)
+        .collect();
+    route.reverse();
+    let end = order.threads.len() as u32;
+    let near = near.unwrap_or(Span { start: 0, end });
+    Attachment { near, route }
+}
+
+fn info<'a>(object: &'a TopologyObject, key: &str) -> Option<&'a str> {
+    object.info(key)?.to_str().ok()
+}
+
+fn nic(object: &TopologyObject, infiniband: bool, at: &Attachment) -> Option<Nic> {
+    let Some(ObjectAttributes::OSDevice(device)) = object.attributes() else {
+        return None;
+    };
+    let name = object
+        .name()?
+        .to_str()
+        .ok()
+        .filter(|name| is_device_name(name))?;
+    // A topology written by hand gives no states.
+    let state = |port: u8| info(object, &format!("Port{port}State"));
+    let is_active = |&port: &u8| state(port).map_or(port == 1, |state| state == PORT_ACTIVE);
+    (device.device_type() == OSDeviceType::OpenFabrics).then(|| Nic {
+        name: name.to_owned(),
+        port: (1..=4).find(is_active),
+        infiniband,
+        at: at.clone(),
+    })
+}
+
+/// The UUID that hwloc's NVML or RSMI backend recorded.
+fn recorded_uuid(device: &TopologyObject) -> Option<String> {
+    device.io_children().find_map(|child| {
+        let nvidia = info(child, "NVIDIAUUID").map(str::to_owned);
+        nvidia.or_else(|| info(child, "AMDUUID").map(amd_uuid))
+    })
+}
+
+fn amd_uuid(unique_id: &str) -> String {
+    format!("GPU-{:0>16}", unique_id.trim().trim_start_matches("0x"))
+}
+
+/// What a GPU's kernel driver tells without a vendor's library.
+#[derive(Default)]
+struct DriverView {
+    uuid: Option<String>,
+    device_file: Option<PathBuf>,
+}
+
+impl DriverView {
+    fn read(vendor: Vendor, address: &str) -> Self {
+        match vendor {
+            Vendor::Nvidia => {
+                let path = format!("/proc/driver/nvidia/gpus/{address}/information");
+                Self::from_nvidia(&fs::read_to_string(path).unwrap_or_default())
+            }
+            Vendor::Amd => {
+                let folder = PathBuf::from("/sys/bus/pci/devices").join(address);
+                let id = fs::read_to_string(folder.join("unique_id")).ok();
+                let entries = fs::read_dir(folder.join("drm"))
+                    .into_iter()
+                    .flatten()
+                    .flatten();
+                let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+                let render = names.find(|name| name.starts_with("renderD"));
+                Self {
+                    uuid: id.map(|id| amd_uuid(&id)),
+                    device_file: render.map(|name| PathBuf::from("/dev/dri").join(name)),
+                }
+            }
+        }
+    }
+
+    fn from_nvidia(information: &str) -> Self {
+        let field = |key| information.lines().find_map(|line| line.strip_prefix(key));
+        // Until the driver has initialised a GPU, its UUID is all question marks.
+        let uuid = field("GPU UUID:").filter(|uuid| !uuid.contains('?'));
+        let minor = field("Device Minor:");
+        Self {
+            uuid: uuid.map(|uuid| uuid.trim().to_owned()),
+            device_file: minor.map(|minor| format!("/dev/nvidia{}", minor.trim()).into()),
+        }
+    }
+
+    /// Whether a cgroup hides the GPU. The vendors' libraries then do not count it either.
+    fn is_denied(&self) -> bool {
+        let denied =
+            |file| access(file, AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EPERM);
+        self.device_file.as_ref().is_some_and(denied)
+    }
+}

@@ -1,0 +1,16 @@
+//! The sizes beyond which input is refused, before any memory is spent on it.
+
+/// Ranks in one job.
+pub const RANKS: u32 = 16_000_000;
+
+/// Hosts in one job, and names that the ranges of one host list expand to.
+pub const HOSTS: u32 = 1_000_000;
+
+/// Bytes in a host's name, as in DNS.
+pub const HOST_NAME_BYTES: usize = 253;
+
+/// Hardware threads on one host; also the bound on any CPU or NUMA node number.
+pub const CPUS: u32 = 65_536;
+
+/// Bytes in a hostfile, rankfile or any other text file.
+pub const FILE_BYTES: u64 = 64 << 20;

@@ -1,0 +1,279 @@
+//! One host's hardware as plain data.
+//!
+//! Hardware threads are kept in logical order, in which every core, cache, NUMA node and package
+//! is one unbroken run. So an object is just a [`Span`] of that order.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{CpuSet, Error, limits};
+
+/// A kind of object that ranks can be mapped by or bound to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// A hardware thread.
+    Thread,
+    /// A core, with all its threads.
+    Core,
+    /// The threads that share a first-level data cache.
+    L1,
+    /// The threads that share a second-level cache.
+    L2,
+    /// The threads that share a third-level cache.
+    L3,
+    /// A NUMA node that has CPUs.
+    Numa,
+    /// A processor package, or socket.
+    Package,
+}
+
+impl Level {
+    pub(crate) const ALL: [Self; 7] = {
+        use Level::*;
+        [Thread, Core, L1, L2, L3, Numa, Package]
+    };
+
+    /// Its name in an option.
+    pub(crate) fn word(self) -> &'static str {
+        [
+            "hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "package",
+        ][self as usize]
+    }
+
+    /// Its name in a sentence.
+    pub(crate) fn noun(self) -> &'static str {
+        match self {
+            Self::Thread => "hardware thread",
+            Self::Core => "core",
+            Self::L1 => "L1 cache",
+            Self::L2 => "L2 cache",
+            Self::L3 => "L3 cache",
+            Self::Numa => "NUMA node",
+            Self::Package => "package",
+        }
+    }
+}
+
+/// A run of hardware threads, by logical position.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Span {
+    pub(crate) start: u32,
+    pub(crate) end: u32,
+}
+
+impl Span {
+    pub(crate) fn range(self) -> Range<usize> {
+        self.start as usize..self.end as usize
+    }
+
+    pub(crate) fn covers(self, other: Self) -> bool {
+        self.start <= other.start && other.end <= self.end
+    }
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+/// Where a PCI device sits.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Attachment {
+    /// The granted threads nearest to it.
+    pub(crate) near: Span,
+    /// The bridges that lead to it, from the host down. Devices that share more are closer.
+    pub(crate) route: Vec<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Gpu {
+    pub(crate) vendor: Vendor,
+    pub(crate) at: Attachment,
+}
+
+/// An RDMA network card.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Nic {
+    pub(crate) name: String,
+    /// Its first active port, if any is.
+    pub(crate) port: Option<u8>,
+    pub(crate) infiniband: bool,
+    pub(crate) at: Attachment,
+}
+
+/// A [`Topology`] whose invariants have not been checked yet.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Parts {
+    /// The kernel's number of each thread.
+    pub(crate) threads: Vec<u32>,
+    /// The objects of each [`Level`], in order and disjoint.
+    pub(crate) levels: [Vec<Span>; 7],
+    /// The kernel's number of each object of [`Level::Numa`].
+    pub(crate) numa_numbers: Vec<u32>,
+    /// The kernel's numbers of all nodes whose memory may be used, with CPUs or without.
+    pub(crate) memory_nodes: Vec<u32>,
+    /// In PCI order.
+    pub(crate) gpus: Vec<Gpu>,
+    /// In PCI order.
+    pub(crate) nics: Vec<Nic>,
+}
+
+/// The CPUs that a job was granted on one host, what they share, and the devices near them.
+///
+/// It holds nothing that tells equal hosts apart. Deserialising checks it, so one from a peer is
+/// safe to use.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "Parts")]
+pub struct Topology(pub(crate) Parts);
+
+impl TryFrom<Parts> for Topology {
+    type Error = Error;
+
+    fn try_from(parts: Parts) -> Result<Self, Error> {
+        let require = |holds: bool, otherwise: &str| match holds {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!("the topology {otherwise}"))),
+        };
+        let count = parts.threads.len();
+        require(count > 0, "has no CPU that the job may use")?;
+        let numbers = [&parts.threads, &parts.numa_numbers, &parts.memory_nodes];
+        let small = numbers.into_iter().flatten().all(|&n| n < limits::CPUS);
+        require(small, "numbers a CPU or a node beyond the limit")?;
+        let distinct = parts.threads.iter().copied().collect::<CpuSet>().len();
+        require(distinct == count, "has two CPUs of one number")?;
+
+        let sound = |span: &Span| span.start < span.end && span.end as usize <= count;
+        for level in Level::ALL {
+            let spans = &parts.levels[level as usize];
+            let ordered = spans.windows(2).all(|pair| pair[0].end <= pair[1].start);
+            require(
+                ordered && spans.iter().all(sound),
+                "has objects that overlap",
+            )?;
+            let covered = || spans.iter().map(|span| span.range().len()).sum::<usize>();
+            let optional = matches!(level, Level::L1 | Level::L2 | Level::L3);
+            require(
+                optional || covered() == count,
+                "has CPUs that belong nowhere",
+            )?;
+        }
+        let objects = |level: Level| parts.levels[level as usize].len();
+        require(objects(Level::Thread) == count, "miscounts its threads")?;
+        let numbered = objects(Level::Numa) == parts.numa_numbers.len();
+        require(numbered, "miscounts its NUMA nodes")?;
+
+        let gpus = parts.gpus.iter().map(|gpu| &gpu.at.near);
+        let mut devices = gpus.chain(parts.nics.iter().map(|nic| &nic.at.near));
+        require(devices.all(sound), "has a device near no CPU")?;
+        let named = parts.nics.iter().all(|nic| is_device_name(&nic.name));
+        require(named, "has a network card with an unusable name")?;
+        Ok(Self(parts))
+    }
+}
+
+/// Whether a name can stand in a list of devices in an environment variable.
+pub(crate) fn is_device_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte);
+    !name.is_empty() && name.bytes().all(plain)
+}
+
+impl Topology {
+    /// How many objects of a kind hold a granted CPU.
+    pub fn count(&self, level: Level) -> usize {
+        self.objects(level).len()
+    }
+
+    /// All the granted threads.
+    pub fn cpus(&self) -> CpuSet {
+        self.0.threads.iter().copied().collect()
+    }
+
+    /// The logical numbers of the objects of a kind that `cpus` touches, in rising order.
+    pub fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<u32> {
+        let touched = |span: &Span| self.threads(*span).any(|cpu| cpus.contains(cpu));
+        let objects = self.objects(level).iter().zip(0..);
+        objects
+            .filter(|(span, _)| touched(span))
+            .map(|(_, at)| at)
+            .collect()
+    }
+
+    /// Says where `cpus` lie, such as `package 1, NUMA node 2, cores 16-23`.
+    ///
+    /// Packages and cores have the logical numbers that options use. NUMA nodes have the kernel's.
+    pub fn describe(&self, cpus: &CpuSet) -> String {
+        let mut levels = vec![Level::Package, Level::Numa, Level::Core];
+        let cores = self.touched(Level::Core, cpus).into_iter();
+        let threads = cores.map(|core| self.objects(Level::Core)[core as usize].range().len());
+        match threads.sum::<usize>() {
+            0 => return "none of the job's CPUs".to_owned(),
+            whole if whole > cpus.len() => levels.push(Level::Thread),
+            _ => {}
+        }
+        let parts = levels.into_iter().map(|level| {
+            let touched = self.touched(level, cpus).into_iter();
+            let numbers: CpuSet = touched.map(|at| self.label(level, at as usize)).collect();
+            let plural = if numbers.len() == 1 { "" } else { "s" };
+            format!("{}{plural} {numbers}", level.noun())
+        });
+        parts.collect::<Vec<_>>().join(", ")
+    }
+
+    /// The number by which people know an object.
+    pub(crate) fn label(&self, level: Level, index: usize) -> u32 {
+        match level {
+            Level::Numa => self.0.numa_numbers[index],
+            _ => index as u32,
+        }
+    }
+
+    pub(crate) fn objects(&self, level: Level) -> &[Span] {
+        &self.0.levels[level as usize]
+    }
+
+    /// The logical numbers of the objects of a kind that overlap `span`.
+    pub(crate) fn within(&self, level: Level, span: Span) -> Range<usize> {
+        let objects = self.objects(level);
+        let first = objects.partition_point(|object| object.end <= span.start);
+        first..objects.partition_point(|object| object.start < span.end)
+    }
+
+    pub(crate) fn whole(&self) -> Span {
+        let end = self.0.threads.len() as u32;
+        Span { start: 0, end }
+    }
+
+    /// The kernel's numbers of the threads in `span`.
+    pub(crate) fn threads(&self, span: Span) -> impl Iterator<Item = u32> + '_ {
+        self.0.threads[span.range()].iter().copied()
+    }
+}
+
+/// What tells one host's GPUs from another's, and which of them the job was given.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct GpuGrant {
+    /// The UUID of each GPU of the topology, in PCI order, where it is known.
+    pub uuids: Vec<Option<String>>,
+    /// The `CUDA_VISIBLE_DEVICES` that the host inherited.
+    pub cuda_visible: Option<String>,
+    /// The `ROCR_VISIBLE_DEVICES` that the host inherited.
+    pub rocr_visible: Option<String>,
+}
+
+/// What one host has to offer.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Inventory {
+    /// Its CPUs and devices. Equal hosts can share one, which saves memory and time.
+    pub topology: Arc<Topology>,
+    /// Its GPUs' names.
+    pub gpus: GpuGrant,
+}
