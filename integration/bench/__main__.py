@@ -1,0 +1,112 @@
+"""Measures prun beside its peers, and rewrites the tables in docs/benchmarks.md."""
+
+import argparse
+import importlib
+import os
+import pkgutil
+import platform
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import suites
+from measure import CHECKOUT, SCRIPTS, BenchError, settings
+from report import Part
+
+PAGE = CHECKOUT / "docs" / "benchmarks.md"
+
+
+def catalogue() -> dict[str, tuple[str, Part]]:
+    """Every part, with its suite's heading, by `suite.part`."""
+    found = {}
+    for suite in pkgutil.iter_modules(suites.__path__):
+        module = importlib.import_module(f"suites.{suite.name}")
+        heading = (module.__doc__ or suite.name).splitlines()[0].rstrip(".")
+        for value in vars(module).values():
+            if isinstance(value, Part):
+                found[f"{suite.name}.{value.name}"] = (heading, value)
+    return found
+
+
+def hardware() -> str:
+    model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = re.sub(r"\((R|TM)\)", "", model[1]) if model else platform.machine()
+    kernel = platform.release().split("-")[0]
+    return f"{len(os.sched_getaffinity(0))} CPUs ({processor}), Linux {kernel}"
+
+
+def measure_in_site(name: str, part: Part) -> str | None:
+    """Start this program again in the part's site, and return the table that it writes."""
+    site = [str(SCRIPTS / part.site[0]), *part.site[1:]] if part.site else []
+    rounds = ["--rounds", str(settings.rounds)] if settings.rounds else []
+    with tempfile.TemporaryDirectory(prefix="b") as scratch:
+        result = Path(scratch, "result.md")
+        again = [sys.executable, str(Path(__file__).resolve().parent), name, *rounds]
+        again += ["--profile", str(settings.profile), "--result", str(result)]
+        done = subprocess.run([*site, *again], cwd=scratch, env={**os.environ, "TMPDIR": scratch})
+        return result.read_text() if done.returncode == 0 else None
+
+
+def rewritten(page: str, name: str, heading: str, body: str) -> str:
+    """The page with one part replaced, or else added at the end of its suite's section."""
+    begin, end = f"<!-- {name} -->\n", f"<!-- end {name} -->\n"
+    block = begin + body + end
+    if begin in page and end in page:
+        return page[: page.index(begin)] + block + page[page.index(end) + len(end) :]
+    section = f"\n## {heading}\n"
+    if section not in page:
+        page += section
+    following = page.find("\n## ", page.index(section) + 1)
+    at = len(page) if following < 0 else following
+    return f"{page[:at]}\n{block}{page[at:]}"
+
+
+def main() -> int:
+    parts = catalogue()
+    parser = argparse.ArgumentParser(
+        prog="bench", description=__doc__, epilog=f"Parts: {', '.join(parts)}"
+    )
+    parser.add_argument("names", nargs="*", metavar="SUITE[.PART]", help="default: all")
+    parser.add_argument("--rounds", type=int, help="in place of each part's own number")
+    parser.add_argument("--no-write", action="store_true", help="only print the tables")
+    parser.add_argument("--profile", type=Path, default=settings.profile, help="cargo's output")
+    parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    settings.profile, settings.rounds = arguments.profile.resolve(), arguments.rounds
+
+    if arguments.result:
+        try:
+            arguments.result.write_text(str(parts[arguments.names[0]][1].measure()))
+        except BenchError as error:
+            print(f"bench: {error}", file=sys.stderr)
+            return 1
+        return 0
+
+    chosen = [] if arguments.names else list(parts)
+    for wanted in arguments.names:
+        matching = [name for name in parts if wanted in (name, name.split(".")[0])]
+        if not matching:
+            parser.error(f"no suite or part {wanted}; there are {', '.join(parts)}")
+        chosen += matching
+
+    failed = []
+    for name in chosen:
+        heading, part = parts[name]
+        print(f"\n{name}: {part.title}", flush=True)
+        if (table := measure_in_site(name, part)) is None:
+            failed.append(name)
+            continue
+        print(table, flush=True)
+        if not arguments.no_write:
+            origin = f"`make bench SUITE={name}` on {hardware()}."
+            body = f"### {part.title}\n\n{part.method}\n\n{table}\n\n{origin}\n"
+            PAGE.write_text(rewritten(PAGE.read_text(), name, heading, body))
+    if failed:
+        print(f"bench: not measured: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
