@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs, thread};
 
 use crate::command::{Cmd, cmd};
-use crate::needs::{SKIPPED, have_command, have_root, say};
+use crate::needs::{SKIPPED, have, have_command, have_root, say};
 use crate::paths::{checkout, peers, profile_dir, script, text};
 
 /// Tells the second run of a test which of its bodies to run.
@@ -123,7 +123,13 @@ impl Site {
         let slurm = self.options.iter().any(|option| option == "--slurm");
         match self.kind {
             Kind::Host => true,
-            Kind::Guest => have_command("rdma"),
+            Kind::Guest => {
+                let ready = cmd(script("guest")).arg("--ready").run().status == 0;
+                have(
+                    ready,
+                    "the emulated machine (integration/bin/guest --fetch)",
+                )
+            }
             Kind::Isolated => have_root() && have_command("ip"),
             Kind::Cluster(_) => {
                 have_root()
