@@ -5,16 +5,36 @@
 //! server names. Each rank's MPI library then speaks whichever protocol it was built for.
 //! Whatever crosses nodes goes through the launcher's [`Host`] as opaque bytes.
 
+mod context;
 mod environment;
 mod error;
 mod host;
+mod job;
+mod loopback;
 mod namespace;
+mod pmi;
+mod pmix;
 mod rank_map;
 mod server;
 
-pub use environment::{Variable, belongs_to_enclosing_job};
+pub use environment::{Variable, belongs_to_enclosing_job, prepare_process};
 pub use error::Error;
 pub use host::{Fence, Host, Nodes, Reply};
 pub use namespace::{App, Namespace, NamespaceId, Process, Stage};
 pub use rank_map::RankMap;
 pub use server::{Config, Server};
+
+/// Locks a mutex even if its last holder panicked, so that the server can still be shut down.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items
+        .into_iter()
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(separator)
+}

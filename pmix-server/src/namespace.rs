@@ -1,5 +1,6 @@
 //! The description of one job, and the names of its processes.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -76,6 +77,19 @@ impl Namespace {
         Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))
     }
 
+    /// The files that an MPI may create on this node outside the job's folders, and leave behind
+    /// if its ranks are killed. The server removes them; a launcher that has a way to clean up
+    /// after its own death should too.
+    pub fn stray_files(&self) -> Vec<PathBuf> {
+        // MPICH 5 names its segments after a 32-bit FNV-1a of the job's name, and the node.
+        let fnv = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
+        let world = self.name.bytes().fold(0x811c_9dc5, fnv);
+        let first = self.ranks.ranks_on(self.node).next().unwrap_or(0);
+        let earlier: HashSet<_> = (0..first).map(|rank| self.ranks.node_of(rank)).collect();
+        let path = |kind| format!("/dev/shm/mpich_{kind}_{world:x}_{}", earlier.len()).into();
+        ["shm", "vci"].map(path).into()
+    }
+
     pub(crate) fn validate(&self) -> Result<(), Error> {
         let invalid = |text: String| Err(Error::Invalid(text));
         let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte);
@@ -83,6 +97,13 @@ impl Namespace {
             return invalid(format!(
                 "its name must be 1 to {MAX_NAME} letters, digits or `-_.@`"
             ));
+        }
+        if let Some(host) = self
+            .hosts
+            .iter()
+            .find(|host| host.is_empty() || host.contains([',', '\0']))
+        {
+            return invalid(format!("{host:?} is not a host's name"));
         }
         let size = self.ranks.size();
         let counted: u64 = self.apps.iter().map(|app| u64::from(app.ranks)).sum();

@@ -1,9 +1,20 @@
 //! The server's public face.
 
+use std::io::ErrorKind;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
-use crate::{Error, Host, Namespace, NamespaceId, Process, Reply, Stage, Variable};
+use mio::{Events, Poll, Waker};
+
+use crate::context::{Command, Context};
+use crate::job::Job;
+use crate::loopback::Source;
+use crate::{
+    Error, Host, Namespace, NamespaceId, Process, Reply, Stage, Variable, environment, lock, pmi,
+    pmix,
+};
 
 /// How a [`Server`] is set up.
 #[derive(Clone, Debug)]
@@ -32,44 +43,200 @@ impl Config {
 /// Serves one node's ranks from a thread of its own, until it is dropped.
 ///
 /// Ranks connect over loopback and inherit no descriptor. libpmix is process-wide, so only one
-/// server in a process at a time can serve PMIx.
-pub struct Server {}
+/// server in a process's life can serve PMIx: use one server for many jobs. libpmix does not mark
+/// its sockets close-on-exec, so start ranks with all other descriptors closed.
+pub struct Server {
+    parts: Arc<Parts>,
+    thread: Option<JoinHandle<()>>,
+    next_id: AtomicU32,
+    lazy: bool,
+}
+
+/// No code holds both locks at once.
+struct Parts {
+    context: Arc<Context>,
+    pmi: Mutex<pmi::Sockets>,
+    pmix: Mutex<pmix::Service>,
+}
 
 impl Server {
     /// Starts a server with no namespaces. Its threads inherit the caller's signal mask and CPUs.
-    pub fn start(_config: Config, _host: Arc<dyn Host>) -> Result<Self, Error> {
-        Ok(Self {})
+    pub fn start(config: Config, host: Arc<dyn Host>) -> Result<Self, Error> {
+        let poll = Poll::new().map_err(Error::io("create a poll set"))?;
+        let registry = || {
+            poll.registry()
+                .try_clone()
+                .map_err(Error::io("share a poll set"))
+        };
+        let waker = Waker::new(poll.registry(), Source::Waker.token(0))
+            .map_err(Error::io("create an eventfd"))?;
+        let context = Arc::new(Context::new(config, host, waker));
+        let pmix = pmix::Service::new(context.clone(), registry()?)?;
+        let lazy = pmix.is_lazy();
+        let parts = Arc::new(Parts {
+            pmi: Mutex::new(pmi::Sockets::new(context.clone(), registry()?)),
+            pmix: Mutex::new(pmix),
+            context,
+        });
+        let served = parts.clone();
+        let thread = std::thread::Builder::new()
+            .name("wire-up".into())
+            .spawn(move || served.serve(poll));
+        let thread = thread.map_err(Error::io("start the wire-up thread"))?;
+        Ok(Self {
+            parts,
+            thread: Some(thread),
+            next_id: AtomicU32::new(0),
+            lazy,
+        })
     }
 
     /// Adds a job. Call it before this node's ranks start, and before passing on any
     /// [fetch](Self::serve_fetch) or [event](Self::deliver) of that job.
     pub fn register(&self, namespace: Namespace) -> Result<NamespaceId, Error> {
         namespace.validate()?;
-        Ok(NamespaceId(0))
+        let Parts { context, pmi, pmix } = &*self.parts;
+        if context.jobs.named(namespace.name.as_bytes()).is_some() {
+            return Err(Error::Invalid("its name is already registered".into()));
+        }
+        let id = NamespaceId(self.next_id.fetch_add(1, Ordering::Relaxed));
+        let job = Arc::new(Job::new(id, namespace));
+        lock(pmi).add(job.clone())?;
+        // Under this lock, so that a libpmix that is starting does not register the job as well.
+        let mut pmix = lock(pmix);
+        context.jobs.insert(job.clone());
+        pmix.add(&job);
+        Ok(id)
     }
 
     /// Forgets a job whose ranks have all exited, on every node.
-    pub fn deregister(&self, _namespace: NamespaceId) {}
+    pub fn deregister(&self, namespace: NamespaceId) {
+        lock(&self.parts.pmi).remove(namespace);
+        let mut pmix = lock(&self.parts.pmix);
+        if let Some(job) = self.parts.context.jobs.remove(namespace) {
+            pmix.remove(&job);
+            job.remove_stray_files();
+        }
+    }
 
     /// The variables that all of a job's ranks on this node need.
-    pub fn node_variables(&self, _namespace: NamespaceId) -> Vec<Variable> {
-        Vec::new()
+    pub fn node_variables(&self, namespace: NamespaceId) -> Vec<Variable> {
+        let Parts { context, pmi, pmix } = &*self.parts;
+        let (Some(job), Some(port)) = (context.jobs.get(namespace), lock(pmi).address(namespace))
+        else {
+            return Vec::new();
+        };
+        let mut variables = environment::for_node(&job, &context.config, port);
+        let for_pmix = lock(pmix).node_variables(&job);
+        variables.extend(
+            for_pmix
+                .into_iter()
+                .map(|(name, value)| Variable::forced(name, value)),
+        );
+        variables
     }
 
     /// The variables that one rank needs besides; none if the rank is not on this node.
-    pub fn rank_variables(&self, _process: Process) -> Vec<Variable> {
-        Vec::new()
+    pub fn rank_variables(&self, process: Process) -> Vec<Variable> {
+        let Some(job) = self.parts.context.jobs.get(process.namespace) else {
+            return Vec::new();
+        };
+        let Some(local_rank) = job.local_rank(process.rank) else {
+            return Vec::new();
+        };
+        let mut variables = environment::for_rank(&job, process.rank, local_rank);
+        variables.push(Variable::forced("PMIX_RANK", process.rank.to_string()));
+        // A lazy start holds the lock for milliseconds, while ranks are still being started.
+        if !self.lazy {
+            let for_pmix = lock(&self.parts.pmix).rank_variables(&job, process.rank);
+            variables.extend(
+                for_pmix
+                    .into_iter()
+                    .map(|(name, value)| Variable::forced(name, value)),
+            );
+        }
+        variables
     }
 
     /// Records that a rank's process has exited, and says how far it had come. Whatever the rank
     /// sent before it exited, an abort included, has reached the [`Host`] when this returns.
-    pub fn rank_exited(&self, _process: Process) -> Stage {
-        Stage::NeverJoined
+    pub fn rank_exited(&self, process: Process) -> Stage {
+        let context = &self.parts.context;
+        let Some(job) = context.jobs.get(process.namespace) else {
+            return Stage::NeverJoined;
+        };
+        lock(&self.parts.pmi).drain(process);
+        let stage = job.exit(process.rank);
+        if job.spec.hosts.len() > 1 {
+            context.post(Command::Pmix(pmix::Command::Exited(process)));
+        }
+        stage
     }
 
     /// Answers another node's [`Host::fetch`].
-    pub fn serve_fetch(&self, _request: Vec<u8>, _reply: Reply) {}
+    pub fn serve_fetch(&self, request: Vec<u8>, reply: Reply) {
+        self.parts
+            .context
+            .post(Command::Pmix(pmix::Command::Fetch(request, reply)));
+    }
 
     /// Takes in another node's [`Host::notify`].
-    pub fn deliver(&self, _event: Vec<u8>) {}
+    pub fn deliver(&self, event: Vec<u8>) {
+        self.parts
+            .context
+            .post(Command::Pmix(pmix::Command::Deliver(event)));
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.parts.context.post(Command::Stop);
+        if let Some(thread) = self.thread.take() {
+            // A panic there has been printed, and there is nobody else to tell.
+            let _ = thread.join();
+        }
+        self.parts.context.refuse_commands();
+        lock(&self.parts.pmix).stop();
+        for job in self.parts.context.jobs.all() {
+            job.remove_stray_files();
+        }
+    }
+}
+
+impl Parts {
+    fn serve(&self, mut poll: Poll) {
+        let mut events = Events::with_capacity(256);
+        loop {
+            match poll.poll(&mut events, None) {
+                Ok(()) => {}
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => {
+                    return self
+                        .context
+                        .host
+                        .problem(format!("cannot wait for the ranks: {error}"));
+                }
+            }
+            for event in &events {
+                match Source::of(event.token()) {
+                    (Source::Waker, _) => {}
+                    (Source::PmiPort, namespace) => {
+                        lock(&self.pmi).accept(NamespaceId(namespace as u32))
+                    }
+                    (Source::PmiClient, client) => lock(&self.pmi).pump(client),
+                    (Source::RelayPort, _) => lock(&self.pmix).accept(),
+                    (Source::RelayLink, link) => lock(&self.pmix).pump(link),
+                }
+            }
+            for command in self.context.take_commands() {
+                match command {
+                    Command::PmiFence(namespace, data) => {
+                        lock(&self.pmi).fence_done(namespace, data.as_deref())
+                    }
+                    Command::Pmix(command) => lock(&self.pmix).handle(command),
+                    Command::Stop => return,
+                }
+            }
+        }
+    }
 }

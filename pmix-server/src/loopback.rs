@@ -1,0 +1,209 @@
+//! Loopback ports that only this user can use.
+//!
+//! PMI has no secret and libpmix believes the uid that a client claims, so the kernel is asked who
+//! owns the other end of each connection before a byte of it is read.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use mio::net::{TcpListener, TcpStream};
+use mio::{Interest, Registry, Token};
+
+use crate::{Error, Host};
+
+/// The top bits of a poll token say whose it is, and the rest are that owner's.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Waker,
+    PmiPort,
+    PmiClient,
+    RelayPort,
+    RelayLink,
+}
+
+impl Source {
+    const ALL: [Self; 5] = [
+        Self::Waker,
+        Self::PmiPort,
+        Self::PmiClient,
+        Self::RelayPort,
+        Self::RelayLink,
+    ];
+    const SHIFT: u32 = usize::BITS - 3;
+
+    pub(crate) fn token(self, index: usize) -> Token {
+        Token((self as usize) << Self::SHIFT | index)
+    }
+
+    pub(crate) fn of(token: Token) -> (Self, usize) {
+        (
+            Self::ALL[token.0 >> Self::SHIFT],
+            token.0 & ((1 << Self::SHIFT) - 1),
+        )
+    }
+}
+
+pub(crate) struct Port {
+    listener: TcpListener,
+    pub(crate) address: SocketAddr,
+}
+
+impl Port {
+    pub(crate) fn open(registry: &Registry, token: Token) -> Result<Self, Error> {
+        let open = || {
+            let mut listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0).into())?;
+            registry.register(&mut listener, token, Interest::READABLE)?;
+            Ok(Self {
+                address: listener.local_addr()?,
+                listener,
+            })
+        };
+        open().map_err(Error::io("listen on the loopback interface"))
+    }
+
+    /// The next waiting connection of this user. Those of others are closed.
+    pub(crate) fn accept(&self, host: &dyn Host) -> Option<TcpStream> {
+        loop {
+            let checked = self
+                .listener
+                .accept()
+                .and_then(|(stream, peer)| Ok((stream, owner(peer, self.address)?)));
+            match checked {
+                // SAFETY: geteuid has no preconditions.
+                Ok((stream, Some(uid))) if uid == unsafe { libc::geteuid() } => {
+                    let _ = stream.set_nodelay(true);
+                    return Some(stream);
+                }
+                Ok((_, uid)) => {
+                    tracing::debug!(?uid, "refused a connection that is not this user's")
+                }
+                Err(error) => match error.kind() {
+                    ErrorKind::WouldBlock => return None,
+                    ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
+                    _ => {
+                        host.problem(connection_problem(&error));
+                        return None;
+                    }
+                },
+            }
+        }
+    }
+}
+
+pub(crate) fn connection_problem(error: &io::Error) -> String {
+    let advice = match error.raw_os_error() {
+        Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
+        _ => "",
+    };
+    format!("cannot take a rank's wire-up connection: {error}{advice}")
+}
+
+/// Writes as much of `bytes` as the socket takes now, and says how much that was.
+pub(crate) fn write_some(mut stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match stream.write(&bytes[done..]) {
+            Ok(count) => done += count,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(done)
+}
+
+/// Reads what has arrived, which may be nothing; `None` once the peer has gone.
+pub(crate) fn read_some<'a>(mut stream: &TcpStream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    loop {
+        match stream.read(buffer) {
+            Ok(0) => return None,
+            Ok(count) => return Some(&buffer[..count]),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return Some(&[]),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            Err(_) => return None,
+        }
+    }
+}
+
+pub(crate) fn socket(
+    domain: libc::c_int,
+    kind: libc::c_int,
+    protocol: libc::c_int,
+) -> io::Result<OwnedFd> {
+    // SAFETY: socket takes no pointers.
+    match unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) } {
+        -1 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+    }
+}
+
+/// Who owns the socket at `from` that is connected to `to`. A closed socket has no owner: the
+/// kernel lists it with uid 0 and without an inode.
+fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
+    let (SocketAddr::V4(from), SocketAddr::V4(to)) = (from, to) else {
+        return Ok(None);
+    };
+    // Kernels without the tcp_diag module answer as if there were no such socket.
+    owner_by_sock_diag(from, to).or_else(|_| owner_by_proc(from, to))
+}
+
+fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
+    const SOCK_DIAG_BY_FAMILY: u16 = 20;
+    const HEADER: usize = size_of::<libc::nlmsghdr>();
+    // An nlmsghdr and an inet_diag_req_v2, as in sock_diag(7).
+    let mut request = [0u8; HEADER + 56];
+    let (header, body) = request.split_at_mut(HEADER);
+    header[..4].copy_from_slice(&((HEADER + body.len()) as u32).to_ne_bytes());
+    header[4..6].copy_from_slice(&SOCK_DIAG_BY_FAMILY.to_ne_bytes());
+    header[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
+    body[0] = libc::AF_INET as u8;
+    body[1] = libc::IPPROTO_TCP as u8;
+    body[4..8].fill(0xff); // in any state
+    body[8..10].copy_from_slice(&from.port().to_be_bytes());
+    body[10..12].copy_from_slice(&to.port().to_be_bytes());
+    body[12..16].copy_from_slice(&from.ip().octets());
+    body[28..32].copy_from_slice(&to.ip().octets());
+    body[48..56].fill(0xff); // with any cookie
+
+    let mut kernel = File::from(socket(
+        libc::AF_NETLINK,
+        libc::SOCK_DGRAM,
+        libc::NETLINK_SOCK_DIAG,
+    )?);
+    kernel.write_all(&request)?;
+    let mut answer = [0u8; 512];
+    if kernel.read(&mut answer)? < HEADER + 72 || answer[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes()
+    {
+        return Err(ErrorKind::NotFound.into());
+    }
+    // An inet_diag_msg. Where the connection has gone, the kernel may answer for a listener.
+    let body = &answer[HEADER..];
+    let word = |at: usize| u32::from_ne_bytes([body[at], body[at + 1], body[at + 2], body[at + 3]]);
+    let (uid, inode) = (word(64), word(68));
+    Ok((inode != 0 && body[6..8] == to.port().to_be_bytes()).then_some(uid))
+}
+
+fn owner_by_proc(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
+    let name = |at: SocketAddrV4| {
+        format!(
+            "{:08X}:{:04X}",
+            u32::from_ne_bytes(at.ip().octets()),
+            at.port()
+        )
+    };
+    let (from, to) = (name(from), name(to));
+    let table = std::fs::read_to_string("/proc/net/tcp")?;
+    Ok(table.lines().find_map(
+        |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, local, remote, _, _, _, _, uid, _, inode, ..]
+                if local == from && remote == to && inode != "0" =>
+            {
+                uid.parse().ok()
+            }
+            _ => None,
+        },
+    ))
+}

@@ -1,0 +1,469 @@
+//! One job's PMI service on one node, as a state machine: `handle_*` in, [`Output`] out.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use super::mapping::process_mapping;
+use super::wire::{Request, Response, Version};
+use crate::job::Job;
+
+/// What clients are told. Their buffers have these sizes, so the numbers cannot grow.
+const ADVERTISED: [(&str, u32); 3] = [
+    ("kvsname_max", 256),
+    ("keylen_max", 64),
+    ("vallen_max", 1024),
+];
+/// The most that a job can store on one node, counting `ENTRY_COST` more for each entry.
+const MAX_STORED: usize = 1 << 30;
+const ENTRY_COST: usize = 96;
+/// The most requests of one client that may be waiting for others.
+const MAX_WAITING: usize = 1024;
+
+pub(super) type ClientId = usize;
+type Entry = (Vec<u8>, Vec<u8>);
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Output {
+    Send(ClientId, Vec<u8>),
+    Close(ClientId),
+    Joined(u32),
+    Finalized(u32),
+    Abort {
+        rank: u32,
+        code: i32,
+        message: String,
+    },
+    /// All local ranks are in a barrier: exchange this, and call [`Engine::handle_fence`].
+    Fence(Vec<u8>),
+    Problem(String),
+}
+
+struct Client {
+    version: Version,
+    /// Its local rank, from when it names itself until it finalises.
+    local: Option<usize>,
+    input: Vec<u8>,
+    waiting: usize,
+}
+
+/// A request that is answered later.
+struct Waiter(ClientId, Response);
+
+/// A node attribute's name. Each program that a rank's script runs starts with none set, so the
+/// name includes how many programs that rank has finished.
+type Attribute = (u32, Vec<u8>);
+
+pub(super) struct Engine {
+    job: Arc<Job>,
+    topology_file: Box<dyn Fn() -> Option<Vec<u8>> + Send>,
+    clients: HashMap<ClientId, Client>,
+    store: HashMap<Vec<u8>, Vec<u8>>,
+    stored: usize,
+    /// Put here since the last barrier, and not yet known to other nodes.
+    fresh: Vec<Entry>,
+    /// By local rank: one rank can have several clients, such as an MPI and another library.
+    arrived: Vec<VecDeque<Waiter>>,
+    ranks_arrived: usize,
+    /// Barriers that are complete here and wait for the other nodes, oldest first.
+    exchanging: VecDeque<Vec<Waiter>>,
+    programs_finished: Vec<u32>,
+    attributes: HashMap<Attribute, Vec<u8>>,
+    attribute_waiters: HashMap<Attribute, Vec<Waiter>>,
+    mapping: Option<Option<String>>,
+    output: VecDeque<Output>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        job: Arc<Job>,
+        topology_file: Box<dyn Fn() -> Option<Vec<u8>> + Send>,
+    ) -> Self {
+        Self {
+            topology_file,
+            clients: HashMap::new(),
+            store: HashMap::new(),
+            stored: 0,
+            fresh: Vec::new(),
+            arrived: job.local.iter().map(|_| VecDeque::new()).collect(),
+            ranks_arrived: 0,
+            exchanging: VecDeque::new(),
+            programs_finished: vec![0; job.local.len()],
+            attributes: HashMap::new(),
+            attribute_waiters: HashMap::new(),
+            mapping: None,
+            output: VecDeque::new(),
+            job,
+        }
+    }
+
+    pub(super) fn poll_output(&mut self) -> Option<Output> {
+        self.output.pop_front()
+    }
+
+    /// The open connections of `rank`.
+    pub(super) fn clients_of(&self, rank: u32) -> Vec<ClientId> {
+        let of_rank = |client: &Client| {
+            client
+                .local
+                .is_some_and(|local| self.job.local[local] == rank)
+        };
+        self.clients
+            .iter()
+            .filter(|(_, client)| of_rank(client))
+            .map(|(&id, _)| id)
+            .collect()
+    }
+
+    pub(super) fn handle_open(&mut self, id: ClientId) {
+        self.clients.insert(
+            id,
+            Client {
+                version: Version::One,
+                local: None,
+                input: Vec::new(),
+                waiting: 0,
+            },
+        );
+    }
+
+    pub(super) fn handle_close(&mut self, id: ClientId) {
+        self.clients.remove(&id);
+    }
+
+    pub(super) fn handle_bytes(&mut self, id: ClientId, bytes: &[u8]) {
+        let Some(mut client) = self.clients.remove(&id) else {
+            return;
+        };
+        let mut input = std::mem::take(&mut client.input);
+        input.extend_from_slice(bytes);
+        let mut rest = &input[..];
+        let fault = loop {
+            let request = match Request::take(client.version, &mut rest) {
+                Ok(Some(request)) => request,
+                Ok(None) => break None,
+                Err(fault) => break Some(fault),
+            };
+            let first_new = self.output.len();
+            if let Err(fault) = self.request(id, &mut client, &request) {
+                break Some(fault);
+            }
+            // `release` cannot count for this client while it is out of the table.
+            let answered = self
+                .output
+                .range(first_new..)
+                .filter(|o| matches!(o, Output::Send(to, _) if *to == id));
+            client.waiting = (client.waiting + 1).saturating_sub(answered.count());
+            if client.waiting > MAX_WAITING {
+                break Some("too many requests without waiting for an answer");
+            }
+        };
+        match fault {
+            None => {
+                client.input = rest.to_vec();
+                self.clients.insert(id, client);
+            }
+            Some(fault) => {
+                // Before it has named itself, a client is not known to be part of the job.
+                if let Some(local) = client.local {
+                    let rank = self.job.local[local];
+                    self.output.push_back(Output::Problem(format!(
+                        "rank {rank} broke the PMI protocol: {fault}"
+                    )));
+                }
+                self.output.push_back(Output::Close(id));
+            }
+        }
+    }
+
+    /// Takes all nodes' data for the oldest [`Output::Fence`], or `None` if the exchange failed.
+    pub(super) fn handle_fence(&mut self, data: Option<&[u8]>) {
+        let Some(waiters) = self.exchanging.pop_front() else {
+            return;
+        };
+        let merged = data.is_some_and(|data| self.merge(data));
+        for Waiter(id, response) in waiters {
+            self.release(
+                id,
+                if merged {
+                    response.success()
+                } else {
+                    response.failure("barrier_failed")
+                },
+            );
+        }
+    }
+
+    fn merge(&mut self, mut data: &[u8]) -> bool {
+        while !data.is_empty() {
+            let fault = match postcard::take_from_bytes::<(&[u8], &[u8])>(data) {
+                Ok(((key, value), rest)) if self.insert(key, value) => {
+                    data = rest;
+                    continue;
+                }
+                Ok(_) => "the ranks have put over 1 GiB into PMI's store",
+                Err(_) => "another node sent malformed PMI data",
+            };
+            self.output.push_back(Output::Problem(fault.into()));
+            return false;
+        }
+        true
+    }
+
+    fn release(&mut self, id: ClientId, bytes: Vec<u8>) {
+        if let Some(client) = self.clients.get_mut(&id) {
+            client.waiting = client.waiting.saturating_sub(1);
+        }
+        self.output.push_back(Output::Send(id, bytes));
+    }
+
+    fn request(
+        &mut self,
+        id: ClientId,
+        client: &mut Client,
+        request: &Request,
+    ) -> Result<(), &'static str> {
+        let response = Response::to(client.version, request);
+        let answer = match (request.command(), client.local) {
+            (b"init", _) if client.version == Version::One => {
+                Some(negotiate(client, request, response))
+            }
+            (b"initack" | b"fullinit", None) => Some(self.identify(client, request, response)?),
+            (b"initack" | b"fullinit", Some(local)) => {
+                Some(self.describe(client.version, local, response))
+            }
+            (_, None) => return Err("a request before its rank is known"),
+            (b"finalize", Some(local)) => {
+                client.local = None;
+                self.programs_finished[local] = self.programs_finished[local].wrapping_add(1);
+                self.output
+                    .push_back(Output::Finalized(self.job.local[local]));
+                Some(response.success())
+            }
+            (_, Some(local)) => self.serve(local, request, Waiter(id, response)),
+        };
+        self.output
+            .extend(answer.map(|bytes| Output::Send(id, bytes)));
+        Ok(())
+    }
+
+    fn identify(
+        &mut self,
+        client: &mut Client,
+        request: &Request,
+        response: Response,
+    ) -> Result<Vec<u8>, &'static str> {
+        let rank = ["pmiid", "pmirank", "srcid"]
+            .iter()
+            .find_map(|key| request.number(key));
+        let local = rank
+            .and_then(|rank| self.job.local_rank(rank))
+            .ok_or("not a rank of this node")?;
+        client.local = Some(local);
+        self.output.push_back(Output::Joined(self.job.local[local]));
+        Ok(self.describe(client.version, local, response))
+    }
+
+    fn describe(&self, version: Version, local: usize, response: Response) -> Vec<u8> {
+        let (rank, size) = (self.job.local[local], self.job.size());
+        match version {
+            Version::One => {
+                let settings =
+                    format!("cmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n");
+                [response.finish(), settings.into_bytes()].concat()
+            }
+            Version::Two => response
+                .field("pmi-version", 2)
+                .field("pmi-subversion", 0)
+                .field("rank", rank)
+                .field("size", size)
+                .field("appnum", self.job.app_of(rank).0)
+                .field("debugged", "FALSE")
+                .field("pmiverbose", "FALSE")
+                .success(),
+        }
+    }
+
+    /// Answers a client whose rank is known, unless the answer comes later or never.
+    fn serve(
+        &mut self,
+        local: usize,
+        request: &Request,
+        Waiter(id, response): Waiter,
+    ) -> Option<Vec<u8>> {
+        let rank = self.job.local[local];
+        let key = request.get("key").unwrap_or_default();
+        let value = request.get("value").unwrap_or_default();
+        Some(match request.command() {
+            b"get_maxes" => ADVERTISED
+                .iter()
+                .fold(response, |so_far, (key, max)| so_far.field(key, max))
+                .success(),
+            b"get_appnum" => response.field("appnum", self.job.app_of(rank).0).success(),
+            b"get_universe_size" => response
+                .field("size", self.job.spec.universe_size)
+                .success(),
+            b"get_my_kvsname" => response.field("kvsname", &self.job.spec.name).success(),
+            b"job-getid" => response.field("jobid", &self.job.spec.name).success(),
+            b"put" | b"kvs-put" if self.put(key, value) => response.success(),
+            b"info-putnodeattr" if self.put_attribute(local, key, value) => response.success(),
+            b"put" | b"kvs-put" | b"info-putnodeattr" => response.failure("store_is_full"),
+            b"get" | b"kvs-get" | b"info-getjobattr" => match self.store.get(key) {
+                Some(value) => response.value(Some(value)),
+                None => response.value(self.job_attribute(key).as_deref()),
+            },
+            b"info-getnodeattr" => {
+                let name = (self.programs_finished[local], key.to_vec());
+                let value = self
+                    .attributes
+                    .get(&name)
+                    .cloned()
+                    .or_else(|| self.node_attribute(key));
+                if value.is_none()
+                    && request
+                        .get("wait")
+                        .is_some_and(|wait| wait.eq_ignore_ascii_case(b"true"))
+                {
+                    self.attribute_waiters
+                        .entry(name)
+                        .or_default()
+                        .push(Waiter(id, response));
+                    return None;
+                }
+                response.value(value.as_deref())
+            }
+            b"barrier_in" | b"kvs-fence" => {
+                self.barrier(local, Waiter(id, response));
+                return None;
+            }
+            b"abort" => {
+                let text = ["message", "msg", "error_msg"]
+                    .iter()
+                    .find_map(|key| request.get(key));
+                let message = String::from_utf8_lossy(text.unwrap_or_default()).replace("\\ ", " ");
+                let code = request.number("exitcode").unwrap_or(1);
+                self.output.push_back(Output::Abort {
+                    rank,
+                    code,
+                    message,
+                });
+                return None;
+            }
+            // PMI-1 sends a request for each program, and expects one answer after the last.
+            b"spawn" if request.number::<u32>("spawnssofar") < request.number("totspawns") => {
+                return None;
+            }
+            _ => response.failure("not_supported"),
+        })
+    }
+
+    /// Takes `added` bytes of the allowance in place of `removed`, if they are there.
+    fn charge(&mut self, key: &[u8], added: usize, removed: Option<usize>) -> bool {
+        let cost = |value| key.len() + value + ENTRY_COST;
+        let stored = self.stored + cost(added) - removed.map_or(0, cost);
+        if stored <= MAX_STORED {
+            self.stored = stored;
+        }
+        stored <= MAX_STORED
+    }
+
+    /// A key may be put again: a rank's second program uses the same keys as its first.
+    fn insert(&mut self, key: &[u8], value: &[u8]) -> bool {
+        let fits = self.charge(key, value.len(), self.store.get(key).map(Vec::len));
+        if fits {
+            self.store.insert(key.to_vec(), value.to_vec());
+        }
+        fits
+    }
+
+    fn put(&mut self, key: &[u8], value: &[u8]) -> bool {
+        if self.job.nodes.len() > 1 {
+            if !self.charge(key, value.len(), None) {
+                return false;
+            }
+            self.fresh.push((key.to_vec(), value.to_vec()));
+        }
+        self.insert(key, value)
+    }
+
+    fn put_attribute(&mut self, local: usize, key: &[u8], value: &[u8]) -> bool {
+        let name = (self.programs_finished[local], key.to_vec());
+        if !self.charge(key, value.len(), self.attributes.get(&name).map(Vec::len)) {
+            return false;
+        }
+        for Waiter(id, response) in self.attribute_waiters.remove(&name).unwrap_or_default() {
+            self.release(id, response.value(Some(value)));
+        }
+        self.attributes.insert(name, value.to_vec());
+        true
+    }
+
+    fn job_attribute(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+        match key {
+            b"PMI_process_mapping" => {
+                let mapping = self
+                    .mapping
+                    .get_or_insert_with(|| process_mapping(&self.job.spec.ranks));
+                mapping.clone().map(String::into_bytes)
+            }
+            b"universeSize" => Some(self.job.spec.universe_size.to_string().into_bytes()),
+            b"PMI_hwloc_xmlfile" => {
+                (self.topology_file)().filter(|path| path.iter().all(u8::is_ascii_graphic))
+            }
+            _ => None,
+        }
+    }
+
+    fn node_attribute(&self, key: &[u8]) -> Option<Vec<u8>> {
+        let text = match key {
+            b"localRanksCount" => self.job.local.len().to_string(),
+            b"localRanks" => crate::joined(&self.job.local, ","),
+            _ => return None,
+        };
+        Some(text.into_bytes())
+    }
+
+    fn barrier(&mut self, local: usize, waiter: Waiter) {
+        self.ranks_arrived += usize::from(self.arrived[local].is_empty());
+        self.arrived[local].push_back(waiter);
+        if self.ranks_arrived < self.arrived.len() {
+            return;
+        }
+        self.exchanging.push_back(
+            self.arrived
+                .iter_mut()
+                .filter_map(VecDeque::pop_front)
+                .collect(),
+        );
+        self.ranks_arrived = self
+            .arrived
+            .iter()
+            .filter(|queue| !queue.is_empty())
+            .count();
+        if self.job.nodes.len() == 1 {
+            return self.handle_fence(Some(&[]));
+        }
+        let mut data = Vec::new();
+        for (key, value) in std::mem::take(&mut self.fresh) {
+            self.stored -= key.len() + value.len() + ENTRY_COST;
+            data = postcard::to_extend(&(key, value), data).expect("bytes always serialise");
+        }
+        self.output.push_back(Output::Fence(data));
+    }
+}
+
+/// Agrees on 1.1 or 2.0. PMI 1.2 would have MPICH spin in barriers instead of sleeping.
+fn negotiate(client: &mut Client, request: &Request, response: Response) -> Vec<u8> {
+    let (major, minor) = match request.number::<u32>("pmi_version") {
+        Some(2..) => {
+            client.version = Version::Two;
+            (2, 0)
+        }
+        _ => (1, 1),
+    };
+    response
+        .field("pmi_version", major)
+        .field("pmi_subversion", minor)
+        .success()
+}

@@ -1,0 +1,216 @@
+//! Requests and responses in both versions' framing.
+//!
+//! PMI-1 sends a line of `key=value` words. PMI-2 sends a six-digit length and then
+//! `key=value;` pairs, in which `;;` stands for a semicolon. Both begin with PMI-1's `init`.
+
+use std::fmt::Display;
+
+/// The longest request, as in the clients' own PMI-2 code.
+pub(super) const MAX_REQUEST: usize = 64 << 10;
+const LENGTH_DIGITS: usize = 6;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Version {
+    One,
+    Two,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Request(Vec<(Vec<u8>, Vec<u8>)>);
+
+impl Request {
+    /// Takes one request from the front of `input`, if a whole one is there.
+    pub(super) fn take(version: Version, input: &mut &[u8]) -> Result<Option<Self>, &'static str> {
+        let frame = match version {
+            Version::One => one_frame(input),
+            Version::Two => two_frame(input)?,
+        };
+        if frame.map_or(input.len(), <[u8]>::len) > MAX_REQUEST + LENGTH_DIGITS {
+            return Err("a request of over 64 KiB");
+        }
+        let Some(frame) = frame else { return Ok(None) };
+        *input = &input[frame.len()..];
+        let request = match version {
+            Version::One => Self::parse_one(frame),
+            Version::Two => Self::parse_two(&frame[LENGTH_DIGITS..]),
+        };
+        if request.command().is_empty() {
+            return Err("a request without a command");
+        }
+        Ok(Some(request))
+    }
+
+    fn parse_one(frame: &[u8]) -> Self {
+        let mut fields = Vec::new();
+        for line in frame.split(|&byte| byte == b'\n') {
+            let mut rest = line.trim_ascii();
+            while let Some(equals) = rest.iter().position(|&byte| byte == b'=') {
+                let (key, tail) = (&rest[..equals], &rest[equals + 1..]);
+                // These come last, and clients differ on whether they escape spaces in them.
+                let to_the_end = matches!(key, b"value" | b"message" | b"error_msg");
+                let end = tail
+                    .iter()
+                    .position(|&byte| byte == b' ')
+                    .filter(|_| !to_the_end);
+                let (value, tail) = tail.split_at(end.unwrap_or(tail.len()));
+                fields.push((key.to_vec(), value.to_vec()));
+                rest = tail.trim_ascii_start();
+            }
+        }
+        Self(fields)
+    }
+
+    fn parse_two(mut rest: &[u8]) -> Self {
+        let mut fields = Vec::new();
+        while let Some(equals) = rest.iter().position(|&byte| byte == b'=') {
+            let key = rest[..equals].to_vec();
+            let mut value = Vec::new();
+            rest = &rest[equals + 1..];
+            loop {
+                match rest {
+                    [b';', b';', tail @ ..] => (value.push(b';'), rest = tail),
+                    [b';', tail @ ..] | tail @ [] => break rest = tail,
+                    [byte, tail @ ..] => (value.push(*byte), rest = tail),
+                };
+            }
+            fields.push((key, value));
+        }
+        Self(fields)
+    }
+
+    pub(super) fn command(&self) -> &[u8] {
+        self.get("cmd").or(self.get("mcmd")).unwrap_or_default()
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&[u8]> {
+        let field = self.0.iter().find(|(name, _)| name == key.as_bytes());
+        field.map(|(_, value)| &value[..])
+    }
+
+    pub(super) fn number<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        std::str::from_utf8(self.get(key)?).ok()?.parse().ok()
+    }
+}
+
+/// A line; or for a spawn, the lines from `mcmd=` to `endcmd`.
+fn one_frame(input: &[u8]) -> Option<&[u8]> {
+    let end: &[u8] = if input.starts_with(b"mcmd=") {
+        b"\nendcmd\n"
+    } else {
+        b"\n"
+    };
+    let at = input.windows(end.len()).position(|window| window == end)?;
+    Some(&input[..at + end.len()])
+}
+
+fn two_frame(input: &[u8]) -> Result<Option<&[u8]>, &'static str> {
+    let Some(digits) = input.get(..LENGTH_DIGITS) else {
+        return Ok(None);
+    };
+    let length = std::str::from_utf8(digits)
+        .ok()
+        .and_then(|text| text.trim().parse::<usize>().ok());
+    Ok(input.get(..LENGTH_DIGITS + length.ok_or("a request without a length")?))
+}
+
+#[derive(Debug)]
+pub(super) struct Response {
+    version: Version,
+    bytes: Vec<u8>,
+}
+
+impl Response {
+    /// Begins the response to `request`.
+    pub(super) fn to(version: Version, request: &Request) -> Self {
+        let command = request.command();
+        let name = match (version, command) {
+            (Version::One, b"init") => b"response_to_init".to_vec(),
+            (Version::One, b"initack") => command.to_vec(),
+            (Version::One, b"barrier_in") => b"barrier_out".to_vec(),
+            (Version::One, b"finalize") => b"finalize_ack".to_vec(),
+            (Version::One, [b'g', b'e', b't', b'_', what @ ..]) => what.to_vec(),
+            (Version::One, _) => [
+                command.strip_suffix(b"_name").unwrap_or(command),
+                b"_result",
+            ]
+            .concat(),
+            (Version::Two, _) => [command, b"-response"].concat(),
+        };
+        let response = Self {
+            version,
+            bytes: Vec::new(),
+        }
+        .bytes("cmd", &name);
+        match request.get("thrid") {
+            Some(thread) => response.bytes("thrid", thread),
+            None => response,
+        }
+    }
+
+    pub(super) fn field(self, key: &str, value: impl Display) -> Self {
+        self.bytes(key, value.to_string().as_bytes())
+    }
+
+    pub(super) fn bytes(mut self, key: &str, value: &[u8]) -> Self {
+        if self.version == Version::One && !self.bytes.is_empty() {
+            self.bytes.push(b' ');
+        }
+        self.bytes.extend_from_slice(key.as_bytes());
+        self.bytes.push(b'=');
+        for &byte in value {
+            match (self.version, byte) {
+                // Only a PMI-2 client can have stored one, and it would end the line.
+                (Version::One, b'\n') => self.bytes.push(b' '),
+                (Version::Two, b';') => self.bytes.extend_from_slice(b";;"),
+                _ => self.bytes.push(byte),
+            }
+        }
+        if self.version == Version::Two {
+            self.bytes.push(b';');
+        }
+        self
+    }
+
+    pub(super) fn success(self) -> Vec<u8> {
+        self.field("rc", 0).finish()
+    }
+
+    /// `reason` is one word, since PMI-1 clients split at spaces.
+    pub(super) fn failure(self, reason: &str) -> Vec<u8> {
+        match self.version {
+            Version::One => self.field("rc", -1).field("msg", reason),
+            Version::Two => self.field("rc", 1).field("errmsg", reason),
+        }
+        .finish()
+    }
+
+    /// The response to a look-up.
+    pub(super) fn value(self, value: Option<&[u8]>) -> Vec<u8> {
+        match (self.version, value) {
+            (Version::One, Some(value)) => self
+                .field("rc", 0)
+                .field("msg", "success")
+                .bytes("value", value)
+                .finish(),
+            (Version::One, None) => self.failure("key_not_found"),
+            (Version::Two, Some(value)) => {
+                self.field("found", "TRUE").bytes("value", value).success()
+            }
+            (Version::Two, None) => self.field("found", "FALSE").success(),
+        }
+    }
+
+    pub(super) fn finish(mut self) -> Vec<u8> {
+        match self.version {
+            Version::One => {
+                self.bytes.push(b'\n');
+                self.bytes
+            }
+            Version::Two => [
+                format!("{:<LENGTH_DIGITS$}", self.bytes.len()).into_bytes(),
+                self.bytes,
+            ]
+            .concat(),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! PMIx, served by the system's libpmix.
+//!
+//! Ranks connect to a port of ours, and the [`relay`] passes their bytes on to libpmix. So libpmix
+//! need not be loaded until a rank speaks, and never sees another user's connection.
+
+mod callbacks;
+mod describe;
+mod ffi;
+mod gate;
+mod info;
+mod library;
+mod relay;
+mod running;
+mod service;
+mod topology;
+
+pub(crate) use running::Command;
+pub(crate) use service::Service;

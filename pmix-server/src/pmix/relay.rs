@@ -1,0 +1,144 @@
+//! Passes bytes between ranks and libpmix, with back-pressure in both directions.
+
+use std::collections::HashMap;
+use std::io;
+use std::net::SocketAddr;
+
+use mio::net::TcpStream;
+use mio::{Interest, Registry};
+
+use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
+use crate::{Error, Host};
+
+const BUFFER_SIZE: usize = 64 << 10;
+
+struct End {
+    stream: TcpStream,
+    /// Read from the other end, which is not read again until this has gone.
+    unsent: Vec<u8>,
+}
+
+struct Link {
+    rank: End,
+    /// Connected once the rank has spoken, since libpmix blocks on a silent connection.
+    libpmix: Option<End>,
+}
+
+pub(super) struct Relay {
+    registry: Registry,
+    port: Port,
+    links: HashMap<usize, Link>,
+    next_link: usize,
+    buffer: Vec<u8>,
+}
+
+impl Relay {
+    pub(super) fn open(registry: Registry) -> Result<Self, Error> {
+        let port = Port::open(&registry, Source::RelayPort.token(0))?;
+        Ok(Self {
+            registry,
+            port,
+            links: HashMap::new(),
+            next_link: 0,
+            buffer: Vec::new(),
+        })
+    }
+
+    pub(super) fn address(&self) -> SocketAddr {
+        self.port.address
+    }
+
+    pub(super) fn accept(&mut self, host: &dyn Host) {
+        while let Some(stream) = self.port.accept(host) {
+            let id = self.next_link;
+            self.next_link += 1;
+            match End::new(&self.registry, id, stream) {
+                Ok(rank) => drop(self.links.insert(
+                    id,
+                    Link {
+                        rank,
+                        libpmix: None,
+                    },
+                )),
+                Err(error) => host.problem(connection_problem(&error)),
+            }
+        }
+    }
+
+    /// Whether a rank has spoken on a link that still needs its connection to libpmix.
+    pub(super) fn needs_libpmix(&mut self, id: usize) -> bool {
+        let Some(Link {
+            rank,
+            libpmix: None,
+        }) = self.links.get(&id)
+        else {
+            return false;
+        };
+        match rank.stream.peek(&mut [0]) {
+            Ok(1..) => return true,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            _ => drop(self.links.remove(&id)),
+        }
+        false
+    }
+
+    pub(super) fn attach(&mut self, id: usize, libpmix: std::net::TcpStream) -> io::Result<()> {
+        if let Some(link) = self.links.get_mut(&id) {
+            link.libpmix = Some(End::new(&self.registry, id, TcpStream::from_std(libpmix))?);
+            self.buffer.resize(BUFFER_SIZE, 0);
+        }
+        Ok(())
+    }
+
+    pub(super) fn pump(&mut self, id: usize) {
+        let Some(Link {
+            rank,
+            libpmix: Some(libpmix),
+        }) = self.links.get_mut(&id)
+        else {
+            return;
+        };
+        if !(copy(rank, libpmix, &mut self.buffer) && copy(libpmix, rank, &mut self.buffer)) {
+            self.links.remove(&id);
+        }
+    }
+
+    pub(super) fn close_links(&mut self) {
+        self.links.clear();
+    }
+}
+
+impl End {
+    fn new(registry: &Registry, id: usize, mut stream: TcpStream) -> io::Result<Self> {
+        registry.register(
+            &mut stream,
+            Source::RelayLink.token(id),
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
+        Ok(Self {
+            stream,
+            unsent: Vec::new(),
+        })
+    }
+}
+
+/// Copies until `from` is empty or `to` is full. False once either has gone.
+fn copy(from: &End, to: &mut End, buffer: &mut [u8]) -> bool {
+    let Ok(sent) = write_some(&to.stream, &to.unsent) else {
+        return false;
+    };
+    to.unsent.drain(..sent);
+    while to.unsent.is_empty() {
+        let Some(bytes) = read_some(&from.stream, buffer) else {
+            return false;
+        };
+        if bytes.is_empty() {
+            break;
+        }
+        let Ok(sent) = write_some(&to.stream, bytes) else {
+            return false;
+        };
+        to.unsent = bytes[sent..].to_vec();
+    }
+    true
+}

@@ -1,0 +1,361 @@
+//! libpmix while it runs as a server: every call into it, behind a safe type.
+
+use std::collections::HashMap;
+use std::ffi::{OsString, c_char};
+use std::net::{SocketAddr, TcpStream};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::ptr;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use super::callbacks::{self, Pending};
+use super::ffi::{self, Opaque, Proc, Status};
+use super::gate::Gate;
+use super::info::{InfoList, Unpacked, take_string};
+use super::library::Library;
+use super::{describe, topology};
+use crate::context::{self, Context};
+use crate::job::Job;
+use crate::{Error, Process, Reply};
+
+/// The server's own name; its rank is always 0.
+pub(super) const SERVER_NAMESPACE: &str = "prun-server";
+/// The standard does not say who frees a fence's data. On untested releases it is left alone.
+pub(super) static HOST_FREES_FENCE_DATA: OnceLock<bool> = OnceLock::new();
+const MAX_EVENT_INFOS: usize = 4096;
+
+/// A request for the data that a rank committed.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Fetch {
+    pub(super) namespace: String,
+    pub(super) rank: u32,
+}
+
+/// An event on its way to other nodes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Event {
+    pub(super) code: Status,
+    pub(super) namespace: String,
+    pub(super) rank: u32,
+    pub(super) range: u8,
+    pub(super) infos: Vec<Vec<u8>>,
+}
+
+/// PMIx work for the server's thread.
+pub(crate) enum Command {
+    /// The host answered a fence or a fetch.
+    Answer(Pending, Status, Vec<u8>),
+    /// Another node wants a rank's data.
+    Fetch(Vec<u8>, Reply),
+    /// libpmix has, or does not have, the data for the fetch with this number.
+    Fetched(u64, Option<Vec<u8>>),
+    Deliver(Vec<u8>),
+    Exited(Process),
+}
+
+pub(super) struct Running {
+    library: &'static Library,
+    context: Arc<Context>,
+    gate: Option<Gate>,
+    /// Other nodes' fetches that libpmix holds until the rank commits.
+    fetches: HashMap<u64, (Process, Reply)>,
+    next_fetch: u64,
+}
+
+pub(super) fn server_dir(context: &Context) -> PathBuf {
+    context.config.temp_dir.join("pmix")
+}
+
+fn create_dir(path: &Path) -> Result<(), Error> {
+    let created = std::fs::DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(path);
+    created.map_err(|error| {
+        Error::Pmix(format!(
+            "cannot create the folder {}: {error}",
+            path.display()
+        ))
+    })
+}
+
+impl Running {
+    /// Starts libpmix on the node that `job` calls this one.
+    pub(super) fn start(
+        context: &Arc<Context>,
+        library: &'static Library,
+        tested: bool,
+        job: &Job,
+    ) -> Result<Self, Error> {
+        if !callbacks::claim(context, &library.pmix) {
+            return Err(Error::Pmix(
+                "libpmix has already been started in this process".into(),
+            ));
+        }
+        HOST_FREES_FENCE_DATA.get_or_init(|| tested);
+        let folder = server_dir(context);
+        create_dir(&folder)?;
+        let mut settings = InfoList::default();
+        settings
+            .text("pmix.srv.nspace", SERVER_NAMESPACE)
+            .rank("pmix.srv.rank", 0)
+            .text("pmix.hname", job.hostname())
+            .text("pmix.srvr.tmpdir", folder.as_os_str().as_bytes())
+            .text("pmix.sys.tmpdir", folder.as_os_str().as_bytes())
+            .flag("pmix.srvr.remote", false)
+            .flag("pmix.tcp.disipv6", true)
+            .flag("pmix.srvr.share", true);
+        // Without one from the host, libpmix discovers the topology itself, I/O devices and all.
+        let given = library
+            .hwloc
+            .as_ref()
+            .and_then(|hwloc| topology::from_xml(hwloc, context.topology()?));
+        if let Some(topology) = given {
+            settings.topology("pmix.topo2", topology);
+        }
+        // SAFETY: the module is static, and libpmix copies the settings.
+        library.check("start", unsafe {
+            (library.pmix.init)(&callbacks::MODULE, settings.as_ptr(), settings.len())
+        })?;
+
+        let mut running = Self {
+            library,
+            context: context.clone(),
+            gate: None,
+            fetches: HashMap::new(),
+            next_fetch: 0,
+        };
+        let gate = Gate::close(running.address()?)
+            .map_err(Error::io("close libpmix's port to other users"))?;
+        running.gate = Some(gate);
+        Ok(running)
+    }
+
+    /// Where libpmix listens, from a URI such as `prun-server.0;tcp4://127.0.0.1:4242`.
+    fn address(&self) -> Result<SocketAddr, Error> {
+        let variables = self.variables(SERVER_NAMESPACE, 0);
+        let mut uris = variables
+            .iter()
+            .filter(|(name, _)| name.starts_with("PMIX_SERVER_URI"));
+        let address =
+            uris.find_map(|(_, uri)| uri.to_str()?.split_once(";tcp4://")?.1.parse().ok());
+        let local = address.filter(|address: &SocketAddr| address.ip().is_loopback());
+        local.ok_or_else(|| {
+            Error::Pmix(
+                "libpmix does not listen on 127.0.0.1; check the PMIX_MCA_ptl settings".into(),
+            )
+        })
+    }
+
+    /// The variables that libpmix wants a process to have.
+    pub(super) fn variables(&self, namespace: &str, rank: u32) -> Vec<(String, OsString)> {
+        let mut array: *mut *mut c_char = ptr::null_mut();
+        let mut variables = Vec::new();
+        // SAFETY: libpmix leaves null, or a null-terminated array of strings, all from `malloc`.
+        // What it has set by then is right even if it goes on to fail.
+        unsafe {
+            (self.library.pmix.setup_fork)(&Proc::new(namespace.as_bytes(), rank), &mut array);
+            let mut next = array;
+            while let Some(entry) = next.as_ref().and_then(|&entry| take_string(entry)) {
+                variables.push(entry.into_bytes());
+                next = next.add(1);
+            }
+            libc::free(array.cast());
+        }
+        let split = |entry: Vec<u8>| {
+            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+            Some((
+                String::from_utf8_lossy(name).into(),
+                OsString::from_vec(value[1..].to_vec()),
+            ))
+        };
+        variables.into_iter().filter_map(split).collect()
+    }
+
+    pub(super) fn connect(&mut self) -> std::io::Result<TcpStream> {
+        self.gate
+            .as_mut()
+            .ok_or(std::io::ErrorKind::NotConnected)?
+            .connect()
+    }
+
+    pub(super) fn register(&self, job: &Job) -> Result<(), Error> {
+        unsafe extern "C" fn ignore(_: Status, _: Opaque) {}
+
+        let Self {
+            library, context, ..
+        } = self;
+        let (name, none) = (job.spec.name.as_bytes(), ptr::null_mut());
+        let job_dir = server_dir(context).join(job.id.0.to_string());
+        create_dir(&job_dir)?;
+        let infos = describe::job(&library.pmix, job, &server_dir(context), &job_dir);
+        let whole = Proc::new(name, ffi::RANK_WILDCARD);
+        // SAFETY: without a callback, it returns when it has copied the infos.
+        let status = unsafe {
+            (library.pmix.register_nspace)(
+                whole.nspace.as_ptr(),
+                job.local.len() as i32,
+                infos.as_ptr(),
+                infos.len(),
+                None,
+                none,
+            )
+        };
+        library.check("register the job", status)?;
+        for rank in &job.local {
+            // libpmix works in order, so waiting for the last is waiting for all.
+            let done = (Some(rank) != job.local.last()).then_some(ignore as ffi::OpFn);
+            // SAFETY: it copies the name before it returns.
+            let status = unsafe {
+                (library.pmix.register_client)(
+                    &Proc::new(name, *rank),
+                    libc::geteuid(),
+                    libc::getegid(),
+                    none,
+                    done,
+                    none,
+                )
+            };
+            library.check("register a rank", status)?;
+        }
+        Ok(())
+    }
+
+    /// Also removes the files that the job's ranks asked to have cleaned up.
+    pub(super) fn deregister(&mut self, job: &Job) {
+        let whole = Proc::new(job.spec.name.as_bytes(), ffi::RANK_WILDCARD);
+        // SAFETY: without a callback, it returns when it is done.
+        unsafe {
+            (self.library.pmix.deregister_nspace)(whole.nspace.as_ptr(), None, ptr::null_mut())
+        };
+        self.fetches
+            .retain(|_, (process, _)| process.namespace != job.id);
+        let _ = std::fs::remove_dir_all(server_dir(&self.context).join(job.id.0.to_string()));
+    }
+
+    pub(super) fn handle(&mut self, command: Command) {
+        match command {
+            Command::Answer(pending, status, data) => pending.answer(status, data),
+            Command::Fetch(request, reply) => self.fetch(&request, reply),
+            Command::Fetched(number, data) => {
+                if let (Some((_, reply)), Some(data)) = (self.fetches.remove(&number), data) {
+                    reply.send(data);
+                }
+            }
+            Command::Deliver(event) => {
+                if self.deliver(&event).is_none() {
+                    tracing::warn!("dropped a malformed PMIx event from another node");
+                }
+            }
+            Command::Exited(process) => {
+                let waiting = self
+                    .fetches
+                    .iter()
+                    .filter(|(_, (wanted, _))| *wanted == process);
+                for (&number, _) in waiting {
+                    self.give_up(number);
+                }
+            }
+        }
+    }
+
+    fn fetch(&mut self, request: &[u8], reply: Reply) {
+        let Ok(Fetch { namespace, rank }) = postcard::from_bytes(request) else {
+            return;
+        };
+        let Some(job) = self
+            .context
+            .jobs
+            .named(namespace.as_bytes())
+            .filter(|job| job.local_rank(rank).is_some())
+        else {
+            return;
+        };
+        let number = self.next_fetch;
+        self.next_fetch += 1;
+        self.fetches.insert(number, (job.id.rank(rank), reply));
+        self.ask(&Proc::new(namespace.as_bytes(), rank), number, true);
+        if job.has_exited(rank) {
+            self.give_up(number);
+        }
+    }
+
+    /// Fails a fetch unless libpmix can answer it now: for a rank that exited without committing,
+    /// it would wait for ever. It works in order, and answers for its own namespace at once.
+    fn give_up(&self, number: u64) {
+        self.ask(
+            &Proc::new(SERVER_NAMESPACE.as_bytes(), ffi::RANK_WILDCARD),
+            number,
+            false,
+        );
+    }
+
+    /// Asks for a process's data, and posts the outcome as that of fetch `number`.
+    fn ask(&self, process: &Proc, number: u64, wanted: bool) {
+        unsafe extern "C" fn answered(status: Status, data: *mut u8, length: usize, reply: Opaque) {
+            // SAFETY: `reply` is the box made below, and the data is valid during this one call.
+            let (reply, data) = unsafe {
+                (
+                    Box::from_raw(reply.cast::<Reply>()),
+                    callbacks::slice(data, length),
+                )
+            };
+            if status == ffi::SUCCESS {
+                reply.send(data.to_vec());
+            }
+        }
+        let reply = self.context.reply(move |data| {
+            context::Command::Pmix(Command::Fetched(number, data.filter(|_| wanted)))
+        });
+        let reply = Box::into_raw(Box::new(reply));
+        // SAFETY: libpmix copies the name, and calls back exactly if it reports success.
+        unsafe {
+            if (self.library.pmix.dmodex_request)(process, answered, reply.cast()) != ffi::SUCCESS {
+                drop(Box::from_raw(reply));
+            }
+        }
+    }
+
+    fn deliver(&self, event: &[u8]) -> Option<()> {
+        unsafe extern "C" fn delivered(_: Status, infos: Opaque) {
+            // SAFETY: it is the box made below, and libpmix calls back once.
+            drop(unsafe { Box::from_raw(infos.cast::<Unpacked>()) });
+        }
+        let event: Event = postcard::from_bytes(event)
+            .ok()
+            .filter(|event: &Event| event.infos.len() <= MAX_EVENT_INFOS)?;
+        let pmix = &self.library.pmix;
+        let unpacked = Box::new(Unpacked::new(pmix, event.infos)?);
+        let (infos, count) = (unpacked.infos.as_ptr(), unpacked.infos.len());
+        let (source, owner) = (
+            Proc::new(event.namespace.as_bytes(), event.rank),
+            Box::into_raw(unpacked),
+        );
+        // SAFETY: the infos live until the callback, which comes exactly if this reports success.
+        unsafe {
+            if (pmix.notify_event)(
+                event.code,
+                &source,
+                event.range,
+                infos,
+                count,
+                Some(delivered),
+                owner.cast(),
+            ) != ffi::SUCCESS
+            {
+                drop(Box::from_raw(owner));
+            }
+        }
+        Some(())
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        // SAFETY: libpmix was started, and is called only through this value.
+        unsafe { (self.library.pmix.finalize)() };
+    }
+}
