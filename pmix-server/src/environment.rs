@@ -50,13 +50,27 @@ impl Variable {
     }
 }
 
-/// Everything but libpmix's own variables that all of a node's ranks get.
-pub(crate) fn for_node(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Variable> {
-    let spec = &job.spec;
-    let fabric_key = digest(spec.name.bytes()) as u64;
+/// What a node's ranks need to reach a running server, but for libpmix's own variables.
+pub(crate) fn for_server(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Variable> {
+    let fabric_key = digest(job.spec.name.bytes()) as u64;
     let mut variables = vec![
         // A port and not `PMI_FD`, which a wrapper such as Python's `subprocess` would close.
         Variable::number("PMI_PORT", pmi),
+        Variable::forced("OMPI_FILE_LOCATION", &config.temp_dir),
+        // PSM2 and libfabric keep jobs apart by this key.
+        Variable::default(
+            "OMPI_MCA_orte_precondition_transports",
+            format!("{fabric_key:016x}-{:016x}", !fabric_key),
+        ),
+    ];
+    variables.extend(SHARED_MEMORY_FOLDERS.map(|name| Variable::default(name, &config.shm_dir)));
+    variables
+}
+
+/// What all of a node's ranks are told about their job.
+pub(crate) fn for_node(job: &Job) -> Vec<Variable> {
+    let spec = &job.spec;
+    let mut variables = vec![
         Variable::number("PMI_SIZE", job.size()),
         Variable::number("MPI_LOCALNRANKS", job.local.len()),
         Variable::forced("PMI_HOSTNAME", job.hostname()),
@@ -69,12 +83,6 @@ pub(crate) fn for_node(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Varia
         Variable::number("OMPI_COMM_WORLD_LOCAL_SIZE", job.local.len()),
         Variable::number("OMPI_UNIVERSE_SIZE", spec.universe_size),
         Variable::number("OMPI_NUM_APP_CTX", spec.apps.len()),
-        Variable::forced("OMPI_FILE_LOCATION", &config.temp_dir),
-        // PSM2 and libfabric keep jobs apart by this key.
-        Variable::default(
-            "OMPI_MCA_orte_precondition_transports",
-            format!("{fabric_key:016x}-{:016x}", !fabric_key),
-        ),
     ];
     variables.extend(Variable::informative(
         "OMPI_FIRST_RANKS",
@@ -84,7 +92,6 @@ pub(crate) fn for_node(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Varia
         "OMPI_APP_CTX_NUM_PROCS",
         joined(spec.apps.iter().map(|app| app.ranks), " "),
     ));
-    variables.extend(SHARED_MEMORY_FOLDERS.map(|name| Variable::default(name, &config.shm_dir)));
     if spec.crowded {
         variables.extend(WHEN_CROWDED.map(|(name, value)| Variable::default(name, value)));
     }
@@ -108,10 +115,10 @@ const WHEN_CROWDED: [(&str, &str); 4] = [
     ("I_MPI_SPIN_COUNT", "1"),
 ];
 
-/// Everything but libpmix's own variables that only `rank` gets.
+/// What `rank` is told about itself.
 pub(crate) fn for_rank(job: &Job, rank: u32, local_rank: usize) -> Vec<Variable> {
-    let ranks =
-        ["PMI_ID", "PMI_RANK", "OMPI_COMM_WORLD_RANK"].map(|name| Variable::number(name, rank));
+    let ranks = ["PMI_ID", "PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"]
+        .map(|name| Variable::number(name, rank));
     let local_ranks = [
         "MPI_LOCALRANKID",
         "OMPI_COMM_WORLD_LOCAL_RANK",

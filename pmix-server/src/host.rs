@@ -1,6 +1,7 @@
 //! What the server asks of the launcher that embeds it.
 
 use std::fmt;
+use std::io::Write;
 
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,12 @@ pub trait Host: Send + Sync + 'static {
 
     /// Every program in this rank that connected has finalised.
     fn finalized(&self, _process: Process) {}
+
+    /// A rank logged `text` through PMIx, as Open MPI 5 does with its error messages. The host
+    /// shows it as that rank's standard error; by default it goes to this process's.
+    fn log(&self, _process: Process, text: Vec<u8>) {
+        let _ = std::io::stderr().write_all(&text);
+    }
 
     /// All of this node's participants have entered a collective that spans several nodes.
     ///
@@ -61,7 +68,7 @@ pub struct Fence {
 /// A set of nodes, by their index in [`Namespace::hosts`](crate::Namespace::hosts).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Nodes {
-    /// Every node in the list of hosts.
+    /// Every node that has a rank of the first namespace that the server was given.
     All,
     /// These nodes, in ascending order.
     Only(Vec<u32>),

@@ -64,7 +64,7 @@ impl Job {
     pub(crate) fn participants(&self, nodes: Vec<u32>) -> Option<Nodes> {
         if nodes.iter().all(|&node| node == self.spec.node) {
             None
-        } else if nodes.len() == self.spec.hosts.len() {
+        } else if self.id == NamespaceId(0) && nodes == self.nodes {
             Some(Nodes::All)
         } else {
             Some(Nodes::Only(nodes))

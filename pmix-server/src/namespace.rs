@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use crate::{Error, RankMap};
+use crate::job::Job;
+use crate::{Error, RankMap, Variable, environment};
 
 /// PMIx counts the ranks of a node in 16 bits.
 const MAX_LOCAL_RANKS: usize = u16::MAX as usize;
@@ -75,6 +76,23 @@ impl Namespace {
             .map_err(Error::io("get random bytes"))?;
         // Open MPI reads the number after the `@` as the job's place in its family.
         Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))
+    }
+
+    /// Those of a rank's variables that need no running server, for showing what a launch would
+    /// do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
+    pub fn variables(&self, rank: u32) -> Vec<Variable> {
+        if self.validate().is_err() {
+            return Vec::new();
+        }
+        let job = Job::new(NamespaceId(0), self.clone());
+        let Some(local_rank) = job.local_rank(rank) else {
+            return Vec::new();
+        };
+        [
+            environment::for_node(&job),
+            environment::for_rank(&job, rank, local_rank),
+        ]
+        .concat()
     }
 
     /// The files that an MPI may create on this node outside the job's folders, and leave behind

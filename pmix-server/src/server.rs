@@ -126,7 +126,8 @@ impl Server {
         else {
             return Vec::new();
         };
-        let mut variables = environment::for_node(&job, &context.config, port);
+        let mut variables = environment::for_node(&job);
+        variables.extend(environment::for_server(&job, &context.config, port));
         let for_pmix = lock(pmix).node_variables(&job);
         variables.extend(
             for_pmix
@@ -145,7 +146,7 @@ impl Server {
             return Vec::new();
         };
         let mut variables = environment::for_rank(&job, process.rank, local_rank);
-        variables.push(Variable::forced("PMIX_RANK", process.rank.to_string()));
+
         // A lazy start holds the lock for milliseconds, while ranks are still being started.
         if !self.lazy {
             let for_pmix = lock(&self.parts.pmix).rank_variables(&job, process.rank);

@@ -25,7 +25,9 @@ pub(super) static MODULE: Module = Module {
     direct_modex,
     publish_to_listener: [0; 9],
     notify_event,
-    query_to_allocate: [0; 4],
+    query_and_tool_connected: [0; 2],
+    log,
+    allocate: 0,
     job_control,
     later: [0; 108],
 };
@@ -100,6 +102,20 @@ impl Pending {
             let status = if data.is_some() { status } else { failure };
             context::Command::Pmix(Command::Answer(self, status, data.unwrap_or_default()))
         })
+    }
+}
+
+/// A request that libpmix wants only a status for.
+pub(crate) struct Unconfirmed(OpFn, Opaque);
+
+// SAFETY: as for `Pending`.
+unsafe impl Send for Unconfirmed {}
+
+impl Unconfirmed {
+    /// libpmix must still be running.
+    pub(super) fn confirm(self, status: Status) {
+        // SAFETY: the callback is called once with its own state.
+        unsafe { (self.0)(status, self.1) };
     }
 }
 
@@ -314,6 +330,52 @@ unsafe extern "C" fn notify_event(
         }
     }
     ffi::OPERATION_SUCCEEDED
+}
+
+unsafe extern "C" fn log(
+    source: *const Proc,
+    entries: *const Info,
+    count: usize,
+    _: *const Info,
+    _: usize,
+    done: Option<OpFn>,
+    state: Opaque,
+) {
+    // SAFETY: libpmix's arguments are valid during the call.
+    let (source, entries) = unsafe { (job_of(source), slice(entries, count)) };
+    let mut status = ffi::ERR_NOT_SUPPORTED;
+    for entry in entries
+        .iter()
+        .filter(|entry| entry.value.kind == ffi::STRING)
+    {
+        // SAFETY: the value's kind says that it is a string or null.
+        let text = unsafe {
+            entry
+                .value
+                .data
+                .pointer
+                .cast::<c_char>()
+                .as_ref()
+                .map(|text| CStr::from_ptr(text))
+        };
+        let for_the_user = matches!(
+            ffi::until_nul(&entry.key),
+            b"pmix.log.stderr" | b"pmix.log.stdout"
+        );
+        if let (Some((context, job, rank)), Some(text), true) = (&source, text, for_the_user) {
+            context
+                .host
+                .log(job.id.rank(*rank), text.to_bytes().to_vec());
+            status = ffi::SUCCESS;
+        }
+    }
+    // Not from this thread, on which libpmix holds the lock that `done` takes.
+    if let (Some(context), Some(done)) = (context(), done) {
+        context.post(context::Command::Pmix(Command::Confirm(
+            Unconfirmed(done, state),
+            status,
+        )));
+    }
 }
 
 /// libpmix itself takes requests to clean up files, but only if this slot is filled.

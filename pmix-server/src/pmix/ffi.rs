@@ -158,7 +158,17 @@ pub(super) struct Module {
         Option<OpFn>,
         Opaque,
     ) -> Status,
-    pub(super) query_to_allocate: [usize; 4],
+    pub(super) query_and_tool_connected: [usize; 2],
+    pub(super) log: unsafe extern "C" fn(
+        *const Proc,
+        *const Info,
+        usize,
+        *const Info,
+        usize,
+        Option<OpFn>,
+        Opaque,
+    ),
+    pub(super) allocate: usize,
     pub(super) job_control: unsafe extern "C" fn(
         *const Proc,
         *const Proc,

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
-use super::callbacks::{self, Pending};
+use super::callbacks::{self, Pending, Unconfirmed};
 use super::ffi::{self, Opaque, Proc, Status};
 use super::gate::Gate;
 use super::info::{InfoList, Unpacked, take_string};
@@ -48,6 +48,7 @@ pub(super) struct Event {
 pub(crate) enum Command {
     /// The host answered a fence or a fetch.
     Answer(Pending, Status, Vec<u8>),
+    Confirm(Unconfirmed, Status),
     /// Another node wants a rank's data.
     Fetch(Vec<u8>, Reply),
     /// libpmix has, or does not have, the data for the fetch with this number.
@@ -239,6 +240,7 @@ impl Running {
     pub(super) fn handle(&mut self, command: Command) {
         match command {
             Command::Answer(pending, status, data) => pending.answer(status, data),
+            Command::Confirm(request, status) => request.confirm(status),
             Command::Fetch(request, reply) => self.fetch(&request, reply),
             Command::Fetched(number, data) => {
                 if let (Some((_, reply)), Some(data)) = (self.fetches.remove(&number), data) {
