@@ -18,14 +18,18 @@
 //! The harness builds no Rust: `make test` does so first.
 
 mod command;
+mod leftovers;
 mod needs;
+mod nodes;
 mod paths;
 mod process;
 mod programs;
 mod site;
 
 pub use command::{Cmd, Outcome, Running, cmd, sh};
+pub use leftovers::Inventory;
 pub use needs::{have_command, have_file, have_root, skip};
+pub use nodes::{Node, head, node};
 pub use paths::{built, checkout, profile_dir, script};
 pub use process::{Process, eventually, within};
 pub use programs::{Mpi, c_program, pmix_program};

@@ -1,6 +1,6 @@
 //! The harness itself: were it broken, every other test could pass in vain.
 
-use prun_integration::{Mpi, Site, checkout, pmix_program, sh};
+use prun_integration::{Inventory, Mpi, Site, checkout, eventually, node, pmix_program, sh, write};
 
 #[test]
 #[should_panic(expected = "expected status 0")]
@@ -47,5 +47,32 @@ fn each_mpi_runs_under_its_own_launcher() {
                 .ok()
                 .prints(["exchanged among 2"]);
         }
+    });
+}
+
+#[test]
+fn nodes_can_be_changed_and_leftovers_are_seen() {
+    Site::cluster(2).run(|| {
+        let before = Inventory::take();
+        sh("ssh n1 'touch /dev/shm/left $TMPDIR/left; setsid sleep 600 &>/dev/null &'").ok();
+        eventually("all three are seen", || before.additions().len() == 3);
+        assert_eq!(node(1).logins(), ["head"]);
+        node(1).crash();
+        before.processes_ended();
+
+        write("folder/file", "");
+        node(2).hide("folder");
+        node(2).remove_library("libhwloc.so");
+        sh("ssh n2 ls $PWD/folder/file '/usr/lib/*/libhwloc.so*'")
+            .exits(2)
+            .prints([""; 0]);
+        sh("ls folder/file /usr/lib/*/libhwloc.so*").ok();
+        node(2).configure_sshd("DenyUsers user");
+        sh("ssh n2 true")
+            .as_user()
+            .exits(255)
+            .says("Permission denied");
+        node(2).filter("tcp dport 22 reject with tcp reset");
+        sh("ssh n2 true").exits(255).says("Connection refused");
     });
 }
