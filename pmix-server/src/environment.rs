@@ -173,7 +173,7 @@ pub fn belongs_to_enclosing_job(name: &OsStr) -> bool {
         };
         patterns.split(' ').any(matches)
     };
-    name.starts_with(['P', 'M', 'H', 'I', 'S', 'O']) && among(OF_A_JOB) && !among(SETTINGS)
+    among(OF_A_JOB) && !among(SETTINGS)
 }
 
 /// Fits this process's own environment to serving PMIx, since libpmix takes some settings from
@@ -193,5 +193,57 @@ pub unsafe fn prepare_process() {
         if std::env::var_os(GDS_VARIABLE).is_none() {
             std::env::set_var(GDS_VARIABLE, GDS);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_nested_job_inherits_settings_and_nothing_of_the_job() {
+        let job = crate::job::sample(&[0, 0], 0);
+        let ours = [
+            for_server(&job, &Config::new("/t", "/s"), ([127, 0, 0, 1], 1).into()),
+            job.spec.variables(1),
+        ];
+        for variable in ours.concat().iter().filter(|variable| variable.forced) {
+            assert!(
+                belongs_to_enclosing_job(variable.name.as_ref()),
+                "{variable:?}"
+            );
+        }
+        for name in [
+            "PMI_FD",
+            "PMIX_SERVER_URI41",
+            "OMPI_MCA_orte_hnp_uri",
+            "HYDI_CONTROL_FD",
+        ] {
+            assert!(belongs_to_enclosing_job(name.as_ref()), "{name}");
+        }
+        for name in [
+            "PMIX_MCA_gds",
+            "OMPI_MCA_btl",
+            "I_MPI_FABRICS",
+            "SLURM_JOB_ID",
+            "PATH",
+            "",
+        ] {
+            assert!(!belongs_to_enclosing_job(name.as_ref()), "{name}");
+        }
+    }
+
+    #[test]
+    fn long_arguments_are_not_repeated_in_the_environment() {
+        let mut spec = crate::job::sample(&[0], 0).spec.clone();
+        let argv = |spec: &crate::Namespace| {
+            spec.variables(0)
+                .into_iter()
+                .find(|v| v.name == "OMPI_ARGV")
+        };
+        spec.apps[0].argv.extend(["a".into(), "b".into()]);
+        assert_eq!(argv(&spec).unwrap().value, "a b");
+        spec.apps[0].argv.push("x".repeat(100_000).into());
+        assert_eq!(argv(&spec), None);
     }
 }

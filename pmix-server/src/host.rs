@@ -13,7 +13,7 @@ use crate::Process;
 /// must neither block nor call the server: queue the work for another thread. A host that runs
 /// on one node only needs [`abort`](Self::abort) and [`problem`](Self::problem).
 pub trait Host: Send + Sync + 'static {
-    /// A rank asked for the job to end with `code`. The host ends the ranks.
+    /// A rank asked for the job to end with `code`. The host ends the ranks. `message` may be empty.
     fn abort(&self, process: Process, code: i32, message: String);
 
     /// Wire-up cannot go on, for the reason in `message`. The host ends the job.

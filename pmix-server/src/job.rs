@@ -90,6 +90,16 @@ impl Job {
         }
     }
 
+    pub(crate) fn abort(&self, rank: u32, code: i32, message: &str, host: &dyn Host) {
+        // What Open MPI 4 and MPICH 5 send where they have nothing to say.
+        let message = if matches!(message, "N/A" | "abort") {
+            ""
+        } else {
+            message
+        };
+        host.abort(self.id.rank(rank), code, message.trim().into());
+    }
+
     pub(crate) fn exit(&self, rank: u32) -> Stage {
         match self.update(rank, |progress| progress.exited = true) {
             Some(Progress {

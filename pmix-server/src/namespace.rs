@@ -188,3 +188,36 @@ pub enum Stage {
     /// It has finalised as often as it has connected.
     Finalized,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn contradictory_descriptions_are_refused() {
+        type Damage = fn(&mut Namespace);
+        let cases: [(Damage, &str); 7] = [
+            (|spec| spec.name = "a b".into(), "its name"),
+            (|spec| spec.hosts[1] = "a,b".into(), "not a host's name"),
+            (
+                |spec| spec.hosts.truncate(1),
+                "uses node 1 but names 1 hosts",
+            ),
+            (|spec| spec.node = 2, "uses node 2"),
+            (|spec| spec.apps.clear(), "have 0 ranks and its map has 3"),
+            (|spec| spec.cpus = vec![None], "1 CPU lists for 2 ranks"),
+            (
+                |spec| {
+                    (spec.ranks, spec.apps[0].ranks) = ([0; 70_000].into_iter().collect(), 70_000)
+                },
+                "at most 65535",
+            ),
+        ];
+        for (damage, expected) in cases {
+            let mut spec = crate::job::sample(&[0, 0, 1], 0).spec.clone();
+            damage(&mut spec);
+            let message = spec.validate().unwrap_err().to_string();
+            assert!(message.contains(expected), "{message}");
+        }
+    }
+}

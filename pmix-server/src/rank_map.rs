@@ -159,3 +159,65 @@ impl From<RankMap> for Vec<Block> {
         map.blocks.into_iter().map(|(_, block)| block).collect()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_the_list_that_it_was_made_from() {
+        let mut random = fastrand::Rng::with_seed(7);
+        for _ in 0..500 {
+            let (count, each) = (random.u32(1..6), random.u32(1..4));
+            let irregular = |rank| {
+                if random.u8(..10) == 0 {
+                    random.u32(..9)
+                } else {
+                    rank / each % count
+                }
+            };
+            let nodes: Vec<u32> = (0..40).map(irregular).collect();
+            let sent = postcard::to_stdvec(&nodes.iter().copied().collect::<RankMap>()).unwrap();
+            let map: RankMap = postcard::from_bytes(&sent).unwrap();
+            let found: Vec<_> = (0..=40).map_while(|rank| map.node_of(rank)).collect();
+            assert_eq!(found, nodes);
+            for node in 0..10 {
+                let ranks: Vec<u32> = (0..40)
+                    .filter(|&rank| nodes[rank as usize] == node)
+                    .collect();
+                assert_eq!(map.ranks_on(node).collect::<Vec<_>>(), ranks);
+                assert_eq!(map.nodes().contains(&node), !ranks.is_empty());
+            }
+            assert!(map.nodes().is_sorted_by(|a, b| a < b));
+        }
+    }
+
+    #[test]
+    fn regular_layouts_of_a_million_ranks_take_a_few_bytes() {
+        let block: RankMap = (0..1_280_000).map(|rank| rank / 128).collect();
+        let by_node: RankMap = (0..1_280_000).map(|rank| rank % 10_000).collect();
+        for map in [block, by_node] {
+            assert!(postcard::to_stdvec(&map).unwrap().len() < 10);
+            assert_eq!(map.ranks_on(9_999).count(), 128);
+        }
+    }
+
+    #[test]
+    fn impossible_blocks_are_refused() {
+        let max = u32::MAX;
+        for block in [
+            (0u32, 0u32, 1, 1),
+            (0, 1, 0, 1),
+            (0, 1, 1, 0),
+            (max, 1, 1, 1),
+            (0, 2, max, max),
+            (0, 2, 1 << 30, 1),
+        ] {
+            let bytes = postcard::to_stdvec(&vec![block]).unwrap();
+            assert!(
+                postcard::from_bytes::<RankMap>(&bytes).is_err(),
+                "{block:?}"
+            );
+        }
+    }
+}

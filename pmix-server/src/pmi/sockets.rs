@@ -156,7 +156,7 @@ impl Sockets {
                     rank,
                     code,
                     message,
-                } => host.abort(namespace.rank(rank), code, message),
+                } => job.abort(rank, code, &message, host),
                 Output::Problem(message) => host.problem(message),
                 Output::Fence(data) => {
                     let key = [&b"pmi"[..], &digest(job.spec.name.bytes()).to_le_bytes()].concat();

@@ -67,11 +67,14 @@ impl Request {
             let mut value = Vec::new();
             rest = &rest[equals + 1..];
             loop {
-                match rest {
-                    [b';', b';', tail @ ..] => (value.push(b';'), rest = tail),
-                    [b';', tail @ ..] | tail @ [] => break rest = tail,
-                    [byte, tail @ ..] => (value.push(*byte), rest = tail),
+                let (byte, tail) = match rest {
+                    [b';', b';', tail @ ..] => (Some(b';'), tail),
+                    [b';', tail @ ..] | tail @ [] => (None, tail),
+                    [byte, tail @ ..] => (Some(*byte), tail),
                 };
+                rest = tail;
+                let Some(byte) = byte else { break };
+                value.push(byte);
             }
             fields.push((key, value));
         }

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, OnceLock, Weak};
 
-use super::ffi::{self, Info, ModexFn, Module, OpFn, Opaque, Pmix, Proc, Status};
+use super::ffi::{self, Info, ModexFn, Module, OpFn, Opaque, Pmix, Proc, Status, key};
 use super::info;
 use super::running::{Command, Event, Fetch};
 use crate::context::{self, Context};
@@ -164,9 +164,7 @@ unsafe extern "C" fn abort(
         let message = message
             .as_ref()
             .map(|message| CStr::from_ptr(message).to_string_lossy());
-        context
-            .host
-            .abort(job.id.rank(rank), code, message.unwrap_or_default().into());
+        job.abort(rank, code, &message.unwrap_or_default(), &*context.host);
         if let Some(done) = done {
             done(ffi::SUCCESS, state);
         }
@@ -209,9 +207,8 @@ fn participants(context: &Context, processes: &[Proc]) -> Option<(Vec<u8>, Optio
 
 /// Not a success if a local participant was lost on the way into the collective.
 fn local_status(infos: &[Info]) -> Status {
-    let reported = |info: &&Info| {
-        ffi::until_nul(&info.key) == b"pmix.loc.col.st" && info.value.kind == ffi::STATUS
-    };
+    let reported =
+        |info: &&Info| info.is(key::LOCAL_COLLECTIVE_STATUS) && info.value.kind == ffi::STATUS;
     // SAFETY: the value's kind says which member is set.
     infos
         .iter()
@@ -358,10 +355,7 @@ unsafe extern "C" fn log(
                 .as_ref()
                 .map(|text| CStr::from_ptr(text))
         };
-        let for_the_user = matches!(
-            ffi::until_nul(&entry.key),
-            b"pmix.log.stderr" | b"pmix.log.stdout"
-        );
+        let for_the_user = entry.is(key::LOG_STDERR) || entry.is(key::LOG_STDOUT);
         if let (Some((context, job, rank)), Some(text), true) = (&source, text, for_the_user) {
             context
                 .host

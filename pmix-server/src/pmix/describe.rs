@@ -3,7 +3,7 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::ffi::Pmix;
+use super::ffi::{Pmix, key};
 use super::info::InfoList;
 use super::topology;
 use crate::job::Job;
@@ -12,19 +12,19 @@ use crate::joined;
 pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) -> InfoList {
     let spec = &job.spec;
     let mut list = InfoList::default();
-    list.text("pmix.jobid", &spec.name)
-        .u32("pmix.job.size", job.size())
-        .u32("pmix.univ.size", spec.universe_size)
-        .u32("pmix.max.size", spec.universe_size)
-        .u32("pmix.job.napps", spec.apps.len() as u32)
-        .rank("pmix.offset", 0)
-        .text("pmix.tmpdir", session_dir.as_os_str().as_bytes())
-        .text("pmix.nsdir", job_dir.as_os_str().as_bytes())
-        .flag("pmix.tdir.rmclean", true)
-        .u32("pmix.node.size", job.local.len() as u32);
+    list.text(key::JOBID, &spec.name)
+        .u32(key::JOB_SIZE, job.size())
+        .u32(key::UNIV_SIZE, spec.universe_size)
+        .u32(key::MAX_PROCS, spec.universe_size)
+        .u32(key::JOB_NUM_APPS, spec.apps.len() as u32)
+        .rank(key::NPROC_OFFSET, 0)
+        .text(key::TMPDIR, session_dir.as_os_str().as_bytes())
+        .text(key::NSDIR, job_dir.as_os_str().as_bytes())
+        .flag(key::TDIR_RMCLEAN, true)
+        .u32(key::NODE_SIZE, job.local.len() as u32);
     // Open MPI 5 yields if the key is there at all.
     if spec.crowded {
-        list.flag("pmix.ndosub", true);
+        list.flag(key::NODE_OVERSUBSCRIBED, true);
     }
     for (number, (app, &first)) in spec.apps.iter().zip(&job.app_starts).enumerate() {
         let argv: Vec<&[u8]> = app
@@ -33,12 +33,12 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
             .map(|argument| argument.as_bytes())
             .collect();
         let mut keys = InfoList::default();
-        keys.u32("pmix.appnum", number as u32)
-            .u32("pmix.app.size", app.ranks)
-            .rank("pmix.aldr", first)
-            .text("pmix.app.argv", argv.join(&b' '))
-            .text("pmix.wdir", app.wdir.as_os_str().as_bytes());
-        list.list("pmix.app.arr", keys);
+        keys.u32(key::APPNUM, number as u32)
+            .u32(key::APP_SIZE, app.ranks)
+            .rank(key::APPLDR, first)
+            .text(key::APP_ARGV, argv.join(&b' '))
+            .text(key::WDIR, app.wdir.as_os_str().as_bytes());
+        list.list(key::APP_INFO_ARRAY, keys);
     }
 
     // libpmix derives each node's peers, size and leader from these two maps.
@@ -50,15 +50,15 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
             .and_then(|node| job.nodes.binary_search(&node).ok());
         let node = node.expect("every rank is on a listed node");
         list.list(
-            "pmix.pdata",
+            key::PROC_INFO_ARRAY,
             process(pmix, job, rank, node, ranks_by_node[node].len()),
         );
         ranks_by_node[node].push(rank);
     }
     let names = job.nodes.iter().map(|&node| &spec.hosts[node as usize]);
     let ranks = ranks_by_node.iter().map(|ranks| joined(ranks, ","));
-    list.text("pmix.nmap", format!("raw:{}", joined(names, ",")))
-        .text("pmix.pmap", format!("raw:{}", joined(ranks, ";")));
+    list.text(key::NODE_MAP, format!("raw:{}", joined(names, ",")))
+        .text(key::PROC_MAP, format!("raw:{}", joined(ranks, ";")));
     list
 }
 
@@ -66,21 +66,21 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
 fn process(pmix: &Pmix, job: &Job, rank: u32, node: usize, local_rank: usize) -> InfoList {
     let (app, _) = job.app_of(rank);
     let mut keys = InfoList::default();
-    keys.rank("pmix.rank", rank)
-        .u32("pmix.appnum", app as u32)
-        .u32("pmix.nodeid", node as u32)
-        .u16("pmix.lrank", local_rank as u16)
-        .u16("pmix.nrank", local_rank as u16);
+    keys.rank(key::RANK, rank)
+        .u32(key::APPNUM, app as u32)
+        .u32(key::NODEID, node as u32)
+        .u16(key::LOCAL_RANK, local_rank as u16)
+        .u16(key::NODE_RANK, local_rank as u16);
     // Every client gets a copy of all this, so the rest is given only for its neighbours.
     if job.nodes[node] != job.spec.node {
         return keys;
     }
-    keys.rank("pmix.grank", rank)
-        .rank("pmix.apprank", rank - job.app_starts[app]);
+    keys.rank(key::GLOBAL_RANK, rank)
+        .rank(key::APP_RANK, rank - job.app_starts[app]);
     if let Some(Some(cpus)) = job.spec.cpus.get(local_rank) {
-        keys.text("pmix.cpuset", topology::cpuset(cpus));
+        keys.text(key::CPUSET, topology::cpuset(cpus));
         if let Some(locality) = topology::locality(pmix, cpus) {
-            keys.text("pmix.locstr", locality.as_bytes());
+            keys.text(key::LOCALITY_STRING, locality.as_bytes());
         }
     }
     keys

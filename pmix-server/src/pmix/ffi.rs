@@ -1,38 +1,94 @@
 //! The part of the PMIx standard's ABI that the server uses, as libpmix 4.2 and later have it.
 //!
-//! The integration tests check every layout and constant here against the installed headers.
+//! A test checks the layouts and constants against the installed headers.
 
 use std::ffi::{c_char, c_int, c_void};
 
 pub(super) type Status = c_int;
 
-pub(super) const SUCCESS: Status = 0;
-pub(super) const ERR_UNREACH: Status = -25;
-pub(super) const ERR_BAD_PARAM: Status = -27;
-pub(super) const ERR_NOT_FOUND: Status = -46;
-pub(super) const ERR_NOT_SUPPORTED: Status = -47;
-pub(super) const OPERATION_SUCCEEDED: Status = -157;
+/// Each name is the header's, less its `PMIX_`.
+macro_rules! constants {
+    ($($name:ident: $kind:ty = $value:expr;)*) => {
+        $(pub(in crate::pmix) const $name: $kind = $value;)*
+        #[cfg(test)]
+        pub(in crate::pmix) const CONSTANTS: &[(&str, &dyn std::fmt::Debug)] = &[$((stringify!($name), &$name)),*];
+    };
+}
 
-pub(super) const BOOL: u16 = 1;
-pub(super) const STRING: u16 = 3;
-pub(super) const UINT16: u16 = 13;
-pub(super) const UINT32: u16 = 14;
-pub(super) const STATUS: u16 = 20;
-pub(super) const INFO: u16 = 24;
-pub(super) const DATA_ARRAY: u16 = 39;
-pub(super) const PROC_RANK: u16 = 40;
-pub(super) const TOPO: u16 = 56;
+constants! {
+    SUCCESS: Status = 0;
+    ERR_UNREACH: Status = -25;
+    ERR_BAD_PARAM: Status = -27;
+    ERR_NOT_FOUND: Status = -46;
+    ERR_NOT_SUPPORTED: Status = -47;
+    OPERATION_SUCCEEDED: Status = -157;
 
-pub(super) const RANGE_NAMESPACE: u8 = 3;
-pub(super) const RANGE_SESSION: u8 = 4;
-pub(super) const RANGE_GLOBAL: u8 = 5;
-pub(super) const RANGE_CUSTOM: u8 = 6;
+    BOOL: u16 = 1;
+    STRING: u16 = 3;
+    UINT16: u16 = 13;
+    UINT32: u16 = 14;
+    STATUS: u16 = 20;
+    INFO: u16 = 24;
+    DATA_ARRAY: u16 = 39;
+    PROC_RANK: u16 = 40;
+    TOPO: u16 = 56;
 
-pub(super) const RANK_WILDCARD: u32 = 4294967294;
-pub(super) const RANK_LOCAL_NODE: u32 = 4294967293;
-pub(super) const RANK_LOCAL_PEERS: u32 = 4294967291;
-pub(super) const MAX_NSLEN: usize = 255;
-pub(super) const MAX_KEYLEN: usize = 511;
+    RANGE_NAMESPACE: u8 = 3;
+    RANGE_SESSION: u8 = 4;
+    RANGE_GLOBAL: u8 = 5;
+    RANGE_CUSTOM: u8 = 6;
+
+    RANK_WILDCARD: u32 = u32::MAX - 1;
+    RANK_LOCAL_NODE: u32 = u32::MAX - 2;
+    RANK_LOCAL_PEERS: u32 = u32::MAX - 4;
+    MAX_NSLEN: usize = 255;
+    MAX_KEYLEN: usize = 511;
+}
+
+pub(super) mod key {
+    constants! {
+        APPLDR: &str = "pmix.aldr";
+        APPNUM: &str = "pmix.appnum";
+        APP_ARGV: &str = "pmix.app.argv";
+        APP_INFO_ARRAY: &str = "pmix.app.arr";
+        APP_RANK: &str = "pmix.apprank";
+        APP_SIZE: &str = "pmix.app.size";
+        CPUSET: &str = "pmix.cpuset";
+        GLOBAL_RANK: &str = "pmix.grank";
+        HOSTNAME: &str = "pmix.hname";
+        JOBID: &str = "pmix.jobid";
+        JOB_NUM_APPS: &str = "pmix.job.napps";
+        JOB_SIZE: &str = "pmix.job.size";
+        LOCALITY_STRING: &str = "pmix.locstr";
+        LOCAL_COLLECTIVE_STATUS: &str = "pmix.loc.col.st";
+        LOCAL_RANK: &str = "pmix.lrank";
+        LOG_STDERR: &str = "pmix.log.stderr";
+        LOG_STDOUT: &str = "pmix.log.stdout";
+        MAX_PROCS: &str = "pmix.max.size";
+        NODEID: &str = "pmix.nodeid";
+        NODE_MAP: &str = "pmix.nmap";
+        NODE_OVERSUBSCRIBED: &str = "pmix.ndosub";
+        NODE_RANK: &str = "pmix.nrank";
+        NODE_SIZE: &str = "pmix.node.size";
+        NPROC_OFFSET: &str = "pmix.offset";
+        NSDIR: &str = "pmix.nsdir";
+        PROC_INFO_ARRAY: &str = "pmix.pdata";
+        PROC_MAP: &str = "pmix.pmap";
+        RANK: &str = "pmix.rank";
+        SERVER_NSPACE: &str = "pmix.srv.nspace";
+        SERVER_RANK: &str = "pmix.srv.rank";
+        SERVER_REMOTE_CONNECTIONS: &str = "pmix.srvr.remote";
+        SERVER_SHARE_TOPOLOGY: &str = "pmix.srvr.share";
+        SERVER_TMPDIR: &str = "pmix.srvr.tmpdir";
+        SYSTEM_TMPDIR: &str = "pmix.sys.tmpdir";
+        TCP_DISABLE_IPV6: &str = "pmix.tcp.disipv6";
+        TDIR_RMCLEAN: &str = "pmix.tdir.rmclean";
+        TMPDIR: &str = "pmix.tmpdir";
+        TOPOLOGY2: &str = "pmix.topo2";
+        UNIV_SIZE: &str = "pmix.univ.size";
+        WDIR: &str = "pmix.wdir";
+    }
+}
 
 /// Copies `text` into a fixed array, cut short if need be, with a NUL after it.
 pub(super) fn terminated<const N: usize>(text: &[u8]) -> [u8; N] {
@@ -42,7 +98,7 @@ pub(super) fn terminated<const N: usize>(text: &[u8]) -> [u8; N] {
     array
 }
 
-pub(super) fn until_nul(array: &[u8]) -> &[u8] {
+fn until_nul(array: &[u8]) -> &[u8] {
     array.split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
@@ -87,6 +143,12 @@ pub(super) struct Info {
     pub(super) key: [u8; MAX_KEYLEN + 1],
     pub(super) flags: u32,
     pub(super) value: Value,
+}
+
+impl Info {
+    pub(super) fn is(&self, key: &str) -> bool {
+        until_nul(&self.key) == key.as_bytes()
+    }
 }
 
 #[repr(C)]

@@ -12,6 +12,8 @@ mod library;
 mod relay;
 mod running;
 mod service;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 pub(crate) use running::Command;

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 
 use super::callbacks::{self, Pending, Unconfirmed};
-use super::ffi::{self, Opaque, Proc, Status};
+use super::ffi::{self, Opaque, Proc, Status, key};
 use super::gate::Gate;
 use super::info::{InfoList, Unpacked, take_string};
 use super::library::Library;
@@ -101,21 +101,21 @@ impl Running {
         create_dir(&folder)?;
         let mut settings = InfoList::default();
         settings
-            .text("pmix.srv.nspace", SERVER_NAMESPACE)
-            .rank("pmix.srv.rank", 0)
-            .text("pmix.hname", job.hostname())
-            .text("pmix.srvr.tmpdir", folder.as_os_str().as_bytes())
-            .text("pmix.sys.tmpdir", folder.as_os_str().as_bytes())
-            .flag("pmix.srvr.remote", false)
-            .flag("pmix.tcp.disipv6", true)
-            .flag("pmix.srvr.share", true);
+            .text(key::SERVER_NSPACE, SERVER_NAMESPACE)
+            .rank(key::SERVER_RANK, 0)
+            .text(key::HOSTNAME, job.hostname())
+            .text(key::SERVER_TMPDIR, folder.as_os_str().as_bytes())
+            .text(key::SYSTEM_TMPDIR, folder.as_os_str().as_bytes())
+            .flag(key::SERVER_REMOTE_CONNECTIONS, false)
+            .flag(key::TCP_DISABLE_IPV6, true)
+            .flag(key::SERVER_SHARE_TOPOLOGY, true);
         // Without one from the host, libpmix discovers the topology itself, I/O devices and all.
         let given = library
             .hwloc
             .as_ref()
             .and_then(|hwloc| topology::from_xml(hwloc, context.topology()?));
         if let Some(topology) = given {
-            settings.topology("pmix.topo2", topology);
+            settings.topology(key::TOPOLOGY2, topology);
         }
         // SAFETY: the module is static, and libpmix copies the settings.
         library.check("start", unsafe {

@@ -1,0 +1,207 @@
+/* pmix_scenes SCENE...: a plain PMIx client. It fails with a message on any wrong answer. */
+#include <pmix.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define REQUIRE(condition)                                                            \
+    do {                                                                              \
+        if (!(condition)) {                                                           \
+            fprintf(stderr, "rank %u, line %d: %s\n", me.rank, __LINE__, #condition); \
+            exit(1);                                                                  \
+        }                                                                             \
+    } while (0)
+#define OK(call) REQUIRE((call) == PMIX_SUCCESS)
+#define FLAG(name) ((pmix_info_t){.key = name, .value = {.type = PMIX_BOOL, .data.flag = true}})
+#define TEXT(name, text) ((pmix_info_t){.key = name, .value = {.type = PMIX_STRING, .data.string = text}})
+
+static pmix_proc_t me, job;
+static uint32_t size;
+
+static pmix_proc_t peer(pmix_rank_t rank)
+{
+    pmix_proc_t process = me;
+
+    process.rank = rank;
+    return process;
+}
+
+static pmix_value_t *get(pmix_proc_t process, const char *key)
+{
+    pmix_value_t *value;
+
+    return PMIx_Get(&process, key, NULL, 0, &value) == PMIX_SUCCESS ? value : NULL;
+}
+
+static pmix_value_t *need(pmix_proc_t process, const char *key)
+{
+    pmix_value_t *value = get(process, key);
+
+    if (!value)
+        fprintf(stderr, "%s of rank %d is missing\n", key, (int)process.rank);
+    REQUIRE(value);
+    return value;
+}
+
+static void commit(const char *key)
+{
+    pmix_value_t value = {.type = PMIX_UINT32, .data.uint32 = 1000 + me.rank};
+
+    OK(PMIx_Put(PMIX_GLOBAL, key, &value));
+    OK(PMIx_Commit());
+}
+
+/* With PMIX_IMMEDIATE the node's server may not ask another, so the fence must have brought it. */
+static void require_collected(pmix_proc_t process, const char *key)
+{
+    pmix_value_t *value;
+
+    OK(PMIx_Get(&process, key, &FLAG(PMIX_IMMEDIATE), 1, &value));
+    REQUIRE(value->data.uint32 == 1000 + process.rank);
+}
+
+static void describe(void)
+{
+    pmix_proc_t next = peer((me.rank + 1) % size);
+
+    printf("rank %u: app %u, local %u of %s, %u nodes, next on node %u\n", me.rank,
+           need(me, PMIX_APPNUM)->data.uint32, need(me, PMIX_LOCAL_RANK)->data.uint16,
+           need(job, PMIX_LOCAL_PEERS)->data.string, need(job, PMIX_NUM_NODES)->data.uint32,
+           need(next, PMIX_NODEID)->data.uint32);
+    REQUIRE(need(me, PMIX_NODE_RANK)->data.uint16 == need(me, PMIX_LOCAL_RANK)->data.uint16);
+    REQUIRE(need(job, PMIX_UNIV_SIZE)->data.uint32 >= size);
+    REQUIRE(strstr(need(job, PMIX_HWLOC_XML_V2)->data.string, "<topology"));
+    need(next, PMIX_HOSTNAME);
+}
+
+static void locality(void)
+{
+    printf("%s\n", need(me, PMIX_CPUSET)->data.string);
+    REQUIRE(strstr(need(peer(0), PMIX_LOCALITY_STRING)->data.string, "CR"));
+}
+
+static void collect(void)
+{
+    commit("collected");
+    OK(PMIx_Fence(&job, 1, &FLAG(PMIX_COLLECT_DATA), 1));
+    for (pmix_rank_t rank = 0; rank < size; rank++)
+        require_collected(peer(rank), "collected");
+}
+
+/* A fence without data, so that each remote value is fetched from its node. */
+static void fetch(void)
+{
+    commit("fetched");
+    OK(PMIx_Fence(&job, 1, NULL, 0));
+    for (pmix_rank_t rank = 0; rank < size; rank++)
+        REQUIRE(need(peer(rank), "fetched")->data.uint32 == 1000 + rank);
+}
+
+/* The even ranks and the odd ranks each have a fence of their own, at the same time. */
+static void subsets(void)
+{
+    pmix_proc_t *members = calloc(size, sizeof *members);
+    size_t count = 0;
+
+    for (pmix_rank_t rank = me.rank % 2; rank < size; rank += 2)
+        members[count++] = peer(rank);
+    commit("subset");
+    OK(PMIx_Fence(members, count, &FLAG(PMIX_COLLECT_DATA), 1));
+    for (size_t member = 0; member < count; member++)
+        require_collected(members[member], "subset");
+}
+
+static sem_t heard;
+
+static void on_event(size_t id, pmix_status_t code, const pmix_proc_t *source, pmix_info_t info[],
+                     size_t count, pmix_info_t results[], size_t result_count,
+                     pmix_event_notification_cbfunc_fn_t done, void *state)
+{
+    for (size_t at = 0; at < count; at++)
+        if (!strcmp(info[at].key, "greeting") && me.rank != source->rank)
+            printf("rank %u heard %s from rank %u\n", me.rank, info[at].value.data.string, source->rank);
+    sem_post(&heard);
+    done(PMIX_EVENT_ACTION_COMPLETE, NULL, 0, NULL, NULL, state);
+}
+
+static void event(void)
+{
+    static pmix_info_t greeting;
+    pmix_status_t code = PMIX_EXTERNAL_ERR_BASE - 1;
+
+    greeting = TEXT("greeting", "hello");
+    sem_init(&heard, 0, 0);
+    REQUIRE(PMIx_Register_event_handler(&code, 1, NULL, 0, on_event, NULL, NULL) >= 0);
+    OK(PMIx_Fence(&job, 1, NULL, 0));
+    if (me.rank == 0)
+        OK(PMIx_Notify_event(code, &me, PMIX_RANGE_NAMESPACE, &greeting, 1, NULL, NULL));
+    else
+        sem_wait(&heard);
+}
+
+/* The last rank ends without committing. The others must be told so, and not wait. */
+static void absent(void)
+{
+    if (me.rank != size - 1)
+        REQUIRE(!get(peer(size - 1), "never"));
+    OK(PMIx_Finalize(NULL, 0));
+    exit(0);
+}
+
+static void unsupported(void)
+{
+    char *argv[] = {"true", NULL};
+    pmix_app_t app = {.cmd = "/bin/true", .argv = argv, .maxprocs = 1};
+    pmix_nspace_t child;
+    pmix_info_t *results;
+    size_t count;
+
+    REQUIRE(PMIx_Spawn(NULL, 0, &app, 1, child) == PMIX_ERR_NOT_SUPPORTED);
+    REQUIRE(PMIx_Publish(&TEXT("name", "port"), 1) == PMIX_ERR_NOT_SUPPORTED);
+    REQUIRE(PMIx_Job_control(&job, 1, &FLAG(PMIX_JOB_CTRL_PAUSE), 1, &results, &count) == PMIX_ERR_NOT_SUPPORTED);
+    REQUIRE(PMIx_Group_construct("group", &job, 1, NULL, 0, &results, &count) != PMIX_SUCCESS);
+}
+
+/* Asks for the file named by $LITTER to be removed when the job ends. */
+static void cleanup(void)
+{
+    pmix_info_t *results;
+    size_t count;
+    pmix_status_t status =
+        PMIx_Job_control(NULL, 0, &TEXT(PMIX_REGISTER_CLEANUP, getenv("LITTER")), 1, &results, &count);
+
+    REQUIRE(status == PMIX_SUCCESS || status == PMIX_OPERATION_SUCCEEDED);
+}
+
+static void abort_job(void)
+{
+    if (me.rank == size - 1)
+        PMIx_Abort(42, "out of ideas", NULL, 0);
+}
+
+static const struct {
+    const char *name;
+    void (*play)(void);
+} scenes[] = {
+    {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
+    {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
+    {"abort", abort_job},   {"unsupported", unsupported}, {NULL, NULL},
+};
+
+int main(int argc, char **argv)
+{
+    OK(PMIx_Init(&me, NULL, 0));
+    job = peer(PMIX_RANK_WILDCARD);
+    size = need(job, PMIX_JOB_SIZE)->data.uint32;
+    for (int argument = 1; argument < argc; argument++) {
+        int scene = 0;
+        while (scenes[scene].name && strcmp(scenes[scene].name, argv[argument]))
+            scene++;
+        REQUIRE(scenes[scene].name);
+        scenes[scene].play();
+        OK(PMIx_Fence(&job, 1, NULL, 0));
+    }
+    OK(PMIx_Finalize(NULL, 0));
+    return 0;
+}
