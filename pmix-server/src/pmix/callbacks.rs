@@ -341,20 +341,9 @@ unsafe extern "C" fn log(
     // SAFETY: libpmix's arguments are valid during the call.
     let (source, entries) = unsafe { (job_of(source), slice(entries, count)) };
     let mut status = ffi::ERR_NOT_SUPPORTED;
-    for entry in entries
-        .iter()
-        .filter(|entry| entry.value.kind == ffi::STRING)
-    {
-        // SAFETY: the value's kind says that it is a string or null.
-        let text = unsafe {
-            entry
-                .value
-                .data
-                .pointer
-                .cast::<c_char>()
-                .as_ref()
-                .map(|text| CStr::from_ptr(text))
-        };
+    for entry in entries {
+        // SAFETY: libpmix made the value.
+        let text = unsafe { entry.value.text() };
         let for_the_user = entry.is(key::LOG_STDERR) || entry.is(key::LOG_STDOUT);
         if let (Some((context, job, rank)), Some(text), true) = (&source, text, for_the_user) {
             context

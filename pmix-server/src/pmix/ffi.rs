@@ -2,7 +2,7 @@
 //!
 //! A test checks the layouts and constants against the installed headers.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 pub(super) type Status = c_int;
 
@@ -80,6 +80,7 @@ pub(super) mod key {
         SERVER_REMOTE_CONNECTIONS: &str = "pmix.srvr.remote";
         SERVER_SHARE_TOPOLOGY: &str = "pmix.srvr.share";
         SERVER_TMPDIR: &str = "pmix.srvr.tmpdir";
+        SERVER_URI: &str = "pmix.srvr.uri";
         SYSTEM_TMPDIR: &str = "pmix.sys.tmpdir";
         TCP_DISABLE_IPV6: &str = "pmix.tcp.disipv6";
         TDIR_RMCLEAN: &str = "pmix.tdir.rmclean";
@@ -136,6 +137,18 @@ pub(super) union Data {
 pub(super) struct Value {
     pub(super) kind: u16,
     pub(super) data: Data,
+}
+
+impl Value {
+    /// # Safety
+    /// The value is one that libpmix made.
+    pub(super) unsafe fn text(&self) -> Option<&CStr> {
+        // SAFETY: the kind says that the pointer is set, to a string or null.
+        unsafe {
+            (self.kind == STRING && !self.data.pointer.is_null())
+                .then(|| CStr::from_ptr(self.data.pointer.cast()))
+        }
+    }
 }
 
 #[repr(C)]
@@ -272,6 +285,7 @@ functions! {
         register_client = "PMIx_server_register_client": fn(*const Proc, libc::uid_t, libc::gid_t, Opaque, Option<OpFn>, Opaque) -> Status;
         setup_fork = "PMIx_server_setup_fork": fn(*const Proc, *mut *mut *mut c_char) -> Status;
         dmodex_request = "PMIx_server_dmodex_request": fn(*const Proc, DmodexFn, Opaque) -> Status;
+        get = "PMIx_Get": fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> Status;
         notify_event = "PMIx_Notify_event": fn(Status, *const Proc, u8, *const Info, usize, Option<OpFn>, Opaque) -> Status;
         pack = "PMIx_Data_pack": fn(*const Proc, *mut DataBuffer, *const c_void, i32, u16) -> Status;
         unpack = "PMIx_Data_unpack": fn(*const Proc, *mut DataBuffer, *mut c_void, *mut i32, u16) -> Status;

@@ -1,7 +1,7 @@
 //! libpmix while it runs as a server: every call into it, behind a safe type.
 
 use std::collections::HashMap;
-use std::ffi::{OsString, c_char};
+use std::ffi::{CString, OsString, c_char};
 use std::net::{SocketAddr, TcpStream};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
@@ -137,18 +137,36 @@ impl Running {
 
     /// Where libpmix listens, from a URI such as `prun-server.0;tcp4://127.0.0.1:4242`.
     fn address(&self) -> Result<SocketAddr, Error> {
-        let variables = self.variables(SERVER_NAMESPACE, 0);
-        let mut uris = variables
-            .iter()
-            .filter(|(name, _)| name.starts_with("PMIX_SERVER_URI"));
-        let address =
-            uris.find_map(|(_, uri)| uri.to_str()?.split_once(";tcp4://")?.1.parse().ok());
+        let uri = self.own_string(key::SERVER_URI).unwrap_or_default();
+        let address = uri
+            .split_once(";tcp4://")
+            .and_then(|(_, address)| address.parse().ok());
         let local = address.filter(|address: &SocketAddr| address.ip().is_loopback());
         local.ok_or_else(|| {
             Error::Pmix(
                 "libpmix does not listen on 127.0.0.1; check the PMIX_MCA_ptl settings".into(),
             )
         })
+    }
+
+    fn own_string(&self, key: &str) -> Option<String> {
+        let (pmix, key) = (&self.library.pmix, CString::new(key).ok()?);
+        let mut value = ptr::null_mut();
+        // SAFETY: on success the value is ours and from `malloc`; its kind says what it holds.
+        unsafe {
+            let status = (pmix.get)(
+                &Proc::new(SERVER_NAMESPACE.as_bytes(), 0),
+                key.as_ptr(),
+                ptr::null(),
+                0,
+                &mut value,
+            );
+            let found = value.as_mut().filter(|_| status == ffi::SUCCESS)?;
+            let text = found.text().map(|text| text.to_string_lossy().into_owned());
+            (pmix.value_destruct)(value);
+            libc::free(value.cast());
+            text
+        }
     }
 
     /// The variables that libpmix wants a process to have.
