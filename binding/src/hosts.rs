@@ -124,6 +124,16 @@ impl HostList {
         Ok(())
     }
 
+    /// A machine's own name may be one that no list could hold. It is then `localhost`.
+    pub(crate) fn this_machine(name: &str) -> Self {
+        let name = check_name(name).map_or("localhost", |()| name).to_owned();
+        let entries = vec![Entry {
+            name,
+            ..Entry::default()
+        }];
+        Self { entries }
+    }
+
     /// Adds the hosts of a further `-H` or hostfile.
     pub fn extend(&mut self, other: Self) {
         self.entries.extend(other.entries);
@@ -243,8 +253,19 @@ fn parse_item(item: &str) -> Parsed<'_, (&str, Entry)> {
     }
 }
 
+/// Reads `[user@]name`.
+pub(crate) fn parse_single(text: &str) -> Parsed<'_, Entry> {
+    let (name, entry) = parse_item(text)?;
+    if entry.slots != Slots::Unstated || entry.extras().excluded {
+        return Err(Fault::expected("a host name alone", text));
+    }
+    check_name(name)?;
+    let name = name.to_owned();
+    Ok(Entry { name, ..entry })
+}
+
 /// Splits a name from what follows its colon, and takes the brackets off an IPv6 address.
-pub(crate) fn split_name(text: &str) -> (&str, Option<&str>) {
+fn split_name(text: &str) -> (&str, Option<&str>) {
     let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
     match bracketed {
         Some((address, "")) if is_ipv6(address) => (address, None),
@@ -285,7 +306,7 @@ pub(crate) fn relative_index(name: &str) -> Option<usize> {
 }
 
 /// Refuses whatever ssh or a shell could take for more than a name.
-pub(crate) fn check_name(name: &str) -> Parsed<'_, ()> {
+fn check_name(name: &str) -> Parsed<'_, ()> {
     let problem = match name.chars().find(|&c| !is_name_char(c)) {
         _ if name.is_empty() => return Err(Fault::expected("a host name", name)),
         _ if name.len() > limits::HOST_NAME_BYTES => {

@@ -25,13 +25,16 @@
 #![forbid(unsafe_code)]
 
 mod cpuset;
+mod draw;
 mod error;
 mod hardware;
 mod hosts;
 pub mod limits;
+mod place;
 mod placement;
 mod plan;
 mod policy;
+mod rankfile;
 mod request;
 pub mod text;
 mod topology;

@@ -70,3 +70,16 @@ pub struct MemoryBinding {
     /// The kernel's numbers of the NUMA nodes: at least one, and just one when preferred.
     pub nodes: Vec<u32>,
 }
+
+impl std::fmt::Display for MemoryBinding {
+    /// As `/proc/self/numa_maps` writes it, such as `interleave:0-3`.
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let mode = match self.mode {
+            MemoryMode::Bind => "bind",
+            MemoryMode::Interleave => "interleave",
+            MemoryMode::Preferred => "prefer",
+        };
+        let nodes: CpuSet = self.nodes.iter().copied().collect();
+        write!(f, "{mode}:{nodes}")
+    }
+}

@@ -1,65 +1,86 @@
 //! A checked request, and the hosts that it needs.
 
-use std::sync::Arc;
+pub(crate) mod roster;
+pub(crate) mod rules;
+pub(crate) mod tasks;
 
-use crate::hosts::Slots;
-use crate::policy::{BindTarget, Target};
-use crate::{
-    Binding, Error, Host, Inventory, Level, PlacedHost, Placement, Program, Rank, Request, Result,
-};
+use self::roster::Capacity;
+use self::rules::{Bind, Rules};
+use self::tasks::{Job, Member, beyond_limit, no_slots};
+use crate::policy::Target;
+use crate::rankfile::Rankfile;
+use crate::text::TextFile;
+use crate::{Dialect, Error, Host, HostList, Inventory, Placement, Request, Result, limits};
 
 /// A checked [`Request`], waiting for its hosts' inventories.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    request: Request,
+    pub(crate) rules: Rules,
+    pub(crate) job: Job,
+    pub(crate) rankfile: Option<Rankfile>,
+    /// The slots of the hosts that are left out.
+    pub(crate) idle_slots: Capacity,
+    pub(crate) notes: Vec<String>,
     hosts: Vec<Host>,
-    slots: Vec<Option<u32>>,
 }
 
 impl Request {
     /// Reads the files that the policies name, and checks all that does not depend on hardware.
     pub fn plan(&self) -> Result<Plan> {
-        let mut request = self.clone();
-        if request.programs.is_empty() {
-            request.programs.push(Program::default());
+        let mut plan = self.plan_on_all_hosts()?;
+        plan.leave_out_idle_hosts()?;
+        Ok(plan)
+    }
+
+    pub(crate) fn plan_on_all_hosts(&self) -> Result<Plan> {
+        let counts = || self.programs.iter().map(|program| program.count);
+        if counts().any(|count| count == Some(0)) {
+            return Err(Error::Invalid(
+                "a program cannot have 0 ranks; drop -n to fill the slots".into(),
+            ));
         }
-        let first = &request.programs[0];
-        let lists = [
-            &first.hosts,
-            &self.hosts,
-            &first.hostfile,
-            &self.hostfile,
-            &self.allocation,
-        ];
-        let local = if self.local_host.is_empty() {
-            "localhost"
-        } else {
-            &self.local_host
-        };
-        let fallback = local.parse()?;
-        let list = lists
-            .into_iter()
-            .find(|list| !list.is_empty())
-            .unwrap_or(&fallback);
-        let (mut hosts, mut slots) = (Vec::new(), Vec::new());
-        for entry in &list.entries {
-            hosts.push(Host {
-                name: entry.name.clone(),
-                user: entry.extras().user.clone(),
-                port: entry.extras().port,
-                local: entry.name == local || entry.name == "localhost",
-            });
-            slots.push(if let Slots::Stated(n) = entry.slots {
-                Some(n)
-            } else {
-                None
-            });
+        let stated: u64 = counts().flatten().map(u64::from).sum();
+        if stated > u64::from(limits::RANKS) {
+            return Err(beyond_limit(stated));
         }
+        let rules = Rules::new(self)?;
+        let (mut sequence, mut rankfile) = (None, None);
+        match &rules.file {
+            Some(path) if rules.target == Target::Sequence => {
+                sequence = Some(HostList::read(path)?)
+            }
+            Some(path) => {
+                let parsed = rankfile.insert(Rankfile::parse(TextFile::read(path)?)?);
+                let open = counts().any(|count| count.is_none()) || stated == 0;
+                let least = stated as usize + usize::from(open);
+                parsed.keep(if open {
+                    parsed.lines.len().max(least)
+                } else {
+                    least
+                })?;
+            }
+            None => {}
+        }
+        let job = Job::new(self, &rules, sequence.as_ref(), rankfile.as_ref())?;
+        let mut notes = rules.notes();
+        notes.extend(
+            self.unused_setting()
+                .map(|key| format!("the hostfile's {key}= has no effect")),
+        );
         Ok(Plan {
-            request,
-            hosts,
-            slots,
+            hosts: job.sites.iter().map(|site| site.host.clone()).collect(),
+            idle_slots: Capacity::default(),
+            rules,
+            job,
+            rankfile,
+            notes,
         })
+    }
+
+    fn unused_setting(&self) -> Option<&'static str> {
+        let own = self.programs.iter().map(|program| &program.hostfile);
+        let mut entries = own.chain([&self.hostfile]).flat_map(|list| &list.entries);
+        entries.find_map(|entry| entry.extras().unused)
     }
 }
 
@@ -71,94 +92,117 @@ impl Plan {
 
     /// Whether the hosts must look for GPUs and network cards.
     pub fn needs_devices(&self) -> bool {
-        self.request.gpus_per_rank.is_some() || self.request.nearest_nic
+        let named = self.job.sites.iter().any(|site| site.nic.is_some());
+        named || self.rules.uses_gpus() || self.rules.nearest_nic
     }
 
     /// Places the job, given the inventory of each of [`hosts`](Self::hosts).
     pub fn place(&self, inventories: &[Inventory]) -> Result<Placement> {
-        let request = &self.request;
-        let cores = |at: usize| inventories[at].topology.count(Level::Core) as u32;
-        let slots: Vec<u32> = (0..self.hosts.len())
-            .map(|at| self.slots[at].unwrap_or(cores(at)))
-            .collect();
-        let total_slots = slots.iter().sum();
-        let counts = request
-            .programs
-            .iter()
-            .map(|program| program.count.unwrap_or(total_slots));
-        let apps: Vec<u32> = counts
-            .zip(0..)
-            .flat_map(|(n, app)| (0..n).map(move |_| app))
-            .collect();
-        let mut placement = Placement {
-            hosts: vec![],
-            ranks: vec![],
-            total_slots,
-            notes: vec![],
-        };
-        let size = apps.len() as u32;
-        if size > total_slots
-            && self.slots.iter().all(Option::is_some)
-            && request.oversubscribe != Some(true)
-        {
-            return Err(Error::unmet(
-                format!("{size} ranks"),
-                format!("{total_slots} slots"),
-                "add --oversubscribe",
-            ));
+        if inventories.len() != self.hosts.len() {
+            let (given, hosts) = (inventories.len(), self.hosts.len());
+            return Err(Error::Invalid(format!(
+                "{given} inventories were given for {hosts} hosts"
+            )));
         }
-        let level = match (
-            request.bind_to.as_ref().map(|bind| &bind.target),
-            request.map_by.target,
-        ) {
-            (Some(BindTarget::None), _) => None,
-            (Some(&BindTarget::Object(level)), _) | (_, Some(Target::Object(level))) => Some(level),
-            _ => Some(Level::Core),
-        };
-        for (at, inventory) in inventories.iter().enumerate() {
-            let (first, topology) = (placement.ranks.len() as u32, inventory.topology.clone());
-            let room = if size > total_slots {
-                size.div_ceil(self.hosts.len() as u32)
-            } else {
-                slots[at]
-            };
-            let count = room.min(size - first);
-            let crowded = count > cores(at);
-            for local_rank in 0..count {
-                let cpus = level.filter(|_| !crowded).and_then(|level| {
-                    let objects = topology.objects(level);
-                    let object = objects.get(local_rank as usize % objects.len().max(1))?;
-                    Some(topology.threads(*object).collect())
-                });
-                let binding = Arc::new(Binding {
-                    cpus,
-                    ..Binding::default()
-                });
-                let app = apps[(first + local_rank) as usize];
-                placement.ranks.push(Rank {
-                    app,
-                    host: at as u32,
-                    local_rank,
-                    binding,
-                });
+        crate::place::place(self, inventories)
+    }
+
+    /// How many ranks a host takes before any later host gets one, on the poorest hardware.
+    fn surely_takes(&self, member: &Member) -> u32 {
+        let (rules, site) = (&self.rules, &self.job.sites[member.site as usize]);
+        let soft = rules.may_exceed(member.slots.stated);
+        let slots = [Some(member.slots.on(1)), site.ceiling]
+            .into_iter()
+            .flatten()
+            .min();
+        let slots = slots.filter(|_| !soft || rules.per_host.is_none());
+        let most = [slots, rules.per_host, site.max_slots]
+            .into_iter()
+            .flatten()
+            .min();
+        let most = most.unwrap_or(0);
+        let pattern = rules.per_object.or(rules.per_host).unwrap_or(1);
+        let unbound =
+            matches!(rules.bind, Bind::None | Bind::Share) || rules.dialect == Dialect::Ompi4;
+        match rules.target {
+            _ if rules.cpus_per_rank > 1 || rules.uses_gpus() || rules.cpu_list.is_some() => 0,
+            Target::Slot if unbound || !rules.bind_named => most,
+            Target::Object(_) if unbound && !rules.span && rules.per_object.is_none() => most,
+            _ if pattern > 1 && (rules.per_object.is_some() || rules.dialect == Dialect::Prrte) => {
+                0
             }
-            let (host, ranks) = (self.hosts[at].clone(), (first..first + count).collect());
-            placement.hosts.push(PlacedHost {
-                host,
-                topology,
-                ranks,
-                slots: slots[at],
-                crowded,
-            });
+            _ => most.min(1),
         }
-        Ok(placement)
+    }
+
+    /// Which members of each pool might get a rank.
+    fn wanted_members(&self) -> Vec<Vec<bool>> {
+        let job = &self.job;
+        let scripted = self.rules.is_scripted();
+        let mut wanted: Vec<_> = job
+            .pools
+            .iter()
+            .map(|pool| vec![!scripted; pool.len()])
+            .collect();
+        for task in &job.tasks {
+            task.script
+                .iter()
+                .for_each(|&member| wanted[task.pool][member as usize] = true);
+        }
+        let demand: Option<u32> = job.tasks.iter().map(|task| task.count).sum();
+        if let ([pool], Some(mut demand), false) = (&job.pools[..], demand, scripted) {
+            for (member, wanted) in pool.iter().zip(&mut wanted[0]) {
+                *wanted = demand > 0;
+                demand = demand.saturating_sub(self.surely_takes(member));
+            }
+        }
+        for (pool, wanted) in job.pools.iter().zip(&mut wanted).filter(|_| !scripted) {
+            for (member, wanted) in pool.iter().zip(wanted) {
+                *wanted &= member.slots.on(1) > 0 || self.rules.may_exceed(true);
+            }
+        }
+        wanted
+    }
+
+    fn leave_out_idle_hosts(&mut self) -> Result<()> {
+        let wanted = self.wanted_members();
+        let job = &mut self.job;
+        let mut site_wanted = vec![false; job.sites.len()];
+        for (pool, wanted) in job.pools.iter_mut().zip(&wanted) {
+            for (member, &wanted) in pool.iter().zip(wanted) {
+                site_wanted[member.site as usize] |= wanted;
+                if !wanted {
+                    self.idle_slots.add(member.slots);
+                }
+            }
+            keep(pool, wanted);
+            if pool.is_empty() {
+                return Err(no_slots());
+            }
+        }
+        let members: Vec<_> = wanted.iter().map(|wanted| positions(wanted)).collect();
+        for task in &mut job.tasks {
+            task.script
+                .iter_mut()
+                .for_each(|at| *at = members[task.pool][*at as usize]);
+        }
+        let sites = positions(&site_wanted);
+        let all = job.pools.iter_mut().flatten();
+        all.for_each(|member| member.site = sites[member.site as usize]);
+        keep(&mut job.sites, &site_wanted);
+        keep(&mut self.hosts, &site_wanted);
+        Ok(())
     }
 }
 
-impl Placement {
-    /// Draws the hosts with the ranks on them, in lines of at most `width` characters.
-    pub fn draw(&self, _width: usize, _colour: bool) -> String {
-        let line = |host: &PlacedHost| format!("{}: {:?}\n", host.host.name, host.ranks);
-        self.hosts.iter().map(line).collect()
-    }
+fn keep<T>(items: &mut Vec<T>, wanted: &[bool]) {
+    let mut wanted = wanted.iter();
+    items.retain(|_| wanted.next() == Some(&true));
+}
+
+/// Where each item stands once the unwanted ones are gone.
+fn positions(wanted: &[bool]) -> Vec<u32> {
+    let advance =
+        |next: &mut u32, &wanted| Some(std::mem::replace(next, *next + u32::from(wanted)));
+    wanted.iter().scan(0, advance).collect()
 }

@@ -179,9 +179,9 @@ impl FromStr for MapBy {
         let mut fields = text.split(':').map(str::trim).peekable();
         match fields.next_if(|first| !first.contains('=')) {
             Some(first) if plain(first) == "ppr" => {
-                let what = "a number of ranks, as in ppr:2:package,";
+                let what = "a number of ranks after ppr:";
                 let count = fields.next().unwrap_or_default();
-                map.per_target = Some(positive(count, what.trim_end_matches(','), limits::RANKS)?);
+                map.per_target = Some(positive(count, what, limits::RANKS)?);
                 let object = fields.next().unwrap_or_default();
                 map.target = match Self::target(object) {
                     Ok(target @ (Target::Node | Target::Object(_) | Target::Gpu)) => Some(target),
@@ -257,6 +257,8 @@ pub(crate) enum BindTarget {
     Object(Level),
     /// Open MPI 4's `cpu-list`: the CPUs of `--cpu-list`.
     List,
+    /// Hydra's `rr`: a thread for each local rank, in the order of the kernel's numbers.
+    KernelOrder,
     /// Hydra's `user:0+1,2`: the kernel's numbers, for each local rank in turn.
     User(Vec<CpuSet>),
 }
@@ -281,9 +283,9 @@ impl FromStr for BindTo {
         let mut bind = Self::default();
         bind.target = match (plain(word).as_str(), level(word)) {
             (_, Some(level)) => BindTarget::Object(level),
-            ("none", _) => BindTarget::None,
+            ("none" | "machine" | "board", _) => BindTarget::None,
             ("cpulist", _) => BindTarget::List,
-            ("rr", _) => BindTarget::Object(Level::Thread),
+            ("rr", _) => BindTarget::KernelOrder,
             ("", _) if !modifiers.is_empty() => BindTarget::Default,
             ("user", _) => {
                 let sets = modifiers.split(',').map(|set| {

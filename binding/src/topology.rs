@@ -69,10 +69,6 @@ impl Span {
         self.start as usize..self.end as usize
     }
 
-    pub(crate) fn covers(self, other: Self) -> bool {
-        self.start <= other.start && other.end <= self.end
-    }
-
     pub(crate) fn overlaps(self, other: Self) -> bool {
         self.start < other.end && other.start < self.end
     }

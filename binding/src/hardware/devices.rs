@@ -42,7 +42,7 @@ pub(super) fn collect(
         let infiniband = INFINIBAND_CLASSES.contains(&class);
         let nics = device
             .io_children()
-            .filter_map(|child| nic(child, infiniband, &at));
+            .filter_map(|child| nic(child, infiniband, is_live, &at));
         parts.nics.extend(nics);
 
         let vendor = match (vendor, class >> 8) {
@@ -80,7 +80,7 @@ fn info<'a>(object: &'a TopologyObject, key: &str) -> Option<&'a str> {
     object.info(key)?.to_str().ok()
 }
 
-fn nic(object: &TopologyObject, infiniband: bool, at: &Attachment) -> Option<Nic> {
+fn nic(object: &TopologyObject, infiniband: bool, is_live: bool, at: &Attachment) -> Option<Nic> {
     let Some(ObjectAttributes::OSDevice(device)) = object.attributes() else {
         return None;
     };
@@ -89,8 +89,8 @@ fn nic(object: &TopologyObject, infiniband: bool, at: &Attachment) -> Option<Nic
         .to_str()
         .ok()
         .filter(|name| is_device_name(name))?;
-    // A topology written by hand gives no states.
-    let state = |port: u8| info(object, &format!("Port{port}State"));
+    // Which links were up when a file was written says nothing about today.
+    let state = |port: u8| info(object, &format!("Port{port}State")).filter(|_| is_live);
     let is_active = |&port: &u8| state(port).map_or(port == 1, |state| state == PORT_ACTIVE);
     (device.device_type() == OSDeviceType::OpenFabrics).then(|| Nic {
         name: name.to_owned(),

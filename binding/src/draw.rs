@@ -1,0 +1,314 @@
+//! The map of `--display-map`: each host's packages, NUMA nodes and cores, with the ranks on them.
+//!
+//! ```text
+//! n[1-2]: 2 hosts alike, each with 2 ranks on 8 cores
+//!   ranks: n1 has 0-1; n2 has 2-3. Drawn: n1
+//!   package 0
+//!     NUMA 0 cores 0-7  [0 ###] [1 ###] ..
+//! ```
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::error::counted;
+use crate::{Binding, CpuSet, Level, PlacedHost, Placement};
+
+/// How many kinds of host are drawn before the rest are only named.
+const KINDS_DRAWN: usize = 32;
+/// How many items of a list of hosts or ranks are shown.
+const ITEMS_SHOWN: usize = 6;
+const NARROWEST: usize = 40;
+const COLOURS: [u8; 6] = [36, 33, 32, 35, 34, 31];
+
+/// Text, with the colour that it has on a terminal.
+struct Word(String, Option<u8>);
+
+struct Canvas {
+    text: String,
+    width: usize,
+    colour: bool,
+}
+
+impl Canvas {
+    const BOLD: u8 = 1;
+    const FAINT: u8 = 2;
+
+    fn indent(&self, heading: &str) -> usize {
+        heading.len().min(self.width * 3 / 4)
+    }
+
+    /// Writes words after a heading, wrapping them under the first.
+    fn line(&mut self, heading: &str, words: impl IntoIterator<Item = Word>) {
+        let indent = self.indent(heading);
+        self.text += heading;
+        let (mut column, mut first) = (heading.len(), true);
+        for Word(word, colour) in words {
+            if column + usize::from(!first) + word.len() > self.width && column > indent {
+                self.text.truncate(self.text.trim_end().len());
+                let _ = write!(self.text, "\n{:indent$}", "");
+                (column, first) = (indent, true);
+            }
+            let gap = if first { "" } else { " " };
+            let _ = match colour.filter(|_| self.colour) {
+                Some(colour) => write!(self.text, "{gap}\x1b[{colour}m{word}\x1b[0m"),
+                None => write!(self.text, "{gap}{word}"),
+            };
+            (column, first) = (column + gap.len() + word.len(), false);
+        }
+        self.text.push('\n');
+    }
+
+    fn sentence(&mut self, indent: &str, text: &str, colour: Option<u8>) {
+        self.line(
+            indent,
+            text.split(' ').map(|word| Word(word.to_owned(), colour)),
+        );
+    }
+}
+
+/// Joins items with commas, leaving out the middle of a long list.
+fn abridged(mut items: Vec<String>, separator: &str) -> String {
+    if items.len() > ITEMS_SHOWN {
+        items.splice(ITEMS_SHOWN - 2..items.len() - 1, ["...".to_owned()]);
+    }
+    items.join(separator)
+}
+
+fn span_text(first: impl std::fmt::Display, last: impl std::fmt::Display, single: bool) -> String {
+    if single {
+        first.to_string()
+    } else {
+        format!("{first}-{last}")
+    }
+}
+
+/// Rising numbers as `0-3,8`.
+fn numbers(ranks: &[u32]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b);
+    abridged(
+        runs.map(|run| span_text(run[0], run[run.len() - 1], run.len() == 1))
+            .collect(),
+        ",",
+    )
+}
+
+/// Names as `n[01-16], login`.
+fn names(hosts: &[&PlacedHost]) -> String {
+    fn split(host: &PlacedHost) -> (&str, &str) {
+        let name = &host.host.name;
+        name.split_at(name.trim_end_matches(|c: char| c.is_ascii_digit()).len())
+    }
+    let follows = |a: &&PlacedHost, b: &&PlacedHost| {
+        let ((stem, digits), (next_stem, next_digits)) = (split(a), split(b));
+        let next = digits
+            .parse::<u32>()
+            .map(|n| format!("{:01$}", u64::from(n) + 1, digits.len()));
+        stem == next_stem && next.is_ok_and(|next| next == next_digits)
+    };
+    let runs = hosts.chunk_by(follows).map(|run| match run {
+        [first, .., last] => format!("{}[{}-{}]", split(first).0, split(first).1, split(last).1),
+        _ => run[0].host.name.clone(),
+    });
+    abridged(runs.collect(), ", ")
+}
+
+impl Placement {
+    /// Draws the hosts with the ranks on them, in lines of about `width` characters.
+    ///
+    /// Hosts with the same hardware and bindings are drawn once.
+    pub fn draw(&self, width: usize, colour: bool) -> String {
+        let width = width.max(NARROWEST);
+        let mut canvas = Canvas {
+            text: String::new(),
+            width,
+            colour,
+        };
+        let kinds = self.kinds();
+        let used: usize = kinds.iter().map(Vec::len).sum();
+        let (ranks, hosts) = (counted(self.ranks.len(), "rank"), counted(used, "host"));
+        canvas.sentence("", &format!("{ranks} on {hosts}"), None);
+        for kind in kinds.iter().take(KINDS_DRAWN) {
+            canvas.text.push('\n');
+            self.draw_kind(&mut canvas, kind);
+        }
+        if kinds.len() > KINDS_DRAWN {
+            let rest = names(&kinds[KINDS_DRAWN..].concat());
+            canvas.text.push('\n');
+            canvas.sentence(
+                "",
+                &format!("Not drawn, as each differs again: {rest}"),
+                None,
+            );
+        }
+        canvas.text
+    }
+
+    fn binding(&self, rank: u32) -> &Arc<Binding> {
+        &self.ranks[rank as usize].binding
+    }
+
+    /// The hosts that have ranks, grouped by what their drawing would show.
+    fn kinds(&self) -> Vec<Vec<&PlacedHost>> {
+        let mut sets: HashMap<&Option<CpuSet>, u32> = HashMap::new();
+        let mut known = HashMap::new();
+        let mut kinds: Vec<Vec<&PlacedHost>> = Vec::new();
+        for host in self.hosts.iter().filter(|host| !host.ranks.is_empty()) {
+            let seats = host.ranks.iter().map(|&rank| {
+                let next = sets.len() as u32;
+                (
+                    *sets.entry(&self.binding(rank).cpus).or_insert(next),
+                    self.ranks[rank as usize].app,
+                )
+            });
+            let key = (Arc::as_ptr(&host.topology), seats.collect::<Vec<_>>());
+            let kind = *known.entry(key).or_insert(kinds.len());
+            kinds.resize_with(kinds.len().max(kind + 1), Vec::new);
+            kinds[kind].push(host);
+        }
+        kinds
+    }
+
+    fn draw_kind(&self, canvas: &mut Canvas, hosts: &[&PlacedHost]) {
+        let host = hosts[0];
+        let topology = &host.topology;
+        let (ranks, cores) = (
+            counted(host.ranks.len(), "rank"),
+            counted(topology.count(Level::Core), "core"),
+        );
+        let title = match hosts.len() {
+            1 => format!("{}: {ranks} on {cores}", host.host.name),
+            count => format!(
+                "{}: {count} hosts alike, each with {ranks} on {cores}",
+                names(hosts)
+            ),
+        };
+        canvas.sentence("", &title, Some(Canvas::BOLD));
+        if let [first, rest @ ..] = hosts
+            && let Some(last) = rest.last()
+        {
+            let mut shown = vec![*first, rest[0], *last];
+            shown.dedup_by_key(|host| &host.host.name);
+            let has =
+                |host: &&PlacedHost| format!("{} has {}", host.host.name, numbers(&host.ranks));
+            let mut parts: Vec<String> = shown.iter().map(has).collect();
+            if hosts.len() > 3 {
+                parts.insert(2, "...".to_owned());
+            }
+            canvas.sentence(
+                "  ",
+                &format!("ranks: {}. Drawn: {}", parts.join("; "), first.host.name),
+                None,
+            );
+        }
+
+        let (on_core, unbound) = self.ranks_by_core(host);
+        if !unbound.is_empty() {
+            canvas.sentence("  ", &format!("unbound: {}", numbers(&unbound)), None);
+        }
+        if unbound.len() < host.ranks.len() {
+            draw_cores(canvas, host, &on_core);
+        }
+        self.draw_extras(canvas, host);
+    }
+
+    /// The ranks that may run on each core, and those that are unbound.
+    fn ranks_by_core(&self, host: &PlacedHost) -> (Vec<Vec<u32>>, Vec<u32>) {
+        let mut on_core = vec![Vec::new(); host.topology.count(Level::Core)];
+        let mut unbound = Vec::new();
+        let mut touched = HashMap::new();
+        for &rank in &host.ranks {
+            let Some(cpus) = &self.binding(rank).cpus else {
+                unbound.push(rank);
+                continue;
+            };
+            let cores = touched
+                .entry(cpus)
+                .or_insert_with(|| host.topology.touched(Level::Core, cpus));
+            cores
+                .iter()
+                .for_each(|&core| on_core[core as usize].push(rank));
+        }
+        (on_core, unbound)
+    }
+
+    /// Lists the ranks' memory policies and devices, equal ones together.
+    fn draw_extras(&self, canvas: &mut Canvas, host: &PlacedHost) {
+        let extras = |rank: u32| (&self.binding(rank).memory, &self.binding(rank).variables);
+        for ranks in host.ranks.chunk_by(|&a, &b| extras(a) == extras(b)) {
+            let (memory, variables) = extras(ranks[0]);
+            let memory = memory.iter().map(|memory| format!("memory {memory}"));
+            let variables = variables
+                .iter()
+                .map(|(name, value)| format!("{name}={value}"));
+            let words: Vec<Word> = memory
+                .chain(variables)
+                .map(|text| Word(text, None))
+                .collect();
+            if !words.is_empty() {
+                let plural = if ranks.len() == 1 { "" } else { "s" };
+                canvas.line(&format!("  rank{plural} {}: ", numbers(ranks)), words);
+            }
+        }
+    }
+}
+
+/// A row for each NUMA node of each package.
+fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
+    let topology = &host.topology;
+    let mut rows: Vec<(usize, String, Range<usize>)> = Vec::new();
+    for (package, &span) in topology.objects(Level::Package).iter().enumerate() {
+        let in_package = topology.within(Level::Core, span);
+        for node in topology.within(Level::Numa, span) {
+            let cores = topology.within(Level::Core, topology.objects(Level::Numa)[node]);
+            let cores = cores.start.max(in_package.start)..cores.end.min(in_package.end);
+            let range = span_text(cores.start, cores.end.saturating_sub(1), cores.len() == 1);
+            let digits = topology.count(Level::Numa).ilog10() as usize + 1;
+            let node = topology.label(Level::Numa, node);
+            rows.push((
+                package,
+                format!("    NUMA {node:<digits$} cores {range}"),
+                cores,
+            ));
+        }
+    }
+    let heading_width = rows
+        .iter()
+        .map(|(_, heading, _)| heading.len())
+        .max()
+        .unwrap_or(0);
+    let mut colours = COLOURS.iter().cycle();
+    for package in rows.chunk_by(|a, b| a.0 == b.0) {
+        canvas.sentence("  ", &format!("package {}", package[0].0), None);
+        for (_, heading, cores) in package {
+            let cells = on_core
+                .get(cores.clone())
+                .unwrap_or_default()
+                .chunk_by(|a, b| a == b)
+                .map(|run| match &run[0][..] {
+                    [] => Word(".".repeat(run.len()), Some(Canvas::FAINT)),
+                    ranks => Word(cell(ranks, run.len()), colours.next().copied()),
+                });
+            let heading = format!("{heading:heading_width$}  ");
+            let room = canvas.width - canvas.indent(&heading);
+            canvas.line(&heading, cells.flat_map(|cell| wrapped(cell, room)));
+        }
+    }
+}
+
+/// Neighbouring cores that have the same ranks: `[0-3 ####]`, or `[5]` for a single core.
+fn cell(ranks: &[u32], cores: usize) -> String {
+    match cores {
+        1 => format!("[{}]", numbers(ranks)),
+        _ => format!("[{} {}]", numbers(ranks), "#".repeat(cores)),
+    }
+}
+
+/// Breaks a cell that is too long for a line.
+fn wrapped(Word(text, colour): Word, room: usize) -> Vec<Word> {
+    let pieces = text.as_bytes().chunks(room);
+    pieces
+        .map(|piece| Word(String::from_utf8_lossy(piece).into_owned(), colour))
+        .collect()
+}

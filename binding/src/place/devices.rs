@@ -1,0 +1,325 @@
+//! Divides a host's GPUs and network cards among its ranks.
+
+use std::cmp::Reverse;
+
+use super::shape::Shape;
+use crate::error::counted;
+use crate::plan::roster::Site;
+use crate::plan::rules::Rules;
+use crate::policy::Target;
+use crate::text::{is_number, quoted};
+use crate::topology::{Attachment, Nic, Span, Vendor, is_device_name};
+use crate::{Error, Inventory, Level, Result, Topology};
+
+pub(super) type Variables = Vec<(String, String)>;
+
+/// Where one rank is, as far as devices care.
+pub(super) struct Tenant<'a> {
+    /// Its threads; none when it is unbound.
+    pub(super) spans: &'a [Span],
+    pub(super) region: usize,
+}
+
+/// A host's GPUs of one make, and what the job inherited of them.
+struct Fleet<'a> {
+    inventory: &'a Inventory,
+    vendor: Vendor,
+    /// Positions in the topology's list, which the make's own numbers index.
+    members: Vec<usize>,
+    inherited: Option<Vec<&'a str>>,
+}
+
+impl<'a> Fleet<'a> {
+    fn new(inventory: &'a Inventory) -> Self {
+        let gpus = &inventory.topology.0.gpus;
+        // Beside NVIDIA's, an AMD GPU is most likely the one built into the processor.
+        let any_nvidia = gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia);
+        let (vendor, inherited) = match any_nvidia {
+            true => (Vendor::Nvidia, &inventory.gpus.cuda_visible),
+            false => (Vendor::Amd, &inventory.gpus.rocr_visible),
+        };
+        let names = |list: &'a str| {
+            // The vendors' libraries stop reading at -1, and Slurm writes NoDevFiles for none.
+            let names = list.split(',').map(str::trim);
+            names
+                .take_while(|name| !["", "-1", "NoDevFiles"].contains(name))
+                .collect()
+        };
+        Self {
+            inventory,
+            vendor,
+            members: (0..gpus.len())
+                .filter(|&at| gpus[at].vendor == vendor)
+                .collect(),
+            inherited: inherited.as_deref().map(names),
+        }
+    }
+
+    fn variable(&self) -> &'static str {
+        match self.vendor {
+            Vendor::Nvidia => "CUDA_VISIBLE_DEVICES",
+            Vendor::Amd => "ROCR_VISIBLE_DEVICES",
+        }
+    }
+
+    fn uuid(&self, gpu: usize) -> Option<&'a str> {
+        let uuid = self.inventory.gpus.uuids.get(gpu)?.as_deref();
+        uuid.filter(|uuid| is_device_name(uuid))
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        if is_number(name) {
+            return self.members.get(name.parse::<usize>().ok()?).copied();
+        }
+        let mut members = self.members.iter().copied();
+        members.find(|&gpu| self.uuid(gpu).is_some_and(|uuid| uuid.starts_with(name)))
+    }
+
+    /// The name of each granted GPU: as inherited, else its UUID, else its place in PCI order.
+    fn names(&self) -> Vec<String> {
+        if let Some(names) = &self.inherited {
+            return names.iter().map(|&name| name.to_owned()).collect();
+        }
+        let uuids = self
+            .members
+            .iter()
+            .map(|&gpu| self.uuid(gpu).map(str::to_owned));
+        let numbers = || (0..self.members.len()).map(|at| at.to_string()).collect();
+        uuids.collect::<Option<_>>().unwrap_or_else(numbers)
+    }
+}
+
+/// The GPUs that the job may use on a host, in the order in which its ranks would see them.
+pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<usize>> {
+    let fleet = Fleet::new(inventory);
+    let Some(names) = fleet
+        .inherited
+        .as_ref()
+        .filter(|_| !fleet.members.is_empty())
+    else {
+        return Ok(fleet.members);
+    };
+    let find = |name: &&str| {
+        fleet.find(name).ok_or_else(|| {
+            Error::unmet(
+                format!("{} on {host} grants {}", fleet.variable(), quoted(name)),
+                format!(
+                    "that is not among its {}",
+                    counted(fleet.members.len(), "whole GPU")
+                ),
+                "grant GPUs by number or UUID, or drop --map-by gpu and --gpus-per-rank",
+            )
+        })
+    };
+    names.iter().map(find).collect()
+}
+
+pub(super) fn too_few_gpus(host: &str, ranks: usize, each: usize, granted: usize) -> Error {
+    Error::unmet(
+        format!(
+            "{host} is to run {} of {} each",
+            counted(ranks, "rank"),
+            counted(each, "GPU")
+        ),
+        format!("the job has {} there", counted(granted, "GPU")),
+        match granted {
+            0 => "choose hosts with GPUs, or drop --map-by gpu and --gpus-per-rank",
+            _ if granted < each => "lower --gpus-per-rank",
+            _ => "lower -n or --gpus-per-rank, or add --oversubscribe to share them",
+        },
+    )
+}
+
+/// How far a device is from some threads: 0 among them, 1 in their package, else 2.
+fn distance(topology: &Topology, spans: &[Span], device: &Attachment) -> u8 {
+    let packages = &topology.objects(Level::Package)[topology.within(Level::Package, device.near)];
+    let touches = |other: Span| spans.iter().any(|span| span.overlaps(other));
+    match spans.is_empty() || touches(device.near) {
+        true => 0,
+        false => 2 - u8::from(packages.iter().any(|&package| touches(package))),
+    }
+}
+
+/// Each rank's GPUs, as positions in the shape's list of granted ones.
+fn deal_gpus(
+    rules: &Rules,
+    shape: &Shape,
+    host: &str,
+    tenants: &[Tenant<'_>],
+) -> Result<Vec<Vec<usize>>> {
+    let each = rules
+        .gpus_per_rank
+        .unwrap_or(usize::from(rules.target == Target::Gpu));
+    if rules.target == Target::Gpu || each == 0 {
+        let group =
+            |tenant: &Tenant<'_>| (tenant.region * each..(tenant.region + 1) * each).collect();
+        return Ok(tenants.iter().map(group).collect());
+    }
+    let (wanted, granted) = (each * tenants.len(), shape.gpus.len());
+    if granted < each || (granted < wanted && rules.oversubscribe != Some(true)) {
+        return Err(too_few_gpus(host, tenants.len(), each, granted));
+    }
+    // Near GPUs are handed out first, so that no rank takes a far one that another is close to.
+    let mut users = vec![0; granted];
+    let mut dealt = vec![Vec::new(); tenants.len()];
+    let fair = wanted.div_ceil(granted);
+    for (reach, most) in [(0, fair), (1, fair), (2, fair), (2, usize::MAX)] {
+        for (tenant, own) in tenants.iter().zip(&mut dealt) {
+            let away = |gpu: usize| {
+                distance(
+                    &shape.topology,
+                    tenant.spans,
+                    &shape.topology.0.gpus[shape.gpus[gpu]].at,
+                )
+            };
+            while own.len() < each {
+                let open = (0..granted).filter(|gpu| users[*gpu] < most && !own.contains(gpu));
+                let near = open.filter(|&gpu| away(gpu) <= reach);
+                let Some(gpu) = near.min_by_key(|&gpu| users[gpu]) else {
+                    break;
+                };
+                users[gpu] += 1;
+                own.push(gpu);
+            }
+        }
+    }
+    Ok(dealt)
+}
+
+/// The cards worth choosing from: those that are up, and of those the InfiniBand ones.
+fn candidates(topology: &Topology) -> Vec<&Nic> {
+    let merit = |nic: &Nic| (nic.port.is_some(), nic.infiniband);
+    let best = topology.0.nics.iter().map(merit).max();
+    topology
+        .0
+        .nics
+        .iter()
+        .filter(|nic| Some(merit(nic)) == best)
+        .collect()
+}
+
+/// The card nearest to each of a rank's GPUs, or without any, to its CPUs. Equals take turns.
+fn nearest_nics<'a>(
+    topology: &Topology,
+    nics: &[&'a Nic],
+    users: &mut [u32],
+    spans: &[Span],
+    gpus: &[&Attachment],
+) -> Vec<&'a Nic> {
+    let mut chosen = Vec::new();
+    for turn in 0..gpus.len().max(1) {
+        let gpu = gpus.get(turn);
+        let spans = gpu.map_or(spans, |gpu| std::slice::from_ref(&gpu.near));
+        let best = (0..nics.len()).min_by_key(|&at| {
+            let route = gpu.iter().flat_map(|gpu| &gpu.route);
+            let shared = route
+                .zip(&nics[at].at.route)
+                .take_while(|(a, b)| a == b)
+                .count();
+            (
+                Reverse(shared),
+                distance(topology, spans, &nics[at].at),
+                users[at],
+            )
+        });
+        if let Some(at) = best.filter(|at| !chosen.contains(at)) {
+            users[at] += 1;
+            chosen.push(at);
+        }
+    }
+    chosen.into_iter().map(|at| nics[at]).collect()
+}
+
+fn nic_variables(topology: &Topology, cards: &[(&Nic, Option<u8>)]) -> [(&'static str, String); 2] {
+    let name = |(nic, port): &(&Nic, Option<u8>)| {
+        format!("{}:{}", nic.name, port.or(nic.port).unwrap_or(1))
+    };
+    let list = cards.iter().map(name).collect::<Vec<_>>().join(",");
+    // NCCL takes mlx5_1 to mean mlx5_10 as well, unless the list starts with '='.
+    let extends = |other: &Nic| {
+        cards
+            .iter()
+            .any(|(nic, _)| other.name != nic.name && other.name.starts_with(&nic.name))
+    };
+    let exact = if topology.0.nics.iter().any(extends) {
+        "="
+    } else {
+        ""
+    };
+    [
+        ("NCCL_IB_HCA", format!("{exact}{list}")),
+        ("UCX_NET_DEVICES", list),
+    ]
+}
+
+/// The variables of each of one host's ranks. `note` hears of what could not be done.
+pub(super) fn variables(
+    rules: &Rules,
+    shape: &Shape,
+    site: &Site,
+    inventory: &Inventory,
+    tenants: &[Tenant<'_>],
+    note: &mut impl FnMut(&'static str, &dyn Fn() -> String),
+) -> Result<Vec<Variables>> {
+    let (topology, host) = (&*shape.topology, &site.host.name);
+    let fleet = Fleet::new(inventory);
+    let names = fleet.names();
+    let nics = if rules.nearest_nic {
+        candidates(topology)
+    } else {
+        Vec::new()
+    };
+    let named = site.nic.as_ref().and_then(|(name, port)| {
+        let found = topology.0.nics.iter().find(|nic| nic.name == *name);
+        if found.is_none() {
+            note("missing card", &|| {
+                format!("the hostfile names {name}, which {host} does not have")
+            });
+        }
+        Some((found?, *port))
+    });
+    if rules.nearest_nic && nics.is_empty() {
+        note("no card", &|| {
+            format!("--nearest-nic has no effect on {host}, which has no RDMA card")
+        });
+    }
+    let mut users = vec![0; nics.len()];
+    let mut all = Vec::with_capacity(tenants.len());
+    for (tenant, gpus) in tenants.iter().zip(deal_gpus(rules, shape, host, tenants)?) {
+        let mut set = Vec::new();
+        if rules.gpus_per_rank.is_some() {
+            let own: Vec<&str> = gpus.iter().map(|&gpu| names[gpu].as_str()).collect();
+            set.push((fleet.variable(), own.join(",")));
+        }
+        // Left alone, CUDA numbers the fastest GPU first.
+        let by_number = names.iter().any(|name| is_number(name)) || rules.gpus_per_rank.is_none();
+        if !gpus.is_empty() && fleet.vendor == Vendor::Nvidia && by_number {
+            set.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()));
+        }
+        let places: Vec<_> = gpus
+            .iter()
+            .map(|&gpu| &topology.0.gpus[shape.gpus[gpu]].at)
+            .collect();
+        let nearest = nearest_nics(topology, &nics, &mut users, tenant.spans, &places);
+        let cards: Vec<_> = match named {
+            Some(card) => vec![card],
+            None => nearest.into_iter().map(|nic| (nic, None)).collect(),
+        };
+        if !cards.is_empty() {
+            set.extend(nic_variables(topology, &cards));
+        }
+        set.retain(|&(name, _)| {
+            let fixed = rules.fixed_variables.iter().any(|fixed| fixed == name);
+            if fixed {
+                note(name, &|| format!("{name} keeps the value given with -x"));
+            }
+            !fixed
+        });
+        all.push(
+            set.into_iter()
+                .map(|(name, value)| (name.to_owned(), value))
+                .collect(),
+        );
+    }
+    Ok(all)
+}

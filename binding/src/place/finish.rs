@@ -1,0 +1,243 @@
+//! Turns ranked processes into a [`Placement`], in the kernel's numbers.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::devices::{self, Tenant, Variables};
+use super::seats::Seat;
+use super::shape::Shape;
+use super::{Berth, Work};
+use crate::error::counted;
+use crate::plan::rules::Bind;
+use crate::topology::Span;
+use crate::{
+    Binding, CpuSet, Error, Inventory, Level, MemoryBinding, MemoryMode, PlacedHost, Placement,
+    Rank, Result,
+};
+
+impl Work<'_> {
+    /// `ends` holds the number of processes up to and including each program.
+    pub(super) fn finish(
+        &self,
+        inventories: &[Inventory],
+        pools: &[Vec<Berth>],
+        ends: &[usize],
+    ) -> Result<Placement> {
+        let mut hosts = self.placed_hosts(pools);
+        let mut ranks = Vec::with_capacity(self.processes.len());
+        let mut bindings = HashMap::new();
+        let mut app = 0;
+        for (rank, process) in self.processes.iter().enumerate() {
+            app += usize::from(rank == ends[app]);
+            let key = (self.shape_of[process.host as usize], process.seat);
+            let binding = match bindings.get(&key) {
+                Some(known) => Arc::clone(known),
+                None => {
+                    let binding = Arc::new(self.binding(process.host, process.seat)?);
+                    bindings.insert(key, Arc::clone(&binding));
+                    binding
+                }
+            };
+            let neighbours = &mut hosts[process.host as usize].ranks;
+            let (app, host, local_rank) = (app as u32, process.host, neighbours.len() as u32);
+            ranks.push(Rank {
+                app,
+                host,
+                local_rank,
+                binding,
+            });
+            neighbours.push(rank as u32);
+        }
+
+        let first = &self.shapes[0].topology;
+        let idle = self.plan.idle_slots.on(first.count(self.rules.slot));
+        let slots = hosts
+            .iter()
+            .map(|host| host.slots)
+            .fold(idle, u32::saturating_add);
+        let mut placement = Placement {
+            total_slots: slots.max(ranks.len() as u32),
+            notes: self.plan.notes.clone(),
+            hosts,
+            ranks,
+        };
+        self.add_notes(&mut placement);
+        if self.plan.needs_devices() {
+            self.add_devices(inventories, &mut placement)?;
+        }
+        Ok(placement)
+    }
+
+    fn placed_hosts(&self, pools: &[Vec<Berth>]) -> Vec<PlacedHost> {
+        let slots = self.host_slots(pools);
+        let hosts = self.plan.hosts().iter().zip(&self.hosts).zip(0..);
+        hosts
+            .map(|((host, occupancy), at)| PlacedHost {
+                host: host.clone(),
+                topology: Arc::clone(&self.shape(at).topology),
+                ranks: Vec::with_capacity(occupancy.ranks as usize),
+                slots: slots[at as usize],
+                crowded: self.is_crowded(at),
+            })
+            .collect()
+    }
+
+    fn binding(&self, host: u32, seat: Seat) -> Result<Binding> {
+        let shape = self.shape(host);
+        let topology = &shape.topology;
+        let whole = [topology.whole()];
+        // A list of CPUs confines even the ranks that are otherwise unbound.
+        let spans = match self.seats.spans(seat) {
+            [] if self.rules.cpu_list.is_some() => &whole,
+            spans => spans,
+        };
+        let units = topology.objects(self.rules.cpu);
+        let mut usable = Vec::new();
+        for &span in spans {
+            let allowed = topology
+                .within(self.rules.cpu, span)
+                .filter(|&cpu| shape.allowed[cpu]);
+            usable.extend(allowed.map(|cpu| Span {
+                start: units[cpu].start.max(span.start),
+                end: units[cpu].end.min(span.end),
+            }));
+        }
+        let cpus: CpuSet = usable
+            .iter()
+            .flat_map(|&span| topology.threads(span))
+            .collect();
+        Ok(Binding {
+            memory: self.memory(host, shape, &usable)?,
+            cpus: Some(cpus).filter(|cpus| !cpus.is_empty()),
+            variables: Vec::new(),
+        })
+    }
+
+    fn memory(&self, host: u32, shape: &Shape, spans: &[Span]) -> Result<Option<MemoryBinding>> {
+        let Some((mode, named)) = self
+            .rules
+            .memory
+            .as_ref()
+            .and_then(|policy| Some((policy.mode?, &policy.nodes)))
+        else {
+            return Ok(None);
+        };
+        let parts = &shape.topology.0;
+        let own = spans
+            .iter()
+            .flat_map(|&span| shape.topology.within(Level::Numa, span));
+        let mut nodes: Vec<u32> = match (named, mode) {
+            (Some(nodes), _) => nodes.clone(),
+            (None, MemoryMode::Interleave) => parts.numa_numbers.clone(),
+            (None, MemoryMode::Preferred) => {
+                own.take(1).map(|node| parts.numa_numbers[node]).collect()
+            }
+            (None, MemoryMode::Bind) => own.map(|node| parts.numa_numbers[node]).collect(),
+        };
+        nodes.sort_unstable();
+        nodes.dedup();
+        if let Some(node) = nodes.iter().find(|node| !parts.memory_nodes.contains(node)) {
+            let name = &self.plan.hosts()[host as usize].name;
+            let known: CpuSet = parts.memory_nodes.iter().copied().collect();
+            return Err(Error::unmet(
+                format!("the memory policy names NUMA node {node}"),
+                format!("on {name} the job may use only {known}"),
+                "name one of those",
+            ));
+        }
+        Ok((!nodes.is_empty()).then_some(MemoryBinding { mode, nodes }))
+    }
+
+    fn add_notes(&self, placement: &mut Placement) {
+        let rules = self.rules;
+        let mut crowded = (0..).zip(&placement.hosts).filter(|(_, host)| host.crowded);
+        if let Some((at, host)) = crowded.next().filter(|_| !rules.overload_named()) {
+            let (name, ranks) = (&host.host.name, counted(host.ranks.len(), "rank"));
+            let cpus = counted(self.shape(at).allowed_count, rules.cpu.noun());
+            let others = match crowded.count() {
+                0 => String::new(),
+                count => format!(" (likewise on {})", counted(count, "other host")),
+            };
+            let first = &placement.ranks[host.ranks[0] as usize];
+            placement.notes.push(match first.binding.cpus {
+                None => format!("{name} has {ranks} on {cpus}, so they run unbound and yield while they wait{others}"),
+                Some(_) => format!("ranks on {name} share CPUs, so they yield while they wait{others}"),
+            });
+        }
+        let wants_memory = rules
+            .memory
+            .as_ref()
+            .is_some_and(|policy| policy.mode.is_some());
+        if wants_memory
+            && placement
+                .ranks
+                .iter()
+                .any(|rank| rank.binding.memory.is_none())
+        {
+            placement.notes.push(
+                "unbound ranks have no NUMA node of their own, so their memory is not bound".into(),
+            );
+        }
+        if rules.bind == Bind::Rankfile
+            && self
+                .plan
+                .rankfile
+                .iter()
+                .any(|file| file.slots.iter().any(Vec::is_empty))
+        {
+            placement
+                .notes
+                .push("ranks whose rankfile line has no slot= run unbound".into());
+        }
+    }
+
+    fn add_devices(&self, inventories: &[Inventory], placement: &mut Placement) -> Result<()> {
+        let Placement {
+            hosts,
+            ranks,
+            notes,
+            ..
+        } = placement;
+        let mut topics = Vec::new();
+        let mut note = |topic: &'static str, text: &dyn Fn() -> String| {
+            if !topics.contains(&topic) {
+                topics.push(topic);
+                notes.push(text());
+            }
+        };
+        let mut bindings: HashMap<(u32, Seat, Variables), Arc<Binding>> = HashMap::new();
+        for (at, host) in (0..)
+            .zip(&*hosts)
+            .filter(|(_, host)| !host.ranks.is_empty())
+        {
+            let processes = || host.ranks.iter().map(|&rank| self.processes[rank as usize]);
+            let tenants = processes().map(|process| Tenant {
+                spans: self.seats.spans(process.seat),
+                region: process.region as usize,
+            });
+            let (site, inventory) = (&self.plan.job.sites[at as usize], &inventories[at as usize]);
+            let tenants: Vec<_> = tenants.collect();
+            let all = devices::variables(
+                self.rules,
+                self.shape(at),
+                site,
+                inventory,
+                &tenants,
+                &mut note,
+            )?;
+            for ((&rank, process), variables) in host.ranks.iter().zip(processes()).zip(all) {
+                let binding = &mut ranks[rank as usize].binding;
+                let key = (self.shape_of[at as usize], process.seat, variables);
+                let shared = bindings.entry(key).or_insert_with_key(|(_, _, variables)| {
+                    let variables = variables.clone();
+                    Arc::new(Binding {
+                        variables,
+                        ..Binding::clone(binding)
+                    })
+                });
+                *binding = Arc::clone(shared);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! Hands out rank numbers, by putting one program's processes in order.
+
+use std::collections::VecDeque;
+
+use super::{Process, Work};
+use crate::policy::Target;
+use crate::topology::Span;
+use crate::{Dialect, Level, RankBy};
+
+fn default_order(work: &Work<'_>) -> RankBy {
+    let rules = work.rules;
+    match (rules.target, rules.dialect) {
+        (Target::Node, _) => RankBy::Node,
+        (Target::Object(_), _) if rules.per_object.is_some() => RankBy::Slot,
+        (Target::Object(_), Dialect::Ompi4) if rules.span => RankBy::Fill,
+        (Target::Object(_), Dialect::Ompi4) => RankBy::Slot,
+        (Target::Object(_), _) if rules.span => RankBy::Span,
+        (Target::Object(_), _) => RankBy::Fill,
+        _ => RankBy::Slot,
+    }
+}
+
+/// Sorts processes from mapping order into rank order. Every sort here is stable.
+pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
+    if work.rules.is_scripted() {
+        return;
+    }
+    processes.sort_by_key(|process| process.host);
+    let by = work.rules.rank_by.unwrap_or_else(|| default_order(work));
+    let mapped_to_objects = matches!(work.rules.target, Target::Object(_) | Target::Gpu);
+    // For each process: which visit to its object numbers it, and that object.
+    let mut turns: Vec<(u32, u32)> = Vec::new();
+    for host in processes.chunk_by_mut(|a, b| a.host == b.host) {
+        match by {
+            RankBy::Slot => {}
+            RankBy::Fill => host.sort_by_key(|process| process.region),
+            RankBy::Span if !mapped_to_objects => {}
+            RankBy::Node => turns.extend((0..host.len() as u32).map(|turn| (turn, 0))),
+            RankBy::Span => {
+                host.sort_by_key(|process| process.region);
+                for region in host.chunk_by(|a, b| a.region == b.region) {
+                    turns.extend(
+                        (0..)
+                            .zip(region)
+                            .map(|(turn, process)| (turn, process.region)),
+                    );
+                }
+            }
+            RankBy::Object(level) | RankBy::FillBy(level) | RankBy::SpanBy(level) => {
+                turns.extend(visit_objects(
+                    work,
+                    host,
+                    level,
+                    matches!(by, RankBy::FillBy(_)),
+                ));
+            }
+        }
+    }
+    if turns.is_empty() {
+        return;
+    }
+    let mut keyed: Vec<_> = turns.into_iter().zip(processes.iter().copied()).collect();
+    keyed.sort_by_key(|&((turn, object), process)| match by {
+        RankBy::Object(_) | RankBy::FillBy(_) => (process.host, turn, object),
+        _ => (turn, process.host, object),
+    });
+    for (place, (_, process)) in processes.iter_mut().zip(keyed) {
+        *place = process;
+    }
+}
+
+/// Goes round one host's objects, and at each takes the earliest process that lies there, or all.
+fn visit_objects(work: &Work<'_>, host: &[Process], level: Level, fill: bool) -> Vec<(u32, u32)> {
+    let shape = work.shape(host[0].host);
+    let place = |process: &Process| -> Span {
+        let seat = work
+            .seats
+            .spans(process.seat)
+            .first()
+            .filter(|_| shape.regions.len() == 1);
+        let by_seat = seat.filter(|_| work.rules.dialect != Dialect::Ompi4);
+        *by_seat.unwrap_or(&shape.regions[process.region as usize].spans[0])
+    };
+    let mut queues = vec![VecDeque::new(); shape.topology.count(level)];
+    for (at, process) in host.iter().enumerate() {
+        let objects = shape.topology.within(level, place(process));
+        // No visit gets further into a process's objects than there are processes.
+        queues[objects]
+            .iter_mut()
+            .take(host.len())
+            .for_each(|queue| queue.push_back(at));
+    }
+    let mut turns = vec![None; host.len()];
+    let mut open: Vec<_> = (0..).zip(queues).collect();
+    for turn in 0.. {
+        open.retain_mut(|(object, queue)| {
+            while let Some(at) = queue.pop_front() {
+                if turns[at].is_none() {
+                    turns[at] = Some((turn, *object));
+                    if !fill {
+                        break;
+                    }
+                }
+            }
+            !queue.is_empty()
+        });
+        if open.is_empty() {
+            break;
+        }
+    }
+    turns
+        .into_iter()
+        .map(|turn| turn.unwrap_or((u32::MAX, 0)))
+        .collect()
+}

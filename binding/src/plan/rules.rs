@@ -1,0 +1,421 @@
+//! One consistent set of rules from a request's options and its dialect's defaults.
+
+use std::path::PathBuf;
+
+use crate::policy::{BindTarget, Target, agree};
+use crate::{
+    BindTo, CpuList, CpuSet, Dialect, Error, Level, MapBy, MemoryPolicy, RankBy, Request, Result,
+    limits,
+};
+
+/// Objects of one level, taken `group` at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grain {
+    pub(crate) level: Level,
+    pub(crate) group: usize,
+}
+
+impl Grain {
+    fn new(level: Level, group: Option<u32>) -> Self {
+        let group = group.unwrap_or(1) as usize;
+        Self { level, group }
+    }
+}
+
+/// What a process is bound to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Bind {
+    None,
+    /// The object around the CPU that it claims.
+    Object(Grain),
+    /// The CPUs near the GPUs that it is mapped to.
+    NearGpus,
+    /// Its share of the host.
+    Share,
+    /// All of [`Rules::cpu_list`], or the entry at its own position.
+    List {
+        ordered: bool,
+    },
+    /// What its rankfile line says.
+    Rankfile,
+    /// As hydra does it: round the `map` objects, whatever is in use.
+    Hydra {
+        map: Grain,
+        bind: Grain,
+    },
+    KernelOrder,
+    User(Vec<CpuSet>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Rules {
+    pub(crate) dialect: Dialect,
+    pub(crate) target: Target,
+    /// Whether the user named the target.
+    target_named: bool,
+    /// How many objects of the target count as one.
+    pub(crate) group: usize,
+    pub(crate) per_object: Option<u32>,
+    pub(crate) per_host: Option<u32>,
+    pub(crate) span: bool,
+    /// Whether hosts are taken as hydra takes them: line by line, round and round.
+    pub(crate) hydra_order: bool,
+    pub(crate) file: Option<PathBuf>,
+    pub(crate) rank_by: Option<RankBy>,
+    pub(crate) bind: Bind,
+    /// Whether the user asked for the binding, so that it may not be dropped.
+    pub(crate) bind_named: bool,
+    /// What counts as a CPU: a core or a thread.
+    pub(crate) cpu: Level,
+    /// What a host without stated slots has a slot for.
+    pub(crate) slot: Level,
+    pub(crate) cpus_per_rank: usize,
+    pub(crate) cpu_list: Option<CpuList>,
+    pub(crate) cross_packages: bool,
+    pub(crate) overload: bool,
+    overload_refused: bool,
+    pub(crate) oversubscribe: Option<bool>,
+    pub(crate) no_local: bool,
+    pub(crate) memory: Option<MemoryPolicy>,
+    pub(crate) gpus_per_rank: Option<usize>,
+    pub(crate) nearest_nic: bool,
+    pub(crate) fixed_variables: Vec<String>,
+    /// Kept to settle the defaults that depend on the job's size.
+    asked: (MapBy, BindTo),
+}
+
+fn invalid<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::Invalid(message.into()))
+}
+
+/// Folds the options that have a `--map-by` spelling into that.
+fn merged_map(request: &Request) -> Result<MapBy> {
+    let mut map = request.map_by.clone();
+    let counts = [
+        ("ranks per host", request.ranks_per_host, limits::RANKS),
+        ("CPUs per rank", request.cpus_per_rank, limits::CPUS),
+        ("GPUs per rank", request.gpus_per_rank, limits::CPUS),
+    ];
+    for (what, count, limit) in counts {
+        if let Some(count) = count.filter(|count| !(1..=limit).contains(count)) {
+            return invalid(format!(
+                "the {what} must be from 1 to the limit of {limit}, not {count}"
+            ));
+        }
+    }
+    if let Some(path) = &request.rankfile {
+        let clash = "a rankfile and --map-by both say where ranks go";
+        if map.target == Some(Target::Slot) {
+            map.target = None;
+        }
+        agree(&mut map.target, Target::Rankfile, clash)?;
+        agree(&mut map.file, path.clone(), clash)?;
+    }
+    if let Some(count) = request.cpus_per_rank {
+        agree(
+            &mut map.cpus_per_rank,
+            count,
+            "--cpus-per-rank and PE= differ",
+        )?;
+    }
+    if let Some(list) = &request.cpu_list {
+        agree(
+            &mut map.cpu_list,
+            list.clone(),
+            "--cpu-list and PE-LIST= differ",
+        )?;
+    }
+    if let Some(allowed) = request.oversubscribe {
+        let clash = "oversubscribing is both allowed and forbidden";
+        agree(&mut map.oversubscribe, allowed, clash)?;
+    }
+    if request.hwthreads {
+        let clash = "--use-hwthread-cpus and CORECPUS contradict each other";
+        agree(&mut map.hwthreads, true, clash)?;
+    }
+    Ok(map)
+}
+
+/// Refuses options that make no sense together.
+fn check_combination(request: &Request, map: &MapBy, bind: &BindTo) -> Result<()> {
+    let from_file = matches!(map.target, Some(Target::Sequence | Target::Rankfile));
+    let wide = map.cpus_per_rank.is_some_and(|count| count > 1);
+    let narrow = matches!(
+        bind.target,
+        BindTarget::Default | BindTarget::List | BindTarget::Object(Level::Thread | Level::Core)
+    );
+    let problem = match map.target {
+        Some(Target::Rankfile) if map.file.is_none() => {
+            "--map-by rankfile needs a file; write --map-by rankfile:FILE=PATH"
+        }
+        Some(Target::Rankfile) if wide || map.cpu_list.is_some() => {
+            "a rankfile names each rank's CPUs itself; drop the CPU count or list"
+        }
+        _ if map.file.is_some() && !from_file => "FILE= goes only with --map-by seq or rankfile",
+        _ if from_file && request.ranks_per_host.is_some() => {
+            "--map-by seq and rankfiles name each rank's host; drop the ranks per host"
+        }
+        _ if (map.ordered || bind.target == BindTarget::List) && map.cpu_list.is_none() => {
+            "there is no list of CPUs to follow; write --map-by pe-list=0,2,4:ORDERED"
+        }
+        _ if wide && !narrow => {
+            "several CPUs for each rank need --bind-to core or hwthread; drop --bind-to"
+        }
+        _ => return Ok(()),
+    };
+    invalid(problem)
+}
+
+impl Rules {
+    pub(crate) fn new(request: &Request) -> Result<Self> {
+        let mut map = merged_map(request)?;
+        let mut bind = request.bind_to.clone().unwrap_or_default();
+        let hydra_order = request.dialect == Dialect::Hydra
+            && matches!(map.target, None | Some(Target::Object(_)))
+            && (map.per_target, map.cpus_per_rank, request.gpus_per_rank) == (None, None, None)
+            && (map.span, &map.cpu_list, request.rank_by) == (false, &None, None);
+        if let BindTarget::Object(level @ (Level::Thread | Level::Core)) = bind.target
+            && !hydra_order
+            && let Some(count) = bind.group.take()
+        {
+            agree(
+                &mut map.cpus_per_rank,
+                count,
+                "--bind-to and PE= give two CPU counts",
+            )?;
+            map.target = map.target.filter(|&target| target != Target::Object(level));
+        }
+        check_combination(request, &map, &bind)?;
+
+        let mut per_host = request.ranks_per_host;
+        if map.target == Some(Target::Node)
+            && let Some(count) = map.per_target.take()
+        {
+            agree(&mut per_host, count, "-N and ppr:N:node differ")?;
+            map.target = Some(Target::Slot);
+        }
+        let by_thread = map.target == Some(Target::Object(Level::Thread));
+        let to_thread = bind.target == BindTarget::Object(Level::Thread);
+        let cpus_per_rank = map.cpus_per_rank.unwrap_or(1) as usize;
+        let whole_cores = cpus_per_rank > 1 && bind.target == BindTarget::Object(Level::Core);
+        let thread_slots =
+            by_thread || map.hwthreads == Some(true) || (to_thread && map.target.is_none());
+        let unit = |threads| if threads { Level::Thread } else { Level::Core };
+        let mut rules = Self {
+            dialect: request.dialect,
+            target: Target::Slot,
+            target_named: map.target.is_some(),
+            group: map.group.unwrap_or(1) as usize,
+            per_object: map.per_target,
+            per_host,
+            span: map.span,
+            hydra_order,
+            file: map.file.clone(),
+            rank_by: request.rank_by,
+            bind: Bind::None,
+            bind_named: bind.target != BindTarget::Default
+                || cpus_per_rank > 1
+                || map.cpu_list.is_some(),
+            cpu: unit((thread_slots || to_thread) && !whole_cores),
+            slot: unit(thread_slots),
+            cpus_per_rank,
+            cpu_list: map.cpu_list.clone(),
+            cross_packages: request.dialect == Dialect::Ompi4,
+            overload: bind.overload == Some(true),
+            overload_refused: bind.overload == Some(false),
+            oversubscribe: map.oversubscribe,
+            no_local: map.no_local || request.no_local,
+            memory: request.memory.clone(),
+            gpus_per_rank: request.gpus_per_rank.map(|count| count as usize),
+            nearest_nic: request.nearest_nic,
+            fixed_variables: request.fixed_variables.clone(),
+            asked: (map, bind),
+        };
+        rules.bind_named &= !rules.asked.1.if_supported || cpus_per_rank > 1;
+        rules.settle(false, request.cpu_list.is_some());
+        rules.check_settled()?;
+        Ok(rules)
+    }
+
+    /// Chooses the mapping and the binding. Open MPI's launchers treat a `pair` of ranks apart.
+    fn settle(&mut self, pair: bool, list_is_option: bool) {
+        self.target = self
+            .asked
+            .0
+            .target
+            .unwrap_or_else(|| self.default_target(pair));
+        let (map, bind) = &self.asked;
+        // `--cpu-list` beside an object only confines it, while `pe-list` alone is a policy.
+        let follows_list = self.cpu_list.is_some()
+            && self.cpus_per_rank == 1
+            && !matches!(map.target, Some(Target::Object(_) | Target::Gpu))
+            && (map.ordered || !list_is_option || !matches!(bind.target, BindTarget::Object(_)));
+        self.bind = match &bind.target {
+            BindTarget::User(sets) => Bind::User(sets.clone()),
+            BindTarget::KernelOrder => Bind::KernelOrder,
+            _ if follows_list => Bind::List {
+                ordered: map.ordered || bind.ordered,
+            },
+            BindTarget::None => Bind::None,
+            _ if self.target == Target::Rankfile => Bind::Rankfile,
+            &BindTarget::Object(level) if self.hydra_order => {
+                let bind = Grain::new(level, bind.group);
+                let map = match map.target {
+                    Some(Target::Object(level)) => Grain::new(level, map.group),
+                    _ => bind,
+                };
+                Bind::Hydra { map, bind }
+            }
+            &BindTarget::Object(level) => Bind::Object(Grain::new(level, bind.group)),
+            BindTarget::Default | BindTarget::List => self.default_bind(pair),
+        };
+        if !self.target_named && self.target != Target::Gpu {
+            match self.bind {
+                Bind::List { .. } => self.target = Target::Slot,
+                Bind::Object(grain) if self.target == Target::Object(grain.level) => {
+                    self.group = grain.group;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn default_target(&self, pair: bool) -> Target {
+        let (map, bind) = &self.asked;
+        let ompi4 = self.dialect == Dialect::Ompi4;
+        match bind.target {
+            _ if self.gpus_per_rank.is_some() => Target::Gpu,
+            _ if self.per_host.is_some() || self.hydra_order => Target::Slot,
+            _ if ompi4 && !pair => Target::Object(Level::Numa),
+            _ if self.cpus_per_rank > 1 => Target::Slot,
+            _ if ompi4 => Target::Object(self.slot),
+            BindTarget::Object(level) => Target::Object(level),
+            BindTarget::Default if self.dialect == Dialect::Prrte || map.span => {
+                Target::Object(self.cpu)
+            }
+            _ => Target::Slot,
+        }
+    }
+
+    fn default_bind(&self, pair: bool) -> Bind {
+        let map = &self.asked.0;
+        let object = |level| Bind::Object(Grain::new(level, None));
+        let follows_object = match self.dialect {
+            Dialect::Ompi4 => self.target_named && self.per_object.is_none(),
+            _ => self.target_named || self.dialect == Dialect::Prrte,
+        };
+        match (self.target, self.dialect) {
+            _ if map.cpus_per_rank.is_some() => object(self.cpu),
+            (Target::Gpu, _) => Bind::NearGpus,
+            (_, Dialect::Hydra) => Bind::None,
+            (Target::Object(level), _) if follows_object => {
+                Bind::Object(Grain::new(level, map.group))
+            }
+            (_, Dialect::Prun) => Bind::Share,
+            _ if pair => object(self.cpu),
+            _ => object(Level::Numa),
+        }
+    }
+
+    fn check_settled(&self) -> Result<()> {
+        let by_object = matches!(self.target, Target::Object(_) | Target::Gpu);
+        let needs_object = matches!(self.rank_by, Some(RankBy::Fill | RankBy::Span));
+        let has_default_object = !self.target_named && self.bind == Bind::Share;
+        if needs_object && !by_object && !has_default_object && !self.is_scripted() {
+            return invalid(
+                "--rank-by fill and span go through the objects that ranks are mapped to; \
+                 add one, as in --map-by package",
+            );
+        }
+        if let (Dialect::Prrte, Target::Object(mapped), Bind::Object(bound)) =
+            (self.dialect, self.target, &self.bind)
+            && bound.level > mapped
+        {
+            let (mapped, bound) = (mapped.word(), bound.level.word());
+            return invalid(format!(
+                "--bind-to {bound} is wider than --map-by {mapped}, which PRRTE refuses; \
+                 write --map-by {bound}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// The rules for a job of at most two ranks, where the dialect has others for it.
+    pub(crate) fn for_pair(&self) -> Option<Self> {
+        let mut rules = self.clone();
+        rules.settle(true, !matches!(self.bind, Bind::List { .. }));
+        (rules.bind != self.bind || rules.target != self.target).then_some(rules)
+    }
+
+    /// The rules to fall back on when these run out of CPUs.
+    pub(crate) fn relaxed(&self) -> Option<Self> {
+        let lenient = matches!(self.dialect, Dialect::Prun | Dialect::Hydra);
+        let oversubscribe = self.oversubscribe == Some(true);
+        let mut rules = self.clone();
+        if self.cpus_per_rank > 1 {
+            rules.cross_packages = true;
+            return lenient.then_some(rules);
+        }
+        rules.overload = match self.bind {
+            Bind::List { ordered } => oversubscribe && !ordered,
+            Bind::Object(_) if !self.bind_named => lenient || oversubscribe || !self.target_named,
+            // Ranks that are bound to more than a core share its CPUs in any case.
+            Bind::Object(grain) => lenient && grain.level > Level::L2,
+            _ => false,
+        };
+        (rules.overload && !self.overload && !self.refuses_overload()).then_some(rules)
+    }
+
+    pub(crate) fn refuses_overload(&self) -> bool {
+        self.overload_refused
+    }
+
+    /// Whether the user let bound ranks share CPUs.
+    pub(crate) fn overload_named(&self) -> bool {
+        self.asked.1.overload == Some(true)
+    }
+
+    /// Whether each rank's host follows from a list, whatever the hardware.
+    pub(crate) fn is_scripted(&self) -> bool {
+        self.hydra_order || matches!(self.target, Target::Sequence | Target::Rankfile)
+    }
+
+    /// Whether a host may get more ranks than it has slots.
+    pub(crate) fn may_exceed(&self, stated: bool) -> bool {
+        self.oversubscribe.unwrap_or(match self.dialect {
+            Dialect::Hydra => true,
+            Dialect::Prun => !stated,
+            Dialect::Prrte | Dialect::Ompi4 => false,
+        })
+    }
+
+    pub(crate) fn uses_gpus(&self) -> bool {
+        self.target == Target::Gpu || self.gpus_per_rank.is_some()
+    }
+
+    /// Remarks on options that have no effect under these rules.
+    pub(crate) fn notes(&self) -> Vec<String> {
+        let by_object = matches!(self.target, Target::Object(_) | Target::Gpu);
+        let ordered = self.asked.0.ordered || self.asked.1.ordered;
+        let notes = [
+            (
+                self.is_scripted() && self.rank_by.is_some(),
+                "--rank-by has no effect: the file gives the order",
+            ),
+            (
+                self.span && (!by_object || self.per_object.is_some()),
+                "SPAN has no effect on this mapping",
+            ),
+            (
+                ordered && !matches!(self.bind, Bind::List { .. }),
+                "ORDERED has no effect beside an object or PE=",
+            ),
+            (
+                self.hydra_order && self.target_named && self.bind == Bind::None,
+                "-map-by binds nothing in the hydra dialect; add -bind-to",
+            ),
+        ];
+        let due = notes.into_iter().filter(|(due, _)| *due);
+        due.map(|(_, note)| note.to_owned()).collect()
+    }
+}

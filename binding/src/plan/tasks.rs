@@ -1,0 +1,366 @@
+//! Gives each program its hosts, and where a list dictates it, each of its ranks.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::roster::{Capacity, Roster, Site, Source, Stranger, key};
+use super::rules::Rules;
+use crate::error::counted;
+use crate::hosts::Slots;
+use crate::policy::Target;
+use crate::rankfile::{Field, Rankfile};
+use crate::{Dialect, Error, HostList, Program, Request, Result, limits};
+
+/// A host of a [`Pool`], with the slots that the pool has there.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Member {
+    pub(crate) site: u32,
+    pub(crate) slots: Capacity,
+}
+
+/// The hosts of one or more programs, which share its slots.
+pub(crate) type Pool = Vec<Member>;
+
+/// One program's part of a plan.
+#[derive(Clone, Debug)]
+pub(crate) struct Task {
+    pub(crate) count: Option<u32>,
+    pub(crate) pool: usize,
+    /// Each rank's position in the pool, when the rules are scripted.
+    pub(crate) script: Vec<u32>,
+}
+
+/// All hosts and programs of a job.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Job {
+    pub(crate) sites: Vec<Site>,
+    pub(crate) pools: Vec<Pool>,
+    pub(crate) tasks: Vec<Task>,
+}
+
+impl From<Stranger> for Error {
+    fn from(stranger: Stranger) -> Self {
+        let asked = format!("the host {} was asked for", stranger.name);
+        Self::unmet(asked, stranger.problem, stranger.remedy)
+    }
+}
+
+pub(crate) fn beyond_limit(ranks: u64) -> Error {
+    let limit = limits::RANKS;
+    Error::Invalid(format!(
+        "{ranks} ranks are beyond the limit of {limit}; lower -n"
+    ))
+}
+
+/// Turns the programs' lists into pools.
+struct Lists<'a> {
+    request: &'a Request,
+    local_host: &'a str,
+    allocation: Option<Rc<Roster<'a>>>,
+    hostfiles: Vec<(&'a HostList, Rc<Roster<'a>>)>,
+    /// The hosts when none is named.
+    implied: &'a HostList,
+    implied_source: Source,
+}
+
+impl<'a> Lists<'a> {
+    /// The `-H` and the hostfile that apply to a program.
+    fn of(&self, program: &'a Program, first: &'a Program) -> [Option<&'a HostList>; 2] {
+        let given = |lists: &[&'a HostList]| lists.iter().copied().find(|list| !list.is_empty());
+        let request = self.request;
+        if program.hosts.is_empty() && program.hostfile.is_empty() {
+            let hosts = given(&[&request.hosts, &first.hosts]);
+            return [hosts, given(&[&request.hostfile, &first.hostfile])];
+        }
+        let inherited = given(&[&request.hosts]).filter(|_| std::ptr::eq(program, first));
+        [
+            given(&[&program.hosts]).or(inherited),
+            given(&[&program.hostfile, &request.hostfile]),
+        ]
+    }
+
+    fn hostfile(&mut self, list: &'a HostList) -> Result<Rc<Roster<'a>>> {
+        let mut known = self.hostfiles.iter();
+        if let Some((_, roster)) =
+            known.find(|(known, _)| std::ptr::eq(*known, list) || *known == list)
+        {
+            return Ok(Rc::clone(roster));
+        }
+        let outer = self.allocation.as_deref();
+        let roster = Rc::new(Roster::new(list, Source::Hostfile, outer, self.local_host)?);
+        self.hostfiles.push((list, Rc::clone(&roster)));
+        Ok(roster)
+    }
+
+    fn roster(&mut self, [hosts, hostfile]: [Option<&'a HostList>; 2]) -> Result<Rc<Roster<'a>>> {
+        let outer = match hostfile {
+            Some(list) => Some(self.hostfile(list)?),
+            None => self.allocation.clone(),
+        };
+        Ok(match (hosts, outer) {
+            (None, Some(outer)) => outer,
+            (Some(list), outer) => Rc::new(Roster::new(
+                list,
+                Source::Option,
+                outer.as_deref(),
+                self.local_host,
+            )?),
+            (None, None) => Rc::new(Roster::new(
+                self.implied,
+                self.implied_source,
+                None,
+                self.local_host,
+            )?),
+        })
+    }
+}
+
+impl Job {
+    /// `sequence` is the file of `--map-by seq:FILE=`.
+    pub(crate) fn new(
+        request: &Request,
+        rules: &Rules,
+        sequence: Option<&HostList>,
+        rankfile: Option<&Rankfile>,
+    ) -> Result<Self> {
+        let local_host = match request.local_host.as_str() {
+            "" => "localhost",
+            name => name,
+        };
+        let implied = match (sequence, rankfile) {
+            (Some(sequence), _) => sequence.clone(),
+            (_, Some(rankfile)) => rankfile.own_hosts(),
+            _ => HostList::this_machine(local_host),
+        };
+        let mut lists = Lists {
+            request,
+            local_host,
+            allocation: None,
+            hostfiles: Vec::new(),
+            implied: &implied,
+            implied_source: if sequence.is_some() {
+                Source::Hostfile
+            } else {
+                Source::Implied
+            },
+        };
+        if !request.allocation.is_empty() {
+            let allocation =
+                Roster::new(&request.allocation, Source::Allocation, None, local_host)?;
+            lists.allocation = Some(Rc::new(allocation));
+        }
+
+        let filler = [Program::default()];
+        let programs = if request.programs.is_empty() {
+            &filler[..]
+        } else {
+            &request.programs
+        };
+        let mut job = Self::default();
+        let mut sites = HashMap::new();
+        let mut pools = HashMap::new();
+        let mut rosters = Vec::new();
+        for program in programs {
+            // Each `-H` brings slots of its own, while programs that name one hostfile share its.
+            let [hosts, hostfile] = lists.of(program, &programs[0]);
+            let file = hostfile.map(|list| lists.hostfile(list)).transpose()?;
+            let identity = (hosts.map(std::ptr::from_ref), file.as_ref().map(Rc::as_ptr));
+            let pool = *pools.entry(identity).or_insert(rosters.len());
+            if pool == rosters.len() {
+                let roster = usable(lists.roster([hosts, hostfile])?, rules)?;
+                job.add_pool(&roster, &mut sites, local_host)?;
+                rosters.push(roster);
+            }
+            let (count, script) = (program.count, Vec::new());
+            job.tasks.push(Task {
+                count,
+                pool,
+                script,
+            });
+        }
+        job.check_counts(rules)?;
+        match rankfile {
+            Some(rankfile) => job.follow_rankfile(rankfile, &rosters)?,
+            None if rules.target == Target::Sequence => job.follow_sequence(sequence, &rosters)?,
+            None if rules.hydra_order => job.follow_hydra(rules, &rosters)?,
+            None => {}
+        }
+        Ok(job)
+    }
+
+    fn add_pool(
+        &mut self,
+        roster: &Roster<'_>,
+        sites: &mut HashMap<String, u32>,
+        local_host: &str,
+    ) -> Result<()> {
+        let mut pool = Vec::with_capacity(roster.members.len());
+        for &(ref site, slots) in &roster.members {
+            let next = self.sites.len() as u32;
+            let at = *sites
+                .entry(key(&site.host.name, local_host))
+                .or_insert(next);
+            match self.sites.get_mut(at as usize) {
+                Some(known) => known.absorb(site),
+                None => self.sites.push(site.clone()),
+            }
+            pool.push(Member { site: at, slots });
+        }
+        self.pools.push(pool);
+        if self.sites.len() > limits::HOSTS as usize {
+            let (count, limit) = (self.sites.len(), limits::HOSTS);
+            return Err(Error::Invalid(format!(
+                "{count} hosts are beyond the limit of {limit}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Among several programs, only one that has hosts to itself can go without a count.
+    fn check_counts(&mut self, rules: &Rules) -> Result<()> {
+        let several = self.tasks.len() > 1;
+        let mut users = vec![0_usize; self.pools.len()];
+        self.tasks.iter().for_each(|task| users[task.pool] += 1);
+        let last = self.tasks.len();
+        for (task, number) in self.tasks.iter_mut().zip(1..) {
+            let alone = users[task.pool] == 1 && rules.dialect != Dialect::Prrte;
+            let takes_rest = rules.is_scripted() && number == last;
+            match task.count {
+                None if several && rules.dialect == Dialect::Hydra => task.count = Some(1),
+                None if several && !takes_rest && (!alone || rules.file.is_some()) => {
+                    return Err(Error::Invalid(format!(
+                        "program {number} of {last} has no count, so it would take every slot; \
+                         give each program its own -n"
+                    )));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_rankfile(&mut self, rankfile: &Rankfile, rosters: &[Rc<Roster<'_>>]) -> Result<()> {
+        let mut lines = rankfile.lines.iter();
+        let mut members = HashMap::new();
+        for task in &mut self.tasks {
+            for line in lines
+                .by_ref()
+                .take(task.count.map_or(usize::MAX, |count| count as usize))
+            {
+                let entry = &rankfile.hosts[line.host as usize];
+                let member = match members.get(&(task.pool, line.host)) {
+                    Some(&member) => member,
+                    None => {
+                        let member = rosters[task.pool].find(&entry.name).map_err(|stranger| {
+                            rankfile.error(line, Field::Host, Error::from(stranger).to_string())
+                        })?;
+                        let site = self.pools[task.pool][member as usize].site;
+                        let user = &mut self.sites[site as usize].host.user;
+                        *user = user.take().or_else(|| entry.extras().user.clone());
+                        members.insert((task.pool, line.host), member);
+                        member
+                    }
+                };
+                task.script.push(member);
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_sequence(
+        &mut self,
+        file: Option<&HostList>,
+        rosters: &[Rc<Roster<'_>>],
+    ) -> Result<()> {
+        let mut used = vec![0; self.pools.len()];
+        for task in &mut self.tasks {
+            let roster = &rosters[task.pool];
+            let (used, lines) = match file {
+                Some(file) => (&mut used[0], file.entries.len()),
+                None => (&mut used[task.pool], roster.mentions.len()),
+            };
+            let end = task
+                .count
+                .map_or(lines.max(*used + 1), |count| *used + count as usize);
+            if end > lines {
+                return Err(Error::unmet(
+                    format!("{} were asked for in sequence", counted(end, "rank")),
+                    format!("the hosts are listed for only {lines}"),
+                    "list a host for each rank, or lower -n",
+                ));
+            }
+            for line in std::mem::replace(used, end)..end {
+                task.script.push(match file {
+                    Some(file) => roster.find(&file.entries[line].name)?,
+                    None => roster.mentions[line].0,
+                });
+            }
+        }
+        Ok(())
+    }
+
+    fn follow_hydra(&mut self, rules: &Rules, rosters: &[Rc<Roster<'_>>]) -> Result<()> {
+        let mut turns = Vec::new();
+        for roster in rosters {
+            if roster
+                .mentions
+                .iter()
+                .any(|(_, slots)| *slots == Slots::PerCpu)
+            {
+                let message =
+                    "hydra has no slot count '*'; write a number, or drop --dialect hydra";
+                return Err(Error::Invalid(message.to_owned()));
+            }
+            let size = |slots: Slots| rules.per_host.unwrap_or(Capacity::from(slots).fixed);
+            let lap: u64 = roster
+                .mentions
+                .iter()
+                .map(|&(_, slots)| u64::from(size(slots)))
+                .sum();
+            let mentions = roster
+                .mentions
+                .iter()
+                .take(if lap > 0 { usize::MAX } else { 0 });
+            let ranks = mentions
+                .cycle()
+                .flat_map(move |&(at, slots)| std::iter::repeat_n(at, size(slots) as usize));
+            turns.push((lap, ranks));
+        }
+        for task in &mut self.tasks {
+            let (lap, ranks) = &mut turns[task.pool];
+            let count = task.count.map_or(*lap, u64::from);
+            if count > u64::from(limits::RANKS) {
+                return Err(beyond_limit(count));
+            }
+            task.script.extend(ranks.take(count as usize));
+            if task.script.is_empty() {
+                return Err(no_slots());
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn no_slots() -> Error {
+    Error::unmet(
+        "ranks were asked for",
+        "no host has a slot",
+        "give a host some, as in -H n1:4",
+    )
+}
+
+fn usable<'a>(mut roster: Rc<Roster<'a>>, rules: &Rules) -> Result<Rc<Roster<'a>>> {
+    let mut cause = "every host is excluded";
+    if rules.no_local && !roster.members.is_empty() {
+        roster = Rc::new(roster.retain(|_, site| !site.host.local));
+        cause = "--nolocal excludes the only host";
+    }
+    match roster.members.is_empty() {
+        true => Err(Error::unmet(
+            "ranks were asked for",
+            cause,
+            "name another with -H",
+        )),
+        false => Ok(roster),
+    }
+}

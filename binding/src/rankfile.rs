@@ -1,0 +1,181 @@
+//! Rankfiles: lines such as `rank 1=n1 slot=1:0-3`.
+
+use std::collections::HashMap;
+use std::ops::{Range, RangeInclusive};
+
+use crate::cpuset::parse_runs;
+use crate::hosts::{Entry, parse_single};
+use crate::text::{Fault, FileError, TextFile, first_word, number};
+use crate::{Error, HostList, Result, limits};
+
+/// Some CPUs of a `slot=` list.
+#[derive(Clone, Debug)]
+pub(crate) struct Group {
+    /// The packages that the CPUs are counted within; without any, they count across the host.
+    pub(crate) packages: Option<RangeInclusive<u32>>,
+    /// Without any, all of them.
+    pub(crate) cpus: Option<RangeInclusive<u32>>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Line {
+    rank: u32,
+    /// A position in [`Rankfile::hosts`].
+    pub(crate) host: u32,
+    /// A position in [`Rankfile::slots`].
+    pub(crate) slot: u32,
+    /// Where its rank number, its host and its CPUs start in the text.
+    starts: [u32; 3],
+}
+
+/// The part of a line that an error points at.
+#[derive(Clone, Copy)]
+pub(crate) enum Field {
+    Rank,
+    Host,
+    Slot,
+}
+
+/// A parsed rankfile. Equal hosts and lists are stored once.
+#[derive(Clone, Debug)]
+pub(crate) struct Rankfile {
+    file: TextFile,
+    /// In rank order, without repeats.
+    pub(crate) lines: Vec<Line>,
+    pub(crate) hosts: Vec<Entry>,
+    /// An empty list leaves its rank unbound.
+    pub(crate) slots: Vec<Vec<Group>>,
+}
+
+impl Rankfile {
+    pub(crate) fn parse(file: TextFile) -> Result<Self> {
+        let (mut lines, mut hosts, mut slots) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut host_texts, mut slot_texts) = (HashMap::new(), HashMap::new());
+        for statement in file.statements() {
+            let parsed = split_line(statement).and_then(|parts @ [rank, host, slot]| {
+                Ok(Line {
+                    rank: number(rank, "a rank number", limits::RANKS - 1)?,
+                    host: intern(&mut host_texts, &mut hosts, host, parse_single)?,
+                    slot: intern(&mut slot_texts, &mut slots, slot, parse_groups)?,
+                    starts: parts.map(|part| file.span_of(part).map_or(0, |at| at.start as u32)),
+                })
+            });
+            lines.push(parsed.map_err(|fault| file.locate(fault))?);
+        }
+        lines.sort_by_key(|line| line.rank);
+        let rankfile = Self {
+            file,
+            lines,
+            hosts,
+            slots,
+        };
+        let mut pairs = rankfile.lines.windows(2);
+        if let Some([_, again]) = pairs.find(|pair| pair[0].rank == pair[1].rank) {
+            let message = format!("rank {} already has a line", again.rank);
+            return Err(rankfile.error(again, Field::Rank, message));
+        }
+        Ok(rankfile)
+    }
+
+    /// Keeps the lines of the first `count` ranks, all of which must be there.
+    pub(crate) fn keep(&mut self, count: usize) -> Result<()> {
+        let listed = self.lines.len();
+        self.lines.truncate(count);
+        let mut numbered = self.lines.iter().zip(0..);
+        if let Some((line, missing)) = numbered.find(|(line, rank)| line.rank != *rank) {
+            let message =
+                format!("rank {missing} has no line; number the ranks from 0, without gaps");
+            return Err(self.error(line, Field::Rank, message));
+        }
+        let message = match listed {
+            0 => "places no rank; write lines such as: rank 0=n1 slot=0-3".to_owned(),
+            _ if listed >= count => return Ok(()),
+            _ => format!("places only {listed} of the {count} ranks; add lines or lower -n"),
+        };
+        Err(FileError::new(self.file.path(), message).into())
+    }
+
+    /// Each line's host, in rank order and without repeats.
+    pub(crate) fn own_hosts(&self) -> HostList {
+        let mut seen = vec![false; self.hosts.len()];
+        let hosts = self.lines.iter().map(|line| line.host as usize);
+        let firsts = hosts.filter(|&host| !std::mem::replace(&mut seen[host], true));
+        HostList {
+            entries: firsts.map(|host| self.hosts[host].clone()).collect(),
+        }
+    }
+
+    pub(crate) fn error(&self, line: &Line, field: Field, message: String) -> Error {
+        let start = line.starts[field as usize] as usize;
+        let rest = &self.file.text()[start..];
+        let end = rest.find(|c: char| c.is_whitespace() || c == '=');
+        let span: Range<usize> = start..start + end.unwrap_or(rest.len());
+        self.file.error_at(span, message).into()
+    }
+}
+
+type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
+
+fn intern<'a, T>(
+    seen: &mut HashMap<&'a str, u32>,
+    values: &mut Vec<T>,
+    text: &'a str,
+    parse: fn(&'a str) -> Parsed<'a, T>,
+) -> Parsed<'a, u32> {
+    if let Some(&position) = seen.get(text) {
+        return Ok(position);
+    }
+    values.push(parse(text)?);
+    seen.insert(text, values.len() as u32 - 1);
+    Ok(values.len() as u32 - 1)
+}
+
+/// A line's rank number, host and CPUs.
+fn split_line(line: &str) -> Parsed<'_, [&str; 3]> {
+    let rest = match line.split_at_checked(4) {
+        Some((keyword, rest)) if keyword.eq_ignore_ascii_case("rank") => rest,
+        _ => {
+            let what = "a line such as 'rank 0=n1 slot=0-3'";
+            return Err(Fault::expected(what, first_word(line, &[]).0));
+        }
+    };
+    let (rank, rest) = first_word(rest, &['=']);
+    let Some(rest) = rest.strip_prefix('=') else {
+        return Err(Fault::expected("'=' and a host", rest));
+    };
+    let (host, rest) = first_word(rest, &[]);
+    if rest.is_empty() {
+        return Ok([rank, host, rest]);
+    }
+    let (keyword, after) = first_word(rest, &['=']);
+    if !keyword.eq_ignore_ascii_case("slot") && !keyword.eq_ignore_ascii_case("slots") {
+        return Err(Fault::unknown("rankfile keyword", keyword, &["slot"]));
+    }
+    match after.strip_prefix('=').map(str::trim) {
+        Some(cpus) if !cpus.is_empty() => Ok([rank, host, cpus]),
+        _ => Err(Fault::expected("slot= and a list of CPUs", rest)),
+    }
+}
+
+fn parse_groups(text: &str) -> Parsed<'_, Vec<Group>> {
+    let mut groups = Vec::new();
+    for part in text.split(';').filter(|part| !part.trim().is_empty()) {
+        let mut packages = None;
+        for mut item in part.split(',') {
+            if let Some((package, rest)) = item.split_once(':') {
+                packages = parse_runs(package.trim().trim_start_matches(['S', 's']))?.pop();
+                item = rest.trim().trim_start_matches(['C', 'c']);
+            }
+            let cpus = match item.trim() {
+                "*" => None,
+                item => parse_runs(item)?.pop(),
+            };
+            let packages = packages.clone();
+            groups.push(Group { packages, cpus });
+        }
+    }
+    if groups.len() > limits::CPUS as usize || groups.is_empty() != text.is_empty() {
+        return Err(Fault::expected("a list of one host's CPUs", text));
+    }
+    Ok(groups)
+}
