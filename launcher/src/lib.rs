@@ -1,1 +1,54 @@
 //! Starts and supervises parallel jobs.
+//!
+//! Describe a [`Job`], [start](Job::start) it, take its [`Event`]s and read its [`Outcome`]:
+//!
+//! ```no_run
+//! use prun::binding::{self, Request};
+//! use prun::{Event, Job, Program};
+//!
+//! prun::run_agent_if_asked();
+//! let mut placement = Request::default();
+//! placement.programs.push(binding::Program::with_count(4));
+//! let mut running = Job::new(vec![Program::new("hostname")], placement).start()?;
+//! while let Some(event) = running.next_event() {
+//!     if let Event::Output { rank, bytes, .. } = event {
+//!         print!("{rank}: {}", String::from_utf8_lossy(&bytes));
+//!     }
+//! }
+//! assert_eq!(running.wait().status(), 0);
+//! # Ok::<(), prun::Failure>(())
+//! ```
+//!
+//! A job costs this process one thread and one child, the head agent, which starts all the rest.
+//! The library installs no signal handler, prints nothing and never loads libpmix.
+
+mod agent;
+mod event;
+mod job;
+mod network;
+mod outcome;
+mod plan;
+mod remote;
+mod root;
+mod running;
+mod spec;
+mod sys;
+mod tree;
+mod variables;
+mod wire;
+mod words;
+
+use std::time::{Duration, Instant};
+
+pub use agent::run_agent_if_asked;
+pub use event::{Event, Phase, Stream};
+pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
+pub use outcome::{Exit, Failure, FailureKind, Outcome};
+pub use plan::Plan;
+pub use prun_binding as binding;
+pub use running::{Control, NoEvent, Running};
+
+/// A deadline. Users may ask for more time than a clock can hold; a century is as good.
+fn after(now: Instant, wait: Duration) -> Instant {
+    now + wait.min(Duration::from_secs(100 * 365 * 86_400))
+}

@@ -1,0 +1,264 @@
+//! The process that serves one host: it starts other hosts' agents and this host's ranks.
+//!
+//! One thread waits on the link to the parent, the children, the ranks' pipes and signals. When
+//! the link ends, for whatever reason, so does everything below it.
+
+mod folders;
+mod input;
+mod keeper;
+mod lines;
+mod local;
+mod output;
+mod preload;
+mod program;
+mod ranks;
+mod starter;
+mod survey;
+mod wire_up;
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use nix::sys::signalfd::SignalFd;
+
+use crate::remote::Children;
+use crate::sys::poll::Wait;
+use crate::sys::reap::{self, Reaped};
+use crate::tree::{Action, LOCAL, PortId, Relay};
+use crate::wire::link::{Link, READ_SIZE};
+use crate::wire::news::{News, Step};
+use crate::wire::{Down, Start, Up};
+use folders::Folders;
+pub use keeper::run_agent_if_asked;
+pub(crate) use keeper::serves_as_agent;
+pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode};
+pub(crate) use lines::Tail;
+use local::Local;
+
+/// How long ranks and logins have to end by themselves once the link to the parent is gone.
+const PARTING: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Parent,
+    Signals,
+    Child(PortId),
+    Local(local::Source),
+}
+
+/// What the keeper hands to the agent.
+struct Inheritance {
+    parent: Link,
+    signals: SignalFd,
+    folders: Folders,
+    /// The standard input of the process that launched the job; only the head has it.
+    input: Option<OwnedFd>,
+}
+
+struct Agent {
+    parent: Link,
+    signals: SignalFd,
+    relay: Relay,
+    children: Children,
+    local: Local,
+    buffer: Vec<u8>,
+}
+
+/// Serves until the job is over or the parent is gone. The error is for the parent's report.
+fn serve(inheritance: Inheritance) -> Result<(), String> {
+    let Inheritance {
+        mut parent,
+        signals,
+        folders,
+        input,
+    } = inheritance;
+    let mut buffer = vec![0; READ_SIZE];
+    let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
+        return Ok(());
+    };
+    let local = Local::new(&start, folders, input).map_err(|error| error.to_string())?;
+    let children = Children::new(&start, local.environment());
+    let relay = Relay::new(Instant::now(), start);
+    let mut agent = Agent {
+        parent,
+        signals,
+        relay,
+        children,
+        local,
+        buffer,
+    };
+    early
+        .into_iter()
+        .for_each(|message| agent.relay.handle_down(message));
+    let result = agent.run();
+    agent.part();
+    result
+}
+
+/// The first message, and any that came with it.
+fn await_start(parent: &mut Link, buffer: &mut [u8]) -> Result<Option<(Start, Vec<Down>)>, String> {
+    // A parent that was cut off just after our greeting would otherwise keep us for ever.
+    let deadline = Instant::now() + Duration::from_secs(300);
+    while Instant::now() < deadline {
+        let Ok(bytes) = parent.read(buffer) else {
+            return Ok(None);
+        };
+        let messages: Result<Vec<Down>, _> = parent.decode(bytes).into_iter().collect();
+        let mut messages = messages.map_err(|error| error.to_string())?.into_iter();
+        match messages.next() {
+            Some(Down::Start(start)) => return Ok(Some((start, messages.collect()))),
+            Some(_) => return Err("its parent sent orders before a start".into()),
+            None => {}
+        }
+        let mut wait = Wait::new();
+        parent.watch(&mut wait, ());
+        wait.until(Some(deadline));
+        wait.run().for_each(drop);
+    }
+    Err("its parent never said what to do".into())
+}
+
+impl Agent {
+    fn run(&mut self) -> Result<(), String> {
+        let mut leaving = false;
+        loop {
+            self.pump()?;
+            if !leaving && self.relay.is_spent() && self.local.is_spent() && !reap::has_children() {
+                self.parent.send(&Up::Bye);
+                leaving = true;
+            }
+            self.parent.flush();
+            if leaving && !self.parent.has_backlog() {
+                return Ok(());
+            }
+            let mut wait = Wait::new();
+            self.parent.watch(&mut wait, Source::Parent);
+            wait.readable(&self.signals, Source::Signals);
+            self.children.watch(&mut wait);
+            self.local.watch(&mut wait);
+            wait.until(Some(self.relay.deadline()));
+            for source in wait.run() {
+                let now = Instant::now();
+                match source {
+                    Source::Parent if self.read_parent()? => {}
+                    Source::Parent => return Ok(()),
+                    Source::Signals => self.read_signals(now),
+                    Source::Child(port) => {
+                        self.children
+                            .handle_ready(now, port, &mut self.buffer, &mut self.relay)
+                    }
+                    Source::Local(source) => self.local.handle_ready(now, source, &mut self.buffer),
+                }
+            }
+        }
+    }
+
+    /// Does what is due, and passes messages on until none is left.
+    fn pump(&mut self) -> Result<(), String> {
+        self.dispatch()?;
+        self.children.advance(Instant::now(), &mut self.relay);
+        // The children have their orders by now, and work while this node does.
+        self.local.advance(&mut self.buffer);
+        self.dispatch()?;
+        self.children.flush();
+        Ok(())
+    }
+
+    fn dispatch(&mut self) -> Result<(), String> {
+        let now = Instant::now();
+        loop {
+            while let Some(message) = self.local.poll() {
+                self.relay.handle_up(now, LOCAL, message);
+            }
+            match self.relay.poll(now) {
+                None => return Ok(()),
+                // A parent that does not read needs no more proof of life than it has.
+                Some(Action::Up(Up::Ping)) if self.parent.has_backlog() => {}
+                Some(Action::Up(message)) => self.parent.send(&message),
+                Some(Action::Down(ports, message)) => {
+                    self.children.send(&ports, &message);
+                    if ports.contains(&LOCAL) {
+                        self.local.handle_down(now, message);
+                    }
+                }
+                Some(Action::Connect(port, target)) => self.children.connect(now, port, target),
+                Some(Action::Close(LOCAL)) => return Err("it broke its own protocol".into()),
+                Some(Action::Close(port)) => self.children.close(port),
+                Some(Action::CutOff(why)) => return Err(why),
+            }
+        }
+    }
+
+    /// Whether the link is still there.
+    fn read_parent(&mut self) -> Result<bool, String> {
+        let Ok(bytes) = self.parent.read(&mut self.buffer) else {
+            return Ok(false);
+        };
+        if !bytes.is_empty() {
+            self.relay.handle_heard(None);
+        }
+        for message in self.parent.decode(bytes) {
+            self.relay
+                .handle_down(message.map_err(|error| error.to_string())?);
+        }
+        Ok(true)
+    }
+
+    fn read_signals(&mut self, now: Instant) {
+        while let Ok(Some(info)) = self.signals.read_signal() {
+            let signal = info.ssi_signo as i32;
+            if signal != Signal::SIGCHLD as i32 {
+                let why = if signal == keeper::KEEPER_GONE as i32 {
+                    "its agent's keeper was killed".into()
+                } else {
+                    format!("its agent got {}", crate::words::signal_name(signal))
+                };
+                self.local
+                    .report(News::trouble(self.local.node(), Step::Lost, why));
+            }
+        }
+        while let Reaped::Child(pid, exit) = reap::reap() {
+            if !self.children.handle_exit(pid, exit) {
+                self.local.handle_exit(now, pid, exit, &mut self.buffer);
+            }
+        }
+    }
+
+    /// Ends everything that this agent started.
+    fn part(self) {
+        let Self {
+            signals,
+            mut children,
+            mut local,
+            ..
+        } = self;
+        let logins = children.hang_up();
+        local.dismiss();
+        let deadline = Instant::now() + PARTING;
+        loop {
+            while let Reaped::Child(..) = reap::reap() {}
+            let waiting =
+                logins.iter().any(|&login| reap::owns_group(login)) || local.has_processes();
+            if !waiting || Instant::now() >= deadline {
+                break;
+            }
+            let mut wait = Wait::new();
+            wait.readable(&signals, ());
+            wait.until(Some(deadline));
+            wait.run().for_each(drop);
+            while let Ok(Some(_)) = signals.read_signal() {}
+        }
+        reap::kill_descendants();
+        local.remove_files();
+    }
+}
+
+/// A failure of the agent's own set-up, in words.
+fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
+    io::Error::other(format!(
+        "cannot {action}: {}",
+        crate::sys::reason(&error.into())
+    ))
+}

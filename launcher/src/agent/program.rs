@@ -1,0 +1,201 @@
+//! One program made ready to run on this host: its file, its directory and its environment.
+
+use std::ffi::{CStr, CString, OsStr, OsString};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
+
+use crate::sys::search::{Missing, search};
+use crate::sys::spawn::{SpawnError, Stage, c_string, c_variable};
+use crate::variables::Table;
+use crate::wire::launch::App;
+use crate::wire::news::Step;
+
+/// What stops a launch on this host.
+pub(super) type Snag = (Step, String);
+
+pub(super) struct Program {
+    file: PathBuf,
+    pub(super) path: CString,
+    pub(super) argv: Vec<CString>,
+    pub(super) directory: CString,
+    pub(super) variables: Table,
+    /// `variables` for the kernel, in the same order.
+    entries: Vec<CString>,
+}
+
+/// Where a program's ranks start, and a note if that is not where they were meant to.
+pub(super) fn directory(app: &App, own: &Table) -> Result<(PathBuf, Option<String>), Snag> {
+    let enter = |path: &Path| access(&path.join("."), AccessFlags::X_OK);
+    let Err(errno) = enter(&app.directory) else {
+        return Ok((app.directory.clone(), None));
+    };
+    let problem = format!(
+        "cannot enter the working directory {}: {}",
+        app.directory.display(),
+        errno.desc()
+    );
+    match own.get(OsStr::new("HOME")).map(PathBuf::from) {
+        Some(home) if !app.directory_named && enter(&home).is_ok() => Ok((
+            home,
+            Some(format!("{problem}; ranks start in the home directory")),
+        )),
+        _ => Err((Step::Directory, problem)),
+    }
+}
+
+/// Puts a prefix's `bin` and `lib` first on the search paths.
+pub(super) fn add_prefix(table: &mut Table, prefix: &Path) {
+    for (name, folder) in [("PATH", "bin"), ("LD_LIBRARY_PATH", "lib")] {
+        let mut path = prefix.join(folder).into_os_string();
+        if let Some(rest) = table.get(OsStr::new(name)).filter(|rest| !rest.is_empty()) {
+            path.extend([OsStr::new(":"), rest]);
+        }
+        table.insert(name.into(), path);
+    }
+}
+
+impl Program {
+    /// `file` is what to look for, which is `app.program` unless that was copied here.
+    pub(super) fn new(
+        app: &App,
+        file: &Path,
+        first: &[PathBuf],
+        directory: &Path,
+        mut variables: Table,
+    ) -> Result<Self, Snag> {
+        let name = app.program.display();
+        let file = search(file, first, variables.get(OsStr::new("PATH")), directory).map_err(
+            |missing| match missing {
+                Missing::NotInPath => (
+                    Step::FindProgram,
+                    format!("{name}: not found in PATH or in {}", directory.display()),
+                ),
+                Missing::NoFile if file.is_relative() => (
+                    Step::FindProgram,
+                    format!("{name}: no such file in {}", directory.display()),
+                ),
+                Missing::NoFile => (Step::FindProgram, format!("{name}: no such file")),
+                Missing::Folder(path) => (
+                    Step::ExecProgram,
+                    format!("{}: is a directory", path.display()),
+                ),
+                Missing::Denied(path) => (
+                    Step::ExecProgram,
+                    format!("{}: Permission denied; it needs `chmod +x`", path.display()),
+                ),
+            },
+        )?;
+        variables.insert("PWD".into(), directory.into());
+        let argv = [app.program.as_os_str()]
+            .into_iter()
+            .chain(app.args.iter().map(OsString::as_os_str));
+        let convert = || -> std::io::Result<_> {
+            let entries: Result<_, _> = variables
+                .iter()
+                .map(|(name, value)| c_variable(name, value))
+                .collect();
+            Ok((
+                c_string(&file)?,
+                argv.map(c_string).collect::<Result<_, _>>()?,
+                c_string(directory)?,
+                entries?,
+            ))
+        };
+        let (path, argv, directory, entries) = convert().map_err(|_| {
+            (
+                Step::Spawn,
+                format!("{name}: an argument or a variable holds a NUL byte"),
+            )
+        })?;
+        Ok(Self {
+            file,
+            path,
+            argv,
+            directory,
+            variables,
+            entries,
+        })
+    }
+
+    /// The program's variables, less those that a rank has its own value for.
+    pub(super) fn entries_except<'a>(&'a self, own: &'a Table) -> impl Iterator<Item = &'a CStr> {
+        let all = self.variables.keys().zip(&self.entries);
+        all.filter(|(name, _)| !own.contains_key(*name))
+            .map(|(_, entry)| entry.as_c_str())
+    }
+
+    fn first_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        let _ =
+            std::fs::File::open(&self.file).and_then(|file| file.take(256).read_to_end(&mut bytes));
+        bytes
+    }
+
+    /// Has the shell run a script that lacks `#!`, as a shell would. Says whether it is one.
+    pub(super) fn hand_to_shell(&mut self) -> bool {
+        let start = self.first_bytes();
+        let is_script =
+            !start.contains(&0) && !start.starts_with(b"#!") && self.path.as_c_str() != c"/bin/sh";
+        if is_script {
+            self.argv[0] = std::mem::replace(&mut self.path, c"/bin/sh".into());
+            self.argv.insert(0, self.path.clone());
+        }
+        is_script
+    }
+
+    /// Why a rank of this program did not start.
+    pub(super) fn explain(&self, rank: u32, error: SpawnError) -> Snag {
+        let (file, cause) = (self.file.display(), error.errno.desc());
+        match (error.stage, error.errno) {
+            (Stage::Exec, Errno::ENOENT) => {
+                let start = self.first_bytes();
+                let line = String::from_utf8_lossy(
+                    start
+                        .split(|&byte| byte == b'\n')
+                        .next()
+                        .unwrap_or_default(),
+                );
+                let why = match line.strip_prefix("#!") {
+                    Some(line) if line.ends_with('\r') => {
+                        "it has Windows line ends, which `dos2unix` removes".into()
+                    }
+                    Some(line) => format!("its interpreter {} is missing", line.trim()),
+                    None => "its loader is missing; was it built for another system?".into(),
+                };
+                (Step::FindProgram, format!("{file}: {why}"))
+            }
+            (Stage::Exec, Errno::ENOEXEC) => (
+                Step::ExecProgram,
+                format!("{file}: {cause}; was it built for another architecture?"),
+            ),
+            (Stage::Exec, _) => (Step::ExecProgram, format!("{file}: {cause}")),
+            (Stage::Directory, _) => (
+                Step::Directory,
+                format!(
+                    "cannot enter the working directory {}: {cause}",
+                    self.directory.to_string_lossy()
+                ),
+            ),
+            (Stage::Cpus, _) => (
+                Step::Spawn,
+                format!("cannot bind rank {rank} to its CPUs: {cause}; try --bind-to none"),
+            ),
+            (Stage::Memory, _) => (
+                Step::Spawn,
+                format!("cannot bind the memory of rank {rank}: {cause}"),
+            ),
+            (Stage::Create, Errno::EMFILE) => (
+                Step::Spawn,
+                format!("cannot start rank {rank}: {cause}; raise `ulimit -Hn`"),
+            ),
+            (Stage::Create, Errno::EAGAIN) => (
+                Step::Spawn,
+                format!("cannot start rank {rank}: too many processes; raise `ulimit -u`"),
+            ),
+            (Stage::Create, _) => (Step::Spawn, format!("cannot start rank {rank}: {cause}")),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! What an agent finds out about its host.
+
+use std::fs;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::{
+    self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrStorage, sockopt,
+};
+use prun_binding::Hardware;
+
+use crate::network::INTERFACE_VARIABLES;
+use crate::remote::SAVED_LIBRARY_PATH;
+use crate::variables::{self, Table};
+use crate::wire::news::{Address, Facts, Network, News, Step};
+use crate::wire::{Node, Settings};
+
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
+/// Signs of NVIDIA, AMD and Intel GPUs, and of adapters that are not listed as RDMA devices.
+const OTHER_DEVICES: &[&str] = &[
+    "/dev/nvidiactl",
+    "/dev/kfd",
+    "/dev/dri/renderD128",
+    "/dev/cxi0",
+];
+
+/// The environment that this process would have had, were it not an agent or part of a job.
+pub(super) fn own_environment() -> Table {
+    let mut table: Table = std::env::vars_os()
+        .filter(|(name, _)| !variables::is_of_enclosing_job(name))
+        .collect();
+    match table.remove(std::ffi::OsStr::new(SAVED_LIBRARY_PATH)) {
+        Some(path) if path.is_empty() => table.remove(std::ffi::OsStr::new("LD_LIBRARY_PATH")),
+        Some(path) => table.insert("LD_LIBRARY_PATH".into(), path),
+        None => None,
+    };
+    table
+}
+
+/// Describes this host for the root. The socket, if any, keeps the spare port free.
+///
+/// No other thread may exist yet.
+pub(super) fn survey(
+    node: Node,
+    settings: &Settings,
+    environment: &Table,
+) -> (News, Option<OwnedFd>) {
+    // SAFETY: this process has one thread.
+    unsafe { prun_pmix_server::prepare_process() };
+    if !settings.devices {
+        // SAFETY: this process has one thread. Loading hwloc's plugins, which only find devices,
+        // takes longer than all else in a small job.
+        unsafe { std::env::set_var("HWLOC_PLUGINS_PATH", "/dev/null") };
+    }
+    let inventory =
+        match Hardware::discover(settings.devices).and_then(|hardware| hardware.inventory()) {
+            Ok(inventory) => inventory,
+            Err(error) => return (News::trouble(node, Step::Agent, error.to_string()), None),
+        };
+    let (socket, spare_port) = settings
+        .spare_port
+        .then(spare_port)
+        .and_then(Result::ok)
+        .unzip();
+    let mut network = Network {
+        spare_port,
+        ..Network::default()
+    };
+    if settings.interfaces {
+        network.addresses = addresses();
+        network.rdma_ports = rdma_ports();
+        network.chooses_interface = chooses_interface(environment);
+    }
+    let topology = postcard::to_stdvec(&inventory.topology)
+        .unwrap_or_default()
+        .into();
+    (
+        News::Ready {
+            topology,
+            nodes: vec![Facts {
+                node,
+                gpus: inventory.gpus,
+                network,
+            }],
+        },
+        socket,
+    )
+}
+
+/// A port that no other socket is given, but that a server with SO_REUSEADDR can still take.
+fn spare_port() -> nix::Result<(OwnedFd, u16)> {
+    let fd = socket::socket(
+        AddressFamily::Inet,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    socket::bind(fd.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0))?;
+    socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+    let port = socket::getsockname::<SockaddrIn>(fd.as_raw_fd())?.port();
+    Ok((fd, port))
+}
+
+pub(crate) fn addresses() -> Vec<Address> {
+    let ip = |address: &SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
+    };
+    let describe = |entry: nix::ifaddrs::InterfaceAddress| {
+        let prefix = match ip(&entry.netmask?)? {
+            IpAddr::V4(mask) => mask.to_bits().count_ones(),
+            IpAddr::V6(mask) => mask.to_bits().count_ones(),
+        };
+        let ip = ip(&entry.address?)?;
+        let link_local = matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let usable = entry.flags.contains(InterfaceFlags::IFF_UP) && !link_local;
+        usable.then_some(Address {
+            interface: entry.interface_name,
+            ip,
+            prefix: prefix as u8,
+        })
+    };
+    nix::ifaddrs::getifaddrs()
+        .into_iter()
+        .flatten()
+        .filter_map(describe)
+        .collect()
+}
+
+fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
+fn rdma_ports() -> Vec<String> {
+    let mut ports = Vec::new();
+    for device in entries(RDMA_DEVICES) {
+        for port in entries(device.path().join("ports")) {
+            if fs::read_to_string(port.path().join("state"))
+                .is_ok_and(|state| state.contains("ACTIVE"))
+            {
+                ports.push(format!(
+                    "{}:{}",
+                    device.file_name().display(),
+                    port.file_name().display()
+                ));
+            }
+        }
+    }
+    ports.sort();
+    ports
+}
+
+/// Whether this host's environment, or a settings file of Open MPI or UCX, names interfaces.
+fn chooses_interface(environment: &Table) -> bool {
+    let home = Path::new(
+        environment
+            .get(std::ffi::OsStr::new("HOME"))
+            .map_or("/".as_ref(), |home| home.as_os_str()),
+    );
+    let files = [
+        home.join(".openmpi/mca-params.conf"),
+        home.join("ucx.conf"),
+        "/etc/openmpi/openmpi-mca-params.conf".into(),
+        "/etc/ucx/ucx.conf".into(),
+    ];
+    let chooses = |line: &str| {
+        ["btl_tcp_if_", "UCX_NET_DEVICES"]
+            .iter()
+            .any(|key| line.trim_start().starts_with(key))
+    };
+    environment
+        .keys()
+        .any(|name| variables::matches_any(INTERFACE_VARIABLES, name))
+        || files
+            .iter()
+            .any(|file| fs::read_to_string(file).is_ok_and(|text| text.lines().any(chooses)))
+}
+
+/// The topology for ranks to use in place of their own, unless it would hide devices from them.
+pub(super) fn topology_to_share() -> Option<String> {
+    if entries(RDMA_DEVICES).next().is_some()
+        || OTHER_DEVICES.iter().any(|path| Path::new(path).exists())
+    {
+        return None;
+    }
+    Hardware::discover(false)
+        .and_then(|hardware| hardware.xml())
+        .ok()
+}
+
+/// How many processes the kernel has killed for want of memory.
+pub(super) fn out_of_memory_kills() -> Option<u64> {
+    let counters = fs::read_to_string("/proc/vmstat").ok()?;
+    counters
+        .lines()
+        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}

@@ -1,0 +1,306 @@
+//! Joins the PMIx server, which runs on threads of its own, to the tree.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use prun_pmix_server::{
+    Config, Fence, Host, Namespace, NamespaceId, Process, Reply, Server, Stage, Variable,
+};
+
+use super::folders::Folders;
+use crate::wire::news::{News, Step};
+use crate::wire::{JobId, Mail, Node, Proc, Up};
+
+enum Request {
+    Abort(Process, i32, String),
+    Problem(String),
+    Log(Process, Vec<u8>),
+    Joined(Process),
+    Finalized(Process),
+    Fence(Fence, Reply),
+    Fetch(Node, Vec<u8>, Reply),
+    Mail(Mail),
+}
+
+/// The server's way to the agent's thread.
+struct Inbox {
+    requests: Mutex<VecDeque<Request>>,
+    bell: EventFd,
+}
+
+impl Inbox {
+    fn push(&self, request: Request) {
+        self.requests
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push_back(request);
+        let _ = self.bell.write(1);
+    }
+
+    fn pop(&self) -> Option<Request> {
+        self.requests
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop_front()
+    }
+}
+
+impl Host for Inbox {
+    fn abort(&self, process: Process, code: i32, message: String) {
+        self.push(Request::Abort(process, code, message));
+    }
+
+    fn problem(&self, message: String) {
+        self.push(Request::Problem(message));
+    }
+
+    fn log(&self, process: Process, text: Vec<u8>) {
+        self.push(Request::Log(process, text));
+    }
+
+    fn joined(&self, process: Process) {
+        self.push(Request::Joined(process));
+    }
+
+    fn finalized(&self, process: Process) {
+        self.push(Request::Finalized(process));
+    }
+
+    fn fence(&self, fence: Fence, reply: Reply) {
+        self.push(Request::Fence(fence, reply));
+    }
+
+    fn fetch(&self, node: u32, request: Vec<u8>, reply: Reply) {
+        self.push(Request::Fetch(node, request, reply));
+    }
+
+    fn notify(&self, event: Vec<u8>) {
+        self.push(Request::Mail(Mail::Event(event.into())));
+    }
+
+    fn topology_xml(&self) -> Option<String> {
+        super::survey::topology_to_share()
+    }
+}
+
+/// What the server wants of the agent.
+pub(super) enum Demand {
+    Send(Up),
+    /// Show this as if the rank had written it to its standard error.
+    Log(Proc, Vec<u8>),
+    /// Remove these files at the end.
+    Remove(Vec<PathBuf>),
+    Abort {
+        proc: Proc,
+        code: i32,
+        message: String,
+    },
+}
+
+pub(super) struct WireUp {
+    node: Node,
+    server: Server,
+    inbox: Arc<Inbox>,
+    namespaces: Vec<(JobId, NamespaceId)>,
+    fences: HashMap<Vec<u8>, VecDeque<Reply>>,
+    fetches: HashMap<u64, Reply>,
+    next_fetch: u64,
+    /// The ranks between init and finalize, and whether the root has been told that there are any.
+    joined: HashSet<Process>,
+    told_joined: bool,
+    /// The jobs that no rank here has joined yet.
+    unjoined: HashMap<NamespaceId, Namespace>,
+    used: bool,
+}
+
+impl WireUp {
+    pub(super) fn start(
+        node: Node,
+        folders: &Folders,
+        libpmix: Option<PathBuf>,
+    ) -> io::Result<Self> {
+        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
+        let inbox = Arc::new(Inbox {
+            requests: Mutex::default(),
+            bell,
+        });
+        let mut config = Config::new(&folders.temp, &folders.shm);
+        config.libpmix = libpmix;
+        let server = Server::start(config, inbox.clone());
+        Ok(Self {
+            node,
+            server: server.map_err(io::Error::other)?,
+            inbox,
+            namespaces: Vec::new(),
+            fences: HashMap::new(),
+            fetches: HashMap::new(),
+            next_fetch: 0,
+            joined: HashSet::new(),
+            told_joined: false,
+            unjoined: HashMap::new(),
+            used: false,
+        })
+    }
+
+    /// Adds a job, and gives the variables that all its ranks here need.
+    pub(super) fn register(
+        &mut self,
+        job: JobId,
+        namespace: Namespace,
+    ) -> io::Result<Vec<Variable>> {
+        let id = self
+            .server
+            .register(namespace.clone())
+            .map_err(io::Error::other)?;
+        self.unjoined.insert(id, namespace);
+        self.namespaces.push((job, id));
+        Ok(self.server.node_variables(id))
+    }
+
+    fn process(&self, proc: Proc) -> Option<Process> {
+        let (_, namespace) = self.namespaces.iter().find(|(job, _)| *job == proc.job)?;
+        Some(namespace.rank(proc.rank))
+    }
+
+    fn proc(&self, process: Process) -> Option<Proc> {
+        let &(job, _) = self
+            .namespaces
+            .iter()
+            .find(|(_, id)| *id == process.namespace)?;
+        Some(Proc {
+            job,
+            rank: process.rank,
+        })
+    }
+
+    pub(super) fn rank_variables(&self, proc: Proc) -> Vec<Variable> {
+        self.process(proc)
+            .map(|process| self.server.rank_variables(process))
+            .unwrap_or_default()
+    }
+
+    /// How far a rank that has ended had come. Its last demands are in the inbox afterwards.
+    pub(super) fn rank_exited(&mut self, proc: Proc) -> Stage {
+        let Some(process) = self.process(proc) else {
+            return Stage::NeverJoined;
+        };
+        let stage = self.server.rank_exited(process);
+        if stage == Stage::Joined {
+            self.inbox.push(Request::Finalized(process));
+        }
+        stage
+    }
+
+    /// Whether other nodes may still ask for what this one's ranks published.
+    pub(super) fn was_used(&self) -> bool {
+        self.used
+    }
+
+    pub(super) fn bell(&self) -> impl AsFd {
+        self.inbox.bell.as_fd()
+    }
+
+    pub(super) fn silence_bell(&self) {
+        let _ = self.inbox.bell.read();
+    }
+
+    pub(super) fn poll(&mut self) -> Option<Demand> {
+        while let Some(request) = self.inbox.pop() {
+            if let Some(demand) = self.take(request) {
+                return Some(demand);
+            }
+        }
+        let joined = !self.joined.is_empty();
+        let change =
+            i32::from(joined) - i32::from(std::mem::replace(&mut self.told_joined, joined));
+        (change != 0).then(|| Demand::Send(Up::News(vec![News::Wired(change)])))
+    }
+
+    fn take(&mut self, request: Request) -> Option<Demand> {
+        self.used = true;
+        let message = match request {
+            Request::Abort(process, code, message) => {
+                return Some(Demand::Abort {
+                    proc: self.proc(process)?,
+                    code,
+                    message,
+                });
+            }
+            Request::Log(process, text) => return Some(Demand::Log(self.proc(process)?, text)),
+            Request::Joined(process) => {
+                self.joined.insert(process);
+                return Some(Demand::Remove(
+                    self.unjoined.remove(&process.namespace)?.stray_files(),
+                ));
+            }
+            Request::Finalized(process) => {
+                self.joined.remove(&process);
+                return None;
+            }
+            Request::Problem(message) => {
+                Up::News(vec![News::trouble(self.node, Step::WireUp, message)])
+            }
+            Request::Fence(fence, reply) => {
+                self.fences
+                    .entry(fence.key.clone())
+                    .or_default()
+                    .push_back(reply);
+                // A fence that names no nodes is one of the family's first job.
+                Up::Fence(self.namespaces.first()?.0, fence)
+            }
+            Request::Fetch(to, request, reply) => {
+                self.next_fetch += 1;
+                self.fetches.insert(self.next_fetch, reply);
+                Up::Mail(Mail::Fetch {
+                    from: self.node,
+                    to,
+                    id: self.next_fetch,
+                    request: request.into(),
+                })
+            }
+            Request::Mail(mail) => Up::Mail(mail),
+        };
+        Some(Demand::Send(message))
+    }
+
+    pub(super) fn fence_done(&mut self, key: &[u8], data: Vec<u8>) {
+        let Some(queue) = self.fences.get_mut(key) else {
+            return;
+        };
+        if let Some(reply) = queue.pop_front() {
+            reply.send(data);
+        }
+        if queue.is_empty() {
+            self.fences.remove(key);
+        }
+    }
+
+    pub(super) fn deliver(&mut self, mail: Mail) {
+        match mail {
+            Mail::Fetch {
+                from, id, request, ..
+            } => {
+                let inbox = self.inbox.clone();
+                let answer = move |data: Option<Vec<u8>>| {
+                    inbox.push(Request::Mail(Mail::Answer {
+                        to: from,
+                        id,
+                        data: data.map(Into::into),
+                    }));
+                };
+                self.server
+                    .serve_fetch(request.into_vec(), Reply::new(answer));
+            }
+            Mail::Answer { id, data, .. } => {
+                if let Some((reply, data)) = self.fetches.remove(&id).zip(data) {
+                    reply.send(data.into_vec());
+                }
+            }
+            Mail::Event(event) => self.server.deliver(event.into_vec()),
+        }
+    }
+}

@@ -1,0 +1,230 @@
+//! What to run, and how. Plain data: start from `Default` and set the fields that matter.
+
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prun_binding::{Inventory, Request};
+use serde::{Deserialize, Serialize};
+
+use crate::spec::{Goal, Spec};
+use crate::{Event, Failure, Plan, Running};
+
+/// A parallel job, not yet started.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// The programs, in the order of their ranks.
+    pub programs: Vec<Program>,
+    /// Hosts, counts and policies. Its apps match `programs` one to one.
+    pub placement: Request,
+    /// What every rank finds in its environment.
+    pub environment: Environment,
+    /// Folders searched for the programs before `PATH`.
+    pub search_path: Vec<PathBuf>,
+    /// The ranks' standard input.
+    pub input: Input,
+    /// The ranks' standard output and error.
+    pub output: Output,
+    /// Ends the job, with status 124, this long after its start.
+    pub timeout: Option<Duration>,
+    /// Time between the signal that asks ranks to end and SIGKILL.
+    pub grace: Duration,
+    /// Lets the other ranks run on when one exits with an error.
+    pub keep_going: bool,
+    /// `MPI_UNIVERSE_SIZE`; by default the number of slots.
+    pub universe_size: Option<u32>,
+    /// Asks for [`Event::Bound`](crate::Event::Bound).
+    pub report_bindings: bool,
+    /// The TCP interfaces to use: names or CIDR subnets, separated by commas.
+    pub interface: Option<String>,
+    /// Sets the variables that `torch.distributed` reads.
+    pub torch: bool,
+    /// Copies each program from this host to the others.
+    pub preload_binary: bool,
+    /// Files to put in the ranks' working directory for as long as the job runs.
+    pub preload_files: Vec<PathBuf>,
+    /// How other hosts are reached.
+    pub remote: Remote,
+    /// The `prun` binary that serves as agent. By default this process's own executable if it
+    /// called [`run_agent_if_asked`](crate::run_agent_if_asked), else the `prun` beside it.
+    pub agent: Option<PathBuf>,
+}
+
+impl Job {
+    /// A job of these programs, placed as `placement` asks.
+    pub fn new(programs: Vec<Program>, placement: Request) -> Self {
+        Self {
+            programs,
+            placement,
+            environment: Environment::default(),
+            search_path: Vec::new(),
+            input: Input::default(),
+            output: Output::default(),
+            timeout: None,
+            grace: Duration::from_secs(2),
+            keep_going: false,
+            universe_size: None,
+            report_bindings: false,
+            interface: None,
+            torch: false,
+            preload_binary: false,
+            preload_files: Vec::new(),
+            remote: Remote::default(),
+            agent: None,
+        }
+    }
+
+    /// Starts the job. What goes wrong from here on is told by [`Running::wait`].
+    pub fn start(&self) -> Result<Running, Failure> {
+        Running::start(Spec::resolve(self, Goal::Run)?)
+    }
+
+    /// Places the job without running it. The hosts are asked for their topologies.
+    pub fn plan(&self) -> Result<Plan, Failure> {
+        let mut running = Running::start(Spec::resolve(self, Goal::Plan)?)?;
+        let mut plan = None;
+        while let Some(event) = running.next_event() {
+            if let Event::Placed(placed) = event {
+                plan = Some(placed);
+            }
+        }
+        match (running.wait().failure, plan) {
+            (Some(failure), _) => Err(failure),
+            (None, Some(plan)) => Ok(Arc::unwrap_or_clone(plan)),
+            (None, None) => Err(Failure::host("the job ended before it was placed")),
+        }
+    }
+
+    /// Places the job as if every host had this hardware. No host is looked up or contacted.
+    pub fn plan_on(&self, inventory: &Inventory) -> Result<Plan, Failure> {
+        let spec = Spec::resolve(self, Goal::Plan)?;
+        Plan::new(&spec, &vec![inventory.clone(); spec.hosts().len()], None)
+    }
+}
+
+/// One program of a job.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Program {
+    /// A path, or a name that each host looks up in `PATH` and then in the working directory.
+    pub path: PathBuf,
+    /// The arguments after the program's name.
+    pub args: Vec<OsString>,
+    /// The working directory; by default this process's, or the home directory where that is missing.
+    pub directory: Option<PathBuf>,
+    /// Applied after the job's.
+    pub environment: Environment,
+}
+
+impl Program {
+    /// A program with no arguments.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self {
+            path: path.into(),
+            ..Self::default()
+        }
+    }
+}
+
+/// Which variables ranks get. In patterns, `*` stands for any text and `?` for one byte.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Environment {
+    /// `None` forwards all of this process's variables but those that describe this host or an
+    /// enclosing job. `Some` forwards only those that match; a program's list replaces the job's.
+    pub only: Option<Vec<OsString>>,
+    /// Patterns of variables that are forwarded in any case, host-specific ones too.
+    pub export: Vec<OsString>,
+    /// Variables to set; the last of a name counts.
+    pub set: Vec<(OsString, OsString)>,
+}
+
+/// The ranks' standard input.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Input {
+    /// Where it comes from; without a source every rank reads `/dev/null`. A single reader on this
+    /// host gets the descriptor itself, so what it leaves unread stays there. Otherwise it is
+    /// copied, and a terminal is read only while this process is in the foreground.
+    pub source: Option<Arc<OwnedFd>>,
+    /// Who gets it.
+    pub readers: Readers,
+}
+
+/// The ranks that read the job's input, each all of it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Readers {
+    /// Every rank.
+    All,
+    /// These ranks; by default rank 0.
+    Ranks(Vec<u32>),
+}
+
+impl Default for Readers {
+    fn default() -> Self {
+        Self::Ranks(vec![0])
+    }
+}
+
+/// The ranks' standard output and error.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Output {
+    /// Makes each rank's standard output a terminal, so that C libraries flush every line.
+    pub terminal: bool,
+    /// Makes standard error the same stream as standard output, which keeps their order.
+    pub merge: bool,
+}
+
+/// How agents are started on other hosts, and how long they are waited for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Remote {
+    /// What starts an agent.
+    pub launcher: Launcher,
+    /// The ssh program and its first arguments; `HOST /bin/sh` is appended. By default `ssh`.
+    pub ssh: Vec<OsString>,
+    /// How many agents each agent starts. `u32::MAX` starts all from this host.
+    pub fanout: u32,
+    /// How many logins an agent has under way at once.
+    pub concurrent_logins: u32,
+    /// The other hosts have prun at `PREFIX/bin/prun`; ranks get `PREFIX/bin` and `PREFIX/lib` on
+    /// their search paths.
+    pub prefix: Option<PathBuf>,
+    /// How long a host may take from the first login attempt to a running agent.
+    pub start_timeout: Duration,
+    /// The job ends within this time once a host has fallen silent.
+    pub liveness: Duration,
+}
+
+impl Default for Remote {
+    fn default() -> Self {
+        Self {
+            launcher: Launcher::Auto,
+            ssh: vec!["ssh".into()],
+            fanout: 32,
+            concurrent_logins: 128,
+            prefix: None,
+            start_timeout: Duration::from_secs(60),
+            liveness: Duration::from_secs(30),
+        }
+    }
+}
+
+/// What starts the agents of other hosts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// The one that suits the allocation, if any.
+    #[default]
+    Auto,
+    /// The program in [`Remote::ssh`].
+    Ssh,
+    /// The client built into the agent with the cargo feature `builtin-ssh`.
+    BuiltinSsh,
+    /// Nothing: every host's agent runs on this one.
+    Local,
+}

@@ -1,0 +1,201 @@
+//! A placed job, and the order that launches it.
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use prun_binding::{Inventory, Placement};
+
+use crate::network::{self, Choices};
+use crate::spec::Spec;
+use crate::variables::{self, Table};
+use crate::wire::Node;
+use crate::wire::launch::{InputRoute, JobInfo, Launch, Layout};
+use crate::wire::news::Network;
+use crate::words::counted;
+use crate::{Failure, Readers};
+
+/// Where each rank runs, and what it is given.
+#[derive(Clone)]
+pub struct Plan {
+    placement: Placement,
+    job: Arc<JobInfo>,
+    network: Choices,
+    torch: bool,
+    notes: Vec<String>,
+}
+
+impl Plan {
+    /// Without `networks` the hosts are imaginary, and no interface is chosen.
+    pub(crate) fn new(
+        spec: &Spec,
+        inventories: &[Inventory],
+        networks: Option<&[Network]>,
+    ) -> Result<Self, Failure> {
+        let placement = spec.request.place(inventories).map_err(Failure::request)?;
+        let network = networks
+            .map(|networks| network::choose(spec, &placement, networks))
+            .transpose()?
+            .unwrap_or_default();
+        let mut apps = spec.apps.clone();
+        for (index, app) in (0..).zip(&mut apps) {
+            app.end = placement.ranks.partition_point(|rank| rank.app <= index) as u32;
+        }
+        let is_wanted = |name: &OsString| {
+            let takes = |only: &Option<Vec<_>>| {
+                only.as_ref()
+                    .is_none_or(|only| variables::matches_any(only, name))
+            };
+            !variables::is_host_specific(name) && apps.iter().any(|app| takes(&app.only))
+        };
+        let forwarded = spec.environment.iter().filter(|(name, _)| is_wanted(name));
+        let size = placement.ranks.len() as u32;
+        let job = JobInfo {
+            name: spec.name.clone(),
+            hosts: placement
+                .hosts
+                .iter()
+                .map(|placed| placed.host.name.clone())
+                .collect(),
+            ranks: placement.ranks.iter().map(|rank| rank.host).collect(),
+            universe_size: spec
+                .job
+                .universe_size
+                .unwrap_or(placement.total_slots)
+                .max(size),
+            forwarded: forwarded
+                .map(|(name, value)| (name.clone(), value.clone()))
+                .collect(),
+            apps,
+            set: spec.set.clone(),
+            search_path: spec.job.search_path.clone(),
+            input: route_input(spec, &placement)?,
+            output: spec.job.output,
+            report_bindings: spec.job.report_bindings,
+            files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
+        };
+        let notes = placement.notes.clone();
+        Ok(Self {
+            placement,
+            job: Arc::new(job),
+            network,
+            torch: spec.job.torch,
+            notes,
+        })
+    }
+
+    /// Each rank's host and binding.
+    pub fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// The variables that prun sets for a rank, by name. Left out are those that are only
+    /// forwarded, and those that exist only once the job runs (ports, folders, its name).
+    pub fn environment(&self, rank: u32) -> Vec<(OsString, OsString)> {
+        let Some(placed) = self.placement.ranks.get(rank as usize) else {
+            return Vec::new();
+        };
+        let (app, layout) = (
+            &self.job.apps[placed.app as usize],
+            self.layout(placed.host),
+        );
+        let mut table = Table::new();
+        variables::add_for_app(&mut table, &self.job, app, &layout);
+        table.extend(variables::for_rank(
+            &layout,
+            rank,
+            placed.local_rank as usize,
+        ));
+        let wire_up = self.job.namespace(placed.host, &layout).variables(rank);
+        variables::add_wire_up(
+            &mut table,
+            &variables::forwarded(&self.job, app).collect(),
+            wire_up,
+        );
+        table.into_iter().collect()
+    }
+
+    /// Lines that the user should read. A running job also sends them as events.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    pub(crate) fn job(&self) -> &JobInfo {
+        &self.job
+    }
+
+    /// The nodes that have ranks.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = Node> {
+        (0..)
+            .zip(&self.placement.hosts)
+            .filter(|(_, host)| !host.ranks.is_empty())
+            .map(|(node, _)| node)
+    }
+
+    fn layout(&self, node: Node) -> Layout {
+        let host = &self.placement.hosts[node as usize];
+        Layout {
+            bindings: host
+                .ranks
+                .iter()
+                .map(|&rank| self.placement.ranks[rank as usize].binding.clone())
+                .collect(),
+            crowded: host.crowded,
+            variables: self.network.get(node as usize).cloned().unwrap_or_default(),
+            torch: self.torch,
+        }
+    }
+
+    pub(crate) fn launch(&self) -> Launch {
+        let mut launch = Launch {
+            id: 0,
+            job: self.job.clone(),
+            layouts: Vec::new(),
+            shares: Vec::new(),
+        };
+        let mut known = HashMap::new();
+        for node in self.nodes() {
+            let index = *known
+                .entry(Arc::new(self.layout(node)))
+                .or_insert_with_key(|layout| {
+                    launch.layouts.push(layout.clone());
+                    launch.layouts.len() as u32 - 1
+                });
+            launch.shares.push((node, index));
+        }
+        launch
+    }
+}
+
+/// The job's name and variables are secrets, and stay out of logs.
+impl std::fmt::Debug for Plan {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Plan")
+            .field("placement", &self.placement)
+            .finish_non_exhaustive()
+    }
+}
+
+fn route_input(spec: &Spec, placement: &Placement) -> Result<InputRoute, Failure> {
+    let input = &spec.job.input;
+    let size = placement.ranks.len();
+    let ranks = match &input.readers {
+        Readers::All if size == 1 => &[0][..],
+        Readers::All if input.source.is_some() => return Ok(InputRoute::Fed(Readers::All)),
+        Readers::All => &[],
+        Readers::Ranks(ranks) => ranks,
+    };
+    if let Some(rank) = ranks.iter().find(|&&rank| rank as usize >= size) {
+        return Err(Failure::request(format!(
+            "rank {rank} is to read standard input, but the job has {}, counted from 0",
+            counted(size, "rank")
+        )));
+    }
+    Ok(match *ranks {
+        _ if input.source.is_none() || ranks.is_empty() => InputRoute::Nowhere,
+        [rank] if spec.may_share_input && placement.ranks[rank as usize].host == spec.head() => {
+            InputRoute::Direct(rank)
+        }
+        _ => InputRoute::Fed(Readers::Ranks(ranks.into())),
+    })
+}

@@ -1,0 +1,177 @@
+//! The talk with a remote `/bin/sh` that ends with an agent in its place. No I/O.
+//!
+//! The shell reads its scripts from the link, so no path or other text passes through the user's
+//! login shell. Each script is one compound command, which the shell reads whole before it acts;
+//! nothing more is sent until it asks. Lines that are no cue (banners, chatty start-up files) are
+//! passed over.
+
+use std::os::unix::ffi::OsStrExt;
+
+use super::bundle::Bundle;
+use crate::agent::{AGENT_FLAG, GREETING, Mode};
+use crate::wire::news::Step;
+use crate::wire::{PROTOCOL, Settings};
+
+/// Where `install.sh` keeps the `LD_LIBRARY_PATH` that ranks are to have.
+pub(crate) const SAVED_LIBRARY_PATH: &str = "PRUN_AGENT_LIBRARY_PATH";
+const LONGEST_CUE: usize = 100;
+
+/// What the other end wants.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Cue {
+    /// The agent is up, and all further bytes are frames.
+    Agent,
+    /// It has no prun of our version, and this `uname -m`.
+    Missing(String),
+    /// It needs the bundle's file with this index.
+    Send(usize),
+}
+
+impl Cue {
+    pub(super) fn meaning(&self) -> &'static str {
+        match self {
+            Self::Agent => "the agent is up",
+            Self::Missing(_) => "no prun of this version is installed; using a cached copy",
+            Self::Send(_) => "copying a file to its cache",
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Handshake {
+    line: Vec<u8>,
+    step: Step,
+}
+
+impl Default for Handshake {
+    fn default() -> Self {
+        Self {
+            line: Vec::new(),
+            step: Step::Login,
+        }
+    }
+}
+
+impl Handshake {
+    /// What the host is busy with.
+    pub(super) fn step(&self) -> Step {
+        self.step
+    }
+
+    /// Takes bytes up to the next cue. It takes none after the agent's greeting.
+    pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<Cue> {
+        while self.step != Step::Lost {
+            let &byte = bytes.split_off_first()?;
+            if byte != b'\n' {
+                if self.line.len() < LONGEST_CUE {
+                    self.line.push(byte);
+                }
+                continue;
+            }
+            let line = std::mem::take(&mut self.line);
+            let line = String::from_utf8_lossy(&line);
+            if line == GREETING {
+                self.step = Step::Lost;
+                return Some(Cue::Agent);
+            } else if line == "@prun shell" {
+                self.step = Step::Agent;
+            } else if let Some(machine) = line.strip_prefix("@prun missing ") {
+                self.step = Step::Install;
+                return Some(Cue::Missing(machine.escape_debug().to_string()));
+            } else if let Some(Ok(index)) = line.strip_prefix("@prun send ").map(str::parse) {
+                return Some(Cue::Send(index));
+            }
+        }
+        None
+    }
+}
+
+fn quote(text: &[u8]) -> Vec<u8> {
+    let parts: Vec<_> = text.split(|&byte| byte == b'\'').collect();
+    [b"'", &parts.join(&b"'\\''"[..])[..], b"'"].concat()
+}
+
+/// The first script: it runs an installed prun, if one is of our version.
+pub(super) fn opening(settings: &Settings) -> Vec<u8> {
+    // An agent that has served exits with 0, unless its keeper was killed.
+    let mut script = format!(
+        "{{ printf '\\n@prun shell\\n'\n\
+         run() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {}; case $? in 0 | 137) exit ;; esac; }}\n\
+         for prun in",
+        Mode::LOGIN
+    )
+    .into_bytes();
+    let installed = settings
+        .remote
+        .prefix
+        .as_ref()
+        .map(|prefix| prefix.join("bin/prun"));
+    for path in installed.iter().chain([&settings.agent]) {
+        script.push(b' ');
+        script.extend(quote(path.as_os_str().as_bytes()));
+    }
+    script.extend(b"; do [ -f \"$prun\" ] && [ -x \"$prun\" ] && run \"$prun\"; done\nprintf '\\n@prun missing %s\\n' \"$(uname -m)\"; }\n");
+    script
+}
+
+/// The second script: it runs a copy of the bundle.
+pub(super) fn installer(bundle: &Bundle) -> Vec<u8> {
+    let mut script = format!(
+        "{{ probe() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {}; }}\n",
+        Mode::PROBE
+    );
+    let size: usize = bundle.files.iter().map(|file| file.bytes.len()).sum();
+    script += &format!("kilobytes={}\n", size / 1024);
+    let mut cases = String::new();
+    for (index, file) in bundle.files.iter().enumerate() {
+        let name = String::from_utf8_lossy(&quote(file.name.as_bytes())).into_owned();
+        let fetch = format!("fetch {index} {name} {} {}", file.bytes.len(), file.sha256);
+        if index == 0 {
+            script += &format!("key={:.32}\nbinary() {{ {fetch}; }}\n", file.sha256);
+        } else {
+            cases += &format!("*{name}*) index={index}; {fetch} ;;\n");
+        }
+    }
+    format!(
+        "{script}library() {{ case $said in {cases}esac; }}\n{}}}\n",
+        include_str!("install.sh")
+    )
+    .into_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cues_are_found_among_chatter_however_it_is_cut() {
+        let chatter = "x".repeat(5000);
+        let text = format!(
+            "Welcome\r\n{chatter}\n@prun shell\n\n@prun missing aarch64\n@prun send 2\n\n{GREETING}\n@prun send 1\n"
+        );
+        for size in [1, 7, 10_000] {
+            let (mut handshake, mut cues, mut frames) =
+                (Handshake::default(), Vec::new(), Vec::new());
+            for mut piece in text.as_bytes().chunks(size) {
+                cues.extend(std::iter::from_fn(|| handshake.feed(&mut piece)));
+                frames.extend_from_slice(piece);
+            }
+            assert_eq!(
+                cues,
+                [Cue::Missing("aarch64".into()), Cue::Send(2), Cue::Agent]
+            );
+            assert_eq!(frames, b"@prun send 1\n");
+        }
+    }
+
+    #[test]
+    fn quoted_text_stays_text() {
+        let text = b"a b'; echo $(x) `y` \"\\\n\xff*";
+        let script = [&b"printf %s "[..], &quote(text)].concat();
+        let output = std::process::Command::new("/bin/sh")
+            .arg("-c")
+            .arg(std::ffi::OsStr::from_bytes(&script))
+            .output();
+        assert_eq!(output.unwrap().stdout, text);
+    }
+}

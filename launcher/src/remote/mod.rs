@@ -1,0 +1,373 @@
+//! An agent's children: the logins that start them, and the links to them afterwards.
+
+#[cfg(feature = "builtin-ssh")]
+mod builtin;
+mod bundle;
+mod command;
+mod handshake;
+mod process;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use crate::Exit;
+use crate::agent::Source;
+use crate::sys::poll::Wait;
+use crate::tree::{LOCAL, PortId, Relay};
+use crate::variables::Table;
+use crate::wire::news::{News, Step};
+use crate::wire::{Down, Start, Target, Up, frame};
+use crate::words::seconds;
+use bundle::Bundle;
+use command::Logins;
+pub(crate) use handshake::SAVED_LIBRARY_PATH;
+use handshake::{Cue, Handshake};
+pub(crate) use process::Process;
+
+/// How long a login whose output has ended may take to say why.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+
+#[cfg(feature = "builtin-ssh")]
+pub(crate) use builtin::run as builtin_ssh;
+
+#[cfg(not(feature = "builtin-ssh"))]
+pub(crate) fn builtin_ssh(_: &[std::ffi::OsString]) -> io::Result<i32> {
+    Err(io::Error::other(
+        "this prun has no built-in ssh client; build it with `--features builtin-ssh`",
+    ))
+}
+
+enum State {
+    /// Until this time, and until there is room for one more login.
+    Queued(Instant),
+    Login(Handshake),
+    Linked,
+    /// Its output has ended during this step; its process has until then to exit.
+    Ending(Step, Instant),
+    Gone,
+}
+
+struct Child {
+    target: Target,
+    state: State,
+    process: Option<Process>,
+    exit: Option<Exit>,
+    attempts: u32,
+    /// By when its agent must be up, counted from the first attempt.
+    deadline: Option<Instant>,
+}
+
+/// The children of one agent. The child at port `p` has index `p - 1`.
+pub(crate) struct Children {
+    node: crate::wire::Node,
+    logins: Logins,
+    children: Vec<Child>,
+    /// Read when a host first turns out to lack prun.
+    bundle: Option<Bundle>,
+}
+
+impl Children {
+    pub(crate) fn new(start: &Start, environment: &Table) -> Self {
+        Self {
+            node: start.node,
+            logins: Logins::new(start, environment),
+            children: Vec::new(),
+            bundle: None,
+        }
+    }
+
+    pub(crate) fn connect(&mut self, now: Instant, port: PortId, target: Target) {
+        debug_assert_eq!(port, self.children.len() + 1);
+        self.children.push(Child {
+            target,
+            state: State::Queued(now),
+            process: None,
+            exit: None,
+            attempts: 0,
+            deadline: None,
+        });
+    }
+
+    pub(crate) fn send(&mut self, ports: &[PortId], message: &Down) {
+        let mut bytes = None;
+        for &port in ports.iter().filter(|&&port| port != LOCAL) {
+            let Some(process) = &mut self.children[port - 1].process else {
+                continue;
+            };
+            if !(matches!(message, Down::Ping) && process.link.has_backlog()) {
+                process.link.send_bytes(
+                    bytes
+                        .get_or_insert_with(|| Arc::new(frame::encode(message)))
+                        .clone(),
+                );
+            }
+        }
+    }
+
+    pub(crate) fn flush(&mut self) {
+        self.children
+            .iter_mut()
+            .filter_map(|child| child.process.as_mut())
+            .for_each(|process| process.link.flush());
+    }
+
+    pub(crate) fn close(&mut self, port: PortId) {
+        let child = &mut self.children[port - 1];
+        child.state = State::Gone;
+        if let Some(process) = child.process.take().filter(|_| child.exit.is_none()) {
+            process.kill();
+        }
+    }
+
+    /// Closes every link, and gives the processes that will end once their agents have.
+    pub(crate) fn hang_up(&mut self) -> Vec<Pid> {
+        let mut leaving = Vec::new();
+        for port in 1..=self.children.len() {
+            match &mut self.children[port - 1] {
+                Child {
+                    state: State::Linked | State::Ending(..),
+                    process: Some(process),
+                    ..
+                } => {
+                    process.link.hang_up();
+                    leaving.push(process.pid);
+                }
+                _ => self.close(port),
+            }
+        }
+        leaving
+    }
+
+    fn has_room(&self) -> bool {
+        let busy = self
+            .children
+            .iter()
+            .filter(|child| matches!(child.state, State::Login(_)))
+            .count();
+        busy < self.logins.settings.remote.concurrent_logins.max(1) as usize
+    }
+
+    pub(crate) fn watch(&self, wait: &mut Wait<Source>) {
+        let has_room = self.has_room();
+        for (port, child) in (1..).zip(&self.children) {
+            match (&child.state, &child.process) {
+                (State::Queued(at), _) if has_room => wait.until(Some(*at)),
+                (State::Ending(_, deadline), _) => wait.until(Some(*deadline)),
+                (State::Login(_), Some(process)) => {
+                    process.watch(wait, Source::Child(port));
+                    wait.until(child.deadline);
+                }
+                (State::Linked, Some(process)) => process.watch(wait, Source::Child(port)),
+                _ => {}
+            }
+        }
+    }
+
+    /// Starts the logins that are due, and gives up those that are overdue.
+    pub(crate) fn advance(&mut self, now: Instant, relay: &mut Relay) {
+        let mut has_room = self.has_room();
+        for port in 1..=self.children.len() {
+            let child = &mut self.children[port - 1];
+            match &child.state {
+                State::Queued(at) if *at <= now && has_room => {
+                    self.log_in(now, port, relay);
+                    has_room = self.has_room();
+                }
+                State::Login(handshake)
+                    if child.deadline.is_some_and(|deadline| deadline <= now) =>
+                {
+                    let step = handshake.step();
+                    let said = child
+                        .process
+                        .as_mut()
+                        .and_then(Process::said)
+                        .map(|said| format!("; {said}"));
+                    let limit = seconds(self.logins.patience());
+                    self.fail(
+                        now,
+                        port,
+                        step,
+                        format!("no answer in {limit}{}", said.unwrap_or_default()),
+                        relay,
+                    );
+                }
+                State::Ending(step, deadline) if *deadline <= now || child.exit.is_some() => {
+                    let step = *step;
+                    self.ended(now, port, step, relay);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    fn log(&self, now: Instant, port: PortId, what: &str, relay: &mut Relay) {
+        if self.logins.settings.verbose {
+            let line = format!("{}: {what}", self.children[port - 1].target.host.name);
+            relay.handle_up(now, LOCAL, Up::News(vec![News::Log(self.node, line)]));
+        }
+    }
+
+    fn log_in(&mut self, now: Instant, port: PortId, relay: &mut Relay) {
+        self.log(now, port, "logging in", relay);
+        let child = &mut self.children[port - 1];
+        child.attempts += 1;
+        child.exit = None;
+        child
+            .deadline
+            .get_or_insert(crate::after(now, self.logins.patience()));
+        match self.logins.start(&child.target.host) {
+            Ok(mut process) => {
+                process
+                    .link
+                    .send_bytes(handshake::opening(&self.logins.settings).into());
+                process.link.flush();
+                child.process = Some(process);
+                child.state = State::Login(Handshake::default());
+            }
+            Err(error) => self.fail(now, port, Step::Login, error.to_string(), relay),
+        }
+    }
+
+    fn fail(&mut self, now: Instant, port: PortId, step: Step, detail: String, relay: &mut Relay) {
+        self.log(now, port, &detail, relay);
+        self.close(port);
+        relay.handle_failed(now, port, step, detail);
+    }
+
+    /// A login has ended: after its agent's farewell, for a passing reason, or for good.
+    fn ended(&mut self, now: Instant, port: PortId, step: Step, relay: &mut Relay) {
+        let child = &mut self.children[port - 1];
+        let said = child.process.as_mut().and_then(Process::said);
+        let retry = said
+            .as_deref()
+            .filter(|_| step == Step::Login)
+            .and_then(|said| command::retry_after(said, child.attempts));
+        if let Some(at) = retry
+            .map(|pause| now + pause)
+            .filter(|&at| Some(at) < child.deadline)
+        {
+            self.log(now, port, "the connection was dropped; trying again", relay);
+            self.close(port);
+            self.children[port - 1].state = State::Queued(at);
+            return;
+        }
+        let detail = said.unwrap_or_else(|| match child.exit {
+            Some(exit) if step != Step::Lost => {
+                format!("{} {exit} and said nothing", self.logins.name())
+            }
+            _ => "the connection closed".into(),
+        });
+        self.fail(now, port, step, detail, relay);
+    }
+
+    /// Whether this process was one of the logins.
+    pub(crate) fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
+        let is_it = |child: &&mut Child| {
+            child.exit.is_none()
+                && child
+                    .process
+                    .as_ref()
+                    .is_some_and(|process| process.pid == pid)
+        };
+        self.children
+            .iter_mut()
+            .find(is_it)
+            .map(|child| child.exit = Some(exit))
+            .is_some()
+    }
+
+    pub(crate) fn handle_ready(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        buffer: &mut [u8],
+        relay: &mut Relay,
+    ) {
+        let child = &mut self.children[port - 1];
+        let Some(process) = &mut child.process else {
+            return;
+        };
+        process.read_stderr();
+        match (&mut child.state, process.link.read(buffer)) {
+            (State::Login(handshake), Err(_)) => {
+                child.state = State::Ending(handshake.step(), now + LAST_WORDS)
+            }
+            (State::Linked, Err(_)) => child.state = State::Ending(Step::Lost, now + LAST_WORDS),
+            (State::Login(handshake), Ok(mut bytes)) => {
+                let cues: Vec<_> = std::iter::from_fn(|| handshake.feed(&mut bytes)).collect();
+                for cue in cues {
+                    if let Err(error) = self.answer(now, port, cue, relay) {
+                        return self.fail(now, port, Step::Install, error.to_string(), relay);
+                    }
+                }
+                self.receive(now, port, bytes, relay);
+            }
+            (State::Linked, Ok(bytes)) => self.receive(now, port, bytes, relay),
+            _ => {}
+        }
+    }
+
+    fn answer(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        cue: Cue,
+        relay: &mut Relay,
+    ) -> io::Result<()> {
+        self.log(now, port, cue.meaning(), relay);
+        let child = &mut self.children[port - 1];
+        let Some(process) = &mut child.process else {
+            return Ok(());
+        };
+        if !matches!(cue, Cue::Send(_)) {
+            // Banners, and the complaints of another version, explain nothing that comes later.
+            process.forget_stderr();
+        }
+        match cue {
+            Cue::Agent => {
+                child.state = State::Linked;
+                relay.handle_connected(port);
+            }
+            Cue::Missing(machine) => {
+                bundle::check_machine(&machine)?;
+                let bundle = match &mut self.bundle {
+                    Some(bundle) => bundle,
+                    none => none.insert(Bundle::read()?),
+                };
+                process.link.send_bytes(handshake::installer(bundle).into());
+            }
+            Cue::Send(index) => {
+                let file = self
+                    .bundle
+                    .as_ref()
+                    .and_then(|bundle| bundle.files.get(index));
+                process.link.send_bytes(
+                    file.ok_or_else(|| io::Error::other("it asked for an unknown file"))?
+                        .bytes
+                        .clone(),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, now: Instant, port: PortId, bytes: &[u8], relay: &mut Relay) {
+        let Some(process) = self.children[port - 1]
+            .process
+            .as_mut()
+            .filter(|_| !bytes.is_empty())
+        else {
+            return;
+        };
+        relay.handle_heard(Some(port));
+        for message in process.link.decode(bytes) {
+            match message {
+                Ok(message) => relay.handle_up(now, port, message),
+                Err(error) => self.fail(now, port, Step::Lost, error.to_string(), relay),
+            }
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! A child process whose standard input and output are a link.
+
+use std::ffi::{CStr, CString, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+
+use nix::fcntl::OFlag;
+use nix::unistd::Pid;
+
+use crate::agent::Tail;
+use crate::sys::poll::Wait;
+use crate::sys::spawn::{Role, Setup, Spawn, c_string};
+use crate::sys::{self, reap};
+use crate::wire::link::Link;
+
+const LINES_KEPT: usize = 4;
+
+/// An agent, or the login that leads to one.
+#[derive(Debug)]
+pub(crate) struct Process {
+    pub(crate) pid: Pid,
+    pub(crate) link: Link,
+    stderr: Option<File>,
+    said: Tail,
+}
+
+impl Process {
+    /// `extra` becomes the child's descriptor 3.
+    pub(crate) fn start(
+        path: &Path,
+        args: &[OsString],
+        environment: &[CString],
+        role: Role,
+        extra: Option<BorrowedFd<'_>>,
+    ) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (stderr, their_stderr) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        sys::set_nonblocking(&stderr)?;
+        let link = Link::new(ours.into(), None)?;
+        let argv = [path.as_os_str()]
+            .into_iter()
+            .chain(args.iter().map(OsString::as_os_str));
+        let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
+        let environment: Vec<&CStr> = environment.iter().map(AsRef::as_ref).collect();
+        let fds: Vec<_> = [theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()]
+            .into_iter()
+            .chain(extra)
+            .collect();
+        let pid = Spawn {
+            path: &argv[0],
+            argv: &argv,
+            environment: &environment,
+            fds: &fds,
+            role,
+            setup: Setup::default(),
+        }
+        .run()?;
+        Ok(Self {
+            pid,
+            link,
+            stderr: Some(stderr.into()),
+            said: Tail::default(),
+        })
+    }
+
+    pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
+        self.link.watch(wait, tag);
+        if let Some(stderr) = &self.stderr {
+            wait.readable(stderr, tag);
+        }
+    }
+
+    pub(crate) fn read_stderr(&mut self) {
+        let mut buffer = [0; 4096];
+        // As much as a pipe holds; a process that floods it must not keep us here.
+        for _ in 0..16 {
+            match self.stderr.as_mut().map(|stderr| stderr.read(&mut buffer)) {
+                Some(Ok(count @ 1..)) => self.said.push(&buffer[..count]),
+                Some(Err(error)) if sys::is_transient(&error) => return,
+                _ => return self.stderr = None,
+            }
+        }
+    }
+
+    pub(crate) fn forget_stderr(&mut self) {
+        self.said = Tail::default();
+    }
+
+    /// The last lines of its standard error.
+    pub(crate) fn said(&mut self) -> Option<String> {
+        self.read_stderr();
+        Some(crate::words::last_lines(self.said.bytes(), LINES_KEPT).join("\n"))
+            .filter(|said| !said.is_empty())
+    }
+
+    pub(crate) fn kill(self) {
+        reap::signal_family(self.pid, libc::SIGKILL);
+    }
+}

@@ -1,0 +1,257 @@
+//! The thread that does the root's I/O: the link to the head, the owner's orders and bulk input.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::eventfd::EventFd;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+
+use super::{Action, Root, Want};
+use crate::agent::{AGENT_FLAG, Mode};
+use crate::remote::Process;
+use crate::spec::Spec;
+use crate::sys::poll::Wait;
+use crate::sys::spawn::{Role, c_variable};
+use crate::sys::{self};
+use crate::wire::PROTOCOL;
+use crate::wire::link::READ_SIZE;
+use crate::{Event, Failure, Outcome};
+
+const FILE_BLOCK: u64 = 4 << 20;
+/// How often a job in the background looks whether it has the terminal back.
+const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
+/// The head's keeper is done well within this, unless it is stopped.
+const PARTING: Duration = Duration::from_secs(15);
+
+/// What the job's owner wants.
+#[derive(Debug)]
+pub(crate) enum Order {
+    /// The owner waits for the sender to be dropped, which it is once the order has gone out.
+    Signal(i32, Sender<()>),
+    Stop(i32, Sender<()>),
+    /// Output of this cost was taken.
+    Taken(usize),
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Head,
+    Orders,
+    Input,
+}
+
+pub(crate) struct Driver {
+    root: Root,
+    head: Process,
+    orders: Receiver<Order>,
+    bell: Arc<EventFd>,
+    events: Sender<Event>,
+    waiting_owners: Vec<Sender<()>>,
+    file: Option<File>,
+}
+
+impl Driver {
+    /// Starts the head agent.
+    pub(crate) fn start(
+        spec: Spec,
+        orders: Receiver<Order>,
+        bell: Arc<EventFd>,
+        events: Sender<Event>,
+    ) -> Result<Self, Failure> {
+        let now = Instant::now();
+        let agent = spec.agent().map_err(|error| {
+            Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
+        })?;
+        let environment: Vec<_> = spec
+            .environment
+            .iter()
+            .filter_map(|(name, value)| c_variable(name, value).ok())
+            .collect();
+        let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
+        let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
+        let head =
+            Process::start(&agent, &args, &environment, Role::Keeper, input).map_err(|error| {
+                Failure::host(format!(
+                    "cannot start the agent {}: {}",
+                    agent.display(),
+                    sys::reason(&error)
+                ))
+            })?;
+        let root = Root::new(now, spec, agent);
+        Ok(Self {
+            root,
+            head,
+            orders,
+            bell,
+            events,
+            waiting_owners: Vec::new(),
+            file: None,
+        })
+    }
+
+    /// Runs the job to its end. All signals must be blocked in this thread.
+    pub(crate) fn run(mut self) -> Outcome {
+        let mut buffer = vec![0; READ_SIZE];
+        while self.act() {
+            let mut wait = Wait::new();
+            self.head.watch(&mut wait, Source::Head);
+            wait.readable(&self.bell, Source::Orders);
+            wait.until(Some(self.root.deadline()));
+            match (self.root.want(), &self.root.spec().job.input.source) {
+                (Some(Want::Input), Some(input)) if sys::is_in_background(input) => {
+                    wait.until(Some(Instant::now() + FOREGROUND_CHECK))
+                }
+                (Some(Want::Input), Some(input)) => wait.readable(input, Source::Input),
+                (Some(Want::Input) | None, _) => {}
+                (Some(want), _) => {
+                    self.read_file(want);
+                    wait.until(Some(Instant::now()));
+                }
+            }
+            for source in wait.run() {
+                match source {
+                    Source::Head => self.read_head(&mut buffer),
+                    Source::Orders => self.read_orders(),
+                    Source::Input => self.read_input(&mut buffer),
+                }
+            }
+        }
+        let Self {
+            root,
+            mut head,
+            orders,
+            events,
+            waiting_owners,
+            ..
+        } = self;
+        drop((orders, waiting_owners));
+        part(&mut head, &mut buffer);
+        let (event, outcome) = root.conclude(Instant::now());
+        let _ = events.send(event);
+        outcome
+    }
+
+    /// Does what the root asks, and says whether the job goes on.
+    fn act(&mut self) -> bool {
+        let (now, mut events, mut goes_on) = (Instant::now(), Vec::new(), true);
+        while let Some(action) = self.root.poll(now) {
+            match action {
+                Action::Send(message) => self.head.link.send(&message),
+                Action::Event(event) => events.push(event),
+                Action::HangUp => goes_on = false,
+            }
+        }
+        // The agents first: they have work to do, and waking the owner may cost us the CPU.
+        self.head.link.flush();
+        if !self.head.link.has_backlog() {
+            self.waiting_owners.clear();
+        }
+        events
+            .into_iter()
+            .for_each(|event| drop(self.events.send(event)));
+        goes_on
+    }
+
+    fn read_head(&mut self, buffer: &mut [u8]) {
+        let now = Instant::now();
+        self.head.read_stderr();
+        let Ok(bytes) = self.head.link.read(buffer) else {
+            let said = self
+                .head
+                .said()
+                .unwrap_or_else(|| "its agent was killed".into());
+            return self.root.handle_lost(now, said);
+        };
+        if !bytes.is_empty() {
+            self.root.handle_heard();
+        }
+        for message in self.head.link.decode(bytes) {
+            match message {
+                Ok(message) => self.root.handle_up(now, message),
+                Err(error) => self.root.handle_lost(now, error.to_string()),
+            }
+        }
+    }
+
+    fn read_orders(&mut self) {
+        let _ = self.bell.read();
+        for order in self.orders.try_iter() {
+            match order {
+                Order::Signal(signal, owner) => {
+                    self.root.handle_signal(signal);
+                    self.waiting_owners.push(owner);
+                }
+                Order::Stop(signal, owner) => {
+                    self.root.handle_stop(Instant::now(), signal);
+                    self.waiting_owners.push(owner);
+                }
+                Order::Taken(cost) => self.root.handle_taken(cost),
+            }
+        }
+    }
+
+    fn read_input(&mut self, buffer: &mut [u8]) {
+        let source = self.root.spec().job.input.source.as_ref();
+        let Some(input) = source
+            .filter(|input| self.root.want() == Some(Want::Input) && !sys::is_in_background(input))
+        else {
+            return;
+        };
+        let count = match nix::unistd::read(input, buffer) {
+            Err(Errno::EAGAIN | Errno::EINTR) => return,
+            // nohup leaves an input that cannot be read; a closed terminal ends with an error too.
+            result => result.unwrap_or(0),
+        };
+        self.root
+            .handle_block(Instant::now(), Want::Input, buffer[..count].into());
+    }
+
+    fn read_file(&mut self, want: Want) {
+        let mut block = Vec::new();
+        if let Want::File(index) = want {
+            let (path, _) = &self.root.spec().files[index as usize];
+            let mut read = || -> io::Result<()> {
+                let file = self.file.take().map_or_else(|| File::open(path), Ok)?;
+                self.file = ((&file).take(FILE_BLOCK).read_to_end(&mut block)? > 0).then_some(file);
+                Ok(())
+            };
+            if let Err(error) = read() {
+                let failure = Failure::request(format!(
+                    "cannot preload {}: {}",
+                    path.display(),
+                    sys::reason(&error)
+                ));
+                return self.root.handle_error(Instant::now(), failure);
+            }
+        }
+        self.root.handle_block(Instant::now(), want, block);
+    }
+}
+
+/// Closes the link, and waits until the head has ended everything. The keeper holds its end of the
+/// link open until then.
+fn part(head: &mut Process, buffer: &mut [u8]) {
+    head.link.hang_up();
+    let deadline = Instant::now() + PARTING;
+    while head.link.read(buffer).is_ok() {
+        if Instant::now() >= deadline {
+            // The host process may reap children itself, so make sure that the id is still ours.
+            if waitpid(head.pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
+                let _ = kill(head.pid, Signal::SIGKILL);
+            }
+            break;
+        }
+        let mut wait = Wait::new();
+        head.watch(&mut wait, ());
+        wait.until(Some(deadline));
+        wait.run().for_each(drop);
+        head.read_stderr();
+    }
+    let _ = waitpid(head.pid, None);
+}

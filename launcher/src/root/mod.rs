@@ -1,0 +1,472 @@
+//! The life of a job as its owner sees it, as a state machine without I/O.
+//!
+//! The root has one link, to the head agent. A job goes through [`Stage`]s in order, and may leave
+//! any of them for the last.
+
+pub(crate) mod driver;
+mod feeds;
+mod muster;
+mod progress;
+mod report;
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::spec::{Goal, Spec};
+use crate::tree::pulse::{Pulse, Silence};
+use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
+use crate::wire::{Down, Feed, Up};
+use crate::{Event, Exit, Failure, Outcome, Phase, Plan};
+use feeds::Feeds;
+pub(crate) use feeds::Want;
+use muster::Muster;
+use progress::Progress;
+use report::{Reason, Report};
+
+/// How long the other hosts get to fail too, once one has failed to start.
+const OTHER_HOSTS: Duration = Duration::from_secs(5);
+/// How long ranks on other hosts get to find a library missing too.
+const OTHER_RANKS: Duration = Duration::from_millis(500);
+/// How long ranks may be in MPI when another has ended without joining, before that counts as a hang.
+const DESERTION: Duration = Duration::from_secs(2);
+/// How long after SIGKILL the ranks of a host are waited for.
+const AFTER_KILL: Duration = Duration::from_secs(5);
+const PROGRESS: Duration = Duration::from_millis(250);
+
+/// What the driver is to do.
+#[derive(Debug)]
+pub(crate) enum Action {
+    Send(Down),
+    Event(Event),
+    /// The job is over: close the link, which ends every agent.
+    HangUp,
+}
+
+enum Stage {
+    Agents(Muster),
+    Preload,
+    Run,
+    Over,
+}
+
+/// Why the root wakes up.
+#[derive(Clone, Copy)]
+enum Timer {
+    Progress,
+    Timeout,
+    /// Ends a job that has failed.
+    Stop,
+    Desertion,
+    GiveUp,
+}
+
+const TIMERS: [Timer; 5] = [
+    Timer::Progress,
+    Timer::Timeout,
+    Timer::Stop,
+    Timer::Desertion,
+    Timer::GiveUp,
+];
+
+pub(crate) struct Root {
+    spec: Spec,
+    stage: Stage,
+    plan: Option<Arc<Plan>>,
+    progress: Progress,
+    feeds: Feeds,
+    report: Report,
+    stopping: bool,
+    timers: [Option<Instant>; TIMERS.len()],
+    phase_start: Instant,
+    /// Output that must not overtake the report of the bindings.
+    held: Option<Vec<Event>>,
+    pulse: Pulse,
+    head: Silence,
+    actions: VecDeque<Action>,
+}
+
+impl Root {
+    pub(crate) fn new(now: Instant, spec: Spec, agent: PathBuf) -> Self {
+        let mut root = Self {
+            stage: Stage::Agents(Muster::new(spec.hosts().len())),
+            plan: None,
+            progress: Progress::default(),
+            feeds: Feeds::default(),
+            report: Report::default(),
+            stopping: false,
+            timers: Default::default(),
+            phase_start: now,
+            held: spec.job.report_bindings.then(Vec::new),
+            pulse: Pulse::new(now, spec.job.remote.liveness),
+            head: Silence::default(),
+            actions: [Action::Send(Down::Start(spec.start(agent)))].into(),
+            spec,
+        };
+        root.set(Timer::Progress, now, PROGRESS);
+        if let Some(timeout) = root.spec.job.timeout {
+            root.set(Timer::Timeout, now, timeout);
+        }
+        root
+    }
+
+    pub(crate) fn spec(&self) -> &Spec {
+        &self.spec
+    }
+
+    /// Starts a timer, unless it is due sooner already.
+    fn set(&mut self, timer: Timer, now: Instant, wait: Duration) {
+        let (slot, due) = (&mut self.timers[timer as usize], crate::after(now, wait));
+        *slot = Some(slot.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    pub(crate) fn deadline(&self) -> Instant {
+        self.timers
+            .iter()
+            .flatten()
+            .fold(self.pulse.next(), |first, &due| first.min(due))
+    }
+
+    /// The next thing to do. Call it until it has nothing, after every input and deadline.
+    pub(crate) fn poll(&mut self, now: Instant) -> Option<Action> {
+        if self.pulse.tick(now) && self.head.too_long() {
+            self.handle_lost(now, self.pulse.verdict());
+        }
+        for timer in TIMERS {
+            if self.timers[timer as usize]
+                .take_if(|due| *due <= now)
+                .is_some()
+            {
+                self.ring(now, timer);
+            }
+        }
+        self.actions.pop_front()
+    }
+
+    fn ring(&mut self, now: Instant, timer: Timer) {
+        match (timer, &self.stage) {
+            (_, Stage::Over) => {}
+            (Timer::Progress, Stage::Agents(muster)) => {
+                let awaited = muster
+                    .awaited()
+                    .map(|node| self.spec.host_name(node).into())
+                    .collect();
+                self.tell(Event::Awaiting {
+                    hosts: self.spec.hosts().len(),
+                    awaited,
+                });
+                self.set(Timer::Progress, now, PROGRESS);
+            }
+            (Timer::Progress, _) => {}
+            // With all ranks ended in time, only the reader of their output is slow.
+            (Timer::Timeout, Stage::Run) if self.progress.all_ended() => {}
+            (Timer::Timeout, _) => self.fail(
+                now,
+                Reason::Timeout {
+                    running: self.progress.running(),
+                },
+            ),
+            (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
+            (Timer::Desertion, _) => {
+                if let Some(rank) = self.progress.deserter() {
+                    self.fail(now, Reason::Deserted(rank));
+                }
+            }
+            (Timer::GiveUp, _) if self.progress.all_ended() => {}
+            (Timer::GiveUp, _) => {
+                self.report.unanswered = self.progress.unended().collect();
+                self.finish(now);
+            }
+        }
+    }
+
+    fn send(&mut self, message: Down) {
+        self.actions.push_back(Action::Send(message));
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.actions.push_back(Action::Event(event));
+    }
+
+    fn end_phase(&mut self, now: Instant, phase: Phase) {
+        let took = now.saturating_duration_since(std::mem::replace(&mut self.phase_start, now));
+        tracing::info!("{phase}: {took:.1?}");
+        self.tell(Event::Phase { phase, took });
+    }
+
+    /// Bytes came from the head.
+    pub(crate) fn handle_heard(&mut self) {
+        self.head.heard();
+    }
+
+    /// The link to the head has ended or is of no more use.
+    pub(crate) fn handle_lost(&mut self, now: Instant, detail: String) {
+        if !matches!(self.stage, Stage::Over) {
+            self.report.add_trouble(
+                now,
+                Trouble {
+                    node: self.spec.head(),
+                    step: Step::Lost,
+                    detail,
+                },
+            );
+            self.finish(now);
+        }
+    }
+
+    pub(crate) fn handle_up(&mut self, now: Instant, message: Up) {
+        match message {
+            _ if matches!(self.stage, Stage::Over) => {}
+            Up::News(all) => all.into_iter().for_each(|news| self.handle_news(now, news)),
+            Up::Output(chunk) if self.progress.has_rank(chunk.proc.rank) => {
+                let event = Event::Output {
+                    rank: chunk.proc.rank,
+                    stream: chunk.stream,
+                    bytes: chunk.bytes.into_vec(),
+                };
+                match &mut self.held {
+                    Some(held) => held.push(event),
+                    None => self.tell(event),
+                }
+            }
+            Up::Done(_) if matches!(self.stage, Stage::Run) => self.finish(now),
+            Up::Ping => {}
+            _ => self.handle_lost(
+                now,
+                "an agent sent a message that makes no sense here".into(),
+            ),
+        }
+    }
+
+    fn handle_news(&mut self, now: Instant, news: News) {
+        match (news, &mut self.stage) {
+            (_, Stage::Over) => {}
+            (News::Ready { topology, nodes }, Stage::Agents(muster)) => {
+                let troubles = muster.add(&topology, nodes);
+                troubles
+                    .into_iter()
+                    .for_each(|trouble| self.handle_trouble(now, trouble));
+                self.place_if_mustered(now);
+            }
+            (News::Trouble(trouble), _) => self.handle_trouble(now, *trouble),
+            (News::Taken { nodes, more }, _) => self.feeds.taken(nodes, more),
+            (News::Log(node, line), _) => tracing::info!("{} to {line}", self.spec.host_name(node)),
+            (News::Note(node, note), _) => self.progress.add_note(node, note),
+            (News::Started { node, cpus }, Stage::Run) => {
+                if self.progress.started(node, cpus) {
+                    self.all_started(now);
+                }
+            }
+            (News::Ended(node), Stage::Run) => {
+                if self.progress.ended(node) {
+                    self.end_phase(now, Phase::Run);
+                }
+            }
+            (News::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc.rank) => {
+                self.handle_failure(now, *failure)
+            }
+            (News::Exited { proc, exit, joined }, Stage::Run) => {
+                tracing::debug!("rank {} {exit}", proc.rank);
+                self.progress.exited(proc.rank, exit, joined);
+                self.feeds.exited(proc.rank);
+                self.watch_for_desertion(now);
+            }
+            (News::Wired(change), Stage::Run) => {
+                self.progress.wired(change);
+                self.watch_for_desertion(now);
+            }
+            _ => {}
+        }
+    }
+
+    fn watch_for_desertion(&mut self, now: Instant) {
+        match self.progress.deserter() {
+            Some(_) if !self.spec.job.keep_going => self.set(Timer::Desertion, now, DESERTION),
+            _ => self.timers[Timer::Desertion as usize] = None,
+        }
+    }
+
+    fn handle_trouble(&mut self, now: Instant, trouble: Trouble) {
+        let (node, lost) = (trouble.node, trouble.step == Step::Lost);
+        self.report.add_trouble(now, trouble);
+        match &mut self.stage {
+            Stage::Agents(muster) if !lost => {
+                muster.give_up(node);
+                self.set(Timer::Stop, now, OTHER_HOSTS);
+                self.place_if_mustered(now);
+            }
+            _ => self.stop(now, libc::SIGTERM),
+        }
+    }
+
+    fn handle_failure(&mut self, now: Instant, failure: RankFailure) {
+        let pause = match failure.cause {
+            Cause::Abort { .. } => Some(Duration::ZERO),
+            _ if self.spec.job.keep_going => None,
+            // The loader's status for a missing library.
+            Cause::Exit(Exit::Code(127)) if self.spec.hosts().len() > 1 => Some(OTHER_RANKS),
+            _ => Some(Duration::ZERO),
+        };
+        self.report.add_failure(now, failure);
+        if let Some(pause) = pause {
+            self.set(Timer::Stop, now, pause);
+        }
+    }
+
+    fn place_if_mustered(&mut self, now: Instant) {
+        let Stage::Agents(muster) = &mut self.stage else {
+            return;
+        };
+        if !muster.is_complete() {
+            return;
+        }
+        let Some((inventories, networks)) = muster.take().filter(|_| !self.report.has_failed())
+        else {
+            return self.finish(now);
+        };
+        self.end_phase(now, Phase::Agents);
+        let plan = match Plan::new(&self.spec, &inventories, Some(&networks)) {
+            Ok(plan) => Arc::new(plan),
+            Err(failure) => return self.handle_error(now, failure),
+        };
+        self.stage = Stage::Preload;
+        self.feeds = Feeds::new(&self.spec, &plan);
+        self.plan = Some(plan.clone());
+        // The one place where the root works long enough for the time to matter.
+        let now = now.max(Instant::now());
+        self.end_phase(now, Phase::Placement);
+        self.tell(Event::Placed(plan.clone()));
+        plan.notes()
+            .iter()
+            .for_each(|note| self.tell(Event::Note(note.clone())));
+        match self.spec.goal {
+            Goal::Plan => self.finish(now),
+            Goal::Run if self.spec.files.is_empty() => self.launch(),
+            Goal::Run => {}
+        }
+    }
+
+    fn launch(&mut self) {
+        if let Some(plan) = self.plan.clone() {
+            self.stage = Stage::Run;
+            self.progress.begin(&plan);
+            self.send(Down::Launch(plan.launch()));
+        }
+    }
+
+    fn all_started(&mut self, now: Instant) {
+        self.end_phase(now, Phase::Spawn);
+        if let Some(bindings) = self
+            .plan
+            .as_ref()
+            .and_then(|plan| self.progress.take_bindings(plan))
+        {
+            self.tell(Event::Bound(bindings));
+        }
+        self.release();
+    }
+
+    /// Passes on what waited for all ranks to start.
+    fn release(&mut self) {
+        for (note, nodes) in self.progress.take_notes() {
+            let hosts = crate::words::list(nodes.iter().map(|&node| self.spec.host_name(node)));
+            self.tell(Event::Note(format!("{hosts}: {note}")));
+        }
+        self.actions
+            .extend(self.held.take().into_iter().flatten().map(Action::Event));
+    }
+
+    /// The bulk data that the driver should read next, if any.
+    pub(crate) fn want(&self) -> Option<Want> {
+        match self.stage {
+            Stage::Preload => self.feeds.next_file(),
+            Stage::Run if !self.stopping => self.feeds.next_input(),
+            _ => None,
+        }
+    }
+
+    /// The next block of what is [wanted](Self::want); an empty one is its end.
+    pub(crate) fn handle_block(&mut self, now: Instant, want: Want, block: Vec<u8>) {
+        let feed = match want {
+            Want::Input => Feed::Input(block.into()),
+            Want::File(index) => Feed::File(index, block.into()),
+            Want::Launch => {
+                self.end_phase(now, Phase::Preload);
+                return self.launch();
+            }
+        };
+        self.actions.extend(self.feeds.send(feed).map(Action::Send));
+    }
+
+    /// The owner has taken output of this cost.
+    pub(crate) fn handle_taken(&mut self, cost: usize) {
+        self.send(Down::Credit(cost as u32));
+    }
+
+    pub(crate) fn handle_signal(&mut self, signal: i32) {
+        if matches!(self.stage, Stage::Run) {
+            self.send(Down::Signal(signal));
+        }
+    }
+
+    pub(crate) fn handle_stop(&mut self, now: Instant, signal: i32) {
+        if !matches!(self.stage, Stage::Over) {
+            self.report.set(now, Reason::Stopped(signal));
+            self.stop(now, signal);
+        }
+    }
+
+    /// Something went wrong in this process.
+    pub(crate) fn handle_error(&mut self, now: Instant, failure: Failure) {
+        self.fail(now, Reason::Own(failure));
+    }
+
+    fn fail(&mut self, now: Instant, reason: Reason) {
+        self.report.set(now, reason);
+        self.stop(now, libc::SIGTERM);
+    }
+
+    fn stop(&mut self, now: Instant, signal: i32) {
+        if !matches!(self.stage, Stage::Run) {
+            return self.finish(now);
+        }
+        if !std::mem::replace(&mut self.stopping, true) || signal == libc::SIGKILL {
+            let grace = if signal == libc::SIGKILL {
+                Duration::ZERO
+            } else {
+                self.spec.job.grace
+            };
+            tracing::info!("sending {} to the ranks", crate::words::signal_name(signal));
+            self.send(Down::Stop { signal, grace });
+            self.set(Timer::GiveUp, now, grace.saturating_add(AFTER_KILL));
+        }
+    }
+
+    fn finish(&mut self, now: Instant) {
+        match std::mem::replace(&mut self.stage, Stage::Over) {
+            Stage::Over => return,
+            Stage::Agents(muster) => self.report.awaited = muster.awaited().collect(),
+            Stage::Run if !self.progress.all_ended() => self.end_phase(now, Phase::Run),
+            Stage::Preload | Stage::Run => {}
+        }
+        self.release();
+        self.actions.push_back(Action::HangUp);
+    }
+
+    /// How the job ended, once the head has; and the event for that last phase.
+    pub(crate) fn conclude(self, now: Instant) -> (Event, Outcome) {
+        let failure = self.report.write(&self.spec, self.plan.as_deref());
+        let took = now.saturating_duration_since(self.phase_start);
+        (
+            Event::Phase {
+                phase: Phase::Cleanup,
+                took,
+            },
+            Outcome {
+                failure,
+                exits: self.progress.into_exits(),
+            },
+        )
+    }
+}

@@ -1,0 +1,264 @@
+//! Collects what went wrong in a job, and writes the one report.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use crate::spec::Spec;
+use crate::wire::Node;
+use crate::wire::news::{Cause, RankFailure, Step, Trouble};
+use crate::words::{counted, last_lines, list, seconds, signal_name};
+use crate::{Exit, Failure, FailureKind, Plan};
+
+/// A host that is lost this soon after a rank has failed is taken for the cause of that.
+const SAME_MOMENT: Duration = Duration::from_secs(1);
+const LAST_LINES: usize = 5;
+/// With more failed hosts than this, messages that differ only in the host's name are folded.
+const FOLD_ABOVE: usize = 10;
+
+/// The first thing that went wrong.
+pub(super) enum Reason {
+    Own(Failure),
+    /// See [`Report::troubles`].
+    Hosts,
+    Rank(RankFailure),
+    Deserted(u32),
+    Timeout {
+        running: usize,
+    },
+    Stopped(i32),
+}
+
+#[derive(Default)]
+pub(super) struct Report {
+    first: Option<(Instant, Reason)>,
+    troubles: Vec<Trouble>,
+    /// Every rank that failed of its own accord.
+    failed: BTreeSet<u32>,
+    /// The hosts whose agents were not up when the job ended.
+    pub(super) awaited: Vec<Node>,
+    /// The hosts that never said that their ranks had ended.
+    pub(super) unanswered: Vec<Node>,
+}
+
+impl Report {
+    pub(super) fn has_failed(&self) -> bool {
+        self.first.is_some()
+    }
+
+    pub(super) fn set(&mut self, now: Instant, reason: Reason) {
+        self.first.get_or_insert((now, reason));
+    }
+
+    pub(super) fn add_trouble(&mut self, now: Instant, trouble: Trouble) {
+        if matches!(self.first, Some((at, Reason::Rank(_))) if now <= at + SAME_MOMENT) {
+            self.first = None;
+        }
+        self.set(now, Reason::Hosts);
+        self.troubles.push(trouble);
+    }
+
+    pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
+        self.failed.insert(failure.proc.rank);
+        self.set(now, Reason::Rank(failure));
+    }
+
+    pub(super) fn write(mut self, spec: &Spec, plan: Option<&Plan>) -> Option<Failure> {
+        // The first word from each host is the cause; its agent's end only follows from it.
+        self.troubles.sort_by_key(|trouble| trouble.node);
+        self.troubles.dedup_by_key(|trouble| trouble.node);
+        let host_of = |rank: u32| {
+            spec.host_name(
+                plan.and_then(|plan| plan.job().ranks.node_of(rank))
+                    .unwrap_or(spec.head()),
+            )
+        };
+        let (kind, status, mut lines) = match self.first.take()?.1 {
+            Reason::Own(failure) => return Some(failure),
+            Reason::Hosts => describe_hosts(&std::mem::take(&mut self.troubles), spec),
+            Reason::Rank(failure) => {
+                let rank = failure.proc.rank;
+                let (status, mut lines) = describe_rank(&failure, host_of(rank));
+                self.failed.remove(&rank);
+                if !self.failed.is_empty() {
+                    let mut seen = BTreeSet::new();
+                    let hosts = self
+                        .failed
+                        .iter()
+                        .map(|&rank| host_of(rank))
+                        .filter(|&host| seen.insert(host));
+                    lines.push(format!(
+                        "{} failed too, on {}",
+                        counted(self.failed.len(), "other rank"),
+                        list(hosts)
+                    ));
+                }
+                (FailureKind::Rank(rank), status, lines)
+            }
+            Reason::Deserted(rank) => {
+                let what = format!(
+                    "rank {rank} on {} exited without calling MPI_Init, and the other ranks would wait for it for ever",
+                    host_of(rank)
+                );
+                (FailureKind::Rank(rank), 1, vec![what])
+            }
+            Reason::Timeout { running } => {
+                let limit = seconds(spec.job.timeout.unwrap_or_default());
+                let what = format!(
+                    "timeout: the job reached its time limit of {limit}, with {} running",
+                    counted(running, "rank")
+                );
+                (FailureKind::Timeout, 124, vec![what])
+            }
+            Reason::Stopped(signal) => {
+                let what = format!("the job was stopped by {}", signal_name(signal));
+                (
+                    FailureKind::Stopped,
+                    Exit::Signal(signal as u8).status(),
+                    vec![what],
+                )
+            }
+        };
+        lines.extend(host_lines(&self.troubles, spec));
+        for (nodes, what) in [
+            (&self.awaited, "still waiting for"),
+            (&self.unanswered, "no word that the ranks have ended from"),
+        ] {
+            if !nodes.is_empty() {
+                lines.push(format!(
+                    "{what} {}",
+                    list(nodes.iter().map(|&node| spec.host_name(node)))
+                ));
+            }
+        }
+        Some(Failure::new(kind, status, lines.join("\n  ")))
+    }
+}
+
+fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
+    let (status, what) = match &failure.cause {
+        Cause::Exit(exit) => (exit.status(), exit.to_string()),
+        Cause::OutOfMemory => (
+            Exit::Signal(libc::SIGKILL as u8).status(),
+            "was killed by SIGKILL, from the kernel's out-of-memory killer".into(),
+        ),
+        Cause::Unfinalized => (
+            1,
+            "exited without calling MPI_Finalize, which the other ranks may wait for".into(),
+        ),
+        Cause::Abort { code, message } => {
+            let message = last_lines(message.as_bytes(), 1)
+                .pop()
+                .map(|message| format!(": {message}"));
+            // A code of 256 must not pass for success.
+            let status = if *code != 0 && *code as u8 == 0 {
+                1
+            } else {
+                *code as u8
+            };
+            (
+                status,
+                format!(
+                    "aborted the job with code {code}{}",
+                    message.unwrap_or_default()
+                ),
+            )
+        }
+    };
+    let mut lines = vec![format!(
+        "rank {} on {host} (pid {}) {what}",
+        failure.proc.rank, failure.pid
+    )];
+    lines.extend(
+        last_lines(&failure.last_words, LAST_LINES)
+            .iter()
+            .map(|line| format!("| {line}")),
+    );
+    (status, lines)
+}
+
+/// What a host that failed at a step could not do, and the way out.
+fn explain(step: Step) -> (&'static str, Option<&'static str>) {
+    match step {
+        Step::Login => (
+            "cannot log in",
+            Some("`ssh HOST true` must work from here without a prompt"),
+        ),
+        Step::Install => (
+            "cannot copy prun there",
+            Some("install this version of prun there, and name its folder with --prefix"),
+        ),
+        Step::Agent => ("cannot start the agent", None),
+        Step::Preload => ("cannot preload", None),
+        Step::Directory => (
+            "cannot start the ranks",
+            Some("create it, or choose another with --wdir"),
+        ),
+        Step::FindProgram => ("cannot find the program", None),
+        Step::ExecProgram => ("cannot run the program", None),
+        Step::Spawn => ("cannot start the ranks", None),
+        Step::WireUp => ("cannot connect the ranks", None),
+        Step::Lost => ("lost", None),
+    }
+}
+
+fn describe_hosts(troubles: &[Trouble], spec: &Spec) -> (FailureKind, u8, Vec<String>) {
+    let all = |steps: &[Step]| troubles.iter().all(|trouble| steps.contains(&trouble.step));
+    let (kind, status) = match () {
+        () if all(&[Step::FindProgram]) => (FailureKind::Program, 127),
+        () if all(&[Step::FindProgram, Step::ExecProgram]) => (FailureKind::Program, 126),
+        () => (FailureKind::Host, 125),
+    };
+    let mut lines = host_lines(troubles, spec);
+    if troubles.len() > 1 {
+        lines.insert(
+            0,
+            format!(
+                "{} of {} failed",
+                troubles.len(),
+                counted(spec.hosts().len().max(troubles.len()), "host")
+            ),
+        );
+    }
+    let elsewhere = troubles
+        .iter()
+        .any(|trouble| trouble.step == Step::FindProgram && trouble.node != spec.head());
+    let copy = (elsewhere && !spec.job.preload_binary)
+        .then_some("if only this host has the program, --preload-binary copies it to the others");
+    let advice: BTreeSet<_> = troubles
+        .iter()
+        .filter_map(|trouble| explain(trouble.step).1)
+        .chain(copy)
+        .collect();
+    lines.extend(advice.into_iter().map(String::from));
+    (kind, status, lines)
+}
+
+/// A line for each different trouble, with the hosts that have it.
+fn host_lines(troubles: &[Trouble], spec: &Spec) -> Vec<String> {
+    let mut groups: Vec<(Step, String, Vec<&str>)> = Vec::new();
+    let mut known = std::collections::HashMap::new();
+    for trouble in troubles {
+        let host = spec.host_name(trouble.node);
+        let detail = if troubles.len() > FOLD_ABOVE {
+            trouble.detail.replace(&format!(" {host}"), " HOST")
+        } else {
+            trouble.detail.clone()
+        };
+        let index = *known
+            .entry((trouble.step, detail.clone()))
+            .or_insert_with(|| {
+                groups.push((trouble.step, detail, Vec::new()));
+                groups.len() - 1
+            });
+        groups[index].2.push(host);
+    }
+    let line = |(step, detail, hosts): (Step, String, Vec<&str>)| {
+        format!(
+            "{}: {}: {}",
+            list(hosts),
+            explain(step).0,
+            detail.replace('\n', "\n    ")
+        )
+    };
+    groups.into_iter().map(line).collect()
+}

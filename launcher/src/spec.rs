@@ -1,0 +1,287 @@
+//! What a [`Job`] means in this process: its directory, its environment and its files.
+//!
+//! All that the root needs from the file system is found here, so that the root does no I/O.
+
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use prun_binding::Host;
+
+use crate::sys::search::search;
+use crate::variables::{self, Table};
+use crate::wire::launch::{App, Preloaded, Variables};
+use crate::wire::{Node, Settings, Start, Target};
+use crate::{Environment, Failure, FailureKind, Job, Program};
+
+/// How far a job is to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Goal {
+    Plan,
+    Run,
+}
+
+#[derive(Debug)]
+pub(crate) struct Spec {
+    pub(crate) job: Job,
+    pub(crate) goal: Goal,
+    pub(crate) request: prun_binding::Plan,
+    pub(crate) local_host: String,
+    /// This process's variables, less those of a job that it may itself run in.
+    pub(crate) environment: Table,
+    /// The programs, not yet with their ranks.
+    pub(crate) apps: Vec<App>,
+    pub(crate) set: Variables,
+    /// The files to preload, each with its path here.
+    pub(crate) files: Vec<(PathBuf, Preloaded)>,
+    pub(crate) name: String,
+    /// Whether a rank may be handed the input's descriptor.
+    pub(crate) may_share_input: bool,
+}
+
+impl Spec {
+    pub(crate) fn resolve(job: &Job, goal: Goal) -> Result<Self, Failure> {
+        let (programs, placed) = (job.programs.len(), job.placement.programs.len().max(1));
+        if programs != placed {
+            return Err(Failure::request(format!(
+                "the job has {programs} programs, and its placement {placed}"
+            )));
+        }
+        let environment: Table = std::env::vars_os()
+            .filter(|(name, _)| !variables::is_of_enclosing_job(name))
+            .collect();
+        let set = explicit(&job.environment, &environment)?;
+        let mut files = Vec::new();
+        if goal == Goal::Run {
+            files = job
+                .preload_files
+                .iter()
+                .map(|path| preloaded(path, false))
+                .collect::<Result<_, _>>()?;
+        }
+        let mut apps = Vec::new();
+        for program in &job.programs {
+            let mut app = app(program, job, &environment)?;
+            if job.preload_binary && goal == Goal::Run {
+                app.copy = Some(add_binary(&mut files, &app, job, &environment)?);
+            }
+            apps.push(app);
+        }
+        let mut request = job.placement.clone();
+        if request.local_host.is_empty() {
+            request.local_host = nix::unistd::gethostname()
+                .map(|name| name.to_string_lossy().into_owned())
+                .unwrap_or_default();
+        }
+        let names = set.iter().chain(apps.iter().flat_map(|app| &app.set));
+        request
+            .fixed_variables
+            .extend(names.map(|(name, _)| name.to_string_lossy().into_owned()));
+        Ok(Self {
+            request: request.plan().map_err(Failure::request)?,
+            local_host: request.local_host,
+            name: prun_pmix_server::Namespace::unique_name()
+                .map_err(|error| Failure::host(error.to_string()))?,
+            may_share_input: job
+                .input
+                .source
+                .as_ref()
+                .is_some_and(|source| !crate::sys::is_in_background(source)),
+            job: job.clone(),
+            goal,
+            environment,
+            apps,
+            set,
+            files,
+        })
+    }
+
+    pub(crate) fn hosts(&self) -> &[Host] {
+        self.request.hosts()
+    }
+
+    /// The head's node: this host's index, or one past the last if the job does not use it.
+    pub(crate) fn head(&self) -> Node {
+        self.hosts()
+            .iter()
+            .position(|host| host.local)
+            .unwrap_or(self.hosts().len()) as Node
+    }
+
+    pub(crate) fn host_name(&self, node: Node) -> &str {
+        self.hosts()
+            .get(node as usize)
+            .map_or(&self.local_host, |host| &host.name)
+    }
+
+    /// The binary that serves as agent.
+    pub(crate) fn agent(&self) -> io::Result<PathBuf> {
+        match &self.job.agent {
+            Some(path) => std::path::absolute(path),
+            None if crate::agent::serves_as_agent() => std::env::current_exe(),
+            None => Ok(std::env::current_exe()?.with_file_name("prun")),
+        }
+    }
+
+    /// What the head is told first.
+    pub(crate) fn start(&self, agent: PathBuf) -> Start {
+        let node = self.head();
+        let others = (0..).zip(self.hosts()).filter(|&(other, _)| other != node);
+        let settings = Settings {
+            remote: self.job.remote.clone(),
+            agent,
+            devices: self.request.needs_devices(),
+            interfaces: self.hosts().len() > 1 || self.job.interface.is_some(),
+            spare_port: self.job.torch,
+            verbose: tracing::enabled!(tracing::Level::INFO),
+        };
+        let below = others
+            .map(|(node, host)| Target {
+                node,
+                host: host.clone(),
+            })
+            .collect();
+        Start {
+            node,
+            head: true,
+            below,
+            settings: Arc::new(settings),
+        }
+    }
+}
+
+/// The variables that the user exported or set by name.
+fn explicit(wanted: &Environment, environment: &Table) -> Result<Variables, Failure> {
+    let is_bad = |name: &OsStr| name.is_empty() || name.as_bytes().contains(&b'=');
+    if let Some((name, _)) = wanted.set.iter().find(|(name, _)| is_bad(name)) {
+        return Err(Failure::request(format!(
+            "{name:?} cannot be the name of a variable"
+        )));
+    }
+    // A list of the only variables to forward may name host-specific ones too.
+    let listed = |name: &OsString| {
+        variables::is_host_specific(name) && wanted.only.iter().flatten().any(|only| only == name)
+    };
+    let exported = environment
+        .iter()
+        .filter(|(name, _)| variables::matches_any(&wanted.export, name) || listed(name));
+    Ok(exported
+        .map(|(name, value)| (name.clone(), value.clone()))
+        .chain(wanted.set.iter().cloned())
+        .collect())
+}
+
+/// The working directory under the name that the user knows. Other hosts may have that name, a
+/// symbolic link or an automount, without having what it leads to here.
+fn current_directory(environment: &Table) -> io::Result<PathBuf> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    match environment.get(OsStr::new("PWD")).map(Path::new) {
+        Some(named)
+            if named.is_absolute()
+                && identity(named).is_some_and(|it| Some(it) == identity(".".as_ref())) =>
+        {
+            Ok(named.into())
+        }
+        _ => std::env::current_dir(),
+    }
+}
+
+fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure> {
+    let here = || {
+        let advice = |error| {
+            format!(
+                "cannot tell the working directory: {}; change to one that exists",
+                crate::sys::reason(&error)
+            )
+        };
+        current_directory(environment).map_err(|error| Failure::request(advice(error)))
+    };
+    let directory = match &program.directory {
+        Some(named) if named.is_absolute() => named.clone(),
+        Some(named) => here()?.join(named).components().collect(),
+        None => here()?,
+    };
+    Ok(App {
+        end: 0,
+        program: program.path.clone(),
+        args: program.args.clone(),
+        copy: None,
+        directory,
+        directory_named: program.directory.is_some(),
+        only: program
+            .environment
+            .only
+            .clone()
+            .or_else(|| job.environment.only.clone()),
+        set: explicit(&program.environment, environment)?,
+    })
+}
+
+/// A file keeps its path if that stays below the working directory, and else only its name.
+fn preloaded(path: &Path, is_program: bool) -> Result<(PathBuf, Preloaded), Failure> {
+    let refuse =
+        |why: String| Failure::request(format!("cannot preload {}: {why}", path.display()));
+    let file = path
+        .metadata()
+        .map_err(|error| refuse(crate::sys::reason(&error)))?;
+    let base = path
+        .file_name()
+        .filter(|_| file.is_file())
+        .ok_or_else(|| refuse("it is not a plain file".into()))?;
+    let stays_below = path
+        .components()
+        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    let name = if stays_below && !is_program {
+        path.into()
+    } else {
+        base.into()
+    };
+    Ok((
+        path.into(),
+        Preloaded {
+            name,
+            mode: file.mode(),
+            is_program,
+        },
+    ))
+}
+
+/// Adds a program's file to those to preload, and gives its index.
+fn add_binary(
+    files: &mut Vec<(PathBuf, Preloaded)>,
+    app: &App,
+    job: &Job,
+    environment: &Table,
+) -> Result<u32, Failure> {
+    let find = |directory: &Path| {
+        search(
+            &app.program,
+            &job.search_path,
+            environment.get(OsStr::new("PATH")),
+            directory,
+        )
+    };
+    let path = find(".".as_ref())
+        .or_else(|_| find(&app.directory))
+        .map_err(|_| {
+            Failure::new(
+                FailureKind::Program,
+                127,
+                format!(
+                    "cannot preload {}: this host has no such program",
+                    app.program.display()
+                ),
+            )
+        })?;
+    if let Some(index) = files
+        .iter()
+        .position(|(known, file)| file.is_program && *known == path)
+    {
+        return Ok(index as u32);
+    }
+    files.push(preloaded(&path, true)?);
+    Ok(files.len() as u32 - 1)
+}

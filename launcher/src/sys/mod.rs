@@ -1,0 +1,83 @@
+//! Thin, safe edges over the system calls that the launcher needs.
+
+pub(crate) mod poll;
+pub(crate) mod reap;
+pub(crate) mod search;
+pub(crate) mod spawn;
+
+use std::io;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+/// Makes reads and writes return at once. Only for descriptors that no other process shares.
+pub(crate) fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
+    fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(())
+}
+
+/// A private copy, closed on exec, of a descriptor that this process was started with.
+pub(crate) fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
+    // SAFETY: fcntl takes any number, and fails on one that is not open.
+    let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, spawn::MAX_FDS as RawFd) };
+    if copy < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the call above just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(copy) })
+}
+
+/// Undoes what whoever started this process did to its signals, since ranks would inherit that.
+pub(crate) fn reset_signal_handlers() {
+    for signal in 1..32 {
+        // SAFETY: the default action runs no code of ours; SIGKILL and SIGSTOP merely fail.
+        unsafe { libc::signal(signal, libc::SIG_DFL) };
+    }
+}
+
+/// An error's text without the " (os error 2)" that Rust appends.
+pub(crate) fn reason(error: &io::Error) -> String {
+    match error.raw_os_error() {
+        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        None => error.to_string(),
+    }
+}
+
+/// Whether a failed read or write is merely to be tried again.
+pub(crate) fn is_transient(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted
+    )
+}
+
+/// The files of the shared libraries that this process has loaded, under the names it asked for.
+pub(crate) fn loaded_libraries() -> Vec<std::path::PathBuf> {
+    use std::ffi::{CStr, OsStr, c_int, c_void};
+    use std::os::unix::ffi::OsStrExt;
+    use std::path::PathBuf;
+
+    unsafe extern "C" fn visit(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        paths: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid entry, and the pointer that we gave it below.
+        let (name, paths) = unsafe { ((*info).dlpi_name, &mut *paths.cast::<Vec<PathBuf>>()) };
+        if !name.is_null() {
+            // SAFETY: the name is a C string that lives as long as the library.
+            paths.push(OsStr::from_bytes(unsafe { CStr::from_ptr(name) }.to_bytes()).into());
+        }
+        0
+    }
+    let mut paths = Vec::<PathBuf>::new();
+    // SAFETY: `visit` takes its last argument for what it is, and only during this call.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut paths).cast()) };
+    paths.retain(|path| path.is_absolute());
+    paths
+}
+
+/// Whether this is our terminal and another job has it, so that its input is not ours to take.
+pub(crate) fn is_in_background(fd: impl AsFd) -> bool {
+    nix::unistd::tcgetpgrp(fd).is_ok_and(|group| group != nix::unistd::getpgrp())
+}

@@ -1,0 +1,67 @@
+//! One level-triggered wait on a set of descriptors, each with a tag.
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Instant;
+
+/// The descriptors for one wait. A hang-up or an error counts as ready.
+pub(crate) struct Wait<T> {
+    fds: Vec<libc::pollfd>,
+    tags: Vec<T>,
+    deadline: Option<Instant>,
+}
+
+impl<T> Wait<T> {
+    pub(crate) fn new() -> Self {
+        Self {
+            fds: Vec::new(),
+            tags: Vec::new(),
+            deadline: None,
+        }
+    }
+
+    pub(crate) fn readable(&mut self, fd: impl AsFd, tag: T) {
+        self.add(fd, libc::POLLIN, tag);
+    }
+
+    pub(crate) fn writable(&mut self, fd: impl AsFd, tag: T) {
+        self.add(fd, libc::POLLOUT, tag);
+    }
+
+    /// Waits for the other end to close, whatever is left to read.
+    pub(crate) fn hung_up(&mut self, fd: impl AsFd, tag: T) {
+        self.add(fd, libc::POLLRDHUP, tag);
+    }
+
+    fn add(&mut self, fd: impl AsFd, events: libc::c_short, tag: T) {
+        let fd = fd.as_fd().as_raw_fd();
+        self.fds.push(libc::pollfd {
+            fd,
+            events,
+            revents: 0,
+        });
+        self.tags.push(tag);
+    }
+
+    /// Ends the wait no later than this.
+    pub(crate) fn until(&mut self, deadline: Option<Instant>) {
+        self.deadline = self.deadline.into_iter().chain(deadline).min();
+    }
+
+    /// Blocks, and gives the tags of what is ready: none after a deadline or an interruption.
+    pub(crate) fn run(mut self) -> impl Iterator<Item = T> {
+        let millis = self.deadline.map_or(-1, |deadline| {
+            let left = deadline.saturating_duration_since(Instant::now());
+            libc::c_int::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(libc::c_int::MAX)
+        });
+        // SAFETY: the pointer and the length describe `fds`.
+        unsafe {
+            libc::poll(
+                self.fds.as_mut_ptr(),
+                self.fds.len() as libc::nfds_t,
+                millis,
+            )
+        };
+        let all = self.fds.into_iter().zip(self.tags);
+        all.filter(|(fd, _)| fd.revents != 0).map(|(_, tag)| tag)
+    }
+}

@@ -1,0 +1,129 @@
+//! Waiting for children and ending them, for a process that adopts its orphaned descendants.
+//!
+//! Only children and groups with a child in them are ever signalled. Their ids cannot pass to
+//! another process until we reap them, so a stranger is never hit.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::{Pid, getpid};
+
+use crate::Exit;
+
+/// A process stuck in the kernel, or one that became root, may outlive SIGKILL.
+const KILL_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What [`reap`] found.
+pub(crate) enum Reaped {
+    Child(Pid, Exit),
+    NoneYet,
+    NoChildren,
+}
+
+/// Collects one child that has ended, without waiting.
+pub(crate) fn reap() -> Reaped {
+    let mut status = 0;
+    // SAFETY: `status` is a valid place. nix's wrapper loses children killed by real-time signals.
+    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
+    match pid {
+        0 => Reaped::NoneYet,
+        ..0 => Reaped::NoChildren,
+        _ if libc::WIFSIGNALED(status) => Reaped::Child(
+            Pid::from_raw(pid),
+            Exit::Signal(libc::WTERMSIG(status) as u8),
+        ),
+        _ => Reaped::Child(
+            Pid::from_raw(pid),
+            Exit::Code(libc::WEXITSTATUS(status) as u8),
+        ),
+    }
+}
+
+fn has_child(which: Id<'_>) -> bool {
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    waitid(which, flags) != Err(Errno::ECHILD)
+}
+
+/// Whether this process has any child, even one that has ended.
+pub(crate) fn has_children() -> bool {
+    has_child(Id::All)
+}
+
+/// Whether this process has a child in the group.
+pub(crate) fn owns_group(group: Pid) -> bool {
+    has_child(Id::PGid(group))
+}
+
+/// Signals a child and the group that it was started in, as far as they still exist.
+pub(crate) fn signal_family(leader: Pid, signal: i32) {
+    let in_group = nix::unistd::getpgid(Some(leader)) == Ok(leader);
+    if owns_group(leader) {
+        send(-leader.as_raw(), signal);
+    }
+    if !in_group && has_child(Id::Pid(leader)) {
+        send(leader.as_raw(), signal);
+    }
+}
+
+fn send(target: libc::pid_t, signal: i32) {
+    // SAFETY: kill touches no memory. nix's wrapper has no real-time signals.
+    unsafe { libc::kill(target, signal) };
+}
+
+/// Every process on this machine with its parent.
+fn parents() -> Vec<(Pid, Pid)> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let parse = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        // The name in parentheses may hold anything; the state and the parent follow it.
+        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+        let parent = str::from_utf8(after_name)
+            .ok()?
+            .split_whitespace()
+            .nth(1)?
+            .parse()
+            .ok()?;
+        Some((Pid::from_raw(pid), Pid::from_raw(parent)))
+    };
+    entries.filter_map(parse).collect()
+}
+
+/// This process's descendants, to be looked at and not signalled.
+pub(crate) fn descendants() -> Vec<Pid> {
+    let mut all = parents();
+    all.sort_unstable_by_key(|&(_, parent)| parent);
+    let mut family = vec![getpid()];
+    let mut next = 0;
+    // The listing is no snapshot, so ids that were reused could form a circle.
+    while let Some(&pid) = family.get(next).filter(|_| next <= all.len()) {
+        let children = all[all.partition_point(|&(_, parent)| parent < pid)..].iter();
+        family.extend(
+            children
+                .take_while(|&&(_, parent)| parent == pid)
+                .map(|&(child, _)| child),
+        );
+        next += 1;
+    }
+    family.split_off(1)
+}
+
+/// Kills and reaps every descendant, a generation at a time as each is orphaned.
+pub(crate) fn kill_descendants() {
+    let deadline = Instant::now() + KILL_PATIENCE;
+    let me = getpid();
+    loop {
+        match reap() {
+            Reaped::Child(..) => continue,
+            Reaped::NoChildren => return,
+            Reaped::NoneYet if Instant::now() > deadline => return,
+            Reaped::NoneYet => {}
+        }
+        for (child, _) in parents().into_iter().filter(|&(_, parent)| parent == me) {
+            signal_family(child, libc::SIGKILL);
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}

@@ -1,0 +1,478 @@
+//! One agent's place in the tree, as a state machine without I/O.
+//!
+//! Below an agent are its ports: the node's own ranks, and one for each child. Both kinds speak the
+//! same messages, so routing, merging and flow control are written once. Inputs are `handle_*`,
+//! and what is to be done comes out of [`Relay::poll`].
+
+mod fences;
+mod outbox;
+pub(crate) mod pulse;
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use prun_pmix_server::{Fence, Nodes};
+
+use crate::wire::launch::Launch;
+use crate::wire::news::{News, Step};
+use crate::wire::{
+    Chunk, Down, JobId, Mail, Node, Settings, Start, Target, Up, WINDOW, chunk_cost,
+};
+use fences::Fences;
+use outbox::Outbox;
+use pulse::{Pulse, Silence};
+
+/// An index into a relay's ports.
+pub(crate) type PortId = usize;
+/// The port of the node's own ranks.
+pub(crate) const LOCAL: PortId = 0;
+
+/// What the agent is to do.
+#[derive(Debug)]
+pub(crate) enum Action {
+    Up(Up),
+    /// The same message to each of these ports.
+    Down(Vec<PortId>, Down),
+    /// Start an agent there, and answer with `handle_connected` or `handle_failed`.
+    Connect(PortId, Target),
+    /// Give this child up.
+    Close(PortId),
+    /// The parent is silent or talks nonsense: end everything.
+    CutOff(String),
+}
+
+#[derive(Debug)]
+enum State {
+    /// With the hosts that the child will start in its turn.
+    Connecting(Vec<Target>),
+    Open,
+    Closed,
+}
+
+#[derive(Debug)]
+struct Port {
+    target: Target,
+    state: State,
+    silence: Silence,
+    launches: u32,
+    done: u32,
+    /// The cost of its output that waits here.
+    queued: usize,
+    /// The cost of its output that has gone on, and for which it has no new credit yet.
+    owed: usize,
+}
+
+impl Port {
+    fn new(target: Target, state: State) -> Self {
+        Self {
+            target,
+            state,
+            silence: Silence::default(),
+            launches: 0,
+            done: 0,
+            queued: 0,
+            owed: 0,
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        matches!(self.state, State::Open)
+    }
+}
+
+/// Starts a subtree, passes orders down it and merges what comes up.
+#[derive(Debug)]
+pub(crate) struct Relay {
+    head: bool,
+    settings: Arc<Settings>,
+    ports: Vec<Port>,
+    routes: HashMap<Node, PortId>,
+    /// For each job, the ports with ranks of it, and whether no others have any.
+    jobs: HashMap<JobId, (Vec<PortId>, bool)>,
+    fences: Fences,
+    outbox: Outbox,
+    output: VecDeque<(PortId, Chunk)>,
+    /// Negative after a chunk that was larger than what was left.
+    credit: isize,
+    launches: u32,
+    done: u32,
+    pulse: Pulse,
+    parent: Silence,
+    actions: VecDeque<Action>,
+}
+
+impl Relay {
+    pub(crate) fn new(now: Instant, start: Start) -> Self {
+        let me = Target {
+            node: start.node,
+            host: Default::default(),
+        };
+        let mut relay = Self {
+            head: start.head,
+            pulse: Pulse::new(now, start.settings.remote.liveness),
+            settings: start.settings,
+            ports: vec![Port::new(me, State::Open)],
+            routes: HashMap::from([(start.node, LOCAL)]),
+            jobs: HashMap::new(),
+            fences: Fences::default(),
+            outbox: Outbox::awaiting(start.below.len() + 1),
+            output: VecDeque::new(),
+            credit: WINDOW as isize,
+            launches: 0,
+            done: 0,
+            parent: Silence::default(),
+            actions: VecDeque::new(),
+        };
+        // Other names of the head's machine mean nothing on another host.
+        let (here, mut away): (Vec<_>, Vec<_>) =
+            start.below.into_iter().partition(|t| t.host.local);
+        relay.connect_each(here);
+        // An agent logs in under its own account, so hosts with another one are not left to it.
+        away.sort_by(|a, b| a.host.user.cmp(&b.host.user));
+        for hosts in away.chunk_by(|a, b| a.host.user == b.host.user) {
+            relay.divide(hosts);
+        }
+        relay
+    }
+
+    /// Cuts hosts into as many equal runs as the fan-out allows. The first of each starts the rest.
+    fn divide(&mut self, mut hosts: &[Target]) {
+        for runs in (1..=hosts.len().min(self.settings.remote.fanout.max(1) as usize)).rev() {
+            let run;
+            (run, hosts) = hosts.split_at(hosts.len().div_ceil(runs));
+            self.connect(run[0].clone(), run[1..].into());
+        }
+    }
+
+    fn connect(&mut self, child: Target, below: Vec<Target>) {
+        let port = self.ports.len();
+        self.routes.extend(
+            below
+                .iter()
+                .chain([&child])
+                .map(|target| (target.node, port)),
+        );
+        self.actions.push_back(Action::Connect(port, child.clone()));
+        self.ports.push(Port::new(child, State::Connecting(below)));
+    }
+
+    fn connect_each(&mut self, targets: Vec<Target>) {
+        for target in targets {
+            self.connect(target, Vec::new());
+        }
+    }
+
+    /// The next thing to do. Call it until it has nothing, after every input and deadline.
+    pub(crate) fn poll(&mut self, now: Instant) -> Option<Action> {
+        if self.pulse.tick(now) {
+            self.beat(now);
+        }
+        if let Some(action) = self.actions.pop_front() {
+            return Some(action);
+        }
+        let idle = |port: &Port| !port.is_open() || port.done >= port.launches;
+        let finished =
+            self.done < self.launches && self.output.is_empty() && self.ports.iter().all(idle);
+        if let Some(news) = self.outbox.take(now, finished) {
+            return Some(Action::Up(Up::News(news)));
+        }
+        if finished {
+            self.done = self.launches;
+            return Some(Action::Up(Up::Done(self.done)));
+        }
+        self.forward_output()
+            .map(|chunk| Action::Up(Up::Output(chunk)))
+    }
+
+    /// When [`poll`](Self::poll) has something to do though nothing has happened.
+    pub(crate) fn deadline(&self) -> Instant {
+        self.outbox
+            .deadline()
+            .map_or(self.pulse.next(), |due| due.min(self.pulse.next()))
+    }
+
+    /// Whether all ranks below have ended, the parent knows it, and no child is left.
+    pub(crate) fn is_spent(&self) -> bool {
+        let closed = |port: &Port| matches!(port.state, State::Closed);
+        self.launches > 0
+            && self.done == self.launches
+            && self.output.is_empty()
+            && self.ports[1..].iter().all(closed)
+    }
+
+    fn forward_output(&mut self) -> Option<Chunk> {
+        if self.credit <= 0 {
+            return None;
+        }
+        let (id, chunk) = self.output.pop_front()?;
+        let cost = chunk_cost(chunk.bytes.len());
+        self.credit -= cost as isize;
+        let port = &mut self.ports[id];
+        port.queued -= cost;
+        port.owed += cost;
+        if port.owed >= WINDOW / 4 {
+            let credit = Down::Credit(std::mem::take(&mut port.owed) as u32);
+            self.send(vec![id], credit);
+        }
+        Some(chunk)
+    }
+
+    fn beat(&mut self, now: Instant) {
+        self.actions.push_back(Action::Up(Up::Ping));
+        self.send((1..self.ports.len()).collect(), Down::Ping);
+        // The head's parent may be stopped for any time, and its end is always seen on the socket.
+        if !self.head && self.parent.too_long() {
+            self.actions.push_back(Action::CutOff(self.pulse.verdict()));
+        }
+        for id in 1..self.ports.len() {
+            if self.ports[id].is_open() && self.ports[id].silence.too_long() {
+                self.handle_failed(now, id, Step::Lost, self.pulse.verdict());
+            }
+        }
+    }
+
+    /// Bytes came from this port, or from the parent.
+    pub(crate) fn handle_heard(&mut self, from: Option<PortId>) {
+        from.map_or(&mut self.parent, |id| &mut self.ports[id].silence)
+            .heard();
+    }
+
+    /// A child's agent has greeted.
+    pub(crate) fn handle_connected(&mut self, id: PortId) {
+        let port = &mut self.ports[id];
+        if let State::Connecting(below) = &mut port.state {
+            let (node, below) = (port.target.node, std::mem::take(below));
+            port.state = State::Open;
+            let start = Start {
+                node,
+                head: false,
+                below,
+                settings: self.settings.clone(),
+            };
+            self.send(vec![id], Down::Start(start));
+        }
+    }
+
+    /// A child could not be started, or its link has ended.
+    pub(crate) fn handle_failed(&mut self, now: Instant, id: PortId, step: Step, detail: String) {
+        let port = &mut self.ports[id];
+        let target = port.target.clone();
+        match std::mem::replace(&mut port.state, State::Closed) {
+            State::Closed => {}
+            State::Open => {
+                self.actions.push_back(Action::Close(id));
+                self.outbox
+                    .push(now, News::trouble(target.node, Step::Lost, detail));
+            }
+            State::Connecting(below) if self.head => {
+                self.outbox
+                    .push(now, News::trouble(target.node, step, detail));
+                // The job has failed, but its report is to name every bad host.
+                self.connect_each(below);
+            }
+            State::Connecting(mut below) => {
+                below.insert(0, target);
+                self.hand_back(now, below);
+            }
+        }
+    }
+
+    /// Nodes may be unable to log in to each other, so the head tries what others could not.
+    fn hand_back(&mut self, now: Instant, targets: Vec<Target>) {
+        if self.head {
+            return self.connect_each(targets);
+        }
+        for target in &targets {
+            self.routes.remove(&target.node);
+        }
+        self.outbox.push(now, News::Unreached(targets));
+    }
+
+    fn send(&mut self, mut ports: Vec<PortId>, message: Down) {
+        ports.retain(|&id| self.ports[id].is_open());
+        if !ports.is_empty() {
+            self.actions.push_back(Action::Down(ports, message));
+        }
+    }
+
+    /// The ports that lead to these nodes, and whether all of them are below this agent.
+    fn ports_to(&self, nodes: &[Node]) -> (Vec<PortId>, bool) {
+        let mut ports: Vec<_> = nodes
+            .iter()
+            .filter_map(|node| self.routes.get(node).copied())
+            .collect();
+        let all = ports.len() == nodes.len();
+        ports.sort_unstable();
+        ports.dedup();
+        (ports, all)
+    }
+
+    fn launched_ports(&self) -> Vec<PortId> {
+        (0..self.ports.len())
+            .filter(|&id| self.ports[id].launches > 0)
+            .collect()
+    }
+
+    /// A message from the parent.
+    pub(crate) fn handle_down(&mut self, message: Down) {
+        let outcome = match message {
+            Down::Start(_) => Err("a second start"),
+            Down::Feed { ref nodes, .. } => {
+                self.send(self.ports_to(nodes).0, message);
+                Ok(())
+            }
+            Down::Launch(launch) => self.launch(&launch),
+            Down::Signal(_) | Down::Stop { .. } => {
+                self.send(self.launched_ports(), message);
+                Ok(())
+            }
+            Down::FenceDone { job, ref key, .. } => {
+                let ports = self
+                    .fences
+                    .release(job, key)
+                    .ok_or("the end of an unknown fence");
+                ports.map(|ports| self.send(ports, message))
+            }
+            Down::Mail(mail) => {
+                self.route(None, mail);
+                Ok(())
+            }
+            Down::Credit(credit) => {
+                self.credit = self.credit.saturating_add_unsigned(credit as usize);
+                Ok(())
+            }
+            Down::Ping => Ok(()),
+        };
+        if let Err(what) = outcome {
+            self.actions
+                .push_back(Action::CutOff(format!("its parent sent {what}")));
+        }
+    }
+
+    fn launch(&mut self, launch: &Launch) -> Result<(), &'static str> {
+        let mut shares = BTreeMap::<PortId, Vec<_>>::new();
+        for &share in &launch.shares {
+            let port = self
+                .routes
+                .get(&share.0)
+                .ok_or("ranks for an unknown host")?;
+            shares.entry(*port).or_default().push(share);
+        }
+        self.launches += 1;
+        self.outbox.await_more(launch.shares.len());
+        let whole = launch.shares.len() == launch.job.ranks.nodes().len();
+        self.jobs
+            .insert(launch.id, (shares.keys().copied().collect(), whole));
+        // Children first, so that they need not wait for this node's ranks to start.
+        for (id, shares) in shares.into_iter().rev() {
+            self.ports[id].launches += 1;
+            let narrow = launch.narrow(&shares).ok_or("ranks without a layout")?;
+            self.send(vec![id], Down::Launch(narrow));
+        }
+        Ok(())
+    }
+
+    /// A message from a port.
+    pub(crate) fn handle_up(&mut self, now: Instant, from: PortId, message: Up) {
+        if !self.ports[from].is_open() {
+            return;
+        }
+        if let Err(what) = self.take(now, from, message) {
+            self.handle_failed(now, from, Step::Lost, format!("its agent sent {what}"));
+        }
+    }
+
+    fn take(&mut self, now: Instant, from: PortId, message: Up) -> Result<(), &'static str> {
+        let port = &mut self.ports[from];
+        match message {
+            Up::News(all) => {
+                for news in all {
+                    match news {
+                        News::Unreached(targets) => {
+                            if targets
+                                .iter()
+                                .any(|t| self.routes.get(&t.node) != Some(&from))
+                            {
+                                return Err("back a host that it was never given");
+                            }
+                            self.hand_back(now, targets);
+                        }
+                        news => self.outbox.push(now, news),
+                    }
+                }
+            }
+            Up::Output(chunk) => {
+                // The local port also hands over a failed rank's last words, credit or not.
+                if from != LOCAL && port.queued + port.owed >= WINDOW {
+                    return Err("output beyond its credit");
+                }
+                port.queued += chunk_cost(chunk.bytes.len());
+                self.output.push_back((from, chunk));
+            }
+            Up::Fence(job, fence) => self.fence(from, job, fence)?,
+            Up::Mail(mail) => self.route(Some(from), mail),
+            Up::Done(launches) => port.done = launches,
+            Up::Bye if port.done >= port.launches => port.state = State::Closed,
+            Up::Bye => return Err("a farewell while ranks were running"),
+            Up::Ping => {}
+        }
+        Ok(())
+    }
+
+    fn fence(&mut self, from: PortId, job: JobId, fence: Fence) -> Result<(), &'static str> {
+        let (ports, whole) = match &fence.nodes {
+            Nodes::All => self
+                .jobs
+                .get(&job)
+                .cloned()
+                .ok_or("a fence of an unknown job")?,
+            Nodes::Only(nodes) => self.ports_to(nodes),
+        };
+        if !ports.contains(&from) || (self.head && !whole) {
+            return Err("a fence among the wrong hosts");
+        }
+        let Some(merged) = self.fences.enter(job, from, &ports, fence) else {
+            return Ok(());
+        };
+        if whole {
+            self.send(
+                ports,
+                Down::FenceDone {
+                    job,
+                    key: merged.key,
+                    data: merged.data.into(),
+                },
+            );
+        } else {
+            self.fences.hold(job, merged.key.clone(), ports);
+            self.actions.push_back(Action::Up(Up::Fence(job, merged)));
+        }
+        Ok(())
+    }
+
+    fn route(&mut self, from: Option<PortId>, mail: Mail) {
+        let may_go_up = from.is_some() && !self.head;
+        let (Mail::Fetch { to, .. } | Mail::Answer { to, .. }) = mail else {
+            let mut ports = self.launched_ports();
+            ports.retain(|&id| Some(id) != from);
+            if may_go_up {
+                self.actions.push_back(Action::Up(Up::Mail(mail.clone())));
+            }
+            return self.send(ports, Down::Mail(mail));
+        };
+        match (self.routes.get(&to), mail) {
+            (Some(&id), mail) if self.ports[id].is_open() => self.send(vec![id], Down::Mail(mail)),
+            (None, mail) if may_go_up => self.actions.push_back(Action::Up(Up::Mail(mail))),
+            (_, Mail::Fetch { from, id, .. }) => self.route(
+                Some(LOCAL),
+                Mail::Answer {
+                    to: from,
+                    id,
+                    data: None,
+                },
+            ),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Which environment variables reach a rank, and which of two values wins.
+//!
+//! From weakest to strongest: the host's own, forwarded ones, prun's choices for the host, those
+//! that the user set, and those that say who the rank is.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use prun_pmix_server::Variable;
+
+use crate::wire::launch::{App, JobInfo, Layout};
+
+pub(crate) type Table = BTreeMap<OsString, OsString>;
+
+/// Variables that describe one host or one login, and would mislead on another.
+const HOST_SPECIFIC: &[&str] = &[
+    "_",
+    "CUDA_VISIBLE_DEVICES",
+    "DBUS_SESSION_BUS_ADDRESS",
+    "DISPLAY",
+    "GPU_DEVICE_ORDINAL",
+    "HIP_VISIBLE_DEVICES",
+    "HOME",
+    "HOST",
+    "HOSTNAME",
+    "HOSTTYPE",
+    "KRB5CCNAME",
+    "LOGNAME",
+    "MACHTYPE",
+    "MAIL",
+    "OLDPWD",
+    "PWD",
+    "REMOTEHOST",
+    "ROCR_VISIBLE_DEVICES",
+    "SHELL",
+    "SHLVL",
+    "SSH_*",
+    "STY",
+    "TMPDIR",
+    "TMUX",
+    "TMUX_PANE",
+    "USER",
+    "WAYLAND_DISPLAY",
+    "XAUTHORITY",
+    "XDG_RUNTIME_DIR",
+    "XDG_SEAT",
+    "XDG_SESSION_*",
+    "XDG_VTNR",
+    "ZE_AFFINITY_MASK",
+];
+
+const RANK: &str = "PRUN_RANK";
+const SIZE: &str = "PRUN_SIZE";
+const LOCAL_RANK: &str = "PRUN_LOCAL_RANK";
+const LOCAL_SIZE: &str = "PRUN_LOCAL_SIZE";
+const CROWDED: &str = "PRUN_CROWDED";
+
+/// Whether `name` fits `pattern`, in which `*` stands for any text and `?` for one byte.
+pub(crate) fn matches(pattern: impl AsRef<OsStr>, name: &OsStr) -> bool {
+    let (pattern, name) = (pattern.as_ref().as_bytes(), name.as_bytes());
+    let (mut p, mut n) = (0, 0);
+    // Only the latest star ever needs to take more.
+    let mut star = None;
+    while n < name.len() {
+        match (pattern.get(p), star) {
+            (Some(b'*'), _) => (star, p) = (Some((p + 1, n)), p + 1),
+            (Some(&byte), _) if byte == b'?' || byte == name[n] => (p, n) = (p + 1, n + 1),
+            (_, Some((after, from))) => (star, p, n) = (Some((after, from + 1)), after, from + 1),
+            (_, None) => return false,
+        }
+    }
+    pattern[p..].iter().all(|&byte| byte == b'*')
+}
+
+pub(crate) fn matches_any(patterns: &[impl AsRef<OsStr>], name: &OsStr) -> bool {
+    patterns.iter().any(|pattern| matches(pattern, name))
+}
+
+pub(crate) fn is_host_specific(name: &OsStr) -> bool {
+    matches_any(HOST_SPECIFIC, name)
+}
+
+/// Whether a variable ties a process to the job that it runs in.
+pub(crate) fn is_of_enclosing_job(name: &OsStr) -> bool {
+    [RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, CROWDED]
+        .iter()
+        .any(|ours| name == *ours)
+        || prun_pmix_server::belongs_to_enclosing_job(name)
+}
+
+/// The forwarded variables that a program takes.
+pub(crate) fn forwarded<'a>(
+    job: &'a JobInfo,
+    app: &'a App,
+) -> impl Iterator<Item = (OsString, OsString)> + 'a {
+    let wanted = |name: &OsStr| app.only.as_ref().is_none_or(|only| matches_any(only, name));
+    job.forwarded
+        .iter()
+        .filter(move |(name, _)| wanted(name))
+        .cloned()
+}
+
+/// Adds what all ranks of one program on one host are given.
+pub(crate) fn add_for_app(table: &mut Table, job: &JobInfo, app: &App, layout: &Layout) {
+    table.extend(
+        layout
+            .variables
+            .iter()
+            .map(|(name, value)| (name.into(), value.into())),
+    );
+    table.extend(job.set.iter().chain(&app.set).cloned());
+    let mut set = |name: &str, value: usize| table.insert(name.into(), value.to_string().into());
+    let (size, local_size) = (job.ranks.size() as usize, layout.bindings.len());
+    set(SIZE, size);
+    set(LOCAL_SIZE, local_size);
+    if layout.crowded {
+        set(CROWDED, 1);
+    }
+    if layout.torch {
+        set("WORLD_SIZE", size);
+        set("LOCAL_WORLD_SIZE", local_size);
+    }
+}
+
+/// What one rank is given besides.
+pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
+    let devices = layout
+        .bindings
+        .get(local_rank)
+        .into_iter()
+        .flat_map(|binding| &binding.variables);
+    let mut table: Table = devices
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect();
+    let torch = layout.torch.then_some(["RANK", "LOCAL_RANK"]);
+    for [global, local] in torch.into_iter().chain([[RANK, LOCAL_RANK]]) {
+        table.insert(global.into(), rank.to_string().into());
+        table.insert(local.into(), local_rank.to_string().into());
+    }
+    table
+}
+
+/// Adds the PMIx server's variables. Its defaults give way to a value that is already `known`.
+pub(crate) fn add_wire_up(table: &mut Table, known: &Table, variables: Vec<Variable>) {
+    for Variable {
+        name,
+        value,
+        forced,
+        ..
+    } in variables
+    {
+        let name = OsString::from(name);
+        if forced || !(table.contains_key(&name) || known.contains_key(&name)) {
+            table.insert(name, value);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn patterns_match_whole_names() {
+        let fits = |pattern: &str, name: &str| matches(pattern, name.as_ref());
+        assert!(fits("UCX_*", "UCX_TLS") && fits("UCX_*", "UCX_") && fits("*", ""));
+        assert!(fits("*_IB_*A", "NCCL_IB_IB_HCA") && fits("A?C", "ABC"));
+        assert!(!fits("UCX", "UCX_TLS") && !fits("*_TLS", "UCX_TLS2") && !fits("A?C", "AC"));
+    }
+}

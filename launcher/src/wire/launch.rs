@@ -1,0 +1,157 @@
+//! The order to start a job's ranks.
+//!
+//! Its size does not grow with the number of ranks where the layout is regular: the rank map is in
+//! run-length blocks, and hosts that bind alike share one [`Layout`].
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use prun_binding::Binding;
+use prun_pmix_server::{Namespace, RankMap};
+use serde::{Deserialize, Serialize};
+
+use super::{JobId, Node};
+use crate::{Output, Readers};
+
+pub(crate) type Variables = Vec<(OsString, OsString)>;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Launch {
+    pub(crate) id: JobId,
+    pub(crate) job: Arc<JobInfo>,
+    pub(crate) layouts: Vec<Arc<Layout>>,
+    /// The receiver's nodes that have ranks, each with its index in `layouts`.
+    pub(crate) shares: Vec<(Node, u32)>,
+}
+
+impl Launch {
+    /// The same order for some of its nodes, with only the layouts that they use.
+    pub(crate) fn narrow(&self, shares: &[(Node, u32)]) -> Option<Self> {
+        let mut narrow = Self {
+            id: self.id,
+            job: self.job.clone(),
+            layouts: Vec::new(),
+            shares: Vec::new(),
+        };
+        let mut moved = HashMap::new();
+        for &(node, old) in shares {
+            let layout = self.layouts.get(old as usize)?;
+            let new = *moved.entry(old).or_insert_with(|| {
+                narrow.layouts.push(layout.clone());
+                narrow.layouts.len() as u32 - 1
+            });
+            narrow.shares.push((node, new));
+        }
+        Some(narrow)
+    }
+}
+
+/// What every node knows of a job.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct JobInfo {
+    /// Its PMIx namespace, which is a secret.
+    pub(crate) name: String,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) ranks: RankMap,
+    pub(crate) universe_size: u32,
+    pub(crate) apps: Vec<App>,
+    /// The launching process's variables that may be forwarded.
+    pub(crate) forwarded: Variables,
+    /// Those that the user set or exported for all programs.
+    pub(crate) set: Variables,
+    pub(crate) search_path: Vec<PathBuf>,
+    pub(crate) input: InputRoute,
+    pub(crate) output: Output,
+    pub(crate) report_bindings: bool,
+    /// Preloaded files, by their index.
+    pub(crate) files: Vec<Preloaded>,
+}
+
+impl JobInfo {
+    /// The index of the program that a rank runs.
+    pub(crate) fn app_of(&self, rank: u32) -> Option<usize> {
+        let index = self.apps.partition_point(|app| app.end <= rank);
+        (index < self.apps.len()).then_some(index)
+    }
+
+    /// The job as one node's PMIx server knows it.
+    pub(crate) fn namespace(&self, node: Node, layout: &Layout) -> Namespace {
+        let mut first = 0;
+        let describe = |app: &App| prun_pmix_server::App {
+            ranks: app
+                .end
+                .saturating_sub(std::mem::replace(&mut first, app.end)),
+            argv: [app.program.clone().into()]
+                .into_iter()
+                .chain(app.args.clone())
+                .collect(),
+            wdir: app.directory.clone(),
+        };
+        let apps = self.apps.iter().map(describe).collect();
+        let mut namespace = Namespace::new(
+            self.name.clone(),
+            self.hosts.clone(),
+            self.ranks.clone(),
+            node,
+            apps,
+        );
+        namespace.universe_size = self.universe_size;
+        namespace.crowded = layout.crowded;
+        namespace.cpus = layout
+            .bindings
+            .iter()
+            .map(|binding| binding.cpus.as_ref().map(ToString::to_string))
+            .collect();
+        namespace
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct App {
+    /// One past its last rank; its first follows the previous program's last.
+    pub(crate) end: u32,
+    pub(crate) program: PathBuf,
+    pub(crate) args: Vec<OsString>,
+    /// The preloaded file that other hosts run in place of `program`.
+    pub(crate) copy: Option<u32>,
+    pub(crate) directory: PathBuf,
+    /// Whether the user named the directory, so that no other will do.
+    pub(crate) directory_named: bool,
+    /// Patterns that choose among the forwarded variables.
+    pub(crate) only: Option<Vec<OsString>>,
+    pub(crate) set: Variables,
+}
+
+/// How standard input reaches its readers.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) enum InputRoute {
+    #[default]
+    Nowhere,
+    /// This rank gets the descriptor that the head inherited.
+    Direct(u32),
+    /// In [`Feed::Input`](super::Feed::Input).
+    Fed(Readers),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Preloaded {
+    /// Its path below the working directory.
+    pub(crate) name: PathBuf,
+    pub(crate) mode: u32,
+    /// Programs stay in the agent's own folder.
+    pub(crate) is_program: bool,
+}
+
+/// What differs between hosts.
+#[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    /// By local rank.
+    pub(crate) bindings: Vec<Arc<Binding>>,
+    pub(crate) crowded: bool,
+    /// Interface choices and the like, for all its ranks.
+    pub(crate) variables: Vec<(String, String)>,
+    /// Whether ranks get `RANK` and the other variables of `torch.distributed`.
+    pub(crate) torch: bool,
+}

@@ -1,0 +1,139 @@
+//! A non-blocking, two-way stream of frames to a parent or a child.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::frame::{self, Decoder, FrameError};
+use crate::sys::{self, poll::Wait};
+
+/// The size of the buffer that callers lend to [`Link::read`].
+pub(crate) const READ_SIZE: usize = 256 << 10;
+
+/// Bytes that several links may have queued at once.
+pub(crate) type Shared = Arc<Vec<u8>>;
+
+/// One end of a link. SIGPIPE must be blocked in the thread that uses it.
+#[derive(Debug)]
+pub(crate) struct Link {
+    reader: File,
+    /// Only where the two directions are separate pipes.
+    writer: Option<File>,
+    decoder: Decoder,
+    queue: VecDeque<Shared>,
+    /// How much of the queue's first entry has been written.
+    written: usize,
+}
+
+impl Link {
+    pub(crate) fn new(reader: OwnedFd, writer: Option<OwnedFd>) -> io::Result<Self> {
+        for fd in writer.iter().chain([&reader]) {
+            sys::set_nonblocking(fd)?;
+        }
+        Ok(Self {
+            reader: reader.into(),
+            writer: writer.map(File::from),
+            decoder: Decoder::default(),
+            queue: VecDeque::new(),
+            written: 0,
+        })
+    }
+
+    pub(crate) fn send(&mut self, message: &impl Serialize) {
+        self.send_bytes(Arc::new(frame::encode(message)));
+    }
+
+    pub(crate) fn send_bytes(&mut self, bytes: Shared) {
+        if !bytes.is_empty() {
+            self.queue.push_back(bytes);
+        }
+    }
+
+    pub(crate) fn has_backlog(&self) -> bool {
+        !self.queue.is_empty()
+    }
+
+    /// Writes what the other end has room for. If it is gone, the reading side finds that out,
+    /// after whatever it had still sent.
+    pub(crate) fn flush(&mut self) {
+        while self.has_backlog() {
+            let mut slices: Vec<_> = self
+                .queue
+                .iter()
+                .take(64)
+                .map(|b| IoSlice::new(b))
+                .collect();
+            slices[0].advance(self.written);
+            match self
+                .writer
+                .as_ref()
+                .unwrap_or(&self.reader)
+                .write_vectored(&slices)
+            {
+                Ok(count) => self.written += count,
+                Err(error) if sys::is_transient(&error) => return,
+                Err(_) => {
+                    self.queue.clear();
+                    self.written = 0;
+                }
+            }
+            while let Some(first) = self
+                .queue
+                .front()
+                .filter(|first| first.len() <= self.written)
+            {
+                self.written -= first.len();
+                self.queue.pop_front();
+            }
+        }
+    }
+
+    /// Adds the link to a wait; `tag` comes back when it is worth a [`read`](Self::read) or a flush.
+    pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
+        wait.readable(&self.reader, tag);
+        if self.has_backlog() {
+            wait.writable(self.writer.as_ref().unwrap_or(&self.reader), tag);
+        }
+    }
+
+    /// Reads what has arrived, which may be nothing. The end of the stream is an error.
+    pub(crate) fn read<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+        match self.reader.read(buffer) {
+            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(count) => Ok(&buffer[..count]),
+            Err(error) if sys::is_transient(&error) => Ok(&[]),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The messages that these bytes complete. Nothing follows an error.
+    pub(crate) fn decode<M: DeserializeOwned>(
+        &mut self,
+        bytes: &[u8],
+    ) -> Vec<Result<M, FrameError>> {
+        self.decoder.push(bytes);
+        let mut messages = Vec::new();
+        while !matches!(messages.last(), Some(Err(_)))
+            && let Some(message) = self.decoder.next().transpose()
+        {
+            messages.push(message);
+        }
+        messages
+    }
+
+    /// Tells the other end of a socket that nothing more will come, and keeps reading.
+    pub(crate) fn hang_up(&mut self) {
+        use nix::sys::socket::{Shutdown, shutdown};
+        self.queue.clear();
+        self.written = 0;
+        let _ = shutdown(
+            std::os::fd::AsRawFd::as_raw_fd(&self.reader),
+            Shutdown::Write,
+        );
+    }
+}

@@ -1,0 +1,155 @@
+//! What the root and the agents say to each other.
+//!
+//! [`Down`] travels away from the root and [`Up`] towards it. Any change to these types, or to
+//! those of other crates inside them, needs a new [`PROTOCOL`].
+
+pub(crate) mod frame;
+pub(crate) mod launch;
+pub(crate) mod link;
+pub(crate) mod news;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prun_binding::Host;
+use prun_pmix_server::Fence;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use crate::{Remote, Stream};
+use launch::Launch;
+use news::News;
+
+/// Only agents that agree on this work together.
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+1");
+
+/// How much output may be under way on one link.
+pub(crate) const WINDOW: usize = 512 << 10;
+
+/// A host's index among those that were contacted. The head takes the next one if it has no ranks.
+pub(crate) type Node = u32;
+
+/// A job's index in its family.
+pub(crate) type JobId = u32;
+
+/// One rank of one job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Proc {
+    pub(crate) job: JobId,
+    pub(crate) rank: u32,
+}
+
+/// A host that needs an agent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Target {
+    pub(crate) node: Node,
+    pub(crate) host: Host,
+}
+
+/// What all agents of a tree are told at their start.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub(crate) remote: Remote,
+    /// The agent's path on the head, where other hosts may have it too.
+    pub(crate) agent: PathBuf,
+    /// Whether topologies must include GPUs and network cards.
+    pub(crate) devices: bool,
+    /// Whether the root needs each host's interfaces.
+    pub(crate) interfaces: bool,
+    /// Whether each host is to keep a TCP port free.
+    pub(crate) spare_port: bool,
+    /// Whether the root logs what agents do.
+    pub(crate) verbose: bool,
+}
+
+/// The first message on every link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Start {
+    pub(crate) node: Node,
+    /// Whether the receiver is the root's own child.
+    pub(crate) head: bool,
+    /// The hosts whose agents the receiver starts, directly or through others.
+    pub(crate) below: Vec<Target>,
+    pub(crate) settings: Arc<Settings>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Down {
+    Start(Start),
+    /// Each node answers with [`News::Taken`] before it is sent more.
+    Feed {
+        nodes: Vec<Node>,
+        feed: Feed,
+    },
+    Launch(Launch),
+    Signal(i32),
+    /// Sends the signal, and SIGKILL after the grace period.
+    Stop {
+        signal: i32,
+        grace: Duration,
+    },
+    FenceDone {
+        job: JobId,
+        key: Vec<u8>,
+        data: ByteBuf,
+    },
+    Mail(Mail),
+    /// This much more output may be sent.
+    Credit(u32),
+    Ping,
+}
+
+/// A block of the bulk data that goes from the root to nodes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Feed {
+    /// Standard input; an empty block ends it.
+    Input(ByteBuf),
+    /// The next part of the preloaded file with this index.
+    File(u32, ByteBuf),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Up {
+    News(Vec<News>),
+    Output(Chunk),
+    /// The data of all participants below the sender.
+    Fence(JobId, Fence),
+    Mail(Mail),
+    /// Below the sender, the ranks of this many launches have ended and their output is sent.
+    Done(u32),
+    /// Nobody can need the sender any more, so it exits.
+    Bye,
+    Ping,
+}
+
+/// Some of a rank's output.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Chunk {
+    pub(crate) proc: Proc,
+    pub(crate) stream: Stream,
+    pub(crate) bytes: ByteBuf,
+}
+
+/// What a chunk of this length takes of a window. Tiny chunks cost memory beyond their bytes.
+pub(crate) fn chunk_cost(length: usize) -> usize {
+    length + 64
+}
+
+/// A message between the PMIx servers of two nodes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Mail {
+    Fetch {
+        from: Node,
+        to: Node,
+        id: u64,
+        request: ByteBuf,
+    },
+    Answer {
+        to: Node,
+        id: u64,
+        data: Option<ByteBuf>,
+    },
+    /// For every other node.
+    Event(ByteBuf),
+}

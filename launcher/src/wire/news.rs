@@ -1,0 +1,130 @@
+//! What agents report to the root. News of one kind is merged on the way up.
+
+use std::net::IpAddr;
+
+use prun_binding::{CpuSet, GpuGrant};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::{Node, Proc, Target};
+use crate::Exit;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum News {
+    /// These agents are up. Only the root decodes the topology that they have in common.
+    Ready {
+        topology: ByteBuf,
+        nodes: Vec<Facts>,
+    },
+    /// The sender could not log in to the first of these, so the head is to start them all.
+    Unreached(Vec<Target>),
+    /// A node has dealt with a launch. If asked, it says where the kernel lets each rank run.
+    Started {
+        node: Node,
+        cpus: Vec<CpuSet>,
+    },
+    /// All of a node's ranks have ended, though their output may still be on its way.
+    Ended(Node),
+    /// These many nodes have taken the last feed, and whether any wants more.
+    Taken {
+        nodes: u32,
+        more: bool,
+    },
+    /// The change in the number of nodes that have ranks between init and finalize.
+    Wired(i32),
+    /// A rank ended, well or because it was told to.
+    Exited {
+        proc: Proc,
+        exit: Exit,
+        joined: bool,
+    },
+    Failed(Box<RankFailure>),
+    Trouble(Box<Trouble>),
+    /// For the user; equal notes of many nodes are shown once.
+    Note(Node, String),
+    Log(Node, String),
+}
+
+/// What tells one host from others of its topology.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Facts {
+    pub(crate) node: Node,
+    pub(crate) gpus: GpuGrant,
+    pub(crate) network: Network,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Network {
+    /// The addresses of the interfaces that are up, less IPv6's link-local ones.
+    pub(crate) addresses: Vec<Address>,
+    /// RDMA ports, as UCX names them (`mlx5_0:1`).
+    pub(crate) rdma_ports: Vec<String>,
+    /// Variables in the host's own environment that choose an interface.
+    pub(crate) chooses_interface: bool,
+    pub(crate) spare_port: Option<u16>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Address {
+    pub(crate) interface: String,
+    pub(crate) ip: IpAddr,
+    pub(crate) prefix: u8,
+}
+
+/// A rank that failed of its own accord.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct RankFailure {
+    pub(crate) proc: Proc,
+    pub(crate) pid: i32,
+    pub(crate) cause: Cause,
+    /// The end of what it wrote to standard error.
+    pub(crate) last_words: ByteBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Cause {
+    Exit(Exit),
+    /// SIGKILL, while the kernel's count of such kills rose.
+    OutOfMemory,
+    /// It exited with 0 between init and finalize.
+    Unfinalized,
+    /// It asked for the job to end, and may still be running.
+    Abort {
+        code: i32,
+        message: String,
+    },
+}
+
+/// A host that cannot go on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Trouble {
+    pub(crate) node: Node,
+    pub(crate) step: Step,
+    pub(crate) detail: String,
+}
+
+impl News {
+    pub(crate) fn trouble(node: Node, step: Step, detail: impl Into<String>) -> Self {
+        Self::Trouble(Box::new(Trouble {
+            node,
+            step,
+            detail: detail.into(),
+        }))
+    }
+}
+
+/// What a host was doing when it failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) enum Step {
+    Login,
+    Install,
+    Agent,
+    Preload,
+    Directory,
+    FindProgram,
+    ExecProgram,
+    Spawn,
+    WireUp,
+    /// Its agent was up, and is gone or silent.
+    Lost,
+}

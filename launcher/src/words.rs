@@ -1,0 +1,76 @@
+//! Small pieces of the reports that people read.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+const MOST_NAMES: usize = 200;
+const LONGEST_LINE: usize = 300;
+
+pub(crate) fn signal_name(signal: i32) -> String {
+    Signal::try_from(signal).map_or_else(|_| format!("signal {signal}"), |known| known.to_string())
+}
+
+pub(crate) fn seconds(time: Duration) -> String {
+    format!("{} s", (time.as_secs_f64() * 1000.0).round() / 1000.0)
+}
+
+/// "1 rank", "2 ranks".
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(crate) fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
+    let mut names = names.into_iter();
+    let shown: Vec<_> = names
+        .by_ref()
+        .take(MOST_NAMES)
+        .map(|name| name.as_ref().to_owned())
+        .collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The last lines that have any text, cut to length, and harmless to a terminal.
+pub(crate) fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
+    let clean = |line: &str| {
+        // Of a progress bar, only its last state was ever seen.
+        let line = line.trim_end().rsplit('\r').next().unwrap_or_default();
+        let mut kept = String::new();
+        let mut characters = line.chars();
+        while let Some(character) = characters.next() {
+            if character == '\x1b' {
+                characters.find(char::is_ascii_alphabetic);
+            } else if character == '\t' || !character.is_control() {
+                kept.push(character);
+            }
+        }
+        if let Some((cut, _)) = kept.char_indices().nth(LONGEST_LINE) {
+            kept.replace_range(cut.., "...");
+        }
+        kept
+    };
+    let text = String::from_utf8_lossy(bytes);
+    let mut lines: Vec<_> = text
+        .lines()
+        .rev()
+        .map(clean)
+        .filter(|line| !line.is_empty())
+        .take(count)
+        .collect();
+    lines.reverse();
+    lines
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn last_lines_are_plain_text() {
+        let said = b"old\n\n10%\r99%\r\n\x1b[31mred\x1b[0m\x07\nbad \xff\n";
+        assert_eq!(last_lines(said, 3), ["99%", "red", "bad \u{fffd}"]);
+    }
+}
