@@ -1,0 +1,211 @@
+//! `--dry-run`: where each rank would run and what it would be given, as text or JSON.
+
+use crate::error::{Error, Result};
+use crate::output::Raw;
+use crate::report::{self, Reports};
+use crate::words::{self, quote};
+use prun::binding::{Binding, MemoryMode, Placement};
+use prun::{Job, Plan, Stream};
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+/// The text lists this many ranks, unless prun is verbose.
+const LISTED: usize = 512;
+
+pub(crate) enum Form {
+    Text { every_rank: bool },
+    Json,
+}
+
+pub(crate) fn print(job: &Job, plan: &Plan, form: Form, reports: &Reports) -> Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, Raw(Stream::Stdout));
+    let written = match form {
+        Form::Text { every_rank } => {
+            let drawing = reports.placement(plan.placement(), true, &io::stdout());
+            out.write_all(drawing.as_bytes())
+                .and_then(|()| text(&mut out, job, plan, every_rank))
+        }
+        Form::Json => {
+            Raw(Stream::Stderr).print(reports.placement(
+                plan.placement(),
+                reports.map,
+                &io::stderr(),
+            ))?;
+            json(&mut out, job, plan.placement())
+        }
+    };
+    written
+        .and_then(|()| out.flush())
+        .map_err(|error| Error::writing("stdout", &error))
+}
+
+fn command(program: &prun::Program) -> impl Iterator<Item = &OsStr> {
+    std::iter::once(program.path.as_os_str()).chain(program.args.iter().map(OsString::as_os_str))
+}
+
+fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::Result<()> {
+    let placement = plan.placement();
+    let listed = placement
+        .ranks
+        .len()
+        .min(if every_rank { usize::MAX } else { LISTED });
+    let mut shared = plan.environment(0);
+    // The last rank is the likeliest to differ from those that are listed.
+    for rank in (1..listed).chain(placement.ranks.len().checked_sub(1)) {
+        let own = plan.environment(rank as u32);
+        shared.retain(|variable| own.contains(variable));
+    }
+    let assignment =
+        |(name, value): &(OsString, OsString)| format!("{}={}", quote(name), quote(value));
+
+    writeln!(
+        out,
+        "\nBeside the variables that are forwarded, each rank below gets"
+    )?;
+    shared
+        .iter()
+        .try_for_each(|variable| writeln!(out, "  {}", assignment(variable)))?;
+    let patterns = job
+        .programs
+        .iter()
+        .flat_map(|program| &program.environment.export);
+    let patterns: Vec<_> = job.environment.export.iter().chain(patterns).collect();
+    if !patterns.is_empty() {
+        writeln!(out, "Forwarded on request: {}", words::join(patterns))?;
+    }
+    let mut app = None;
+    for (rank, placed) in placement.ranks.iter().enumerate().take(listed) {
+        if app.replace(placed.app) != Some(placed.app) {
+            writeln!(
+                out,
+                "\nProgram {}: {}",
+                placed.app,
+                words::join(command(&job.programs[placed.app as usize]))
+            )?;
+        }
+        write!(
+            out,
+            "{}",
+            report::binding(placement, rank, placed.binding.cpus.as_ref())
+        )?;
+        if let Some((mode, nodes)) = memory(&placed.binding) {
+            write!(out, ", memory {mode}:{nodes}")?;
+        }
+        let own = plan.environment(rank as u32);
+        let own: Vec<_> = own
+            .iter()
+            .filter(|variable| !shared.contains(variable))
+            .map(assignment)
+            .collect();
+        writeln!(
+            out,
+            "{}{}",
+            if own.is_empty() { "" } else { "\n  " },
+            own.join(" ")
+        )?;
+    }
+    if listed < placement.ranks.len() {
+        writeln!(
+            out,
+            "and {} (-v lists all)",
+            report::counted(placement.ranks.len() - listed, "more rank")
+        )?;
+    }
+    Ok(())
+}
+
+fn memory(binding: &Binding) -> Option<(&'static str, String)> {
+    let memory = binding.memory.as_ref()?;
+    let mode = match memory.mode {
+        MemoryMode::Bind => "bind",
+        MemoryMode::Interleave => "interleave",
+        MemoryMode::Preferred => "preferred",
+    };
+    Some((
+        mode,
+        memory
+            .nodes
+            .iter()
+            .map(u32::to_string)
+            .collect::<Vec<_>>()
+            .join(","),
+    ))
+}
+
+/// A JSON string. Bytes that are not UTF-8 become U+FFFD.
+fn string(text: impl AsRef<OsStr>) -> String {
+    serde_json::Value::from(text.as_ref().to_string_lossy()).to_string()
+}
+
+/// A JSON object, in which the last value of a name stands.
+fn object<'a, T: AsRef<OsStr> + 'a>(pairs: impl Iterator<Item = &'a (T, T)>) -> String {
+    let text = |part: &T| part.as_ref().to_string_lossy().into_owned();
+    serde_json::Value::from_iter(pairs.map(|(name, value)| (text(name), text(value)))).to_string()
+}
+
+fn binding_fields(binding: &Binding) -> String {
+    let cpus = binding
+        .cpus
+        .as_ref()
+        .map_or("null".into(), |cpus| format!("\"{cpus}\""));
+    let mut fields = format!(r#""cpus":{cpus}"#);
+    if let Some((mode, nodes)) = memory(binding) {
+        fields += &format!(r#","memory":{{"policy":"{mode}","nodes":"{nodes}"}}"#);
+    }
+    if !binding.variables.is_empty() {
+        fields += &format!(r#","env":{}"#, object(binding.variables.iter()));
+    }
+    fields
+}
+
+/// Streamed, a rank a line, since a document of a million ranks would not fit in memory as values.
+fn json(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()> {
+    let hosts: Vec<_> = placement
+        .hosts
+        .iter()
+        .map(|placed| string(&placed.host.name))
+        .collect();
+    // Ranks in equal places share their binding, so few are ever formatted.
+    let mut formatted: HashMap<*const Binding, String> = HashMap::new();
+    let comma = |index| if index == 0 { "\n" } else { ",\n" };
+
+    out.write_all(br#"{"schema":1,"ranks":["#)?;
+    for (rank, placed) in placement.ranks.iter().enumerate() {
+        if formatted.len() > 65_536 {
+            formatted.clear();
+        }
+        let binding = formatted
+            .entry(Arc::as_ptr(&placed.binding))
+            .or_insert_with(|| binding_fields(&placed.binding));
+        let (app, host, local) = (placed.app, &hosts[placed.host as usize], placed.local_rank);
+        write!(
+            out,
+            r#"{}{{"rank":{rank},"app":{app},"host":{host},"local_rank":{local},{binding}}}"#,
+            comma(rank)
+        )?;
+    }
+    out.write_all(b"\n],\"hosts\":[")?;
+    for (index, (placed, name)) in placement.hosts.iter().zip(&hosts).enumerate() {
+        let (slots, ranks) = (placed.slots, placed.ranks.len());
+        write!(
+            out,
+            r#"{}{{"name":{name},"slots":{slots},"ranks":{ranks}}}"#,
+            comma(index)
+        )?;
+    }
+    out.write_all(b"\n],\"apps\":[")?;
+    for (index, program) in job.programs.iter().enumerate() {
+        let argv = command(program).map(string).collect::<Vec<_>>().join(",");
+        let env = object(job.environment.set.iter().chain(&program.environment.set));
+        write!(out, r#"{}{{"argv":[{argv}],"env":{env}}}"#, comma(index))?;
+    }
+    let notes = placement
+        .notes
+        .iter()
+        .map(string)
+        .collect::<Vec<_>>()
+        .join(",");
+    writeln!(out, "\n],\"notes\":[{notes}]}}")
+}

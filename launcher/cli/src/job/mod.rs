@@ -1,0 +1,107 @@
+//! Turns settings into the library's [`Job`].
+
+mod environment;
+mod placement;
+mod remote;
+
+use crate::error::{Error, Result};
+use crate::line;
+use crate::options::Id;
+use crate::settings::{Settings, Surroundings, values};
+use prun::{Job, Program};
+
+pub(crate) use placement::unseen;
+
+/// The job, less what depends on this process's descriptors. Adds to `notes`.
+pub(crate) fn build(
+    settings: &Settings,
+    around: &Surroundings,
+    notes: &mut Vec<String>,
+) -> Result<Job> {
+    if settings.programs.is_empty() {
+        return Err(Error::usage("no program was named")
+            .and("usage: prun [OPTIONS] PROGRAM [ARGS]; --help shows the options"));
+    }
+    let mut programs = Vec::new();
+    for typed in &settings.programs {
+        let mut program = Program::new(&typed.command[0]);
+        program.args = typed.command[1..].to_vec();
+        let folder = own_or_shared(settings, typed, Id::Wdir);
+        program.directory = folder.map(|given| given.path()).transpose()?;
+        let forward = own_or_shared(settings, typed, Id::ProgramForward);
+        program.environment = environment::build(&typed.exports, forward, around, notes)?;
+        // `None` would leave the job's list in force.
+        if forward.is_some()
+            && program.environment.only.is_none()
+            && settings.get(Id::Forward).is_some()
+        {
+            program.environment.only = Some(vec!["*".into()]);
+        }
+        programs.push(program);
+    }
+    let mut job = Job::new(programs, placement::request(settings)?);
+    job.environment =
+        environment::build(&settings.exports, settings.get(Id::Forward), around, notes)?;
+    if settings.is_on(Id::AllowRoot)? {
+        let names = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"];
+        job.environment
+            .set
+            .splice(0..0, names.map(|name| (name.into(), "1".into())));
+    }
+    if let Some(given) = settings.get(Id::Config) {
+        // The ranks' transport reads its own table of the same file.
+        let path = std::path::absolute(given.path()?).map_err(|why| given.error(why))?;
+        job.environment
+            .set
+            .insert(0, ("PRUN_CONFIG".into(), path.into()));
+    }
+    let lists = |id, separator| {
+        let items = settings
+            .all(id)
+            .flat_map(move |given| values::list(&given.value, separator));
+        items.map(values::path).collect()
+    };
+    job.search_path = lists(Id::Path, b':');
+    job.preload_files = lists(Id::PreloadFiles, b',');
+    job.preload_binary = settings.is_on(Id::PreloadBinary)?;
+    job.timeout = settings.read(Id::Timeout, values::limit)?.flatten();
+    job.grace = settings
+        .read(Id::Grace, values::duration)?
+        .unwrap_or(job.grace);
+    job.keep_going = settings.is_on(Id::KeepGoing)?;
+    job.universe_size = settings.read(Id::UniverseSize, universe_size)?.flatten();
+    job.input.readers = settings
+        .read(Id::Stdin, values::readers)?
+        .unwrap_or_default();
+    job.report_bindings = settings.is_on(Id::ReportBindings)?;
+    job.interface = settings.read(Id::Iface, interface)?;
+    job.torch = settings.is_on(Id::Torch)?;
+    job.remote = remote::build(settings, notes)?;
+    Ok(job)
+}
+
+fn own_or_shared<'a>(
+    settings: &'a Settings,
+    program: &'a line::Program,
+    id: Id,
+) -> Option<&'a crate::settings::Given> {
+    program.get(id).or_else(|| settings.get(id))
+}
+
+fn universe_size(text: &str) -> values::Parsed<Option<u32>> {
+    match text.to_ascii_lowercase().as_str() {
+        "system" => Ok(None),
+        // The attribute is a C int, and prun's limit is as near to infinite as a job can get.
+        "infinite" => Ok(Some(prun::binding::limits::RANKS)),
+        _ => values::count(text)
+            .map(Some)
+            .map_err(|why| format!("{why}, system or infinite")),
+    }
+}
+
+fn interface(text: &str) -> values::Parsed<String> {
+    match text {
+        "" => Err("expected an interface such as eth0, or a subnet such as 10.1.0.0/16".into()),
+        _ => Ok(text.into()),
+    }
+}

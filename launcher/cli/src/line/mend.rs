@@ -1,0 +1,207 @@
+//! Works out what a faulty command line was meant to be.
+
+use super::scan::{Mistake, Section, known_option, option_parts, scan, split_assignment};
+use crate::options::{self, Id};
+use crate::settings::values::nearest;
+use crate::words::{self, quote};
+use nix::unistd::{AccessFlags, access};
+use std::ffi::{OsStr, OsString};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+/// srun's options that have a counterpart here.
+const SRUN: [(&str, &str); 7] = [
+    ("ntasks", "np"),
+    ("ntasks-per-node", "npernode"),
+    ("ntasks-per-socket", "npersocket"),
+    ("cpus-per-task", "cpus-per-rank"),
+    ("gpus-per-task", "gpus-per-rank"),
+    ("nodelist", "host"),
+    ("chdir", "wdir"),
+];
+
+/// Options that few programs but a launcher have.
+const LAUNCHERS_OWN: [&str; 8] = [
+    "x",
+    "np",
+    "H",
+    "hostfile",
+    "machinefile",
+    "map-by",
+    "bind-to",
+    "allow-run-as-root",
+];
+
+pub(super) fn replaced(
+    words: &[OsString],
+    range: Range<usize>,
+    with: impl IntoIterator<Item = impl Into<OsString>>,
+) -> Vec<OsString> {
+    let mut words = words.to_vec();
+    words.splice(range, with.into_iter().map(Into::into));
+    words
+}
+
+/// Hyphens, dashes and minus signs that word processors and web pages put for `-`.
+fn is_fancy_dash(c: char) -> bool {
+    matches!(
+        c,
+        '\u{2010}'..='\u{2015}' | '\u{2212}' | '\u{fe58}' | '\u{fe63}' | '\u{ff0d}'
+    )
+}
+
+fn is_invisible(c: char) -> bool {
+    matches!(
+        c,
+        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'
+    )
+}
+
+/// The first character in an option's name that no keyboard put there, and the words meant.
+fn retyped(word: &OsStr) -> Option<(char, Vec<String>)> {
+    let text = word.to_str().filter(|text| !text.is_ascii())?;
+    let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+    let odd = |c: char| is_fancy_dash(c) || is_invisible(c) || c.is_whitespace() && c != ' ';
+    let culprit = name.chars().find(|&c| odd(c))?;
+    let plain = |c| if is_fancy_dash(c) { '-' } else { c };
+    let name: String = name
+        .chars()
+        .filter(|&c| !is_invisible(c))
+        .map(plain)
+        .collect();
+    let mut words: Vec<String> = name.split_whitespace().map(str::to_owned).collect();
+    words.last_mut()?.push_str(value);
+    if words[0].starts_with("---") {
+        words[0] = format!("--{}", words[0].trim_start_matches('-'));
+    }
+    words[0].starts_with('-').then_some((culprit, words))
+}
+
+/// Finds a pasted `–mca`, which would otherwise be taken for the program.
+pub(super) fn typography(words: &[OsString], at: usize) -> Option<Mistake> {
+    let (culprit, _) = retyped(&words[at])?;
+    let what = match culprit {
+        c if is_fancy_dash(c) => "a typographic dash where a plain - belongs",
+        c if is_invisible(c) => "an invisible character",
+        _ => "a no-break space where a plain space belongs",
+    };
+    let message = format!(
+        "{} has {what} (U+{:04X})",
+        quote(&words[at]),
+        culprit as u32
+    );
+    // A pasted line has more than one, as a rule.
+    let mut mended = words[..at].to_vec();
+    for (index, word) in words.iter().enumerate().skip(at) {
+        match retyped(word) {
+            Some((_, meant)) if index == at || known_option(meant[0].as_ref()).is_some() => {
+                mended.extend(meant.into_iter().map(OsString::from));
+            }
+            _ => mended.push(word.clone()),
+        }
+    }
+    Some(Mistake::new(at, message).mended(mended))
+}
+
+pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
+    let word = &words[at];
+    let unknown = format!("unknown option {}", quote(word));
+    // "-n 4" from a script that quoted both together.
+    if let Some(Ok(parts)) = word.to_str().map(words::split)
+        && parts.len() > 1
+        && known_option(parts[0].0.as_ref()).is_some()
+    {
+        let mended = replaced(words, at..at + 1, parts.into_iter().map(|(part, _)| part));
+        return Mistake::new(at, format!("{unknown}: it is several words in one")).mended(mended);
+    }
+    let meant = option_parts(word).and_then(|(name, value)| {
+        let name = name.trim_matches(|c: char| c == '-' || c.is_whitespace());
+        let counterpart = SRUN
+            .iter()
+            .find(|(theirs, _)| *theirs == name)
+            .map(|(_, ours)| *ours);
+        Some((
+            options::dashed(counterpart.or_else(|| nearest(name, options::names()))?),
+            value,
+        ))
+    });
+    let Some((option, value)) = meant else {
+        return Mistake::new(at, format!("{unknown}; --help-all lists the options"));
+    };
+    let mistake = Mistake::new(at, format!("{unknown}; did you mean {option}?"));
+    let meant = std::iter::once(option.as_ref()).chain(value);
+    mistake.mended(replaced(words, at..at + 1, meant))
+}
+
+/// A word that was taken for the program, but seems to belong to the option before it.
+pub(super) struct Stray {
+    pub(super) mistake: Mistake,
+    /// What follows it is beyond doubt meant for prun. Otherwise it may yet be a program that
+    /// only the other hosts have.
+    pub(super) certain: bool,
+}
+
+/// Finds the `ucx` in `-mca pml ob1 ucx -mca btl self ./app`.
+pub(super) fn stray(words: &[OsString], section: &Section) -> Option<Stray> {
+    let at = section.command.start;
+    let [word, next, ..] = &words[section.command.clone()] else {
+        return None;
+    };
+    let before = section.found.last().filter(|found| found.words.end == at)?;
+    let next_option = known_option(next);
+    if is_program(word) || word != "=" && next_option.is_none() && !is_program(next) {
+        return None;
+    }
+    let is_mca = [Id::Mca, Id::GlobalMca, Id::PrteMca, Id::PmixMca].contains(&before.id);
+    let is_ours = |name: &str| name.ends_with("mca") || is_mca && LAUNCHERS_OWN.contains(&name);
+    let certain = word == "=" || next_option.is_some_and(is_ours);
+    let name = split_assignment(word).map(|(name, _)| name);
+    let is_variable = name
+        .unwrap_or(word)
+        .as_bytes()
+        .iter()
+        .all(|&byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_');
+    let glued = |last: usize, glue: &str| {
+        let parts = words[at - 1..=last].iter().map(|part| part.as_bytes());
+        let parts = parts.flat_map(|part| part.split(|&byte| byte == b',' && glue == ","));
+        let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
+        let value = parts.join(glue.as_bytes());
+        replaced(words, at - 1..last + 1, [OsStr::from_bytes(&value)])
+    };
+    let (advice, mended) = match before.id {
+        _ if word == "=" => ("write NAME=VALUE without spaces", glued(at + 1, "")),
+        Id::Export if before.value.as_bytes().ends_with(b"=") => {
+            ("write NAME=VALUE without spaces", glued(at, ""))
+        }
+        id if is_variable && (name.is_some() || id == Id::Export) => (
+            "each variable needs its own -x",
+            replaced(words, at..at, ["-x"]),
+        ),
+        _ if word.as_bytes().contains(&b'/') => return None,
+        _ if is_mca => ("keep one value, or join them with a comma", glued(at, ",")),
+        Id::Host | Id::Hosts | Id::CpuList | Id::Forward | Id::PreloadFiles => {
+            ("join a list with commas and no spaces", glued(at, ","))
+        }
+        _ if certain => ("leave it out", replaced(words, at..at + 1, [""; 0])),
+        _ => return None,
+    };
+    let all_run = |sections: Vec<Section>| sections.iter().all(|one| !one.command.is_empty());
+    if !scan(&mended).is_ok_and(all_run) {
+        return None;
+    }
+    let (option, word) = (words::join(&words[before.words.clone()]), quote(word));
+    let message = match certain {
+        true => format!("`{option}` is complete, so {word} would be the program; {advice}"),
+        false => format!("if {word} is not meant to be the program, {advice}"),
+    };
+    let mistake = Mistake::new(at, message).mended(mended);
+    Some(Stray { mistake, certain })
+}
+
+/// Whether this host has a program of this name.
+fn is_program(name: &OsStr) -> bool {
+    let runs = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    runs(name.as_ref()) || std::env::split_paths(&folders).any(|folder| runs(&folder.join(name)))
+}

@@ -1,0 +1,310 @@
+//! Reads a command line, and the app file that it may name, into settings and programs.
+
+mod mend;
+mod scan;
+
+pub(crate) use scan::split_assignment;
+
+use crate::error::{Error, Result};
+use crate::options::{Id, Scope};
+use crate::settings::{File, Given, Origin, Place};
+use crate::words::{self, quote};
+use scan::{Found, Mistake, Section};
+use std::ffi::OsString;
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+
+/// What was typed.
+#[derive(Debug, Default)]
+pub(crate) struct Line {
+    pub(crate) job: Vec<Given>,
+    pub(crate) programs: Vec<Program>,
+    pub(crate) notes: Vec<String>,
+}
+
+/// One program, and the settings that are for it alone.
+#[derive(Debug, Default)]
+pub(crate) struct Program {
+    /// Its name and arguments; never empty.
+    pub(crate) command: Vec<OsString>,
+    pub(crate) settings: Vec<Given>,
+    pub(crate) exports: Vec<Given>,
+}
+
+impl Program {
+    pub(crate) fn get(&self, id: Id) -> Option<&Given> {
+        self.settings.iter().rfind(|given| given.id == id)
+    }
+}
+
+/// The words of a command line, or of one line of a file.
+pub(crate) struct Words {
+    words: Vec<OsString>,
+    source: Source,
+}
+
+enum Source {
+    /// With the name that prun was called by.
+    Command(OsString),
+    /// With the place of each word.
+    File(Rc<File>, Vec<Range<usize>>),
+}
+
+impl Words {
+    pub(crate) fn of_command(name: OsString, words: Vec<OsString>) -> Self {
+        Self {
+            words,
+            source: Source::Command(name),
+        }
+    }
+
+    pub(crate) fn of_file(file: &Rc<File>) -> Self {
+        Self {
+            words: Vec::new(),
+            source: Source::File(file.clone(), Vec::new()),
+        }
+    }
+
+    /// Adds the words of the file's line that starts at byte `start`.
+    pub(crate) fn push_line(&mut self, start: usize, text: &str) -> Result<()> {
+        if let Source::File(file, spans) = &mut self.source {
+            let unclosed =
+                |at| file.error(start + at..start + at + 1, "this quote is never closed");
+            for (word, span) in words::split(text).map_err(unclosed)? {
+                self.words.push(word.into());
+                spans.push(start + span.start..start + span.end);
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes one word of a file's `NAME = VALUE`.
+    pub(crate) fn close_up_assignments(&mut self) {
+        let Source::File(_, spans) = &mut self.source else {
+            return;
+        };
+        let mut closed: Vec<(OsString, Range<usize>)> = Vec::new();
+        let mut wants_value = false;
+        for (word, span) in self.words.drain(..).zip(spans.drain(..)) {
+            let is_sign = word == "=";
+            match closed.last_mut() {
+                Some((last, last_span)) if is_sign || wants_value => {
+                    last.push(word);
+                    last_span.end = span.end;
+                }
+                _ => closed.push((word, span)),
+            }
+            wants_value = is_sign;
+        }
+        (self.words, *spans) = closed.into_iter().unzip();
+    }
+
+    /// Reads words among which there may be no program, and only these settings.
+    pub(crate) fn only_options(&self, allowed: &[Id], expected: &str) -> Result<Vec<Given>> {
+        let refuse = |word| self.error(Mistake::new(word, expected.into()));
+        let section = self.scan()?.swap_remove(0);
+        if section.command.start < self.words.len() {
+            return Err(refuse(section.command.start));
+        }
+        if let Some(found) = section
+            .found
+            .iter()
+            .find(|found| !allowed.contains(&found.id))
+        {
+            return Err(refuse(found.words.start));
+        }
+        if !section.notes.is_empty() {
+            return Err(refuse(0));
+        }
+        Ok(section
+            .found
+            .iter()
+            .map(|found| self.given(found))
+            .collect())
+    }
+
+    /// Reads a whole command line.
+    pub(crate) fn read(&self) -> Result<Line> {
+        let sections = self.scan()?;
+        let mut line = Line::default();
+        if let Some(found) = sections[0].found.iter().rfind(|found| found.id == Id::App) {
+            if sections[0].command.start < self.words.len() {
+                let message = format!("{} names the programs, so none may follow it", found.option);
+                return Err(Error::usage(message));
+            }
+            self.add_sections(&sections, true, &mut line)?;
+            read_app_file(&self.given(found).path()?, &mut line)?;
+        } else {
+            self.add_sections(&sections, true, &mut line)?;
+        }
+        Ok(line)
+    }
+
+    /// What may have been meant, where the program was not found.
+    pub(crate) fn explain_missing_program(&self) -> Option<String> {
+        let stray = |section| mend::stray(&self.words, section);
+        let sections = self.scan().ok()?;
+        Some(self.error(sections.iter().find_map(stray)?.mistake).report)
+    }
+
+    fn scan(&self) -> Result<Vec<Section>> {
+        scan::scan(&self.words).map_err(|mistake| self.error(mistake))
+    }
+
+    /// `leads` says that the first section stands before every program of the job.
+    fn add_sections(&self, sections: &[Section], leads: bool, line: &mut Line) -> Result<()> {
+        for (index, section) in sections.iter().enumerate() {
+            self.check_program(section, sections.len())?;
+            let mut program = Program {
+                command: self.words[section.command.clone()].to_vec(),
+                ..Program::default()
+            };
+            let earlier = line.job.len();
+            for found in &section.found {
+                let given = self.given(found);
+                if given.id == Id::App && !(leads && index == 0) {
+                    return Err(
+                        given.error("only the command line's first options may name an app file")
+                    );
+                }
+                let for_job = match given.id.setting().scope {
+                    Scope::Job => true,
+                    Scope::Leading if leads && index == 0 => true,
+                    Scope::Leading | Scope::Program => program.command.is_empty(),
+                };
+                if given.id.setting().heading == "Placement"
+                    && !line.programs.is_empty()
+                    && !line.job.iter().any(|old| old.id == given.id)
+                {
+                    line.notes.push(format!(
+                        "{} applies to every program of the job",
+                        given.origin
+                    ));
+                }
+                let (settings, earlier) = if for_job {
+                    (&mut line.job, earlier)
+                } else {
+                    (&mut program.settings, 0)
+                };
+                add(settings, earlier, given, &mut line.notes)?;
+            }
+            line.notes.extend(section.notes.iter().cloned());
+            if !program.command.is_empty() {
+                line.programs.push(program);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_program(&self, section: &Section, sections: usize) -> Result<()> {
+        let at = section.command.start;
+        let mistake = match &self.words[section.command.clone()] {
+            [] if sections > 1 => Mistake::new(
+                at.min(self.words.len() - 1),
+                "a program must stand on each side of `:`".into(),
+            ),
+            [name, ..] if name.is_empty() => Mistake::new(at, "the program's name is empty".into()),
+            [name, next, ..] if name == "=" || scan::known_option(next).is_some() => {
+                match mend::stray(&self.words, section) {
+                    Some(stray) if stray.certain => stray.mistake,
+                    _ => return Ok(()),
+                }
+            }
+            _ => return Ok(()),
+        };
+        Err(self.error(mistake))
+    }
+
+    fn given(&self, found: &Found) -> Given {
+        let place = match &self.source {
+            Source::Command(_) => Place::CommandLine,
+            Source::File(file, spans) => {
+                Place::File(file.clone(), spans[found.words.end - 1].clone())
+            }
+        };
+        Origin {
+            name: found.option.clone(),
+            place,
+        }
+        .gives(found.id, &found.value)
+    }
+
+    fn error(&self, mistake: Mistake) -> Error {
+        let (error, name) = match &self.source {
+            Source::Command(name) => (Error::usage(mistake.message), Some(name)),
+            Source::File(file, spans) => (
+                file.error(spans[mistake.word].clone(), mistake.message),
+                None,
+            ),
+        };
+        match mistake.mended {
+            Some(mended) => error.and(format!(
+                "try: {}",
+                words::join(name.into_iter().chain(&mended))
+            )),
+            None => error,
+        }
+    }
+}
+
+/// Adds a setting. The first `earlier` ones stood before other programs.
+fn add(
+    settings: &mut Vec<Given>,
+    earlier: usize,
+    given: Given,
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    let same = |old: &Given| old.id == given.id;
+    if given.id.setting().repeats {
+        settings.push(given);
+        return Ok(());
+    }
+    let Some(at) = settings.iter().position(same) else {
+        settings.push(given);
+        return Ok(());
+    };
+    let typed = |given: &Given| format!("{} {}", given.origin.name, quote(&given.value));
+    if settings[at].value != given.value {
+        if at < earlier {
+            let message = format!(
+                "all programs share this setting, and `{}` came first",
+                typed(&settings[at])
+            );
+            return Err(given.error(message));
+        }
+        notes.push(format!(
+            "`{}` overrides `{}`",
+            typed(&given),
+            typed(&settings[at])
+        ));
+    }
+    settings[at] = given;
+    Ok(())
+}
+
+/// A line with a program is like one section of a command line. A line of options is for all.
+fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
+    let file = File::read(path)?;
+    let mut words = Words::of_file(&file);
+    for (start, text) in file.lines().chain([(0, "")]) {
+        let continued = text
+            .trim_end()
+            .strip_suffix('\\')
+            .filter(|_| !text.trim_start().starts_with('#'));
+        words.push_line(start, continued.unwrap_or(text))?;
+        if continued.is_none() {
+            // hydra's files often end each line with the colon of the command line.
+            words.words.pop_if(|last| last == ":");
+            words.add_sections(&words.scan()?, false, line)?;
+            words = Words::of_file(&file);
+        }
+    }
+    if line.programs.is_empty() {
+        return Err(Error::usage(format!(
+            "{}: names no program",
+            path.display()
+        )));
+    }
+    Ok(())
+}

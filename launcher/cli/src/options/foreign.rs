@@ -1,0 +1,172 @@
+//! Other launchers' options that are more than another name for one of our settings.
+
+use super::Id::{self, *};
+use crate::settings::values::{self, Parsed};
+use Rewrite::*;
+
+/// The settings that a foreign value stands for, and notes on the parts that have no counterpart.
+#[derive(Debug, Default)]
+pub(crate) struct Translation {
+    pub(crate) settings: Vec<(Id, String)>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Translation {
+    pub(crate) fn of(id: Id, value: impl Into<String>) -> Self {
+        Self {
+            settings: vec![(id, value.into())],
+            notes: Vec::new(),
+        }
+    }
+}
+
+/// What becomes of a foreign option.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Rewrite {
+    /// It takes no value, and gives the setting this one.
+    Set(Id, &'static str),
+    /// It takes a value, which the setting gets after this prefix.
+    Prefixed(Id, &'static str),
+    /// It takes a value, which this function turns into settings.
+    Translated(fn(&str) -> Parsed<Translation>),
+    /// `-s`: Intel's `--stdin` where ranks follow, else Open MPI's `--preload-binary`.
+    StdinOrPreload,
+    /// It takes this many values and the job is as good without it: a note says why.
+    Noted(usize, &'static str),
+    /// The job would not be the one that was asked for.
+    Refused(&'static str),
+}
+
+const NO_DAEMONS: &str = "prun starts no Open MPI daemons (-v shows what its agents do)";
+const NO_TOOLS: &str = "start the tool as the program instead: prun -n 2 TOOL ./app";
+
+pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
+    (&["pernode"], Set(PerNode, "1")),
+    (&["rr", "bynode"], Set(MapBy, "node")),
+    (&["byslot"], Set(MapBy, "slot")),
+    (&["bycore"], Set(MapBy, "core")),
+    (&["bysocket"], Set(MapBy, "socket")),
+    (&["ppr"], Prefixed(MapBy, "ppr:")),
+    (&["bind-to-core"], Set(BindTo, "core")),
+    (&["bind-to-socket"], Set(BindTo, "socket")),
+    (&["bind-to-none"], Set(BindTo, "none")),
+    (
+        &["binding", "cpu-bind"],
+        Translated(crate::settings::intel::binding),
+    ),
+    (&["nooversubscribe"], Set(Oversubscribe, "no")),
+    (&["genvall"], Set(Forward, "all")),
+    (&["genvnone"], Set(Forward, "none")),
+    (&["envall"], Set(ProgramForward, "all")),
+    (&["envnone"], Set(ProgramForward, "none")),
+    (&["enable-x"], Set(SshArgs, "-X")),
+    (&["disable-x"], Set(SshArgs, "-x")),
+    (&["noprefix"], Set(Prefix, "")),
+    (&["continuous", "enable-recovery"], Set(KeepGoing, "yes")),
+    (&["disable-recovery"], Set(KeepGoing, "no")),
+    (&["display"], Translated(display)),
+    (&["s"], StdinOrPreload),
+    (
+        &["d", "debug-devel", "debug-daemons", "debug-daemons-file"],
+        Noted(0, NO_DAEMONS),
+    ),
+    (
+        &[
+            "leave-session-attached",
+            "novm",
+            "fwd-mpirun-port",
+            "use-regexp",
+        ],
+        Noted(0, NO_DAEMONS),
+    ),
+    (
+        &["launch-agent", "max-vm-size", "report-uri"],
+        Noted(1, NO_DAEMONS),
+    ),
+    (
+        &["do-not-resolve"],
+        Noted(0, "with --topology, a dry run looks up no name"),
+    ),
+    (
+        &["show-progress"],
+        Noted(0, "a slow start always shows its progress on a terminal"),
+    ),
+    (
+        &["display-topo", "display-diffable-map"],
+        Noted(0, "see --display-map and --dry-run --json"),
+    ),
+    (
+        &["report-state-on-timeout", "get-stack-traces"],
+        Noted(0, "prun gathers no stacks"),
+    ),
+    (
+        &["personality"],
+        Noted(
+            1,
+            "prun serves every MPI at once (--dialect chooses defaults)",
+        ),
+    ),
+    (&["pmi-port"], Noted(0, "prun serves every PMI at once")),
+    (&["demux", "topolib"], Noted(1, "prun has only one")),
+    (
+        &["localhost"],
+        Noted(1, "agents answer inside their ssh connection"),
+    ),
+    (
+        &["disable-hostname-propagation"],
+        Noted(0, "each MPI finds its host's name itself"),
+    ),
+    (&["rmk"], Noted(1, "hosts come from --host or --hostfile")),
+    (
+        &["order-nodes"],
+        Noted(1, "hosts keep the order in which they were given"),
+    ),
+    (&["ordered-output"], Noted(0, "lines always arrive whole")),
+    (&["silent-abort"], Noted(0, "a failure is always reported")),
+    (
+        &["profile", "prot"],
+        Noted(0, "see --timing and --report-bindings"),
+    ),
+    (
+        &[
+            "debug",
+            "tv",
+            "debugger",
+            "gdb",
+            "gtool",
+            "gtoolfile",
+            "aps",
+            "mps",
+        ],
+        Refused(NO_TOOLS),
+    ),
+    (
+        &["xterm"],
+        Refused("start it as the program instead: prun -n 2 xterm -e ./app"),
+    ),
+    (
+        &["xml", "xml-file"],
+        Refused("prun writes no XML; see --tag-output and --output-filename"),
+    ),
+    (
+        &["dvm", "hnp", "ompi-server", "nameserver"],
+        Refused("prun joins no other launcher's server"),
+    ),
+];
+
+/// Open MPI 5's `--display map,bind`.
+fn display(list: &str) -> Parsed<Translation> {
+    const ITEMS: [(&str, Id); 5] = [
+        ("map", DisplayMap),
+        ("map-devel", DisplayMap),
+        ("bindings", ReportBindings),
+        ("allocation", DisplayAllocation),
+        ("topo", DisplayMap),
+    ];
+    let setting = |item| Ok((values::abbreviated(item, &ITEMS)?, "yes".into()));
+    let settings = list.split(',').map(setting).collect::<Parsed<_>>()?;
+    Ok(Translation {
+        settings,
+        notes: Vec::new(),
+    })
+}

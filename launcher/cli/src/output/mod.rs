@@ -1,0 +1,150 @@
+//! Takes the ranks' output, and prun's own messages, to where they belong.
+
+mod console;
+mod files;
+mod lines;
+mod pattern;
+mod style;
+
+pub(crate) use console::Raw;
+pub(crate) use style::Style;
+
+use crate::error::{Error, Result};
+use console::Console;
+use files::Files;
+use nix::unistd::{AccessFlags, access};
+use pattern::{Pattern, Piece, Writer};
+use prun::Stream;
+use prun::binding::Placement;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+pub(crate) struct Output {
+    style: Style,
+    console: Console,
+    files: Files,
+    began: Instant,
+    tag: Vec<u8>,
+    name: Vec<u8>,
+}
+
+impl Output {
+    /// Refuses files that could not be written, before any rank runs.
+    pub(crate) fn new(style: Style) -> Result<Self> {
+        style
+            .routes
+            .iter()
+            .flat_map(|route| &route.files)
+            .try_for_each(check_writable)?;
+        let (console, files) = (Console::new(), Files::default());
+        Ok(Self {
+            style,
+            console,
+            files,
+            began: Instant::now(),
+            tag: Vec::new(),
+            name: Vec::new(),
+        })
+    }
+
+    /// Leaves no file of an earlier job to be taken for a silent rank's.
+    pub(crate) fn prepare(&mut self, placement: &Placement) -> Result<()> {
+        for stream in [Stream::Stdout, Stream::Stderr] {
+            let route = self.style.route(stream);
+            for pattern in &route.files {
+                for rank in 0..placement.ranks.len() as u32 {
+                    let path = name(pattern, writer(placement, rank, stream), &mut self.name);
+                    self.files.clear(path, route.eager)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// What goes to the console may wait for [`flush`](Self::flush).
+    pub(crate) fn write(
+        &mut self,
+        placement: &Placement,
+        rank: u32,
+        stream: Stream,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let (writer, route) = (writer(placement, rank, stream), self.style.route(stream));
+        self.tag.clear();
+        self.style
+            .tag
+            .render(writer, self.began.elapsed(), &mut self.tag);
+        // One full disk does not keep the bytes from the other places.
+        let mut result = Ok(());
+        for pattern in &route.files {
+            let path = name(pattern, writer, &mut self.name);
+            result = result.and(self.files.write(path, (rank, stream), &self.tag, bytes));
+        }
+        if !route.diverted {
+            result = result.and(self.console.output((rank, stream), &self.tag, bytes));
+        }
+        result
+    }
+
+    /// Writes prun's own text to stderr.
+    pub(crate) fn say(&mut self, text: &str) -> Result<()> {
+        self.console.say(text)
+    }
+
+    pub(crate) fn flush(&mut self) -> Result<()> {
+        self.console.flush()
+    }
+}
+
+fn writer(placement: &Placement, rank: u32, stream: Stream) -> Writer<'_> {
+    let host_index = placement
+        .ranks
+        .get(rank as usize)
+        .map_or(0, |placed| placed.host);
+    let host = placement
+        .hosts
+        .get(host_index as usize)
+        .map_or("", |placed| &placed.host.name);
+    Writer {
+        rank,
+        stream,
+        host,
+        host_index,
+        ranks: placement.ranks.len(),
+    }
+}
+
+/// A rank keeps one file, so `%t` is the time at which the job began.
+fn name<'a>(pattern: &Pattern, writer: Writer<'_>, buffer: &'a mut Vec<u8>) -> &'a Path {
+    buffer.clear();
+    pattern.render(writer, Duration::ZERO, buffer);
+    Path::new(OsStr::from_bytes(buffer))
+}
+
+/// Checks the nearest thing that exists on the way to the pattern's files.
+fn check_writable(pattern: &Pattern) -> Result<()> {
+    let fixed = match &pattern.0[..] {
+        [Piece::Text(whole)] => whole.clone(),
+        [Piece::Text(start), ..] => [start, &b"*"[..]].concat(),
+        _ => b"*".to_vec(),
+    };
+    let path = Path::new(OsStr::from_bytes(&fixed));
+    let existing = path
+        .ancestors()
+        .find(|place| place.exists())
+        .unwrap_or(Path::new("."));
+    let why = match (existing == path, existing.is_dir()) {
+        (true, true) => "it is a folder".into(),
+        (false, false) => format!("{} is not a folder", existing.display()),
+        _ => match access(existing, AccessFlags::W_OK) {
+            Ok(()) => return Ok(()),
+            Err(errno) => format!("{}: {}", existing.display(), errno.desc()),
+        },
+    };
+    Err(Error::usage(format!(
+        "cannot write output to {}: {why}",
+        path.display()
+    )))
+}

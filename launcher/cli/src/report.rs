@@ -1,0 +1,200 @@
+//! The texts of prun's own reports.
+
+use crate::error::Result;
+use crate::options::Id;
+use crate::settings::{Settings, values};
+use prun::binding::{CpuSet, Placement};
+use prun::{Exit, Phase};
+use std::io::IsTerminal;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Which reports were asked for.
+#[derive(Debug)]
+pub(crate) struct Reports {
+    pub(crate) map: bool,
+    pub(crate) allocation: bool,
+    pub(crate) exit_codes: bool,
+    pub(crate) timing: bool,
+    pub(crate) quiet: bool,
+    /// `None` leaves it to the terminal.
+    colour: Option<bool>,
+}
+
+impl Reports {
+    pub(crate) fn new(settings: &Settings) -> Result<Self> {
+        const WHEN: [(&str, Option<bool>); 3] = [
+            ("auto", None),
+            ("always", Some(true)),
+            ("never", Some(false)),
+        ];
+        Ok(Self {
+            map: settings.is_on(Id::DisplayMap)?,
+            allocation: settings.is_on(Id::DisplayAllocation)?,
+            exit_codes: settings.is_on(Id::ExitCodes)?,
+            timing: settings.is_on(Id::Timing)?,
+            quiet: settings.is_on(Id::Quiet)?,
+            colour: settings
+                .read(Id::Color, |text| values::choice(text, &WHEN))?
+                .flatten(),
+        })
+    }
+
+    /// The hosts if they were asked for, and the drawing if `map` is set, to be written to `to`.
+    pub(crate) fn placement(&self, placement: &Placement, map: bool, to: &impl AsFd) -> String {
+        let mut text = if self.allocation {
+            allocation(placement)
+        } else {
+            String::new()
+        };
+        if map {
+            let wanted = || std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+            text += &placement.draw(
+                width(to),
+                self.colour.unwrap_or_else(|| is_capable(to) && wanted()),
+            );
+            if !text.ends_with('\n') {
+                text.push('\n');
+            }
+        }
+        text
+    }
+}
+
+/// Whether it is a terminal that knows escape sequences.
+pub(crate) fn is_capable(fd: &impl AsFd) -> bool {
+    fd.as_fd().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
+
+/// The terminal's columns, or a width that suits a log.
+pub(crate) fn width(fd: &impl AsFd) -> usize {
+    let mut size = libc::winsize {
+        ws_row: 0,
+        ws_col: 0,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    // SAFETY: TIOCGWINSZ writes one winsize, or nothing if it fails.
+    unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
+    match size.ws_col {
+        0 if fd.as_fd().is_terminal() => 80,
+        0 => 100,
+        columns => columns.into(),
+    }
+}
+
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+fn allocation(placement: &Placement) -> String {
+    let slots = placement
+        .hosts
+        .iter()
+        .map(|placed| placed.slots as usize)
+        .sum();
+    let widest = placement
+        .hosts
+        .iter()
+        .map(|placed| placed.host.name.len())
+        .max()
+        .unwrap_or(0);
+    let mut text = format!(
+        "{} with {}\n",
+        counted(placement.hosts.len(), "host"),
+        counted(slots, "slot")
+    );
+    for placed in &placement.hosts {
+        text += &format!(
+            "  {:widest$}  slots={} ranks={}\n",
+            placed.host.name,
+            placed.slots,
+            placed.ranks.len()
+        );
+    }
+    text
+}
+
+/// One rank's line of `--report-bindings`. `cpus` is where it may run.
+pub(crate) fn binding(placement: &Placement, rank: usize, cpus: Option<&CpuSet>) -> String {
+    let placed = &placement.ranks[rank];
+    let host = &placement.hosts[placed.host as usize];
+    let place = match (cpus, &placed.binding.cpus) {
+        (None, _) => "is not bound".into(),
+        (Some(cpus), None) => format!("is not bound: cpus {cpus}"),
+        (Some(cpus), Some(_)) => {
+            format!("is bound to cpus {cpus} ({})", host.topology.describe(cpus))
+        }
+    };
+    format!("rank {rank} on {} {place}", host.host.name)
+}
+
+pub(crate) fn bindings(placement: &Placement, applied: &[Arc<CpuSet>]) -> String {
+    let ranks = applied.iter().enumerate().take(placement.ranks.len());
+    ranks
+        .map(|(rank, cpus)| format!("prun: {}\n", binding(placement, rank, Some(cpus))))
+        .collect()
+}
+
+/// A line a host, with `?` for a rank whose end is not known.
+pub(crate) fn exit_codes(placement: &Placement, exits: &[Option<Exit>]) -> String {
+    let code = |&rank: &u32| match exits.get(rank as usize) {
+        Some(Some(exit)) => format!(" {rank}:{}", exit.status()),
+        _ => format!(" {rank}:?"),
+    };
+    let used = placement
+        .hosts
+        .iter()
+        .filter(|placed| !placed.ranks.is_empty());
+    used.map(|placed| {
+        let codes: String = placed.ranks.iter().map(code).collect();
+        format!(
+            "prun: exit codes on {} (rank:status):{codes}\n",
+            placed.host.name
+        )
+    })
+    .collect()
+}
+
+pub(crate) fn timing(phases: &[(Phase, Duration)], total: Duration) -> String {
+    let line = |name: &dyn std::fmt::Display, took: Duration| {
+        format!("prun: {name:<12} {:>10.2} ms\n", took.as_secs_f64() * 1e3)
+    };
+    phases
+        .iter()
+        .map(|(phase, took)| line(phase, *took))
+        .chain([line(&"total", total)])
+        .collect()
+}
+
+/// The progress bar: one line, narrower than `width`, with as many awaited hosts as fit.
+pub(crate) fn progress(hosts: usize, awaited: &[String], width: usize) -> String {
+    const BAR: usize = 16;
+    let up = hosts.saturating_sub(awaited.len());
+    let filled = "#".repeat(BAR * up / hosts.max(1));
+    let mut line = format!("prun: [{filled:-<BAR$}] {up}/{hosts} hosts, waiting for");
+    for (index, name) in awaited.iter().enumerate() {
+        let rest = format!(" +{}", awaited.len() - index);
+        if index > 0 && line.len() + 1 + name.len() + rest.len() >= width {
+            line += &rest;
+            break;
+        }
+        line = format!("{line} {name}");
+    }
+    line.chars().take(width.saturating_sub(1)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bar_names_the_hosts_that_fit() {
+        let awaited: Vec<_> = (1..=50).map(|n| format!("node{n}")).collect();
+        let expected =
+            "prun: [########--------] 50/100 hosts, waiting for node1 node2 node3 node4 +46";
+        assert_eq!(progress(100, &awaited, 80), expected);
+        assert!((0..100).all(|width| progress(100, &awaited, width).len() < width.max(1)));
+    }
+}

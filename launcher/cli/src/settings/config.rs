@@ -1,0 +1,152 @@
+//! The TOML files of the user and the site. Keys are the long options' names.
+
+use super::given::{File, Given, Origin, Place};
+use super::values::nearest;
+use crate::error::Result;
+use crate::options::{Id, SETTINGS, Setting};
+use crate::words;
+use std::ops::Range;
+use std::rc::Rc;
+use toml::Spanned;
+use toml::de::{DeString, DeTable, DeValue};
+
+/// The format that this release reads. A file that states none has this one.
+const VERSION: &str = "1";
+
+/// Keys that are not settings. `[settings]` is read by the ranks' transport.
+const OTHER_KEYS: [&str; 4] = ["version", "env", "mca", "settings"];
+
+type Key<'a> = Spanned<DeString<'a>>;
+type Value<'a> = Spanned<DeValue<'a>>;
+
+pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
+    let table = DeTable::parse(file.contents.text()).map_err(|error| {
+        let span = error.span().unwrap_or_default();
+        let fancy = file
+            .contents
+            .text()
+            .get(span.start..)
+            .is_some_and(|rest| rest.starts_with(['“', '”', '‘', '’']));
+        let message = if fancy {
+            "a typographic quote where a plain \" belongs"
+        } else {
+            error.message()
+        };
+        file.error(span, message)
+    })?;
+    let mut entries: Vec<_> = table
+        .get_ref()
+        .iter()
+        .map(|(key, value)| (plain(key), key, value))
+        .collect();
+    // The version first: a later format may have keys that this release does not know.
+    entries.sort_by_key(|(name, key, _)| (name != "version", key.span().start));
+    let mut found: Vec<Given> = Vec::new();
+    for (name, key, value) in entries {
+        match name.as_str() {
+            "version" if scalar(file, value)? == VERSION => {}
+            "version" => {
+                let message = format!("this prun reads config files of version {VERSION} only");
+                return Err(file.error(value.span(), message));
+            }
+            "env" => found.extend(pairs(file, Id::GlobalEnv, value)?),
+            "mca" => found.extend(pairs(file, Id::Mca, value)?),
+            "settings" => {}
+            _ => {
+                let row = setting(file, &name, key, value)?;
+                if let Some(earlier) = found.iter().find(|given| given.id == row.id) {
+                    let message = format!("this is already set as {}", earlier.origin.name);
+                    return Err(file.error(key.span(), message));
+                }
+                found.push(origin(file, key, value.span()).gives(row.id, text(file, row, value)?));
+            }
+        }
+    }
+    Ok(found)
+}
+
+fn plain(key: &Key<'_>) -> String {
+    key.get_ref()
+        .trim_start_matches('-')
+        .to_ascii_lowercase()
+        .replace('_', "-")
+}
+
+fn origin(file: &Rc<File>, key: &Key<'_>, span: Range<usize>) -> Origin {
+    let name = key.get_ref().escape_debug().to_string();
+    Origin {
+        name,
+        place: Place::File(file.clone(), span),
+    }
+}
+
+fn find(name: &str) -> Option<&'static Setting> {
+    SETTINGS
+        .iter()
+        .find(|row| row.names().any(|known| known == name && known.len() > 1))
+}
+
+fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<&'static Setting> {
+    let stored = SETTINGS.iter().filter(|row| row.stored).map(|row| row.name);
+    let message = match (find(name), nearest(name, stored.chain(OTHER_KEYS))) {
+        (Some(row), _) if row.stored => return Ok(row),
+        (Some(row), _) if row.id == Id::Host => "the key for a list of hosts is 'hosts'".into(),
+        (Some(row), _) => format!("--{} can only be given on the command line", row.name),
+        (_, Some(near)) => format!("unknown key; did you mean '{near}'?"),
+        _ if value.get_ref().is_table() => {
+            "unknown table; options stand at the top, before [env], [mca] and [settings]".into()
+        }
+        _ => "unknown key; keys are the long options of --help-all".into(),
+    };
+    Err(file.error(key.span(), message))
+}
+
+/// The entries of `[env]` or `[mca]`.
+fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
+    let entries = table.get_ref().as_table();
+    let entries =
+        entries.ok_or_else(|| file.error(table.span(), "expected a table of NAME = VALUE"))?;
+    let pair = |(key, value): (&Key<'_>, &Value<'_>)| {
+        // A line added at the end of the file lands in its last table.
+        if key.get_ref().contains('-') && find(&plain(key)).is_some() {
+            return Err(file.error(key.span(), "this option belongs above the first [table]"));
+        }
+        let pair = format!("{}={}", key.get_ref(), scalar(file, value)?);
+        Ok(origin(file, key, value.span()).gives(id, pair))
+    };
+    entries.iter().map(pair).collect()
+}
+
+/// A value as it would be typed after the option.
+fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<String> {
+    let DeValue::Array(items) = value.get_ref() else {
+        return scalar(file, value);
+    };
+    let items: Vec<_> = items
+        .iter()
+        .map(|item| scalar(file, item))
+        .collect::<Result<_>>()?;
+    Ok(match row.id {
+        Id::Ssh | Id::SshArgs => words::join(items),
+        Id::Path => items.join(":"),
+        _ => items.join(","),
+    })
+}
+
+fn scalar(file: &File, value: &Value<'_>) -> Result<String> {
+    Ok(match value.get_ref() {
+        DeValue::String(text) if text.contains('\0') => {
+            return Err(file.error(value.span(), "a value cannot hold a NUL character"));
+        }
+        DeValue::String(text) => text.to_string(),
+        DeValue::Integer(number) => match i64::from_str_radix(number.as_str(), number.radix()) {
+            Ok(number) => number.to_string(),
+            Err(_) => return Err(file.error(value.span(), "this number is too large")),
+        },
+        DeValue::Float(number) => number.as_str().to_owned(),
+        DeValue::Boolean(truth) => truth.to_string(),
+        // `timeout = 01:30:00`
+        DeValue::Datetime(time) => time.to_string(),
+        _ => return Err(file.error(value.span(), "expected text, a number, true or false")),
+    })
+}

@@ -1,0 +1,87 @@
+//! Settings in environment variables: prun's own, and those of hydra, Intel MPI and Open MPI.
+
+use super::given::{Given, Origin};
+use super::{intel, mca, values};
+use crate::error::Result;
+use crate::options::{Id, SETTINGS};
+use std::ffi::OsString;
+
+/// A variable that may hold a setting. Its origin has its name.
+pub(super) type Variable = (Origin, OsString);
+
+/// Sorts out the few variables that are worth a look.
+pub(super) fn may_matter(name: &str) -> bool {
+    const STARTS: [&str; 6] = [
+        "PRUN_",
+        "OMPI_MCA_",
+        "PRTE_MCA_",
+        "I_MPI_",
+        "HYDRA_",
+        "MPIEXEC_",
+    ];
+    STARTS.iter().any(|start| name.starts_with(start)) || name == "OMP_NUM_THREADS"
+}
+
+/// The settings in `PRUN_*`. Other names are left alone: ranks and their transport have theirs.
+pub(super) fn own(variables: &[Variable]) -> Vec<Given> {
+    let setting = |(origin, value): &Variable| {
+        let name = origin
+            .name
+            .strip_prefix("PRUN_")?
+            .to_ascii_lowercase()
+            .replace('_', "-");
+        let row = SETTINGS.iter().find(|row| row.stored && row.name == name)?;
+        Some(origin.gives(row.id, value))
+    };
+    variables.iter().filter_map(setting).collect()
+}
+
+/// The settings in other launchers' variables.
+pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
+    let mut found = Vec::new();
+    for (origin, value) in variables {
+        let name = origin.name.as_str();
+        if let Some(key) = name
+            .strip_prefix("OMPI_MCA_")
+            .or(name.strip_prefix("PRTE_MCA_"))
+        {
+            found.extend(mca::settings(key, value, origin)?.unwrap_or_default());
+        } else if let Some(row) = SETTINGS.iter().find(|row| row.variables.contains(&name)) {
+            // Slurm sets these in every job, for hydra's use of srun.
+            let from_slurm = value == "--external-launcher" || value == "srun" || value == "slurm";
+            let is_default = row.id == Id::PerNode && (value == "all" || value == "allcores");
+            if !from_slurm && !is_default {
+                found.push(origin.gives(row.id, value));
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// The placement in `I_MPI_PIN*`, and notes on what has no counterpart.
+pub(super) fn pinning(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
+    let find = |name: &str| variables.iter().rfind(|(origin, _)| origin.name == name);
+    let set: Vec<_> = intel::CONTROLS
+        .iter()
+        .filter_map(|(_, name)| find(name))
+        .collect();
+    let is_idle = |(origin, value): &&&Variable| {
+        origin.name == "I_MPI_PIN" && values::switch(&value.to_string_lossy()) != Ok(false)
+    };
+    let Some((origin, _)) = set.iter().find(|variable| !is_idle(variable)) else {
+        return Vec::new();
+    };
+    let text = |value: &OsString| value.to_string_lossy().into_owned();
+    let controls: Vec<_> = set
+        .iter()
+        .map(|(origin, value)| (&*origin.name, text(value)))
+        .collect();
+    let threads = find("OMP_NUM_THREADS").map(|(_, value)| text(value));
+    let translation = intel::pinning(&controls, threads.as_deref());
+    notes.extend(translation.notes);
+    translation
+        .settings
+        .into_iter()
+        .map(|(id, value)| origin.gives(id, value))
+        .collect()
+}

@@ -1,0 +1,174 @@
+//! Turns the signals that prun gets into orders for the job.
+//!
+//! Handlers only write to a pipe. A thread of its own reads it, so that signals act even while the
+//! main thread is stuck in a write.
+
+use nix::fcntl::OFlag;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::Signal::{self, *};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, raise, sigaction};
+use prun::Control;
+use std::io;
+use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::time::{Duration, Instant};
+
+const HANDLED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
+
+/// Interrupts a write that was given up. Nothing else sends it, and by default it is ignored.
+const NUDGE: Signal = SIGURG;
+
+/// Once the job was told to end, how long a reader may take nothing before prun gives up on it.
+const PATIENCE_MS: u16 = 1000;
+
+/// `timeout` signals its child and then the child's group, which is not a second Ctrl-C.
+const ECHO: Duration = Duration::from_millis(10);
+
+static PIPE: AtomicI32 = AtomicI32::new(-1);
+static TOLD_TO_END: AtomicBool = AtomicBool::new(false);
+static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
+/// Counts the writes to stdout and stderr that were begun.
+static WRITES: AtomicU64 = AtomicU64::new(0);
+/// The number of the write that has waited too long.
+static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
+
+extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    let errno = nix::errno::Errno::last_raw();
+    // SAFETY: the kernel passes a valid `info` under SA_SIGINFO, and write is async-signal-safe.
+    // The pipe is never closed.
+    unsafe {
+        if signal == libc::SIGINT && (*info).si_code == libc::SI_KERNEL {
+            TYPED_INTERRUPT.store(true, SeqCst);
+        }
+        libc::write(PIPE.load(SeqCst), [signal as u8].as_ptr().cast(), 1);
+    }
+    nix::errno::Errno::set_raw(errno);
+}
+
+extern "C" fn nothing(_: libc::c_int) {}
+
+/// Sets a signal's action, and gives the former one.
+fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<SigHandler> {
+    // SAFETY: the handlers of this module do only what is async-signal-safe.
+    let former = unsafe { sigaction(signal, &SigAction::new(handler, flags, SigSet::empty())) };
+    former.map(|action| action.handler())
+}
+
+fn catch(signal: Signal) -> nix::Result<SigHandler> {
+    handle(signal, SigHandler::SigAction(record), SaFlags::SA_RESTART)
+}
+
+/// Signals that were caught and not yet acted on.
+pub(crate) struct Signals(OwnedFd);
+
+impl Signals {
+    /// Catches all but those that were ignored at entry, as SIGHUP is under nohup.
+    pub(crate) fn catch() -> io::Result<Self> {
+        let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
+        PIPE.store(writer.into_raw_fd(), SeqCst);
+        let all = SigSet::from_iter(HANDLED);
+        all.thread_block()?;
+        for signal in HANDLED {
+            if catch(signal)? == SigHandler::SigIgn {
+                handle(signal, SigHandler::SigIgn, SaFlags::empty())?;
+            }
+        }
+        all.thread_unblock()?;
+        // A file size limit is then a failed write, with a report.
+        if handle(SIGXFSZ, SigHandler::Handler(nothing), SaFlags::SA_RESTART)? == SigHandler::SigIgn
+        {
+            handle(SIGXFSZ, SigHandler::SigIgn, SaFlags::empty())?;
+        }
+        Ok(Self(reader))
+    }
+
+    /// Acts on them from now on. Call it on the main thread, which writes the output.
+    pub(crate) fn forward_to(self, control: Control) -> io::Result<()> {
+        // SAFETY: it only names the calling thread.
+        let writer = unsafe { libc::pthread_self() };
+        let thread = std::thread::Builder::new()
+            .name("signals".into())
+            .stack_size(256 << 10);
+        thread.spawn(move || self.serve(&control, writer)).map(drop)
+    }
+
+    fn serve(&self, control: &Control, writer: libc::pthread_t) {
+        let mut told_to_end: Option<Instant> = None;
+        loop {
+            let writes = WRITES.load(SeqCst);
+            let timeout = PollTimeout::from(told_to_end.map(|_| PATIENCE_MS));
+            if poll(
+                &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
+                timeout,
+            ) == Ok(0)
+            {
+                // Without effect unless that very write is still waiting.
+                GIVEN_UP.store(writes, SeqCst);
+                let _ = handle(NUDGE, SigHandler::Handler(nothing), SaFlags::empty());
+                // SAFETY: `writer` is the main thread, which lives as long as the process.
+                unsafe { libc::pthread_kill(writer, NUDGE as i32) };
+            }
+            let mut numbers = [0; 64];
+            let count = nix::unistd::read(&self.0, &mut numbers).unwrap_or(0);
+            for signal in numbers[..count]
+                .iter()
+                .filter_map(|&n| Signal::try_from(i32::from(n)).ok())
+            {
+                match (signal, told_to_end) {
+                    (SIGUSR1 | SIGUSR2, _) => control.signal(signal as i32),
+                    (SIGTSTP, _) => suspend(control),
+                    (_, None) => {
+                        told_to_end = Some(Instant::now());
+                        TOLD_TO_END.store(true, SeqCst);
+                        control.stop(signal as i32);
+                    }
+                    (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > ECHO => {
+                        control.stop(libc::SIGKILL)
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+}
+
+/// Stops the ranks and then prun, and continues them when prun is continued.
+fn suspend(control: &Control) {
+    control.signal(libc::SIGTSTP);
+    // A shell should see the signal that was typed. Away from a terminal the kernel may drop a
+    // SIGTSTP, though its sender means to continue the job, so SIGSTOP stands in.
+    let has_shell =
+        nix::unistd::tcgetpgrp(io::stderr()).is_ok() || nix::unistd::tcgetpgrp(io::stdin()).is_ok();
+    let _ = handle(SIGTSTP, SigHandler::SigDfl, SaFlags::empty());
+    let _ = raise(if has_shell { SIGTSTP } else { SIGSTOP });
+    let _ = catch(SIGTSTP);
+    control.signal(libc::SIGCONT);
+}
+
+/// Whether a signal has asked for the job's end.
+pub(crate) fn told_to_end() -> bool {
+    TOLD_TO_END.load(SeqCst)
+}
+
+/// After a typed Ctrl-C, dies of it: only then does a shell leave the loop or script that ran prun.
+pub(crate) fn pass_on_interrupt(status: u8) {
+    if status == 128 + libc::SIGINT as u8 && TYPED_INTERRUPT.load(SeqCst) {
+        let _ = handle(SIGINT, SigHandler::SigDfl, SaFlags::empty());
+        let _ = raise(SIGINT);
+    }
+}
+
+/// A write to stdout or stderr that is under way.
+pub(crate) struct Writing(u64);
+
+impl Writing {
+    pub(crate) fn begin() -> Self {
+        Self(WRITES.fetch_add(1, SeqCst) + 1)
+    }
+
+    /// The job was told to end, and this write has waited too long.
+    pub(crate) fn is_given_up(&self) -> bool {
+        GIVEN_UP.load(SeqCst) == self.0
+    }
+}
