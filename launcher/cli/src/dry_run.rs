@@ -4,7 +4,7 @@ use crate::error::{Error, Result};
 use crate::output::Raw;
 use crate::report::{self, Reports};
 use crate::words::{self, quote};
-use prun::binding::{Binding, MemoryMode, Placement};
+use prun::binding::{Binding, Placement};
 use prun::{Job, Plan, Stream};
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
@@ -90,8 +90,8 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
             "{}",
             report::binding(placement, rank, placed.binding.cpus.as_ref())
         )?;
-        if let Some((mode, nodes)) = memory(&placed.binding) {
-            write!(out, ", memory {mode}:{nodes}")?;
+        if let Some(memory) = &placed.binding.memory {
+            write!(out, ", memory {memory}")?;
         }
         let own = plan.environment(rank as u32);
         let own: Vec<_> = own
@@ -116,24 +116,6 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
     Ok(())
 }
 
-fn memory(binding: &Binding) -> Option<(&'static str, String)> {
-    let memory = binding.memory.as_ref()?;
-    let mode = match memory.mode {
-        MemoryMode::Bind => "bind",
-        MemoryMode::Interleave => "interleave",
-        MemoryMode::Preferred => "preferred",
-    };
-    Some((
-        mode,
-        memory
-            .nodes
-            .iter()
-            .map(u32::to_string)
-            .collect::<Vec<_>>()
-            .join(","),
-    ))
-}
-
 /// A JSON string. Bytes that are not UTF-8 become U+FFFD.
 fn string(text: impl AsRef<OsStr>) -> String {
     serde_json::Value::from(text.as_ref().to_string_lossy()).to_string()
@@ -151,8 +133,8 @@ fn binding_fields(binding: &Binding) -> String {
         .as_ref()
         .map_or("null".into(), |cpus| format!("\"{cpus}\""));
     let mut fields = format!(r#""cpus":{cpus}"#);
-    if let Some((mode, nodes)) = memory(binding) {
-        fields += &format!(r#","memory":{{"policy":"{mode}","nodes":"{nodes}"}}"#);
+    if let Some(memory) = &binding.memory {
+        fields += &format!(r#","memory":"{memory}""#);
     }
     if !binding.variables.is_empty() {
         fields += &format!(r#","env":{}"#, object(binding.variables.iter()));

@@ -139,7 +139,7 @@ fn plan(job: &Job, topology: Option<&Given>) -> Result<std::result::Result<Plan,
     let shape = given.path()?;
     let hardware = prun::binding::Hardware::load(&shape.to_string_lossy());
     let inventory = hardware.and_then(|hardware| hardware.inventory());
-    Ok(job.plan_on(&inventory.map_err(|why| given.error(why))?))
+    Ok(job.plan_on(&inventory.map_err(|why| Error::usage(why.to_string()))?))
 }
 
 fn report_pid(given: &Given) -> Result<()> {

@@ -1,0 +1,198 @@
+//! prun under an interactive shell, on a real terminal.
+
+use prun_integration::*;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::ptr::{null, null_mut};
+
+const PROMPT: &str = "ready> ";
+
+struct Terminal {
+    master: File,
+    shell: Child,
+    /// What was shown since the last text that was awaited.
+    screen: String,
+}
+
+impl Terminal {
+    fn open() -> Self {
+        let (mut master, mut slave) = (0, 0);
+        // SAFETY: openpty fills in two new descriptors, which the files then own.
+        let (master, slave) = unsafe {
+            assert_eq!(
+                libc::openpty(&mut master, &mut slave, null_mut(), null(), null()),
+                0
+            );
+            libc::fcntl(master, libc::F_SETFD, libc::FD_CLOEXEC);
+            (File::from_raw_fd(master), File::from_raw_fd(slave))
+        };
+        // SAFETY: it only sets a flag of a descriptor that is open.
+        unsafe { libc::fcntl(master.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) };
+        let mut shell = Command::new("setsid");
+        shell.args([
+            "--ctty",
+            "bash",
+            "--norc",
+            "--noediting",
+            "+o",
+            "history",
+            "-i",
+        ]);
+        shell.envs([("PS1", PROMPT), ("TERM", "xterm"), ("NO_COLOR", "")]);
+        shell
+            .stdin(slave.try_clone().unwrap())
+            .stdout(slave.try_clone().unwrap())
+            .stderr(slave);
+        // SAFETY: signal is async-signal-safe. The tests' own caller may have had these ignored.
+        unsafe {
+            shell.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                libc::signal(libc::SIGTSTP, libc::SIG_DFL);
+                Ok(())
+            });
+        }
+        let mut terminal = Self {
+            master,
+            shell: shell.spawn().unwrap(),
+            screen: String::new(),
+        };
+        terminal.shows(PROMPT);
+        terminal.run("stty -echo");
+        terminal
+    }
+
+    fn types(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    /// Waits for `text`, and gives what came before it.
+    #[track_caller]
+    fn shows(&mut self, text: &str) -> String {
+        let came = within(60, || {
+            let mut bytes = Vec::new();
+            let _ = self.master.read_to_end(&mut bytes);
+            self.screen += &String::from_utf8_lossy(&bytes);
+            self.screen.contains(text)
+        });
+        assert!(came, "no {text:?} in {:?}", self.screen);
+        let (before, after) = self.screen.split_once(text).unwrap();
+        let before = before.to_owned();
+        self.screen = after.to_owned();
+        before
+    }
+
+    #[track_caller]
+    fn run(&mut self, line: &str) -> String {
+        self.types(&format!("{line}\n"));
+        self.shows(PROMPT)
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        let _ = self.shell.kill();
+        let _ = self.shell.wait();
+    }
+}
+
+fn sleepers(state: char) -> usize {
+    Process::all()
+        .iter()
+        .filter(|process| process.name == "sleep" && process.state == state)
+        .count()
+}
+
+#[test]
+fn ranks_have_a_terminal_only_when_prun_has() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        let ask = "prun -n 1 sh -c 'test -t 1 && echo tty || echo pipe'";
+        assert_eq!(terminal.run(ask), "tty\r\n");
+        assert_eq!(terminal.run(&format!("{ask} | cat")), "pipe\r\n");
+    });
+}
+
+#[test]
+fn a_prompt_shows_and_its_answer_arrives() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        terminal.types("prun -q -l -n 2 sh -c '[ $PRUN_RANK = 1 ] || { printf name?; read a; echo \" $a\"; }'\n");
+        terminal.shows("[0] name?");
+        assert_eq!(terminal.run("Ada"), " Ada\r\n");
+    });
+}
+
+#[test]
+fn ctrl_c_ends_the_job_and_the_loop_around_it() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        terminal.types("bash -c 'for round in 1 2; do prun -n 2 sleep 600; done'\n");
+        eventually("the ranks started", || sleepers('S') == 2);
+        terminal.types("\x03");
+        terminal.shows(PROMPT);
+        assert_eq!(
+            (terminal.run("echo $?"), sleepers('S')),
+            ("130\r\n".into(), 0)
+        );
+    });
+}
+
+#[test]
+fn ctrl_z_bg_and_fg_move_the_whole_job() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        terminal.types("prun -n 2 sleep 600\n");
+        eventually("the ranks started", || sleepers('S') == 2);
+        terminal.types("\x1a");
+        assert!(terminal.shows(PROMPT).contains("Stopped"));
+        eventually("the ranks stopped", || sleepers('T') == 2);
+        terminal.run("bg");
+        eventually("the ranks continued", || sleepers('S') == 2);
+        assert!(terminal.run("jobs").contains("Running"));
+        terminal.types("fg\n");
+        terminal.shows("sleep 600");
+        eventually("the job ended", || {
+            terminal.types("\x03");
+            sleepers('S') == 0
+        });
+    });
+}
+
+#[test]
+fn a_job_in_the_background_leaves_typed_lines_to_the_shell() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        terminal.run("prun -q -n 2 sh -c 'touch up; exec cat > stolen$PRUN_RANK' &");
+        eventually("the ranks started", || std::path::Path::new("up").exists());
+        for word in ["one", "two", "three"] {
+            assert!(terminal.run(&format!("echo {word}")).contains(word));
+        }
+        assert_eq!(terminal.run("cat stolen0"), "");
+    });
+}
+
+#[test]
+fn the_map_is_in_colour_on_a_terminal() {
+    Site::host().run(|| {
+        let mut terminal = Terminal::open();
+        let line = "prun --dry-run --topology 'package:2 core:2 pu:1' -n 2 app";
+        assert!(terminal.run(line).contains('\x1b'));
+        assert!(!terminal.run(&format!("NO_COLOR=1 {line}")).contains('\x1b'));
+        assert!(!terminal.run(&format!("{line} | cat")).contains('\x1b'));
+    });
+}
+
+#[test]
+fn a_slow_start_names_the_hosts_that_it_awaits() {
+    Site::cluster(2).run(|| {
+        write("slow", "case \" $* \" in *' n2 '*) until [ -e \"${0%/*}/go\" ]; do sleep 0.05; done; esac; exec ssh \"$@\"");
+        let mut terminal = Terminal::open();
+        terminal.types("prun --ssh \"sh $PWD/slow\" -H n1,n2 echo done\n");
+        terminal.shows("1/2 hosts, waiting for n2");
+        write("go", "");
+        assert!(terminal.shows(PROMPT).ends_with("\r\x1b[Kdone\r\ndone\r\n"));
+    });
+}
