@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -108,7 +109,10 @@ impl Site {
         match env::var(BODY) {
             Ok(wanted) if wanted == number => {
                 AS_USER.store(self.as_user, Ordering::Relaxed);
-                body();
+                // The first run reports a failure; this one need only say what it was.
+                if catch_unwind(AssertUnwindSafe(body)).is_err() {
+                    process::exit(1);
+                }
                 say(FINISHED);
                 process::exit(0);
             }
@@ -173,7 +177,7 @@ impl Site {
             .arg(format!("CI={}", env::var("CI").unwrap_or_default()))
             .arg(format!("TEST_PEERS={}", peers()))
             .arg(format!("XDG_CONFIG_HOME={root}/config"))
-            .arg("RUST_BACKTRACE=0")
+            .args(["PRUN_SITE_CONFIG=", "RUST_BACKTRACE=0"])
             .arg(env::current_exe().unwrap())
             .args(["--exact", "--nocapture", "--include-ignored", "--quiet"])
             .arg(thread::current().name().expect("the test's own thread"))
