@@ -1,0 +1,387 @@
+//! Joins the protocol to the lanes: moves frames, and finds out when a peer is lost.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::lane::shm::SharedMemory;
+use crate::lane::tcp::Tcp;
+use crate::lane::{self, Lane};
+use crate::protocol::frame::RequestId;
+use crate::protocol::requests::{Failure, State};
+use crate::protocol::{Loss, Protocol, Terms};
+use crate::stats::Reporter;
+use crate::wireup::Endpoints;
+use crate::wireup::job::Job;
+use crate::{Error, Rank, Result, Status};
+
+/// How often peers are checked.
+pub(crate) const TICK: Duration = Duration::from_millis(100);
+/// Sockets that nothing waits on are polled once in this many rounds.
+const FAR_PERIOD: u32 = 128;
+/// A long wait for any source watches the ranks of the node and this many more.
+const WATCHED_AFAR: usize = 64;
+/// How many ticks make it long.
+const LONG_WAIT: u32 = 10;
+
+/// A clock that costs a few nanoseconds and moves every few milliseconds.
+#[inline]
+pub(crate) fn coarse_now() -> Duration {
+    clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).map_or(Duration::ZERO, Duration::from)
+}
+
+pub(crate) struct Engine {
+    // The lanes come first: they must go before the requests whose buffers they refer to.
+    pub(crate) shm: Option<SharedMemory>,
+    pub(crate) tcp: Option<Tcp>,
+    pub(crate) protocol: Protocol,
+    rounds: u32,
+    last_tick: Duration,
+    /// Peers that the caller has asked about since the last tick.
+    watched: Vec<Rank>,
+    /// Whether the caller has probed for any source since the last tick.
+    pub(crate) probed_any: bool,
+    /// For how many ticks something has waited for any source.
+    wildcard_ticks: u32,
+    /// The peers whose lane has been logged.
+    announced: Vec<bool>,
+    pub(crate) reporter: Reporter,
+    job: Arc<Job>,
+}
+
+// SAFETY: the raw pointers inside lead to mappings that the engine owns and to buffers whose owners
+// have vouched for them; none is tied to a thread.
+unsafe impl Send for Engine {}
+
+impl Engine {
+    pub(crate) fn new(job: Arc<Job>, endpoints: Endpoints) -> Result<Engine> {
+        let uses = |lane| (0..job.size()).any(|rank| job.lane(rank) == Some(lane));
+        let single_copy = |rank: Rank| {
+            job.cards[rank]
+                .mailbox
+                .is_some_and(|address| address.single_copy)
+        };
+        let terms = (0..job.size()).map(|rank| {
+            let far = job.lane(rank) == Some(Lane::Tcp);
+            Terms {
+                rendezvous: job.config.rendezvous.towards(far),
+                window: job.cards[rank].window,
+                far,
+                pulls: job.lane(rank) == Some(Lane::SharedMemory)
+                    && single_copy(rank)
+                    && single_copy(job.rank),
+            }
+        });
+        let mailbox = endpoints.mailbox.filter(|_| uses(Lane::SharedMemory));
+        let tcp = uses(Lane::Tcp)
+            .then(|| Tcp::new(endpoints.listeners, Arc::clone(&job)))
+            .transpose();
+        Ok(Engine {
+            shm: mailbox.map(|mailbox| {
+                SharedMemory::new(mailbox, Arc::clone(&job), job.config.single_copy_from)
+            }),
+            tcp: tcp.map_err(|error| Error::system("set up the TCP lane", error))?,
+            protocol: Protocol::new(job.card().window, terms),
+            rounds: 0,
+            last_tick: coarse_now(),
+            watched: Vec::new(),
+            probed_any: false,
+            wildcard_ticks: 0,
+            announced: vec![false; job.size()],
+            reporter: Reporter::new(&job)?,
+            job,
+        })
+    }
+
+    /// One round of a wait. Returns whether anything moved.
+    #[inline]
+    pub(crate) fn poll(&mut self) -> bool {
+        self.rounds = self.rounds.wrapping_add(1);
+        if self.rounds % FAR_PERIOD == 0 {
+            return self.poll_thoroughly();
+        }
+        let mut moved = self
+            .shm
+            .as_mut()
+            .is_some_and(|shm| shm.poll(&mut self.protocol));
+        if let Some(tcp) = &mut self.tcp
+            && (self.protocol.requests.pending_far > 0 || self.shm.is_none())
+        {
+            moved |= tcp.poll(false, &mut self.protocol);
+        }
+        moved | self.do_chores()
+    }
+
+    /// A round that looks at every lane and at the clock.
+    pub(crate) fn poll_thoroughly(&mut self) -> bool {
+        let mut moved = self
+            .shm
+            .as_mut()
+            .is_some_and(|shm| shm.poll(&mut self.protocol));
+        moved |= self
+            .tcp
+            .as_mut()
+            .is_some_and(|tcp| tcp.poll(true, &mut self.protocol));
+        let now = coarse_now();
+        if now.saturating_sub(self.last_tick) >= TICK {
+            self.last_tick = now;
+            self.tick();
+        }
+        moved | self.do_chores()
+    }
+
+    /// A round for a caller that may not be back for long: it must not leave out a socket.
+    pub(crate) fn poll_once(&mut self) -> bool {
+        match self.protocol.requests.pending {
+            0 => self.poll_thoroughly(),
+            _ if coarse_now().saturating_sub(self.last_tick) >= TICK => self.poll_thoroughly(),
+            _ => self.poll(),
+        }
+    }
+
+    /// Counts an operation that has gone round the engine. Returns whether a round is due, so that
+    /// a stream of such operations starves nothing else.
+    #[inline]
+    pub(crate) fn bypassed(&mut self) -> bool {
+        self.rounds = self.rounds.wrapping_add(1);
+        self.rounds % (8 * FAR_PERIOD) == 0
+    }
+
+    /// Sends what the protocol has queued.
+    #[inline]
+    pub(crate) fn do_chores(&mut self) -> bool {
+        self.protocol.has_chores() && self.do_all_chores()
+    }
+
+    fn do_all_chores(&mut self) -> bool {
+        let mut moved = self.bury();
+        if let Some(shm) = self
+            .shm
+            .as_mut()
+            .filter(|_| !self.protocol.pulls.is_empty())
+        {
+            moved |= shm.settle_pulls(&mut self.protocol);
+        }
+        let mut place = 0;
+        while let Some(&rank) = self.protocol.backlog.get(place) {
+            let (went, left) = self.pump(rank);
+            moved |= went;
+            if left {
+                place += 1;
+            } else {
+                self.protocol.clear_backlog(place);
+            }
+        }
+        moved | self.bury()
+    }
+
+    /// Returns whether anything went, and whether the lane must be prompted again.
+    fn pump(&mut self, rank: Rank) -> (bool, bool) {
+        if self.protocol.peers[rank].loss.is_some() {
+            return (false, false);
+        }
+        match (self.use_lane(rank), &mut self.shm, &mut self.tcp) {
+            (Some(Lane::SharedMemory), Some(shm), _) => return shm.pump(rank, &mut self.protocol),
+            (Some(Lane::Tcp), _, Some(tcp)) => tcp.pump(rank, &mut self.protocol),
+            (Some(Lane::Loopback), ..) => lane::loop_back(rank, &mut self.protocol),
+            _ => self
+                .protocol
+                .report(rank, Loss::failed("shares no lane with this rank".into())),
+        }
+        (true, false)
+    }
+
+    fn use_lane(&mut self, rank: Rank) -> Option<Lane> {
+        let lane = self.job.lane(rank)?;
+        if !std::mem::replace(&mut self.announced[rank], true) {
+            self.job.info(format_args!(
+                "rank {rank} on {} is reached through {lane}",
+                self.job.cards[rank].host
+            ));
+        }
+        Some(lane)
+    }
+
+    /// Acts on the losses that lanes have reported.
+    #[inline]
+    fn bury(&mut self) -> bool {
+        let any = !self.protocol.reported.is_empty();
+        if any {
+            for (rank, loss) in std::mem::take(&mut self.protocol.reported) {
+                self.lose(rank, loss);
+            }
+        }
+        any
+    }
+
+    #[cold]
+    fn lose(&mut self, rank: Rank, loss: Loss) {
+        self.job.debug(format_args!("rank {rank} {}", loss.cause));
+        match (self.job.lane(rank), &mut self.shm, &mut self.tcp) {
+            (Some(Lane::SharedMemory), Some(shm), _) => shm.disconnect(rank),
+            (Some(Lane::Tcp), _, Some(tcp)) => tcp.disconnect(rank),
+            _ => {}
+        }
+        // SAFETY: the peer's lane has just dropped all that it held for it.
+        unsafe { self.protocol.lose(rank, loss) };
+    }
+
+    /// Begins to connect, and returns whether there is nothing more to wait for.
+    pub(crate) fn connect(&mut self, rank: Rank) -> bool {
+        match (self.use_lane(rank), &mut self.shm, &mut self.tcp) {
+            _ if self.protocol.peers[rank].loss.is_some() => true,
+            (Some(Lane::SharedMemory), Some(shm), _) => {
+                shm.connect(rank, &mut self.protocol);
+                shm.is_connected(rank)
+            }
+            (Some(Lane::Tcp), _, Some(tcp)) => {
+                tcp.connect(rank, &mut self.protocol);
+                tcp.is_connected(rank)
+            }
+            _ => true,
+        }
+    }
+
+    /// Has the next tick check `rank`.
+    pub(crate) fn watch(&mut self, rank: Rank) {
+        if !std::mem::replace(&mut self.protocol.peers[rank].watched, true) {
+            self.watched.push(rank);
+        }
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        let mut awaited: Vec<_> = self
+            .protocol
+            .requests
+            .unfinished()
+            .map(|(_, request)| request.peer)
+            .collect();
+        let any_source = std::mem::take(&mut self.probed_any) || awaited.contains(&None);
+        self.wildcard_ticks = if any_source {
+            self.wildcard_ticks.saturating_add(1)
+        } else {
+            0
+        };
+        if any_source {
+            awaited.extend(self.job.neighbours().map(Some));
+            let far = (1..self.job.size()).map(|step| (self.job.rank + step) % self.job.size());
+            let far = far.filter(|&rank| {
+                self.protocol.peers[rank].loss.is_none() && self.job.lane(rank) == Some(Lane::Tcp)
+            });
+            let unasked = if self.wildcard_ticks >= LONG_WAIT {
+                WATCHED_AFAR
+            } else {
+                0
+            };
+            let watched = far.enumerate().filter(|&(nth, rank)| {
+                nth < unasked || self.tcp.as_ref().is_some_and(|tcp| tcp.knows(rank))
+            });
+            awaited.extend(watched.map(|(_, rank)| Some(rank)));
+        }
+        awaited.extend(self.protocol.backlog.iter().copied().map(Some));
+        awaited
+            .into_iter()
+            .flatten()
+            .for_each(|rank| self.watch(rank));
+        for rank in std::mem::take(&mut self.watched) {
+            self.protocol.peers[rank].watched = false;
+            match (self.job.lane(rank), &mut self.shm, &mut self.tcp) {
+                _ if self.protocol.peers[rank].loss.is_some() => {}
+                (Some(Lane::SharedMemory), Some(shm), _) => shm.check(rank, &mut self.protocol),
+                (Some(Lane::Tcp), _, Some(tcp)) => tcp.check(rank, &mut self.protocol),
+                _ => {}
+            }
+        }
+        if let Some(shm) = &mut self.shm {
+            shm.tick();
+        }
+        if self.reporter.is_due() {
+            self.reporter.write(&self.job, &self.stats());
+        }
+    }
+
+    /// The descriptors that become readable when a sleeping worker is needed.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.shm
+            .iter()
+            .map(SharedMemory::bell)
+            .chain(self.tcp.iter().map(Tcp::descriptor))
+    }
+
+    /// Asks peers for a wake-up. Returns how long it is safe to sleep, or None if there is work.
+    pub(crate) fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        let seen_by_all = self.shm.as_ref().is_none_or(SharedMemory::ask_for_bell);
+        if self.poll_thoroughly() || !self.protocol.pulls.is_empty() {
+            self.wake_up();
+            return None;
+        }
+        self.protocol.stats.sleeps += 1;
+        Some(if seen_by_all {
+            TICK
+        } else {
+            Duration::from_millis(1)
+        })
+    }
+
+    pub(crate) fn wake_up(&self) {
+        if let Some(shm) = &self.shm {
+            shm.decline_bell();
+        }
+    }
+
+    #[inline]
+    pub(crate) fn is_done(&self, id: RequestId) -> bool {
+        matches!(self.protocol.requests[id].state, State::Done(_))
+    }
+
+    /// Frees a request that is done, and returns its result.
+    #[inline]
+    pub(crate) fn collect(&mut self, id: RequestId) -> Result<Status> {
+        let request = &self.protocol.requests[id];
+        let State::Done(outcome) = request.state else {
+            unreachable!("the request is not done")
+        };
+        let (status, capacity) = (
+            request
+                .envelope
+                .status(request.peer.unwrap_or(0), request.len),
+            request.buffer.len(),
+        );
+        self.protocol.requests.release(id);
+        outcome.map(|()| status).map_err(|failure| match failure {
+            Failure::Cancelled => Error::Cancelled,
+            Failure::Truncated => Error::Truncated { status, capacity },
+            Failure::Lost(rank) => self.lost(rank),
+            Failure::Refused => Error::Refused {
+                rank: status.source,
+                cause: "it has no region that holds those bytes".into(),
+            },
+        })
+    }
+
+    #[cold]
+    pub(crate) fn lost(&self, rank: Rank) -> Error {
+        let cause = self.protocol.peers[rank]
+            .loss
+            .as_ref()
+            .map_or_else(String::new, |loss| loss.cause.clone());
+        Error::PeerLost {
+            rank,
+            host: self.job.cards[rank].host.clone(),
+            cause,
+        }
+    }
+
+    pub(crate) fn stats(&self) -> crate::Stats {
+        let mut stats = self.protocol.stats.clone();
+        for (rank, peer) in self.protocol.peers.iter().enumerate() {
+            if let Some(lane) = self.job.lane(rank) {
+                stats.add(lane, peer.traffic);
+            }
+        }
+        stats
+    }
+}

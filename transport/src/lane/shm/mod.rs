@@ -1,0 +1,484 @@
+//! The shared-memory lane: a ring for each pair that talks, in the receiver's mailbox.
+//!
+//! A worker polls only the rings of a few busy peers. The others knock: they set a bit in the
+//! mailbox. So a poll costs the same with 2 ranks on the node as with 200.
+
+mod link;
+pub(crate) mod mailbox;
+mod ring;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
+
+use self::link::{Inbound, Outbound, Pool};
+use self::mailbox::{CHUNKS, Mailbox, Neighbour, SLOT, lines_in};
+use crate::Lane;
+use crate::error::explain;
+use crate::protocol::buffer::Buffer;
+use crate::protocol::{Loss, Protocol, Violation};
+use crate::tag::{Envelope, Pattern, Rank};
+use crate::wireup::job::Job;
+
+/// The most rings that are polled.
+const MAX_POLLED: usize = 12;
+/// The most records taken from one ring in one poll, so that the others get their turn.
+const BATCH: usize = 256;
+/// How long a receiver waits for the sender of an offer to turn up before it pulls.
+const PATIENCE: Duration = Duration::from_micros(30);
+
+#[derive(Default)]
+struct Link {
+    neighbour: Option<Neighbour>,
+    outbound: Option<Outbound>,
+    inbound: Option<Inbound>,
+}
+
+struct Polled {
+    rank: Rank,
+    /// The ring's position at the last tick.
+    position: u64,
+    /// Told to knock again. A sender may not have seen that yet, so it is polled for another tick.
+    demoted: bool,
+}
+
+pub(crate) struct SharedMemory {
+    links: Vec<Option<Box<Link>>>,
+    polled: Vec<Polled>,
+    /// The sender of each slot that has knocked.
+    senders: Vec<Option<Rank>>,
+    pool: Pool,
+    ring_lines: usize,
+    /// Offers from this size on are pulled even if the sender would help.
+    pull_from: usize,
+    /// Cleared when the kernel refuses `process_vm_readv`.
+    may_pull: bool,
+    job: Arc<Job>,
+    mailbox: Mailbox,
+}
+
+impl SharedMemory {
+    pub(crate) fn new(mailbox: Mailbox, job: Arc<Job>, pull_from: usize) -> Self {
+        // Rings cost the square of the ranks on a node, so they shrink as it fills.
+        let ring_bytes = (2 << 20) / job.local_size().next_power_of_two();
+        SharedMemory {
+            links: (0..job.size()).map(|_| None).collect(),
+            polled: Vec::new(),
+            senders: vec![None; mailbox.slots],
+            // Ranks that share a core switch once for each share, so theirs is larger.
+            pool: Pool::new(if job.is_crowded(job.rank) {
+                CHUNKS / 2
+            } else {
+                CHUNKS / 4
+            }),
+            ring_lines: lines_in(ring_bytes.clamp(8 << 10, SLOT)),
+            pull_from,
+            may_pull: true,
+            job,
+            mailbox,
+        }
+    }
+
+    /// The link to `rank`, with its mailbox mapped.
+    fn attach(&mut self, rank: Rank) -> io::Result<&mut Link> {
+        let link = self.links[rank].get_or_insert_default();
+        if link.neighbour.is_none() {
+            link.neighbour = Some(Neighbour::open(
+                self.job.cards[rank]
+                    .mailbox
+                    .ok_or(io::ErrorKind::Unsupported)?,
+            )?);
+        }
+        Ok(link)
+    }
+
+    /// Opens our ring to `rank`, or reports why not.
+    pub(crate) fn connect(&mut self, rank: Rank, protocol: &mut Protocol) {
+        let (sender, lines) = (self.job.rank, self.ring_lines);
+        let opened = self.attach(rank).and_then(|link| {
+            if let (None, Some(neighbour)) = (&link.outbound, &link.neighbour) {
+                link.outbound = Some(Outbound::open(neighbour, sender, lines)?);
+            }
+            Ok(())
+        });
+        if let Err(error) = opened {
+            self.give_up(rank, &error, protocol);
+        }
+    }
+
+    pub(crate) fn is_connected(&self, rank: Rank) -> bool {
+        self.links[rank]
+            .as_ref()
+            .is_some_and(|link| link.outbound.is_some())
+    }
+
+    /// Reports a peer whose mailbox is out of reach, after reading what it has left us.
+    #[cold]
+    fn give_up(&mut self, rank: Rank, error: &io::Error, protocol: &mut Protocol) {
+        self.answer_knocks(protocol);
+        while self.drain(rank, protocol) {}
+        let loss = match self.neighbour(rank) {
+            Some(neighbour) if neighbour.view.front().closed.0.load(Acquire) != 0 => Loss::left(),
+            _ if error.kind() != io::ErrorKind::NotFound => Loss::failed(format!(
+                "cannot be reached through shared memory: {} (PRUN_TLS=tcp avoids it)",
+                explain(error)
+            )),
+            Some(_) => Loss::died(),
+            None => Loss::gone(),
+        };
+        protocol.report(rank, loss);
+    }
+
+    fn neighbour(&self, rank: Rank) -> Option<&Neighbour> {
+        self.links[rank].as_ref()?.neighbour.as_ref()
+    }
+
+    /// Reports `rank` if it has left or died.
+    pub(crate) fn check(&mut self, rank: Rank, protocol: &mut Protocol) {
+        if let Err(error) = self.attach(rank) {
+            self.give_up(rank, &error, protocol);
+        } else if let Some(neighbour) = self.neighbour(rank)
+            && (neighbour.view.front().closed.0.load(Acquire) != 0
+                || neighbour.address.memory.is_gone())
+        {
+            self.give_up(rank, &io::ErrorKind::NotFound.into(), protocol);
+        }
+    }
+
+    pub(crate) fn disconnect(&mut self, rank: Rank) {
+        self.polled.retain(|polled| polled.rank != rank);
+        if let Some(outbound) = self.links[rank].take().and_then(|link| link.outbound) {
+            outbound.forfeit(&mut self.pool);
+        }
+    }
+
+    /// Sends a small message at once, if the ring has room. No frame to `to` may be under way.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send_whole(
+        &mut self,
+        to: Rank,
+        envelope: Envelope,
+        data: *const [u8],
+    ) -> bool {
+        match self.links[to].as_deref_mut() {
+            Some(Link {
+                neighbour: Some(neighbour),
+                outbound: Some(outbound),
+                ..
+            }) => {
+                // SAFETY: passed on to the caller.
+                unsafe { outbound.send_whole(neighbour, envelope, data) }
+            }
+            _ => false,
+        }
+    }
+
+    /// Receives a small message straight from the ring of `from`, if it comes within `spins` polls.
+    #[inline(always)]
+    pub(crate) fn take_whole(
+        &mut self,
+        from: Rank,
+        pattern: &Pattern,
+        buffer: &mut [u8],
+        spins: u32,
+    ) -> Option<(Envelope, usize)> {
+        let link = self.links[from].as_deref_mut()?;
+        link.inbound
+            .as_mut()?
+            .take_whole(from, link.neighbour.as_ref(), pattern, buffer, spins)
+    }
+
+    /// Sends frames to `to`. Returns whether anything went, and whether anything is left.
+    pub(crate) fn pump(&mut self, to: Rank, protocol: &mut Protocol) -> (bool, bool) {
+        if !self.is_connected(to) {
+            self.connect(to, protocol);
+        }
+        if self.pool.free.is_empty() {
+            for rank in self.job.neighbours() {
+                if let Some(outbound) = self.links[rank]
+                    .as_mut()
+                    .and_then(|link| link.outbound.as_mut())
+                {
+                    outbound.reclaim(&mut self.pool);
+                }
+            }
+        }
+        match self.links[to].as_deref_mut() {
+            Some(Link {
+                neighbour: Some(neighbour),
+                outbound: Some(outbound),
+                ..
+            }) => outbound.pump(to, neighbour, &self.mailbox.view, &mut self.pool, protocol),
+            _ => (true, false),
+        }
+    }
+
+    /// Takes in what has arrived. Returns whether anything had.
+    #[inline]
+    pub(crate) fn poll(&mut self, protocol: &mut Protocol) -> bool {
+        let front = self.mailbox.view.front();
+        let words = (front.claimed.load(Relaxed) as usize).div_ceil(64);
+        let knocked = front
+            .knocks
+            .iter()
+            .take(words)
+            .any(|word| word.load(Relaxed) != 0);
+        let mut moved = knocked && self.answer_knocks(protocol);
+        for index in 0..self.polled.len() {
+            let rank = self.polled[index].rank;
+            moved |= self.has_record(rank) && self.drain(rank, protocol);
+        }
+        moved
+    }
+
+    #[inline]
+    fn inbound(&self, rank: Rank) -> Option<&Inbound> {
+        self.links[rank].as_ref()?.inbound.as_ref()
+    }
+
+    #[inline]
+    fn has_record(&self, rank: Rank) -> bool {
+        self.inbound(rank).is_some_and(Inbound::has_record)
+    }
+
+    fn drain(&mut self, from: Rank, protocol: &mut Protocol) -> bool {
+        let Some(link) = self.links[from].as_deref_mut() else {
+            return false;
+        };
+        let Some(inbound) = &mut link.inbound else {
+            return false;
+        };
+        let expecting = protocol.requests.pending > 0;
+        for taken in 0..BATCH {
+            match inbound.read_record(from, link.neighbour.as_ref(), protocol) {
+                // Let the caller post its next receive: a message that waits in the ring is copied
+                // once, and an unexpected one twice.
+                Ok(true) if expecting && protocol.requests.pending == 0 => break,
+                Ok(true) => {}
+                Ok(false) => return taken > 0,
+                Err(violation) => {
+                    link.inbound = None;
+                    protocol.report(from, violation.into());
+                    break;
+                }
+            }
+        }
+        true
+    }
+
+    fn answer_knocks(&mut self, protocol: &mut Protocol) -> bool {
+        let mut moved = false;
+        for word in 0..self.mailbox.slots.div_ceil(64) {
+            let knocks = &self.mailbox.view.front().knocks[word];
+            let mut bits = if knocks.load(Relaxed) == 0 {
+                0
+            } else {
+                knocks.swap(0, Acquire)
+            };
+            while bits != 0 {
+                let bit = bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                let Some(rank) = self.sender_of(word * 64 + bit, protocol) else {
+                    continue;
+                };
+                self.promote(rank);
+                moved |= self.drain(rank, protocol);
+                if self.has_record(rank) {
+                    self.mailbox.view.front().knocks[word].fetch_or(1 << bit, Relaxed);
+                }
+            }
+        }
+        moved
+    }
+
+    /// Who sends through a slot; at its first knock, sets up our end.
+    fn sender_of(&mut self, index: usize, protocol: &mut Protocol) -> Option<Rank> {
+        if let Some(rank) = *self.senders.get(index)? {
+            return Some(rank);
+        }
+        let slot = self.mailbox.slot(index);
+        let rank = slot.control().sender.load(Relaxed) as Rank;
+        if protocol.peers.get(rank)?.loss.is_some()
+            || self.job.lane(rank) != Some(Lane::SharedMemory)
+        {
+            return None;
+        }
+        let Some(inbound) = Inbound::new(slot).filter(|_| self.inbound(rank).is_none()) else {
+            protocol.report(rank, Violation("a damaged ring").into());
+            return None;
+        };
+        // A sender that has already gone has put everything into the ring itself.
+        if self.attach(rank).is_ok() {
+            slot.control().attached.store(1, Release);
+        }
+        self.links[rank].get_or_insert_default().inbound = Some(inbound);
+        self.senders[index] = Some(rank);
+        Some(rank)
+    }
+
+    fn promote(&mut self, rank: Rank) {
+        if self.polled.len() < MAX_POLLED
+            && !self.polled.iter().any(|polled| polled.rank == rank)
+            && let Some(inbound) = self.inbound(rank)
+        {
+            inbound.slot.control().polled.store(1, Relaxed);
+            self.polled.push(Polled {
+                rank,
+                position: inbound.consumer.position(),
+                demoted: false,
+            });
+        }
+    }
+
+    /// Stops polling rings that have been idle since the last tick.
+    pub(crate) fn tick(&mut self) {
+        let (links, knocks) = (&self.links, &self.mailbox.view.front().knocks);
+        let senders = &self.senders;
+        self.polled.retain_mut(|polled| {
+            let Some(inbound) = links[polled.rank]
+                .as_ref()
+                .and_then(|link| link.inbound.as_ref())
+            else {
+                return false;
+            };
+            if polled.demoted {
+                // Knock for it, in case the ring holds a record that came without one.
+                if let Some(index) = senders
+                    .iter()
+                    .position(|&sender| sender == Some(polled.rank))
+                    && inbound.has_record()
+                {
+                    knocks[index / 64].fetch_or(1 << (index % 64), Relaxed);
+                }
+                return false;
+            }
+            let position = inbound.consumer.position();
+            if std::mem::replace(&mut polled.position, position) == position {
+                inbound.slot.control().polled.store(0, Relaxed);
+                polled.demoted = true;
+            }
+            true
+        });
+    }
+
+    /// Decides how each matched offer moves. Two copies through the pool are faster than one by the
+    /// kernel, but need the sender; so we pull only from a sender that is away computing.
+    pub(crate) fn settle_pulls(&mut self, protocol: &mut Protocol) -> bool {
+        let mut index = 0;
+        let before = protocol.pulls.len();
+        while let Some(pull) = protocol.pulls.get_mut(index) {
+            let neighbour = self.neighbour(pull.source).filter(|_| self.may_pull);
+            let attentive =
+                |neighbour: &Neighbour| neighbour.view.front().attentive.0.load(Relaxed) != 0;
+            let forced = pull.len >= self.pull_from;
+            let neighbour = neighbour.filter(|neighbour| forced || !attentive(neighbour));
+            if neighbour.is_some()
+                && !forced
+                && pull.since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+            {
+                index += 1;
+                continue;
+            }
+            let pull = protocol.pulls.swap_remove(index);
+            let buffer = &protocol.requests[pull.recv].buffer;
+            match neighbour.map(|neighbour| read_process(neighbour, pull.address, buffer, pull.len))
+            {
+                Some(Ok(())) => {
+                    protocol.stats.single_copy += 1;
+                    protocol.pulled(pull);
+                }
+                failed => {
+                    if let Some(Err(error)) = failed {
+                        self.may_pull =
+                            !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS));
+                    }
+                    protocol.accept(pull);
+                }
+            }
+        }
+        protocol.pulls.len() < before
+    }
+
+    #[inline]
+    pub(crate) fn set_attentive(&self, attentive: bool) {
+        self.mailbox
+            .view
+            .front()
+            .attentive
+            .0
+            .store(attentive.into(), Relaxed);
+    }
+
+    /// Asks to be woken through `bell`. Returns whether every sender is sure to have seen that.
+    pub(crate) fn ask_for_bell(&self) -> bool {
+        self.mailbox.ask_for_bell()
+    }
+
+    pub(crate) fn decline_bell(&self) {
+        self.mailbox.decline_bell();
+    }
+
+    pub(crate) fn bell(&self) -> BorrowedFd<'_> {
+        self.mailbox.bell.as_fd()
+    }
+
+    /// Tells the peers that we are leaving in good order.
+    pub(crate) fn close(&self) {
+        self.mailbox.view.front().closed.0.store(1, Release);
+    }
+}
+
+/// Copies `len` bytes at `address` in a neighbour's process into `buffer`.
+fn read_process(
+    neighbour: &Neighbour,
+    address: u64,
+    buffer: &Buffer,
+    len: usize,
+) -> io::Result<()> {
+    let mut done = 0;
+    while done < len {
+        let run = buffer.run(done, len - done);
+        let here = libc::iovec {
+            iov_base: run.cast(),
+            iov_len: run.len(),
+        };
+        let there = libc::iovec {
+            iov_base: (address as usize).wrapping_add(done) as *mut _,
+            iov_len: run.len(),
+        };
+        // SAFETY: the kernel writes only to `here`, a part of a buffer that is being received into.
+        match unsafe {
+            libc::process_vm_readv(neighbour.address.memory.pid as _, &here, 1, &there, 1, 0)
+        } {
+            read @ 1.. => done += read as usize,
+            _ => return Err(io::Error::last_os_error()),
+        }
+    }
+    // A sender that has left may have freed the memory while we read it.
+    std::sync::atomic::fence(Acquire);
+    if neighbour.view.front().closed.0.load(Relaxed) != 0 {
+        Err(io::ErrorKind::NotFound.into())
+    } else {
+        Ok(())
+    }
+}
+
+/// Whether this process may use `process_vm_readv` at all.
+pub(crate) fn single_copy_allowed() -> bool {
+    let (from, mut to) = ([1u8], [0u8]);
+    let remote = nix::sys::uio::RemoteIoVec {
+        base: from.as_ptr().expose_provenance(),
+        len: 1,
+    };
+    nix::sys::uio::process_vm_readv(
+        nix::unistd::getpid(),
+        &mut [io::IoSliceMut::new(&mut to)],
+        &[remote],
+    )
+    .is_ok()
+}

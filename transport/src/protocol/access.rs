@@ -1,0 +1,237 @@
+//! One-sided access by frames, for memory that the initiator cannot map.
+
+use std::sync::Arc;
+
+use super::buffer::Buffer;
+use super::frame::{Atomic, Frame, RequestId};
+use super::receive::Then;
+use super::requests::{Failure, State};
+use super::send::{Owner, Transfer};
+use super::{Landing, Protocol, Violation};
+use crate::memory::Memory;
+use crate::tag::{Envelope, Rank};
+
+impl Protocol {
+    pub(crate) fn expose(&mut self, region: u64, memory: Arc<Memory>) {
+        self.regions.insert(region, memory);
+    }
+
+    /// Refuses new accesses. Those under way hold the memory until they end.
+    pub(crate) fn conceal(&mut self, region: u64) {
+        self.regions.remove(&region);
+    }
+
+    fn set_unflushed(&mut self, rank: Rank, unflushed: bool) {
+        let was = std::mem::replace(&mut self.peers[rank].unflushed, unflushed);
+        self.unflushed = self.unflushed + usize::from(unflushed) - usize::from(was);
+    }
+
+    fn start_access(
+        &mut self,
+        to: Rank,
+        buffer: Buffer,
+        start: impl FnOnce(&mut Self, RequestId),
+    ) -> RequestId {
+        let started = self
+            .request_with(to, Envelope::default(), buffer)
+            .inspect(|&id| start(self, id));
+        started.unwrap_or_else(|failed| failed)
+    }
+
+    pub(crate) fn put(
+        &mut self,
+        to: Rank,
+        region: u64,
+        offset: usize,
+        buffer: Buffer,
+    ) -> RequestId {
+        let len = buffer.len();
+        self.set_unflushed(to, true);
+        self.start_access(to, buffer, |this, id| {
+            this.queue_request(
+                to,
+                id,
+                Frame::Put {
+                    region,
+                    offset,
+                    len,
+                },
+            )
+        })
+    }
+
+    pub(crate) fn get(
+        &mut self,
+        from: Rank,
+        region: u64,
+        offset: usize,
+        buffer: Buffer,
+    ) -> RequestId {
+        let len = buffer.len();
+        self.start_access(from, buffer, |this, recv| {
+            if len == 0 {
+                return this.requests.complete(recv, Ok(()));
+            }
+            this.requests[recv].state = State::Receiving(len);
+            this.queue_control(
+                from,
+                Frame::Get {
+                    region,
+                    offset,
+                    len,
+                    recv,
+                },
+            );
+        })
+    }
+
+    /// With `fetch`, the old value comes back as the value of the request's envelope.
+    pub(crate) fn atomic(
+        &mut self,
+        to: Rank,
+        region: u64,
+        offset: usize,
+        atomic: Atomic,
+        fetch: bool,
+    ) -> RequestId {
+        self.start_access(to, Buffer::EMPTY, |this, id| {
+            let frame = Frame::Atomic {
+                region,
+                offset,
+                atomic,
+                reply: fetch.then_some(id),
+            };
+            if fetch {
+                this.requests[id].state = State::AwaitingReply;
+                this.queue_control(to, frame);
+            } else {
+                this.set_unflushed(to, true);
+                this.queue_request(to, id, frame);
+            }
+        })
+    }
+
+    pub(crate) fn flush(&mut self, to: Rank) -> RequestId {
+        self.set_unflushed(to, false);
+        self.start_access(to, Buffer::EMPTY, |this, reply| {
+            this.requests[reply].state = State::AwaitingReply;
+            this.queue_control(to, Frame::Flush { reply });
+        })
+    }
+
+    fn locate(&self, region: u64, offset: usize, len: usize) -> Option<(Buffer, Arc<Memory>)> {
+        let memory = self.regions.get(&region)?;
+        // SAFETY: the range is in the region, and the buffer travels with a hold on its memory.
+        Some((
+            unsafe { Buffer::new(memory.range(offset, len)?) },
+            Arc::clone(memory),
+        ))
+    }
+
+    pub(super) fn on_put(&mut self, from: Rank, region: u64, offset: usize, len: usize) -> Landing {
+        match self.locate(region, offset, len) {
+            Some((buffer, memory)) => Landing::new(buffer, 0, len, Then::Release(memory)),
+            None => {
+                self.peers[from].refused = true;
+                Landing::discard(len)
+            }
+        }
+    }
+
+    pub(super) fn on_get(
+        &mut self,
+        from: Rank,
+        region: u64,
+        offset: usize,
+        len: usize,
+        recv: RequestId,
+    ) {
+        match self.locate(region, offset, len).filter(|_| len > 0) {
+            Some((buffer, memory)) => {
+                self.queue_transfer(
+                    from,
+                    Transfer {
+                        recv,
+                        buffer,
+                        next: 0,
+                        end: len,
+                        owner: Owner::Region(memory),
+                    },
+                );
+            }
+            None => self.queue_control(
+                from,
+                Frame::Reply {
+                    request: recv,
+                    value: 0,
+                    refused: true,
+                },
+            ),
+        }
+    }
+
+    pub(super) fn on_atomic(
+        &mut self,
+        from: Rank,
+        region: u64,
+        offset: usize,
+        atomic: Atomic,
+        reply: Option<RequestId>,
+    ) {
+        let old = self
+            .regions
+            .get(&region)
+            .and_then(|memory| memory.apply(offset, atomic));
+        match reply {
+            Some(request) => {
+                self.queue_control(
+                    from,
+                    Frame::Reply {
+                        request,
+                        value: old.unwrap_or(0),
+                        refused: old.is_none(),
+                    },
+                );
+            }
+            None => self.peers[from].refused |= old.is_none(),
+        }
+    }
+
+    pub(super) fn on_flush(&mut self, from: Rank, request: RequestId) {
+        let refused = std::mem::take(&mut self.peers[from].refused);
+        self.queue_control(
+            from,
+            Frame::Reply {
+                request,
+                value: 0,
+                refused,
+            },
+        );
+    }
+
+    pub(super) fn on_reply(
+        &mut self,
+        from: Rank,
+        id: RequestId,
+        value: u64,
+        refused: bool,
+    ) -> Result<(), Violation> {
+        let unasked = Violation("a reply to no question");
+        let request = self.requests.named_by(from, id).ok_or(unasked)?;
+        match request.state {
+            State::AwaitingReply => request.envelope.value = value,
+            // Only while no piece is landing in the buffer.
+            State::Receiving(expected) if refused && expected == request.remaining => {}
+            _ => return Err(unasked),
+        }
+        self.requests.complete(
+            id,
+            if refused {
+                Err(Failure::Refused)
+            } else {
+                Ok(())
+            },
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,306 @@
+//! The sending side: eager while the peer has room and the message is small, else an offer.
+
+use std::sync::Arc;
+
+use super::buffer::Buffer;
+use super::frame::{Frame, Header, RequestId};
+use super::requests::{Failure, State};
+use super::{MAX_OFFERS, OVERHEAD, Protocol, Violation};
+use crate::memory::Memory;
+use crate::tag::{Envelope, Rank};
+
+/// Whose memory a payload is.
+#[derive(Clone)]
+pub(super) enum Owner {
+    Nobody,
+    Request(RequestId),
+    Region(#[expect(dead_code, reason = "held to keep the memory")] Arc<Memory>),
+}
+
+/// A frame on its way out. Its payload is `header.payload_len()` bytes of `buffer` from `offset`.
+pub(crate) struct Outgoing {
+    pub(crate) header: Header,
+    pub(crate) buffer: Buffer,
+    pub(crate) offset: usize,
+    pub(super) owner: Owner,
+}
+
+/// Bytes that go out as data frames, cut to the lane's liking.
+pub(super) struct Transfer {
+    pub(super) recv: RequestId,
+    pub(super) buffer: Buffer,
+    pub(super) next: usize,
+    pub(super) end: usize,
+    pub(super) owner: Owner,
+}
+
+impl Protocol {
+    /// Whether a message may go eagerly and ahead of the queues, because they are empty.
+    #[inline]
+    pub(crate) fn may_bypass_send(&self, to: Rank, len: usize) -> bool {
+        let peer = &self.peers[to];
+        len < peer.terms.rendezvous
+            && len + OVERHEAD <= peer.credit
+            && !peer.backlogged
+            && peer.stalled.is_empty()
+    }
+
+    /// Accounts for a message that did.
+    #[inline]
+    pub(crate) fn bypassed_send(&mut self, to: Rank, len: usize) {
+        let peer = &mut self.peers[to];
+        peer.credit -= len + OVERHEAD;
+        peer.traffic.count_sent(len);
+    }
+
+    /// Whether only a lack of credit keeps a message from going eagerly.
+    pub(crate) fn lacks_credit(&self, to: Rank, len: usize) -> bool {
+        let peer = &self.peers[to];
+        len < peer.terms.rendezvous && len.saturating_add(OVERHEAD) > peer.credit
+    }
+
+    /// A new request with `to`; Err, with the request failed, if that peer is lost.
+    pub(super) fn request_with(
+        &mut self,
+        to: Rank,
+        envelope: Envelope,
+        buffer: Buffer,
+    ) -> Result<RequestId, RequestId> {
+        let id = self
+            .requests
+            .add(Some(to), self.peers[to].terms.far, envelope, buffer);
+        if self.peers[to].loss.is_some() {
+            self.requests.complete(id, Err(Failure::Lost(to)));
+            return Err(id);
+        }
+        Ok(id)
+    }
+
+    pub(crate) fn send(&mut self, to: Rank, envelope: Envelope, buffer: Buffer) -> RequestId {
+        let len = buffer.len();
+        let id = match self.request_with(to, envelope, buffer) {
+            Ok(id) => id,
+            Err(id) => return id,
+        };
+        let peer = &mut self.peers[to];
+        peer.traffic.count_sent(len);
+        if peer.offers_sent < MAX_OFFERS {
+            self.launch(to, id);
+        } else {
+            peer.stalled.push_back(id);
+            self.requests[id].state = State::Stalled;
+        }
+        id
+    }
+
+    fn launch(&mut self, to: Rank, id: RequestId) {
+        let (peer, request) = (&mut self.peers[to], &mut self.requests[id]);
+        let (envelope, len) = (request.envelope, request.len);
+        if len < peer.terms.rendezvous && len.saturating_add(OVERHEAD) <= peer.credit {
+            peer.credit -= len + OVERHEAD;
+            self.queue_request(to, id, Frame::Eager { envelope, len });
+        } else {
+            peer.offers_sent += 1;
+            request.state = State::Offered;
+            let address = request.buffer.address().filter(|_| peer.terms.pulls);
+            let address = address.map_or(0, |address| address.expose_provenance() as u64);
+            self.stats.rendezvous += 1;
+            self.queue_control(
+                to,
+                Frame::Offer {
+                    envelope,
+                    len,
+                    send: id,
+                    address,
+                },
+            );
+        }
+    }
+
+    /// Queues the one frame of a request, which is done when the lane has sent it.
+    pub(super) fn queue_request(&mut self, to: Rank, id: RequestId, frame: Frame) {
+        self.requests[id].state = State::Queued;
+        let buffer = self.requests[id].buffer.clone();
+        let outgoing = Outgoing {
+            header: frame.encode(),
+            buffer,
+            offset: 0,
+            owner: Owner::Request(id),
+        };
+        self.peers[to].outbox.push_back(outgoing);
+        self.note_backlog(to);
+    }
+
+    pub(super) fn queue_control(&mut self, to: Rank, frame: Frame) {
+        if self.peers[to].loss.is_none() {
+            let outgoing = Outgoing {
+                header: frame.encode(),
+                buffer: Buffer::EMPTY,
+                offset: 0,
+                owner: Owner::Nobody,
+            };
+            self.peers[to].outbox.push_back(outgoing);
+            self.note_backlog(to);
+        }
+    }
+
+    pub(super) fn queue_transfer(&mut self, to: Rank, transfer: Transfer) {
+        self.peers[to].transfers.push_back(transfer);
+        self.note_backlog(to);
+    }
+
+    fn note_backlog(&mut self, to: Rank) {
+        if !std::mem::replace(&mut self.peers[to].backlogged, true) {
+            self.backlog.push(to);
+        }
+    }
+
+    /// Takes the peer at this place in `backlog` off it: its lane needs no more prompting.
+    pub(crate) fn clear_backlog(&mut self, place: usize) {
+        let rank = self.backlog.swap_remove(place);
+        self.peers[rank].backlogged = false;
+    }
+
+    /// The next frame for `to`, with at most `piece` bytes of a transfer.
+    #[inline]
+    pub(crate) fn next_frame(&mut self, to: Rank, piece: usize) -> Option<Outgoing> {
+        self.peers[to]
+            .outbox
+            .pop_front()
+            .or_else(|| self.next_data(to, piece))
+    }
+
+    /// The next data frame, which any rail may carry.
+    pub(crate) fn next_data(&mut self, to: Rank, piece: usize) -> Option<Outgoing> {
+        let transfers = &mut self.peers[to].transfers;
+        let transfer = transfers.front_mut()?;
+        let (offset, len) = (transfer.next, piece.min(transfer.end - transfer.next));
+        let header = Frame::Data {
+            recv: transfer.recv,
+            offset,
+            len,
+        }
+        .encode();
+        let outgoing = Outgoing {
+            header,
+            buffer: transfer.buffer.clone(),
+            offset,
+            owner: transfer.owner.clone(),
+        };
+        transfer.next += len;
+        if transfer.next == transfer.end {
+            transfers.pop_front();
+        }
+        Some(outgoing)
+    }
+
+    pub(crate) fn has_data_for(&self, to: Rank) -> bool {
+        !self.peers[to].transfers.is_empty()
+    }
+
+    pub(crate) fn has_frames_for(&self, to: Rank) -> bool {
+        !self.peers[to].outbox.is_empty() || self.has_data_for(to)
+    }
+
+    /// The lane has sent all of a frame.
+    #[inline]
+    pub(crate) fn sent(&mut self, outgoing: Outgoing) {
+        if let Owner::Request(id) = outgoing.owner {
+            let request = &mut self.requests[id];
+            request.remaining -= outgoing.header.payload_len();
+            if request.remaining == 0 {
+                self.requests.complete(id, Ok(()));
+            }
+        }
+    }
+
+    /// The peer has answered an offer, which makes room for a stalled send.
+    fn close_offer(&mut self, from: Rank, id: RequestId) -> Result<(), Violation> {
+        let request = self
+            .requests
+            .named_by(from, id)
+            .filter(|request| request.state == State::Offered);
+        request.ok_or(Violation("an answer to no offer"))?.state = State::Sending;
+        self.peers[from].offers_sent -= 1;
+        while self.peers[from].offers_sent < MAX_OFFERS
+            && let Some(next) = self.peers[from].stalled.pop_front()
+        {
+            self.launch(from, next);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_accept(
+        &mut self,
+        from: Rank,
+        send: RequestId,
+        recv: RequestId,
+        len: usize,
+    ) -> Result<(), Violation> {
+        self.close_offer(from, send)?;
+        let request = &mut self.requests[send];
+        if len == 0 || len > request.len {
+            return Err(Violation("a request for more than was offered"));
+        }
+        request.remaining = len;
+        let buffer = request.buffer.clone();
+        self.queue_transfer(
+            from,
+            Transfer {
+                recv,
+                buffer,
+                next: 0,
+                end: len,
+                owner: Owner::Request(send),
+            },
+        );
+        Ok(())
+    }
+
+    pub(super) fn end_offer(
+        &mut self,
+        from: Rank,
+        send: RequestId,
+        outcome: Result<(), Failure>,
+    ) -> Result<(), Violation> {
+        self.close_offer(from, send)?;
+        self.requests.complete(send, outcome);
+        Ok(())
+    }
+
+    pub(super) fn cancel_send(&mut self, id: RequestId) {
+        let Some(to) = self.requests[id].peer else {
+            return;
+        };
+        let (state, peer) = (self.requests[id].state, &mut self.peers[to]);
+        if state == State::Stalled {
+            peer.stalled.retain(|&stalled| stalled != id);
+            return self.requests.complete(id, Err(Failure::Cancelled));
+        }
+        let is_its = |outgoing: &Outgoing| match outgoing.owner {
+            Owner::Request(owner) => owner == id,
+            _ => {
+                matches!(Frame::decode(&outgoing.header), Some(Frame::Offer { send, .. }) if send == id)
+            }
+        };
+        let unsent = peer
+            .outbox
+            .iter()
+            .position(is_its)
+            .and_then(|place| peer.outbox.remove(place));
+        match (state, unsent) {
+            (State::Offered, None) => self.queue_control(to, Frame::Retract { send: id }),
+            (State::Offered, Some(_)) => self
+                .end_offer(to, id, Err(Failure::Cancelled))
+                .expect("it is an offer"),
+            (_, Some(outgoing)) => {
+                if outgoing.header.as_eager().is_some() {
+                    peer.credit += outgoing.header.payload_len() + OVERHEAD;
+                }
+                self.requests.complete(id, Err(Failure::Cancelled));
+            }
+            // The lane has begun to send it.
+            (_, None) => {}
+        }
+    }
+}

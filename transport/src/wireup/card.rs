@@ -1,0 +1,184 @@
+//! What each rank tells the others when it joins.
+
+use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
+
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::lane::shm::mailbox;
+use crate::lane::tcp::interfaces::Door;
+use crate::settings::Config;
+
+/// Changes whenever cards, frames or the layout of shared memory do.
+const VERSION: u8 = 1;
+/// Cards are padded to this size. In hexadecimal it fits the 1024 characters of a PMI value.
+pub(crate) const CARD_LEN: usize = 496;
+
+pub(crate) type Secret = [u8; 16];
+
+pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(bytes)
+}
+
+/// The CPUs that a rank may run on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Cpus {
+    pub(crate) first: u32,
+    pub(crate) last: u32,
+    pub(crate) count: u32,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Card {
+    /// That of rank 0 is the job's.
+    pub(crate) secret: Secret,
+    pub(crate) host: String,
+    /// Equal for ranks that share a kernel, and so its CPUs.
+    pub(crate) machine: u64,
+    /// Equal for ranks that share a loopback interface.
+    pub(crate) network: u64,
+    /// Equal for ranks that can open each other's files through /proc.
+    pub(crate) node: u64,
+    pub(crate) mailbox: Option<mailbox::Address>,
+    pub(crate) doors: Vec<Door>,
+    pub(crate) rails: u8,
+    /// How many bytes of each peer's eager messages it holds.
+    pub(crate) window: usize,
+    pub(crate) preconnect: bool,
+    pub(crate) cpus: Cpus,
+    pub(crate) socket: Option<u32>,
+    /// Whether the launcher has said that it shares a core.
+    pub(crate) crowded: bool,
+}
+
+impl Card {
+    /// A card that describes where this thread runs, and has no lanes yet.
+    pub(crate) fn here() -> io::Result<Card> {
+        let host = nix::unistd::gethostname()?.display().to_string();
+        let host: String = host
+            .chars()
+            .map(|c| if c.is_ascii_graphic() { c } else { '?' })
+            .take(64)
+            .collect();
+        let boot =
+            fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| host.clone().into());
+        let namespace = |kind: &str| {
+            fs::metadata(format!("/proc/thread-self/ns/{kind}")).map_or(0, |found| found.ino())
+        };
+        let identity = |numbers: &[u64], name: &str| {
+            let hash = numbers
+                .iter()
+                .fold(Sha256::new_with_prefix(&boot), |hash, number| {
+                    hash.chain_update(number.to_le_bytes())
+                });
+            u64::from_le_bytes(hash.chain_update(name).finalize().as_chunks().0[0])
+        };
+        let ids = [
+            nix::unistd::geteuid().as_raw(),
+            nix::unistd::getegid().as_raw(),
+        ]
+        .map(u64::from);
+        // Fails on a machine with more CPUs than the set holds; those then count as plenty.
+        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+        let cpus: Vec<u32> = (0..CpuSet::count())
+            .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
+            .map(|cpu| cpu as u32)
+            .collect();
+        Ok(Card {
+            secret: random()?,
+            machine: identity(&[], ""),
+            // Hosts cloned from one running image share a boot id, but hardly a name as well.
+            network: identity(&[namespace("net")], &host),
+            node: identity(
+                &[namespace("pid"), namespace("user"), ids[0], ids[1]],
+                &host,
+            ),
+            host,
+            cpus: match cpus[..] {
+                [] => Cpus {
+                    first: 0,
+                    last: u32::MAX,
+                    count: u32::MAX,
+                },
+                [first, ..] => Cpus {
+                    first,
+                    last: cpus[cpus.len() - 1],
+                    count: cpus.len() as u32,
+                },
+            },
+            socket: socket_of(&cpus),
+            ..Card::default()
+        })
+    }
+
+    /// Without padding.
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let bytes = postcard::to_stdvec(&(VERSION, self)).expect("a card is plain data");
+        assert!(
+            bytes.len() <= CARD_LEN,
+            "host names and addresses are limited so that a card fits"
+        );
+        bytes
+    }
+
+    /// Ignores padding. The error is the rest of a sentence about the rank.
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Card, String> {
+        match bytes.split_first() {
+            Some((&VERSION, rest)) => {
+                let card = postcard::from_bytes(rest)
+                    .ok()
+                    .filter(|card: &Card| Config::WINDOWS.contains(&card.window));
+                card.ok_or_else(|| "sent a damaged address".into())
+            }
+            Some((0, reason)) => {
+                let reason = String::from_utf8_lossy(reason);
+                Err(format!(
+                    "could not start: {}",
+                    reason.trim_end_matches('\0')
+                ))
+            }
+            Some((other, _)) => Err(format!(
+                "speaks version {other} of the transport and this rank version {VERSION}; build all programs alike"
+            )),
+            None => Err("sent no address".into()),
+        }
+    }
+
+    /// What a rank sends in place of a card, so that the others fail with it and do not wait.
+    pub(crate) fn excuse(error: &crate::Error) -> Vec<u8> {
+        [0].into_iter()
+            .chain(error.to_string().bytes())
+            .take(CARD_LEN)
+            .collect()
+    }
+}
+
+/// The socket that holds all of `cpus`, if one does.
+fn socket_of(cpus: &[u32]) -> Option<u32> {
+    let read = |file: &str| {
+        fs::read_to_string(format!(
+            "/sys/devices/system/cpu/cpu{}/topology/{file}",
+            cpus.first()?
+        ))
+        .ok()
+    };
+    let siblings = read("core_siblings_list")?;
+    let ranges = siblings.trim().split(',').map(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    });
+    let ranges: Vec<_> = ranges.collect::<Option<_>>()?;
+    let inside = cpus
+        .iter()
+        .all(|cpu| ranges.iter().any(|range| range.contains(cpu)));
+    read("physical_package_id")?
+        .trim()
+        .parse()
+        .ok()
+        .filter(|_| inside)
+}

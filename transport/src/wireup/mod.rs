@@ -1,0 +1,306 @@
+//! Joining a job: each rank opens its lanes, and all exchange cards that say how to reach them.
+
+pub(crate) mod card;
+pub(crate) mod job;
+mod pmi;
+mod pmix;
+mod session;
+
+use std::io;
+use std::sync::Arc;
+
+use self::card::{CARD_LEN, Card};
+use self::job::Job;
+pub(crate) use self::session::Session;
+use crate::lane::shm::mailbox::Mailbox;
+use crate::lane::shm::single_copy_allowed;
+use crate::lane::tcp::{Listeners, interfaces};
+use crate::settings::{Config, Level, Settings, TLS};
+use crate::{Error, Rank, Result, Worker};
+
+/// The most ranks in a job.
+const MAX_SIZE: usize = 1 << 24;
+/// Up to this size, a rank asks the launcher for every card. Beyond it that would cost the launcher
+/// the square of the size, so a rank asks for its neighbours' in a tree, and gathers the rest.
+const ASK_FOR_ALL: usize = 16;
+
+/// Joins a job with settings that the program chooses.
+#[derive(Clone, Debug, Default)]
+pub struct Builder {
+    settings: Vec<(String, String)>,
+}
+
+/// The ends of the lanes, which exist before the peers are known.
+#[derive(Default)]
+pub(crate) struct Endpoints {
+    pub(crate) mailbox: Option<Mailbox>,
+    pub(crate) listeners: Listeners,
+}
+
+/// A rank that is ready to be told of the others.
+struct Applicant {
+    rank: Rank,
+    card: Card,
+    endpoints: Endpoints,
+    settings: Settings,
+    config: Config,
+}
+
+impl Applicant {
+    /// With `one_process`, opens no socket unless shared memory is ruled out.
+    fn new(rank: Rank, size: usize, settings: Settings, one_process: bool) -> Result<Applicant> {
+        let config = Config::new(&settings)?;
+        let mut card = Card::here().map_err(|error| Error::system("describe this host", error))?;
+        let mut endpoints = Endpoints::default();
+        if size > 1 && config.shared_memory {
+            match Mailbox::create(size, config.single_copy && single_copy_allowed()) {
+                Ok(mailbox) => endpoints.mailbox = Some(mailbox),
+                Err(error) if !config.tcp => {
+                    return Err(Error::system("set up shared memory", error));
+                }
+                Err(error) if config.log_level >= Level::Warn => job::log(
+                    rank,
+                    format_args!("using TCP in place of shared memory: {error}"),
+                ),
+                Err(_) => {}
+            }
+        }
+        let wants_tcp = size > 1 && config.tcp && !(one_process && endpoints.mailbox.is_some());
+        if wants_tcp || config.devices.is_some() {
+            let chosen = interfaces::choose(&settings, &config)?;
+            match wants_tcp.then(|| Listeners::open(&chosen)) {
+                Some(Ok(listeners)) => endpoints.listeners = listeners,
+                Some(Err(error)) if endpoints.mailbox.is_none() => {
+                    return Err(Error::system("listen for TCP connections", error));
+                }
+                // A job on one node does without.
+                _ => {}
+            }
+        }
+        card.mailbox = endpoints.mailbox.as_ref().map(|mailbox| mailbox.address);
+        card.doors = endpoints.listeners.doors.clone();
+        (card.rails, card.window, card.preconnect) =
+            (config.rails, config.window(size), config.preconnect);
+        card.crowded = settings.variable("PRUN_CROWDED") == Some("1");
+        Ok(Applicant {
+            rank,
+            card,
+            endpoints,
+            settings,
+            config,
+        })
+    }
+
+    /// The card, or the reason why there is none.
+    fn introduce(applicant: &Result<Applicant>) -> Vec<u8> {
+        applicant
+            .as_ref()
+            .map_or_else(Card::excuse, |applicant| applicant.card.to_bytes())
+    }
+
+    /// Makes the worker, which must be able to reach the `needed` ranks.
+    fn admit(
+        self,
+        cards: Vec<Card>,
+        needed: impl IntoIterator<Item = Rank>,
+        session: Option<Arc<Session>>,
+    ) -> Result<Worker> {
+        if cards[self.rank].secret != self.card.secret {
+            return Err(Error::Join(format!(
+                "the gathered addresses hold another's in the place of rank {}",
+                self.rank
+            )));
+        }
+        let job = Job::new(self.rank, cards, self.settings, self.config);
+        if let Some(peer) = needed.into_iter().find(|&peer| job.lane(peer).is_none()) {
+            let problem = format!(
+                "no lane leads from rank {} to rank {peer} on {}",
+                job.rank, job.cards[peer].host
+            );
+            return Err(match job.config.tcp {
+                true => Error::Join(format!(
+                    "{problem}: they share no memory, and one has no TCP; `prunctl info` shows a host's lanes"
+                )),
+                false => job.settings.error(
+                    &TLS,
+                    format!("{problem}; there is no RDMA lane, so allow sm and tcp"),
+                ),
+            });
+        }
+        Worker::new(job, self.endpoints, session)
+    }
+}
+
+fn read_card(rank: Rank, bytes: &[u8]) -> Result<Card> {
+    Card::from_bytes(bytes).map_err(|problem| Error::Join(format!("rank {rank} {problem}")))
+}
+
+fn check_place(rank: Rank, size: usize) -> Result<()> {
+    match size {
+        _ if rank >= size => Err(Error::NoSuchRank { rank, size }),
+        ..=MAX_SIZE => Ok(()),
+        _ => Err(Error::Join(format!(
+            "{size} ranks are over the limit of {MAX_SIZE}"
+        ))),
+    }
+}
+
+/// Joins through a function that returns all ranks' parts.
+fn gather(
+    applicant: Result<Applicant>,
+    session: Option<Arc<Session>>,
+    allgather: impl FnOnce(&[u8]) -> Result<Vec<u8>>,
+) -> Result<Worker> {
+    let mut part = Applicant::introduce(&applicant);
+    part.resize(CARD_LEN, 0);
+    let all = allgather(&part);
+    let applicant = applicant?;
+    let cards: Vec<Card> = all?
+        .chunks(CARD_LEN)
+        .enumerate()
+        .map(|(rank, bytes)| read_card(rank, bytes))
+        .collect::<Result<_>>()?;
+    let everyone = 0..cards.len();
+    applicant.admit(cards, everyone, session)
+}
+
+/// Connects if any rank has asked for that. All then take part, and stay to answer the others.
+fn preconnect(worker: Worker) -> Result<Worker> {
+    if worker.job.cards.iter().any(|card| card.preconnect) {
+        worker.connect_all()?;
+        worker.allgather(&[0])?;
+    }
+    Ok(worker)
+}
+
+fn greet(worker: Worker) -> Result<Worker> {
+    if worker.rank() == 0 {
+        worker
+            .settings()
+            .notes()
+            .iter()
+            .for_each(|note| worker.log(Level::Warn, format_args!("{note}")));
+    }
+    preconnect(worker)
+}
+
+pub(crate) fn sibling(elder: &Worker, session: Option<Arc<Session>>) -> Result<Worker> {
+    let applicant = Applicant::new(
+        elder.rank(),
+        elder.size(),
+        elder.settings().clone(),
+        elder.node_count() == 1,
+    );
+    preconnect(gather(applicant, session, |part| elder.allgather(part))?)
+}
+
+impl Builder {
+    /// Sets a variable for this worker alone, above the environment's value.
+    #[must_use]
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.settings.push((name.into(), value.into()));
+        self
+    }
+
+    fn apply(&self, rank: Rank, size: usize, one_process: bool) -> Result<Applicant> {
+        let mut settings = Settings::load()?;
+        self.settings
+            .iter()
+            .for_each(|(name, value)| settings.set(name, value));
+        Applicant::new(rank, size, settings, one_process)
+    }
+
+    /// As [`Worker::join`].
+    pub fn join(self) -> Result<Worker> {
+        let Some(mut session) = Session::open()? else {
+            return self.alone();
+        };
+        match self.join_through(&mut session) {
+            Ok(mut worker) => {
+                worker.session = Some(Arc::new(session));
+                Ok(worker)
+            }
+            Err(error) => {
+                session.abort();
+                Err(error)
+            }
+        }
+    }
+
+    fn join_through(&self, session: &mut Session) -> Result<Worker> {
+        let (rank, size) = session.place();
+        check_place(rank, size)?;
+        let applicant = self.apply(rank, size, false);
+        let published = session.publish(&Applicant::introduce(&applicant));
+        let mut applicant = applicant?;
+        published?;
+        let mut fetch = |rank| read_card(rank, &session.fetch(rank)?);
+        if size <= ASK_FOR_ALL {
+            return greet(applicant.admit(
+                (0..size).map(fetch).collect::<Result<_>>()?,
+                0..size,
+                None,
+            )?);
+        }
+        let (parent, children) = crate::worker::tree(rank, size);
+        let neighbours: Vec<Rank> = parent
+            .into_iter()
+            .chain(children)
+            .map(|(rank, _)| rank)
+            .collect();
+        let mut cards = vec![Card::default(); size];
+        // Rank 0's holds the secret.
+        for &rank in neighbours.iter().chain(&[0]) {
+            cards[rank] = fetch(rank)?;
+        }
+        // It cannot know whether it shares a core, and nobody wants to hear of it.
+        (applicant.card.crowded, applicant.config.stats) = (true, None);
+        applicant.config.log_level = applicant.config.log_level.min(Level::Warn);
+        cards[rank] = applicant.card.clone();
+        let scout = applicant.admit(cards, neighbours, None)?;
+        let worker = gather(self.apply(rank, size, false), None, |part| {
+            scout.allgather(part)
+        });
+        drop(scout);
+        greet(worker?)
+    }
+
+    /// As [`Worker::alone`].
+    pub fn alone(self) -> Result<Worker> {
+        greet(gather(self.apply(0, 1, true), None, |part| {
+            Ok(part.to_vec())
+        })?)
+    }
+
+    /// As [`Worker::join_with`].
+    pub fn join_with(
+        self,
+        rank: Rank,
+        size: usize,
+        mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Worker> {
+        check_place(rank, size)?;
+        greet(gather(self.apply(rank, size, false), None, |part| {
+            let mut all = vec![0; size * part.len()];
+            allgather(part, &mut all)
+                .map_err(|error| Error::Join(format!("the allgather failed: {error}")))?;
+            Ok(all)
+        })?)
+    }
+
+    /// As [`Worker::local_job`].
+    pub fn local_job(self, size: usize) -> Result<Vec<Worker>> {
+        check_place(0, size)?;
+        let applicants: Vec<_> = (0..size)
+            .map(|rank| self.apply(rank, size, true))
+            .collect::<Result<_>>()?;
+        let cards: Vec<Card> = applicants
+            .iter()
+            .map(|applicant| applicant.card.clone())
+            .collect();
+        applicants
+            .into_iter()
+            .map(|applicant| applicant.admit(cards.clone(), 0..size, None))
+            .collect()
+    }
+}

@@ -1,0 +1,350 @@
+//! The safe face of the engine.
+//!
+//! The engine is borrowed only for a round at a time, and the caller's handlers and hooks run
+//! between rounds. So they may call the worker again.
+
+pub(crate) mod active;
+pub(crate) mod pending;
+pub(crate) mod tagged;
+pub(crate) mod wait;
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{fmt, io};
+
+use self::active::Handlers;
+use self::wait::{Alarm, Hook};
+use crate::engine::Engine;
+use crate::settings::{Level, Settings, Waiting};
+use crate::tag::{Envelope, Pattern};
+use crate::wireup::job::Job;
+use crate::wireup::{Endpoints, Session};
+use crate::{Builder, Error, Lane, Rank, Result, Stats};
+
+/// How long a leaving worker waits for room for acknowledgements that a peer may never ask for.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+/// A rank's connection to its job.
+///
+/// A worker belongs to one thread at a time, and moves data only inside its methods. For another
+/// thread, make a [`sibling`](Self::sibling).
+///
+/// Dropping it is how a rank leaves: it delivers what has been sent, tells the peers and the
+/// launcher, and does not wait for other ranks to leave too.
+pub struct Worker {
+    pub(crate) engine: RefCell<Engine>,
+    pub(crate) job: Arc<Job>,
+    /// Tells this worker's operations from those of others.
+    id: u32,
+    size: usize,
+    /// Whether waits yield at once, as when this rank shares its core.
+    crowded: bool,
+    handlers: RefCell<Handlers>,
+    hook: RefCell<Option<Hook>>,
+    /// Whether there is a hook or a handler to run between rounds.
+    has_callbacks: Cell<bool>,
+    alarm: OnceCell<Alarm>,
+    pub(crate) session: Option<Arc<Session>>,
+}
+
+impl Worker {
+    pub(crate) fn new(
+        job: Job,
+        endpoints: Endpoints,
+        session: Option<Arc<Session>>,
+    ) -> Result<Worker> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        let job = Arc::new(job);
+        Ok(Worker {
+            engine: RefCell::new(Engine::new(Arc::clone(&job), endpoints)?),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            size: job.size(),
+            crowded: match job.config.waiting {
+                Waiting::Auto => job.is_crowded(job.rank),
+                waiting => waiting == Waiting::Yield,
+            },
+            job,
+            handlers: RefCell::default(),
+            hook: RefCell::default(),
+            has_callbacks: Cell::new(false),
+            alarm: OnceCell::new(),
+            session,
+        })
+    }
+
+    /// Joins the job that this process was started in, through PMI or PMIx; without a launcher,
+    /// makes a job of one. Every rank must call it, and only once.
+    pub fn join() -> Result<Worker> {
+        Builder::default().join()
+    }
+
+    /// Makes a job of one, whatever started this process.
+    pub fn alone() -> Result<Worker> {
+        Builder::default().alone()
+    }
+
+    /// Joins through the caller's own `allgather(mine, all)`, which must fill `all` with every
+    /// rank's `mine` in rank order. The parts are of equal size, and hold the job's secret.
+    pub fn join_with(
+        rank: Rank,
+        size: usize,
+        allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Worker> {
+        Builder::default().join_with(rank, size, allgather)
+    }
+
+    /// Makes all `size` ranks of a job in this process, to be moved to a thread each.
+    pub fn local_job(size: usize) -> Result<Vec<Worker>> {
+        Builder::default().local_job(size)
+    }
+
+    /// For joining with settings of the caller's own.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// Makes another worker of the same job, whose messages are apart from this one's. It talks to
+    /// the workers that the same call makes on the other ranks, all of which must make it.
+    pub fn sibling(&self) -> Result<Worker> {
+        crate::wireup::sibling(self, self.session.clone())
+    }
+
+    /// This rank's number.
+    #[inline]
+    pub fn rank(&self) -> Rank {
+        self.job.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// How `rank` is reached. This connects nothing.
+    ///
+    /// # Panics
+    /// This and the other questions about a rank panic if the job has no such rank.
+    pub fn lane(&self, rank: Rank) -> Lane {
+        self.job
+            .lane(rank)
+            .expect("joining checks that every rank has a lane")
+    }
+
+    /// The name of the host that `rank` runs on.
+    pub fn host_of(&self, rank: Rank) -> &str {
+        &self.job.cards[rank].host
+    }
+
+    /// The node of `rank`, numbered from 0 in the order of their first ranks. A node is a set of
+    /// ranks that can share memory: where the settings forbid that, each rank is a node.
+    pub fn node_of(&self, rank: Rank) -> usize {
+        self.job.node_of(rank)
+    }
+
+    /// The number of nodes.
+    pub fn node_count(&self) -> usize {
+        self.job.node_count()
+    }
+
+    /// The processor socket that `rank` was bound to when it joined, if it was bound within one.
+    pub fn socket_of(&self, rank: Rank) -> Option<u32> {
+        self.job.cards[rank].socket
+    }
+
+    /// Whether the host of `rank` has ranks that share a core. All ranks get the same answer.
+    pub fn is_crowded(&self, rank: Rank) -> bool {
+        self.job.is_crowded(rank)
+    }
+
+    /// The settings that this worker was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.job.settings
+    }
+
+    /// Whether `PRUN_LOG_LEVEL` asks for messages of this level.
+    pub fn logs(&self, level: Level) -> bool {
+        level <= self.job.config.log_level
+    }
+
+    /// Writes a line to stderr, if the log level asks for it.
+    pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        self.job.log(level, message);
+    }
+
+    /// What this worker has done so far.
+    pub fn stats(&self) -> Stats {
+        self.engine.borrow().stats()
+    }
+
+    #[inline]
+    pub(crate) fn known(&self, rank: Rank) -> Result<()> {
+        if rank < self.size {
+            Ok(())
+        } else {
+            Err(Error::NoSuchRank {
+                rank,
+                size: self.size,
+            })
+        }
+    }
+
+    /// Fails if `rank` is known to have died or left. Asking makes the worker look, so a caller
+    /// that keeps asking and making progress learns of a death within a fraction of a second.
+    pub fn check(&self, rank: Rank) -> Result<()> {
+        self.known(rank)?;
+        let mut engine = self.engine.borrow_mut();
+        engine.watch(rank);
+        if engine.protocol.peers[rank].loss.is_some() {
+            Err(engine.lost(rank))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Makes all connections now, and not on first use. The other ranks must be making progress.
+    pub fn connect_all(&self) -> Result<()> {
+        let mut missing: Vec<Rank> = (0..self.size).collect();
+        self.wait_until(|engine| {
+            missing.retain(|&rank| !engine.connect(rank));
+            missing.iter().for_each(|&rank| engine.watch(rank));
+            missing.is_empty()
+        });
+        let engine = self.engine.borrow();
+        let failed = engine
+            .protocol
+            .peers
+            .iter()
+            .position(|peer| peer.loss.as_ref().is_some_and(|loss| loss.failed));
+        failed.map_or(Ok(()), |rank| Err(engine.lost(rank)))
+    }
+
+    /// Gathers `part` from every rank, in rank order. All ranks must call it with parts of one
+    /// size. It is meant for set-up; `prun-coll` has the fast collectives.
+    pub fn allgather(&self, part: &[u8]) -> Result<Vec<u8>> {
+        let (rank, size) = (self.rank(), self.size);
+        let (parent, children) = tree(rank, size);
+        let envelope = Envelope {
+            channel: Envelope::SETUP,
+            value: 0,
+        };
+        let subtree =
+            |root: Rank, span: usize| root * part.len()..(root + span).min(size) * part.len();
+        let receive = |from: Rank, into: &mut [u8]| {
+            let status = self.recv_matching(
+                Pattern {
+                    source: Some(from),
+                    envelope,
+                    mask: u64::MAX,
+                },
+                into,
+            );
+            match status {
+                Ok(status) if status.len == into.len() => Ok(()),
+                Ok(_) | Err(Error::Truncated { .. }) => Err(Error::Invalid(format!(
+                    "ranks {rank} and {from} gather parts of different sizes"
+                ))),
+                Err(error) => Err(error),
+            }
+        };
+        let mut all = vec![0; size * part.len()];
+        all[subtree(rank, 1)].copy_from_slice(part);
+        for &(child, span) in &children {
+            receive(child, &mut all[subtree(child, span)])?;
+        }
+        if let Some((parent, span)) = parent {
+            self.send_envelope(parent, envelope, &all[subtree(rank, span)])?;
+            receive(parent, &mut all)?;
+        }
+        for &(child, _) in children.iter().rev() {
+            self.send_envelope(child, envelope, &all)?;
+        }
+        Ok(all)
+    }
+
+    fn leave(&self) {
+        self.wait_until(|engine| !engine.protocol.owes_messages());
+        let mut engine = self.engine.borrow_mut();
+        // What is still unfinished has been forgotten by the caller.
+        for id in engine
+            .protocol
+            .requests
+            .unfinished()
+            .map(|(id, _)| id)
+            .collect::<Vec<_>>()
+        {
+            engine.protocol.cancel(id);
+        }
+        let mut connected = engine
+            .tcp
+            .as_ref()
+            .map(|tcp| tcp.connected())
+            .unwrap_or_default();
+        connected
+            .iter()
+            .for_each(|&rank| engine.protocol.say_bye(rank));
+        engine.do_chores();
+        drop(engine);
+        let mut waiter = self.waiter();
+        loop {
+            let mut engine = self.engine.borrow_mut();
+            connected.retain(|&rank| {
+                engine
+                    .tcp
+                    .as_ref()
+                    .is_some_and(|tcp| tcp.has_undelivered(rank, &engine.protocol))
+            });
+            connected.iter().for_each(|&rank| engine.watch(rank));
+            if connected.is_empty()
+                && (engine.protocol.backlog.is_empty() || waiter.elapsed() > FAREWELL)
+            {
+                break;
+            }
+            drop(engine);
+            waiter.rest(false);
+        }
+        let mut engine = self.engine.borrow_mut();
+        engine.shm.iter().for_each(|shm| shm.close());
+        let stats = engine.stats();
+        engine.reporter.write_at_exit(&self.job, &stats);
+    }
+}
+
+/// A rank in a binomial tree, with the number of ranks in the subtree below the edge to it.
+type Edge = (Rank, usize);
+
+/// The parent and the children of `rank`. Each subtree is a run of ranks.
+pub(crate) fn tree(rank: Rank, size: usize) -> (Option<Edge>, Vec<Edge>) {
+    let span = if rank == 0 {
+        size.next_power_of_two()
+    } else {
+        1 << rank.trailing_zeros()
+    };
+    let children = (0..span.ilog2()).map(|level| (rank + (1 << level), 1 << level));
+    (
+        (rank > 0).then(|| (rank - span, span)),
+        children.filter(|&(child, _)| child < size).collect(),
+    )
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        // A rank that panics should look dead, to its peers and to its launcher; and a forked
+        // child is no rank.
+        if !std::thread::panicking() && std::process::id() == self.job.pid {
+            self.has_callbacks.set(false);
+            self.leave();
+        }
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker")
+            .field("rank", &self.rank())
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}
