@@ -7,9 +7,6 @@ use std::path::Path;
 use crate::job::{Job, digest};
 use crate::{Config, joined};
 
-/// libpmix's plainest store. It needs no files, and clients of any release can use it.
-pub(crate) const GDS: &str = "hash";
-pub(crate) const GDS_VARIABLE: &str = "PMIX_MCA_gds";
 /// Variables that only inform are left out beyond this, lest they crowd out the rank's arguments.
 const MAX_INFORMATIVE: usize = 4096;
 
@@ -176,9 +173,8 @@ pub fn belongs_to_enclosing_job(name: &OsStr) -> bool {
     among(OF_A_JOB) && !among(SETTINGS)
 }
 
-/// Fits this process's own environment to serving PMIx, since libpmix takes some settings from
-/// nowhere else. It removes the `PMIX_*` variables of an enclosing job, which libpmix would obey,
-/// and unless `PMIX_MCA_gds` is set, sets it so that libpmix starts and stops sooner.
+/// Removes an enclosing job's `PMIX_*` variables from this process's own environment, where
+/// libpmix would find and obey them.
 ///
 /// # Safety
 /// No other thread may be using the environment: call it at the start of `main`.
@@ -188,12 +184,7 @@ pub unsafe fn prepare_process() {
         name.as_encoded_bytes().starts_with(b"PMIX_") && belongs_to_enclosing_job(name)
     });
     // SAFETY: by this function's contract.
-    unsafe {
-        foreign.for_each(|name| std::env::remove_var(name));
-        if std::env::var_os(GDS_VARIABLE).is_none() {
-            std::env::set_var(GDS_VARIABLE, GDS);
-        }
-    }
+    foreign.for_each(|name| unsafe { std::env::remove_var(name) });
 }
 
 #[cfg(test)]

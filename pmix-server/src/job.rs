@@ -1,6 +1,7 @@
 //! A registered namespace: what follows from its description, and how far its ranks have come.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use crate::{App, Host, Namespace, NamespaceId, Nodes, Stage, lock};
@@ -22,6 +23,8 @@ pub(crate) struct Job {
     pub(crate) nodes: Vec<u32>,
     /// The first rank of each program.
     pub(crate) app_starts: Vec<u32>,
+    /// Set during registration if libpmix is started before the ranks.
+    pub(crate) needs_libpmix_variables: AtomicBool,
     progress: Mutex<Vec<Progress>>,
 }
 
@@ -38,6 +41,7 @@ impl Job {
             local,
             nodes: spec.ranks.nodes(),
             app_starts: starts.collect(),
+            needs_libpmix_variables: AtomicBool::new(false),
             spec,
         }
     }

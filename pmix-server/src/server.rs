@@ -49,7 +49,6 @@ pub struct Server {
     parts: Arc<Parts>,
     thread: Option<JoinHandle<()>>,
     next_id: AtomicU32,
-    lazy: bool,
 }
 
 /// No code holds both locks at once.
@@ -72,7 +71,6 @@ impl Server {
             .map_err(Error::io("create an eventfd"))?;
         let context = Arc::new(Context::new(config, host, waker));
         let pmix = pmix::Service::new(context.clone(), registry()?)?;
-        let lazy = pmix.is_lazy();
         let parts = Arc::new(Parts {
             pmi: Mutex::new(pmi::Sockets::new(context.clone(), registry()?)),
             pmix: Mutex::new(pmix),
@@ -87,7 +85,6 @@ impl Server {
             parts,
             thread: Some(thread),
             next_id: AtomicU32::new(0),
-            lazy,
         })
     }
 
@@ -106,6 +103,8 @@ impl Server {
         let mut pmix = lock(pmix);
         context.jobs.insert(job.clone());
         pmix.add(&job);
+        job.needs_libpmix_variables
+            .store(!pmix.is_lazy(&job), Ordering::Relaxed);
         Ok(id)
     }
 
@@ -148,7 +147,7 @@ impl Server {
         let mut variables = environment::for_rank(&job, process.rank, local_rank);
 
         // A lazy start holds the lock for milliseconds, while ranks are still being started.
-        if !self.lazy {
+        if job.needs_libpmix_variables.load(Ordering::Relaxed) {
             let for_pmix = lock(&self.parts.pmix).rank_variables(&job, process.rank);
             variables.extend(
                 for_pmix

@@ -12,6 +12,7 @@ mod library;
 mod relay;
 mod running;
 mod service;
+mod store;
 #[cfg(test)]
 mod tests;
 mod topology;

@@ -1,6 +1,6 @@
 //! Passes bytes between ranks and libpmix, with back-pressure in both directions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 
@@ -22,12 +22,18 @@ struct Link {
     rank: End,
     /// Connected once the rank has spoken, since libpmix blocks on a silent connection.
     libpmix: Option<End>,
+    /// Whether libpmix has sent anything, and so is past the handshake.
+    answered: bool,
 }
 
 pub(super) struct Relay {
     registry: Registry,
     port: Port,
     links: HashMap<usize, Link>,
+    /// libpmix's ends of links whose ranks have gone, oldest first. When libpmix sees one close, it
+    /// counts that rank out of every fence under way. That would break the fences of the next
+    /// program in the rank's script, and after a crash, fail other ranks before the culprit is named.
+    parked: VecDeque<TcpStream>,
     next_link: usize,
     buffer: Vec<u8>,
 }
@@ -39,6 +45,7 @@ impl Relay {
             registry,
             port,
             links: HashMap::new(),
+            parked: VecDeque::new(),
             next_link: 0,
             buffer: Vec::new(),
         })
@@ -58,6 +65,7 @@ impl Relay {
                     Link {
                         rank,
                         libpmix: None,
+                        answered: false,
                     },
                 )),
                 Err(error) => host.problem(connection_problem(&error)),
@@ -70,6 +78,7 @@ impl Relay {
         let Some(Link {
             rank,
             libpmix: None,
+            ..
         }) = self.links.get(&id)
         else {
             return false;
@@ -94,17 +103,40 @@ impl Relay {
         let Some(Link {
             rank,
             libpmix: Some(libpmix),
+            answered,
         }) = self.links.get_mut(&id)
         else {
             return;
         };
-        if !(copy(rank, libpmix, &mut self.buffer) && copy(libpmix, rank, &mut self.buffer)) {
-            self.links.remove(&id);
+        let copied = copy(rank, libpmix, &mut self.buffer)
+            .and_then(|_| copy(libpmix, rank, &mut self.buffer));
+        match copied {
+            Some(any) => *answered |= any,
+            None => self.end(id),
+        }
+    }
+
+    fn end(&mut self, id: usize) {
+        if let Some(Link {
+            libpmix: Some(End { mut stream, .. }),
+            answered: true,
+            ..
+        }) = self.links.remove(&id)
+        {
+            let _ = self.registry.deregister(&mut stream);
+            self.parked.push_back(stream);
+            // SAFETY: sysconf has no preconditions.
+            let descriptors = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) };
+            // Each takes two descriptors, and together they may have a quarter of all.
+            if self.parked.len() > descriptors as usize / 8 {
+                self.parked.pop_front();
+            }
         }
     }
 
     pub(super) fn close_links(&mut self) {
         self.links.clear();
+        self.parked.clear();
     }
 }
 
@@ -122,23 +154,19 @@ impl End {
     }
 }
 
-/// Copies until `from` is empty or `to` is full. False once either has gone.
-fn copy(from: &End, to: &mut End, buffer: &mut [u8]) -> bool {
-    let Ok(sent) = write_some(&to.stream, &to.unsent) else {
-        return false;
-    };
+/// Copies until `from` is empty or `to` is full, and says whether it read anything.
+/// `None` once either has gone.
+fn copy(from: &End, to: &mut End, buffer: &mut [u8]) -> Option<bool> {
+    let sent = write_some(&to.stream, &to.unsent).ok()?;
     to.unsent.drain(..sent);
+    let mut any = false;
     while to.unsent.is_empty() {
-        let Some(bytes) = read_some(&from.stream, buffer) else {
-            return false;
-        };
+        let bytes = read_some(&from.stream, buffer)?;
         if bytes.is_empty() {
             break;
         }
-        let Ok(sent) = write_some(&to.stream, bytes) else {
-            return false;
-        };
-        to.unsent = bytes[sent..].to_vec();
+        any = true;
+        to.unsent = bytes[write_some(&to.stream, bytes).ok()?..].to_vec();
     }
-    true
+    Some(any)
 }

@@ -7,7 +7,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::ptr;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -374,8 +375,14 @@ impl Running {
 }
 
 impl Drop for Running {
+    /// Not for ever: a rank that was killed while it read a shared store has left that locked.
     fn drop(&mut self) {
-        // SAFETY: libpmix was started, and is called only through this value.
-        unsafe { (self.library.pmix.finalize)() };
+        let (finalize, (done, finished)) = (self.library.pmix.finalize, mpsc::channel::<()>());
+        let _ = std::thread::Builder::new().spawn(move || {
+            // SAFETY: libpmix was started, and nothing else calls it from now on.
+            unsafe { finalize() };
+            drop(done);
+        });
+        let _ = finished.recv_timeout(Duration::from_secs(1));
     }
 }

@@ -1,5 +1,6 @@
 //! When libpmix starts, and how ranks find it.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,9 +10,10 @@ use mio::Registry;
 use super::library::{self, Library};
 use super::relay::Relay;
 use super::running::{self, Command, Running, SERVER_NAMESPACE};
+use super::store;
 use crate::Error;
+use crate::NamespaceId;
 use crate::context::Context;
-use crate::environment::{GDS, GDS_VARIABLE};
 use crate::job::Job;
 use crate::loopback::connection_problem;
 
@@ -34,22 +36,21 @@ enum State {
 pub(crate) struct Service {
     context: Arc<Context>,
     relay: Relay,
-    /// A tested libpmix.
+    /// A tested libpmix: we can write its variables ourselves, and load it when a rank first speaks.
     tested: Option<PathBuf>,
-    /// Whether we write its variables ourselves, and so can load it when a rank first speaks.
-    lazy: bool,
+    /// The jobs that use libpmix's shared stores.
+    shared: HashSet<NamespaceId>,
     state: State,
 }
 
 impl Service {
     pub(crate) fn new(context: Arc<Context>, registry: Registry) -> Result<Self, Error> {
         let tested = library::find_tested(context.config.libpmix.as_deref());
-        let lazy = tested.is_some() && std::env::var_os(GDS_VARIABLE).is_none_or(|gds| gds == GDS);
         Ok(Self {
             relay: Relay::open(registry)?,
             context,
             tested,
-            lazy,
+            shared: HashSet::new(),
             state: State::NotStarted,
         })
     }
@@ -57,8 +58,11 @@ impl Service {
     /// `job` is already among the context's jobs. A failure matters only to ranks that use PMIx,
     /// so it is reported when one does.
     pub(crate) fn add(&mut self, job: &Job) {
+        if store::is_shared(job) {
+            self.shared.insert(job.id);
+        }
         match &self.state {
-            State::NotStarted if !self.lazy => self.start(),
+            State::NotStarted if !self.is_lazy(job) => self.start(),
             State::Running(running) => {
                 if let Err(error) = running.register(job) {
                     self.context.host.problem(error.to_string());
@@ -71,6 +75,10 @@ impl Service {
     pub(crate) fn remove(&mut self, job: &Job) {
         if let State::Running(running) = &mut self.state {
             running.deregister(job);
+        }
+        self.shared.remove(&job.id);
+        if self.context.jobs.all().is_empty() {
+            self.relay.close_links();
         }
     }
 
@@ -119,8 +127,11 @@ impl Service {
             ("PMIX_SECURITY_MODE", "native".into()),
         ];
         variables.extend(URI_VARIABLES.map(|name| (name, self.uri())));
-        if self.lazy || !matches!(self.state, State::Running(_)) {
-            variables.push(("PMIX_GDS_MODULE", GDS.into()));
+        let asked = !self.is_lazy(job) && matches!(self.state, State::Running(_));
+        if !(asked && self.shared.contains(&job.id)) {
+            variables.push(("PMIX_GDS_MODULE", store::PLAIN.into()));
+        }
+        if !asked {
             variables.push((
                 "PMIX_BFROP_BUFFER_TYPE",
                 "PMIX_BFROP_BUFFER_NON_DESC".into(),
@@ -132,8 +143,9 @@ impl Service {
             .collect()
     }
 
-    pub(crate) fn is_lazy(&self) -> bool {
-        self.lazy
+    /// Whether the job's ranks can start before libpmix has.
+    pub(crate) fn is_lazy(&self, job: &Job) -> bool {
+        self.tested.is_some() && !self.shared.contains(&job.id)
     }
 
     /// What a libpmix that was started up front wants a rank to have besides.

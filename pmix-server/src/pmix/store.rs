@@ -1,0 +1,61 @@
+//! Which of libpmix's data stores a job's ranks use.
+//!
+//! With `hash`, each rank asks the server for each peer's data: work that grows with the square of
+//! the job. libpmix's default stores share that data in memory, but they need libpmix running
+//! before the ranks start, and serve only one program a rank. So they are used where a job is
+//! large and its programs are themselves PMIx clients. A wrong guess costs only time.
+
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::App;
+use crate::job::Job;
+
+pub(super) const PLAIN: &str = "hash";
+/// Below this, starting libpmix first costs more than the store saves.
+const LARGE: u32 = 16;
+/// libpmix, and Open MPI's libraries from 3.0 on.
+const CLIENT_LIBRARIES: [&[u8]; 2] = [b"\0libpmix.so.", b"\0libmpi.so.40"];
+/// The names of a program's libraries follow its dynamic symbols, near the start of the file.
+const HEAD: u64 = 256 << 10;
+
+/// Whether the choice of store is left to libpmix and its settings.
+pub(super) fn is_shared(job: &Job) -> bool {
+    match std::env::var_os("PMIX_MCA_gds") {
+        Some(chosen) => chosen != PLAIN,
+        None => job.size() >= LARGE && job.spec.apps.iter().all(|app| is_client(app) == Some(true)),
+    }
+}
+
+fn is_client(app: &App) -> Option<bool> {
+    let program = Path::new(app.argv.first()?);
+    let path = if program.as_os_str().as_bytes().contains(&b'/') {
+        Some(app.wdir.join(program)).filter(|path| path.is_file())?
+    } else {
+        let search = std::env::var_os("PATH")?;
+        std::env::split_paths(&search)
+            .map(|folder| folder.join(program))
+            .find(|path| path.is_file())?
+    };
+    let mut head = Vec::new();
+    File::open(path)
+        .ok()?
+        .take(HEAD)
+        .read_to_end(&mut head)
+        .ok()?;
+    let names = |library: &&[u8]| {
+        // SAFETY: both ranges are those of live slices.
+        !unsafe {
+            libc::memmem(
+                head.as_ptr().cast(),
+                head.len(),
+                library.as_ptr().cast(),
+                library.len(),
+            )
+        }
+        .is_null()
+    };
+    Some(head.starts_with(b"\x7fELF") && CLIENT_LIBRARIES.iter().any(names))
+}
