@@ -31,6 +31,8 @@ mod plan;
 mod remote;
 mod root;
 mod running;
+#[cfg(test)]
+mod simulation;
 mod spec;
 mod sys;
 mod tree;

@@ -326,6 +326,8 @@ impl Root {
             return self.finish(now);
         };
         self.end_phase(now, Phase::Agents);
+        // The one step of the root that takes time itself. Only the report of the phases uses it.
+        let placing = Instant::now();
         let plan = match Plan::new(&self.spec, &inventories, Some(&networks)) {
             Ok(plan) => Arc::new(plan),
             Err(failure) => return self.handle_error(now, failure),
@@ -333,9 +335,8 @@ impl Root {
         self.stage = Stage::Preload;
         self.feeds = Feeds::new(&self.spec, &plan);
         self.plan = Some(plan.clone());
-        // The one place where the root works long enough for the time to matter.
-        let now = now.max(Instant::now());
-        self.end_phase(now, Phase::Placement);
+
+        self.end_phase(now + placing.elapsed(), Phase::Placement);
         self.tell(Event::Placed(plan.clone()));
         plan.notes()
             .iter()

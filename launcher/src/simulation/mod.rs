@@ -1,0 +1,330 @@
+//! The real root and relays, joined by simulated links on a virtual clock.
+//!
+//! Every message is encoded and decoded as on a real link. Only the ranks are make-believe: they
+//! enter one fence, fetch from a neighbour, write some lines and exit.
+
+mod decoders;
+mod node;
+mod scale;
+mod stories;
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::time::{Duration, Instant};
+
+use prun_binding::{Hardware, Request};
+use serde::de::DeserializeOwned;
+
+use crate::root::{self, Root};
+use crate::spec::{Goal, Spec};
+use crate::tree::{Action, LOCAL, PortId, Relay};
+use crate::wire::frame::{self, Decoder};
+use crate::wire::news::Step;
+use crate::wire::{Down, Node, Up, chunk_cost};
+use crate::{Event, Job, Outcome, Phase, Program};
+use node::Ranks;
+
+const HOP: Duration = Duration::from_millis(1);
+/// Stands for the root where a node is expected.
+const ROOT: Node = Node::MAX;
+
+/// A job of `each` ranks on each of `hosts` hosts.
+fn job(hosts: u32, each: u32, fanout: u32) -> Job {
+    let mut request = Request::default();
+    for host in 0..hosts {
+        request
+            .hostfile
+            .push(&format!("n{host}"), Some(each))
+            .unwrap();
+    }
+    request.local_host = "head".into();
+    let mut job = Job::new(vec![Program::new("true")], request);
+    job.environment.only = Some(Vec::new());
+    job.remote.fanout = fanout;
+    job
+}
+
+enum Packet {
+    Down(Vec<u8>),
+    Up(PortId, Vec<u8>),
+    Connected(PortId),
+    Refused(PortId),
+    ChildClosed(PortId),
+    ParentClosed,
+    Wake,
+    Crash,
+    Unplug,
+}
+
+struct Agent {
+    relay: Relay,
+    ranks: Ranks,
+    children: HashMap<PortId, Node>,
+    wake: Option<Instant>,
+}
+
+struct World {
+    start: Instant,
+    now: Instant,
+    random: fastrand::Rng,
+    /// How much longer than a [`HOP`] a message may take, in microseconds.
+    jitter: u64,
+    /// Whether one host can log in to another.
+    reaches: fn(Node, Node) -> bool,
+    lines: u32,
+    topology: Vec<u8>,
+    root: Root,
+    root_wake: Option<Instant>,
+    head: Node,
+    agents: HashMap<Node, Agent>,
+    parents: HashMap<Node, (Node, PortId)>,
+    unplugged: Vec<Node>,
+    agenda: BinaryHeap<Reverse<(Instant, u64)>>,
+    packets: HashMap<u64, (Node, Packet)>,
+    serial: u64,
+    /// For each direction of each link, when its last message arrives and the bytes so far.
+    links: HashMap<(Node, Node), (Instant, usize)>,
+    /// Every frame, if wanted.
+    frames: Option<Vec<Vec<u8>>>,
+    output: BTreeMap<u32, Vec<u8>>,
+    phases: Vec<(Phase, Duration)>,
+    ended: Option<Instant>,
+}
+
+impl World {
+    fn new(job: &Job, topology: &str, seed: u64) -> Self {
+        let inventory = Hardware::load(topology).unwrap().inventory().unwrap();
+        let spec = scale::in_root(|| Spec::resolve(job, Goal::Run).unwrap());
+        let (head, now) = (spec.head(), Instant::now());
+        Self {
+            start: now,
+            now,
+            random: fastrand::Rng::with_seed(seed),
+            jitter: 0,
+            reaches: |_, _| true,
+            lines: 0,
+            topology: postcard::to_stdvec(&inventory.topology).unwrap(),
+            root: scale::in_root(|| Root::new(now, spec, "prun".into())),
+            root_wake: None,
+            head,
+            agents: HashMap::new(),
+            parents: HashMap::from([(head, (ROOT, 0))]),
+            unplugged: Vec::new(),
+            agenda: BinaryHeap::new(),
+            packets: HashMap::new(),
+            serial: 0,
+            links: HashMap::new(),
+            frames: None,
+            output: BTreeMap::new(),
+            phases: Vec::new(),
+            ended: None,
+        }
+    }
+
+    fn at(&mut self, time: Instant, to: Node, packet: Packet) {
+        self.serial += 1;
+        self.agenda.push(Reverse((time, self.serial)));
+        self.packets.insert(self.serial, (to, packet));
+    }
+
+    fn send(&mut self, from: Node, to: Node, packet: Packet) {
+        if self.unplugged.contains(&from) || self.unplugged.contains(&to) {
+            return;
+        }
+        let arrival = self.now + HOP + Duration::from_micros(self.random.u64(0..=self.jitter));
+        let (last, bytes) = self.links.entry((from, to)).or_insert((arrival, 0));
+        *last = arrival.max(*last);
+        if let Packet::Down(frame) | Packet::Up(_, frame) = &packet {
+            *bytes += frame.len();
+            self.frames
+                .iter_mut()
+                .for_each(|frames| frames.push(frame.clone()));
+        }
+        let time = *last;
+        self.at(time, to, packet);
+    }
+
+    /// Runs until the job is over and every agent has gone, which must take under ten minutes.
+    fn run(&mut self) {
+        self.drive_root();
+        while self.ended.is_none() || !self.agents.is_empty() {
+            let Reverse((time, serial)) = self.agenda.pop().expect("somebody waits for nothing");
+            assert!(
+                time < self.start + Duration::from_secs(600),
+                "the job hangs"
+            );
+            self.now = time;
+            match self.packets.remove(&serial).unwrap() {
+                (ROOT, packet) => self.deliver_to_root(packet),
+                (node, packet) => self.deliver(node, packet),
+            }
+        }
+    }
+
+    fn outcome(self) -> Outcome {
+        self.root.conclude(self.now).1
+    }
+
+    fn deliver_to_root(&mut self, packet: Packet) {
+        scale::in_root(|| match &packet {
+            Packet::Up(_, frame) => {
+                self.root.handle_heard();
+                self.root.handle_up(self.now, decode(frame));
+            }
+            Packet::ChildClosed(_) => self.root.handle_lost(self.now, "closed".into()),
+            _ => {}
+        });
+        self.drive_root();
+    }
+
+    fn drive_root(&mut self) {
+        while let Some(action) = scale::in_root(|| self.root.poll(self.now)) {
+            match &action {
+                root::Action::Send(message) => {
+                    self.send(ROOT, self.head, Packet::Down(frame::encode(message)))
+                }
+                root::Action::Event(Event::Output { rank, bytes, .. }) => {
+                    self.output.entry(*rank).or_default().extend(bytes);
+                    self.root.handle_taken(chunk_cost(bytes.len()));
+                }
+                root::Action::Event(Event::Phase { phase, .. }) => {
+                    self.phases.push((*phase, self.now - self.start))
+                }
+                root::Action::Event(_) => {}
+                root::Action::HangUp => {
+                    self.ended = Some(self.now);
+                    self.send(ROOT, self.head, Packet::ParentClosed);
+                }
+            }
+            scale::in_root(|| drop(action));
+        }
+        let deadline = self.root.deadline();
+        if self.root_wake.replace(deadline) != Some(deadline) {
+            self.at(deadline, ROOT, Packet::Wake);
+        }
+    }
+
+    fn deliver(&mut self, node: Node, packet: Packet) {
+        let now = self.now;
+        match (self.agents.get_mut(&node), packet) {
+            (_, Packet::Unplug) => self.unplugged.push(node),
+            (Some(_), Packet::Crash | Packet::ParentClosed) => self.end(node),
+            (None, Packet::Down(frame)) => {
+                if let Down::Start(start) = decode(&frame) {
+                    let ranks = Ranks::new(node, &self.topology, self.lines);
+                    let relay = Relay::new(now, start);
+                    self.agents.insert(
+                        node,
+                        Agent {
+                            relay,
+                            ranks,
+                            children: HashMap::new(),
+                            wake: None,
+                        },
+                    );
+                }
+            }
+            (Some(agent), Packet::Down(frame)) => {
+                agent.relay.handle_heard(None);
+                agent.relay.handle_down(decode(&frame));
+            }
+            (Some(agent), Packet::Up(port, frame)) => {
+                agent.relay.handle_heard(Some(port));
+                agent.relay.handle_up(now, port, decode(&frame));
+            }
+            (Some(agent), Packet::Connected(port)) => agent.relay.handle_connected(port),
+            (Some(agent), Packet::Refused(port)) => {
+                agent
+                    .relay
+                    .handle_failed(now, port, Step::Login, "refused".into())
+            }
+            (Some(agent), Packet::ChildClosed(port)) => {
+                agent
+                    .relay
+                    .handle_failed(now, port, Step::Lost, "closed".into())
+            }
+            (_, _) => {}
+        }
+        self.drive(node);
+    }
+
+    fn drive(&mut self, node: Node) {
+        while let Some(agent) = self.agents.get_mut(&node) {
+            while let Some(message) = agent.ranks.poll() {
+                agent.relay.handle_up(self.now, LOCAL, message);
+            }
+            let Some(action) = agent.relay.poll(self.now) else {
+                let deadline = agent.relay.deadline();
+                if agent.wake.replace(deadline) != Some(deadline) {
+                    self.at(deadline, node, Packet::Wake);
+                }
+                return;
+            };
+            match action {
+                Action::Up(message) => self.send_up(node, &message),
+                Action::Down(ports, message) => {
+                    let children: Vec<_> = ports
+                        .iter()
+                        .filter_map(|port| agent.children.get(port).copied())
+                        .collect();
+                    let frame = if children.is_empty() {
+                        Vec::new()
+                    } else {
+                        frame::encode(&message)
+                    };
+                    if ports.contains(&LOCAL) {
+                        agent.ranks.handle(message);
+                    }
+                    children
+                        .into_iter()
+                        .for_each(|child| self.send(node, child, Packet::Down(frame.clone())));
+                }
+                Action::Connect(port, target) => {
+                    let cut =
+                        self.unplugged.contains(&node) || self.unplugged.contains(&target.node);
+                    if cut
+                        || !(self.reaches)(if node == self.head { ROOT } else { node }, target.node)
+                    {
+                        self.at(self.now + HOP, node, Packet::Refused(port));
+                    } else {
+                        agent.children.insert(port, target.node);
+                        self.parents.insert(target.node, (node, port));
+                        self.at(self.now + HOP, node, Packet::Connected(port));
+                    }
+                }
+                Action::Close(port) => {
+                    let child = agent
+                        .children
+                        .remove(&port)
+                        .expect("only children are given up");
+                    self.send(node, child, Packet::ParentClosed);
+                }
+                Action::CutOff(_) => self.end(node),
+            }
+        }
+    }
+
+    fn send_up(&mut self, node: Node, message: &Up) {
+        let (parent, port) = self.parents[&node];
+        self.send(node, parent, Packet::Up(port, frame::encode(message)));
+    }
+
+    fn end(&mut self, node: Node) {
+        let Some(agent) = self.agents.remove(&node) else {
+            return;
+        };
+        let (parent, port) = self.parents[&node];
+        self.send(node, parent, Packet::ChildClosed(port));
+        let mut children: Vec<_> = agent.children.into_values().collect();
+        children.sort_unstable();
+        children
+            .into_iter()
+            .for_each(|child| self.send(node, child, Packet::ParentClosed));
+    }
+}
+
+fn decode<M: DeserializeOwned>(frame: &[u8]) -> M {
+    let mut decoder = Decoder::default();
+    decoder.push(frame);
+    decoder.next().unwrap().unwrap()
+}
