@@ -1,0 +1,233 @@
+//! Staging CUDA device buffers through host memory. The driver is used only if the process has
+//! already loaded it.
+
+use std::cell::Cell;
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::ptr;
+use std::sync::OnceLock;
+
+use crate::engine::Call;
+use crate::{Error, ErrorKind, Kind, Result};
+
+const ATTRIBUTE_CONTEXT: c_int = 1;
+const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const MEMORY_TYPE_DEVICE: u32 = 2;
+
+/// The driver's functions; each gives 0 for success.
+struct Driver {
+    attribute: unsafe extern "C" fn(*mut c_void, c_int, u64) -> c_int,
+    to_host: unsafe extern "C" fn(*mut u8, u64, usize) -> c_int,
+    to_device: unsafe extern "C" fn(u64, *const u8, usize) -> c_int,
+    synchronize: unsafe extern "C" fn(*mut c_void) -> c_int,
+    push_context: unsafe extern "C" fn(*mut c_void) -> c_int,
+    pop_context: unsafe extern "C" fn(*mut *mut c_void) -> c_int,
+}
+
+/// How many libraries the process has ever loaded; far cheaper than asking for one by name.
+fn libraries_loaded() -> u64 {
+    unsafe extern "C" fn first(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        count: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid record, and `count` is the variable below.
+        unsafe { *count.cast::<u64>() = (*info).dlpi_adds };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: the callback only writes `count`.
+    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
+    count
+}
+
+impl Driver {
+    fn get() -> Option<&'static Driver> {
+        static DRIVER: OnceLock<Driver> = OnceLock::new();
+        thread_local!(static LOOKED_AT: Cell<u64> = const { Cell::new(0) });
+        DRIVER.get().or_else(|| {
+            let loaded = libraries_loaded();
+            let driver = (LOOKED_AT.replace(loaded) != loaded).then(Driver::find)??;
+            Some(DRIVER.get_or_init(|| driver))
+        })
+    }
+
+    fn find() -> Option<Driver> {
+        use libloading::os::unix::{Library, RTLD_LAZY};
+        // SAFETY: with RTLD_NOLOAD no code is loaded or run, and the handle is never closed. The
+        // fields have the types that the CUDA driver API gives these symbols.
+        unsafe {
+            let library =
+                Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+            let library = std::mem::ManuallyDrop::new(library);
+            Some(Driver {
+                attribute: *library.get(b"cuPointerGetAttribute\0").ok()?,
+                to_host: *library.get(b"cuMemcpyDtoH_v2\0").ok()?,
+                to_device: *library.get(b"cuMemcpyHtoD_v2\0").ok()?,
+                synchronize: *library.get(b"cuStreamSynchronize\0").ok()?,
+                push_context: *library.get(b"cuCtxPushCurrent_v2\0").ok()?,
+                pop_context: *library.get(b"cuCtxPopCurrent_v2\0").ok()?,
+            })
+        }
+    }
+}
+
+fn checked(action: &str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(Error::new(
+            ErrorKind::Device,
+            Vec::new(),
+            format!("cannot {action}: the CUDA driver gave error {status}"),
+        )),
+    }
+}
+
+/// A device buffer and its stand-in on the host.
+struct Mirror {
+    driver: &'static Driver,
+    address: u64,
+    /// Null for memory that belongs to no context.
+    context: *mut c_void,
+    host: Vec<u128>,
+    len: usize,
+}
+
+impl Mirror {
+    fn of(driver: &'static Driver, pointer: *const u8, len: usize) -> Option<Self> {
+        let (address, mut kind, mut context) = (pointer as u64, 0u32, ptr::null_mut::<c_void>());
+        // SAFETY: each attribute is written to a variable of its type; any address may be asked about.
+        unsafe {
+            let known = len > 0
+                && (driver.attribute)((&raw mut kind).cast(), ATTRIBUTE_MEMORY_TYPE, address) == 0;
+            if !known || kind != MEMORY_TYPE_DEVICE {
+                return None;
+            }
+            (driver.attribute)((&raw mut context).cast(), ATTRIBUTE_CONTEXT, address);
+        }
+        Some(Self {
+            driver,
+            address,
+            context,
+            host: vec![0; len.div_ceil(16)],
+            len,
+        })
+    }
+
+    fn host(&mut self) -> *mut u8 {
+        self.host.as_mut_ptr().cast()
+    }
+
+    /// Runs `copy` in the buffer's context, which this thread need not have.
+    fn in_context(&self, copy: impl FnOnce() -> Result<()>) -> Result<()> {
+        if self.context.is_null() {
+            return copy();
+        }
+        // SAFETY: the driver gave this context.
+        checked("enter a buffer's context", unsafe {
+            (self.driver.push_context)(self.context)
+        })?;
+        let copied = copy();
+        // SAFETY: it undoes the push above.
+        copied.and(checked("leave a buffer's context", unsafe {
+            (self.driver.pop_context)(&mut ptr::null_mut())
+        }))
+    }
+
+    unsafe fn load(&mut self) -> Result<()> {
+        let host = self.host();
+        // SAFETY: both sides hold `len` bytes.
+        self.in_context(|| {
+            checked("copy from the device", unsafe {
+                (self.driver.to_host)(host, self.address, self.len)
+            })
+        })
+    }
+
+    unsafe fn store(&mut self, ranges: &[Range<usize>]) -> Result<()> {
+        let host = self.host();
+        self.in_context(|| {
+            for range in ranges.iter().filter(|range| !range.is_empty()) {
+                assert!(range.end <= self.len);
+                // SAFETY: the range lies within both sides.
+                let status = unsafe {
+                    (self.driver.to_device)(
+                        self.address + range.start as u64,
+                        host.add(range.start),
+                        range.len(),
+                    )
+                };
+                checked("copy to the device", status)?;
+            }
+            // A copy from pageable memory may return before it has reached the device.
+            // SAFETY: null is the default stream.
+            checked("finish a copy to the device", unsafe {
+                (self.driver.synchronize)(ptr::null_mut())
+            })
+        })
+    }
+}
+
+pub(super) struct Staging {
+    input: Option<Mirror>,
+    output: Option<Mirror>,
+    in_place: bool,
+    /// The parts of the output that the collective fills.
+    results: Vec<Range<usize>>,
+}
+
+impl Staging {
+    pub(super) fn is_possible() -> bool {
+        Driver::get().is_some()
+    }
+
+    /// Points the call at host memory in place of any device buffer.
+    pub(super) fn divert(call: &mut Call, rank: usize) -> Option<Self> {
+        let (driver, problem, memory) = (Driver::get()?, &call.problem, &mut call.memory);
+        let mut input = Mirror::of(driver, memory.input, memory.lens[0]);
+        let mut output = Mirror::of(driver, memory.output, memory.lens[1]);
+        memory.input = input.as_mut().map_or(memory.input, |mirror| mirror.host());
+        memory.output = output.as_mut().map_or(memory.output, Mirror::host);
+        let range = |&(offset, len): &(usize, usize)| offset..offset + len;
+        let results = match (problem.kind, &problem.received) {
+            (Kind::Exscan, _) if rank == 0 => vec![],
+            (Kind::Reduce | Kind::Gather | Kind::Gatherv, _) if rank != problem.root => vec![],
+            (Kind::Bcast | Kind::Scatter | Kind::Scatterv, _)
+                if problem.in_place && rank == problem.root =>
+            {
+                vec![]
+            }
+            (_, Some(blocks)) => blocks.iter().map(range).collect(),
+            _ => vec![range(&(0, memory.lens[1]))],
+        };
+        (input.is_some() || output.is_some()).then_some(Self {
+            input,
+            output,
+            in_place: problem.in_place,
+            results,
+        })
+    }
+
+    /// # Safety
+    /// The device buffers are valid, and no collective is using the host's.
+    pub(super) unsafe fn load(&mut self) -> Result<()> {
+        let source = if self.in_place {
+            &mut self.output
+        } else {
+            &mut self.input
+        };
+        // SAFETY: the caller's promise.
+        source
+            .as_mut()
+            .map_or(Ok(()), |mirror| unsafe { mirror.load() })
+    }
+
+    /// # Safety
+    /// As for `load`.
+    pub(super) unsafe fn store(&mut self) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.output
+            .as_mut()
+            .map_or(Ok(()), |mirror| unsafe { mirror.store(&self.results) })
+    }
+}

@@ -1,0 +1,211 @@
+//! Collectives on pointers, for bindings to other languages. Buffers may be CUDA device memory.
+
+use super::device::Staging;
+use crate::engine::{Call, Memory};
+use crate::{Collective, Datatype, Element, Error, Result, Team};
+
+/// A collective's input and output. Lengths count elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffers {
+    pub(super) datatype: Datatype,
+    pub(super) input: *const u8,
+    pub(super) input_len: usize,
+    pub(super) output: *mut u8,
+    pub(super) output_len: usize,
+    pub(super) in_place: bool,
+}
+
+impl Buffers {
+    /// Two buffers that do not overlap.
+    #[inline]
+    pub fn new(
+        datatype: Datatype,
+        input: *const u8,
+        input_len: usize,
+        output: *mut u8,
+        output_len: usize,
+    ) -> Self {
+        Self {
+            datatype,
+            input,
+            input_len,
+            output,
+            output_len,
+            in_place: false,
+        }
+    }
+
+    /// One buffer as input and output. It is only read where the collective gives no result.
+    #[inline]
+    pub fn in_place(datatype: Datatype, data: *mut u8, len: usize) -> Self {
+        Self {
+            in_place: true,
+            ..Self::new(datatype, std::ptr::null(), 0, data, len)
+        }
+    }
+
+    #[inline]
+    pub(super) fn of<T: Element>(input: &[T], output: &mut [T]) -> Self {
+        Self::new(
+            T::DATATYPE,
+            input.as_ptr().cast(),
+            input.len(),
+            output.as_mut_ptr().cast(),
+            output.len(),
+        )
+    }
+
+    #[inline]
+    pub(super) fn of_one<T: Element>(data: &mut [T]) -> Self {
+        Self::in_place(T::DATATYPE, data.as_mut_ptr().cast(), data.len())
+    }
+}
+
+/// Runs a collective to its end.
+///
+/// # Safety
+/// The buffers that this rank's part uses are valid, and nothing else touches them meanwhile.
+pub unsafe fn run(team: &Team, collective: &Collective, buffers: &Buffers) -> Result<()> {
+    if team.0.members.config.gpu && Staging::is_possible() {
+        let mut request = Request::new(team, collective, buffers)?;
+        // SAFETY: the caller's promise covers the wait.
+        return unsafe { request.post() }.and_then(|()| request.wait());
+    }
+    let call = collective.resolve(&team.0.members, buffers)?;
+    check_pointers(&call)?;
+    // SAFETY: the caller's promise, and without a driver all memory is the host's.
+    unsafe { team.0.run(&call) }
+}
+
+/// Catches what slices rule out. Uneven blocks may interleave with the other buffer.
+#[inline]
+fn check_pointers(call: &Call) -> Result<()> {
+    let (
+        Memory {
+            input,
+            output,
+            lens,
+        },
+        problem,
+    ) = (call.memory, &call.problem);
+    let (input, output) = (input.addr(), output.addr());
+    let solid = problem.sent.is_none() && problem.received.is_none() && lens[0] > 0 && lens[1] > 0;
+    let fault = match () {
+        () if input == 0 && lens[0] > 0 => "the input is null",
+        () if output == 0 && lens[1] > 0 => "the output is null",
+        () if solid
+            && (input.wrapping_sub(output) < lens[1] || output.wrapping_sub(input) < lens[0]) =>
+        {
+            "the input and the output overlap; make the call in place"
+        }
+        () => return Ok(()),
+    };
+    Err(Error::argument(format!("{}: {fault}", problem.kind)))
+}
+
+/// A collective that can be posted any number of times. Dropping it in flight waits for it.
+pub struct Request {
+    team: Team,
+    call: Call,
+    staging: Option<Staging>,
+    ticket: Option<u64>,
+}
+
+impl Request {
+    /// Checks the call and notes where its buffers are; nothing is read yet.
+    pub fn new(team: &Team, collective: &Collective, buffers: &Buffers) -> Result<Self> {
+        let mut request = Self::on_host(team, collective, buffers)?;
+        check_pointers(&request.call)?;
+        if team.0.members.config.gpu {
+            request.staging = Staging::divert(&mut request.call, team.rank());
+        }
+        Ok(request)
+    }
+
+    pub(super) fn on_host(team: &Team, collective: &Collective, buffers: &Buffers) -> Result<Self> {
+        let call = collective.resolve(&team.0.members, buffers)?;
+        Ok(Self {
+            team: team.clone(),
+            call,
+            staging: None,
+            ticket: None,
+        })
+    }
+
+    /// Starts the collective.
+    ///
+    /// # Safety
+    /// The buffers are valid, and nothing else touches them while the request is in flight.
+    pub unsafe fn post(&mut self) -> Result<()> {
+        if self.is_in_flight() {
+            return Err(Error::argument("the request is already in flight"));
+        }
+        if let Some(staging) = &mut self.staging {
+            // SAFETY: the caller's promise.
+            unsafe { staging.load() }.map_err(|error| self.team.0.give_up(error))?;
+        }
+        // SAFETY: the caller's promise; the staging buffers live until the ticket is settled.
+        self.ticket = Some(unsafe { self.team.0.post(self.call.clone()) }?);
+        Ok(())
+    }
+
+    /// Whether it was posted, and neither `test` nor `wait` has seen it end.
+    pub fn is_in_flight(&self) -> bool {
+        self.ticket.is_some()
+    }
+
+    /// Makes progress, and says whether the collective has ended.
+    pub fn test(&mut self) -> Result<bool> {
+        let Some(ticket) = self.ticket else {
+            return Ok(true);
+        };
+        let tested = self.team.0.test(ticket);
+        self.conclude(ticket).and(tested)
+    }
+
+    /// Blocks until the collective has ended.
+    pub fn wait(&mut self) -> Result<()> {
+        let Some(ticket) = self.ticket else {
+            return Ok(());
+        };
+        let waited = self.team.0.wait(ticket);
+        self.conclude(ticket).and(waited)
+    }
+
+    fn conclude(&mut self, ticket: u64) -> Result<()> {
+        let Some(outcome) = self.team.0.outcome(ticket) else {
+            return Ok(());
+        };
+        self.ticket = None;
+        // SAFETY: `post`'s caller keeps the buffers until now.
+        outcome.and_then(|()| {
+            self.staging
+                .as_mut()
+                .map_or(Ok(()), |staging| unsafe { staging.store() })
+        })
+    }
+
+    /// Ends the flight of a request that is being dropped. A panicking rank must not wait for the
+    /// others, which may be waiting for it elsewhere.
+    pub(super) fn settle(&mut self) {
+        if self.is_in_flight() && std::thread::panicking() {
+            self.team
+                .0
+                .give_up(Error::other(format!("rank {} panicked", self.team.rank())));
+        }
+        // The failure stays with the team, and its next collective reports it.
+        let _ = self.wait();
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let staging = self.is_in_flight().then(|| {
+            self.settle();
+            self.staging.take()
+        });
+        if self.is_in_flight() {
+            std::mem::forget(staging);
+        }
+    }
+}

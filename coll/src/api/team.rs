@@ -1,0 +1,179 @@
+//! Teams, and their blocking collectives.
+
+use std::fmt;
+use std::io;
+use std::rc::Rc;
+
+use prun_transport::Worker;
+
+use super::raw::Buffers;
+use crate::engine::Engine;
+use crate::tuning::settings::Config;
+use crate::{Collective, Element, Error, Op, Result};
+
+/// Ranks that run collectives together. It belongs to the thread that made it.
+///
+/// Making a team is itself collective over its members. Dropping one is not, and never blocks.
+#[derive(Clone)]
+pub struct Team(pub(crate) Rc<Engine>);
+
+impl fmt::Debug for Team {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Team(rank {} of {})", self.rank(), self.size())
+    }
+}
+
+impl Team {
+    /// Joins the job that started this process, or makes a job of one, and gives all its ranks.
+    /// A process joins once; further teams come from this one.
+    pub fn world() -> Result<Team> {
+        Team::new(Worker::join()?)
+    }
+
+    /// All ranks of a worker's job.
+    pub fn new(worker: impl Into<Rc<Worker>>) -> Result<Team> {
+        Team::of_job(worker.into())
+    }
+
+    fn of_job(worker: Rc<Worker>) -> Result<Team> {
+        let config = Rc::new(Config::load(&worker)?);
+        let (ranks, rank) = ((0..worker.size()).collect(), worker.rank());
+        Engine::form(worker, ranks, rank, config, None).map(Team)
+    }
+
+    /// A team made over another runtime's allgather, with no launcher. `allgather(own, all)` puts
+    /// every rank's `own`, all of one length, into `all` in rank order.
+    pub fn over_allgather(
+        rank: usize,
+        size: usize,
+        allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Team> {
+        Team::new(Worker::join_with(rank, size, allgather)?)
+    }
+
+    /// Teams of the members that give the same `colour`, ordered by `key` and then by rank. All
+    /// members call this; those that give `None` get none.
+    pub fn split(&self, colour: Option<u64>, key: i64) -> Result<Option<Team>> {
+        let own = [colour.is_some() as i64, colour.unwrap_or(0) as i64, key];
+        let mut all = vec![own; self.size()];
+        self.run_in_place(&Collective::Allgather, &mut all)?;
+        let mut ranks: Vec<_> = (0..self.size())
+            .filter(|&rank| all[rank][..2] == own[..2])
+            .collect();
+        ranks.sort_by_key(|&rank| all[rank][2]);
+        colour.map(|_| self.subset(&ranks)).transpose()
+    }
+
+    /// The team of these members, in this order. Only they call this, so it also works after
+    /// others have been lost.
+    pub fn subset(&self, ranks: &[usize]) -> Result<Team> {
+        let members = &self.0.members;
+        let mut seen = vec![false; self.size()];
+        for &rank in ranks {
+            match seen.get_mut(rank) {
+                Some(seen) if !*seen => *seen = true,
+                Some(_) => {
+                    return Err(Error::argument(format!(
+                        "the subset names rank {rank} twice"
+                    )));
+                }
+                None => {
+                    return Err(Error::argument(format!(
+                        "the subset names rank {rank}, but the team has {} ranks",
+                        self.size()
+                    )));
+                }
+            }
+        }
+        let Some(rank) = ranks.iter().position(|&rank| rank == self.rank()) else {
+            return Err(Error::argument(format!(
+                "rank {} is not in the subset that it asks for",
+                self.rank()
+            )));
+        };
+        let job_ranks = ranks.iter().map(|&rank| members.job_ranks[rank]).collect();
+        let table = Some(members.table.clone());
+        Engine::form(
+            members.worker.clone(),
+            job_ranks,
+            rank,
+            members.config.clone(),
+            table,
+        )
+        .map(Team)
+    }
+
+    /// This member's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.0.members.rank
+    }
+
+    /// The number of members.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.0.members.job_ranks.len()
+    }
+
+    /// The worker underneath, for point-to-point messages.
+    pub fn worker(&self) -> &Rc<Worker> {
+        &self.0.members.worker
+    }
+
+    /// Each member's rank in the worker's job.
+    pub fn job_ranks(&self) -> &[usize] {
+        &self.0.members.job_ranks
+    }
+
+    /// Runs any collective to its end.
+    #[inline]
+    pub fn run<T: Element>(
+        &self,
+        collective: &Collective,
+        input: &[T],
+        output: &mut [T],
+    ) -> Result<()> {
+        // SAFETY: both buffers are borrowed for the whole call.
+        unsafe { self.run_on_host(collective, &Buffers::of(input, output)) }
+    }
+
+    /// Runs any collective to its end, with one buffer as input and output.
+    #[inline]
+    pub fn run_in_place<T: Element>(&self, collective: &Collective, data: &mut [T]) -> Result<()> {
+        // SAFETY: the buffer is borrowed for the whole call.
+        unsafe { self.run_on_host(collective, &Buffers::of_one(data)) }
+    }
+
+    /// # Safety
+    /// The buffers are valid host memory for the whole call.
+    unsafe fn run_on_host(&self, collective: &Collective, buffers: &Buffers) -> Result<()> {
+        let call = collective.resolve(&self.0.members, buffers)?;
+        // SAFETY: the caller's promise.
+        unsafe { self.0.run(&call) }
+    }
+
+    /// Returns once every member has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.run_in_place::<u8>(&Collective::Barrier, &mut [])
+    }
+
+    /// Gives every member the root's `data`.
+    pub fn bcast<T: Element>(&self, data: &mut [T], root: usize) -> Result<()> {
+        self.run_in_place(&Collective::Bcast { root }, data)
+    }
+
+    /// Gives every member the inputs combined element by element.
+    pub fn allreduce<T: Element>(&self, input: &[T], output: &mut [T], op: Op) -> Result<()> {
+        self.run(&Collective::Allreduce { op }, input, output)
+    }
+
+    /// [`Team::allreduce`] with one buffer.
+    pub fn allreduce_in_place<T: Element>(&self, data: &mut [T], op: Op) -> Result<()> {
+        self.run_in_place(&Collective::Allreduce { op }, data)
+    }
+
+    /// Gives every member all inputs, in rank order.
+    pub fn allgather<T: Element>(&self, input: &[T], output: &mut [T]) -> Result<()> {
+        self.run(&Collective::Allgather, input, output)
+    }
+}

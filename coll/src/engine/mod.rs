@@ -1,0 +1,409 @@
+//! One rank's side of a team: its queue of calls, and the waiting.
+//!
+//! A team's calls run one after another in the order in which they were posted, which is the same
+//! on all members. So messages need no sequence numbers and the shared rounds are numbered alike
+//! everywhere. Calls on different teams overlap: whoever waits advances every team of its thread.
+
+mod agreement;
+mod executor;
+mod faults;
+mod memory;
+mod setup;
+mod stages;
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::rc::{Rc, Weak};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use prun_transport::{Tag, Waiter, Worker};
+
+pub(crate) use executor::Memory;
+use executor::{Executor, Poll};
+use memory::NodeMemory;
+use stages::Stage;
+
+use crate::plan::{Plan, Problem, Shape};
+use crate::reduce::{Datatype, Reducer};
+use crate::tuning::Table;
+use crate::tuning::chooser::Chooser;
+use crate::tuning::settings::Config;
+use crate::{Error, ErrorKind, Kind, Result};
+
+/// The tag context of all teams' messages.
+const CONTEXT: u32 = 0xffff_c011;
+/// Plans kept for each collective, and the longest that is worth keeping.
+const CACHED_PLANS: usize = 32;
+const CACHED_STEPS: usize = 1 << 15;
+/// How often a blocked team looks for faults.
+const WATCH_PERIOD: Duration = Duration::from_millis(5);
+
+thread_local! {
+    /// This thread's teams that have calls queued.
+    static BUSY: RefCell<Vec<Weak<Engine>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Clone, Copy)]
+enum Channel {
+    Data,
+    Notices,
+}
+
+/// What stays the same for a team's life.
+pub(crate) struct Members {
+    pub(crate) worker: Rc<Worker>,
+    pub(crate) rank: usize,
+    /// Each member's rank in the worker's job.
+    pub(crate) job_ranks: Vec<usize>,
+    pub(crate) shape: Shape,
+    pub(crate) config: Rc<Config>,
+    /// The job's tuning table, for all shapes.
+    pub(crate) table: Rc<Table>,
+    /// Differs between any two teams that have a member in common.
+    id: u64,
+    node: NodeMemory,
+}
+
+impl Members {
+    fn tag(&self, channel: Channel) -> Tag {
+        Tag::new(CONTEXT, self.id << 1 | channel as u64)
+    }
+}
+
+/// A checked call, ready to run.
+#[derive(Clone)]
+pub(crate) struct Call {
+    pub(crate) problem: Problem,
+    pub(crate) memory: Memory,
+    pub(crate) reducer: Reducer,
+    pub(crate) datatype: Datatype,
+    /// The operation's name, for the checking mode; empty unless the call reduces.
+    pub(crate) op: &'static str,
+    /// The bytes of the output to divide by `divisor` at the end, for an average.
+    pub(crate) averaged: std::ops::Range<usize>,
+    pub(crate) divisor: usize,
+}
+
+impl Call {
+    /// # Safety
+    /// The call's memory is valid.
+    #[inline(always)]
+    unsafe fn finish(&self) {
+        if !self.averaged.is_empty() {
+            assert!(self.averaged.end <= self.memory.lens[1]);
+            let data = self.memory.output.wrapping_add(self.averaged.start);
+            // SAFETY: the range lies in the output.
+            unsafe {
+                crate::reduce::divide(self.datatype, data, self.averaged.len(), self.divisor)
+            };
+        }
+    }
+}
+
+struct State {
+    executor: Executor,
+    queue: VecDeque<Call>,
+    /// How far the first call in the queue has come.
+    stage: Option<Stage>,
+    finished: u64,
+    /// The latest used first.
+    plans: [Vec<(Problem, Rc<Plan>)>; Kind::COUNT],
+    chooser: Chooser,
+    watch: faults::Watch,
+    failure: Option<Error>,
+}
+
+pub(crate) struct Engine {
+    pub(crate) members: Members,
+    state: RefCell<State>,
+}
+
+/// Fails the team if a user's operation panics, so that no message outlives its buffer.
+struct Unwinding<'a>(&'a Engine);
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        let rank = self.0.members.rank;
+        self.0.give_up(Error::new(
+            ErrorKind::Other,
+            vec![rank],
+            format!("rank {rank} panicked in a collective"),
+        ));
+    }
+}
+
+impl Engine {
+    fn new(members: Members) -> Rc<Self> {
+        let chooser = Chooser::new(&members);
+        let (executor, queue, plans, watch) = Default::default();
+        let state = State {
+            executor,
+            queue,
+            stage: None,
+            finished: 0,
+            plans,
+            chooser,
+            watch,
+            failure: None,
+        };
+        Rc::new(Self {
+            members,
+            state: RefCell::new(state),
+        })
+    }
+
+    #[inline(always)]
+    fn state(&self) -> Result<RefMut<'_, State>> {
+        let nested =
+            |_| Error::argument("a team cannot be used from inside one of its collectives");
+        self.state.try_borrow_mut().map_err(nested)
+    }
+
+    /// Fails the team, because this rank cannot do its part.
+    pub(crate) fn give_up(&self, error: Error) -> Error {
+        match self.state() {
+            Ok(mut state) => faults::fail(&self.members, &mut state, None, error),
+            Err(_) => error,
+        }
+    }
+
+    /// Lends out the chooser, and forgets the plans that it chose before.
+    pub(crate) fn with_chooser<R>(&self, body: impl FnOnce(&mut Chooser) -> R) -> Result<R> {
+        let mut state = self.state()?;
+        if !state.queue.is_empty() {
+            return Err(Error::argument(
+                "algorithms cannot be changed while collectives are in flight",
+            ));
+        }
+        state.plans = Default::default();
+        Ok(body(&mut state.chooser))
+    }
+
+    /// Runs a call to its end.
+    ///
+    /// # Safety
+    /// The call's memory is valid until this returns or unwinds.
+    #[inline(always)]
+    pub(crate) unsafe fn run(self: &Rc<Self>, call: &Call) -> Result<()> {
+        let unwinding = Unwinding(self);
+        // SAFETY: the caller's promise; on unwinding the guard ends all use of the memory.
+        let result = unsafe { self.run_guarded(call) };
+        std::mem::forget(unwinding);
+        result
+    }
+
+    #[inline(always)]
+    unsafe fn run_guarded(self: &Rc<Self>, call: &Call) -> Result<()> {
+        let (team, mut guard) = (&self.members, self.state()?);
+        let state = &mut *guard;
+        // A failed team has no plans, and neither has a call that needs more than one stage.
+        let plan = match cached(&mut state.plans[call.problem.kind as usize], &call.problem) {
+            Some(plan) if state.queue.is_empty() && !team.config.check => plan,
+            _ => {
+                drop(guard);
+                // SAFETY: the call has left the queue when `wait` returns.
+                return self.wait(unsafe { self.post(call.clone()) }?);
+            }
+        };
+        enter(team, state.finished);
+        state.executor.begin(plan, &call.memory);
+        // SAFETY: the caller's promise.
+        let polled = unsafe {
+            state
+                .executor
+                .advance(team, plan, &call.memory, &call.reducer)
+        };
+        if !matches!(polled, Ok(Poll::Done)) {
+            let plan = plan.clone();
+            // SAFETY: the same plan and call.
+            unsafe { self.resume(state, &plan, call, polled) }?;
+        }
+        // SAFETY: the caller's promise.
+        unsafe { call.finish() };
+        state.finished += 1;
+        Ok(())
+    }
+
+    /// Finishes a blocking call that had to wait.
+    #[inline(never)]
+    unsafe fn resume(
+        &self,
+        state: &mut State,
+        plan: &Plan,
+        call: &Call,
+        mut polled: Result<Poll>,
+    ) -> Result<()> {
+        let team = &self.members;
+        let mut patience = Patience::new(&team.worker);
+        loop {
+            let trouble = match polled {
+                Ok(Poll::Done) => return Ok(()),
+                Err(error) => Some(error),
+                Ok(blocked) => {
+                    let due = patience.pause(state.executor.next as u64);
+                    advance_all(due);
+                    due.then(|| faults::watch(team, state, blocked)).flatten()
+                }
+            };
+            if let Some(error) = trouble {
+                return Err(faults::fail(team, state, Some(call.problem.kind), error));
+            }
+            // SAFETY: the caller began this plan with this memory.
+            polled = unsafe {
+                state
+                    .executor
+                    .advance(team, plan, &call.memory, &call.reducer)
+            };
+        }
+    }
+
+    /// Queues a call, starts it if it is the first, and gives its ticket.
+    ///
+    /// # Safety
+    /// The call's memory is valid until `outcome` of the ticket is `Some`.
+    pub(crate) unsafe fn post(self: &Rc<Self>, call: Call) -> Result<u64> {
+        let mut state = self.state()?;
+        if let Some(error) = &state.failure {
+            return Err(error.clone());
+        }
+        state.queue.push_back(call);
+        let ticket = state.finished + state.queue.len() as u64;
+        drop(state);
+        if self.advance(false) {
+            let me = Rc::downgrade(self);
+            BUSY.with_borrow_mut(|busy| {
+                if !busy.iter().any(|other| other.ptr_eq(&me)) {
+                    busy.push(me);
+                }
+            });
+        }
+        Ok(ticket)
+    }
+
+    /// How a posted call ended; `None` while it may still use its memory.
+    pub(crate) fn outcome(&self, ticket: u64) -> Option<Result<()>> {
+        let state = self.state.try_borrow().ok()?;
+        if state.finished >= ticket {
+            Some(Ok(()))
+        } else {
+            state.failure.clone().map(Err)
+        }
+    }
+
+    /// Makes some progress on every team, without blocking.
+    pub(crate) fn test(&self, ticket: u64) -> Result<bool> {
+        if self.outcome(ticket).is_none() {
+            let due = self.state()?.watch.is_due();
+            if !self.members.worker.progress() && self.members.shape.crowded {
+                std::thread::yield_now();
+            }
+            advance_all(due);
+        }
+        self.outcome(ticket).transpose().map(|done| done.is_some())
+    }
+
+    pub(crate) fn wait(&self, ticket: u64) -> Result<()> {
+        let mut patience = Patience::new(&self.members.worker);
+        loop {
+            if let Some(outcome) = self.outcome(ticket) {
+                return outcome;
+            }
+            let position = self
+                .state()
+                .map(|state| state.finished << 32 ^ state.executor.next as u64)?;
+            advance_all(patience.pause(position));
+        }
+    }
+
+    /// Takes the queue as far as it goes. Says whether calls remain.
+    fn advance(&self, watch: bool) -> bool {
+        let unwinding = Unwinding(self);
+        let remain = self.state.try_borrow_mut().map_or(true, |mut state| {
+            let trouble = match stages::advance(&self.members, &mut state) {
+                Ok(Poll::Done) => return false,
+                Ok(blocked) => watch
+                    .then(|| faults::watch(&self.members, &mut state, blocked))
+                    .flatten(),
+                Err(error) => Some(error),
+            };
+            let kind = state.queue.front().map(|call| call.problem.kind);
+            trouble
+                .map(|error| faults::fail(&self.members, &mut state, kind, error))
+                .is_none()
+        });
+        std::mem::forget(unwinding);
+        remain
+    }
+}
+
+/// Advances this thread's busy teams, and has them look for faults if `watch`.
+fn advance_all(watch: bool) {
+    // The list is not held meanwhile, since a user's operation may post on another team.
+    let mut index = 0;
+    while let Some(entry) = BUSY.with_borrow(|busy| busy.get(index).cloned()) {
+        if entry.upgrade().is_some_and(|engine| engine.advance(watch)) {
+            index += 1;
+        } else {
+            BUSY.with_borrow_mut(|busy| busy.retain(|other| !other.ptr_eq(&entry)));
+        }
+    }
+}
+
+#[inline(always)]
+fn cached<'a>(plans: &'a mut [(Problem, Rc<Plan>)], problem: &Problem) -> Option<&'a Rc<Plan>> {
+    let place = plans.iter().position(|(known, _)| known == problem)?;
+    // Entries near the front stay put, so that a few alternating calls move nothing.
+    if place < 8 {
+        return Some(&plans[place].1);
+    }
+    plans[..=place].rotate_right(1);
+    Some(&plans[0].1)
+}
+
+/// Shows the node that this rank has begun the call after `finished`.
+#[inline(always)]
+fn enter(team: &Members, finished: u64) {
+    if !team.node.ranks.is_empty() {
+        team.node
+            .counters(team.node.me)
+            .entered
+            .store(finished + 1, Relaxed);
+    }
+}
+
+/// The transport's way of waiting, started afresh whenever the call moves on.
+struct Patience<'a> {
+    waiter: Waiter<'a>,
+    position: u64,
+    pauses: u32,
+    watched: Duration,
+}
+
+impl<'a> Patience<'a> {
+    fn new(worker: &'a Worker) -> Self {
+        Self {
+            waiter: worker.waiter(),
+            position: u64::MAX,
+            pauses: 0,
+            watched: Duration::ZERO,
+        }
+    }
+
+    /// Says whether it is time to look for faults.
+    fn pause(&mut self, position: u64) -> bool {
+        if std::mem::replace(&mut self.position, position) != position {
+            self.waiter.reset();
+            self.watched = Duration::ZERO;
+        }
+        // It fails only for ranks named to it; `faults::watch` looks after those.
+        let _ = self.waiter.pause(&[]);
+        self.pauses = self.pauses.wrapping_add(1);
+        let due =
+            self.pauses.is_multiple_of(16) && self.waiter.elapsed() >= self.watched + WATCH_PERIOD;
+        if due {
+            self.watched = self.waiter.elapsed();
+        }
+        due
+    }
+}

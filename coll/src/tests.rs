@@ -1,0 +1,235 @@
+//! The public interface on real shared memory, with a thread for each rank.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::mpsc;
+use std::time::Duration;
+
+use prun_transport::Worker;
+
+use crate::{Blocks, Collective, Complex, ErrorKind, F16, Indexed, Kind, Op, Team};
+
+/// Runs `body` on each rank of a job, and fails if that takes a minute.
+fn job(size: usize, body: fn(Team)) {
+    let (done, finished) = mpsc::channel();
+    for worker in Worker::local_job(size).unwrap() {
+        let done = done.clone();
+        std::thread::spawn(move || {
+            done.send(catch_unwind(AssertUnwindSafe(|| body(Team::new(worker).unwrap()))).is_ok())
+        });
+    }
+    for _ in 0..size {
+        assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(true));
+    }
+}
+
+/// `x -> a x + b`; composing two does not commute.
+fn compose(f: [u32; 2], g: [u32; 2]) -> [u32; 2] {
+    [
+        f[0].wrapping_mul(g[0]),
+        f[0].wrapping_mul(g[1]).wrapping_add(f[1]),
+    ]
+}
+
+#[test]
+fn built_in_operations() {
+    job(3, |team| {
+        let rank = team.rank();
+        let mut average = [F16::from_f32(rank as f32 + 0.5)];
+        team.allreduce_in_place(&mut average, Op::Average).unwrap();
+        assert_eq!(average[0].to_f32(), 1.5);
+        let mut running = [10 * rank as i32];
+        team.run_in_place(&Collective::Scan { op: Op::Average }, &mut running)
+            .unwrap();
+        assert_eq!(running, [5 * rank as i32]);
+        let mut blocks = [1, 2, 3].map(|block| (block * rank) as f64);
+        team.run_in_place(&Collective::ReduceScatter { op: Op::Average }, &mut blocks)
+            .unwrap();
+        assert_eq!(blocks[rank], (rank + 1) as f64);
+        let mut turn = [Complex {
+            re: 0.0f32,
+            im: 1.0,
+        }];
+        team.allreduce_in_place(&mut turn, Op::Product).unwrap();
+        assert_eq!((turn[0].re, turn[0].im), (0.0, -1.0));
+        let mut least = [Indexed {
+            value: [7.0, 2.0, 2.0][rank],
+            index: rank as i32,
+        }];
+        team.allreduce_in_place(&mut least, Op::MinLoc).unwrap();
+        assert_eq!(
+            least,
+            [Indexed {
+                value: 2.0,
+                index: 1
+            }]
+        );
+    });
+}
+
+#[test]
+fn elements_larger_than_a_slot() {
+    job(3, |team| {
+        let mut data = vec![[team.rank() as u64; 5000]; 2];
+        let op = Op::commutative(|a: [u64; 5000], b| std::array::from_fn(|i| a[i] + b[i]));
+        team.allreduce_in_place(&mut data, op).unwrap();
+        assert!(data.as_flattened().iter().all(|&sum| sum == 3));
+    });
+}
+
+#[test]
+fn requests_on_several_teams_end_in_any_order() {
+    job(4, |team| {
+        let rank = team.rank();
+        let half = team
+            .split(Some(rank as u64 % 2), -(rank as i64))
+            .unwrap()
+            .unwrap();
+        assert_eq!(half.job_ranks(), [rank % 2 + 2, rank % 2]);
+        let sum = Collective::Allreduce { op: Op::Sum };
+        let mut requests = [&team, &half, &team].map(|on| {
+            on.init(sum.clone(), vec![0u64; 50_000], vec![0; 50_000])
+                .unwrap()
+        });
+        for turn in 0..3 {
+            for (i, request) in requests.iter_mut().enumerate() {
+                request.input_mut().fill((turn + i + rank) as u64);
+                request.post().unwrap();
+            }
+            assert_eq!(requests[0].post().unwrap_err().kind(), ErrorKind::Argument);
+            if turn == 1 {
+                team.barrier().unwrap();
+            }
+            while !requests[rank % 3].test().unwrap() {}
+            requests
+                .iter_mut()
+                .rev()
+                .for_each(|request| request.wait().unwrap());
+            let wanted = [
+                4 * turn + 6,
+                2 * (turn + 1 + rank % 2) + 2,
+                4 * (turn + 2) + 6,
+            ];
+            for (request, wanted) in requests.iter().zip(wanted) {
+                assert!(request.output().iter().all(|&sum| sum == wanted as u64));
+            }
+        }
+    });
+}
+
+#[test]
+fn forgotten_and_dropped_requests_still_do_their_part() {
+    job(3, |team| {
+        let mut request = team
+            .init_in_place(Collective::Bcast { root: 0 }, vec![team.rank(); 100_000])
+            .unwrap();
+        request.post().unwrap();
+        match team.rank() {
+            0 => std::mem::forget(request),
+            1 => drop(request),
+            _ => {
+                assert!(catch_unwind(AssertUnwindSafe(|| request.output()[0])).is_err());
+                request.wait().unwrap();
+                assert_eq!(request.into_buffers().1, vec![0; 100_000]);
+            }
+        }
+        team.barrier().unwrap();
+    });
+}
+
+#[test]
+fn an_ordered_operation_overrules_an_algorithm_that_would_reorder_it() {
+    job(5, |team| {
+        let own = |rank: usize| [3 + 2 * rank as u32, rank as u32];
+        for candidate in team.candidates(Kind::Allreduce) {
+            team.force(Kind::Allreduce, Some(&candidate)).unwrap();
+            let mut data = [own(team.rank()); 37];
+            team.allreduce_in_place(&mut data, Op::ordered(compose))
+                .unwrap();
+            assert_eq!(
+                data,
+                [(0..5).map(own).reduce(compose).unwrap(); 37],
+                "{candidate}"
+            );
+        }
+    });
+}
+
+#[test]
+fn bad_arguments_are_refused_and_leave_the_team_usable() {
+    job(2, |team| {
+        let blocks = |blocks: [(usize, usize); 2]| Collective::Allgatherv {
+            blocks: Blocks::at(blocks),
+        };
+        for (collective, wanted) in [
+            (
+                Collective::Bcast { root: 2 },
+                "bcast: the root is 2, but the team has 2 ranks",
+            ),
+            (
+                Collective::Allreduce { op: Op::Sum },
+                "the output has 4 elements, but must have 3",
+            ),
+            (
+                Collective::Alltoall,
+                "3 elements do not make 2 equal blocks",
+            ),
+            (
+                Collective::Allgatherv {
+                    blocks: Blocks::new(&[1]),
+                },
+                "1 counts were given for 2 ranks",
+            ),
+            (blocks([(0, 3), (1, 3)]), "must not overlap"),
+            (blocks([(0, 3), (usize::MAX, 3)]), "but their buffer has 4"),
+        ] {
+            let error = team
+                .run(&collective, &[0f32; 3], &mut [0.0; 4])
+                .unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Argument && error.to_string().contains(wanted),
+                "{error}"
+            );
+        }
+        assert!(team.allreduce_in_place(&mut [0f32], Op::BitOr).is_err());
+        assert!(
+            team.allreduce_in_place(&mut [0u8; 8], Op::ordered(compose))
+                .is_err()
+        );
+        for ranks in [&[][..], &[0, 0, 1], &[0, 1, 2]] {
+            assert_eq!(team.subset(ranks).unwrap_err().kind(), ErrorKind::Argument);
+        }
+        team.barrier().unwrap();
+    });
+}
+
+#[test]
+fn a_panicking_operation_fails_the_team_on_all_ranks() {
+    job(3, |team| {
+        let rank = team.rank();
+        let op = Op::commutative(move |a: u8, _| if rank == 1 { panic!("on purpose") } else { a });
+        let outcome = catch_unwind(AssertUnwindSafe(|| team.allreduce_in_place(&mut [1u8], op)));
+        assert_eq!(outcome.is_err(), rank == 1);
+        let error = team.barrier().unwrap_err();
+        assert!(error.to_string().contains("rank 1 panicked"), "{error}");
+        team.subset(&[0, 1, 2]).unwrap().barrier().unwrap();
+    });
+}
+
+#[test]
+fn many_calls_wrap_the_rings() {
+    job(3, |team| {
+        let mut rng = fastrand::Rng::with_seed(7);
+        for turn in 0..600usize {
+            let (root, len) = (rng.usize(..3), 1 << rng.u8(..13));
+            let mut data = vec![turn + team.rank(); len];
+            let wanted = match rng.u8(..4) {
+                0 => team
+                    .allreduce_in_place(&mut data, Op::Max)
+                    .map(|()| turn + 2),
+                1 => team.barrier().map(|()| turn + team.rank()),
+                _ => team.bcast(&mut data, root).map(|()| turn + root),
+            };
+            assert_eq!(data, vec![wanted.unwrap(); len]);
+        }
+    });
+}
