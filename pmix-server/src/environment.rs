@@ -64,6 +64,22 @@ pub(crate) fn for_server(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Var
     variables
 }
 
+/// Intel MPI cannot resolve `PMI_PORT` on a host whose only IPv4 address is 127.0.0.1, since it
+/// passes `AI_ADDRCONFIG`. There it is pointed to PMIx, unless the user chose a library.
+pub(crate) fn without_a_network(config: &Config) -> Vec<Variable> {
+    if std::env::var_os("I_MPI_PMI_LIBRARY").is_some() {
+        return Vec::new();
+    }
+    let library = config
+        .libpmix
+        .as_deref()
+        .unwrap_or(Path::new(crate::pmix::SONAME));
+    vec![
+        Variable::default("I_MPI_PMI", "pmix"),
+        Variable::default("I_MPI_PMI_LIBRARY", library),
+    ]
+}
+
 /// What all of a node's ranks are told about their job.
 pub(crate) fn for_node(job: &Job) -> Vec<Variable> {
     let spec = &job.spec;

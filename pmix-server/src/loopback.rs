@@ -6,7 +6,7 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
@@ -92,6 +92,19 @@ impl Port {
     }
 }
 
+/// Whether 127.0.0.1 is this host's only IPv4 address.
+pub(crate) fn is_only_address() -> bool {
+    let Ok(socket) = socket(libc::AF_INET, libc::SOCK_DGRAM, 0) else {
+        return false;
+    };
+    // SAFETY: zeroes are a valid request, for which the kernel writes only the size of the list.
+    unsafe {
+        let mut list: libc::ifconf = std::mem::zeroed();
+        libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFCONF as _, &mut list) == 0
+            && list.ifc_len as usize <= size_of::<libc::ifreq>()
+    }
+}
+
 pub(crate) fn connection_problem(error: &io::Error) -> String {
     let advice = match error.raw_os_error() {
         Some(libc::EMFILE) => "; raise the limit on open files (ulimit -n)",
@@ -101,7 +114,7 @@ pub(crate) fn connection_problem(error: &io::Error) -> String {
 }
 
 /// Writes as much of `bytes` as the socket takes now, and says how much that was.
-pub(crate) fn write_some(mut stream: &TcpStream, bytes: &[u8]) -> io::Result<usize> {
+pub(crate) fn write_some(mut stream: impl Write, bytes: &[u8]) -> io::Result<usize> {
     let mut done = 0;
     while done < bytes.len() {
         match stream.write(&bytes[done..]) {
@@ -115,7 +128,7 @@ pub(crate) fn write_some(mut stream: &TcpStream, bytes: &[u8]) -> io::Result<usi
 }
 
 /// Reads what has arrived, which may be nothing; `None` once the peer has gone.
-pub(crate) fn read_some<'a>(mut stream: &TcpStream, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+pub(crate) fn read_some(mut stream: impl Read, buffer: &mut [u8]) -> Option<&[u8]> {
     loop {
         match stream.read(buffer) {
             Ok(0) => return None,
@@ -127,11 +140,7 @@ pub(crate) fn read_some<'a>(mut stream: &TcpStream, buffer: &'a mut [u8]) -> Opt
     }
 }
 
-pub(crate) fn socket(
-    domain: libc::c_int,
-    kind: libc::c_int,
-    protocol: libc::c_int,
-) -> io::Result<OwnedFd> {
+fn socket(domain: libc::c_int, kind: libc::c_int, protocol: libc::c_int) -> io::Result<OwnedFd> {
     // SAFETY: socket takes no pointers.
     match unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) } {
         -1 => Err(io::Error::last_os_error()),

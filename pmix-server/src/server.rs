@@ -10,7 +10,7 @@ use mio::{Events, Poll, Waker};
 
 use crate::context::{Command, Context};
 use crate::job::Job;
-use crate::loopback::Source;
+use crate::loopback::{self, Source};
 use crate::{
     Error, Host, Namespace, NamespaceId, Process, Reply, Stage, Variable, environment, lock, pmi,
     pmix,
@@ -127,6 +127,9 @@ impl Server {
         };
         let mut variables = environment::for_node(&job);
         variables.extend(environment::for_server(&job, &context.config, port));
+        if loopback::is_only_address() {
+            variables.extend(environment::without_a_network(&context.config));
+        }
         let for_pmix = lock(pmix).node_variables(&job);
         variables.extend(
             for_pmix

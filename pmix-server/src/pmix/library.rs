@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::ffi::{Hwloc, Pmix, Status};
 use crate::Error;
 
-const SONAME: &str = "libpmix.so.2";
+pub(crate) const SONAME: &str = "libpmix.so.2";
 const OLDEST: (u32, u32) = (4, 2);
 /// The files of the releases whose clients are known to need no more than the variables that we
 /// write without loading them: 4.2.2 and 5.0.8.

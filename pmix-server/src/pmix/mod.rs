@@ -17,5 +17,6 @@ mod store;
 mod tests;
 mod topology;
 
+pub(crate) use library::SONAME;
 pub(crate) use running::Command;
 pub(crate) use service::Service;

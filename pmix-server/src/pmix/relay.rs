@@ -1,10 +1,11 @@
 //! Passes bytes between ranks and libpmix, with back-pressure in both directions.
 
 use std::collections::{HashMap, VecDeque};
-use std::io;
+use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 
-use mio::net::TcpStream;
+use mio::event;
+use mio::net::{TcpStream, UnixStream};
 use mio::{Interest, Registry};
 
 use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
@@ -12,16 +13,16 @@ use crate::{Error, Host};
 
 const BUFFER_SIZE: usize = 64 << 10;
 
-struct End {
-    stream: TcpStream,
+struct End<S> {
+    stream: S,
     /// Read from the other end, which is not read again until this has gone.
     unsent: Vec<u8>,
 }
 
 struct Link {
-    rank: End,
+    rank: End<TcpStream>,
     /// Connected once the rank has spoken, since libpmix blocks on a silent connection.
-    libpmix: Option<End>,
+    libpmix: Option<End<UnixStream>>,
     /// Whether libpmix has sent anything, and so is past the handshake.
     answered: bool,
 }
@@ -33,7 +34,7 @@ pub(super) struct Relay {
     /// libpmix's ends of links whose ranks have gone, oldest first. When libpmix sees one close, it
     /// counts that rank out of every fence under way. That would break the fences of the next
     /// program in the rank's script, and after a crash, fail other ranks before the culprit is named.
-    parked: VecDeque<TcpStream>,
+    parked: VecDeque<UnixStream>,
     next_link: usize,
     buffer: Vec<u8>,
 }
@@ -91,9 +92,13 @@ impl Relay {
         false
     }
 
-    pub(super) fn attach(&mut self, id: usize, libpmix: std::net::TcpStream) -> io::Result<()> {
+    pub(super) fn attach(
+        &mut self,
+        id: usize,
+        libpmix: std::os::unix::net::UnixStream,
+    ) -> io::Result<()> {
         if let Some(link) = self.links.get_mut(&id) {
-            link.libpmix = Some(End::new(&self.registry, id, TcpStream::from_std(libpmix))?);
+            link.libpmix = Some(End::new(&self.registry, id, UnixStream::from_std(libpmix))?);
             self.buffer.resize(BUFFER_SIZE, 0);
         }
         Ok(())
@@ -140,8 +145,8 @@ impl Relay {
     }
 }
 
-impl End {
-    fn new(registry: &Registry, id: usize, mut stream: TcpStream) -> io::Result<Self> {
+impl<S: event::Source> End<S> {
+    fn new(registry: &Registry, id: usize, mut stream: S) -> io::Result<Self> {
         registry.register(
             &mut stream,
             Source::RelayLink.token(id),
@@ -156,17 +161,17 @@ impl End {
 
 /// Copies until `from` is empty or `to` is full, and says whether it read anything.
 /// `None` once either has gone.
-fn copy(from: &End, to: &mut End, buffer: &mut [u8]) -> Option<bool> {
-    let sent = write_some(&to.stream, &to.unsent).ok()?;
+fn copy(from: &mut End<impl Read>, to: &mut End<impl Write>, buffer: &mut [u8]) -> Option<bool> {
+    let sent = write_some(&mut to.stream, &to.unsent).ok()?;
     to.unsent.drain(..sent);
     let mut any = false;
     while to.unsent.is_empty() {
-        let bytes = read_some(&from.stream, buffer)?;
+        let bytes = read_some(&mut from.stream, buffer)?;
         if bytes.is_empty() {
             break;
         }
         any = true;
-        to.unsent = bytes[write_some(&to.stream, bytes).ok()?..].to_vec();
+        to.unsent = bytes[write_some(&mut to.stream, bytes).ok()?..].to_vec();
     }
     Some(any)
 }

@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, OsString, c_char};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::ptr;
 use std::sync::{Arc, OnceLock, mpsc};
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::callbacks::{self, Pending, Unconfirmed};
 use super::ffi::{self, Opaque, Proc, Status, key};
-use super::gate::Gate;
+use super::gate;
 use super::info::{InfoList, Unpacked, take_string};
 use super::library::Library;
 use super::{describe, topology};
@@ -61,7 +62,8 @@ pub(crate) enum Command {
 pub(super) struct Running {
     library: &'static Library,
     context: Arc<Context>,
-    gate: Option<Gate>,
+    /// Where libpmix listens.
+    socket: PathBuf,
     /// Other nodes' fetches that libpmix holds until the rank commits.
     fetches: HashMap<u64, (Process, Reply)>,
     next_fetch: u64,
@@ -123,20 +125,20 @@ impl Running {
             (library.pmix.init)(&callbacks::MODULE, settings.as_ptr(), settings.len())
         })?;
 
-        let mut running = Self {
+        let running = Self {
             library,
             context: context.clone(),
-            gate: None,
+            // Not under the temporary folder, whose path may be too long for a socket.
+            socket: context.config.shm_dir.join("pmix"),
             fetches: HashMap::new(),
             next_fetch: 0,
         };
-        let gate = Gate::close(running.address()?)
+        gate::move_listener(running.address()?, &running.socket)
             .map_err(Error::io("close libpmix's port to other users"))?;
-        running.gate = Some(gate);
         Ok(running)
     }
 
-    /// Where libpmix listens, from a URI such as `prun-server.0;tcp4://127.0.0.1:4242`.
+    /// Where libpmix listens at first, from a URI such as `prun-server.0;tcp4://127.0.0.1:4242`.
     fn address(&self) -> Result<SocketAddr, Error> {
         let uri = self.own_string(key::SERVER_URI).unwrap_or_default();
         let address = uri
@@ -195,11 +197,10 @@ impl Running {
         variables.into_iter().filter_map(split).collect()
     }
 
-    pub(super) fn connect(&mut self) -> std::io::Result<TcpStream> {
-        self.gate
-            .as_mut()
-            .ok_or(std::io::ErrorKind::NotConnected)?
-            .connect()
+    pub(super) fn connect(&mut self) -> std::io::Result<UnixStream> {
+        let stream = UnixStream::connect(&self.socket)?;
+        stream.set_nonblocking(true)?;
+        Ok(stream)
     }
 
     pub(super) fn register(&self, job: &Job) -> Result<(), Error> {
