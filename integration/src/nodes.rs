@@ -86,7 +86,11 @@ impl Node {
         let path = "/run/cluster/sshd_config";
         let starts = || self.log().matches("Server listening on 0.0.0.0").count();
         let (usual, before) = (read(path), starts());
-        write(path, format!("{lines}\n{usual}"));
+        // Of most settings sshd takes the first, but of MaxStartups the last.
+        write(
+            path,
+            format!("{lines}\n{}", usual.replace("MaxStartups", "#")),
+        );
         self.sshd().signal("HUP");
         eventually("sshd restarts", || starts() > before);
         write(path, usual);
@@ -127,6 +131,13 @@ impl Node {
                 .iter()
                 .for_each(|process| process.signal(signal));
         }
+    }
+
+    /// Lets no TCP but ssh in through `eth0`; the rest meets this verdict.
+    #[track_caller]
+    pub fn allow_only_ssh(&self, verdict: &str) {
+        let ssh = "tcp sport 22 accept; tcp dport 22 accept";
+        self.filter(&format!("{ssh}; iifname eth0 meta l4proto tcp {verdict}"));
     }
 
     /// Adds an nftables rule for the packets that it receives.

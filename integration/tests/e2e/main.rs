@@ -3,5 +3,8 @@
 mod command_line;
 mod harness;
 mod interrupts;
+mod jobs;
+mod one_host;
 mod output_options;
+mod ssh;
 mod terminal;
