@@ -183,6 +183,20 @@ impl Server {
             .post(Command::Pmix(pmix::Command::Fetch(request, reply)));
     }
 
+    /// The requests by which other nodes would fetch the data of this node's ranks, byte for byte
+    /// as their [`Host::fetch`] gets them; none if libpmix never started here. A host whose node
+    /// leaves before the job ends [serves](Self::serve_fetch) each, and keeps the answers elsewhere.
+    pub fn fetch_requests(&self, namespace: NamespaceId) -> Vec<Vec<u8>> {
+        let job = self.parts.context.jobs.get(namespace);
+        let Some(job) = job.filter(|_| lock(&self.parts.pmix).is_running()) else {
+            return Vec::new();
+        };
+        job.local
+            .iter()
+            .map(|&rank| pmix::Fetch::request(&job, rank))
+            .collect()
+    }
+
     /// Takes in another node's [`Host::notify`].
     pub fn deliver(&self, event: Vec<u8>) {
         self.parts

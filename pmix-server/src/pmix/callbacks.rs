@@ -283,14 +283,8 @@ unsafe extern "C" fn direct_modex(
     else {
         return ffi::ERR_NOT_FOUND;
     };
-    let Ok(request) = postcard::to_stdvec(&Fetch {
-        namespace: job.spec.name.clone(),
-        rank,
-    }) else {
-        return ffi::ERR_BAD_PARAM;
-    };
     let reply = Pending { callback, state }.reply(&context, ffi::SUCCESS, ffi::ERR_NOT_FOUND);
-    context.host.fetch(node, request, reply);
+    context.host.fetch(node, Fetch::request(&job, rank), reply);
     ffi::SUCCESS
 }
 

@@ -18,5 +18,5 @@ mod tests;
 mod topology;
 
 pub(crate) use library::SONAME;
-pub(crate) use running::Command;
+pub(crate) use running::{Command, Fetch};
 pub(crate) use service::Service;

@@ -31,9 +31,19 @@ const MAX_EVENT_INFOS: usize = 4096;
 
 /// A request for the data that a rank committed.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Fetch {
-    pub(super) namespace: String,
-    pub(super) rank: u32,
+pub(crate) struct Fetch {
+    namespace: String,
+    rank: u32,
+}
+
+impl Fetch {
+    pub(crate) fn request(job: &Job, rank: u32) -> Vec<u8> {
+        let fetch = Self {
+            namespace: job.spec.name.clone(),
+            rank,
+        };
+        postcard::to_stdvec(&fetch).expect("a string and a number always serialise")
+    }
 }
 
 /// An event on its way to other nodes.

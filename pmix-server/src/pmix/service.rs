@@ -127,7 +127,7 @@ impl Service {
             ("PMIX_SECURITY_MODE", "native".into()),
         ];
         variables.extend(URI_VARIABLES.map(|name| (name, self.uri())));
-        let asked = !self.is_lazy(job) && matches!(self.state, State::Running(_));
+        let asked = !self.is_lazy(job) && self.is_running();
         if !(asked && self.shared.contains(&job.id)) {
             variables.push(("PMIX_GDS_MODULE", store::PLAIN.into()));
         }
@@ -141,6 +141,10 @@ impl Service {
             .into_iter()
             .map(|(name, value)| (name.into(), value))
             .collect()
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        matches!(self.state, State::Running(_))
     }
 
     /// Whether the job's ranks can start before libpmix has.
@@ -194,7 +198,7 @@ impl Service {
     pub(crate) fn handle(&mut self, command: Command) {
         // libpmix keeps fetches and events for ranks that have yet to connect.
         let needed = matches!(command, Command::Fetch(..) | Command::Deliver(_));
-        if (needed || matches!(self.state, State::Running(_)))
+        if (needed || self.is_running())
             && let Some(running) = self.running()
         {
             running.handle(command);
