@@ -1,6 +1,7 @@
-/* mpi_scenes SCENE: what an MPI program can ask of its launcher, or do to it.
+/* mpi_scenes SCENE [MEETING-FILE]: what an MPI program can ask of its launcher, or do to it.
  * Link with -rdynamic, so that the MPI library's calls to sched_yield are counted here. */
 #define _GNU_SOURCE
+#include <fcntl.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,6 +58,30 @@ static void neighbours(void)
     }
 }
 
+static void greet(void)
+{
+    int sum, local_size;
+    MPI_Comm node;
+
+    MPI_Allreduce(&rank, &sum, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    MPI_Comm_size(node, &local_size);
+    MPI_Comm_free(&node);
+    printf("rank %d of %d, sum %d, %d on this node\n", rank, size, sum, local_size);
+}
+
+/* Waits, outside MPI, until all ranks have added a byte to the file. Under any launcher, MPICH 4.0
+ * on UCX's TCP hangs if one rank begins MPI_Finalize while another is still in an MPI call. */
+static void meet(const char *path)
+{
+    int file = open(path, O_WRONLY | O_CREAT | O_APPEND, 0600);
+
+    if (write(file, "x", 1) != 1)
+        exit(1);
+    while (lseek(file, 0, SEEK_END) < size)
+        usleep(1000);
+}
+
 static void spawn(char *program)
 {
     MPI_Comm children;
@@ -74,6 +99,8 @@ int main(int argc, char **argv)
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
+    if (!strcmp(scene, "greet"))
+        greet();
     if (!strcmp(scene, "apps"))
         printf("rank %d runs program %d\n", rank, attribute(MPI_APPNUM));
     if (!strcmp(scene, "neighbours"))
@@ -85,6 +112,8 @@ int main(int argc, char **argv)
     if (!strcmp(scene, "leave") && rank == size - 1)
         exit(0);
     MPI_Barrier(MPI_COMM_WORLD);
+    if (argc > 2)
+        meet(argv[2]);
     MPI_Finalize();
     return 0;
 }

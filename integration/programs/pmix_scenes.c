@@ -63,16 +63,15 @@ static void require_collected(pmix_proc_t process, const char *key)
 
 static void describe(void)
 {
-    pmix_proc_t next = peer((me.rank + 1) % size);
+    const char *host = need(peer((me.rank + 1) % size), PMIX_HOSTNAME)->data.string;
 
-    printf("rank %u: app %u, local %u of %s, %u nodes, next on node %u\n", me.rank,
+    printf("rank %u: app %u, local %u of %s, %u nodes, next on %s\n", me.rank,
            need(me, PMIX_APPNUM)->data.uint32, need(me, PMIX_LOCAL_RANK)->data.uint16,
            need(job, PMIX_LOCAL_PEERS)->data.string, need(job, PMIX_NUM_NODES)->data.uint32,
-           need(next, PMIX_NODEID)->data.uint32);
+           strcmp(host, need(me, PMIX_HOSTNAME)->data.string) ? host : "this");
     REQUIRE(need(me, PMIX_NODE_RANK)->data.uint16 == need(me, PMIX_LOCAL_RANK)->data.uint16);
     REQUIRE(need(job, PMIX_UNIV_SIZE)->data.uint32 >= size);
     REQUIRE(strstr(need(job, PMIX_HWLOC_XML_V2)->data.string, "<topology"));
-    need(next, PMIX_HOSTNAME);
 }
 
 static void locality(void)

@@ -8,3 +8,5 @@ mod one_host;
 mod output_options;
 mod ssh;
 mod terminal;
+mod wire_up;
+mod wire_up_hosts;
