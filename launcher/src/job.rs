@@ -20,6 +20,8 @@ pub struct Job {
     pub programs: Vec<Program>,
     /// Hosts, counts and policies. Its apps match `programs` one to one.
     pub placement: Request,
+    /// Takes no hosts from the Slurm, PBS, LSF or Grid Engine job that this process runs in.
+    pub ignore_allocation: bool,
     /// What every rank finds in its environment.
     pub environment: Environment,
     /// Folders searched for the programs before `PATH`.
@@ -59,6 +61,7 @@ impl Job {
         Self {
             programs,
             placement,
+            ignore_allocation: false,
             environment: Environment::default(),
             search_path: Vec::new(),
             input: Input::default(),
@@ -218,9 +221,11 @@ impl Default for Remote {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Launcher {
-    /// The one that suits the allocation, if any.
+    /// Slurm inside its allocations, and else ssh.
     #[default]
     Auto,
+    /// One `srun` step. Refused outside a Slurm allocation.
+    Slurm,
     /// The program in [`Remote::ssh`].
     Ssh,
     /// The client built into the agent with the cargo feature `builtin-ssh`.

@@ -31,6 +31,7 @@ mod plan;
 mod remote;
 mod root;
 mod running;
+mod scheduler;
 #[cfg(test)]
 mod simulation;
 mod spec;

@@ -75,7 +75,7 @@ pub enum FailureKind {
     Rank(u32),
     /// The job ran past its time limit.
     Timeout,
-    /// The job's owner stopped it.
+    /// The job's owner, or Slurm, stopped it.
     Stopped,
 }
 

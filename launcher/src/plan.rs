@@ -22,6 +22,7 @@ pub struct Plan {
     job: Arc<JobInfo>,
     network: Choices,
     torch: bool,
+    slurm: bool,
     notes: Vec<String>,
 }
 
@@ -33,6 +34,20 @@ impl Plan {
         networks: Option<&[Network]>,
     ) -> Result<Self, Failure> {
         let placement = spec.request.place(inventories).map_err(Failure::request)?;
+        // Slurm may count threads as CPUs, or more CPUs than there are; then equal shares stand.
+        let widened = spec
+            .widened
+            .as_ref()
+            .filter(|widened| widened.hosts() == spec.hosts())
+            .and_then(|widened| widened.place(inventories).ok());
+        let same_hosts = |widened: &Placement| {
+            widened
+                .ranks
+                .iter()
+                .map(|rank| rank.host)
+                .eq(placement.ranks.iter().map(|rank| rank.host))
+        };
+        let placement = widened.filter(same_hosts).unwrap_or(placement);
         let network = networks
             .map(|networks| network::choose(spec, &placement, networks))
             .transpose()?
@@ -80,6 +95,7 @@ impl Plan {
             job: Arc::new(job),
             network,
             torch: spec.job.torch,
+            slurm: spec.in_slurm,
             notes,
         })
     }
@@ -143,6 +159,7 @@ impl Plan {
             crowded: host.crowded,
             variables: self.network.get(node as usize).cloned().unwrap_or_default(),
             torch: self.torch,
+            slurm: self.slurm,
         }
     }
 

@@ -6,16 +6,18 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
 
-use prun_binding::Host;
+use prun_binding::{Host, Request};
+
+use crate::scheduler::{self, Allocation, Slurm};
 
 use crate::sys::search::search;
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, Preloaded, Variables};
-use crate::wire::{Node, Settings, Start, Target};
-use crate::{Environment, Failure, FailureKind, Job, Program};
+use crate::wire::{Component, Node, Settings, Start, Target};
+use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
 
 /// How far a job is to go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +31,11 @@ pub(crate) struct Spec {
     pub(crate) job: Job,
     pub(crate) goal: Goal,
     pub(crate) request: prun_binding::Plan,
+    /// The same with Slurm's CPUs a task, for where the granted CPUs allow it.
+    pub(crate) widened: Option<prun_binding::Plan>,
+    pub(crate) in_slurm: bool,
+    /// The step that starts the agents, if Slurm does.
+    step: Vec<Component>,
     pub(crate) local_host: String,
     /// This process's variables, less those of a job that it may itself run in.
     pub(crate) environment: Table,
@@ -80,8 +87,24 @@ impl Spec {
         request
             .fixed_variables
             .extend(names.map(|(name, _)| name.to_string_lossy().into_owned()));
+        let slurm = allocate(job, &mut request, &environment)?;
+        let plan = request.plan().map_err(Failure::request)?;
+        let step = match (job.remote.launcher, &slurm) {
+            (Launcher::Auto | Launcher::Slurm, Some(slurm)) => {
+                slurm.step(plan.hosts(), &environment)
+            }
+            (Launcher::Slurm, None) => {
+                return Err(Failure::request(
+                    "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
+                ));
+            }
+            _ => Vec::new(),
+        };
         Ok(Self {
-            request: request.plan().map_err(Failure::request)?,
+            request: plan,
+            widened: slurm.as_ref().and_then(|slurm| slurm.widen(&request)),
+            in_slurm: slurm.is_some(),
+            step,
             local_host: request.local_host,
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
@@ -90,7 +113,7 @@ impl Spec {
                 .source
                 .as_ref()
                 .is_some_and(|source| !crate::sys::is_in_background(source)),
-            job: job.clone(),
+            job: with_absolute_ssh(job),
             goal,
             environment,
             apps,
@@ -103,12 +126,18 @@ impl Spec {
         self.request.hosts()
     }
 
-    /// The head's node: this host's index, or one past the last if the job does not use it.
+    /// The head's node: this host's index, or one past the last if the head is to have no ranks.
     pub(crate) fn head(&self) -> Node {
-        self.hosts()
-            .iter()
-            .position(|host| host.local)
-            .unwrap_or(self.hosts().len()) as Node
+        let in_step = |node| {
+            self.step
+                .iter()
+                .flat_map(|component| &component.nodes)
+                .any(|&(other, _)| other == node)
+        };
+        let local = (0..)
+            .zip(self.hosts())
+            .find(|&(node, host)| host.local && !in_step(node));
+        local.map_or(self.hosts().len() as Node, |(node, _)| node)
     }
 
     pub(crate) fn host_name(&self, node: Node) -> &str {
@@ -120,7 +149,7 @@ impl Spec {
     /// The binary that serves as agent.
     pub(crate) fn agent(&self) -> io::Result<PathBuf> {
         match &self.job.agent {
-            Some(path) => std::path::absolute(path),
+            Some(path) => path::absolute(path),
             None if crate::agent::serves_as_agent() => std::env::current_exe(),
             None => Ok(std::env::current_exe()?.with_file_name("prun")),
         }
@@ -142,15 +171,50 @@ impl Spec {
             .map(|(node, host)| Target {
                 node,
                 host: host.clone(),
+                address: None,
             })
             .collect();
         Start {
             node,
             head: true,
             below,
+            step: self.step.clone(),
             settings: Arc::new(settings),
         }
     }
+}
+
+/// Gives the request the hosts of the scheduler's job that this process runs in, if any.
+fn allocate(
+    job: &Job,
+    request: &mut Request,
+    environment: &Table,
+) -> Result<Option<Slurm>, Failure> {
+    if job.ignore_allocation || !request.allocation.is_empty() {
+        return Ok(None);
+    }
+    // The step around a rank is that of its job's agents.
+    if std::env::var_os("PRUN_RANK").is_none() {
+        scheduler::check_alone(environment)?;
+    }
+    let Allocation { hosts, slurm } = Allocation::detect(environment)?;
+    request.allocation = hosts;
+    Ok(slurm)
+}
+
+/// Agents on other hosts run the ssh command too, from another directory.
+fn with_absolute_ssh(job: &Job) -> Job {
+    let mut job = job.clone();
+    if let Some(program) = job
+        .remote
+        .ssh
+        .first_mut()
+        .filter(|program| program.as_bytes().contains(&b'/'))
+        && let Ok(path) = path::absolute(&program)
+    {
+        *program = path.into();
+    }
+    job
 }
 
 /// The variables that the user exported or set by name.
@@ -233,7 +297,7 @@ fn preloaded(path: &Path, is_program: bool) -> Result<(PathBuf, Preloaded), Fail
         .ok_or_else(|| refuse("it is not a plain file".into()))?;
     let stays_below = path
         .components()
-        .all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        .all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
     let name = if stays_below && !is_program {
         path.into()
     } else {

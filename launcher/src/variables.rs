@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use prun_pmix_server::Variable;
 
 use crate::wire::launch::{App, JobInfo, Layout};
+use crate::wire::secret::SECRET_VARIABLE;
 
 pub(crate) type Table = BTreeMap<OsString, OsString>;
 
@@ -48,6 +49,26 @@ const HOST_SPECIFIC: &[&str] = &[
     "XDG_SESSION_*",
     "XDG_VTNR",
     "ZE_AFFINITY_MASK",
+    // Of a scheduler's node, task or step.
+    "LSB_DJOB_HOSTFILE",
+    "PBS_NODEFILE",
+    "PBS_NODENUM",
+    "PBS_TASKNUM",
+    "PBS_VNODENUM",
+    "PE_HOSTFILE",
+    "SLURMD_*",
+    "SLURM_*_BIND*",
+    "SLURM_*_ON_NODE",
+    "SLURM_GTIDS",
+    "SLURM_JOB_GPUS",
+    "SLURM_LAUNCH_NODE_IPADDR",
+    "SLURM_LOCALID",
+    "SLURM_NODEID",
+    "SLURM_PROCID",
+    "SLURM_SRUN_COMM_*",
+    "SLURM_STEP*",
+    "SLURM_TASK_PID",
+    "SLURM_TOPOLOGY_*",
 ];
 
 const RANK: &str = "PRUN_RANK";
@@ -83,7 +104,7 @@ pub(crate) fn is_host_specific(name: &OsStr) -> bool {
 
 /// Whether a variable ties a process to the job that it runs in.
 pub(crate) fn is_of_enclosing_job(name: &OsStr) -> bool {
-    [RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, CROWDED]
+    [RANK, SIZE, LOCAL_RANK, LOCAL_SIZE, CROWDED, SECRET_VARIABLE]
         .iter()
         .any(|ours| name == *ours)
         || prun_pmix_server::belongs_to_enclosing_job(name)
@@ -117,6 +138,10 @@ pub(crate) fn add_for_app(table: &mut Table, job: &JobInfo, app: &App, layout: &
     if layout.crowded {
         set(CROWDED, 1);
     }
+    if layout.slurm {
+        set("SLURM_NTASKS", size);
+        set("SLURM_NPROCS", size);
+    }
     if layout.torch {
         set("WORLD_SIZE", size);
         set("LOCAL_WORLD_SIZE", local_size);
@@ -134,7 +159,8 @@ pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
         .map(|(name, value)| (name.into(), value.into()))
         .collect();
     let torch = layout.torch.then_some(["RANK", "LOCAL_RANK"]);
-    for [global, local] in torch.into_iter().chain([[RANK, LOCAL_RANK]]) {
+    let slurm = layout.slurm.then_some(["SLURM_PROCID", "SLURM_LOCALID"]);
+    for [global, local] in torch.into_iter().chain(slurm).chain([[RANK, LOCAL_RANK]]) {
         table.insert(global.into(), rank.to_string().into());
         table.insert(local.into(), local_rank.to_string().into());
     }

@@ -5,8 +5,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, PipeReader, PipeWriter, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
@@ -16,7 +15,7 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
 use super::folders::Folders;
-use super::{Inheritance, cannot};
+use super::{Inheritance, cannot, step};
 use crate::Exit;
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
@@ -28,6 +27,8 @@ use crate::wire::link::Link;
 pub(crate) const AGENT_FLAG: &str = "--prun-agent";
 /// The line after which a login's output is frames.
 pub(crate) const GREETING: &str = "@prun agent";
+/// The status with which a login's agent ends. No other program is likely to.
+pub(crate) const SERVED: i32 = 86;
 /// What the agent gets when its keeper is gone.
 pub(super) const KEEPER_GONE: Signal = Signal::SIGPWR;
 /// How long an agent may outlive its link. It needs [`PARTING`](super::PARTING) at most.
@@ -43,6 +44,8 @@ impl Mode {
     pub(crate) const HEAD: &str = "head";
     /// At the far end of a login: it greets first.
     pub(crate) const LOGIN: &str = "login";
+    /// As a task of a Slurm step: it waits for its parent's call.
+    pub(crate) const STEP: &str = "step";
     /// Only to see that it runs.
     pub(crate) const PROBE: &str = "probe";
     /// As the built-in ssh client.
@@ -93,7 +96,7 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     match mode.to_str() {
         Some(Mode::PROBE) => Ok(0),
         Some(Mode::SSH) => crate::remote::builtin_ssh(rest),
-        Some(mode @ (Mode::HEAD | Mode::LOGIN)) => keep(mode == Mode::HEAD),
+        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode),
         _ => Err(io::Error::other(format!(
             "no such kind of agent: {}",
             mode.display()
@@ -101,23 +104,26 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     }
 }
 
-fn keep(head: bool) -> io::Result<i32> {
+fn keep(mode: &str) -> io::Result<i32> {
     SigSet::all().thread_set_mask()?;
     sys::reset_signal_handlers();
     // A login's shell may have made us a group leader, and then its session does as well.
     let _ = unistd::setsid();
     prctl::set_child_subreaper(true)?;
+    let (heard, passed_on) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
     let folders = Folders::create()?;
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
         Ok(ForkResult::Child) => {
-            super::serve(become_agent(head, keeper, folders)?).map_err(io::Error::other)?;
+            if let Some(inheritance) = become_agent(mode, keeper, folders, heard)? {
+                super::serve(inheritance).map_err(io::Error::other)?;
+            }
             Ok(0)
         }
         Ok(ForkResult::Parent { child }) => {
             let _ = prctl::set_name(c"prun-keeper");
-            let exit = watch(child);
+            let exit = watch(child, passed_on);
             folders.note_shared_memory();
             reap::kill_descendants();
             folders.remove();
@@ -126,8 +132,7 @@ fn keep(head: bool) -> io::Result<i32> {
                 Some(exit) => say(&format!("its agent {exit}")),
                 None => say("its agent was stuck"),
             }
-            // Any other status makes the login's script look for another prun.
-            Ok(0)
+            Ok(if mode == Mode::LOGIN { SERVED } else { 0 })
         }
         Err(errno) => {
             folders.remove();
@@ -136,17 +141,20 @@ fn keep(head: bool) -> io::Result<i32> {
     }
 }
 
-fn signal_fd(signals: &[Signal]) -> io::Result<SignalFd> {
-    let set = signals.iter().copied().collect();
+fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(
-        &set,
+        &signals,
         SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
     )?)
 }
 
-/// Waits for the agent's end, or until it has outlived its link for too long.
-fn watch(agent: Pid) -> Option<Exit> {
-    let signals = signal_fd(&[Signal::SIGCHLD]).ok()?;
+/// Waits for the agent's end, or until it has outlived its link for too long. A keeper that is a
+/// Slurm task has no link, and instead passes on the signals that the task gets.
+fn watch(agent: Pid, mut passed_on: Option<PipeWriter>) -> Option<Exit> {
+    let heeded = passed_on
+        .as_ref()
+        .map_or_else(SigSet::empty, |_| step::signals_for_ranks());
+    let signals = signal_fd(heeded | Signal::SIGCHLD).ok()?;
     let mut deadline = None;
     loop {
         while let Reaped::Child(pid, exit) = reap::reap() {
@@ -160,44 +168,61 @@ fn watch(agent: Pid) -> Option<Exit> {
         let mut wait = Wait::new();
         wait.readable(&signals, false);
         wait.until(deadline);
-        if deadline.is_none() {
+        if deadline.is_none() && passed_on.is_none() {
             wait.hung_up(io::stdin(), true);
         }
         if wait.run().any(|hung_up| hung_up) {
             deadline = Some(Instant::now() + PATIENCE);
         }
-        let _ = signals.read_signal();
+        if let (Ok(Some(info)), Some(pipe)) = (signals.read_signal(), &mut passed_on)
+            && info.ssi_signo != Signal::SIGCHLD as u32
+        {
+            let _ = pipe.write(&[info.ssi_signo as u8]);
+        }
     }
 }
 
-fn become_agent(head: bool, keeper: Pid, folders: Folders) -> io::Result<Inheritance> {
-    let input = head.then(|| sys::inherited(3).ok()).flatten();
+/// There is nothing to inherit if the job was given up before the parent called.
+fn become_agent(
+    mode: &str,
+    keeper: Pid,
+    folders: Folders,
+    task_signals: Option<PipeReader>,
+) -> io::Result<Option<Inheritance>> {
+    let input = (mode == Mode::HEAD)
+        .then(|| sys::inherited(3).ok())
+        .flatten();
     let _ = prctl::set_name(c"prun-agent");
     prctl::set_child_subreaper(true)?;
     prctl::set_pdeathsig(KEEPER_GONE)?;
     if unistd::getppid() != keeper {
         nix::sys::signal::raise(KEEPER_GONE)?;
     }
+    let (mut parent, secret) = if mode == Mode::STEP {
+        let Some((link, secret)) = step::await_parent()? else {
+            return Ok(None);
+        };
+        (link, Some(secret))
+    } else {
+        (
+            Link::new(sys::inherited(0)?, Some(sys::inherited(1)?))?,
+            None,
+        )
+    };
     // Whatever a library prints must not get into the link.
-    let (reader, writer): (OwnedFd, _) = (sys::inherited(0)?, sys::inherited(1)?);
     unistd::dup2_stdin(File::open("/dev/null")?)?;
     unistd::dup2_stdout(io::stderr())?;
-    let mut parent = Link::new(reader, Some(writer))?;
-    if !head {
+    if mode == Mode::LOGIN {
         parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
         parent.flush();
     }
-    let signals = signal_fd(&[
-        Signal::SIGCHLD,
-        Signal::SIGTERM,
-        Signal::SIGINT,
-        Signal::SIGHUP,
-        KEEPER_GONE,
-    ])?;
-    Ok(Inheritance {
+    let signals = signal_fd(step::signals_for_ranks() | Signal::SIGCHLD | KEEPER_GONE)?;
+    Ok(Some(Inheritance {
         parent,
         signals,
+        task_signals,
+        secret,
         folders,
         input,
-    })
+    }))
 }

@@ -59,10 +59,16 @@ pub(super) struct Local {
 }
 
 impl Local {
-    pub(super) fn new(start: &Start, folders: Folders, input: Option<OwnedFd>) -> io::Result<Self> {
+    pub(super) fn new(
+        start: &Start,
+        folders: Folders,
+        input: Option<OwnedFd>,
+        in_step: bool,
+    ) -> io::Result<Self> {
         let site = Site {
             node: start.node,
             head: start.head,
+            inherits: start.head || in_step,
             folders,
             environment: survey::own_environment(),
             prefix: start.settings.remote.prefix.clone(),
@@ -76,7 +82,7 @@ impl Local {
             spare_port: None,
             wire_up: None,
             starters: VecDeque::new(),
-            ranks: Ranks::new(),
+            ranks: Ranks::new(in_step),
             inputs: Inputs::default(),
             outputs: Outputs::new()?,
             news: Vec::new(),
@@ -177,7 +183,7 @@ impl Local {
                 while !self.starters.is_empty() {
                     self.start_one();
                 }
-                self.ranks.signal(signal);
+                self.ranks.signal(now, signal);
             }
             Down::Stop { signal, grace } => {
                 while self.starters.pop_front().is_some() {
@@ -379,15 +385,18 @@ impl Local {
         });
     }
 
-    /// Asks whatever still runs to end, since the agent is about to.
-    pub(super) fn dismiss(&mut self) {
-        self.site.folders.note_shared_memory();
-        self.ranks
-            .stop(Instant::now(), libc::SIGTERM, Duration::ZERO);
+    /// Slurm sent a signal to this node's task, or to every process here.
+    pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
+        if signal == libc::SIGTERM {
+            self.site.folders.note_shared_memory();
+            self.report(News::Cancelled);
+        }
+        self.ranks.handle_slurm_signal(now, signal, to_all);
     }
 
-    pub(super) fn has_processes(&mut self) -> bool {
-        self.ranks.has_processes()
+    /// Whether processes are left that were told to end, and still have time to.
+    pub(super) fn in_grace(&mut self) -> bool {
+        self.ranks.in_grace()
     }
 
     pub(super) fn remove_files(self) {

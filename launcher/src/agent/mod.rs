@@ -3,6 +3,7 @@
 //! One thread waits on the link to the parent, the children, the ranks' pipes and signals. When
 //! the link ends, for whatever reason, so does everything below it.
 
+mod echoes;
 mod folders;
 mod input;
 mod keeper;
@@ -13,27 +14,29 @@ mod preload;
 mod program;
 mod ranks;
 mod starter;
+mod step;
 mod survey;
 mod wire_up;
 
-use std::io;
+use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 
-use crate::remote::Children;
+use crate::remote::{Children, Srun};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
 use crate::tree::{Action, LOCAL, PortId, Relay};
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::news::{News, Step};
+use crate::wire::secret::Secret;
 use crate::wire::{Down, Start, Up};
 use folders::Folders;
 pub use keeper::run_agent_if_asked;
 pub(crate) use keeper::serves_as_agent;
-pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode};
+pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode, SERVED};
 pub(crate) use lines::Tail;
 use local::Local;
 
@@ -44,6 +47,8 @@ const PARTING: Duration = Duration::from_secs(1);
 pub(crate) enum Source {
     Parent,
     Signals,
+    TaskSignals,
+    Srun,
     Child(PortId),
     Local(local::Source),
 }
@@ -52,6 +57,9 @@ pub(crate) enum Source {
 struct Inheritance {
     parent: Link,
     signals: SignalFd,
+    /// For an agent that Slurm started: the signals that its keeper gets, and the job's secret.
+    task_signals: Option<PipeReader>,
+    secret: Option<Secret>,
     folders: Folders,
     /// The standard input of the process that launched the job; only the head has it.
     input: Option<OwnedFd>,
@@ -60,6 +68,8 @@ struct Inheritance {
 struct Agent {
     parent: Link,
     signals: SignalFd,
+    task_signals: Option<PipeReader>,
+    srun: Option<Srun>,
     relay: Relay,
     children: Children,
     local: Local,
@@ -71,6 +81,8 @@ fn serve(inheritance: Inheritance) -> Result<(), String> {
     let Inheritance {
         mut parent,
         signals,
+        task_signals,
+        mut secret,
         folders,
         input,
     } = inheritance;
@@ -78,12 +90,26 @@ fn serve(inheritance: Inheritance) -> Result<(), String> {
     let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
         return Ok(());
     };
-    let local = Local::new(&start, folders, input).map_err(|error| error.to_string())?;
-    let children = Children::new(&start, local.environment());
+    let mut local = Local::new(&start, folders, input, task_signals.is_some())
+        .map_err(|error| error.to_string())?;
+    let mut srun = None;
+    if !start.step.is_empty() {
+        match Secret::new()
+            .and_then(|new| Srun::start(&start, local.environment(), secret.insert(new)))
+        {
+            Ok(started) => srun = Some(started),
+            Err(error) => start.below.iter().for_each(|target| {
+                local.report(News::trouble(target.node, Step::Srun, error.to_string()))
+            }),
+        }
+    }
+    let children = Children::new(&start, local.environment(), secret);
     let relay = Relay::new(Instant::now(), start);
     let mut agent = Agent {
         parent,
         signals,
+        task_signals,
+        srun,
         relay,
         children,
         local,
@@ -135,28 +161,62 @@ impl Agent {
             }
             let mut wait = Wait::new();
             self.parent.watch(&mut wait, Source::Parent);
-            wait.readable(&self.signals, Source::Signals);
+            self.watch_here(&mut wait);
             self.children.watch(&mut wait);
-            self.local.watch(&mut wait);
+            self.srun.iter().for_each(|srun| srun.watch(&mut wait));
             wait.until(Some(self.relay.deadline()));
             for source in wait.run() {
                 let now = Instant::now();
                 match source {
                     Source::Parent if self.read_parent()? => {}
                     Source::Parent => return Ok(()),
-                    Source::Signals => self.read_signals(now),
+                    Source::Srun => self
+                        .srun
+                        .iter_mut()
+                        .for_each(|srun| srun.handle_ready(now, &mut self.buffer, &mut self.relay)),
                     Source::Child(port) => {
                         self.children
                             .handle_ready(now, port, &mut self.buffer, &mut self.relay)
                     }
-                    Source::Local(source) => self.local.handle_ready(now, source, &mut self.buffer),
+                    source => self.handle_here(now, source),
                 }
             }
         }
     }
 
+    /// What happens on this host, with or without a parent.
+    fn watch_here(&self, wait: &mut Wait<Source>) {
+        wait.readable(&self.signals, Source::Signals);
+        self.task_signals
+            .iter()
+            .for_each(|pipe| wait.readable(pipe, Source::TaskSignals));
+        self.local.watch(wait);
+    }
+
+    fn handle_here(&mut self, now: Instant, source: Source) {
+        match source {
+            Source::Signals => self.read_signals(now),
+            Source::TaskSignals => {
+                let mut signal = [0];
+                match self
+                    .task_signals
+                    .as_mut()
+                    .map(|pipe| pipe.read(&mut signal))
+                {
+                    Some(Ok(1)) => self.local.handle_slurm_signal(now, signal[0].into(), false),
+                    _ => self.task_signals = None,
+                }
+            }
+            Source::Local(source) => self.local.handle_ready(now, source, &mut self.buffer),
+            Source::Parent | Source::Srun | Source::Child(_) => {}
+        }
+    }
+
     /// Does what is due, and passes messages on until none is left.
     fn pump(&mut self) -> Result<(), String> {
+        self.srun
+            .iter_mut()
+            .for_each(|srun| srun.advance(Instant::now(), &mut self.relay));
         self.dispatch()?;
         self.children.advance(Instant::now(), &mut self.relay);
         // The children have their orders by now, and work while this node does.
@@ -168,6 +228,12 @@ impl Agent {
 
     fn dispatch(&mut self) -> Result<(), String> {
         let now = Instant::now();
+        if self.relay.is_beat_due(now) {
+            self.children.check_acknowledged(&mut self.relay);
+            if self.parent.is_acknowledged() {
+                self.relay.handle_heard(None);
+            }
+        }
         loop {
             while let Some(message) = self.local.poll() {
                 self.relay.handle_up(now, LOCAL, message);
@@ -209,15 +275,21 @@ impl Agent {
     fn read_signals(&mut self, now: Instant) {
         while let Ok(Some(info)) = self.signals.read_signal() {
             let signal = info.ssi_signo as i32;
-            if signal != Signal::SIGCHLD as i32 {
-                let why = if signal == keeper::KEEPER_GONE as i32 {
-                    "its agent's keeper was killed".into()
-                } else {
+            let under_slurm = self.task_signals.is_some() || self.srun.is_some();
+            let why = match Signal::try_from(signal) {
+                Ok(Signal::SIGCHLD) => continue,
+                Ok(keeper::KEEPER_GONE) => "its agent's keeper was killed".into(),
+                _ if under_slurm && step::sent_by_slurm(&info) => {
+                    self.local.handle_slurm_signal(now, signal, true);
+                    continue;
+                }
+                Ok(Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP) => {
                     format!("its agent got {}", crate::words::signal_name(signal))
-                };
-                self.local
-                    .report(News::trouble(self.local.node(), Step::Lost, why));
-            }
+                }
+                _ => continue,
+            };
+            self.local
+                .report(News::trouble(self.local.node(), Step::Lost, why));
         }
         while let Reaped::Child(pid, exit) = reap::reap() {
             if !self.children.handle_exit(pid, exit) {
@@ -227,31 +299,36 @@ impl Agent {
     }
 
     /// Ends everything that this agent started.
-    fn part(self) {
-        let Self {
-            signals,
-            mut children,
-            mut local,
-            ..
-        } = self;
-        let logins = children.hang_up();
-        local.dismiss();
+    fn part(mut self) {
+        let mut logins = self.children.hang_up();
+        logins.extend(self.srun.as_mut().and_then(Srun::hang_up));
         let deadline = Instant::now() + PARTING;
+        self.local.handle_down(
+            Instant::now(),
+            Down::Stop {
+                signal: libc::SIGTERM,
+                grace: PARTING,
+            },
+        );
         loop {
-            while let Reaped::Child(..) = reap::reap() {}
-            let waiting =
-                logins.iter().any(|&login| reap::owns_group(login)) || local.has_processes();
-            if !waiting || Instant::now() >= deadline {
+            // Nobody takes the output any more, and no rank must wait for that.
+            self.local
+                .handle_down(Instant::now(), Down::Credit(u32::MAX));
+            self.local.advance(&mut self.buffer);
+            while self.local.poll().is_some() {}
+            let leaving =
+                Instant::now() < deadline && logins.iter().any(|&login| reap::owns_group(login));
+            if !leaving && !self.local.in_grace() {
                 break;
             }
             let mut wait = Wait::new();
-            wait.readable(&signals, ());
-            wait.until(Some(deadline));
-            wait.run().for_each(drop);
-            while let Ok(Some(_)) = signals.read_signal() {}
+            self.watch_here(&mut wait);
+            wait.until(leaving.then_some(deadline));
+            wait.run()
+                .for_each(|source| self.handle_here(Instant::now(), source));
         }
         reap::kill_descendants();
-        local.remove_files();
+        self.local.remove_files();
     }
 }
 

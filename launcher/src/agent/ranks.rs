@@ -5,8 +5,10 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use nix::unistd::Pid;
 
+use super::echoes::Echoes;
 use super::starter::Started;
 use crate::sys::reap;
 use crate::wire::Proc;
@@ -15,6 +17,8 @@ use crate::wire::Proc;
 enum Ending {
     No,
     KillAt(Instant),
+    /// Slurm is ending the job, and decides how long ranks may take.
+    LeftToSlurm,
     Killed,
 }
 
@@ -23,14 +27,17 @@ pub(super) struct Ranks {
     /// The groups of ranks that have ended, as long as something is left in them.
     remains: Vec<Pid>,
     ending: Ending,
+    /// Only where Slurm signals the ranks too.
+    echoes: Option<Echoes>,
 }
 
 impl Ranks {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(in_step: bool) -> Self {
         Self {
             running: HashMap::new(),
             remains: Vec::new(),
             ending: Ending::No,
+            echoes: in_step.then(Echoes::default),
         }
     }
 
@@ -60,7 +67,7 @@ impl Ranks {
     }
 
     /// Whether anything is left in any rank's group.
-    pub(super) fn has_processes(&mut self) -> bool {
+    fn has_processes(&mut self) -> bool {
         self.remains.retain(|&group| reap::owns_group(group));
         self.groups().any(reap::owns_group)
     }
@@ -69,21 +76,43 @@ impl Ranks {
         self.running.keys().chain(&self.remains).copied()
     }
 
-    pub(super) fn signal(&self, signal: i32) {
+    fn send(&self, signal: i32) {
         self.groups()
             .for_each(|group| reap::signal_family(group, signal));
     }
 
+    pub(super) fn signal(&mut self, now: Instant, signal: i32) {
+        let may_echo = Signal::try_from(signal)
+            .is_ok_and(|known| super::step::signals_for_ranks().contains(known));
+        match &mut self.echoes {
+            Some(echoes) if may_echo => echoes.request(now, signal),
+            _ => self.send(signal),
+        }
+    }
+
+    pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
+        if signal == libc::SIGTERM && self.ending != Ending::Killed {
+            self.ending = Ending::LeftToSlurm;
+        }
+        match &mut self.echoes {
+            Some(echoes) if to_all => echoes.delivered(now, signal),
+            _ => self.signal(now, signal),
+        }
+    }
+
     pub(super) fn stop(&mut self, now: Instant, signal: i32, grace: Duration) {
-        self.signal(signal);
-        // A stopped process would sit out the grace period.
-        self.signal(libc::SIGCONT);
         let deadline = crate::after(now, grace);
-        self.ending = match self.ending {
-            Ending::No => Ending::KillAt(deadline),
-            Ending::KillAt(earlier) => Ending::KillAt(earlier.min(deadline)),
-            Ending::Killed => Ending::Killed,
-        };
+        match self.ending {
+            _ if signal == libc::SIGKILL => self.ending = Ending::KillAt(now),
+            Ending::No => {
+                self.signal(now, signal);
+                // A stopped process would sit out the grace period.
+                self.send(libc::SIGCONT);
+                self.ending = Ending::KillAt(deadline);
+            }
+            Ending::KillAt(earlier) => self.ending = Ending::KillAt(earlier.min(deadline)),
+            Ending::LeftToSlurm | Ending::Killed => {}
+        }
     }
 
     /// Whether the ranks were told to end.
@@ -93,19 +122,25 @@ impl Ranks {
 
     /// Whether what the ranks started still has time to end by itself.
     pub(super) fn in_grace(&mut self) -> bool {
-        self.deadline().is_some() && self.has_processes()
+        matches!(self.ending, Ending::KillAt(_) | Ending::LeftToSlurm) && self.has_processes()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        match self.ending {
+        let kill = match self.ending {
             Ending::KillAt(deadline) => Some(deadline),
             _ => None,
-        }
+        };
+        kill.into_iter()
+            .chain(self.echoes.as_ref().and_then(Echoes::deadline))
+            .min()
     }
 
     pub(super) fn advance(&mut self, now: Instant) {
-        if self.deadline().is_some_and(|deadline| deadline <= now) {
-            self.signal(libc::SIGKILL);
+        while let Some(signal) = self.echoes.as_mut().and_then(|echoes| echoes.poll(now)) {
+            self.send(signal);
+        }
+        if matches!(self.ending, Ending::KillAt(deadline) if deadline <= now) {
+            self.send(libc::SIGKILL);
             self.ending = Ending::Killed;
         }
     }

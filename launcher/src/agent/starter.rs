@@ -31,6 +31,8 @@ use crate::{Readers, Stream};
 pub(super) struct Site {
     pub(super) node: Node,
     pub(super) head: bool,
+    /// Whether `environment` came from the launching process, and not from a login.
+    pub(super) inherits: bool,
     pub(super) folders: Folders,
     pub(super) environment: Table,
     pub(super) prefix: Option<PathBuf>,
@@ -157,8 +159,7 @@ impl Starter {
 
     fn variables(&self, app: &App, site: &Site, wire_up: Vec<Variable>) -> Table {
         let mut table = site.environment.clone();
-        if site.head && app.only.is_some() {
-            // The head has the launching process's variables, of which a login would have few.
+        if site.inherits && app.only.is_some() {
             table.retain(|name, _| name == "PATH" || variables::is_host_specific(name));
         }
         table.extend(variables::forwarded(&self.job, app));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use prun_binding::Host;
 
-use super::Process;
+use super::Connection;
 use crate::Launcher;
 use crate::agent::{AGENT_FLAG, Mode};
 use crate::sys::search::search;
@@ -49,6 +49,15 @@ impl Logins {
         self.settings.remote.start_timeout / if self.head { 1 } else { 2 }
     }
 
+    /// How long a call to an agent that already listens may take.
+    pub(super) fn call_patience(&self) -> Duration {
+        if self.head {
+            self.patience()
+        } else {
+            Duration::from_secs(self.connect_timeout())
+        }
+    }
+
     pub(super) fn name(&self) -> String {
         self.settings
             .remote
@@ -57,7 +66,7 @@ impl Logins {
             .map_or_else(String::new, |name| name.display().to_string())
     }
 
-    pub(super) fn start(&self, host: &Host) -> io::Result<Process> {
+    pub(super) fn start(&self, host: &Host) -> io::Result<Connection> {
         let (path, args) = match self.settings.remote.launcher {
             launcher if host.local || launcher == Launcher::Local => (SHELL.into(), Vec::new()),
             Launcher::BuiltinSsh => {
@@ -78,7 +87,7 @@ impl Logins {
             }
             _ => self.ssh(host)?,
         };
-        Process::start(&path, &args, &self.environment, Role::Dependent, None).map_err(|error| {
+        Connection::start(&path, &args, &self.environment, Role::Dependent, None).map_err(|error| {
             io::Error::other(format!(
                 "cannot run {}: {}",
                 path.display(),

@@ -8,7 +8,7 @@
 use std::os::unix::ffi::OsStrExt;
 
 use super::bundle::Bundle;
-use crate::agent::{AGENT_FLAG, GREETING, Mode};
+use crate::agent::{AGENT_FLAG, GREETING, Mode, SERVED, Tail};
 use crate::wire::news::Step;
 use crate::wire::{PROTOCOL, Settings};
 
@@ -41,6 +41,8 @@ impl Cue {
 pub(super) struct Handshake {
     line: Vec<u8>,
     step: Step,
+    /// What came before the shell, which is all that some refusals say.
+    chatter: Tail,
 }
 
 impl Default for Handshake {
@@ -48,6 +50,7 @@ impl Default for Handshake {
         Self {
             line: Vec::new(),
             step: Step::Login,
+            chatter: Tail::default(),
         }
     }
 }
@@ -58,8 +61,19 @@ impl Handshake {
         self.step
     }
 
+    pub(super) fn chatter(&self) -> &[u8] {
+        if self.step == Step::Login {
+            self.chatter.bytes()
+        } else {
+            &[]
+        }
+    }
+
     /// Takes bytes up to the next cue. It takes none after the agent's greeting.
     pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<Cue> {
+        if self.step == Step::Login {
+            self.chatter.push(bytes);
+        }
         while self.step != Step::Lost {
             let &byte = bytes.split_off_first()?;
             if byte != b'\n' {
@@ -93,10 +107,10 @@ fn quote(text: &[u8]) -> Vec<u8> {
 
 /// The first script: it runs an installed prun, if one is of our version.
 pub(super) fn opening(settings: &Settings) -> Vec<u8> {
-    // An agent that has served exits with 0, unless its keeper was killed.
+    // With any status but these two, no agent has served, and the link is still the shell's.
     let mut script = format!(
         "{{ printf '\\n@prun shell\\n'\n\
-         run() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {}; case $? in 0 | 137) exit ;; esac; }}\n\
+         run() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {}; case $? in {SERVED} | 137) exit 0 ;; esac; }}\n\
          for prun in",
         Mode::LOGIN
     )

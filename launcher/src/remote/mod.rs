@@ -4,10 +4,12 @@
 mod builtin;
 mod bundle;
 mod command;
+mod connection;
 mod handshake;
-mod process;
+mod srun;
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,14 +20,17 @@ use crate::agent::Source;
 use crate::sys::poll::Wait;
 use crate::tree::{LOCAL, PortId, Relay};
 use crate::variables::Table;
+use crate::wire::gate;
 use crate::wire::news::{News, Step};
+use crate::wire::secret::{Proving, Secret};
 use crate::wire::{Down, Start, Target, Up, frame};
 use crate::words::seconds;
 use bundle::Bundle;
 use command::Logins;
+pub(crate) use connection::Connection;
 pub(crate) use handshake::SAVED_LIBRARY_PATH;
 use handshake::{Cue, Handshake};
-pub(crate) use process::Process;
+pub(crate) use srun::{LISTENING, Srun};
 
 /// How long a login whose output has ended may take to say why.
 const LAST_WORDS: Duration = Duration::from_millis(500);
@@ -44,6 +49,8 @@ enum State {
     /// Until this time, and until there is room for one more login.
     Queued(Instant),
     Login(Handshake),
+    /// A call to an agent that Slurm started.
+    Call(Proving),
     Linked,
     /// Its output has ended during this step; its process has until then to exit.
     Ending(Step, Instant),
@@ -53,7 +60,7 @@ enum State {
 struct Child {
     target: Target,
     state: State,
-    process: Option<Process>,
+    connection: Option<Connection>,
     exit: Option<Exit>,
     attempts: u32,
     /// By when its agent must be up, counted from the first attempt.
@@ -67,15 +74,17 @@ pub(crate) struct Children {
     children: Vec<Child>,
     /// Read when a host first turns out to lack prun.
     bundle: Option<Bundle>,
+    secret: Option<Secret>,
 }
 
 impl Children {
-    pub(crate) fn new(start: &Start, environment: &Table) -> Self {
+    pub(crate) fn new(start: &Start, environment: &Table, secret: Option<Secret>) -> Self {
         Self {
             node: start.node,
             logins: Logins::new(start, environment),
             children: Vec::new(),
             bundle: None,
+            secret,
         }
     }
 
@@ -84,7 +93,7 @@ impl Children {
         self.children.push(Child {
             target,
             state: State::Queued(now),
-            process: None,
+            connection: None,
             exit: None,
             attempts: 0,
             deadline: None,
@@ -94,11 +103,11 @@ impl Children {
     pub(crate) fn send(&mut self, ports: &[PortId], message: &Down) {
         let mut bytes = None;
         for &port in ports.iter().filter(|&&port| port != LOCAL) {
-            let Some(process) = &mut self.children[port - 1].process else {
+            let Some(connection) = &mut self.children[port - 1].connection else {
                 continue;
             };
-            if !(matches!(message, Down::Ping) && process.link.has_backlog()) {
-                process.link.send_bytes(
+            if !(matches!(message, Down::Ping) && connection.link.has_backlog()) {
+                connection.link.send_bytes(
                     bytes
                         .get_or_insert_with(|| Arc::new(frame::encode(message)))
                         .clone(),
@@ -110,15 +119,15 @@ impl Children {
     pub(crate) fn flush(&mut self) {
         self.children
             .iter_mut()
-            .filter_map(|child| child.process.as_mut())
-            .for_each(|process| process.link.flush());
+            .filter_map(|child| child.connection.as_mut())
+            .for_each(|connection| connection.link.flush());
     }
 
     pub(crate) fn close(&mut self, port: PortId) {
         let child = &mut self.children[port - 1];
         child.state = State::Gone;
-        if let Some(process) = child.process.take().filter(|_| child.exit.is_none()) {
-            process.kill();
+        if let Some(connection) = child.connection.take().filter(|_| child.exit.is_none()) {
+            connection.kill();
         }
     }
 
@@ -129,11 +138,11 @@ impl Children {
             match &mut self.children[port - 1] {
                 Child {
                     state: State::Linked | State::Ending(..),
-                    process: Some(process),
+                    connection: Some(connection),
                     ..
                 } => {
-                    process.link.hang_up();
-                    leaving.push(process.pid);
+                    connection.link.hang_up();
+                    leaving.extend(connection.pid);
                 }
                 _ => self.close(port),
             }
@@ -145,7 +154,7 @@ impl Children {
         let busy = self
             .children
             .iter()
-            .filter(|child| matches!(child.state, State::Login(_)))
+            .filter(|child| matches!(child.state, State::Login(_) | State::Call(_)))
             .count();
         busy < self.logins.settings.remote.concurrent_logins.max(1) as usize
     }
@@ -153,14 +162,14 @@ impl Children {
     pub(crate) fn watch(&self, wait: &mut Wait<Source>) {
         let has_room = self.has_room();
         for (port, child) in (1..).zip(&self.children) {
-            match (&child.state, &child.process) {
+            match (&child.state, &child.connection) {
                 (State::Queued(at), _) if has_room => wait.until(Some(*at)),
                 (State::Ending(_, deadline), _) => wait.until(Some(*deadline)),
-                (State::Login(_), Some(process)) => {
-                    process.watch(wait, Source::Child(port));
+                (State::Login(_) | State::Call(_), Some(connection)) => {
+                    connection.watch(wait, Source::Child(port));
                     wait.until(child.deadline);
                 }
-                (State::Linked, Some(process)) => process.watch(wait, Source::Child(port)),
+                (State::Linked, Some(connection)) => connection.watch(wait, Source::Child(port)),
                 _ => {}
             }
         }
@@ -181,18 +190,24 @@ impl Children {
                 {
                     let step = handshake.step();
                     let said = child
-                        .process
+                        .connection
                         .as_mut()
-                        .and_then(Process::said)
+                        .and_then(Connection::said)
                         .map(|said| format!("; {said}"));
                     let limit = seconds(self.logins.patience());
                     self.fail(
                         now,
                         port,
                         step,
-                        format!("no answer in {limit}{}", said.unwrap_or_default()),
+                        format!(
+                            "no answer in {limit} (--start-timeout){}",
+                            said.unwrap_or_default()
+                        ),
                         relay,
                     );
+                }
+                State::Call(_) if child.deadline.is_some_and(|deadline| deadline <= now) => {
+                    self.call_failed(now, port, &io::ErrorKind::TimedOut.into(), relay);
                 }
                 State::Ending(step, deadline) if *deadline <= now || child.exit.is_some() => {
                     let step = *step;
@@ -211,6 +226,9 @@ impl Children {
     }
 
     fn log_in(&mut self, now: Instant, port: PortId, relay: &mut Relay) {
+        if let Some(address) = self.children[port - 1].target.address {
+            return self.call(now, port, address, relay);
+        }
         self.log(now, port, "logging in", relay);
         let child = &mut self.children[port - 1];
         child.attempts += 1;
@@ -219,15 +237,64 @@ impl Children {
             .deadline
             .get_or_insert(crate::after(now, self.logins.patience()));
         match self.logins.start(&child.target.host) {
-            Ok(mut process) => {
-                process
+            Ok(mut connection) => {
+                connection
                     .link
                     .send_bytes(handshake::opening(&self.logins.settings).into());
-                process.link.flush();
-                child.process = Some(process);
+                connection.link.flush();
+                child.connection = Some(connection);
                 child.state = State::Login(Handshake::default());
             }
             Err(error) => self.fail(now, port, Step::Login, error.to_string(), relay),
+        }
+    }
+
+    fn call(&mut self, now: Instant, port: PortId, address: SocketAddr, relay: &mut Relay) {
+        self.log(now, port, &format!("calling {address}"), relay);
+        let secret = self
+            .secret
+            .as_ref()
+            .ok_or_else(|| io::Error::other("this agent has no secret"));
+        match secret.and_then(|secret| gate::call(address, secret)) {
+            Ok((link, proving)) => {
+                let child = &mut self.children[port - 1];
+                child.deadline = Some(crate::after(now, self.logins.call_patience()));
+                child.connection = Some(Connection::without_process(link));
+                child.state = State::Call(proving);
+            }
+            Err(error) => self.call_failed(now, port, &error, relay),
+        }
+    }
+
+    fn call_failed(&mut self, now: Instant, port: PortId, error: &io::Error, relay: &mut Relay) {
+        let address = self.children[port - 1]
+            .target
+            .address
+            .map(|address| address.to_string());
+        self.fail(
+            now,
+            port,
+            Step::Call,
+            format!(
+                "{}: {}",
+                address.unwrap_or_default(),
+                crate::sys::reason(error)
+            ),
+            relay,
+        );
+    }
+
+    /// Takes a TCP link that is in good order for a sign of life, since Slurm may have suspended
+    /// the agent at its other end.
+    pub(crate) fn check_acknowledged(&self, relay: &mut Relay) {
+        for (port, child) in (1..).zip(&self.children) {
+            if child
+                .connection
+                .as_ref()
+                .is_some_and(|connection| connection.link.is_acknowledged())
+            {
+                relay.handle_heard(Some(port));
+            }
         }
     }
 
@@ -240,7 +307,7 @@ impl Children {
     /// A login has ended: after its agent's farewell, for a passing reason, or for good.
     fn ended(&mut self, now: Instant, port: PortId, step: Step, relay: &mut Relay) {
         let child = &mut self.children[port - 1];
-        let said = child.process.as_mut().and_then(Process::said);
+        let said = child.connection.as_mut().and_then(Connection::said);
         let retry = said
             .as_deref()
             .filter(|_| step == Step::Login)
@@ -268,9 +335,9 @@ impl Children {
         let is_it = |child: &&mut Child| {
             child.exit.is_none()
                 && child
-                    .process
+                    .connection
                     .as_ref()
-                    .is_some_and(|process| process.pid == pid)
+                    .is_some_and(|connection| connection.pid == Some(pid))
         };
         self.children
             .iter_mut()
@@ -287,13 +354,30 @@ impl Children {
         relay: &mut Relay,
     ) {
         let child = &mut self.children[port - 1];
-        let Some(process) = &mut child.process else {
+        let Some(connection) = &mut child.connection else {
             return;
         };
-        process.read_stderr();
-        match (&mut child.state, process.link.read(buffer)) {
+        connection.read_stderr();
+        match (&mut child.state, connection.link.read(buffer)) {
             (State::Login(handshake), Err(_)) => {
-                child.state = State::Ending(handshake.step(), now + LAST_WORDS)
+                if connection.said().is_none() {
+                    connection.note(handshake.chatter());
+                }
+                child.state = State::Ending(handshake.step(), now + LAST_WORDS);
+            }
+            (State::Call(proving), read) => {
+                match read.and_then(|mut bytes| proving.feed(&mut bytes)) {
+                    Ok(proof) if proving.wanted() == 0 => {
+                        connection.link.send_bytes(proof.into());
+                        child.state = State::Linked;
+                        relay.handle_connected(port);
+                    }
+                    Ok(_) => {}
+                    Err(error) => self.call_failed(now, port, &error, relay),
+                }
+            }
+            (State::Linked, Err(_)) if connection.pid.is_none() => {
+                child.state = State::Ending(Step::Lost, now)
             }
             (State::Linked, Err(_)) => child.state = State::Ending(Step::Lost, now + LAST_WORDS),
             (State::Login(handshake), Ok(mut bytes)) => {
@@ -319,12 +403,12 @@ impl Children {
     ) -> io::Result<()> {
         self.log(now, port, cue.meaning(), relay);
         let child = &mut self.children[port - 1];
-        let Some(process) = &mut child.process else {
+        let Some(connection) = &mut child.connection else {
             return Ok(());
         };
         if !matches!(cue, Cue::Send(_)) {
             // Banners, and the complaints of another version, explain nothing that comes later.
-            process.forget_stderr();
+            connection.forget_stderr();
         }
         match cue {
             Cue::Agent => {
@@ -337,14 +421,16 @@ impl Children {
                     Some(bundle) => bundle,
                     none => none.insert(Bundle::read()?),
                 };
-                process.link.send_bytes(handshake::installer(bundle).into());
+                connection
+                    .link
+                    .send_bytes(handshake::installer(bundle).into());
             }
             Cue::Send(index) => {
                 let file = self
                     .bundle
                     .as_ref()
                     .and_then(|bundle| bundle.files.get(index));
-                process.link.send_bytes(
+                connection.link.send_bytes(
                     file.ok_or_else(|| io::Error::other("it asked for an unknown file"))?
                         .bytes
                         .clone(),
@@ -355,15 +441,15 @@ impl Children {
     }
 
     fn receive(&mut self, now: Instant, port: PortId, bytes: &[u8], relay: &mut Relay) {
-        let Some(process) = self.children[port - 1]
-            .process
+        let Some(connection) = self.children[port - 1]
+            .connection
             .as_mut()
             .filter(|_| !bytes.is_empty())
         else {
             return;
         };
         relay.handle_heard(Some(port));
-        for message in process.link.decode(bytes) {
+        for message in connection.link.decode(bytes) {
             match message {
                 Ok(message) => relay.handle_up(now, port, message),
                 Err(error) => self.fail(now, port, Step::Lost, error.to_string(), relay),

@@ -14,7 +14,7 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
 use crate::agent::{AGENT_FLAG, Mode};
-use crate::remote::Process;
+use crate::remote::Connection;
 use crate::spec::Spec;
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, c_variable};
@@ -48,7 +48,7 @@ enum Source {
 
 pub(crate) struct Driver {
     root: Root,
-    head: Process,
+    head: Connection,
     orders: Receiver<Order>,
     bell: Arc<EventFd>,
     events: Sender<Event>,
@@ -75,14 +75,15 @@ impl Driver {
             .collect();
         let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
         let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
-        let head =
-            Process::start(&agent, &args, &environment, Role::Keeper, input).map_err(|error| {
+        let head = Connection::start(&agent, &args, &environment, Role::Keeper, input).map_err(
+            |error| {
                 Failure::host(format!(
                     "cannot start the agent {}: {}",
                     agent.display(),
                     sys::reason(&error)
                 ))
-            })?;
+            },
+        )?;
         let root = Root::new(now, spec, agent);
         Ok(Self {
             root,
@@ -236,14 +237,15 @@ impl Driver {
 
 /// Closes the link, and waits until the head has ended everything. The keeper holds its end of the
 /// link open until then.
-fn part(head: &mut Process, buffer: &mut [u8]) {
+fn part(head: &mut Connection, buffer: &mut [u8]) {
+    let Some(keeper) = head.pid else { return };
     head.link.hang_up();
     let deadline = Instant::now() + PARTING;
     while head.link.read(buffer).is_ok() {
         if Instant::now() >= deadline {
             // The host process may reap children itself, so make sure that the id is still ours.
-            if waitpid(head.pid, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
-                let _ = kill(head.pid, Signal::SIGKILL);
+            if waitpid(keeper, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
+                let _ = kill(keeper, Signal::SIGKILL);
             }
             break;
         }
@@ -253,5 +255,5 @@ fn part(head: &mut Process, buffer: &mut [u8]) {
         wait.run().for_each(drop);
         head.read_stderr();
     }
-    let _ = waitpid(head.pid, None);
+    let _ = waitpid(keeper, None);
 }

@@ -78,6 +78,8 @@ pub(crate) struct Root {
     feeds: Feeds,
     report: Report,
     stopping: bool,
+    /// Whether Slurm is ending the job, and so decides how long that may take.
+    cancelled: bool,
     timers: [Option<Instant>; TIMERS.len()],
     phase_start: Instant,
     /// Output that must not overtake the report of the bindings.
@@ -96,6 +98,7 @@ impl Root {
             feeds: Feeds::default(),
             report: Report::default(),
             stopping: false,
+            cancelled: false,
             timers: Default::default(),
             phase_start: now,
             held: spec.job.report_bindings.then(Vec::new),
@@ -173,7 +176,7 @@ impl Root {
                     self.fail(now, Reason::Deserted(rank));
                 }
             }
-            (Timer::GiveUp, _) if self.progress.all_ended() => {}
+            (Timer::GiveUp, _) if self.progress.all_ended() || self.cancelled => {}
             (Timer::GiveUp, _) => {
                 self.report.unanswered = self.progress.unended().collect();
                 self.finish(now);
@@ -251,6 +254,15 @@ impl Root {
             }
             (News::Trouble(trouble), _) => self.handle_trouble(now, *trouble),
             (News::Taken { nodes, more }, _) => self.feeds.taken(nodes, more),
+            (News::SrunSaid(said), _) => self.report.srun_said = Some(said),
+            (News::Cancelled, stage) => {
+                let running = matches!(stage, Stage::Run);
+                self.report.cancelled(now);
+                self.cancelled = true;
+                if !running {
+                    self.finish(now);
+                }
+            }
             (News::Log(node, line), _) => tracing::info!("{} to {line}", self.spec.host_name(node)),
             (News::Note(node, note), _) => self.progress.add_note(node, note),
             (News::Started { node, cpus }, Stage::Run) => {

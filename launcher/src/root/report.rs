@@ -26,6 +26,7 @@ pub(super) enum Reason {
         running: usize,
     },
     Stopped(i32),
+    Cancelled,
 }
 
 #[derive(Default)]
@@ -38,6 +39,7 @@ pub(super) struct Report {
     pub(super) awaited: Vec<Node>,
     /// The hosts that never said that their ranks had ended.
     pub(super) unanswered: Vec<Node>,
+    pub(super) srun_said: Option<String>,
 }
 
 impl Report {
@@ -57,6 +59,12 @@ impl Report {
         self.troubles.push(trouble);
     }
 
+    /// Slurm signals everything at once, so the effects may be heard of before the cause.
+    pub(super) fn cancelled(&mut self, now: Instant) {
+        self.first.take_if(|(at, _)| now <= *at + SAME_MOMENT);
+        self.set(now, Reason::Cancelled);
+    }
+
     pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
         self.failed.insert(failure.proc.rank);
         self.set(now, Reason::Rank(failure));
@@ -66,10 +74,11 @@ impl Report {
         // The first word from each host is the cause; its agent's end only follows from it.
         self.troubles.sort_by_key(|trouble| trouble.node);
         self.troubles.dedup_by_key(|trouble| trouble.node);
+        let head = spec.head();
         let host_of = |rank: u32| {
             spec.host_name(
                 plan.and_then(|plan| plan.job().ranks.node_of(rank))
-                    .unwrap_or(spec.head()),
+                    .unwrap_or(head),
             )
         };
         let (kind, status, mut lines) = match self.first.take()?.1 {
@@ -109,6 +118,23 @@ impl Report {
                 );
                 (FailureKind::Timeout, 124, vec![what])
             }
+            Reason::Cancelled => {
+                // What follows from it is no news.
+                self.troubles.clear();
+                let said = self.srun_said.take().unwrap_or_default();
+                let (_, why) = said
+                    .lines()
+                    .find_map(|line| line.split_once("DUE TO "))
+                    .unzip();
+                let why = why.map_or("scancel, or another SIGTERM for its step".into(), |why| {
+                    why.trim_end_matches([' ', '*']).to_lowercase()
+                });
+                (
+                    FailureKind::Stopped,
+                    Exit::Signal(libc::SIGTERM as u8).status(),
+                    vec![format!("Slurm ended the job: {why}")],
+                )
+            }
             Reason::Stopped(signal) => {
                 let what = format!("the job was stopped by {}", signal_name(signal));
                 (
@@ -119,6 +145,12 @@ impl Report {
             }
         };
         lines.extend(host_lines(&self.troubles, spec));
+        lines.extend(
+            self.srun_said
+                .iter()
+                .flat_map(|said| said.lines())
+                .map(|line| format!("| {line}")),
+        );
         for (nodes, what) in [
             (&self.awaited, "still waiting for"),
             (&self.unanswered, "no word that the ranks have ended from"),
@@ -186,6 +218,13 @@ fn explain(step: Step) -> (&'static str, Option<&'static str>) {
         Step::Install => (
             "cannot copy prun there",
             Some("install this version of prun there, and name its folder with --prefix"),
+        ),
+        Step::Srun => ("cannot start the agent with srun", None),
+        Step::Call => (
+            "cannot reach its agent",
+            Some(
+                "a firewall must let this host open TCP connections to the nodes; --launcher ssh needs none",
+            ),
         ),
         Step::Agent => ("cannot start the agent", None),
         Step::Preload => ("cannot preload", None),

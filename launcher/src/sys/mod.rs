@@ -81,3 +81,22 @@ pub(crate) fn loaded_libraries() -> Vec<std::path::PathBuf> {
 pub(crate) fn is_in_background(fd: impl AsFd) -> bool {
     nix::unistd::tcgetpgrp(fd).is_ok_and(|group| group != nix::unistd::getpgrp())
 }
+
+/// Whether this is a TCP socket with nothing overdue: no retransmission, and no unanswered probe.
+pub(crate) fn tcp_acknowledged(fd: impl AsFd) -> bool {
+    // The start of `struct tcp_info`: state, congestion state, retransmits, probes.
+    let mut info = [0u8; 4];
+    let mut length = info.len() as libc::socklen_t;
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    // SAFETY: the kernel writes at most `length` bytes.
+    let status = unsafe {
+        libc::getsockopt(
+            fd,
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            info.as_mut_ptr().cast(),
+            &mut length,
+        )
+    };
+    status == 0 && info[2..] == [0, 0]
+}

@@ -107,6 +107,7 @@ impl Relay {
         let me = Target {
             node: start.node,
             host: Default::default(),
+            address: None,
         };
         let mut relay = Self {
             head: start.head,
@@ -116,7 +117,7 @@ impl Relay {
             routes: HashMap::from([(start.node, LOCAL)]),
             jobs: HashMap::new(),
             fences: Fences::default(),
-            outbox: Outbox::awaiting(start.below.len() + 1),
+            outbox: Outbox::awaiting(1),
             output: VecDeque::new(),
             credit: WINDOW as isize,
             launches: 0,
@@ -124,16 +125,23 @@ impl Relay {
             parent: Silence::default(),
             actions: VecDeque::new(),
         };
+        if start.step.is_empty() {
+            relay.add_hosts(start.below);
+        }
+        relay
+    }
+
+    /// Starts the agents of these hosts, directly or through each other.
+    pub(crate) fn add_hosts(&mut self, hosts: Vec<Target>) {
+        self.outbox.await_more(hosts.len());
         // Other names of the head's machine mean nothing on another host.
-        let (here, mut away): (Vec<_>, Vec<_>) =
-            start.below.into_iter().partition(|t| t.host.local);
-        relay.connect_each(here);
+        let (here, mut away): (Vec<_>, Vec<_>) = hosts.into_iter().partition(|t| t.host.local);
+        self.connect_each(here);
         // An agent logs in under its own account, so hosts with another one are not left to it.
         away.sort_by(|a, b| a.host.user.cmp(&b.host.user));
         for hosts in away.chunk_by(|a, b| a.host.user == b.host.user) {
-            relay.divide(hosts);
+            self.divide(hosts);
         }
-        relay
     }
 
     /// Cuts hosts into as many equal runs as the fan-out allows. The first of each starts the rest.
@@ -192,6 +200,11 @@ impl Relay {
             .map_or(self.pulse.next(), |due| due.min(self.pulse.next()))
     }
 
+    /// Whether [`poll`](Self::poll) is about to count silence.
+    pub(crate) fn is_beat_due(&self, now: Instant) -> bool {
+        now >= self.pulse.next()
+    }
+
     /// Whether all ranks below have ended, the parent knows it, and no child is left.
     pub(crate) fn is_spent(&self) -> bool {
         let closed = |port: &Port| matches!(port.state, State::Closed);
@@ -248,6 +261,7 @@ impl Relay {
                 node,
                 head: false,
                 below,
+                step: Vec::new(),
                 settings: self.settings.clone(),
             };
             self.send(vec![id], Down::Start(start));

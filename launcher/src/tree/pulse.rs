@@ -42,7 +42,9 @@ impl Pulse {
     /// What is said of a peer that has been given up.
     pub(crate) fn verdict(&self) -> String {
         let silence = crate::words::seconds(self.period * (SILENT_TICKS - 1));
-        format!("no answer for {silence}; it is down, cut off or its agent is stopped")
+        format!(
+            "no answer for {silence}; it is down, cut off or its agent is stopped (--liveness-timeout sets the wait)"
+        )
     }
 }
 

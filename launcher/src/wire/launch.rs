@@ -154,4 +154,6 @@ pub(crate) struct Layout {
     pub(crate) variables: Vec<(String, String)>,
     /// Whether ranks get `RANK` and the other variables of `torch.distributed`.
     pub(crate) torch: bool,
+    /// Whether they get `SLURM_PROCID` and its like, as if srun had started them.
+    pub(crate) slurm: bool,
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
+use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -28,6 +29,8 @@ pub(crate) struct Link {
     queue: VecDeque<Shared>,
     /// How much of the queue's first entry has been written.
     written: usize,
+    /// Why a write failed, which is not said twice.
+    broken: Option<io::Error>,
 }
 
 impl Link {
@@ -41,7 +44,19 @@ impl Link {
             decoder: Decoder::default(),
             queue: VecDeque::new(),
             written: 0,
+            broken: None,
         })
+    }
+
+    pub(crate) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        Self::new(stream.into(), None)
+    }
+
+    /// Whether this is TCP, and the other end's kernel has acknowledged what was sent in time. That
+    /// holds for a process that is suspended, and not for a host that is gone.
+    pub(crate) fn is_acknowledged(&self) -> bool {
+        sys::tcp_acknowledged(&self.reader)
     }
 
     pub(crate) fn send(&mut self, message: &impl Serialize) {
@@ -77,7 +92,8 @@ impl Link {
             {
                 Ok(count) => self.written += count,
                 Err(error) if sys::is_transient(&error) => return,
-                Err(_) => {
+                Err(error) => {
+                    self.broken.get_or_insert(error);
                     self.queue.clear();
                     self.written = 0;
                 }
@@ -104,7 +120,10 @@ impl Link {
     /// Reads what has arrived, which may be nothing. The end of the stream is an error.
     pub(crate) fn read<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
         match self.reader.read(buffer) {
-            Ok(0) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(0) => Err(self
+                .broken
+                .take()
+                .unwrap_or(io::ErrorKind::UnexpectedEof.into())),
             Ok(count) => Ok(&buffer[..count]),
             Err(error) if sys::is_transient(&error) => Ok(&[]),
             Err(error) => Err(error),

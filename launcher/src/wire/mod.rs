@@ -4,10 +4,13 @@
 //! those of other crates inside them, needs a new [`PROTOCOL`].
 
 pub(crate) mod frame;
+pub(crate) mod gate;
 pub(crate) mod launch;
 pub(crate) mod link;
 pub(crate) mod news;
+pub(crate) mod secret;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -45,6 +48,18 @@ pub(crate) struct Proc {
 pub(crate) struct Target {
     pub(crate) node: Node,
     pub(crate) host: Host,
+    /// Where its agent listens, if Slurm has started that.
+    pub(crate) address: Option<SocketAddr>,
+}
+
+/// The nodes of one component of a Slurm job that need an agent.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Component {
+    pub(crate) het_group: Option<u32>,
+    /// Each with Slurm's name for it.
+    pub(crate) nodes: Vec<(Node, String)>,
+    /// Whether these are all its nodes.
+    pub(crate) whole: bool,
 }
 
 /// What all agents of a tree are told at their start.
@@ -71,6 +86,8 @@ pub(crate) struct Start {
     pub(crate) head: bool,
     /// The hosts whose agents the receiver starts, directly or through others.
     pub(crate) below: Vec<Target>,
+    /// For the head: the step that starts those agents, if Slurm is to.
+    pub(crate) step: Vec<Component>,
     pub(crate) settings: Arc<Settings>,
 }
 

@@ -40,6 +40,10 @@ pub(crate) enum News {
     },
     Failed(Box<RankFailure>),
     Trouble(Box<Trouble>),
+    /// Slurm is ending the job, and will send SIGKILL itself.
+    Cancelled,
+    /// The last lines of srun's standard error.
+    SrunSaid(String),
     /// For the user; equal notes of many nodes are shown once.
     Note(Node, String),
     Log(Node, String),
@@ -117,6 +121,8 @@ impl News {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Step {
     Login,
+    Srun,
+    Call,
     Install,
     Agent,
     Preload,

@@ -1,4 +1,4 @@
-//! A child process whose standard input and output are a link.
+//! A link to an agent, with the child process whose standard input and output it may be.
 
 use std::ffi::{CStr, CString, OsString};
 use std::fs::File;
@@ -20,14 +20,15 @@ const LINES_KEPT: usize = 4;
 
 /// An agent, or the login that leads to one.
 #[derive(Debug)]
-pub(crate) struct Process {
-    pub(crate) pid: Pid,
+pub(crate) struct Connection {
+    /// None for a TCP link.
+    pub(crate) pid: Option<Pid>,
     pub(crate) link: Link,
     stderr: Option<File>,
     said: Tail,
 }
 
-impl Process {
+impl Connection {
     /// `extra` becomes the child's descriptor 3.
     pub(crate) fn start(
         path: &Path,
@@ -59,11 +60,20 @@ impl Process {
         }
         .run()?;
         Ok(Self {
-            pid,
+            pid: Some(pid),
             link,
             stderr: Some(stderr.into()),
             said: Tail::default(),
         })
+    }
+
+    pub(crate) fn without_process(link: Link) -> Self {
+        Self {
+            pid: None,
+            link,
+            stderr: None,
+            said: Tail::default(),
+        }
     }
 
     pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
@@ -85,6 +95,11 @@ impl Process {
         }
     }
 
+    /// Adds to what it has said.
+    pub(crate) fn note(&mut self, text: &[u8]) {
+        self.said.push(text);
+    }
+
     pub(crate) fn forget_stderr(&mut self) {
         self.said = Tail::default();
     }
@@ -92,11 +107,15 @@ impl Process {
     /// The last lines of its standard error.
     pub(crate) fn said(&mut self) -> Option<String> {
         self.read_stderr();
-        Some(crate::words::last_lines(self.said.bytes(), LINES_KEPT).join("\n"))
-            .filter(|said| !said.is_empty())
+        let mut lines = crate::words::last_lines(self.said.bytes(), usize::MAX);
+        // ssh_config may ask ssh to be verbose.
+        lines.retain(|line| !line.starts_with("debug"));
+        (!lines.is_empty()).then(|| lines[lines.len().saturating_sub(LINES_KEPT)..].join("\n"))
     }
 
     pub(crate) fn kill(self) {
-        reap::signal_family(self.pid, libc::SIGKILL);
+        if let Some(pid) = self.pid {
+            reap::signal_family(pid, libc::SIGKILL);
+        }
     }
 }

@@ -1,0 +1,71 @@
+//! Under Slurm a signal may come three ways, and each rank is to get it once.
+//!
+//! Slurm signals a step's tasks, which here are the keepers; with some kinds of process tracking it
+//! signals every process of the step, ranks and agent included; and it may signal `prun`, which
+//! forwards. So a signal to pass on waits a moment, and is dropped if the agent got it from Slurm.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+const WAIT: Duration = Duration::from_millis(200);
+/// Two signals of one kind within this time are taken for one.
+const SAME: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Echoes {
+    delivered: HashMap<i32, Instant>,
+    waiting: Vec<(i32, Instant)>,
+}
+
+impl Echoes {
+    /// Slurm has sent this to every process.
+    pub(super) fn delivered(&mut self, now: Instant, signal: i32) {
+        self.waiting.retain(|&(waiting, _)| waiting != signal);
+        self.delivered.insert(signal, now);
+    }
+
+    /// The ranks are to have this, unless they have had it.
+    pub(super) fn request(&mut self, now: Instant, signal: i32) {
+        if self
+            .delivered
+            .get(&signal)
+            .is_none_or(|&then| now >= then + SAME)
+        {
+            self.waiting.push((signal, now + WAIT));
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.waiting.first().map(|&(_, due)| due)
+    }
+
+    /// A signal to send now.
+    pub(super) fn poll(&mut self, now: Instant) -> Option<i32> {
+        let &(signal, _) = self.waiting.first().filter(|&&(_, due)| due <= now)?;
+        self.delivered(now, signal);
+        Some(signal)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signal_is_sent_once_and_not_at_all_if_slurm_sent_it() {
+        let (mut echoes, start) = (Echoes::default(), Instant::now());
+        [10, 10, 15]
+            .into_iter()
+            .for_each(|signal| echoes.request(start, signal));
+        echoes.delivered(start, 15);
+        assert_eq!(echoes.poll(start), None);
+        assert_eq!(
+            [echoes.poll(start + WAIT), echoes.poll(start + WAIT)],
+            [Some(10), None]
+        );
+        echoes.request(start + 2 * WAIT, 10);
+        assert_eq!(echoes.deadline(), None);
+        echoes.request(start + 2 * SAME, 10);
+        assert_eq!(echoes.poll(start + 3 * SAME), Some(10));
+    }
+}

@@ -1,0 +1,292 @@
+//! The one Slurm step that starts every node's agent.
+//!
+//! Each agent listens on a TCP port and prints its address, which srun brings here. The agents
+//! then form the same tree as over ssh, by calling each other.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+
+use super::Connection;
+use crate::agent::{AGENT_FLAG, Mode, Source};
+use crate::sys::poll::Wait;
+use crate::sys::search::search;
+use crate::sys::spawn::{Role, c_variable};
+use crate::tree::{LOCAL, Relay};
+use crate::variables::{Table, matches_any};
+use crate::wire::news::{News, Step};
+use crate::wire::secret::{SECRET_VARIABLE, Secret};
+use crate::wire::{Component, PROTOCOL, Settings, Start, Target, Up};
+
+/// What an agent prints ahead of its node's name and its address.
+pub(crate) const LISTENING: &str = "@prun listening";
+const LONGEST_LINE: usize = 1024;
+/// How long the other nodes are waited for once one agent has failed to start.
+const OTHER_NODES: Duration = Duration::from_secs(2);
+
+/// Variables that srun would take for options. They describe the job's tasks, and would give an
+/// agent one task's share of its node. The last ones describe this host.
+const CLEARED: &[&str] = &[
+    "SLURM_ARBITRARY_NODELIST*",
+    "SLURM_CPU_BIND*",
+    "SLURM_CPUS_PER_*",
+    "SLURM_DIST*",
+    "SLURM_EXACT",
+    "SLURM_EXCLUSIVE",
+    "SLURM_GPU_BIND*",
+    "SLURM_GPUS",
+    "SLURM_GPUS_HET_*",
+    "SLURM_GPUS_PER_SOCKET*",
+    "SLURM_GPUS_PER_TASK*",
+    "SLURM_HINT*",
+    "SLURM_HOSTFILE",
+    "SLURM_LABELIO",
+    "SLURM_MEM_BIND*",
+    "SLURM_NPROCS*",
+    "SLURM_NTASKS*",
+    "SLURM_STD*MODE",
+    "SLURM_TRES_BIND*",
+    "SLURM_TRES_PER_TASK*",
+    "SRUN_CPUS_PER_TASK",
+    "SRUN_ERROR",
+    "SRUN_INPUT",
+    "SRUN_OUTPUT",
+    "*_VISIBLE_DEVICES",
+    "GPU_DEVICE_ORDINAL",
+    "HOSTNAME",
+    "ZE_AFFINITY_MASK",
+];
+
+/// From 23.11, Slurm puts this option for other launchers into every job's environment.
+const EXTERNAL_LAUNCHER: &str = "--external-launcher";
+
+fn arguments(components: &[Component], settings: &Settings, external: bool) -> Vec<OsString> {
+    let mut args = Vec::<OsString>::new();
+    for component in components {
+        let count = component.nodes.len();
+        let mut options = vec![format!("--nodes={count}"), format!("--ntasks={count}")];
+        options.extend(
+            component
+                .het_group
+                .map(|group| format!("--het-group={group}")),
+        );
+        if !component.whole {
+            let names: Vec<_> = component
+                .nodes
+                .iter()
+                .map(|(_, name)| name.as_str())
+                .collect();
+            options.push(format!("--nodelist={}", names.join(",")));
+        }
+        // The agent holds all that the job has on its node, beside any other step.
+        let share: &[_] = if external {
+            &[EXTERNAL_LAUNCHER]
+        } else {
+            &["--whole", "--overlap"]
+        };
+        let fixed = [
+            "--ntasks-per-node=1",
+            "--cpu-bind=none",
+            "--mpi=none",
+            "--export=ALL",
+            "--job-name=prun",
+            "--kill-on-bad-exit=0",
+            "--wait=0",
+            "--chdir=/",
+        ];
+        args.extend((!args.is_empty()).then(|| ":".into()));
+        args.extend(
+            options
+                .into_iter()
+                .map(Into::into)
+                .chain(share.iter().chain(&fixed).map(Into::into)),
+        );
+        let installed = settings
+            .remote
+            .prefix
+            .as_ref()
+            .map(|prefix| prefix.join("bin/prun"));
+        args.push(installed.unwrap_or_else(|| settings.agent.clone()).into());
+        args.extend([AGENT_FLAG, PROTOCOL, Mode::STEP].map(Into::into));
+    }
+    args
+}
+
+pub(crate) struct Srun {
+    connection: Connection,
+    /// The nodes that have not said where they listen, by Slurm's name for them.
+    awaited: HashMap<String, Target>,
+    listening: Vec<Target>,
+    line: Vec<u8>,
+    deadline: Instant,
+    ended: bool,
+    /// What the root has heard of srun's messages.
+    told: Option<String>,
+}
+
+impl Srun {
+    pub(crate) fn start(start: &Start, environment: &Table, secret: &Secret) -> io::Result<Self> {
+        let Start {
+            step: components,
+            below: targets,
+            settings,
+            ..
+        } = start;
+        let srun = search(
+            "srun".as_ref(),
+            &[],
+            environment.get(OsStr::new("PATH")),
+            "/".as_ref(),
+        )
+        .map_err(|_| io::Error::other("srun is not on PATH; --launcher ssh does without it"))?;
+        let offers = |name| {
+            environment
+                .get(OsStr::new(name))
+                .is_some_and(|value| value.to_string_lossy().contains(EXTERNAL_LAUNCHER))
+        };
+        let external = [
+            "HYDRA_LAUNCHER_EXTRA_ARGS",
+            "OMPI_MCA_plm_slurm_args",
+            "PRTE_MCA_plm_slurm_args",
+        ]
+        .into_iter()
+        .any(offers);
+        let kept = environment
+            .iter()
+            .filter(|(name, _)| !matches_any(CLEARED, name));
+        let mut variables: Vec<_> = kept
+            .filter_map(|(name, value)| c_variable(name, value).ok())
+            .collect();
+        variables.push(c_variable(SECRET_VARIABLE, secret.to_text())?);
+        let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
+        let nodes = components.iter().flat_map(|component| &component.nodes);
+        Ok(Self {
+            connection: Connection::start(
+                &srun,
+                &arguments(components, settings, external),
+                &variables,
+                Role::Dependent,
+                None,
+            )?,
+            awaited: nodes
+                .filter_map(|(node, name)| Some((name.clone(), (*by_node.get(node)?).clone())))
+                .collect(),
+            listening: Vec::new(),
+            line: Vec::new(),
+            ended: false,
+            told: None,
+            deadline: crate::after(Instant::now(), settings.remote.start_timeout),
+        })
+    }
+
+    pub(crate) fn watch(&self, wait: &mut Wait<Source>) {
+        if !self.ended {
+            self.connection.watch(wait, Source::Srun);
+        }
+        wait.until((!self.awaited.is_empty()).then_some(self.deadline));
+    }
+
+    pub(crate) fn handle_ready(&mut self, now: Instant, buffer: &mut [u8], relay: &mut Relay) {
+        match self.connection.link.read(buffer) {
+            Ok(bytes) => self.feed(bytes),
+            Err(_) => self.ended = true,
+        }
+        let said = self.connection.said();
+        if self.awaited.is_empty() && said != self.told {
+            self.told.clone_from(&said);
+            relay.handle_up(
+                now,
+                LOCAL,
+                Up::News(said.map(News::SrunSaid).into_iter().collect()),
+            );
+        }
+    }
+
+    fn feed(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            if byte != b'\n' {
+                self.line
+                    .extend((self.line.len() < LONGEST_LINE).then_some(byte));
+            } else if let Some((name, address)) = parse(&std::mem::take(&mut self.line))
+                && let Some(mut target) = self.awaited.remove(&name)
+            {
+                target.address = Some(address);
+                target.host.local = address.ip().is_loopback();
+                self.listening.push(target);
+            }
+        }
+    }
+
+    /// Hands the nodes to the tree once all of them listen, or the rest are given up.
+    pub(crate) fn advance(&mut self, now: Instant, relay: &mut Relay) {
+        if !self.awaited.is_empty() {
+            // srun stays for the tasks that did start, but says at once that one has ended.
+            let said = self.connection.said();
+            if said.as_ref().is_some_and(|said| said.contains(": task ")) {
+                self.deadline = self.deadline.min(now + OTHER_NODES);
+            }
+            if !self.ended && now < self.deadline {
+                return;
+            }
+            let detail = said.unwrap_or_else(|| {
+                if self.ended {
+                    "srun ended and said nothing"
+                } else {
+                    "no answer in time (--start-timeout)"
+                }
+                .into()
+            });
+            let troubles = self
+                .awaited
+                .drain()
+                .map(|(_, target)| News::trouble(target.node, Step::Srun, &detail));
+            relay.handle_up(now, LOCAL, Up::News(troubles.collect()));
+        }
+        if !self.listening.is_empty() {
+            self.listening.sort_by_key(|target| target.node);
+            relay.add_hosts(std::mem::take(&mut self.listening));
+        }
+    }
+
+    /// Ends the input of the agents that nobody has called, and gives srun's process.
+    pub(crate) fn hang_up(&mut self) -> Option<Pid> {
+        self.connection.link.hang_up();
+        self.connection.pid
+    }
+}
+
+fn parse(line: &[u8]) -> Option<(String, SocketAddr)> {
+    let (_, rest) = str::from_utf8(line).ok()?.split_once(LISTENING)?;
+    let (name, address) = rest.trim().split_once(' ')?;
+    Some((name.into(), address.parse().ok()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_release_of_slurm_is_asked_for_the_whole_node_in_its_own_way() {
+        let component = Component {
+            het_group: None,
+            nodes: vec![(0, "n1".into()), (1, "n3".into())],
+            whole: false,
+        };
+        let line = |external| {
+            arguments(
+                std::slice::from_ref(&component),
+                &Settings::default(),
+                external,
+            )
+            .join(OsStr::new(" "))
+            .into_string()
+            .unwrap()
+        };
+        assert!(line(false).starts_with("--nodes=2 --ntasks=2 --nodelist=n1,n3 --whole --overlap --ntasks-per-node=1 --cpu-bind=none --mpi=none"));
+        assert!(line(true).contains(" --external-launcher ") && !line(true).contains("--overlap"));
+    }
+}

@@ -1,0 +1,308 @@
+//! The allocation that a batch scheduler granted, from its variables and node files.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+
+use prun_binding::text::TextFile;
+use prun_binding::{Host, HostList, Request};
+
+use crate::Failure;
+use crate::variables::Table;
+use crate::wire::Component;
+
+#[derive(Debug, Default)]
+pub(crate) struct Allocation {
+    /// The hosts with their slots; empty outside a scheduler's job.
+    pub(crate) hosts: HostList,
+    pub(crate) slurm: Option<Slurm>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Slurm {
+    /// The nodes of each component. Only a heterogeneous job has several.
+    pub(crate) components: Vec<Vec<String>>,
+    /// If every component names the same.
+    pub(crate) cpus_per_task: Option<u32>,
+}
+
+impl Slurm {
+    /// The step that puts an agent on each of these hosts.
+    pub(crate) fn step(&self, hosts: &[Host], environment: &Table) -> Vec<Component> {
+        let mut wanted: HashMap<_, _> = (0..)
+            .zip(hosts)
+            .map(|(node, host)| (host.name.to_lowercase(), node))
+            .collect();
+        let here = (0..)
+            .zip(hosts)
+            .find(|(_, host)| host.local)
+            .zip(get(environment, "SLURMD_NODENAME"));
+        if let Some(((node, host), name)) = here {
+            wanted.remove(&host.name.to_lowercase());
+            wanted.insert(name.to_lowercase(), node);
+        }
+        let mut step = Vec::new();
+        for (group, names) in (0..).zip(&self.components) {
+            let nodes: Vec<_> = names
+                .iter()
+                .filter_map(|name| Some((wanted.remove(&name.to_lowercase())?, name.clone())))
+                .collect();
+            if !nodes.is_empty() {
+                step.push(Component {
+                    het_group: (self.components.len() > 1).then_some(group),
+                    whole: nodes.len() == names.len(),
+                    nodes,
+                });
+            }
+        }
+        step
+    }
+
+    /// The request with each rank on the CPUs of one task, unless the user has said where ranks go.
+    pub(crate) fn widen(&self, request: &Request) -> Option<prun_binding::Plan> {
+        let plain = Request::default();
+        let is_plain = request.map_by == plain.map_by
+            && request.dialect == plain.dialect
+            && request.bind_to.is_none()
+            && request.cpus_per_rank.is_none()
+            && request.cpu_list.is_none()
+            && request.rankfile.is_none()
+            && request.gpus_per_rank.is_none();
+        let mut widened = request.clone();
+        widened.cpus_per_rank = Some(self.cpus_per_task.filter(|_| is_plain)?);
+        widened.plan().ok()
+    }
+}
+
+const WAY_OUT: &str = "--no-allocation makes prun ignore the scheduler";
+
+fn get<'a>(environment: &'a Table, name: &str) -> Option<&'a str> {
+    environment
+        .get(OsStr::new(name))?
+        .to_str()
+        .filter(|value| !value.is_empty())
+}
+
+fn bad(name: &str, why: impl std::fmt::Display) -> Failure {
+    Failure::request(format!("{name}: {why}\n  {WAY_OUT}"))
+}
+
+impl Allocation {
+    pub(crate) fn detect(environment: &Table) -> Result<Self, Failure> {
+        let mut allocation = Self::default();
+        let is_set = |name: &&str| get(environment, name).is_some();
+        if ["SLURM_JOB_NODELIST", "SLURM_JOB_NODELIST_HET_GROUP_0"]
+            .iter()
+            .any(is_set)
+        {
+            allocation.read_slurm(environment)?;
+        } else if let Some(name) = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE"]
+            .into_iter()
+            .find(is_set)
+        {
+            let file =
+                TextFile::read(&environment[OsStr::new(name)]).map_err(|error| bad(name, error))?;
+            allocation
+                .read_node_file(&file, name == "PE_HOSTFILE")
+                .map_err(|why| bad(name, why))?;
+        } else if let Some(pairs) = get(environment, "LSB_MCPU_HOSTS") {
+            let mut words = pairs.split_whitespace();
+            while let Some(host) = words.next() {
+                allocation
+                    .add(host, words.next())
+                    .map_err(|why| bad("LSB_MCPU_HOSTS", why))?;
+            }
+        }
+        Ok(allocation)
+    }
+
+    fn add(&mut self, host: &str, slots: Option<&str>) -> Result<(), String> {
+        let slots = slots
+            .and_then(|slots| slots.parse().ok())
+            .ok_or_else(|| format!("{host} needs a number of slots after it"))?;
+        self.hosts
+            .push(host, Some(slots))
+            .map_err(|error| error.to_string())
+    }
+
+    /// Grid Engine's lines are `HOST SLOTS QUEUE ...`. Those of PBS and LSF are one slot each.
+    fn read_node_file(&mut self, file: &TextFile, has_slots: bool) -> Result<(), String> {
+        for line in file.text().lines() {
+            let mut words = line.split_whitespace();
+            if let Some(host) = words.next().filter(|host| !host.starts_with('#')) {
+                let slots = if has_slots { words.next() } else { Some("1") };
+                self.add(host, slots)
+                    .map_err(|why| file.error(host, why).to_string())?;
+            }
+        }
+        if self.hosts.is_empty() {
+            Err("the file names no host".into())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn read_slurm(&mut self, environment: &Table) -> Result<(), Failure> {
+        let suffixes = (0..).map(|group| format!("_HET_GROUP_{group}"));
+        let mut suffixes: Vec<_> = suffixes
+            .take_while(|suffix| get(environment, &format!("SLURM_JOB_NODELIST{suffix}")).is_some())
+            .collect();
+        if suffixes.is_empty() {
+            suffixes.push(String::new());
+        }
+        let (mut slurm, mut widths) = (Slurm::default(), Vec::new());
+        for suffix in suffixes {
+            let [list, tasks, cpus, width] = [
+                "JOB_NODELIST",
+                "TASKS_PER_NODE",
+                "JOB_CPUS_PER_NODE",
+                "CPUS_PER_TASK",
+            ]
+            .map(|name| format!("SLURM_{name}{suffix}"));
+            let nodes: HostList = get(environment, &list)
+                .unwrap_or_default()
+                .parse()
+                .map_err(|error| bad(&list, error))?;
+            let nodes: Vec<_> = nodes.names().map(String::from).collect();
+            let width = get(environment, &width)
+                .and_then(|width| width.parse().ok())
+                .filter(|&width: &u32| width > 0);
+            // Inside a step of one task, such as `srun --pty bash`, the tasks are that step's.
+            let in_step = get(environment, "SLURM_STEP_NUM_TASKS") == Some("1")
+                && get(environment, &tasks) == Some("1");
+            let counts = |name| get(environment, name).and_then(|text| counts(text, nodes.len()));
+            let by_cpus = || {
+                Some(
+                    counts(&cpus)?
+                        .iter()
+                        .map(|cpus| (cpus / width.unwrap_or(1)).max(1))
+                        .collect(),
+                )
+            };
+            let slots = if in_step {
+                by_cpus()
+            } else {
+                counts(&tasks).or_else(by_cpus)
+            };
+            let slots: Vec<u32> = slots.ok_or_else(|| {
+                bad(
+                    &tasks,
+                    format!(
+                        "it must give a count, like 4,2(x3), for each of the {} nodes",
+                        nodes.len()
+                    ),
+                )
+            })?;
+            for (node, slots) in nodes.iter().zip(slots) {
+                self.hosts
+                    .push(node, Some(slots))
+                    .map_err(|error| bad(&tasks, error))?;
+            }
+            slurm.components.push(nodes);
+            widths.push(width);
+        }
+        slurm.cpus_per_task = widths[0].filter(|_| widths.iter().all(|width| *width == widths[0]));
+        self.slurm = Some(slurm);
+        Ok(())
+    }
+}
+
+/// Expands `4,2(x3)`, if that gives one count for each node.
+fn counts(text: &str, nodes: usize) -> Option<Vec<u32>> {
+    let mut counts = Vec::new();
+    for item in text.split(',') {
+        let (count, times) = item
+            .strip_suffix(')')
+            .and_then(|item| item.split_once("(x"))
+            .unwrap_or((item, "1"));
+        let times = times
+            .parse()
+            .ok()
+            .filter(|&times| times <= nodes - counts.len())?;
+        counts.extend(std::iter::repeat_n(count.parse::<u32>().ok()?, times));
+    }
+    (counts.len() == nodes).then_some(counts)
+}
+
+/// Refuses to be one of several tasks of a step: each would launch the whole job again.
+pub(crate) fn check_alone(environment: &Table) -> Result<(), Failure> {
+    match get(environment, "SLURM_STEP_NUM_TASKS").and_then(|tasks| tasks.parse().ok()) {
+        Some(tasks @ 2u32..) => Err(Failure::request(format!(
+            "srun started prun as {tasks} tasks, and each would launch the whole job\n  \
+             run prun once, without srun, or use `srun --prun PROGRAM`; for a job in each task, add --no-allocation"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn detect(variables: &[(&str, &str)]) -> Result<Allocation, Failure> {
+        Allocation::detect(
+            &variables
+                .iter()
+                .map(|&(name, value)| (name.into(), value.into()))
+                .collect(),
+        )
+    }
+
+    fn hosts(slots: &[(&str, u32)]) -> HostList {
+        let mut list = HostList::default();
+        slots
+            .iter()
+            .for_each(|&(name, slots)| list.push(name, Some(slots)).unwrap());
+        list
+    }
+
+    #[test]
+    fn slurm_lists_and_counts_are_expanded() {
+        let found = detect(&[
+            ("SLURM_JOB_NODELIST", "r[08-09]n[1-2]"),
+            ("SLURM_TASKS_PER_NODE", "4,2(x2),1"),
+            ("SLURM_CPUS_PER_TASK", "3"),
+        ])
+        .unwrap();
+        assert_eq!(
+            found.hosts,
+            hosts(&[("r08n1", 4), ("r08n2", 2), ("r09n1", 2), ("r09n2", 1)])
+        );
+        assert_eq!(found.slurm.unwrap().cpus_per_task, Some(3));
+    }
+
+    #[test]
+    fn an_interactive_step_gives_the_slots_of_its_job() {
+        let step = [
+            ("SLURM_JOB_NODELIST", "n1"),
+            ("SLURM_TASKS_PER_NODE", "1"),
+            ("SLURM_STEP_NUM_TASKS", "1"),
+            ("SLURM_JOB_CPUS_PER_NODE", "8"),
+            ("SLURM_CPUS_PER_TASK", "2"),
+        ];
+        assert_eq!(detect(&step).unwrap().hosts, hosts(&[("n1", 4)]));
+    }
+
+    #[test]
+    fn counts_that_do_not_fit_the_nodes_are_refused_at_once() {
+        for tasks in ["2", "1(x99999999999)", "1(x3)", "two,1", "1(x", ""] {
+            let refusal = detect(&[
+                ("SLURM_JOB_NODELIST", "n[1-2]"),
+                ("SLURM_TASKS_PER_NODE", tasks),
+            ])
+            .unwrap_err();
+            assert!(
+                refusal.status() == 2 && refusal.to_string().starts_with("SLURM_TASKS_PER_NODE: "),
+                "{tasks}: {refusal}"
+            );
+        }
+    }
+
+    #[test]
+    fn lsf_pairs_are_hosts_and_slots() {
+        assert_eq!(
+            detect(&[("LSB_MCPU_HOSTS", "a 2 b 1 ")]).unwrap().hosts,
+            hosts(&[("a", 2), ("b", 1)])
+        );
+        assert!(detect(&[("LSB_MCPU_HOSTS", "a 2 b")]).is_err());
+    }
+}
