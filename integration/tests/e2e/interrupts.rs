@@ -90,7 +90,7 @@ fn signals_act_while_nobody_reads_the_output() {
     Site::isolated().run(|| {
         sh("mkfifo pipe").ok();
         let script = "trap \"touch got$PRUN_RANK\" USR1; (trap \"\" USR1; exec yes) & touch up$PRUN_RANK; while :; do wait; done";
-        let job = sh(format!("exec prun -n 2 sh -c '{script}' 1<> pipe 2>&1")).spawn();
+        let job = sh(format!("exec prun -vvv -n 2 sh -c '{script}' 1<> pipe 2>&1")).spawn();
         let exist = |names: [&str; 2]| names.iter().all(|name| std::path::Path::new(name).exists());
         let is_blocked = || read(format!("/proc/{}/wchan", job.pid())).contains("pipe_write");
         eventually("the pipe filled", || exist(["up0", "up1"]) && is_blocked());

@@ -51,10 +51,16 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
         .ranks
         .len()
         .min(if every_rank { usize::MAX } else { LISTED });
-    let mut shared = plan.environment(0);
-    // The last rank is the likeliest to differ from those that are listed.
-    for rank in (1..listed).chain(placement.ranks.len().checked_sub(1)) {
-        let own = plan.environment(rank as u32);
+    let kept: Vec<_> = (0..listed.min(LISTED) as u32)
+        .map(|rank| plan.environment(rank))
+        .collect();
+    let environment = |rank: usize| {
+        kept.get(rank)
+            .cloned()
+            .unwrap_or_else(|| plan.environment(rank as u32))
+    };
+    let mut shared = environment(0);
+    for own in (1..listed).map(environment) {
         shared.retain(|variable| own.contains(variable));
     }
     let assignment =
@@ -67,14 +73,6 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
     shared
         .iter()
         .try_for_each(|variable| writeln!(out, "  {}", assignment(variable)))?;
-    let patterns = job
-        .programs
-        .iter()
-        .flat_map(|program| &program.environment.export);
-    let patterns: Vec<_> = job.environment.export.iter().chain(patterns).collect();
-    if !patterns.is_empty() {
-        writeln!(out, "Forwarded on request: {}", words::join(patterns))?;
-    }
     let mut app = None;
     for (rank, placed) in placement.ranks.iter().enumerate().take(listed) {
         if app.replace(placed.app) != Some(placed.app) {
@@ -93,7 +91,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
         if let Some(memory) = &placed.binding.memory {
             write!(out, ", memory {memory}")?;
         }
-        let own = plan.environment(rank as u32);
+        let own = environment(rank);
         let own: Vec<_> = own
             .iter()
             .filter(|variable| !shared.contains(variable))

@@ -1,5 +1,6 @@
 //! Why the command ends early.
 
+use nix::errno::Errno;
 use prun::binding::text::FileError;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
@@ -36,7 +37,10 @@ impl Error {
                 status: 128 + libc::SIGPIPE as u8,
                 report: String::new(),
             },
-            _ => Self::own(format!("cannot write to {target}: {error}")),
+            _ => Self::own(match error.raw_os_error().map(Errno::from_raw) {
+                Some(errno) => format!("cannot write to {target}: {}", errno.desc()),
+                None => format!("cannot write to {target}: {error}"),
+            }),
         }
     }
 

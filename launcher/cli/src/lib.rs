@@ -68,7 +68,7 @@ fn execute() -> Result<u8> {
     let job = job::build(&settings, &around, &mut notes)?;
     let style = Style::new(&settings, &mut notes)?;
     let reports = Reports::new(&settings)?;
-    let verbosity = start_log(&settings)?;
+    let log = start_log(&settings)?;
     let tell = |notes: &[String]| {
         notes
             .iter()
@@ -92,7 +92,7 @@ fn execute() -> Result<u8> {
         let form = match settings.is_on(Id::Json)? {
             true => dry_run::Form::Json,
             false => dry_run::Form::Text {
-                every_rank: verbosity > 0,
+                every_rank: log.is_some(),
             },
         };
         return dry_run::print(&job, &plan, form, &reports).map(|()| 0);
@@ -107,8 +107,8 @@ fn execute() -> Result<u8> {
     run::run(job, style, &reports, &explain)
 }
 
-/// Gives the verbosity. Variables that are set for ranks are logged by name alone.
-fn start_log(settings: &Settings) -> Result<usize> {
+/// Says where each setting came from, and never its value.
+fn start_log(settings: &Settings) -> Result<Option<log::Guard>> {
     let level = |text: &str| {
         text.parse::<u8>()
             .or_else(|_| values::switch(text).map(u8::from))
@@ -120,16 +120,15 @@ fn start_log(settings: &Settings) -> Result<usize> {
             more => verbosity + usize::from(more),
         };
     }
-    log::install(verbosity);
+    let log = log::install(verbosity);
     for given in settings.iter() {
-        match given.origin.place {
-            settings::Place::CommandLine => {
-                tracing::debug!("{} is set by {}", given.id.setting().name, given.origin)
-            }
-            _ => tracing::info!("{} is set by {}", given.id.setting().name, given.origin),
+        let (name, origin) = (given.id.setting().name, &given.origin);
+        match origin.place {
+            settings::Place::CommandLine => tracing::debug!("{name} is set by {origin}"),
+            _ => tracing::info!("{name} is set by {origin}"),
         }
     }
-    Ok(verbosity)
+    Ok(log)
 }
 
 fn plan(job: &Job, topology: Option<&Given>) -> Result<std::result::Result<Plan, Failure>> {

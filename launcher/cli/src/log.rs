@@ -1,8 +1,13 @@
 //! Prints the library's `tracing` events for `-v`. Without `-v` nothing is installed.
+//!
+//! A thread of its own does the writing: the job's thread logs too, and must pass on signals even
+//! while nobody reads stderr.
 
+use crate::output::Raw;
+use crate::signals;
 use std::fmt::{self, Write as _};
-use std::io::Write as _;
-use std::time::Instant;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
@@ -10,20 +15,49 @@ use tracing::{Event, Metadata, Subscriber, span};
 struct Log {
     most: LevelFilter,
     began: Instant,
+    /// `None` ends the log.
+    lines: Sender<Option<String>>,
 }
 
-pub(crate) fn install(verbosity: usize) {
+/// Dropping it waits until the log is written.
+pub(crate) struct Guard {
+    lines: Sender<Option<String>>,
+    written: Receiver<()>,
+}
+
+pub(crate) fn install(verbosity: usize) -> Option<Guard> {
     let most = match verbosity {
-        0 => return,
+        0 => return None,
         1 => LevelFilter::INFO,
         2 => LevelFilter::DEBUG,
         _ => LevelFilter::TRACE,
     };
-    // Fails only where a subscriber is already installed.
-    let _ = tracing::subscriber::set_global_default(Log {
+    let ((lines, queue), (done, written)) = (mpsc::channel(), mpsc::channel());
+    let write = move || {
+        while let Ok(Some(line)) = queue.recv() {
+            let _ = Raw(prun::Stream::Stderr).print(line);
+        }
+        done.send(())
+    };
+    std::thread::Builder::new()
+        .name("log".into())
+        .spawn(write)
+        .ok()?;
+    let log = Log {
         most,
         began: Instant::now(),
-    });
+        lines: lines.clone(),
+    };
+    tracing::subscriber::set_global_default(log).ok()?;
+    Some(Guard { lines, written })
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let _ = self.lines.send(None);
+        let wait = || self.written.recv_timeout(Duration::from_millis(200));
+        while wait() == Err(RecvTimeoutError::Timeout) && !signals::told_to_end() {}
+    }
 }
 
 impl Subscriber for Log {
@@ -44,7 +78,7 @@ impl Subscriber for Log {
             };
         });
         line.push('\n');
-        let _ = crate::output::Raw(prun::Stream::Stderr).write_all(line.as_bytes());
+        let _ = self.lines.send(Some(line));
     }
 
     // Spans are never enabled.

@@ -139,7 +139,6 @@ impl Display<'_> {
                 ))
             }
             Event::Phase { phase, took } => {
-                tracing::info!("{phase}: {took:.1?}");
                 self.phases.push((phase, took));
                 Ok(())
             }
@@ -151,6 +150,7 @@ impl Display<'_> {
     fn shows_progress(&self) -> bool {
         let in_foreground = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
         !self.reports.quiet
+            && !tracing::enabled!(tracing::Level::INFO)
             && self.began.elapsed() > SLOW_START
             && report::is_capable(&io::stderr())
             && in_foreground()

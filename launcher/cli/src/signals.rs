@@ -28,9 +28,9 @@ const ECHO: Duration = Duration::from_millis(10);
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 static TOLD_TO_END: AtomicBool = AtomicBool::new(false);
 static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
-/// Counts the writes to stdout and stderr that were begun.
+/// Counts the writes that were begun.
 static WRITES: AtomicU64 = AtomicU64::new(0);
-/// The number of the write that has waited too long.
+/// Writes up to this number have waited too long, if they are still under way.
 static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
 
 extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
@@ -103,7 +103,6 @@ impl Signals {
                 timeout,
             ) == Ok(0)
             {
-                // Without effect unless that very write is still waiting.
                 GIVEN_UP.store(writes, SeqCst);
                 let _ = handle(NUDGE, SigHandler::Handler(nothing), SaFlags::empty());
                 // SAFETY: `writer` is the main thread, which lives as long as the process.
@@ -159,7 +158,7 @@ pub(crate) fn pass_on_interrupt(status: u8) {
     }
 }
 
-/// A write to stdout or stderr that is under way.
+/// A write that is under way.
 pub(crate) struct Writing(u64);
 
 impl Writing {
@@ -169,6 +168,6 @@ impl Writing {
 
     /// The job was told to end, and this write has waited too long.
     pub(crate) fn is_given_up(&self) -> bool {
-        GIVEN_UP.load(SeqCst) == self.0
+        GIVEN_UP.load(SeqCst) >= self.0
     }
 }

@@ -73,7 +73,7 @@ fn assignments(environment: &prun::Environment) -> Vec<String> {
 }
 
 /// A value that the setting takes and that is not its default. `hosts` is a hostfile.
-fn sample<'a>(id: Id, hosts: &'a str) -> &'a str {
+fn sample(id: Id, hosts: &str) -> &str {
     match id {
         Id::Hostfile | Id::DefaultHostfile => hosts,
         Id::MapBy | Id::BindTo | Id::RankBy => "numa",
@@ -279,6 +279,28 @@ fn an_option_hides_its_rivals_in_weaker_sources() {
 }
 
 #[test]
+fn modifiers_of_map_by_hide_weaker_sources() {
+    let variables = [
+        ("OMPI_MCA_rmaps_base_oversubscribe", "0"),
+        ("PRUN_CPUS_PER_RANK", "2"),
+    ];
+    let line = "--map-by slot:PE=3:OVERSUBSCRIBE app";
+    assert_eq!(
+        try_build(line, &variables).unwrap().whole,
+        build(line).whole
+    );
+    let variables = [("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe")];
+    let job = try_build("--map-by node app", &variables).unwrap().job;
+    assert_eq!(job.placement.oversubscribe, Some(true));
+}
+
+#[test]
+fn the_jobs_hosts_stand_beside_a_programs_own() {
+    let request = build("-hosts a,b -host b one : two").job.placement;
+    assert!(request.hosts.names().eq(["a", "b"]) && request.programs[0].hosts.names().eq(["b"]));
+}
+
+#[test]
 fn what_cannot_act_gets_a_note() {
     for (line, note) in [
         ("-demux poll", "-demux has no effect"),
@@ -297,6 +319,25 @@ fn what_cannot_act_gets_a_note() {
             matches!(&notes[..], [only] if only.contains(note)),
             "{line}: {notes:?}"
         );
+    }
+}
+
+#[test]
+fn a_variable_that_is_nearly_ours_gets_a_note() {
+    let notes = |name| try_build("app", &[(name, "1")]).unwrap().notes;
+    assert_eq!(
+        notes("PRUN_MAPBY"),
+        ["PRUN_MAPBY has no effect; did you mean PRUN_MAP_BY?"]
+    );
+    assert!(notes("PRUN_DRY_RUN")[0].contains("only for the command line"));
+    for theirs in [
+        "PRUN_RANK",
+        "PRUN_SIZE",
+        "PRUN_LOCAL_RANK",
+        "PRUN_CROWDED",
+        "PRUN_TLS",
+    ] {
+        assert!(notes(theirs).is_empty(), "{theirs}");
     }
 }
 
@@ -343,6 +384,8 @@ fn faulty_lines_are_corrected() {
 fn refusals_name_the_option_and_the_cause() {
     for (line, wanted) in [
         ("", "no program"),
+        ("--bind-to app", "the last word is the value of --bind-to"),
+        ("-z app", "--help-all"),
         ("-n", "-n needs N"),
         ("-n -H a app", "-n needs N, but -H follows"),
         ("-n ./app x", "-n ./app: expected a whole number"),

@@ -4,7 +4,7 @@ mod environment;
 mod placement;
 mod remote;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::line;
 use crate::options::Id;
 use crate::settings::{Settings, Surroundings, values};
@@ -18,10 +18,6 @@ pub(crate) fn build(
     around: &Surroundings,
     notes: &mut Vec<String>,
 ) -> Result<Job> {
-    if settings.programs.is_empty() {
-        return Err(Error::usage("no program was named")
-            .and("usage: prun [OPTIONS] PROGRAM [ARGS]; --help shows the options"));
-    }
     let mut programs = Vec::new();
     for typed in &settings.programs {
         let mut program = Program::new(&typed.command[0]);

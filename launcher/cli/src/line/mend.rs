@@ -121,10 +121,11 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
             .iter()
             .find(|(theirs, _)| *theirs == name)
             .map(|(_, ours)| *ours);
-        Some((
-            options::dashed(counterpart.or_else(|| nearest(name, options::names()))?),
-            value,
-        ))
+        // One letter is as near to any other.
+        let alike =
+            options::names().filter(|known| name.len() > 1 || known.eq_ignore_ascii_case(name));
+        let meant = counterpart.or_else(|| nearest(name, alike))?;
+        Some((options::dashed(meant), value))
     });
     let Some((option, value)) = meant else {
         return Mistake::new(at, format!("{unknown}; --help-all lists the options"));

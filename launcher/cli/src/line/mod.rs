@@ -138,6 +138,17 @@ impl Words {
         } else {
             self.add_sections(&sections, true, &mut line)?;
         }
+        let wants_text = |given: &Given| [Id::Help, Id::HelpAll, Id::Version].contains(&given.id);
+        if line.programs.is_empty() && !line.job.iter().any(wants_text) {
+            let last = sections[0]
+                .found
+                .last()
+                .filter(|found| found.words.len() > 1);
+            let taken =
+                last.map(|found| format!("; the last word is the value of {}", found.option));
+            let error = Error::usage(format!("no program was named{}", taken.unwrap_or_default()));
+            return Err(error.and("usage: prun [OPTIONS] PROGRAM [ARGS]; --help shows the options"));
+        }
         Ok(line)
     }
 

@@ -64,6 +64,10 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["noprefix"], Set(Prefix, "")),
     (&["continuous", "enable-recovery"], Set(KeepGoing, "yes")),
     (&["disable-recovery"], Set(KeepGoing, "no")),
+    (
+        &["stream-buffering"],
+        Prefixed(GlobalMca, "ompi_stream_buffering="),
+    ),
     (&["display"], Translated(display)),
     (&["s"], StdinOrPreload),
     (
@@ -105,6 +109,10 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
             1,
             "prun serves every MPI at once (--dialect chooses defaults)",
         ),
+    ),
+    (
+        &["tmpdir"],
+        Noted(1, "each host's TMPDIR holds the job's files"),
     ),
     (&["pmi-port"], Noted(0, "prun serves every PMI at once")),
     (&["demux", "topolib"], Noted(1, "prun has only one")),

@@ -29,7 +29,8 @@ fn argument(row: &Setting) -> Arg {
         argument = argument.long(name).aliases(long);
     }
     match row.takes {
-        Takes::Nothing => argument.action(ArgAction::Count),
+        Takes::Nothing if row.repeats => argument.action(ArgAction::Count),
+        Takes::Nothing => argument.action(ArgAction::SetTrue),
         Takes::Value(name) => argument.action(ArgAction::Append).value_name(name),
         Takes::Pair => argument
             .action(ArgAction::Append)

@@ -90,7 +90,8 @@ settings! {
             .also(&["am"]).repeats().line_only(),
         Wdir: Setting::value("wdir", "FOLDER", "The ranks' working folder [default: this one]")
             .also(&["wd"]).scope(Program),
-        Path: Setting::value("path", "FOLDERS", "Look for programs here before PATH").repeats(),
+        Path: Setting::value("path", "FOLDERS", "Look for programs here before PATH")
+            .also(&["gpath"]).repeats(),
         Iface: Setting::value("iface", "NAME|CIDR",
             "The TCP interface of MPI, NCCL, Gloo and prun's transport")
             .variables(&["HYDRA_IFACE", "I_MPI_HYDRA_IFACE"]),

@@ -1,10 +1,8 @@
 //! prun's own stdout and stderr, whatever they are: closed, full, stalled or non-blocking.
 
 use super::lines::{Author, Lines};
+use super::patient::Patient;
 use crate::error::{Error, Result};
-use crate::signals;
-use nix::errno::Errno;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::stat::fstat;
 use prun::Stream;
 use std::io::{self, Write};
@@ -37,31 +35,11 @@ impl Raw {
 
 impl Write for Raw {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.with(|fd| write_some(fd, bytes))
+        self.with(|fd| Patient(fd).write(bytes))
     }
 
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-fn write_some(fd: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
-    let watch = signals::Writing::begin();
-    loop {
-        match nix::unistd::write(fd, bytes) {
-            Err(Errno::EAGAIN | Errno::EINTR) if watch.is_given_up() => {
-                return Err(io::ErrorKind::BrokenPipe.into());
-            }
-            // Another process that shares the descriptor made it non-blocking.
-            Err(Errno::EAGAIN) => {
-                let _ = poll(
-                    &mut [PollFd::new(fd, PollFlags::POLLOUT)],
-                    PollTimeout::NONE,
-                );
-            }
-            Err(Errno::EINTR) => {}
-            written => return Ok(written?),
-        }
     }
 }
 

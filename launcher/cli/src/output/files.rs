@@ -2,10 +2,12 @@
 //! than descriptors.
 
 use super::lines::{Author, Lines};
+use super::patient::Patient;
 use crate::error::{Error, Result};
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 const MOST_OPEN: usize = 128;
@@ -68,7 +70,7 @@ impl Files {
         if !self.open.contains_key(path) {
             self.keep_open(path, File::options().append(true).create(true).open(path)?);
         }
-        let mut file = &self.open[path];
+        let mut file = Patient(self.open[path].as_fd());
         match self.lines.get_mut(path).filter(|_| !tag.is_empty()) {
             Some(lines) => {
                 self.tagged.clear();

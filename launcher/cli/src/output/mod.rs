@@ -3,6 +3,7 @@
 mod console;
 mod files;
 mod lines;
+mod patient;
 mod pattern;
 mod style;
 

@@ -51,6 +51,10 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
                 let without_slurm = value.to_string_lossy().contains("slurm");
                 vec![origin.gives(Id::Launcher, if without_slurm { "ssh" } else { "auto" })]
             }
+            // Open MPI 5's way to allow it by default, whatever the mapping.
+            Some(Id::MapBy) if value.eq_ignore_ascii_case(":oversubscribe") => {
+                vec![origin.gives(Id::Oversubscribe, "yes")]
+            }
             Some(id) => vec![give(id)],
             None => return Ok(None),
         },

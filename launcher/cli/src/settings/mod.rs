@@ -29,6 +29,16 @@ const RIVALS: [&[Id]; 5] = [
     &[Id::Fanout, Id::NoTree],
 ];
 
+/// Settings that a `--map-by` policy can also hold.
+const MODIFIERS: [(Id, &str); 6] = [
+    (Id::Oversubscribe, "oversubscribe"),
+    (Id::CpusPerRank, "pe="),
+    (Id::CpuList, "pe-list="),
+    (Id::HwthreadCpus, "hwtcpus"),
+    (Id::HwthreadCpus, "corecpus"),
+    (Id::PerNode, "ppr:"),
+];
+
 const PINNING: [Id; 6] = [
     Id::MapBy,
     Id::BindTo,
@@ -118,13 +128,14 @@ impl Settings {
             });
         }
         let exported = assigned(&flags.exports);
-        all.add(flags.settings);
+        all.job = flags.settings;
         all.add(flags.steering);
         all.add(variables::foreign(&exported)?);
         all.exports.extend(flags.exports);
 
         let mut inherited = around.variables();
-        all.add(variables::own(&inherited));
+        let own = variables::own(&inherited, &mut all.notes);
+        all.add(own);
         all.add(variables::foreign(&inherited)?);
         if !PINNING.iter().any(|&id| all.get(id).is_some()) {
             inherited.extend(exported);
@@ -187,9 +198,18 @@ impl Settings {
 
     /// Adds a source that is weaker than all those before it.
     fn add(&mut self, mut source: Vec<Given>) {
+        let map_by = self
+            .get(Id::MapBy)
+            .map(|given| given.value.to_string_lossy().to_lowercase());
+        let in_map_by = |id: Id| {
+            let spelled = |word: &&str| map_by.as_ref().is_some_and(|policy| policy.contains(word));
+            MODIFIERS
+                .iter()
+                .any(|(same, word)| *same == id && spelled(word))
+        };
+        let names_hosts = |id: Id| self.programs.iter().any(|own| own.get(id).is_some());
         let is_set = |id: Id| {
-            self.get(id).is_some()
-                || RIVALS[0].contains(&id) && self.programs.iter().any(|own| own.get(id).is_some())
+            self.get(id).is_some() || in_map_by(id) || RIVALS[0].contains(&id) && names_hosts(id)
         };
         source.retain(|given| {
             let rivals = RIVALS.iter().filter(|rivals| rivals.contains(&given.id));

@@ -3,7 +3,7 @@
 use super::given::{Given, Origin};
 use super::{intel, mca, values};
 use crate::error::Result;
-use crate::options::{Id, SETTINGS};
+use crate::options::{self, Id, SETTINGS, Setting};
 use std::ffi::OsString;
 
 /// A variable that may hold a setting. Its origin has its name.
@@ -22,18 +22,37 @@ pub(super) fn may_matter(name: &str) -> bool {
     STARTS.iter().any(|start| name.starts_with(start)) || name == "OMP_NUM_THREADS"
 }
 
-/// The settings in `PRUN_*`. Other names are left alone: ranks and their transport have theirs.
-pub(super) fn own(variables: &[Variable]) -> Vec<Given> {
-    let setting = |(origin, value): &Variable| {
-        let name = origin
-            .name
-            .strip_prefix("PRUN_")?
-            .to_ascii_lowercase()
-            .replace('_', "-");
-        let row = SETTINGS.iter().find(|row| row.stored && row.name == name)?;
-        Some(origin.gives(row.id, value))
-    };
-    variables.iter().filter_map(setting).collect()
+/// The settings in `PRUN_*`. Ranks and their transport have names of their own there, so only one
+/// that is very like an option's gets a note.
+pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
+    let mut found = Vec::new();
+    for (origin, value) in variables {
+        let Some(name) = origin.name.strip_prefix("PRUN_") else {
+            continue;
+        };
+        let name = name.to_ascii_lowercase().replace('_', "-");
+        let is_slip = |row: &&Setting| {
+            row.stored && name.len() > 4 && strsim::osa_distance(row.name, &name) == 1
+        };
+        let named = SETTINGS
+            .iter()
+            .find(|row| row.names().any(|known| known == name));
+        match named.or_else(|| SETTINGS.iter().find(is_slip)) {
+            Some(row) if row.stored && row.name == name => found.push(origin.gives(row.id, value)),
+            Some(row) if row.stored => notes.push(format!(
+                "{origin} has no effect; did you mean {}?",
+                row.variable()
+            )),
+            Some(row) if row.id != Id::Config && row.id != Id::Version => {
+                let option = options::dashed(row.name);
+                notes.push(format!(
+                    "{origin} has no effect: {option} is only for the command line"
+                ));
+            }
+            _ => {}
+        }
+    }
+    found
 }
 
 /// The settings in other launchers' variables.
