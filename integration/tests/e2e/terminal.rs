@@ -165,8 +165,10 @@ fn ctrl_z_bg_and_fg_move_the_whole_job() {
 fn a_job_in_the_background_leaves_typed_lines_to_the_shell() {
     Site::isolated().run(|| {
         let mut terminal = Terminal::open();
-        terminal.run("prun -q -n 2 sh -c 'touch up; exec cat > stolen$PRUN_RANK' &");
-        eventually("the ranks started", || std::path::Path::new("up").exists());
+        terminal.run("prun -q -n 2 sh -c 'exec cat > stolen$PRUN_RANK' &");
+        eventually("the ranks started", || {
+            std::path::Path::new("stolen0").exists()
+        });
         for word in ["one", "two", "three"] {
             assert!(terminal.run(&format!("echo {word}")).contains(word));
         }
