@@ -141,6 +141,8 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
 fn foreign_spellings_mean_ours() {
     for (theirs, ours) in [
         ("-np4", "-n 4"),
+        ("-rmk user", "--no-allocation"),
+        ("-mca ras ^slurm", "--no-allocation"),
         ("-pernode", "-N 1"),
         (
             "-npersocket 2 -map-by socket:PE=2",
@@ -304,6 +306,7 @@ fn the_jobs_hosts_stand_beside_a_programs_own() {
 fn what_cannot_act_gets_a_note() {
     for (line, note) in [
         ("-demux poll", "-demux has no effect"),
+        ("-launcher slurm -enable-x", "-enable-x has no effect: srun"),
         ("-n 2 -n 3", "`-n 3` overrides `-n 2`"),
         ("-mca pml ob1 -mca pml ucx", "overrides"),
         ("-x UNSET", "-x UNSET: no such variable"),

@@ -72,7 +72,14 @@ pub(crate) fn build(
     job.report_bindings = settings.is_on(Id::ReportBindings)?;
     job.interface = settings.read(Id::Iface, interface)?;
     job.torch = settings.is_on(Id::Torch)?;
+    job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     job.remote = remote::build(settings, notes)?;
+    let in_slurm = !job.ignore_allocation && around.raw("SLURM_JOB_NODELIST").is_some();
+    notes.extend(remote::idle_options(
+        settings,
+        job.remote.launcher,
+        in_slurm,
+    ));
     Ok(job)
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::options::Id;
-use crate::settings::{Given, Settings, values};
+use crate::settings::{Given, Place, Settings, values};
 use crate::words;
 use prun::{Launcher, Remote};
 use std::ffi::OsString;
@@ -17,19 +17,21 @@ enum Method {
     Scheduler,
 }
 
-const METHODS: [(&str, Method); 15] = [
+const METHODS: [(&str, Method); 17] = [
     ("auto", Method::Own(Launcher::Auto)),
     ("ssh", Method::Own(Launcher::Ssh)),
     ("builtin-ssh", Method::Own(Launcher::BuiltinSsh)),
     ("rsh", Method::Rsh),
     ("fork", Method::Own(Launcher::Local)),
     ("isolated", Method::Own(Launcher::Local)),
-    ("slurm", Method::Scheduler),
-    ("srun", Method::Scheduler),
+    ("slurm", Method::Own(Launcher::Slurm)),
+    ("srun", Method::Own(Launcher::Slurm)),
     ("lsf", Method::Scheduler),
     ("blaunch", Method::Scheduler),
     ("pbs", Method::Scheduler),
     ("pbsdsh", Method::Scheduler),
+    ("pdsh", Method::Scheduler),
+    ("ll", Method::Scheduler),
     ("tm", Method::Scheduler),
     ("sge", Method::Scheduler),
     ("qrsh", Method::Scheduler),
@@ -53,6 +55,7 @@ pub(super) fn build(settings: &Settings, notes: &mut Vec<String>) -> Result<Remo
                 }
             }
             Method::Scheduler => {
+                remote.launcher = Launcher::Ssh;
                 let (origin, name) = (&given.origin, given.text()?);
                 notes.push(format!(
                     "{origin} {name} has no effect: other hosts are reached by ssh"
@@ -98,6 +101,27 @@ pub(super) fn build(settings: &Settings, notes: &mut Vec<String>) -> Result<Remo
         .read(Id::LivenessTimeout, deadline)?
         .unwrap_or(remote.liveness);
     Ok(remote)
+}
+
+/// Notes for typed ssh options where no ssh will run. Variables and files serve other jobs too.
+pub(super) fn idle_options(
+    settings: &Settings,
+    launcher: Launcher,
+    in_slurm: bool,
+) -> Option<String> {
+    let instead = match launcher {
+        Launcher::Auto if in_slurm => "inside Slurm, srun starts the agents",
+        Launcher::Slurm => "srun starts the agents",
+        Launcher::BuiltinSsh => "the built-in client runs no command",
+        Launcher::Local => "every agent runs on this host",
+        _ => return None,
+    };
+    let mut given = settings.all(Id::Ssh).chain(settings.all(Id::SshArgs));
+    let typed = given.find(|given| matches!(given.origin.place, Place::CommandLine))?;
+    Some(format!(
+        "{} has no effect: {instead} (--launcher ssh overrides that)",
+        typed.origin
+    ))
 }
 
 fn command(given: &Given) -> Result<Vec<OsString>> {

@@ -40,6 +40,7 @@ pub(crate) enum Rewrite {
 const NO_DAEMONS: &str = "prun starts no Open MPI daemons (-v shows what its agents do)";
 const NO_TOOLS: &str = "start the tool as the program instead: prun -n 2 TOOL ./app";
 
+#[rustfmt::skip]
 pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["pernode"], Set(PerNode, "1")),
     (&["rr", "bynode"], Set(MapBy, "node")),
@@ -50,10 +51,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["bind-to-core"], Set(BindTo, "core")),
     (&["bind-to-socket"], Set(BindTo, "socket")),
     (&["bind-to-none"], Set(BindTo, "none")),
-    (
-        &["binding", "cpu-bind"],
-        Translated(crate::settings::intel::binding),
-    ),
+    (&["binding", "cpu-bind"], Translated(crate::settings::intel::binding)),
     (&["nooversubscribe"], Set(Oversubscribe, "no")),
     (&["genvall"], Set(Forward, "all")),
     (&["genvnone"], Set(Forward, "none")),
@@ -64,102 +62,32 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["noprefix"], Set(Prefix, "")),
     (&["continuous", "enable-recovery"], Set(KeepGoing, "yes")),
     (&["disable-recovery"], Set(KeepGoing, "no")),
-    (
-        &["stream-buffering"],
-        Prefixed(GlobalMca, "ompi_stream_buffering="),
-    ),
+    (&["stream-buffering"], Prefixed(GlobalMca, "ompi_stream_buffering=")),
+    (&["rmk"], Translated(scheduler)),
     (&["display"], Translated(display)),
     (&["s"], StdinOrPreload),
-    (
-        &["d", "debug-devel", "debug-daemons", "debug-daemons-file"],
-        Noted(0, NO_DAEMONS),
-    ),
-    (
-        &[
-            "leave-session-attached",
-            "novm",
-            "fwd-mpirun-port",
-            "use-regexp",
-        ],
-        Noted(0, NO_DAEMONS),
-    ),
-    (
-        &["launch-agent", "max-vm-size", "report-uri"],
-        Noted(1, NO_DAEMONS),
-    ),
-    (
-        &["do-not-resolve"],
-        Noted(0, "with --topology, a dry run looks up no name"),
-    ),
-    (
-        &["show-progress"],
-        Noted(0, "a slow start always shows its progress on a terminal"),
-    ),
-    (
-        &["display-topo", "display-diffable-map"],
-        Noted(0, "see --display-map and --dry-run --json"),
-    ),
-    (
-        &["report-state-on-timeout", "get-stack-traces"],
-        Noted(0, "prun gathers no stacks"),
-    ),
-    (
-        &["personality"],
-        Noted(
-            1,
-            "prun serves every MPI at once (--dialect chooses defaults)",
-        ),
-    ),
-    (
-        &["tmpdir"],
-        Noted(1, "each host's TMPDIR holds the job's files"),
-    ),
+    (&["d", "debug-devel", "debug-daemons", "debug-daemons-file"], Noted(0, NO_DAEMONS)),
+    (&["leave-session-attached", "novm", "fwd-mpirun-port", "use-regexp"], Noted(0, NO_DAEMONS)),
+    (&["launch-agent", "max-vm-size", "report-uri"], Noted(1, NO_DAEMONS)),
+    (&["do-not-resolve"], Noted(0, "with --topology, a dry run looks up no name")),
+    (&["show-progress"], Noted(0, "a slow start always shows its progress on a terminal")),
+    (&["display-topo", "display-diffable-map"], Noted(0, "see --display-map and --dry-run --json")),
+    (&["report-state-on-timeout", "get-stack-traces"], Noted(0, "prun gathers no stacks")),
+    (&["personality"], Noted(1, "prun serves every MPI at once (--dialect chooses defaults)")),
+    (&["tmpdir"], Noted(1, "each host's TMPDIR holds the job's files")),
     (&["pmi-port"], Noted(0, "prun serves every PMI at once")),
     (&["demux", "topolib"], Noted(1, "prun has only one")),
-    (
-        &["localhost"],
-        Noted(1, "agents answer inside their ssh connection"),
-    ),
-    (
-        &["disable-hostname-propagation"],
-        Noted(0, "each MPI finds its host's name itself"),
-    ),
-    (&["rmk"], Noted(1, "hosts come from --host or --hostfile")),
-    (
-        &["order-nodes"],
-        Noted(1, "hosts keep the order in which they were given"),
-    ),
+    (&["localhost"], Noted(1, "agents answer inside their ssh connection")),
+    (&["disable-hostname-propagation"], Noted(0, "each MPI finds its host's name itself")),
+    (&["order-nodes"], Noted(1, "hosts keep the order in which they were given")),
     (&["ordered-output"], Noted(0, "lines always arrive whole")),
     (&["silent-abort"], Noted(0, "a failure is always reported")),
-    (
-        &["profile", "prot"],
-        Noted(0, "see --timing and --report-bindings"),
-    ),
-    (
-        &[
-            "debug",
-            "tv",
-            "debugger",
-            "gdb",
-            "gtool",
-            "gtoolfile",
-            "aps",
-            "mps",
-        ],
-        Refused(NO_TOOLS),
-    ),
-    (
-        &["xterm"],
-        Refused("start it as the program instead: prun -n 2 xterm -e ./app"),
-    ),
-    (
-        &["xml", "xml-file"],
-        Refused("prun writes no XML; see --tag-output and --output-filename"),
-    ),
-    (
-        &["dvm", "hnp", "ompi-server", "nameserver"],
-        Refused("prun joins no other launcher's server"),
-    ),
+    (&["profile", "prot"], Noted(0, "see --timing and --report-bindings")),
+    (&["debug", "tv", "debugger", "gdb", "gtool", "gtoolfile", "aps", "mps"], Refused(NO_TOOLS)),
+    (&["xterm"], Refused("start it as the program instead: prun -n 2 xterm -e ./app")),
+    (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),
+    (&["dvm", "hnp", "ompi-server", "nameserver"],
+        Refused("prun joins no other launcher's server")),
 ];
 
 /// Open MPI 5's `--display map,bind`.
@@ -177,4 +105,28 @@ fn display(list: &str) -> Parsed<Translation> {
         settings,
         notes: Vec::new(),
     })
+}
+
+/// hydra's `-rmk`. prun finds the scheduler itself, so only `user`, which means none, differs.
+pub(crate) fn scheduler(name: &str) -> Parsed<Translation> {
+    if ["cobalt", "ll"].contains(&name) {
+        let notes = vec![format!(
+            "-rmk {name} has no effect: give its node file to --hostfile"
+        )];
+        return Ok(Translation {
+            notes,
+            settings: Vec::new(),
+        });
+    }
+    let ignored = [
+        ("user", "yes"),
+        ("slurm", "no"),
+        ("pbs", "no"),
+        ("lsf", "no"),
+        ("sge", "no"),
+    ];
+    Ok(Translation::of(
+        NoAllocation,
+        values::choice(name, &ignored)?,
+    ))
 }

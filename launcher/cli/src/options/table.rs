@@ -34,6 +34,8 @@ settings! {
         DefaultHostfile: Setting::value("default-hostfile", "FILE",
             "The hostfile where nothing else names hosts")
             .mca(&["orte_default_hostfile", "prte_default_hostfile"]),
+        NoAllocation: Setting::flag("no-allocation",
+            "Ignore the Slurm, PBS, LSF or Grid Engine job that prun runs in"),
         NoLocal: Setting::flag("nolocal", "Place no rank on this host")
             .also(&["skip-launch-node"]).mca(&["rmaps_base_no_schedule_local"]),
         Oversubscribe: Setting::flag("oversubscribe", "Allow more ranks than the stated slots")
@@ -114,7 +116,7 @@ settings! {
     }
     "Reaching hosts" {
         Launcher: Setting::value("launcher", "HOW",
-            "auto, ssh, builtin-ssh, rsh or fork (all on this host)")
+            "auto, ssh, builtin-ssh, rsh, slurm, or fork (all on this host)")
             .also(&["bootstrap"]).mca(&["plm"])
             .variables(&["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"]),
         Ssh: Setting::value("ssh", "COMMAND", "The command that logs in to a host [default: ssh]")

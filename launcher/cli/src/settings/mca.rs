@@ -28,6 +28,14 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
         "mpi_paffinity_alone" | "opal_paffinity_alone" => when(true, Id::BindTo, "core")?,
         "rmaps_base_no_oversubscribe" => when(true, Id::Oversubscribe, "no")?,
         "orte_abort_on_non_zero_status" => when(false, Id::KeepGoing, "yes")?,
+        "ras" => {
+            let names = value.to_string_lossy();
+            let is_ruled_out = |name| ["slurm", "tm", "pbs", "lsf", "gridengine"].contains(&name);
+            let ignored = names
+                .strip_prefix('^')
+                .is_some_and(|names| names.split(',').any(is_ruled_out));
+            vec![origin.gives(Id::NoAllocation, if ignored { "yes" } else { "no" })]
+        }
         "mca_base_env_list" => values::list(value, b';')
             .map(|item| origin.gives(Id::Export, item))
             .collect(),

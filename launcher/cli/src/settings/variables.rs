@@ -65,6 +65,16 @@ pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
             .or(name.strip_prefix("PRTE_MCA_"))
         {
             found.extend(mca::settings(key, value, origin)?.unwrap_or_default());
+        } else if name == "HYDRA_RMK" || name == "I_MPI_HYDRA_RMK" {
+            let translation = origin
+                .gives(Id::NoAllocation, value)
+                .read(options::foreign::scheduler)?;
+            found.extend(
+                translation
+                    .settings
+                    .into_iter()
+                    .map(|(id, value)| origin.gives(id, value)),
+            );
         } else if let Some(row) = SETTINGS.iter().find(|row| row.variables.contains(&name)) {
             // Slurm sets these in every job, for hydra's use of srun.
             let from_slurm = value == "--external-launcher" || value == "srun" || value == "slurm";
