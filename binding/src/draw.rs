@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! n[1-2]: 2 hosts alike, each with 2 ranks on 8 cores
-//!   ranks: n1 has 0-1; n2 has 2-3. Drawn: n1
+//!   ranks: n1 (drawn) has 0-1; n2 has 2-3
 //!   package 0
 //!     NUMA 0 cores 0-7  [0 ###] [1 ###] ..
 //! ```
@@ -193,14 +193,11 @@ impl Placement {
             let has =
                 |host: &&PlacedHost| format!("{} has {}", host.host.name, numbers(&host.ranks));
             let mut parts: Vec<String> = shown.iter().map(has).collect();
+            parts[0] = parts[0].replacen(' ', " (drawn) ", 1);
             if hosts.len() > 3 {
                 parts.insert(2, "...".to_owned());
             }
-            canvas.sentence(
-                "  ",
-                &format!("ranks: {}. Drawn: {}", parts.join("; "), first.host.name),
-                None,
-            );
+            canvas.sentence("  ", &format!("ranks: {}", parts.join("; ")), None);
         }
 
         let (on_core, unbound) = self.ranks_by_core(host);
@@ -278,31 +275,54 @@ fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
         .map(|(_, heading, _)| heading.len())
         .max()
         .unwrap_or(0);
-    let mut colours = COLOURS.iter().cycle();
+    let mut colours = COLOURS.into_iter().cycle();
     for package in rows.chunk_by(|a, b| a.0 == b.0) {
         canvas.sentence("  ", &format!("package {}", package[0].0), None);
         for (_, heading, cores) in package {
-            let cells = on_core
-                .get(cores.clone())
-                .unwrap_or_default()
-                .chunk_by(|a, b| a == b)
-                .map(|run| match &run[0][..] {
-                    [] => Word(".".repeat(run.len()), Some(Canvas::FAINT)),
-                    ranks => Word(cell(ranks, run.len()), colours.next().copied()),
-                });
+            let cells = cells(on_core.get(cores.clone()).unwrap_or_default(), &mut colours);
             let heading = format!("{heading:heading_width$}  ");
             let room = canvas.width - canvas.indent(&heading);
-            canvas.line(&heading, cells.flat_map(|cell| wrapped(cell, room)));
+            canvas.line(
+                &heading,
+                cells.into_iter().flat_map(|cell| wrapped(cell, room)),
+            );
         }
     }
 }
 
-/// Neighbouring cores that have the same ranks: `[0-3 ####]`, or `[5]` for a single core.
-fn cell(ranks: &[u32], cores: usize) -> String {
-    match cores {
-        1 => format!("[{}]", numbers(ranks)),
-        _ => format!("[{} {}]", numbers(ranks), "#".repeat(cores)),
+/// A cell for each run of cores that have the same ranks: `[0-3 ####]`, `[5]` for a single core,
+/// or dots for free ones. Of a long, even row of ranks on a core each, only the ends are shown.
+fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Word> {
+    let runs: Vec<&[Vec<u32>]> = on_core.chunk_by(|a, b| a == b).collect();
+    let single = |run: &[Vec<u32>]| match run {
+        [ranks] if ranks.len() == 1 => Some(i64::from(ranks[0])),
+        _ => None,
+    };
+    let mut cells = Vec::new();
+    for row in runs.chunk_by(|a, b| single(a).and(single(b)).is_some()) {
+        let ranks: Vec<i64> = row.iter().filter_map(|run| single(run)).collect();
+        let even = ranks
+            .windows(3)
+            .all(|three| three[1] - three[0] == three[2] - three[1]);
+        let hidden = if even && row.len() > 2 * ITEMS_SHOWN {
+            3..row.len() - 1
+        } else {
+            0..0
+        };
+        for (at, run) in row.iter().enumerate() {
+            cells.push(match (&run[0][..], run.len()) {
+                _ if hidden.contains(&at) && at > hidden.start => continue,
+                _ if hidden.contains(&at) => Word("and so on to".to_owned(), None),
+                ([], cores) => Word(".".repeat(cores), Some(Canvas::FAINT)),
+                (ranks, 1) => Word(format!("[{}]", numbers(ranks)), colours.next()),
+                (ranks, cores) => Word(
+                    format!("[{} {}]", numbers(ranks), "#".repeat(cores)),
+                    colours.next(),
+                ),
+            });
+        }
     }
+    cells
 }
 
 /// Breaks a cell that is too long for a line.

@@ -79,7 +79,11 @@ impl Hardware {
             let message = format!("the topology {shown} is beyond the limit of {limit} CPUs");
             return Err(Error::Invalid(message));
         }
-        Self::described(TopologyBuilder::new().from_synthetic(description).ok()).ok_or_else(|| {
+        // hwloc insists on the threads, which people leave out.
+        let load = |text: &str| Self::described(TopologyBuilder::new().from_synthetic(text).ok());
+        let with_threads =
+            || load(&format!("{description} pu:1")).filter(|_| description.contains(':'));
+        load(description).or_else(with_threads).ok_or_else(|| {
             Error::Invalid(format!(
                 "the topology {shown} is neither a file nor a description such as \
                  'package:2 core:8 pu:2'"
@@ -114,12 +118,13 @@ impl Hardware {
         parts.memory_nodes.sort_unstable();
 
         let is_live = self.granted.is_some();
-        let inherited = |name| std::env::var(name).ok().filter(|_| is_live);
-        let gpus = GpuGrant {
+        let mut gpus = GpuGrant {
             uuids: devices::collect(&self.loaded, &order, is_live, &mut parts),
-            cuda_visible: inherited("CUDA_VISIBLE_DEVICES"),
-            rocr_visible: inherited("ROCR_VISIBLE_DEVICES"),
+            ..GpuGrant::default()
         };
+        if is_live {
+            inherit(&mut gpus);
+        }
         let topology = Arc::new(parts.try_into()?);
         Ok(Inventory { topology, gpus })
     }
@@ -151,6 +156,12 @@ impl Hardware {
         found.dedup_by(|next, kept| next.0.overlaps(kept.0));
         found
     }
+}
+
+/// Takes the GPUs that this process was granted from its environment.
+pub(crate) fn inherit(gpus: &mut GpuGrant) {
+    gpus.cuda_visible = std::env::var("CUDA_VISIBLE_DEVICES").ok();
+    gpus.rocr_visible = std::env::var("ROCR_VISIBLE_DEVICES").ok();
 }
 
 fn failure(error: impl ToString) -> Error {

@@ -12,9 +12,8 @@
 //! request.hosts = "n1:2,n2:2".parse()?;
 //! request.map_by = "package".parse()?;
 //!
-//! let plan = request.plan()?;
-//! let inventory = Hardware::load("package:2 core:4 pu:1")?.inventory()?;
-//! let placement = plan.place(&vec![inventory; plan.hosts().len()])?;
+//! let hardware = Hardware::load("package:2 core:4 pu:1")?;
+//! let placement = request.plan()?.place_on(&hardware)?;
 //!
 //! let last = &placement.ranks[3];
 //! assert_eq!(placement.hosts[last.host as usize].host.name, "n2");
@@ -36,6 +35,8 @@ mod plan;
 mod policy;
 mod rankfile;
 mod request;
+#[cfg(test)]
+mod tests;
 pub mod text;
 mod topology;
 

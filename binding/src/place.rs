@@ -77,6 +77,8 @@ pub(crate) fn place(plan: &Plan, inventories: &[Inventory]) -> Result<Placement>
     {
         Some(..=2) => under(&pair),
         Some(_) => under(&plan.rules),
+        // PRRTE chooses the binding before it has read the sequence.
+        None if plan.rules.target == Target::Sequence => under(&pair),
         None => match under(&plan.rules)? {
             placement if placement.ranks.len() > 2 => Ok(placement),
             _ => under(&pair),
@@ -122,7 +124,9 @@ impl<'a> Work<'a> {
     fn berth(&self, member: &Member) -> Berth {
         let (rules, shape) = (self.rules, self.shape(member.site));
         let slots = match rules.target {
-            Target::Gpu if !member.slots.stated => shape.regions.len() as u32,
+            Target::Gpu if !member.slots.stated && member.slots.per_cpu > 0 => {
+                shape.regions.len() as u32
+            }
             _ => member.slots.on(shape.topology.count(rules.slot)),
         };
         Berth {

@@ -249,8 +249,13 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     let distance = |known: &str| {
         let known = known.to_lowercase();
         let slips = strsim::damerau_levenshtein(&word, &known);
-        let abridged = word.len() > 2 && known.starts_with(&word);
-        if abridged { slips.min(1) } else { slips }
+        // A word may also be the start of a known one, with a slip of its own if it is long.
+        let start: String = known.chars().take(word.chars().count() + 1).collect();
+        match word.len() {
+            3.. if known.starts_with(&word) => slips.min(1),
+            6.. if strsim::damerau_levenshtein(&word, &start) == 1 => slips.min(2),
+            _ => slips,
+        }
     };
     let scored = known.into_iter().map(|known| (distance(known), known));
     let (slips, best) = scored.min_by_key(|(slips, _)| *slips)?;

@@ -161,6 +161,17 @@ impl TryFrom<Parts> for Topology {
                 "has CPUs that belong nowhere",
             )?;
         }
+        let cores = &parts.levels[Level::Core as usize];
+        let on_edge = |span: &Span| {
+            cores
+                .binary_search_by_key(&span.start, |core| core.start)
+                .is_ok()
+        };
+        let mut larger = parts.levels[Level::Numa as usize..].iter().flatten();
+        require(
+            larger.all(on_edge),
+            "has a core in two NUMA nodes or packages",
+        )?;
         let objects = |level: Level| parts.levels[level as usize].len();
         require(objects(Level::Thread) == count, "miscounts its threads")?;
         let numbered = objects(Level::Numa) == parts.numa_numbers.len();

@@ -33,7 +33,8 @@ impl<'a> Fleet<'a> {
     fn new(inventory: &'a Inventory) -> Self {
         let gpus = &inventory.topology.0.gpus;
         // Beside NVIDIA's, an AMD GPU is most likely the one built into the processor.
-        let any_nvidia = gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia);
+        let any_nvidia = gpus.iter().any(|gpu| gpu.vendor == Vendor::Nvidia)
+            || (gpus.is_empty() && inventory.gpus.cuda_visible.is_some());
         let (vendor, inherited) = match any_nvidia {
             true => (Vendor::Nvidia, &inventory.gpus.cuda_visible),
             false => (Vendor::Amd, &inventory.gpus.rocr_visible),
@@ -90,26 +91,24 @@ impl<'a> Fleet<'a> {
 }
 
 /// The GPUs that the job may use on a host, in the order in which its ranks would see them.
-pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<usize>> {
-    let fleet = Fleet::new(inventory);
-    let Some(names) = fleet
-        .inherited
-        .as_ref()
-        .filter(|_| !fleet.members.is_empty())
-    else {
-        return Ok(fleet.members);
+pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<Attachment>> {
+    let (fleet, topology) = (Fleet::new(inventory), &inventory.topology);
+    let place = |gpu: usize| topology.0.gpus[gpu].at.clone();
+    let Some(names) = &fleet.inherited else {
+        return Ok(fleet.members.iter().copied().map(place).collect());
     };
-    let find = |name: &&str| {
-        fleet.find(name).ok_or_else(|| {
-            Error::unmet(
-                format!("{} on {host} grants {}", fleet.variable(), quoted(name)),
-                format!(
-                    "that is not among its {}",
-                    counted(fleet.members.len(), "whole GPU")
-                ),
-                "grant GPUs by number or UUID, or drop --map-by gpu and --gpus-per-rank",
-            )
-        })
+    let find = |name: &&str| match fleet.find(name) {
+        Some(gpu) => Ok(place(gpu)),
+        None if is_number(name) && !fleet.members.is_empty() => Err(Error::unmet(
+            format!("{} on {host} grants GPU {}", fleet.variable(), quoted(name)),
+            format!("it has only {}", counted(fleet.members.len(), "GPU")),
+            "correct the variable, or unset it",
+        )),
+        // A MIG instance, or a GPU that a container hides, is as near to one CPU as to another.
+        None => Ok(Attachment {
+            near: topology.whole(),
+            route: Vec::new(),
+        }),
     };
     names.iter().map(find).collect()
 }
@@ -165,13 +164,7 @@ fn deal_gpus(
     let fair = wanted.div_ceil(granted);
     for (reach, most) in [(0, fair), (1, fair), (2, fair), (2, usize::MAX)] {
         for (tenant, own) in tenants.iter().zip(&mut dealt) {
-            let away = |gpu: usize| {
-                distance(
-                    &shape.topology,
-                    tenant.spans,
-                    &shape.topology.0.gpus[shape.gpus[gpu]].at,
-                )
-            };
+            let away = |gpu: usize| distance(&shape.topology, tenant.spans, &shape.gpus[gpu]);
             while own.len() < each {
                 let open = (0..granted).filter(|gpu| users[*gpu] < most && !own.contains(gpu));
                 let near = open.filter(|&gpu| away(gpu) <= reach);
@@ -283,6 +276,13 @@ pub(super) fn variables(
             format!("--nearest-nic has no effect on {host}, which has no RDMA card")
         });
     }
+    let unplaced = |name: &&&str| rules.target == Target::Gpu && fleet.find(name).is_none();
+    if let Some(name) = fleet.inherited.iter().flatten().find(unplaced) {
+        let name = quoted(name);
+        note("unplaced", &|| {
+            format!("where GPU {name} sits on {host} is unknown, so its rank may use every CPU")
+        });
+    }
     let mut users = vec![0; nics.len()];
     let mut all = Vec::with_capacity(tenants.len());
     for (tenant, gpus) in tenants.iter().zip(deal_gpus(rules, shape, host, tenants)?) {
@@ -296,10 +296,7 @@ pub(super) fn variables(
         if !gpus.is_empty() && fleet.vendor == Vendor::Nvidia && by_number {
             set.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()));
         }
-        let places: Vec<_> = gpus
-            .iter()
-            .map(|&gpu| &topology.0.gpus[shape.gpus[gpu]].at)
-            .collect();
+        let places: Vec<_> = gpus.iter().map(|&gpu| &shape.gpus[gpu]).collect();
         let nearest = nearest_nics(topology, &nics, &mut users, tenant.spans, &places);
         let cards: Vec<_> = match named {
             Some(card) => vec![card],

@@ -26,7 +26,9 @@ impl<'a, 'w> Mapper<'a, 'w> {
         let rules = work.rules;
         for berth in berths.iter_mut().filter(|_| !rules.is_scripted()) {
             berth.taken = 0;
-            berth.next_region = 0;
+            if rules.dialect != Dialect::Ompi4 {
+                berth.next_region = 0;
+            }
         }
         let (count, left, overload) = (0, 0, rules.overload);
         let mut mapper = Self {
@@ -263,9 +265,9 @@ impl<'a, 'w> Mapper<'a, 'w> {
 
     fn fill_pattern(&mut self, at: usize, count: u32) {
         let (rules, shape) = (self.rules, self.shape(at));
-        let crowded = self
-            .pattern(at)
-            .is_some_and(|ranks| ranks > shape.allowed_count as u64);
+        let pattern = self.pattern(at).unwrap_or(0);
+        let admitted = self.berths[at].may_exceed || pattern <= self.free_slots(at).into();
+        let crowded = admitted && pattern > shape.allowed_count as u64;
         let overload = self.overload || (crowded && !rules.bind_named && !rules.refuses_overload());
         for (number, region) in shape.regions.iter().enumerate() {
             if !self.admits(at, true) {

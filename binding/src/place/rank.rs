@@ -11,11 +11,9 @@ fn default_order(work: &Work<'_>) -> RankBy {
     let rules = work.rules;
     match (rules.target, rules.dialect) {
         (Target::Node, _) => RankBy::Node,
-        (Target::Object(_), _) if rules.per_object.is_some() => RankBy::Slot,
-        (Target::Object(_), Dialect::Ompi4) if rules.span => RankBy::Fill,
-        (Target::Object(_), Dialect::Ompi4) => RankBy::Slot,
+        (_, Dialect::Ompi4) => RankBy::Slot,
         (Target::Object(_), _) if rules.span => RankBy::Span,
-        (Target::Object(_), _) => RankBy::Fill,
+        (Target::Object(_), _) if rules.per_object.is_none() => RankBy::Fill,
         _ => RankBy::Slot,
     }
 }

@@ -8,8 +8,8 @@ use super::devices;
 use crate::error::counted;
 use crate::plan::rules::{Bind, Rules};
 use crate::policy::Target;
-use crate::topology::Span;
-use crate::{Error, Host, Inventory, Level, Result, Topology};
+use crate::topology::{Attachment, Span};
+use crate::{Dialect, Error, Host, Inventory, Level, Result, Topology};
 
 /// Something that processes are mapped to: an object, a group of GPUs, or the whole host.
 #[derive(Debug)]
@@ -30,8 +30,8 @@ pub(super) struct Shape {
     pub(super) packages: Vec<Range<usize>>,
     /// What the mapping cycles over. There is at least one.
     pub(super) regions: Vec<Region>,
-    /// The granted GPUs, as positions in the topology's list.
-    pub(super) gpus: Vec<usize>,
+    /// Where each granted GPU sits.
+    pub(super) gpus: Vec<Attachment>,
 }
 
 /// The distinct shapes, and which one each host has.
@@ -82,7 +82,12 @@ pub(super) fn join(spans: &mut Vec<Span>) {
 }
 
 impl Shape {
-    fn new(rules: &Rules, host: &str, topology: &Arc<Topology>, gpus: Vec<usize>) -> Result<Self> {
+    fn new(
+        rules: &Rules,
+        host: &str,
+        topology: &Arc<Topology>,
+        gpus: Vec<Attachment>,
+    ) -> Result<Self> {
         check_levels(rules, host, topology)?;
         let cpus = topology.count(rules.cpu);
         let mut allowed = vec![rules.cpu_list.is_none(); cpus];
@@ -111,7 +116,7 @@ impl Shape {
             }
             Target::Gpu => {
                 let groups = gpus.chunks_exact(rules.gpus_per_rank.unwrap_or(1));
-                let near = |&gpu: &usize| topology.0.gpus[gpu].at.near;
+                let near = |gpu: &Attachment| gpu.near;
                 groups
                     .map(|group| region(group.iter().map(near).collect()))
                     .collect()
@@ -182,8 +187,19 @@ impl Shape {
     }
 }
 
-/// Refuses to map by or bind to a kind of object that the host lacks.
+/// Refuses objects that the host lacks, and as PRRTE, a binding wider than the mapping.
 fn check_levels(rules: &Rules, host: &str, topology: &Topology) -> Result<()> {
+    if let (Dialect::Prrte, Target::Object(mapped), Bind::Object(bound)) =
+        (rules.dialect, rules.target, &rules.bind)
+        && bound.level > mapped
+        && (bound.level != Level::Core || topology.count(mapped) > topology.count(Level::Core))
+    {
+        let (mapped, bound) = (mapped.word(), bound.level.word());
+        return Err(Error::Invalid(format!(
+            "--bind-to {bound} is wider than --map-by {mapped}, which PRRTE refuses; \
+             write --map-by {bound}"
+        )));
+    }
     let mapped = match rules.target {
         Target::Object(level) => Some(("--map-by", level)),
         _ => None,

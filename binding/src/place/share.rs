@@ -80,8 +80,10 @@ pub(super) fn hydra_seat(
         .flat_map(|span| topology.within(bind.level, span))
         .collect();
     inside.dedup();
-    let laps = (inside.len() / bind_group).max(1);
-    let first = inside.get(lap % laps * bind_group).copied().unwrap_or(0);
+    let first = inside
+        .get(lap * bind_group % inside.len().max(1))
+        .copied()
+        .unwrap_or(0);
     (first..first + bind_group)
         .map(|at| objects[at % objects.len()])
         .collect()

@@ -108,7 +108,9 @@ impl Mapper<'_, '_> {
         if pot != "host" && largest > 1 && (each > 1 || rules.per_object.is_some()) {
             found += &format!(", at most {largest} in one {pot}");
         }
-        found += &format!(", and only {} can be placed", self.work.processes.len());
+        if let placed @ 1.. = self.work.processes.len() {
+            found += &format!(", and only {placed} can be placed");
+        }
         Error::unmet(asked, found, cpu_remedy(rules))
     }
 

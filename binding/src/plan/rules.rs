@@ -71,6 +71,8 @@ pub(crate) struct Rules {
     pub(crate) slot: Level,
     pub(crate) cpus_per_rank: usize,
     pub(crate) cpu_list: Option<CpuList>,
+    /// Whether the list came from `--cpu-list` rather than from `pe-list`.
+    list_is_option: bool,
     pub(crate) cross_packages: bool,
     pub(crate) overload: bool,
     overload_refused: bool,
@@ -140,6 +142,7 @@ fn merged_map(request: &Request) -> Result<MapBy> {
 fn check_combination(request: &Request, map: &MapBy, bind: &BindTo) -> Result<()> {
     let from_file = matches!(map.target, Some(Target::Sequence | Target::Rankfile));
     let wide = map.cpus_per_rank.is_some_and(|count| count > 1);
+    let names_cpus = map.cpus_per_rank.is_some() || map.cpu_list.is_some();
     let narrow = matches!(
         bind.target,
         BindTarget::Default | BindTarget::List | BindTarget::Object(Level::Thread | Level::Core)
@@ -158,8 +161,8 @@ fn check_combination(request: &Request, map: &MapBy, bind: &BindTo) -> Result<()
         _ if (map.ordered || bind.target == BindTarget::List) && map.cpu_list.is_none() => {
             "there is no list of CPUs to follow; write --map-by pe-list=0,2,4:ORDERED"
         }
-        _ if wide && !narrow => {
-            "several CPUs for each rank need --bind-to core or hwthread; drop --bind-to"
+        _ if !narrow && (wide || (names_cpus && request.dialect == Dialect::Prrte)) => {
+            "a count or list of CPUs needs --bind-to core or hwthread; drop --bind-to"
         }
         _ => return Ok(()),
     };
@@ -220,6 +223,7 @@ impl Rules {
             slot: unit(thread_slots),
             cpus_per_rank,
             cpu_list: map.cpu_list.clone(),
+            list_is_option: request.cpu_list.is_some(),
             cross_packages: request.dialect == Dialect::Ompi4,
             overload: bind.overload == Some(true),
             overload_refused: bind.overload == Some(false),
@@ -232,13 +236,13 @@ impl Rules {
             asked: (map, bind),
         };
         rules.bind_named &= !rules.asked.1.if_supported || cpus_per_rank > 1;
-        rules.settle(false, request.cpu_list.is_some());
+        rules.settle(false);
         rules.check_settled()?;
         Ok(rules)
     }
 
     /// Chooses the mapping and the binding. Open MPI's launchers treat a `pair` of ranks apart.
-    fn settle(&mut self, pair: bool, list_is_option: bool) {
+    fn settle(&mut self, pair: bool) {
         self.target = self
             .asked
             .0
@@ -249,7 +253,9 @@ impl Rules {
         let follows_list = self.cpu_list.is_some()
             && self.cpus_per_rank == 1
             && !matches!(map.target, Some(Target::Object(_) | Target::Gpu))
-            && (map.ordered || !list_is_option || !matches!(bind.target, BindTarget::Object(_)));
+            && (map.ordered
+                || !self.list_is_option
+                || !matches!(bind.target, BindTarget::Object(_)));
         self.bind = match &bind.target {
             BindTarget::User(sets) => Bind::User(sets.clone()),
             BindTarget::KernelOrder => Bind::KernelOrder,
@@ -327,23 +333,13 @@ impl Rules {
                  add one, as in --map-by package",
             );
         }
-        if let (Dialect::Prrte, Target::Object(mapped), Bind::Object(bound)) =
-            (self.dialect, self.target, &self.bind)
-            && bound.level > mapped
-        {
-            let (mapped, bound) = (mapped.word(), bound.level.word());
-            return invalid(format!(
-                "--bind-to {bound} is wider than --map-by {mapped}, which PRRTE refuses; \
-                 write --map-by {bound}"
-            ));
-        }
         Ok(())
     }
 
     /// The rules for a job of at most two ranks, where the dialect has others for it.
     pub(crate) fn for_pair(&self) -> Option<Self> {
         let mut rules = self.clone();
-        rules.settle(true, !matches!(self.bind, Bind::List { .. }));
+        rules.settle(true);
         (rules.bind != self.bind || rules.target != self.target).then_some(rules)
     }
 
@@ -403,7 +399,7 @@ impl Rules {
                 "--rank-by has no effect: the file gives the order",
             ),
             (
-                self.span && (!by_object || self.per_object.is_some()),
+                self.span && !by_object,
                 "SPAN has no effect on this mapping",
             ),
             (
