@@ -12,8 +12,9 @@
 //! request.hosts = "n1:2,n2:2".parse()?;
 //! request.map_by = "package".parse()?;
 //!
-//! let hardware = Hardware::load("package:2 core:4 pu:1")?;
-//! let placement = request.plan()?.place_on(&hardware)?;
+//! let plan = request.plan()?;
+//! let model = Hardware::load("package:2 core:4 pu:1")?.inventory()?;
+//! let placement = plan.place(&plan.all_like(&model))?;
 //!
 //! let last = &placement.ranks[3];
 //! assert_eq!(placement.hosts[last.host as usize].host.name, "n2");

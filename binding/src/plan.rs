@@ -10,9 +10,7 @@ use self::tasks::{Job, Member, beyond_limit, no_slots};
 use crate::policy::Target;
 use crate::rankfile::Rankfile;
 use crate::text::TextFile;
-use crate::{
-    Dialect, Error, Hardware, Host, HostList, Inventory, Placement, Request, Result, limits,
-};
+use crate::{Dialect, Error, Host, HostList, Inventory, Placement, Request, Result, limits};
 
 /// A checked [`Request`], waiting for its hosts' inventories.
 #[derive(Clone, Debug)]
@@ -109,20 +107,18 @@ impl Plan {
         crate::place::place(self, inventories)
     }
 
-    /// Places the job as if every host had this hardware, and contacts none.
+    /// Inventories for a dry run, in which every host is like `model` and none is contacted.
     ///
     /// Only the local host inherits this process's grant of GPUs.
-    pub fn place_on(&self, hardware: &Hardware) -> Result<Placement> {
-        let mut common = hardware.inventory()?;
-        (common.gpus.cuda_visible, common.gpus.rocr_visible) = (None, None);
+    pub fn all_like(&self, model: &Inventory) -> Vec<Inventory> {
         let inventory = |host: &Host| {
-            let mut inventory = common.clone();
+            let mut inventory = model.clone();
             if host.local {
                 crate::hardware::inherit(&mut inventory.gpus);
             }
             inventory
         };
-        self.place(&self.hosts.iter().map(inventory).collect::<Vec<_>>())
+        self.hosts.iter().map(inventory).collect()
     }
 
     /// How many ranks a host takes before any later host gets one, on the poorest hardware.

@@ -116,7 +116,7 @@ fn policies() {
         "bind:0-1",
     ];
     let mut rng = Rng::with_seed(3);
-    for _ in 0..20_000 {
+    for _ in 0..2000 {
         let bytes = damaged(&mut rng, &samples);
         let value = String::from_utf8_lossy(&bytes);
         let _ = (

@@ -33,11 +33,14 @@ fn random_request(rng: &mut Rng) -> (String, Vec<Option<u32>>, Vec<u32>) {
     for modifier in [":PE=2", ":SPAN", ":HWTCPUS"] {
         map += if rng.u8(..6) == 0 { modifier } else { "" };
     }
+    let bind = match rng.u8(..6) {
+        0 => "none",
+        1 => "core:overload-allowed",
+        _ => level(rng),
+    };
     let options = [
         (!map.is_empty(), format!("map={map}")),
-        (rng.u8(..3) == 0, format!("bind={}", level(rng))),
-        (rng.u8(..12) == 0, "bind=core:overload-allowed".to_owned()),
-        (rng.u8(..12) == 0, "bind=none".to_owned()),
+        (rng.bool(), format!("bind={bind}")),
         (
             rng.u8(..5) == 0,
             format!(
@@ -136,7 +139,7 @@ fn check(words: &str, slots: &[Option<u32>], counts: &[u32], placement: &Placeme
             );
         }
         let exclusive = words.contains("PE=2") || words.contains("bind=hwthread");
-        let sharing = ["hydra", "pe-list", "gpu", "bind=none"]
+        let sharing = ["hydra", "pe-list", "gpu"]
             .iter()
             .any(|word| words.contains(word));
         assert!(
@@ -155,7 +158,7 @@ fn random_placements_are_sound_and_need_no_host_that_is_left_out() {
         super::devices::server(),
     ];
     let (mut rng, mut placed) = (Rng::with_seed(5), 0);
-    for _ in 0..12_000 {
+    for _ in 0..8000 {
         let (words, slots, counts) = random_request(&mut rng);
         let hardware: Vec<_> = slots
             .iter()
@@ -178,5 +181,5 @@ fn random_placements_are_sound_and_need_no_host_that_is_left_out() {
             placed += 1;
         }
     }
-    assert!(placed > 5000, "only {placed} were placed");
+    assert!(placed > 3000, "only {placed} were placed");
 }

@@ -1,11 +1,13 @@
 //! The end-to-end tests: one binary, with a module for each topic.
 
 mod command_line;
+mod dialects;
 mod harness;
 mod interrupts;
 mod jobs;
 mod one_host;
 mod output_options;
+mod placement;
 mod ssh;
 mod terminal;
 mod wire_up;
