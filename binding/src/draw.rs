@@ -7,10 +7,11 @@
 //!     NUMA 0 cores 0-7  [0 ###] [1 ###] ..
 //! ```
 
-use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::error::counted;
 use crate::{Binding, CpuSet, Level, PlacedHost, Placement};
@@ -151,8 +152,8 @@ impl Placement {
 
     /// The hosts that have ranks, grouped by what their drawing would show.
     fn kinds(&self) -> Vec<Vec<&PlacedHost>> {
-        let mut sets: HashMap<&Option<CpuSet>, u32> = HashMap::new();
-        let mut known = HashMap::new();
+        let mut sets: FxHashMap<&Option<CpuSet>, u32> = FxHashMap::default();
+        let mut known = FxHashMap::default();
         let mut kinds: Vec<Vec<&PlacedHost>> = Vec::new();
         for host in self.hosts.iter().filter(|host| !host.ranks.is_empty()) {
             let seats = host.ranks.iter().map(|&rank| {
@@ -214,7 +215,7 @@ impl Placement {
     fn ranks_by_core(&self, host: &PlacedHost) -> (Vec<Vec<u32>>, Vec<u32>) {
         let mut on_core = vec![Vec::new(); host.topology.count(Level::Core)];
         let mut unbound = Vec::new();
-        let mut touched = HashMap::new();
+        let mut touched = FxHashMap::default();
         for &rank in &host.ranks {
             let Some(cpus) = &self.binding(rank).cpus else {
                 unbound.push(rank);

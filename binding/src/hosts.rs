@@ -213,7 +213,7 @@ type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
 fn end_of_hosts(line: &str) -> usize {
     let mut rest = line;
     loop {
-        let (word, after) = first_word(rest, &[]);
+        let (word, after) = first_word(rest, None);
         let joined = word.ends_with([',', ':']) && !word.ends_with("::");
         if after.is_empty() || !(joined || after.starts_with([',', ':'])) {
             return line.len() - after.len();
@@ -332,9 +332,9 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
     let mut keyword = None;
     let mut rest = settings;
     while !rest.is_empty() {
-        let (key, after) = first_word(rest, &['=']);
+        let (key, after) = first_word(rest, Some(b'='));
         let (name, (value, after)) = match after.strip_prefix('=') {
-            Some(after) => (key.to_ascii_lowercase(), first_word(after, &[','])),
+            Some(after) => (key.to_ascii_lowercase(), first_word(after, Some(b','))),
             // Grid Engine and LSF write `name 4`.
             None if is_number(key) => ("slots".to_owned(), (key, after)),
             None => return Err(Fault::expected("a setting such as slots=4", key)),
@@ -359,7 +359,7 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
         }
         rest = after.trim_start_matches(',').trim_start();
         if name == "binding" && after.starts_with(',') {
-            rest = first_word(after, &[]).1;
+            rest = first_word(after, None).1;
         }
     }
     match (entry.slots, entry.extras().max_slots) {

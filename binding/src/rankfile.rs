@@ -1,7 +1,8 @@
 //! Rankfiles: lines such as `rank 1=n1 slot=1:0-3`.
 
-use std::collections::HashMap;
 use std::ops::{Range, RangeInclusive};
+
+use rustc_hash::FxHashMap;
 
 use crate::cpuset::parse_runs;
 use crate::hosts::{Entry, parse_single};
@@ -50,7 +51,7 @@ pub(crate) struct Rankfile {
 impl Rankfile {
     pub(crate) fn parse(file: TextFile) -> Result<Self> {
         let (mut lines, mut hosts, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut host_texts, mut slot_texts) = (HashMap::new(), HashMap::new());
+        let (mut host_texts, mut slot_texts) = (FxHashMap::default(), FxHashMap::default());
         for statement in file.statements() {
             let parsed = split_line(statement).and_then(|parts @ [rank, host, slot]| {
                 Ok(Line {
@@ -117,7 +118,7 @@ impl Rankfile {
 type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
 
 fn intern<'a, T>(
-    seen: &mut HashMap<&'a str, u32>,
+    seen: &mut FxHashMap<&'a str, u32>,
     values: &mut Vec<T>,
     text: &'a str,
     parse: fn(&'a str) -> Parsed<'a, T>,
@@ -136,18 +137,18 @@ fn split_line(line: &str) -> Parsed<'_, [&str; 3]> {
         Some((keyword, rest)) if keyword.eq_ignore_ascii_case("rank") => rest,
         _ => {
             let what = "a line such as 'rank 0=n1 slot=0-3'";
-            return Err(Fault::expected(what, first_word(line, &[]).0));
+            return Err(Fault::expected(what, first_word(line, None).0));
         }
     };
-    let (rank, rest) = first_word(rest, &['=']);
+    let (rank, rest) = first_word(rest, Some(b'='));
     let Some(rest) = rest.strip_prefix('=') else {
         return Err(Fault::expected("'=' and a host", rest));
     };
-    let (host, rest) = first_word(rest, &[]);
+    let (host, rest) = first_word(rest, None);
     if rest.is_empty() {
         return Ok([rank, host, rest]);
     }
-    let (keyword, after) = first_word(rest, &['=']);
+    let (keyword, after) = first_word(rest, Some(b'='));
     if !keyword.eq_ignore_ascii_case("slot") && !keyword.eq_ignore_ascii_case("slots") {
         return Err(Fault::unknown("rankfile keyword", keyword, &["slot"]));
     }

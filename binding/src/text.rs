@@ -117,7 +117,7 @@ impl TextFile {
     pub(crate) fn statements(&self) -> impl Iterator<Item = &str> {
         let lines = self.text.lines();
         lines
-            .map(|line| line.split('#').next().unwrap_or(line).trim())
+            .map(|line| line.split('#').next().unwrap_or(line).trim_ascii())
             .filter(|line| !line.is_empty())
     }
 }
@@ -154,7 +154,8 @@ fn decode(bytes: &[u8]) -> Cow<'_, str> {
 
 fn clean(text: Cow<'_, str>) -> String {
     const DOS_END_OF_FILE: char = '\x1a';
-    if text.is_ascii() && !text.contains(['\r', DOS_END_OF_FILE]) {
+    let holds = |c: char| text.as_bytes().contains(&(c as u8));
+    if text.is_ascii() && !holds('\r') && !holds(DOS_END_OF_FILE) {
         return text.into_owned();
     }
     let mut cleaned = String::with_capacity(text.len());
@@ -317,10 +318,12 @@ pub(crate) fn number<'a>(text: &'a str, what: &str, limit: u32) -> Result<u32, F
     value.ok_or_else(|| Fault::expected(&format!("{what} up to the limit of {limit}"), text))
 }
 
-/// Splits off the first word, which ends at a space or at one of `stops`.
-pub(crate) fn first_word<'a>(text: &'a str, stops: &[char]) -> (&'a str, &'a str) {
-    let text = text.trim_start();
-    let end = text.find(|c: char| c.is_whitespace() || stops.contains(&c));
+/// Splits off a cleaned line's first word, which ends at a space or at the ASCII `stop`.
+pub(crate) fn first_word(text: &str, stop: Option<u8>) -> (&str, &str) {
+    let text = text.trim_ascii_start();
+    let end = text
+        .bytes()
+        .position(|byte| byte.is_ascii_whitespace() || Some(byte) == stop);
     let (word, rest) = text.split_at(end.unwrap_or(text.len()));
-    (word, rest.trim_start())
+    (word, rest.trim_ascii_start())
 }

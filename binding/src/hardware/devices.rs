@@ -50,9 +50,10 @@ pub(super) fn collect(
             (AMD, DISPLAY_CLASS | ACCELERATOR_CLASS) => Vendor::Amd,
             _ => continue,
         };
-        let driver = is_live
-            .then(|| DriverView::read(vendor, &address))
-            .unwrap_or_default();
+        let driver = match is_live {
+            true => DriverView::read(vendor, &address),
+            false => DriverView::default(),
+        };
         if !driver.is_denied() {
             uuids.push(driver.uuid.or_else(|| recorded_uuid(device)));
             parts.gpus.push(Gpu { vendor, at });
@@ -159,5 +160,22 @@ impl DriverView {
         let denied =
             |file| access(file, AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EPERM);
         self.device_file.as_ref().is_some_and(denied)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::DriverView;
+
+    #[test]
+    fn the_nvidia_driver_s_report_is_read() {
+        let view =
+            DriverView::from_nvidia("Model: \t X\nGPU UUID: \t GPU-1a\nDevice Minor: \t 3\n");
+        assert_eq!(view.uuid.as_deref(), Some("GPU-1a"));
+        assert_eq!(view.device_file, Some("/dev/nvidia3".into()));
+        assert_eq!(
+            DriverView::from_nvidia("GPU UUID: \t GPU-????\n").uuid,
+            None
+        );
     }
 }

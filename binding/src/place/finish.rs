@@ -1,7 +1,8 @@
 //! Turns ranked processes into a [`Placement`], in the kernel's numbers.
 
-use std::collections::HashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::devices::{self, Tenant, Variables};
 use super::seats::Seat;
@@ -25,7 +26,7 @@ impl Work<'_> {
     ) -> Result<Placement> {
         let mut hosts = self.placed_hosts(pools);
         let mut ranks = Vec::with_capacity(self.processes.len());
-        let mut bindings = HashMap::new();
+        let mut bindings = FxHashMap::default();
         let mut app = 0;
         for (rank, process) in self.processes.iter().enumerate() {
             app += usize::from(rank == ends[app]);
@@ -205,7 +206,7 @@ impl Work<'_> {
                 notes.push(text());
             }
         };
-        let mut bindings: HashMap<(u32, Seat, Variables), Arc<Binding>> = HashMap::new();
+        let mut bindings: FxHashMap<(u32, Seat, Variables), Arc<Binding>> = FxHashMap::default();
         for (at, host) in (0..)
             .zip(&*hosts)
             .filter(|(_, host)| !host.ranks.is_empty())

@@ -1,7 +1,8 @@
 //! The sets of threads that processes are bound to, and the CPUs that they claim on a host.
 
-use std::collections::HashMap;
 use std::ops::Range;
+
+use rustc_hash::FxHashMap;
 
 use super::shape::{Region, Shape, hull, join};
 use crate::plan::rules::{Bind, Grain, Rules};
@@ -20,7 +21,7 @@ impl Seat {
 #[derive(Debug)]
 pub(super) struct Seats {
     spans: Vec<Vec<Span>>,
-    known: HashMap<Vec<Span>, Seat>,
+    known: FxHashMap<Vec<Span>, Seat>,
     scratch: Vec<Span>,
 }
 
@@ -28,7 +29,7 @@ impl Seats {
     pub(super) fn new() -> Self {
         Self {
             spans: vec![Vec::new()],
-            known: HashMap::from([(Vec::new(), Seat::UNBOUND)]),
+            known: FxHashMap::from_iter([(Vec::new(), Seat::UNBOUND)]),
             scratch: Vec::new(),
         }
     }

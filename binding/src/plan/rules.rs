@@ -235,7 +235,7 @@ impl Rules {
             fixed_variables: request.fixed_variables.clone(),
             asked: (map, bind),
         };
-        rules.bind_named &= !rules.asked.1.if_supported || cpus_per_rank > 1;
+
         rules.settle(false);
         rules.check_settled()?;
         Ok(rules)
@@ -348,6 +348,13 @@ impl Rules {
         let lenient = matches!(self.dialect, Dialect::Prun | Dialect::Hydra);
         let oversubscribe = self.oversubscribe == Some(true);
         let mut rules = self.clone();
+        if self.asked.1.if_supported && self.cpus_per_rank == 1 && self.cpu_list.is_none() {
+            rules.bind = Bind::None;
+            if !self.target_named && self.target != Target::Gpu {
+                rules.target = Target::Slot;
+            }
+            return Some(rules);
+        }
         if self.cpus_per_rank > 1 {
             rules.cross_packages = true;
             return lenient.then_some(rules);

@@ -1,7 +1,8 @@
 //! Gives each program its hosts, and where a list dictates it, each of its ranks.
 
-use std::collections::HashMap;
 use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
 
 use super::roster::{Capacity, Roster, Site, Source, Stranger, key};
 use super::rules::Rules;
@@ -157,8 +158,8 @@ impl Job {
             &request.programs
         };
         let mut job = Self::default();
-        let mut sites = HashMap::new();
-        let mut pools = HashMap::new();
+        let mut sites = FxHashMap::default();
+        let mut pools = FxHashMap::default();
         let mut rosters = Vec::new();
         for program in programs {
             // Each `-H` brings slots of its own, while programs that name one hostfile share its.
@@ -191,7 +192,7 @@ impl Job {
     fn add_pool(
         &mut self,
         roster: &Roster<'_>,
-        sites: &mut HashMap<String, u32>,
+        sites: &mut FxHashMap<String, u32>,
         local_host: &str,
     ) -> Result<()> {
         let mut pool = Vec::with_capacity(roster.members.len());
@@ -241,7 +242,7 @@ impl Job {
 
     fn follow_rankfile(&mut self, rankfile: &Rankfile, rosters: &[Rc<Roster<'_>>]) -> Result<()> {
         let mut lines = rankfile.lines.iter();
-        let mut members = HashMap::new();
+        let mut members = FxHashMap::default();
         for task in &mut self.tasks {
             for line in lines
                 .by_ref()

@@ -69,6 +69,7 @@ fn what_other_launchers_take_is_accepted() {
                 "here:0-3 0-3 0-3 0-3 4-7 4-7 4-7 4-7 0-3",
             ),
             ("n=9 bind=core", "!--bind-to core:overload-allowed"),
+            ("n=2 bind=l1cache:if-supported", "here:- -"),
             ("n=3 cpus=1,2,6 map=package", "here:1-2 1-2 6"),
             ("cpus=1-4 map=slot:PE=2", "here:1-2"),
             ("n=2 map=package:PE=2,span", "here:0-1 4-5"),
@@ -245,6 +246,27 @@ fn limits_refuse_before_any_work() {
     );
     let error = Hardware::load("package:9999 core:9999 pu:2").unwrap_err();
     assert!(error.to_string().contains("limit"), "{error}");
+}
+
+#[test]
+fn a_damaged_topology_is_refused() {
+    let xml = Hardware::load(SMALL).unwrap().xml().unwrap();
+    for end in (0..xml.len() - 40).step_by(97) {
+        let loaded = Hardware::from_xml(&super::text(&xml[..end]).unwrap());
+        assert!(
+            loaded.and_then(|hardware| hardware.inventory()).is_err(),
+            "{end}"
+        );
+    }
+    for description in [
+        "",
+        "cores",
+        "package:0 pu:1",
+        "package:-1 pu:1",
+        "missing.xml",
+    ] {
+        assert!(Hardware::load(description).is_err(), "{description}");
+    }
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn ompi4_places_as_open_mpi_4_does() {
             "-n 3 --map-by core --bind-to socket",
             "-n 6 --map-by socket --rank-by core --bind-to core",
             "--map-by ppr:3:socket",
-            "-N 6 --map-by numa",
+            "-n 6 -N 6 --map-by numa",
             "-n 4 --map-by slot:PE=6",
             "-n 3 --cpus-per-rank 3",
             "-n 3 --oversubscribe",

@@ -10,14 +10,14 @@ pub(crate) type Ranks = Vec<(String, Option<String>)>;
 
 /// The `--topology` value of a named shape.
 pub(crate) fn topology(name: &str) -> String {
-    let irregular = checkout().join("integration/data/placement/irregular.xml");
+    let irregular = checkout() + "/integration/data/placement/irregular.xml";
     let description = match name {
         "small" => "pack:2 [numa] l3:1 l2:4 l1d:1 core:1 pu:1",
         "smt2" => "pack:2 [numa] l3:1 l2:6 l1d:1 core:1 pu:2(indexes=2*12:1*2)",
         "epyc" => "pack:2 group:2 [numa] l3:2 l2:4 l1d:1 core:1 pu:2(indexes=2*32:1*2)",
         "wide" => "pack:2 group:4 [numa] l3:2 core:8 pu:2(indexes=2*128:1*2)",
         "kunpeng" => "pack:2 group:8 [numa] l2:38 core:1 pu:1",
-        "irregular" => irregular.to_str().unwrap(),
+        "irregular" => &irregular,
         _ => panic!("no topology is named {name}"),
     };
     description.to_owned()
@@ -73,7 +73,7 @@ fn spells_a_binding(line: &str) -> bool {
 
 #[test]
 fn the_recorded_cases_agree() {
-    let cases = read(checkout().join("integration/data/placement/cases.jsonl"));
+    let cases = read(checkout() + "/integration/data/placement/cases.jsonl");
     assert!(cases.lines().count() > 250);
     for case in cases.lines() {
         let case: Value = serde_json::from_str(case).unwrap();
