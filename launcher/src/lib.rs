@@ -28,6 +28,7 @@ mod job;
 mod network;
 mod outcome;
 mod plan;
+mod plugin;
 mod remote;
 mod root;
 mod running;

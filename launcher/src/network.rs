@@ -170,11 +170,7 @@ pub(crate) fn choose(
                     host.host.name,
                     list(&ambiguous)
                 );
-                *variables = confine(&interfaces, network);
-                variables.push((
-                    "NCCL_SOCKET_IFNAME".into(),
-                    format!("^=lo,{}", ambiguous.join(",")),
-                ));
+                *variables = leave_out(&ambiguous, &interfaces, network);
             }
             // Gloo would take whatever the host's name resolves to, often a loopback address.
             if spec.job.torch {
@@ -204,6 +200,30 @@ pub(crate) fn choose(
         .iter_mut()
         .for_each(|variables| variables.extend(master.clone().into_iter().flatten()));
     Ok(choices)
+}
+
+/// The choice for hosts whose ranks another launcher starts, where no option can name an interface.
+pub(crate) fn avoid_shared_addresses(networks: &[&Network]) -> Choices {
+    let mut census = Census::default();
+    networks.iter().for_each(|network| census.count(network));
+    let user_chose = networks.iter().any(|network| network.chooses_interface);
+    let choose = |network: &&Network| {
+        let (interfaces, ambiguous) = (names(census.reachable(network)), census.ambiguous(network));
+        if user_chose || interfaces.is_empty() || ambiguous.is_empty() {
+            return Vec::new();
+        }
+        leave_out(&ambiguous, &interfaces, network)
+    };
+    networks.iter().map(choose).collect()
+}
+
+fn leave_out(ambiguous: &[&str], interfaces: &[&str], network: &Network) -> Vec<(String, String)> {
+    let mut variables = confine(interfaces, network);
+    variables.push((
+        "NCCL_SOCKET_IFNAME".into(),
+        format!("^=lo,{}", ambiguous.join(",")),
+    ));
+    variables
 }
 
 fn select<'a>(wanted: &str, host: &str, network: &'a Network) -> Result<Vec<&'a Address>, Failure> {

@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::Pid;
+
 use crate::sys::reap;
 
 const SHM: &str = "/dev/shm";
@@ -34,13 +36,13 @@ const SEGMENTS: &[&str] = &[
 
 /// Two folders that only this user can enter. They are one where /dev/shm is missing.
 #[derive(Debug)]
-pub(super) struct Folders {
-    pub(super) temp: PathBuf,
-    pub(super) shm: PathBuf,
+pub(crate) struct Folders {
+    pub(crate) temp: PathBuf,
+    pub(crate) shm: PathBuf,
 }
 
 impl Folders {
-    pub(super) fn create() -> io::Result<Self> {
+    pub(crate) fn create() -> io::Result<Self> {
         let tmpdir = std::env::var_os("TMPDIR").and_then(|dir| std::path::absolute(dir).ok());
         let temp = tmpdir
             .and_then(|parent| make_private(&parent).ok())
@@ -60,7 +62,7 @@ impl Folders {
 
     /// Has a file or an empty folder removed at the end. With `unless_changed`, a file that the job
     /// has written to since is a result, and stays.
-    pub(super) fn note(&self, path: &Path, unless_changed: bool) {
+    pub(crate) fn note(&self, path: &Path, unless_changed: bool) {
         let stamp = if unless_changed {
             stamp(path)
         } else {
@@ -75,7 +77,14 @@ impl Folders {
     }
 
     /// Notes the segments of the processes that are about to be killed.
-    pub(super) fn note_shared_memory(&self) {
+    pub(crate) fn note_shared_memory(&self) {
+        if reap::has_children() {
+            self.note_shared_memory_of(reap::descendants);
+        }
+    }
+
+    /// The same for processes that are not this one's descendants.
+    pub(crate) fn note_shared_memory_of(&self, processes: impl FnOnce() -> Vec<Pid>) {
         let is_segment = |name: &OsStr| crate::variables::matches_any(SEGMENTS, name);
         let any_segment = || {
             fs::read_dir(SHM)
@@ -84,11 +93,11 @@ impl Folders {
                 .flatten()
                 .any(|entry| is_segment(&entry.file_name()))
         };
-        if !reap::has_children() || !any_segment() {
+        if !any_segment() {
             return;
         }
         let mut paths = std::collections::BTreeSet::new();
-        for pid in reap::descendants() {
+        for pid in processes() {
             let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
             let mapped = maps
                 .split(|&byte| byte == b'\n')
@@ -107,7 +116,7 @@ impl Folders {
     }
 
     /// Removes all of it. No process of the job may be left.
-    pub(super) fn remove(&self) {
+    pub(crate) fn remove(&self) {
         let ledger = fs::read(self.temp.join(LEDGER)).unwrap_or_default();
         let fields: Vec<_> = ledger.split(|&byte| byte == 0).collect();
         for entry in fields.chunks_exact(2).rev() {

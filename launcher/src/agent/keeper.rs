@@ -57,10 +57,11 @@ impl Mode {
 /// Call it first in `main`, before any thread starts, to let a program serve as its own agent.
 pub fn run_agent_if_asked() {
     let mut args = std::env::args_os().skip(1);
-    if args.next().is_none_or(|first| first != AGENT_FLAG) {
-        SERVES_AS_AGENT.store(true, Ordering::Relaxed);
-        return;
-    }
+    let run = match args.next() {
+        Some(flag) if flag == AGENT_FLAG => run,
+        Some(flag) if flag == crate::plugin::FLAG => crate::plugin::run,
+        _ => return SERVES_AS_AGENT.store(true, Ordering::Relaxed),
+    };
     let status = match run(&args.collect::<Vec<_>>()) {
         Ok(status) => status,
         Err(error) => {
@@ -141,7 +142,7 @@ fn keep(mode: &str) -> io::Result<i32> {
     }
 }
 
-fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
+pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(
         &signals,
         SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,

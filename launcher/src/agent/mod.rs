@@ -4,7 +4,7 @@
 //! the link ends, for whatever reason, so does everything below it.
 
 mod echoes;
-mod folders;
+pub(crate) mod folders;
 mod input;
 mod keeper;
 mod lines;
@@ -15,8 +15,8 @@ mod program;
 mod ranks;
 mod starter;
 mod step;
-mod survey;
-mod wire_up;
+pub(crate) mod survey;
+pub(crate) mod wire_up;
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
@@ -35,10 +35,12 @@ use crate::wire::secret::Secret;
 use crate::wire::{Down, Start, Up};
 use folders::Folders;
 pub use keeper::run_agent_if_asked;
-pub(crate) use keeper::serves_as_agent;
 pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode, SERVED};
+pub(crate) use keeper::{serves_as_agent, signal_fd};
 pub(crate) use lines::Tail;
 use local::Local;
+pub(crate) use starter::raise_open_files;
+pub(crate) use step::sent_by_slurm;
 
 /// How long ranks and logins have to end by themselves once the link to the parent is gone.
 const PARTING: Duration = Duration::from_secs(1);
@@ -333,7 +335,7 @@ impl Agent {
 }
 
 /// A failure of the agent's own set-up, in words.
-fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
+pub(crate) fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
     io::Error::other(format!(
         "cannot {action}: {}",
         crate::sys::reason(&error.into())

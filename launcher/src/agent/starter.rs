@@ -43,7 +43,7 @@ pub(super) struct Site {
 }
 
 /// Lets the agent open as many files as it may, and gives the limit that ranks are to keep.
-pub(super) fn raise_open_files() -> Option<libc::rlimit> {
+pub(crate) fn raise_open_files() -> Option<libc::rlimit> {
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)
         .ok()
         .filter(|(soft, hard)| soft < hard)?;

@@ -24,7 +24,7 @@ pub(super) fn signals_for_ranks() -> SigSet {
 }
 
 /// Whether Slurm sent a signal. Where other users' processes are hidden, root is taken for Slurm.
-pub(super) fn sent_by_slurm(info: &siginfo) -> bool {
+pub(crate) fn sent_by_slurm(info: &siginfo) -> bool {
     let sender = std::fs::read_to_string(format!("/proc/{}/comm", info.ssi_pid));
     sender.map_or(
         info.ssi_uid == 0 && info.ssi_pid != 0 && !nix::unistd::getuid().is_root(),

@@ -27,7 +27,7 @@ const OTHER_DEVICES: &[&str] = &[
 ];
 
 /// The environment that this process would have had, were it not an agent or part of a job.
-pub(super) fn own_environment() -> Table {
+pub(crate) fn own_environment() -> Table {
     let mut table: Table = std::env::vars_os()
         .filter(|(name, _)| !variables::is_of_enclosing_job(name))
         .collect();
@@ -39,6 +39,27 @@ pub(super) fn own_environment() -> Table {
     table
 }
 
+/// Sets this process's environment up for hwloc and libpmix. No other thread may exist yet.
+pub(crate) fn prepare_process(devices: bool) {
+    // SAFETY: this process has one thread.
+    unsafe { prun_pmix_server::prepare_process() };
+    if !devices {
+        // SAFETY: this process has one thread. Loading hwloc's plugins, which only find devices,
+        // takes longer than all else in a small job.
+        unsafe { std::env::set_var("HWLOC_PLUGINS_PATH", "/dev/null") };
+    }
+}
+
+/// This host's interfaces.
+pub(crate) fn network(environment: &Table) -> Network {
+    Network {
+        addresses: addresses(),
+        rdma_ports: rdma_ports(),
+        chooses_interface: chooses_interface(environment),
+        spare_port: None,
+    }
+}
+
 /// Describes this host for the root. The socket, if any, keeps the spare port free.
 ///
 /// No other thread may exist yet.
@@ -47,13 +68,7 @@ pub(super) fn survey(
     settings: &Settings,
     environment: &Table,
 ) -> (News, Option<OwnedFd>) {
-    // SAFETY: this process has one thread.
-    unsafe { prun_pmix_server::prepare_process() };
-    if !settings.devices {
-        // SAFETY: this process has one thread. Loading hwloc's plugins, which only find devices,
-        // takes longer than all else in a small job.
-        unsafe { std::env::set_var("HWLOC_PLUGINS_PATH", "/dev/null") };
-    }
+    prepare_process(settings.devices);
     let inventory =
         match Hardware::discover(settings.devices).and_then(|hardware| hardware.inventory()) {
             Ok(inventory) => inventory,
@@ -64,15 +79,12 @@ pub(super) fn survey(
         .then(spare_port)
         .and_then(Result::ok)
         .unzip();
-    let mut network = Network {
-        spare_port,
-        ..Network::default()
+    let mut network = if settings.interfaces {
+        network(environment)
+    } else {
+        Network::default()
     };
-    if settings.interfaces {
-        network.addresses = addresses();
-        network.rdma_ports = rdma_ports();
-        network.chooses_interface = chooses_interface(environment);
-    }
+    network.spare_port = spare_port;
     let topology = postcard::to_stdvec(&inventory.topology)
         .unwrap_or_default()
         .into();

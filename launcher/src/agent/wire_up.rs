@@ -88,7 +88,7 @@ impl Host for Inbox {
 }
 
 /// What the server wants of the agent.
-pub(super) enum Demand {
+pub(crate) enum Demand {
     Send(Up),
     /// Show this as if the rank had written it to its standard error.
     Log(Proc, Vec<u8>),
@@ -101,7 +101,7 @@ pub(super) enum Demand {
     },
 }
 
-pub(super) struct WireUp {
+pub(crate) struct WireUp {
     node: Node,
     server: Server,
     inbox: Arc<Inbox>,
@@ -118,7 +118,7 @@ pub(super) struct WireUp {
 }
 
 impl WireUp {
-    pub(super) fn start(
+    pub(crate) fn start(
         node: Node,
         folders: &Folders,
         libpmix: Option<PathBuf>,
@@ -147,7 +147,7 @@ impl WireUp {
     }
 
     /// Adds a job, and gives the variables that all its ranks here need.
-    pub(super) fn register(
+    pub(crate) fn register(
         &mut self,
         job: JobId,
         namespace: Namespace,
@@ -177,14 +177,14 @@ impl WireUp {
         })
     }
 
-    pub(super) fn rank_variables(&self, proc: Proc) -> Vec<Variable> {
+    pub(crate) fn rank_variables(&self, proc: Proc) -> Vec<Variable> {
         self.process(proc)
             .map(|process| self.server.rank_variables(process))
             .unwrap_or_default()
     }
 
     /// How far a rank that has ended had come. Its last demands are in the inbox afterwards.
-    pub(super) fn rank_exited(&mut self, proc: Proc) -> Stage {
+    pub(crate) fn rank_exited(&mut self, proc: Proc) -> Stage {
         let Some(process) = self.process(proc) else {
             return Stage::NeverJoined;
         };
@@ -195,20 +195,26 @@ impl WireUp {
         stage
     }
 
+    /// The requests by which other nodes may yet ask for what this one's ranks committed.
+    pub(crate) fn fetch_requests(&self) -> Vec<Vec<u8>> {
+        let of_job = |&(_, id): &(JobId, NamespaceId)| self.server.fetch_requests(id);
+        self.namespaces.iter().flat_map(of_job).collect()
+    }
+
     /// Whether other nodes may still ask for what this one's ranks published.
-    pub(super) fn was_used(&self) -> bool {
+    pub(crate) fn was_used(&self) -> bool {
         self.used
     }
 
-    pub(super) fn bell(&self) -> impl AsFd {
+    pub(crate) fn bell(&self) -> impl AsFd {
         self.inbox.bell.as_fd()
     }
 
-    pub(super) fn silence_bell(&self) {
+    pub(crate) fn silence_bell(&self) {
         let _ = self.inbox.bell.read();
     }
 
-    pub(super) fn poll(&mut self) -> Option<Demand> {
+    pub(crate) fn poll(&mut self) -> Option<Demand> {
         while let Some(request) = self.inbox.pop() {
             if let Some(demand) = self.take(request) {
                 return Some(demand);
@@ -267,7 +273,7 @@ impl WireUp {
         Some(Demand::Send(message))
     }
 
-    pub(super) fn fence_done(&mut self, key: &[u8], data: Vec<u8>) {
+    pub(crate) fn fence_done(&mut self, key: &[u8], data: Vec<u8>) {
         let Some(queue) = self.fences.get_mut(key) else {
             return;
         };
@@ -279,7 +285,7 @@ impl WireUp {
         }
     }
 
-    pub(super) fn deliver(&mut self, mail: Mail) {
+    pub(crate) fn deliver(&mut self, mail: Mail) {
         match mail {
             Mail::Fetch {
                 from, id, request, ..

@@ -23,6 +23,7 @@ use feeds::Feeds;
 pub(crate) use feeds::Want;
 use muster::Muster;
 use progress::Progress;
+pub(crate) use report::describe_rank;
 use report::{Reason, Report};
 
 /// How long the other hosts get to fail too, once one has failed to start.
@@ -30,7 +31,7 @@ const OTHER_HOSTS: Duration = Duration::from_secs(5);
 /// How long ranks on other hosts get to find a library missing too.
 const OTHER_RANKS: Duration = Duration::from_millis(500);
 /// How long ranks may be in MPI when another has ended without joining, before that counts as a hang.
-const DESERTION: Duration = Duration::from_secs(2);
+pub(crate) const DESERTION: Duration = Duration::from_secs(2);
 /// How long after SIGKILL the ranks of a host are waited for.
 const AFTER_KILL: Duration = Duration::from_secs(5);
 const PROGRESS: Duration = Duration::from_millis(250);

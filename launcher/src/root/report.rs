@@ -166,7 +166,7 @@ impl Report {
     }
 }
 
-fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
+pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
     let (status, what) = match &failure.cause {
         Cause::Exit(exit) => (exit.status(), exit.to_string()),
         Cause::OutOfMemory => (

@@ -93,9 +93,13 @@ fn parents() -> Vec<(Pid, Pid)> {
 
 /// This process's descendants, to be looked at and not signalled.
 pub(crate) fn descendants() -> Vec<Pid> {
+    families(vec![getpid()]).split_off(1)
+}
+
+/// These processes, and then their descendants.
+pub(crate) fn families(mut family: Vec<Pid>) -> Vec<Pid> {
     let mut all = parents();
     all.sort_unstable_by_key(|&(_, parent)| parent);
-    let mut family = vec![getpid()];
     let mut next = 0;
     // The listing is no snapshot, so ids that were reused could form a circle.
     while let Some(&pid) = family.get(next).filter(|_| next <= all.len()) {
@@ -107,7 +111,7 @@ pub(crate) fn descendants() -> Vec<Pid> {
         );
         next += 1;
     }
-    family.split_off(1)
+    family
 }
 
 /// Kills and reaps every descendant, a generation at a time as each is orphaned.

@@ -30,6 +30,31 @@ impl Mask {
         Self(vec![0; MAX_CPUS / WORD_BITS])
     }
 
+    /// The CPUs of a thread; 0 is the calling one.
+    pub(crate) fn of(thread: Pid) -> nix::Result<Self> {
+        let mut mask = Self::room();
+        let (bytes, words) = (mask.bytes(), mask.0.as_mut_ptr());
+        // SAFETY: the pointer and the length describe the mask.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_sched_getaffinity, thread.as_raw(), bytes, words)
+        })?;
+        Ok(mask)
+    }
+
+    /// Confines a thread to these CPUs.
+    pub(crate) fn apply(&self, thread: Pid) -> nix::Result<()> {
+        // SAFETY: the pointer and the length describe the mask.
+        Errno::result(unsafe {
+            libc::syscall(
+                libc::SYS_sched_setaffinity,
+                thread.as_raw(),
+                self.bytes(),
+                self.0.as_ptr(),
+            )
+        })
+        .map(drop)
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = u32> + '_ {
         let set = |&bit: &usize| self.0[bit / WORD_BITS] >> (bit % WORD_BITS) & 1 == 1;
         (0..self.0.len() * WORD_BITS)

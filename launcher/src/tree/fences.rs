@@ -11,14 +11,14 @@ type Key = (JobId, Vec<u8>);
 
 /// Successive fences with one key are matched in order, hence the queues.
 #[derive(Debug, Default)]
-pub(super) struct Fences {
+pub(crate) struct Fences {
     entered: HashMap<Key, BTreeMap<PortId, VecDeque<Vec<u8>>>>,
     held: HashMap<Key, VecDeque<Vec<PortId>>>,
 }
 
 impl Fences {
     /// Takes one port's data, and gives that of all `ports` once the last has come.
-    pub(super) fn enter(
+    pub(crate) fn enter(
         &mut self,
         job: JobId,
         from: PortId,
@@ -44,6 +44,17 @@ impl Fences {
             nodes: fence.nodes,
             data: parts.concat(),
         })
+    }
+
+    /// Whether any port waits in a fence with this key.
+    pub(crate) fn is_open(&self, job: JobId, key: &[u8]) -> bool {
+        self.entered.contains_key(&(job, key.into()))
+    }
+
+    pub(crate) fn has_entered(&self, job: JobId, key: &[u8], port: PortId) -> bool {
+        self.entered
+            .get(&(job, key.into()))
+            .is_some_and(|ports| ports.contains_key(&port))
     }
 
     /// Remembers who waits for a fence that went on to the parent.

@@ -19,7 +19,7 @@ use crate::wire::news::{News, Step};
 use crate::wire::{
     Chunk, Down, JobId, Mail, Node, Settings, Start, Target, Up, WINDOW, chunk_cost,
 };
-use fences::Fences;
+pub(crate) use fences::Fences;
 use outbox::Outbox;
 use pulse::{Pulse, Silence};
 

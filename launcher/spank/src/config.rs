@@ -1,0 +1,69 @@
+//! The plugin's arguments in plugstack.conf.
+
+use std::ffi::{CString, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::record::{self, split_entry};
+use crate::sys;
+
+pub(crate) struct Config {
+    /// Whether steps that do not ask are served too.
+    pub(crate) by_default: bool,
+    /// How many seconds all nodes get to start their tasks.
+    pub(crate) timeout: u32,
+    agent: Option<PathBuf>,
+    fault: Option<OsString>,
+}
+
+impl Config {
+    pub(crate) fn new(words: Vec<OsString>) -> Self {
+        let mut config = Self {
+            by_default: false,
+            timeout: 300,
+            agent: None,
+            fault: None,
+        };
+        for word in words {
+            let (name, value) = split_entry(&word);
+            match (name.to_str(), value, value.and_then(record::number)) {
+                (Some("default"), None, _) => config.by_default = true,
+                (Some("agent"), Some(path), _) if Path::new(path).is_absolute() => {
+                    config.agent = Some(path.into())
+                }
+                (Some("timeout"), _, Some(seconds @ 1..)) => config.timeout = seconds,
+                _ => config.fault = Some(word),
+            }
+        }
+        config
+    }
+
+    /// The `prun` binary, or why there is none.
+    pub(crate) fn agent(&self) -> Result<PathBuf, String> {
+        if let Some(word) = &self.fault {
+            return Err(format!(
+                "plugstack.conf gives the plugin {word:?}; it takes default, agent=/FULL/PATH and timeout=SECONDS"
+            ));
+        }
+        let beside = || Some(sys::own_file()?.with_file_name("prun"));
+        let path = self
+            .agent
+            .clone()
+            .or_else(beside)
+            .filter(|path| path.is_absolute());
+        let path = path.ok_or(
+            "the plugin cannot tell where it lies; name prun with agent= in plugstack.conf",
+        )?;
+        let check = CString::new(path.as_os_str().as_bytes())
+            .map_err(Into::into)
+            .and_then(|path| sys::may_run(&path));
+        match check {
+            Ok(()) => Ok(path),
+            Err(error) => Err(format!(
+                "cannot run the agent {}: {}; install prun there, or name it with agent= in plugstack.conf",
+                path.display(),
+                sys::reason(&error)
+            )),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! The plugin's part in slurmstepd, which runs as root.
+//!
+//! As root it makes a few descriptors, sends each task's wait status, and waits a limited time for
+//! one byte. It opens no file and reads nothing that the user's processes wrote. No state changes
+//! after the tasks are forked, since with `contain_spank` the later hooks run in a copy.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use crate::config::Config;
+use crate::record::{FLAG, Role, VERSION};
+use crate::slurm::{Number, Spank};
+use crate::{TICKET, sys};
+
+/// How long the agent gets to take in a task's end; after the last it hands over and cleans up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A step that asked for prun. Its tasks inherit all this, up to their exec.
+pub(crate) struct Step {
+    pub(crate) ticket: String,
+    pub(crate) ends: io::Result<Ends>,
+}
+
+pub(crate) struct Ends {
+    /// Leads to the agent.
+    pub(crate) door: UnixStream,
+    /// Holds the door's other end, for the first task to take and give to the agent. No process
+    /// keeps a copy, so all notice when the agent ends.
+    pub(crate) locker: UnixStream,
+    /// Not empty while the agent has folders.
+    pub(crate) note: File,
+}
+
+pub(crate) static STEP: OnceLock<Step> = OnceLock::new();
+
+pub(crate) fn prepare(spank: Spank) {
+    let Some(ticket) = spank.variable(TICKET) else {
+        return;
+    };
+    spank.set_variable(TICKET.as_ref(), None);
+    let make = || {
+        let ((door, inside), (locker, slot)) = (sys::packet_pair()?, sys::packet_pair()?);
+        sys::send_fd(&slot, inside.into())?;
+        door.set_read_timeout(Some(PATIENCE))?;
+        Ok(Ends {
+            door,
+            locker,
+            note: sys::memory_file()?,
+        })
+    };
+    let _ = STEP.set(Step {
+        ticket,
+        ends: make(),
+    });
+}
+
+fn ends() -> Option<&'static Ends> {
+    STEP.get()?.ends.as_ref().ok()
+}
+
+pub(crate) fn task_ended(spank: Spank) {
+    let Some(Ends { door, locker, .. }) = ends() else {
+        return;
+    };
+    // If no task has started an agent yet, this one never came to us, and the step cannot run.
+    drop(sys::take_fd(locker));
+    let notice = [Number::LocalId, Number::WaitStatus]
+        .map(|item| spank.number(item).unwrap_or(0).to_le_bytes());
+    let tell = || {
+        door.set_write_timeout(Some(PATIENCE))?;
+        sys::send(door, notice.as_flattened())?;
+        (&*door).read_exact(&mut [0])
+    };
+    if tell().is_err() {
+        // One wait for an agent that is stuck is enough.
+        let _ = door.shutdown(Shutdown::Both);
+    }
+}
+
+/// Slurm's SIGKILL hits the agent along with the tasks. Its files are then removed, as the user.
+pub(crate) fn end(spank: Spank, config: &dyn Fn() -> Config) {
+    let Some(Ends { note, .. }) =
+        ends().filter(|ends| ends.note.metadata().is_ok_and(|note| note.len() > 0))
+    else {
+        return;
+    };
+    let (Ok(agent), Ok(note), Some(uid), Some(gid)) = (
+        config().agent(),
+        note.try_clone(),
+        spank.number(Number::Uid),
+        spank.number(Number::Gid),
+    ) else {
+        return;
+    };
+    let mut command = Command::new(agent);
+    command
+        .args([FLAG, VERSION, Role::SWEEP])
+        .env_clear()
+        .current_dir("/")
+        .uid(uid)
+        .gid(gid);
+    command
+        .stdin(note)
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    // SAFETY: `detach` makes only system calls.
+    let Ok(mut sweeper) = (unsafe { command.pre_exec(|| sys::detach(3)) }).spawn() else {
+        return;
+    };
+    let deadline = Instant::now() + PATIENCE;
+    while matches!(sweeper.try_wait(), Ok(None)) {
+        if Instant::now() > deadline {
+            // No wait: on a dead file server even this may not end it.
+            let _ = sweeper.kill();
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}

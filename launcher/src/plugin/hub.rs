@@ -1,0 +1,490 @@
+//! The root of a step, as a state machine without I/O.
+//!
+//! It musters the nodes, carries their fences and fetches, and ends a step that would hang. A step
+//! in which no task joins is Slurm's affair, however its tasks end.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use prun_pmix_server::{Fence, Nodes};
+use serde_bytes::ByteBuf;
+
+use super::messages::{GRACE, Hello, Options, Order, Report};
+use super::record::OWN_FAILURE;
+use super::roll;
+use crate::root::{DESERTION, describe_rank};
+use crate::tree::{Fences, PortId};
+use crate::wire::launch::JobInfo;
+use crate::wire::news::{Cause, News, RankFailure};
+use crate::wire::{Down, JobId, Mail, Node, PROTOCOL, Up};
+use crate::words::{counted, list, seconds};
+
+/// A death that Slurm may have caused is judged only after this, since word of that comes later.
+pub(super) const SETTLE: Duration = Duration::from_secs(1);
+/// How long the agents get to end their tasks, after the grace period.
+pub(super) const AFTER_KILL: Duration = Duration::from_secs(3);
+
+#[derive(Debug)]
+pub(super) enum Action {
+    Send(Vec<PortId>, Order),
+    /// Write this to srun's standard error.
+    Say(Vec<u8>),
+    /// Have srun kill the step, where the agents cannot.
+    KillStep,
+}
+
+/// Why a step ends.
+#[derive(Clone)]
+struct Verdict {
+    status: u8,
+    text: String,
+    /// Whether every task has an agent that can end it, or will end by itself.
+    in_reach: bool,
+}
+
+impl Verdict {
+    fn new(status: u8, text: String) -> Self {
+        Self {
+            status,
+            text,
+            in_reach: true,
+        }
+    }
+
+    fn out_of_reach(text: String) -> Self {
+        Self {
+            status: OWN_FAILURE,
+            text,
+            in_reach: false,
+        }
+    }
+}
+
+/// What a node has left for those that ask later.
+type Legacy = HashMap<ByteBuf, ByteBuf>;
+
+#[derive(Default)]
+pub(super) struct Hub {
+    name: String,
+    options: Options,
+    timeout: Duration,
+    links: BTreeSet<PortId>,
+    /// The nodes that wait for the others, and their count of ranks.
+    hellos: BTreeMap<PortId, Hello>,
+    mustered: usize,
+    muster_deadline: Option<Instant>,
+    job: Option<Arc<JobInfo>>,
+    /// By node.
+    ports: Vec<PortId>,
+    nodes: HashMap<PortId, Node>,
+    fences: Fences,
+    /// Who takes part in each fence that some have entered.
+    open_fences: HashMap<(JobId, Vec<u8>), Nodes>,
+    /// For each node, the fetches that it has yet to answer, by who asks and their number.
+    fetches: HashMap<Node, HashMap<(Node, u64), ByteBuf>>,
+    departed: BTreeMap<Node, Legacy>,
+    /// How many nodes have ranks between init and finalize.
+    wired: i64,
+    /// The first rank or node to go missing, which those ranks would wait for; and until when.
+    absence: Option<Verdict>,
+    absence_deadline: Option<Instant>,
+    suspicion: Option<(Instant, Verdict)>,
+    /// Slurm is ending the step, and chooses how long tasks have to save their work.
+    terminated: bool,
+    status: Option<u8>,
+    kill_deadline: Option<Instant>,
+    actions: VecDeque<Action>,
+}
+
+impl Hub {
+    /// `name` is the job's namespace, and `timeout` how long all nodes get to start their tasks.
+    pub(super) fn new(name: String, timeout: Duration) -> Self {
+        Self {
+            name,
+            timeout,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        let suspicion = self.suspicion.as_ref().map(|(due, _)| *due);
+        [
+            self.muster_deadline,
+            self.absence_deadline,
+            suspicion,
+            self.kill_deadline,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
+    }
+
+    /// The next thing to do. Call it until it has nothing, after every input and deadline.
+    pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
+        let is_due = |due: &mut Instant| *due <= now;
+        if let Some((_, verdict)) = self.suspicion.take_if(|(due, _)| is_due(due)) {
+            self.fail(now, verdict);
+        }
+        if let Some(verdict) = self
+            .absence_deadline
+            .take_if(is_due)
+            .and_then(|_| self.absence.take())
+        {
+            self.fail(now, verdict);
+        }
+        if self.muster_deadline.take_if(is_due).is_some() {
+            let text = format!(
+                "after {}, {}",
+                seconds(self.timeout),
+                self.describe_muster()
+            );
+            self.fail(now, Verdict::out_of_reach(text));
+        }
+        if self.kill_deadline.take_if(is_due).is_some() {
+            self.actions.push_back(Action::KillStep);
+        }
+        self.actions.pop_front()
+    }
+
+    fn describe_muster(&self) -> String {
+        let advice = "every node needs the plugin in its plugstack.conf, and a way to any TCP port of srun's host";
+        let Some(size) = self.hellos.values().next().map(|hello| hello.size as usize) else {
+            return format!("no node has reported its tasks\n  {advice}");
+        };
+        let hosts = list(self.hellos.values().map(|hello| &hello.host));
+        let missing = counted(size.saturating_sub(self.mustered), "task");
+        format!("there is no word of {missing} of {size}; only {hosts} reported\n  {advice}")
+    }
+
+    fn send(&mut self, ports: impl IntoIterator<Item = PortId>, order: Order) {
+        self.actions
+            .push_back(Action::Send(ports.into_iter().collect(), order));
+    }
+
+    fn say(&mut self, text: &str) {
+        self.actions
+            .push_back(Action::Say(format!("prun: {text}\n").into()));
+    }
+
+    /// Ends the step. An earlier suspicion is the likelier cause.
+    fn fail(&mut self, now: Instant, verdict: Verdict) {
+        if self.status.is_some() {
+            return;
+        }
+        let verdict = self
+            .suspicion
+            .take()
+            .map_or(verdict, |(_, earlier)| earlier);
+        self.status = Some(verdict.status);
+        self.say(&verdict.text);
+        self.send(self.links.clone(), Order::Stop(verdict.status));
+        self.kill_deadline = Some(if verdict.in_reach {
+            now + GRACE + AFTER_KILL
+        } else {
+            now
+        });
+    }
+
+    fn suspect(&mut self, now: Instant, verdict: Verdict) {
+        if !self.terminated {
+            self.suspicion.get_or_insert((now + SETTLE, verdict));
+        }
+    }
+
+    fn watch_absence(&mut self, now: Instant) {
+        let matters = self.absence.is_some() && self.wired > 0 && !self.terminated;
+        self.absence_deadline = matters.then(|| self.absence_deadline.unwrap_or(now + DESERTION));
+    }
+
+    pub(super) fn handle_options(&mut self, options: Options) {
+        self.options = options;
+    }
+
+    /// srun is about to start the tasks. Until now it may have waited in the queue.
+    pub(super) fn handle_launch(&mut self, now: Instant) {
+        self.muster_deadline = self.job.is_none().then(|| crate::after(now, self.timeout));
+    }
+
+    /// A task got no agent, and exits.
+    pub(super) fn handle_alarm(&mut self, now: Instant, text: String) {
+        self.fail(now, Verdict::new(OWN_FAILURE, text));
+    }
+
+    /// An agent has proved itself.
+    pub(super) fn handle_link(&mut self, port: PortId) {
+        self.links.insert(port);
+        let welcome = || Order::Welcome {
+            protocol: PROTOCOL.into(),
+            options: self.options.clone(),
+        };
+        self.send([port], self.status.map_or_else(welcome, Order::Stop));
+    }
+
+    /// A link has ended, or carried nonsense.
+    pub(super) fn handle_lost(&mut self, now: Instant, port: PortId) {
+        self.links.remove(&port);
+        let lost = |host: &str| {
+            Verdict::out_of_reach(format!(
+                "{host}: lost: its agent was killed, or the node is down"
+            ))
+        };
+        match (self.nodes.get(&port), self.hellos.get(&port)) {
+            (Some(node), _) if self.departed.contains_key(node) => {}
+            (Some(&node), _) => {
+                let verdict = lost(self.host(node));
+                self.absence.get_or_insert(verdict);
+                self.watch_absence(now);
+            }
+            (None, Some(hello)) => self.suspect(now, lost(&hello.host)),
+            (None, None) => {}
+        }
+    }
+
+    fn host(&self, node: Node) -> &str {
+        self.job
+            .as_ref()
+            .map_or("", |job| &job.hosts[node as usize])
+    }
+
+    pub(super) fn handle_report(&mut self, now: Instant, port: PortId, report: Report) {
+        match (report, self.nodes.get(&port).copied()) {
+            (
+                Report::Trouble {
+                    host,
+                    status,
+                    detail,
+                },
+                _,
+            ) => self.fail(now, Verdict::new(status, format!("{host}: {detail}"))),
+            (Report::Terminated, _) => {
+                (self.terminated, self.suspicion) = (true, None);
+                self.watch_absence(now);
+            }
+            (Report::Log(text), _) => self.actions.push_back(Action::Say(text.into_vec())),
+            (Report::Farewell(legacy), node) => {
+                self.send([port], Order::Dismissed);
+                if let Some(node) = node {
+                    self.depart(now, node, legacy.into_iter().collect());
+                }
+            }
+            (Report::Hello(hello), None) if self.status.is_none() => self.muster(now, port, *hello),
+            (Report::WireUp(message), Some(node)) => self.wire_up(now, node, message),
+            (Report::Failed(failure), Some(node)) => self.judge(now, node, &failure),
+            (Report::Outsider(failure), Some(node)) => {
+                let (status, lines) = describe_rank(&failure, self.host(node));
+                let text = format!(
+                    "{} without calling MPI_Init, and the other ranks would wait for it for ever",
+                    lines.concat()
+                );
+                self.absence
+                    .get_or_insert(Verdict::new(status.max(1), text));
+                self.watch_absence(now);
+            }
+            _ => {}
+        }
+    }
+
+    fn muster(&mut self, now: Instant, port: PortId, hello: Hello) {
+        let size = hello.size as usize;
+        self.mustered += hello.ranks.len();
+        self.hellos.insert(port, hello);
+        if self.mustered < size {
+            return;
+        }
+        let mut all: Vec<_> = std::mem::take(&mut self.hellos).into_iter().collect();
+        all.sort_by_key(|(_, hello)| hello.ranks.first().copied());
+        let (ports, hellos): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let Some(job) = roll::job(self.name.clone(), &hellos).filter(|_| self.mustered == size)
+        else {
+            let text = format!(
+                "the tasks that the nodes report are not ranks 0 to {}",
+                size.saturating_sub(1)
+            );
+            return self.fail(now, Verdict::new(OWN_FAILURE, text));
+        };
+        self.actions
+            .push_back(Action::Say(roll::preface(&hellos).into()));
+        for ((node, &port), variables) in (0..).zip(&ports).zip(roll::interfaces(&hellos)) {
+            self.nodes.insert(port, node);
+            self.send([port], Order::Seat { node, variables });
+        }
+        let job = Arc::new(job);
+        self.send(ports.clone(), Order::Start(job.clone()));
+        (self.job, self.ports, self.muster_deadline) = (Some(job), ports, None);
+    }
+
+    fn judge(&mut self, now: Instant, node: Node, failure: &RankFailure) {
+        let (status, lines) = describe_rank(failure, self.host(node));
+        let verdict = Verdict::new(status, lines.concat());
+        let by_slurm =
+            [libc::SIGINT, libc::SIGKILL, libc::SIGTERM].contains(&(i32::from(status) - 128));
+        match failure.cause {
+            Cause::Abort { .. } => self.fail(now, verdict),
+            _ if by_slurm || self.terminated => self.suspect(now, verdict),
+            _ => self.fail(now, verdict),
+        }
+    }
+
+    fn wire_up(&mut self, now: Instant, node: Node, message: Up) {
+        match message {
+            Up::Fence(job, fence) => self.enter_fence(now, node, job, fence),
+            Up::Mail(mail) => self.route(node, mail),
+            Up::News(all) => {
+                for news in all {
+                    match news {
+                        News::Wired(change) => self.wired += i64::from(change),
+                        News::Trouble(trouble) => {
+                            let text = format!(
+                                "{}: cannot connect the ranks: {}",
+                                self.host(node),
+                                trouble.detail
+                            );
+                            self.fail(now, Verdict::new(OWN_FAILURE, text));
+                        }
+                        _ => {}
+                    }
+                }
+                self.watch_absence(now);
+            }
+            _ => {}
+        }
+    }
+
+    fn enter_fence(&mut self, now: Instant, node: Node, job: JobId, fence: Fence) {
+        let chosen: Vec<_>;
+        let ports = match &fence.nodes {
+            Nodes::All => &self.ports,
+            Nodes::Only(nodes) => {
+                chosen = nodes
+                    .iter()
+                    .filter_map(|&node| self.ports.get(node as usize).copied())
+                    .collect();
+                &chosen
+            }
+        };
+        self.open_fences
+            .insert((job, fence.key.clone()), fence.nodes.clone());
+        if let Some(Fence { key, data, .. }) =
+            self.fences
+                .enter(job, self.ports[node as usize], ports, fence)
+        {
+            self.send(
+                ports.clone(),
+                Order::WireUp(Down::FenceDone {
+                    job,
+                    key,
+                    data: data.into(),
+                }),
+            );
+        }
+        self.watch_fences(now);
+    }
+
+    /// Ends the step if a fence awaits a node that has left.
+    fn watch_fences(&mut self, now: Instant) {
+        self.open_fences
+            .retain(|(job, key), _| self.fences.is_open(*job, key));
+        let missed = self.open_fences.iter().find_map(|((job, key), nodes)| {
+            let takes_part =
+                |node: &Node| !matches!(nodes, Nodes::Only(nodes) if !nodes.contains(node));
+            self.departed
+                .keys()
+                .copied()
+                .filter(takes_part)
+                .find(|&node| {
+                    !self
+                        .fences
+                        .has_entered(*job, key, self.ports[node as usize])
+                })
+        });
+        if let Some(node) = missed {
+            let text = format!(
+                "ranks wait for those of {}, which have all ended",
+                self.host(node)
+            );
+            self.absence.get_or_insert(Verdict::new(1, text));
+            self.watch_absence(now);
+        }
+    }
+
+    fn route(&mut self, sender: Node, mail: Mail) {
+        let to = match &mail {
+            Mail::Fetch {
+                from,
+                to,
+                id,
+                request,
+            } => {
+                if let Some(legacy) = self.departed.get(to) {
+                    let data = legacy.get(request).cloned();
+                    return self.route(
+                        *to,
+                        Mail::Answer {
+                            to: *from,
+                            id: *id,
+                            data,
+                        },
+                    );
+                }
+                self.fetches
+                    .entry(*to)
+                    .or_default()
+                    .insert((*from, *id), request.clone());
+                *to
+            }
+            Mail::Answer { to, id, .. } => {
+                self.fetches.entry(sender).or_default().remove(&(*to, *id));
+                *to
+            }
+            Mail::Event(_) => {
+                let own = self.ports[sender as usize];
+                let others: Vec<_> = self
+                    .ports
+                    .iter()
+                    .copied()
+                    .filter(|&port| port != own)
+                    .collect();
+                return self.send(others, Order::WireUp(Down::Mail(mail)));
+            }
+        };
+        self.send(
+            self.ports.get(to as usize).copied(),
+            Order::WireUp(Down::Mail(mail)),
+        );
+    }
+
+    fn depart(&mut self, now: Instant, node: Node, legacy: Legacy) {
+        self.departed.insert(node, legacy);
+        for ((from, id), request) in self.fetches.remove(&node).unwrap_or_default() {
+            self.route(
+                from,
+                Mail::Fetch {
+                    from,
+                    to: node,
+                    id,
+                    request,
+                },
+            );
+        }
+        self.watch_fences(now);
+    }
+
+    /// srun is about to exit: gives the status that is to replace its own. What was only suspected
+    /// was Slurm's doing, or is in its report.
+    pub(super) fn handle_over(&mut self) -> Option<u8> {
+        if self.muster_deadline.is_some() && self.status.is_none() && !self.terminated {
+            self.say(&format!(
+                "the step has ended, and {}",
+                self.describe_muster()
+            ));
+        }
+        (
+            self.muster_deadline,
+            self.absence_deadline,
+            self.kill_deadline,
+            self.suspicion,
+        ) = (None, None, None, None);
+        self.status
+    }
+}
