@@ -15,7 +15,9 @@ from measure import HungError, processes
 def idle_job(launch: Sequence[str], ranks: int, program: Sequence[str]) -> Iterator[None]:
     """Hold a job open, from when each of its ranks has printed a line."""
     with subprocess.Popen(
-        [*launch, "-n", str(ranks), *program], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        [*launch, "-q", "-n", str(ranks), *program],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
     ) as job:
         limit = threading.Timer(60, job.kill)
         limit.start()

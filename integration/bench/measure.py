@@ -91,7 +91,7 @@ class Run:
 
     seconds: float
     stdout: str
-    peak_bytes: int  # The resident size of its largest process.
+    peak_bytes: int  # The resident size of its largest process, or of this one if greater.
 
 
 def processes() -> set[int]:

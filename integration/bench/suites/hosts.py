@@ -58,7 +58,7 @@ def pmix() -> Table:
     results = interleave(
         {
             "prun": timed([built("prun"), *job], limit=60),
-            "PRRTE": timed([launcher("ompi5"), "--bind-to", "none", *job], limit=12),
+            "PRRTE": timed([launcher("ompi5"), "--bind-to", "none", *job], limit=20),
         },
         rounds=5,
     )

@@ -49,7 +49,7 @@ def true64() -> Table:
 @part("512 ranks")
 def true512() -> Table:
     """As for 64 ranks."""
-    return true_on(512, 5, 5, {"hydra": 1, "PRRTE": 3, "bare loop": 1 / 1.4})
+    return true_on(512, 5, 8, {"hydra": 1, "PRRTE": 3, "bare loop": 1 / 1.4})
 
 
 @part("PMIx wire-up")
