@@ -104,7 +104,7 @@ impl Job {
     /// Places the job as if every host had this hardware. No host is looked up or contacted.
     pub fn plan_on(&self, inventory: &Inventory) -> Result<Plan, Failure> {
         let spec = Spec::resolve(self, Goal::Plan)?;
-        Plan::new(&spec, &vec![inventory.clone(); spec.hosts().len()], None)
+        Plan::new(&spec, &spec.request.all_like(inventory), None)
     }
 }
 

@@ -165,7 +165,7 @@ impl Spec {
             devices: self.request.needs_devices(),
             interfaces: self.hosts().len() > 1 || self.job.interface.is_some(),
             spare_port: self.job.torch,
-            verbose: tracing::enabled!(tracing::Level::INFO),
+            verbose: tracing::event_enabled!(tracing::Level::INFO),
         };
         let below = others
             .map(|(node, host)| Target {

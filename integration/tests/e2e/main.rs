@@ -8,6 +8,7 @@ mod jobs;
 mod one_host;
 mod output_options;
 mod placement;
+mod slurm;
 mod ssh;
 mod terminal;
 mod wire_up;

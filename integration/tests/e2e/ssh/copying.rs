@@ -115,7 +115,6 @@ fn hosts_that_share_a_home_may_all_copy_at_once() {
 }
 
 #[test]
-#[ignore = "shows a fault that is not mended yet"]
 fn another_version_or_another_program_of_the_name_is_not_used() {
     on_cluster(1, || {
         install_but_on(&[node(1)]);

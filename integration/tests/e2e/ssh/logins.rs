@@ -87,7 +87,6 @@ fn settings_meant_for_interactive_logins_do_no_harm() {
 }
 
 #[test]
-#[ignore = "shows a fault that is not mended yet"]
 fn a_custom_agent_and_its_arguments_are_used_under_every_name() {
     on_cluster(2, || {
         let here = std::env::current_dir().unwrap().display().to_string();

@@ -22,7 +22,6 @@ fn one_message(outcome: Outcome) -> Outcome {
 }
 
 #[test]
-#[ignore = "shows a fault that is not mended yet"]
 fn one_message_lists_every_failed_host_with_what_ssh_said() {
     as_root_and_user(6, || {
         node(2).configure_sshd("DenyUsers root user");
@@ -85,7 +84,6 @@ fn a_prompt_for_a_host_key_or_password_fails_rather_than_waits() {
 }
 
 #[test]
-#[ignore = "shows a fault that is not mended yet"]
 fn hosts_that_never_answer_are_named_when_the_time_is_up() {
     on_cluster(4, || {
         node(2).plug(false);

@@ -20,7 +20,6 @@ fn the_fault_scenarios_hold_through_a_tree() {
 }
 
 #[test]
-#[ignore = "shows a fault that is not mended yet"]
 fn variables_are_forwarded_less_those_of_this_host_or_an_enclosing_job() {
     on_cluster(1, || {
         write(format!("{HOME}/.bashrc"), "export SITE=n1 MINE=overridden");

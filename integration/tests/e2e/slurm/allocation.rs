@@ -1,0 +1,144 @@
+//! Which ranks start where, and how.
+
+use prun_integration::{Inventory, Mpi, built, node, sh, write};
+
+use super::{finished, on_slurm, submit};
+
+const WHERE: &str =
+    "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURMD_NODENAME $(hostname)'";
+const CPUS: &str = "sh -c 'echo $PRUN_RANK $(grep Cpus_allowed_list /proc/self/status | cut -f2)'";
+
+#[test]
+fn the_allocation_gives_hosts_counts_and_cpus() {
+    on_slurm(4, || {
+        let before = Inventory::take();
+        let all = ["0 0 4 n1 n1", "1 1 4 n1 n1", "2 0 4 n2 n2", "3 0 4 n4 n4"];
+        sh(format!(
+            "salloc -Q -w n1,n2,n4 -n 4 prun --fanout 1 {WHERE}"
+        ))
+        .ok()
+        .prints(all)
+        .quiet();
+        sh(format!("salloc -Q -N1 -n1 prun {CPUS}"))
+            .ok()
+            .prints(["0 0"]);
+        sh(format!("salloc -Q -N1 -n2 prun {CPUS}"))
+            .ok()
+            .prints(["0 0", "1 1"]);
+        sh(format!("salloc -Q -N2 -n2 -c2 prun {CPUS}"))
+            .ok()
+            .prints(["0 0-1", "1 0-1"]);
+        // The agent holds the node's whole grant, whatever srun's variables say of a task.
+        sh(format!("SRUN_CPUS_PER_TASK=1 SLURM_CPU_BIND=map_cpu:0 SLURM_EXACT=1 salloc -Q -N1 -n2 prun -n 1 {CPUS}")).ok().prints(["0 0-1"]);
+        sh("salloc -Q -N1 -c2 prun printenv SLURM_CPUS_PER_TASK")
+            .ok()
+            .prints(["2"]);
+        sh("salloc -Q -N2 prun env")
+            .ok()
+            .never_says("PRUN_AGENT_SECRET")
+            .lines()
+            .iter()
+            .for_each(|line| assert!(!line.contains("PRUN_AGENT")));
+        sh("echo typed | salloc -Q -N2 prun cat")
+            .ok()
+            .prints(["typed"]);
+        assert!(
+            (1..=4).all(|number| node(number).logins().is_empty()),
+            "ssh was used"
+        );
+        before.restored();
+    });
+}
+
+#[test]
+fn options_choose_within_the_allocation() {
+    on_slurm(4, || {
+        write("hosts", "n3\nn2\n");
+        write(
+            "script",
+            "prun -n 1 hostname; prun -H n2 hostname; prun --hostfile hosts -n 3 --map-by node sh -c 'echo $PRUN_RANK $(hostname)'",
+        );
+        let inside =
+            |command: &str| sh(format!("salloc -Q -w n[1-3] --ntasks-per-node=2 {command}"));
+        inside("sh -e script")
+            .ok()
+            .prints(["0 n3", "1 n2", "2 n3", "n1", "n2", "n2"]);
+        inside("prun -H n4 true").exits(2).says("n4");
+        inside("prun -n 7 true").exits(2).says("--oversubscribe");
+        inside("prun nope").exits(127).says("n1, n2, n3");
+        inside("prun --prefix /nowhere true")
+            .exits(125)
+            .says("n1, n2, n3: cannot start the agent with srun")
+            .says("/nowhere");
+        inside("srun -n 2 prun true")
+            .exits(2)
+            .says("started prun as 2 tasks");
+        inside("srun -N1 -n1 prun -N 1 hostname")
+            .ok()
+            .prints(["n1", "n2", "n3"]);
+        inside("prun -n 1 prun -H n3 -n 1 hostname")
+            .ok()
+            .prints(["n3"]);
+    });
+}
+
+#[test]
+fn a_heterogeneous_job_is_one_job() {
+    on_slurm(3, || {
+        let all = ["0 0 4 n1 n1", "1 1 4 n1 n1", "2 0 4 n2 n2", "3 0 4 n3 n3"];
+        write(
+            "script",
+            format!("#!/bin/sh\nprun {WHERE}\nprun -H n3 hostname\n"),
+        );
+        let log = finished(&submit("-w n1 -n2 : -w n2,n3 -n2 -c2 script"));
+        let mut lines: Vec<_> = log.lines().collect();
+        lines.sort_unstable();
+        assert_eq!(lines, [&all[..], &["n3"]].concat());
+        sh(format!(
+            "salloc -Q -w n1 -n2 : -w n2,n3 -n2 -c2 prun {WHERE}"
+        ))
+        .ok()
+        .prints(all);
+    });
+}
+
+#[test]
+fn several_jobs_run_side_by_side_as_steps() {
+    on_slurm(2, || {
+        // Each rank waits for the other job's, so neither job can be queued behind the other.
+        let meet = |me, other| {
+            format!(
+                "prun sh -c 'touch {me}$PRUN_RANK; until [ -e {other}$PRUN_RANK ]; do sleep 0.1; done'"
+            )
+        };
+        write(
+            "script",
+            format!(
+                "{} & {}; wait $!; prun -n 1 squeue -h -s -o %j",
+                meet("a", "b"),
+                meet("b", "a")
+            ),
+        );
+        sh("salloc -Q -N2 sh -e script").ok().prints(["prun"]);
+    });
+}
+
+#[test]
+fn every_mpi_and_our_own_transport_run() {
+    on_slurm(2, || {
+        let hello = (0..4).map(|rank| format!("rank {rank} of 4, sum 6, 2 on this node"));
+        for mpi in Mpi::installed() {
+            let program = mpi.program_with("mpi_scenes", &["-rdynamic"]);
+sh(format!("salloc -Q -N2 --ntasks-per-node=2 prun {program} greet met.{mpi:?}"))
+                .envs(mpi.env())
+                .ok()
+                .prints(hello.clone());
+        }
+        let ours = sh(format!(
+            "salloc -Q -N2 -n4 prun {}",
+            built("examples/allreduce")
+        ))
+        .ok();
+        assert!(ours.stdout.contains("4 ranks"), "{ours}");
+    });
+}

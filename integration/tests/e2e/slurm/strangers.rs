@@ -1,0 +1,70 @@
+//! The agents' TCP ports.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use prun_integration::{eventually, head, node, sh, write};
+
+use super::on_slurm;
+
+#[test]
+fn strangers_and_silent_connections_neither_join_nor_delay() {
+    on_slurm(2, || {
+        // The agent of n2 is held back, so that of n1 listens while the head waits.
+        write(
+            "prefix/bin/prun",
+            "#!/bin/sh\n[ $SLURMD_NODENAME = n1 ] || until [ -e \"$SLURM_SUBMIT_DIR/go\" ]; do sleep 0.05; done\nexec prun \"$@\"\n",
+        );
+        sh("chmod -R a+rx prefix").as_root().ok();
+        let job = sh("salloc -Q -N2 prun --prefix $PWD/prefix hostname").spawn();
+        let port = || {
+            let sockets = node(1).administer("ss -Hltnp");
+            Some(
+                sockets
+                    .lines()
+                    .find(|line| line.contains("prun-agent"))?
+                    .split_whitespace()
+                    .nth(3)?
+                    .to_owned(),
+            )
+        };
+        eventually("the agent listens", || port().is_some());
+        let address = port().unwrap();
+        let _silent: Vec<_> = (0..600)
+            .map(|_| TcpStream::connect(&address).unwrap())
+            .collect();
+        let mut guesser = TcpStream::connect(&address).unwrap();
+        guesser
+            .set_read_timeout(Some(Duration::from_secs(30)))
+            .unwrap();
+        guesser.write_all(&[7; 48]).unwrap();
+        let mut answer = Vec::new();
+        guesser
+            .read_to_end(&mut answer)
+            .expect("the agent hangs up");
+        assert!(answer.len() <= 48, "it was sent more than a challenge");
+        let arguments = head()
+            .processes()
+            .into_iter()
+            .map(|process| process.command)
+            .collect::<String>();
+        assert!(
+            arguments.contains("srun") && !arguments.contains("SECRET"),
+            "{arguments}"
+        );
+        write("go", "");
+        job.wait().exits(0).prints(["n1", "n2"]);
+    });
+}
+
+#[test]
+fn nodes_that_cannot_call_each_other_are_called_by_the_head() {
+    on_slurm(3, || {
+        node(2).filter("ip saddr 10.77.0.1 tcp dport != 6818 tcp flags syn reject with tcp reset");
+        sh("salloc -Q -N3 prun -v --fanout 1 hostname")
+            .ok()
+            .prints(["n1", "n2", "n3"])
+            .says("head to n2: calling");
+    });
+}
