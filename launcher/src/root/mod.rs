@@ -195,7 +195,7 @@ impl Root {
 
     fn end_phase(&mut self, now: Instant, phase: Phase) {
         let took = now.saturating_duration_since(std::mem::replace(&mut self.phase_start, now));
-        
+
         self.tell(Event::Phase { phase, took });
     }
 

@@ -129,10 +129,12 @@ fn every_mpi_and_our_own_transport_run() {
         let hello = (0..4).map(|rank| format!("rank {rank} of 4, sum 6, 2 on this node"));
         for mpi in Mpi::installed() {
             let program = mpi.program_with("mpi_scenes", &["-rdynamic"]);
-sh(format!("salloc -Q -N2 --ntasks-per-node=2 prun {program} greet met.{mpi:?}"))
-                .envs(mpi.env())
-                .ok()
-                .prints(hello.clone());
+            sh(format!(
+                "salloc -Q -N2 --ntasks-per-node=2 prun {program} greet met.{mpi:?}"
+            ))
+            .envs(mpi.env())
+            .ok()
+            .prints(hello.clone());
         }
         let ours = sh(format!(
             "salloc -Q -N2 -n4 prun {}",
