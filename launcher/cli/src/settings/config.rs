@@ -87,9 +87,12 @@ fn find(name: &str) -> Option<&'static Setting> {
 }
 
 fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<&'static Setting> {
+    let named = find(name);
+    if let Some(row) = named.filter(|row| row.stored) {
+        return Ok(row);
+    }
     let stored = SETTINGS.iter().filter(|row| row.stored).map(|row| row.name);
-    let message = match (find(name), nearest(name, stored.chain(OTHER_KEYS))) {
-        (Some(row), _) if row.stored => return Ok(row),
+    let message = match (named, nearest(name, stored.chain(OTHER_KEYS))) {
         (Some(row), _) if row.id == Id::Host => "the key for a list of hosts is 'hosts'".into(),
         (Some(row), _) => format!("--{} can only be given on the command line", row.name),
         (_, Some(near)) => format!("unknown key; did you mean '{near}'?"),
