@@ -65,6 +65,17 @@ fn lines_from_public_guides_work_as_they_stand() {
 }
 
 #[test]
+fn a_large_dry_run_lists_a_sample_unless_it_is_verbose() {
+    Site::host().run(|| {
+        let listed = |options: &str| {
+            let run = sh(format!("{DRY} -H 'n[1-4]:130' {options} app")).ok();
+            run.stdout.matches(" PRUN_RANK=").count()
+        };
+        assert_eq!([listed("-n 512"), listed(""), listed("-v")], [512, 32, 520]);
+    });
+}
+
+#[test]
 fn lines_that_tools_write_run() {
     Site::cluster(2).as_user().run(|| {
         let horovod = "prun --allow-run-as-root --tag-output -np 2 -H n1:1,n2:1 -bind-to none -map-by slot \

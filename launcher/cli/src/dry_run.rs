@@ -11,8 +11,10 @@ use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
-/// The text lists this many ranks, unless prun is verbose.
+/// The text lists every rank of a job up to this size, and of any job if prun is verbose.
 const LISTED: usize = 512;
+/// Of a larger job it lists this many; the drawing shows the rest.
+const SAMPLE: usize = 32;
 
 pub(crate) enum Form {
     Text { every_rank: bool },
@@ -47,10 +49,12 @@ fn command(program: &prun::Program) -> impl Iterator<Item = &OsStr> {
 
 fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::Result<()> {
     let placement = plan.placement();
-    let listed = placement
-        .ranks
-        .len()
-        .min(if every_rank { usize::MAX } else { LISTED });
+    let ranks = placement.ranks.len();
+    let listed = if every_rank || ranks <= LISTED {
+        ranks
+    } else {
+        SAMPLE
+    };
     let kept: Vec<_> = (0..listed.min(LISTED) as u32)
         .map(|rank| plan.environment(rank))
         .collect();
@@ -104,11 +108,11 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
             own.join(" ")
         )?;
     }
-    if listed < placement.ranks.len() {
+    if listed < ranks {
         writeln!(
             out,
             "and {} (-v lists all)",
-            report::counted(placement.ranks.len() - listed, "more rank")
+            report::counted(ranks - listed, "more rank")
         )?;
     }
     Ok(())
