@@ -178,7 +178,7 @@ pub(crate) fn digest(bytes: impl IntoIterator<Item = u8>) -> u128 {
 #[cfg(test)]
 pub(crate) fn sample(nodes: &[u32], node: u32) -> Arc<Job> {
     let ranks: crate::RankMap = nodes.iter().copied().collect();
-    let hosts = (0..ranks.node_count())
+    let hosts: Vec<_> = (0..ranks.node_count())
         .map(|node| format!("n{node}"))
         .collect();
     let app = App {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::job::Job;
 use crate::{Error, RankMap, Variable, environment};
@@ -19,7 +20,7 @@ pub struct Namespace {
     pub name: String,
     /// The nodes' names, by node index. All namespaces of one server number the nodes alike;
     /// a node need not have ranks.
-    pub hosts: Vec<String>,
+    pub hosts: Arc<[String]>,
     /// Each rank's node.
     pub ranks: RankMap,
     /// This node's index.
@@ -50,7 +51,7 @@ impl Namespace {
     /// A job of unbound ranks on a node that is not crowded.
     pub fn new(
         name: String,
-        hosts: Vec<String>,
+        hosts: impl Into<Arc<[String]>>,
         ranks: RankMap,
         node: u32,
         apps: Vec<App>,
@@ -58,7 +59,7 @@ impl Namespace {
         Self {
             universe_size: ranks.size(),
             name,
-            hosts,
+            hosts: hosts.into(),
             ranks,
             node,
             apps,
@@ -81,7 +82,7 @@ impl Namespace {
     /// Those of a rank's variables that need no running server, for showing what a launch would
     /// do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
     pub fn variables(&self, rank: u32) -> Vec<Variable> {
-        if self.validate().is_err() {
+        if self.validate_ranks().is_err() {
             return Vec::new();
         }
         let job = Job::new(NamespaceId(0), self.clone());
@@ -123,6 +124,12 @@ impl Namespace {
         {
             return invalid(format!("{host:?} is not a host's name"));
         }
+        self.validate_ranks()
+    }
+
+    /// The checks whose cost does not grow with the number of hosts.
+    fn validate_ranks(&self) -> Result<(), Error> {
+        let invalid = |text: String| Err(Error::Invalid(text));
         let size = self.ranks.size();
         let counted: u64 = self.apps.iter().map(|app| u64::from(app.ranks)).sum();
         if size == 0 || counted != u64::from(size) {
@@ -198,9 +205,12 @@ mod tests {
         type Damage = fn(&mut Namespace);
         let cases: [(Damage, &str); 7] = [
             (|spec| spec.name = "a b".into(), "its name"),
-            (|spec| spec.hosts[1] = "a,b".into(), "not a host's name"),
             (
-                |spec| spec.hosts.truncate(1),
+                |spec| spec.hosts = ["a".into(), "a,b".into()].into(),
+                "not a host's name",
+            ),
+            (
+                |spec| spec.hosts = spec.hosts[..1].into(),
                 "uses node 1 but names 1 hosts",
             ),
             (|spec| spec.node = 2, "uses node 2"),

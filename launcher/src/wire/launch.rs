@@ -53,7 +53,7 @@ impl Launch {
 pub(crate) struct JobInfo {
     /// Its PMIx namespace, which is a secret.
     pub(crate) name: String,
-    pub(crate) hosts: Vec<String>,
+    pub(crate) hosts: Arc<[String]>,
     pub(crate) ranks: RankMap,
     pub(crate) universe_size: u32,
     pub(crate) apps: Vec<App>,
