@@ -1,5 +1,6 @@
 //! The end-to-end tests: one binary, with a module for each topic.
 
+mod binding;
 mod command_line;
 mod dialects;
 mod harness;
