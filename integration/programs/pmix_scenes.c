@@ -97,6 +97,21 @@ static void fetch(void)
         REQUIRE(need(peer(rank), "fetched")->data.uint32 == 1000 + rank);
 }
 
+/* More than the sockets hold, and too random for libpmix to compress. */
+static void large(void)
+{
+    static char bytes[2 << 20];
+    pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {bytes, sizeof bytes}};
+
+    for (size_t at = 0; at < sizeof bytes; at++)
+        bytes[at] = rand();
+    OK(PMIx_Put(PMIX_GLOBAL, "large", &value));
+    OK(PMIx_Commit());
+    OK(PMIx_Fence(&job, 1, &FLAG(PMIX_COLLECT_DATA), 1));
+    pmix_byte_object_t got = need(peer((me.rank + 1) % size), "large")->data.bo;
+    REQUIRE(got.size == sizeof bytes && !memcmp(got.bytes, bytes, sizeof bytes));
+}
+
 /* The even ranks and the odd ranks each have a fence of their own, at the same time. */
 static void subsets(void)
 {
@@ -186,7 +201,8 @@ static const struct {
 } scenes[] = {
     {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
     {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
-    {"abort", abort_job},   {"unsupported", unsupported}, {NULL, NULL},
+    {"abort", abort_job},   {"unsupported", unsupported}, {"large", large},
+    {NULL, NULL},
 };
 
 int main(int argc, char **argv)

@@ -156,7 +156,13 @@ fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
         return Ok(None);
     };
     // Kernels without the tcp_diag module answer as if there were no such socket.
-    owner_by_sock_diag(from, to).or_else(|_| owner_by_proc(from, to))
+    owner_by_sock_diag(from, to).or_else(|_| {
+        Ok(owner_in_table(
+            &std::fs::read_to_string("/proc/net/tcp")?,
+            from,
+            to,
+        ))
+    })
 }
 
 fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
@@ -195,7 +201,7 @@ fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option
     Ok((inode != 0 && body[6..8] == to.port().to_be_bytes()).then_some(uid))
 }
 
-fn owner_by_proc(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
+fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
     let name = |at: SocketAddrV4| {
         format!(
             "{:08X}:{:04X}",
@@ -204,8 +210,7 @@ fn owner_by_proc(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>
         )
     };
     let (from, to) = (name(from), name(to));
-    let table = std::fs::read_to_string("/proc/net/tcp")?;
-    Ok(table.lines().find_map(
+    table.lines().find_map(
         |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
             [_, local, remote, _, _, _, _, uid, _, inode, ..]
                 if local == from && remote == to && inode != "0" =>
@@ -214,5 +219,22 @@ fn owner_by_proc(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>
             }
             _ => None,
         },
-    ))
+    )
+}
+
+#[cfg(all(test, target_endian = "little"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_table_names_the_owner_of_open_sockets_only() {
+        let table = "\
+            sl local_address rem_address st tx_queue rx_queue tr tm->when retrnsmt uid timeout inode
+            0: 0100007F:0050 0100007F:0100 01 00000000:00000000 00:00000000 00000000 1000 0 71 1
+            1: 0100007F:0100 0100007F:0050 01 00000000:00000000 00:00000000 00000000 2000 0 72 1
+            2: 0100007F:0101 0100007F:0050 05 00000000:00000000 03:00001700 00000000 0 0 0 3";
+        let at = |port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
+        let owners = [0x100, 0x101, 0x102].map(|port| owner_in_table(table, at(port), at(0x50)));
+        assert_eq!(owners, [Some(2000), None, None]);
+    }
 }

@@ -1,8 +1,11 @@
 //! Wire-up on one host: every MPI, and plain clients of each protocol.
 
 use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use prun_integration::*;
+use prun_pmix_server::{App, Config, Host, Namespace, Reply, Server};
 
 /// A script run with an MPI's variables.
 pub(crate) fn with(mpi: Mpi, script: impl AsRef<str>) -> Cmd {
@@ -432,5 +435,57 @@ fn another_user_can_neither_join_nor_delay_a_job() {
             .map(|port| std::net::TcpStream::connect(format!("127.0.0.1:{port}")).unwrap());
         write("go", "");
         job.wait().exits(0);
+    });
+}
+
+#[test]
+fn nonsense_from_other_nodes_is_refused() {
+    struct Strict;
+    impl Host for Strict {
+        fn abort(&self, _: prun_pmix_server::Process, _: i32, message: String) {
+            panic!("{message}");
+        }
+        fn problem(&self, message: String) {
+            panic!("{message}");
+        }
+    }
+    Site::isolated().run(|| {
+        if pmix_program("pmix_scenes").is_none() {
+            return;
+        }
+        let here = std::env::current_dir().unwrap();
+        let server = Server::start(Config::new(&here, "/dev/shm"), Arc::new(Strict)).unwrap();
+        let app = App {
+            ranks: 2,
+            ..App::default()
+        };
+        let job = Namespace::new(
+            "job".into(),
+            ["a".into(), "b".into()],
+            [0, 1].into_iter().collect(),
+            0,
+            vec![app],
+        );
+        let job = server.register(job).unwrap();
+        let (sender, answers) = mpsc::channel();
+        let fetch = |request| {
+            let sender = sender.clone();
+            server.serve_fetch(request, Reply::new(move |answer| drop(sender.send(answer))));
+            answers.recv_timeout(Duration::from_secs(20)).unwrap()
+        };
+        assert_eq!(fetch(Vec::new()), None);
+
+        // The one request that makes sense is for a rank that left without committing.
+        server.rank_exited(job.rank(0));
+        let request = server.fetch_requests(job).remove(0);
+        assert_eq!(fetch(request.clone()), None);
+        let mut random = fastrand::Rng::with_seed(11);
+        for _ in 0..500 {
+            let mut damaged = request.clone();
+            damaged[random.usize(..request.len())] = random.u8(..);
+            damaged.extend((0..random.u8(..9)).map(|_| random.u8(..4)));
+            server.deliver([&[random.u8(..)], &damaged[..]].concat());
+            assert_eq!(fetch(damaged), None);
+        }
     });
 }

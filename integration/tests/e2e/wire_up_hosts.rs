@@ -19,6 +19,23 @@ fn every_mpi_runs_with_uneven_counts_ranked_by_node() {
 }
 
 #[test]
+fn a_script_runs_two_programs_in_turn_across_nodes() {
+    Site::cluster(2).run(|| {
+        for mpi in [Mpi::Ompi4, Mpi::Mpich5]
+            .into_iter()
+            .filter(|mpi| mpi.have())
+        {
+            let job = with(
+                mpi,
+                format!("prun -H n1:1,n2:1 sh -ec '{0}; {0}'", mpi.program("hello")),
+            );
+            job.ok()
+                .prints([greetings(&[1, 1]), greetings(&[1, 1])].concat());
+        }
+    });
+}
+
+#[test]
 fn an_abort_on_one_node_ends_the_others() {
     Site::cluster(2).run(|| {
         for mpi in [Mpi::Ompi4, Mpi::Mpich4]
@@ -48,9 +65,16 @@ fn pmix_fences_fetches_and_events_cross_nodes() {
         sh(format!("prun -H n1:1,n2:1,n3:1 -n 3 {client} absent"))
             .deadline(20)
             .ok();
+        // From this size on, libpmix keeps the data in shared memory.
+        sh(format!(
+            "prun -H n1:8,n2:8 -n 16 {client} collect fetch subsets event absent"
+        ))
+        .deadline(20)
+        .ok()
+        .never_says("PMIX");
         // One of the hosts has no rank.
         sh(format!(
-            "prun -H n1:1,n2:1,n3:1 -n 2 {client} collect fetch"
+            "prun -H n1:1,n2:1,n3:1 -n 2 {client} collect fetch large"
         ))
         .deadline(20)
         .ok();
