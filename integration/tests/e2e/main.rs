@@ -10,6 +10,7 @@ mod one_host;
 mod output_options;
 mod placement;
 mod slurm;
+mod srun_plugin;
 mod ssh;
 mod terminal;
 mod wire_up;

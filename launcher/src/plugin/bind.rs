@@ -10,10 +10,12 @@ use crate::agent::survey;
 use crate::sys::spawn::Mask;
 use crate::wire::launch::Layout;
 
+/// Stands for the node, so that the same note from many nodes is shown once.
+const HOST: &str = "this-host";
 const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// The placement of one node's tasks, or `None` where Slurm's is to stay.
-pub(super) fn plan(options: &Options, host: &str, tasks: usize) -> Result<Option<Plan>, String> {
+pub(super) fn plan(options: &Options, tasks: usize) -> Result<Option<Plan>, String> {
     let Options {
         map_by, bind_to, ..
     } = options;
@@ -22,7 +24,7 @@ pub(super) fn plan(options: &Options, host: &str, tasks: usize) -> Result<Option
     }
     let mut request = Request::default();
     request.programs.push(Program::with_count(tasks as u32));
-    request.local_host = host.into();
+    request.local_host = HOST.into();
     if !map_by.is_empty() {
         request.map_by = map_by
             .parse()
@@ -52,6 +54,7 @@ pub(super) fn plan(options: &Options, host: &str, tasks: usize) -> Result<Option
 /// Placement's advice, with the options as srun knows them.
 fn respell(text: impl ToString) -> String {
     text.to_string()
+        .replace(HOST, "the node")
         .replace("--map-by", "--prun-map-by")
         .replace("--bind-to", "--prun-bind-to")
 }
@@ -65,13 +68,8 @@ pub(super) struct Bound {
 }
 
 /// `cores` is Slurm's list of the step's cores here. No other thread may exist yet.
-pub(super) fn bind(
-    options: &Options,
-    host: &str,
-    cores: &str,
-    tasks: &[Pid],
-) -> Result<Bound, String> {
-    let plan = plan(options, host, tasks.len())?;
+pub(super) fn bind(options: &Options, cores: &str, tasks: &[Pid]) -> Result<Bound, String> {
+    let plan = plan(options, tasks.len())?;
     let devices = plan.as_ref().is_some_and(Plan::needs_devices);
     survey::prepare_process(devices);
     let mut masks = tasks

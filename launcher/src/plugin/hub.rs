@@ -474,10 +474,7 @@ impl Hub {
     /// was Slurm's doing, or is in its report.
     pub(super) fn handle_over(&mut self) -> Option<u8> {
         if self.muster_deadline.is_some() && self.status.is_none() && !self.terminated {
-            self.say(&format!(
-                "the step has ended, and {}",
-                self.describe_muster()
-            ));
+            self.say("no task of the step was served; if any ran, its node lacks the plugin");
         }
         (
             self.muster_deadline,

@@ -303,7 +303,7 @@ impl Agent {
     fn greet(&mut self, options: &Options) {
         self.tasks.sort_by_key(|task| task.rank);
         let pids: Vec<_> = self.tasks.iter().map(|task| task.pid).collect();
-        let bound = match bind::bind(options, &self.step.host, &self.step.cores, &pids) {
+        let bound = match bind::bind(options, &self.step.cores, &pids) {
             Ok(bound) => bound,
             Err(why) => return self.trouble(BAD_REQUEST, why),
         };

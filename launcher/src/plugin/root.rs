@@ -198,7 +198,7 @@ impl Root {
                     report: report == "true",
                 };
                 // Here, so that a mistake shows before the wait in the queue.
-                if let Err(error) = bind::plan(&options, "localhost", 1) {
+                if let Err(error) = bind::plan(&options, 1) {
                     let _ = writeln!(io::stderr(), "prun: {error}");
                     (Kind::EXIT, BAD_REQUEST.to_string())
                 } else {

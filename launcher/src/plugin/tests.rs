@@ -8,7 +8,7 @@ use serde_bytes::ByteBuf;
 
 use super::hub::{AFTER_KILL, Action, Hub, SETTLE};
 use super::messages::{GRACE, Hello, Order, Report};
-use super::{bind, record};
+use super::{bind, record, roll};
 use crate::Exit;
 use crate::root::DESERTION;
 use crate::wire::news::{Cause, News, RankFailure};
@@ -121,6 +121,30 @@ fn any_layout_is_put_together_in_any_order() {
         }
         assert_eq!(seated, nodes.len());
     }
+}
+
+#[test]
+fn components_become_programs_and_may_share_a_host() {
+    let hello = |host: &str, rank, first, program: &str| Hello {
+        host: host.into(),
+        ranks: vec![rank],
+        first,
+        argv: vec![program.into()],
+        ..Hello::default()
+    };
+    let hellos = [
+        hello("a", 0, 0, "x"),
+        hello("b", 1, 0, "x"),
+        hello("a", 2, 2, "y"),
+    ];
+    let job = roll::job("job@1".into(), &hellos).unwrap();
+    assert_eq!(job.hosts, ["a", "b", "a+1"]);
+    let apps: Vec<_> = job
+        .apps
+        .iter()
+        .map(|app| (app.end, app.program.to_str().unwrap()))
+        .collect();
+    assert_eq!(apps, [(2, "x"), (3, "y")]);
 }
 
 #[test]

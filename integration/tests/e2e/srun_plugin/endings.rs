@@ -1,0 +1,172 @@
+//! Steps that fail or are ended. None may hang.
+
+use prun_integration::{Inventory, Mpi, built, head, node, pmix_program, write};
+
+use super::{Allocation, named, plug_in, with_plugin};
+
+#[test]
+fn a_rank_that_others_would_wait_for_ends_the_step() {
+    with_plugin(2, || {
+        let job = Allocation::new(2);
+        for mpi in [Mpi::Ompi5, Mpi::Mpich5]
+            .into_iter()
+            .filter(|mpi| mpi.have())
+        {
+            let scenes = mpi.program_with("mpi_scenes", &["-rdynamic"]);
+            job.sh(format!("srun --prun -N2 -n2 {scenes} abort"))
+                .exits(42)
+                .says("prun: rank 1 on n2")
+                .says("aborted the job with code 42");
+            // The wrapper's child must end too, or srun would wait for its output.
+            job.sh(format!("srun --prun -N2 -n2 sh -c '{scenes} leave; true'"))
+                .exits(1)
+                .says("prun: rank 1 on n2")
+                .says("without calling MPI_Finalize");
+        }
+        let Some(exchange) = pmix_program("pmix_exchange") else {
+            return;
+        };
+        write("programs", format!("0 {exchange}\n1 /no/such/program\n"));
+        job.sh("srun --prun -N2 -n2 --multi-prog programs")
+            .exits(2)
+            .says("prun: rank 1 on n2")
+            .says("exited with status 2 without calling MPI_Init");
+
+        job.sh(format!(
+            "srun --prun -N2 -n2 sh -c '{exchange}; [ $PRUN_RANK = 1 ] || {exchange}'"
+        ))
+        .exits(1)
+        .says("prun: ranks wait for those of n2");
+
+        // Without MPI, a failure is Slurm's affair: the other task goes on.
+        let mut step = job.sh("srun --prun -N2 -n2 sh -c '[ $PRUN_RANK = 0 ] || exit 3; until [ -e go ]; do sleep 0.02; done; echo done'").spawn();
+        step.until("rank 1 has ended", |so_far| {
+            so_far.stderr.contains("Exited with exit code 3")
+        });
+        write("go", "");
+        step.wait().exits(3).prints(["done"]).never_says("prun");
+    });
+}
+
+#[test]
+fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
+    with_plugin(2, || {
+        let job = Allocation::new(2);
+        let both = |program: &str| job.sh(format!("exec srun --prun -N2 -n4 {program}"));
+        let here = std::env::current_dir().unwrap().display().to_string();
+
+        plug_in("agent=/no/such/prun");
+        both("echo ran")
+            .exits(125)
+            .says("prun: cannot run the agent /no/such/prun: No such file or directory");
+        job.sh("srun -N2 -n2 echo ran")
+            .ok()
+            .quiet()
+            .prints(["ran", "ran"]);
+        plug_in("agent=prun");
+        both("echo ran")
+            .exits(125)
+            .says("plugstack.conf gives the plugin \"agent=prun\"");
+        plug_in("agent=/bin/false");
+        both("echo ran")
+            .exits(125)
+            .says("/bin/false did not answer the plugin");
+
+        // On one node only: an agent that ends at once, one that is stuck, and none.
+        let agent = |on_n2: &str| {
+            write(
+                "bin/prun",
+                format!(
+                    "#!/bin/sh\n[ \"$SLURMD_NODENAME\" != n2 ] || {on_n2}\nexec {} \"$@\"\n",
+                    built("prun")
+                ),
+            )
+        };
+        agent("exit");
+        plug_in(&format!("agent={here}/bin/prun"));
+        both("echo ran")
+            .exits(125)
+            .prints([""; 0])
+            .says("prun: n2: the agent")
+            .says("ended before the tasks started");
+        agent("exec sleep 600");
+        plug_in(&format!("agent={here}/bin/prun timeout=2"));
+        both("echo ran")
+            .exits(125)
+            .prints([""; 0])
+            .says("prun: after 2 s, ");
+        plug_in(&format!("agent={here}/bin/prun"));
+        node(2).hide("bin");
+        let missing = both("echo ran")
+            .exits(125)
+            .prints([""; 0])
+            .says("prun: n2: cannot run the agent");
+        assert_eq!(missing.stderr.matches("cannot run").count(), 1, "{missing}");
+
+        plug_in("");
+        let Some(idle) = pmix_program("pmix_idle") else {
+            return;
+        };
+        for (place, victim, message) in [
+            (node(2), "prun-agent", "prun: n2: lost"),
+            (head(), "prun-root", "beside srun was killed"),
+        ] {
+            let mut step = both(&idle).spawn();
+            step.await_lines(4);
+            named(victim, place.processes())[0].signal("KILL");
+            assert_ne!(step.wait().says(message).status, 0);
+        }
+    });
+}
+
+#[test]
+fn slurms_own_signals_and_endings_are_left_to_it() {
+    with_plugin(2, || {
+        let Some(idle) = pmix_program("pmix_idle") else {
+            return;
+        };
+        let job = Allocation::new(2);
+        let before = Inventory::take();
+
+        // SIGKILL takes the agents too, and their folders must go all the same.
+        for kill_srun in [false, true] {
+            let mut step = job.sh(format!("exec srun --prun -N2 -n4 {idle}")).spawn();
+            step.await_lines(4);
+            assert!(
+                before
+                    .additions()
+                    .iter()
+                    .any(|item| item.contains("/dev/shm/prun."))
+            );
+            step.signal(if kill_srun { "KILL" } else { "TERM" });
+            step.wait();
+            before.restored();
+        }
+
+        // Rank 0 saves its work for as long as it likes, though rank 1 has died between init and finalize.
+        write(
+            "task",
+            format!(
+                "#!/bin/bash\n[ $PRUN_RANK = 0 ] || {{ trap '' USR1; exec {idle}; }}\n\
+                 trap 'echo usr1' USR1; trap 'echo saving' TERM\n(trap '' USR1 TERM; exec {idle}) &\n\
+                 until [ -e saved ]; do sleep 0.02; done 2>/dev/null; kill -9 $!; echo saved\n"
+            ),
+        );
+        let mut step = job.sh("exec srun --prun -N2 -n2 ./task").spawn();
+        step.await_lines(2);
+        job.sh("scontrol suspend $SLURM_JOB_ID; scontrol resume $SLURM_JOB_ID")
+            .as_root()
+            .ok();
+        prun_integration::eventually("the task runs again", || {
+            job.sh("scancel --signal=USR1 $SLURM_JOB_ID").run();
+            step.so_far().stdout.contains("usr1")
+        });
+        job.sh("scancel $SLURM_JOB_ID").ok();
+        step.until("rank 1 has died", |so_far| {
+            so_far.stderr.contains("task 1: Terminated") && so_far.stdout.contains("saving")
+        });
+        write("saved", "");
+        let ended = step.wait().never_says("prun");
+        assert!(ended.stdout.ends_with("saving\nsaved\n"), "{ended}");
+    });
+}
