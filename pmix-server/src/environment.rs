@@ -190,7 +190,7 @@ pub fn belongs_to_enclosing_job(name: &OsStr) -> bool {
 }
 
 /// Removes an enclosing job's `PMIX_*` variables from this process's own environment, where
-/// libpmix would find and obey them.
+/// libpmix would find and obey them, and sets one that makes its shared store smaller.
 ///
 /// # Safety
 /// No other thread may be using the environment: call it at the start of `main`.
@@ -201,6 +201,11 @@ pub unsafe fn prepare_process() {
     });
     // SAFETY: by this function's contract.
     foreign.for_each(|name| unsafe { std::env::remove_var(name) });
+    let (name, size) = crate::pmix::INDEX_SIZE;
+    if std::env::var_os(name).is_none() {
+        // SAFETY: by this function's contract.
+        unsafe { std::env::set_var(name, size) };
+    }
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use mio::{Events, Poll, Waker};
 
@@ -15,6 +16,9 @@ use crate::{
     Error, Host, Namespace, NamespaceId, Process, Reply, Stage, Variable, environment, lock, pmi,
     pmix,
 };
+
+/// After this long without traffic, wire-up is taken to be over for now.
+const LULL: Duration = Duration::from_millis(50);
 
 /// How a [`Server`] is set up.
 #[derive(Clone, Debug)]
@@ -223,8 +227,13 @@ impl Drop for Server {
 impl Parts {
     fn serve(&self, mut poll: Poll) {
         let mut events = Events::with_capacity(256);
+        let mut pmix_was_busy = false;
         loop {
-            match poll.poll(&mut events, None) {
+            match poll.poll(&mut events, pmix_was_busy.then_some(LULL)) {
+                Ok(()) if events.is_empty() => {
+                    release_free_memory();
+                    pmix_was_busy = false;
+                }
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => {
@@ -242,7 +251,10 @@ impl Parts {
                     }
                     (Source::PmiClient, client) => lock(&self.pmi).pump(client),
                     (Source::RelayPort, _) => lock(&self.pmix).accept(),
-                    (Source::RelayLink, link) => lock(&self.pmix).pump(link),
+                    (Source::RelayLink, link) => {
+                        lock(&self.pmix).pump(link);
+                        pmix_was_busy = true;
+                    }
                 }
             }
             for command in self.context.take_commands() {
@@ -255,5 +267,14 @@ impl Parts {
                 }
             }
         }
+    }
+}
+
+/// Wire-up frees megabytes, which glibc would keep from the ranks for the rest of the job.
+fn release_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: malloc_trim has no preconditions.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

@@ -20,3 +20,4 @@ mod topology;
 pub(crate) use library::SONAME;
 pub(crate) use running::{Command, Fetch};
 pub(crate) use service::Service;
+pub(crate) use store::INDEX_SIZE;

@@ -128,7 +128,10 @@ impl Service {
         ];
         variables.extend(URI_VARIABLES.map(|name| (name, self.uri())));
         let asked = !self.is_lazy(job) && self.is_running();
-        if !(asked && self.shared.contains(&job.id)) {
+        if asked && self.shared.contains(&job.id) {
+            let (name, _) = store::INDEX_SIZE;
+            variables.extend(std::env::var_os(name).map(|size| (name, size)));
+        } else {
             variables.push(("PMIX_GDS_MODULE", store::PLAIN.into()));
         }
         if !asked {

@@ -14,6 +14,9 @@ use crate::App;
 use crate::job::Job;
 
 pub(super) const PLAIN: &str = "hash";
+/// The size of the pieces in which libpmix 4's shared store indexes the ranks. Server and clients
+/// must agree on it. This holds 10,000 ranks; the default takes 4 MiB from the start.
+pub(crate) const INDEX_SIZE: (&str, &str) = ("NS_META_SEG_SIZE", "262144");
 /// Below this, starting libpmix first costs more than the store saves.
 const LARGE: u32 = 16;
 /// libpmix, and Open MPI's libraries from 3.0 on.
