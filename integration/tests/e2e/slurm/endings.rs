@@ -7,19 +7,24 @@ use prun_integration::{Inventory, Running, eventually, node, sh, within, write};
 use super::{finished, on_slurm, submit};
 
 /// Records each signal that it gets. After SIGTERM it takes longer than prun's grace to save.
+/// At the time limit Slurm itself sends SIGTERM twice, to srun's own tasks too; that counts as once.
 const RANK: &str = r#"
 import os, signal, sys, time
 def record(what):
     with open(f"{sys.argv[1]}.{os.environ['PRUN_RANK']}", "a") as file:
         print(what, file=file)
-got = []
-for number in (signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: (got.append(number), record(signal.Signals(number).name)))
+heeded = [signal.SIGTERM, signal.SIGUSR1]
+signal.pthread_sigmask(signal.SIG_BLOCK, heeded)
 record("up")
-while signal.SIGTERM not in got and not os.path.exists("go"):
-    time.sleep(0.05)
-if signal.SIGTERM in got:
-    time.sleep(2)
+saved_at, last = float("inf"), None
+while time.monotonic() < saved_at and not os.path.exists("go"):
+    info = signal.sigtimedwait(heeded, 0.05)
+    if info and info.si_signo in heeded and (info.si_signo, info.si_pid) != last:
+        record(signal.Signals(info.si_signo).name)
+        if info.si_signo == signal.SIGTERM:
+            saved_at = min(saved_at, time.monotonic() + 2)
+            last = info.si_pid != os.getppid() and (info.si_signo, info.si_pid)
+if saved_at < float("inf"):
     record("saved")
 "#;
 

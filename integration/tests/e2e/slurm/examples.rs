@@ -7,7 +7,7 @@ use super::{finished, on_slurm, submit};
 #[test]
 fn each_script_is_submitted_and_runs() {
     on_slurm(2, || {
-        let mpi = Mpi::Mpich4;
+        let mpi = Mpi::Mpich5;
         if !mpi.have() {
             return;
         }
