@@ -66,8 +66,8 @@ pub(crate) fn for_server(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Var
 
 /// Intel MPI cannot resolve `PMI_PORT` on a host whose only IPv4 address is 127.0.0.1, since it
 /// passes `AI_ADDRCONFIG`. There it is pointed to PMIx, unless the user chose a library.
-pub(crate) fn without_a_network(config: &Config) -> Vec<Variable> {
-    if std::env::var_os("I_MPI_PMI_LIBRARY").is_some() {
+pub(crate) fn without_a_network(job: &Job, config: &Config) -> Vec<Variable> {
+    if job.spec.setting("I_MPI_PMI_LIBRARY").is_some() {
         return Vec::new();
     }
     let library = config

@@ -11,6 +11,7 @@ use crate::{Error, RankMap, Variable, environment};
 /// PMIx counts the ranks of a node in 16 bits.
 const MAX_LOCAL_RANKS: usize = u16::MAX as usize;
 const MAX_NAME: usize = 200;
+const SETTINGS: [&str; 3] = ["PATH", "PMIX_MCA_gds", "I_MPI_PMI_LIBRARY"];
 
 /// One job: what an MPI program sees as `MPI_COMM_WORLD`.
 #[derive(Clone, Debug)]
@@ -34,6 +35,7 @@ pub struct Namespace {
     pub cpus: Vec<Option<String>>,
     /// Whether this node's ranks outnumber its cores, and so should yield when idle.
     pub crowded: bool,
+    settings: Vec<(OsString, OsString)>,
 }
 
 /// One program of a job, run by consecutive ranks.
@@ -65,7 +67,32 @@ impl Namespace {
             apps,
             cpus: Vec::new(),
             crowded: false,
+            settings: Vec::new(),
         }
+    }
+
+    /// Tells the server the variables that the ranks will get, where those differ from this
+    /// process's own; later ones win. It keeps the few that bear on wire-up.
+    pub fn note_environment<'a>(
+        &mut self,
+        variables: impl IntoIterator<Item = &'a (OsString, OsString)>,
+    ) {
+        let bears = |name: &OsString| SETTINGS.iter().any(|setting| name == setting);
+        self.settings.extend(
+            variables
+                .into_iter()
+                .filter(|(name, _)| bears(name))
+                .cloned(),
+        );
+    }
+
+    /// The ranks' value for one of [`SETTINGS`].
+    pub(crate) fn setting(&self, name: &str) -> Option<OsString> {
+        debug_assert!(SETTINGS.contains(&name));
+        let noted = self.settings.iter().rfind(|(noted, _)| noted == name);
+        noted
+            .map(|(_, value)| value.clone())
+            .or_else(|| std::env::var_os(name))
     }
 
     /// A name with 128 random bits, to be made once for a job and sent to all its nodes. Keep it

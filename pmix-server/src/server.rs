@@ -132,7 +132,7 @@ impl Server {
         let mut variables = environment::for_node(&job);
         variables.extend(environment::for_server(&job, &context.config, port));
         if loopback::is_only_address() {
-            variables.extend(environment::without_a_network(&context.config));
+            variables.extend(environment::without_a_network(&job, &context.config));
         }
         let for_pmix = lock(pmix).node_variables(&job);
         variables.extend(

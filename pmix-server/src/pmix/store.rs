@@ -26,18 +26,25 @@ const HEAD: u64 = 256 << 10;
 
 /// Whether the choice of store is left to libpmix and its settings.
 pub(super) fn is_shared(job: &Job) -> bool {
-    match std::env::var_os("PMIX_MCA_gds") {
+    match job.spec.setting("PMIX_MCA_gds") {
         Some(chosen) => chosen != PLAIN,
-        None => job.size() >= LARGE && job.spec.apps.iter().all(|app| is_client(app) == Some(true)),
+        None => {
+            job.size() >= LARGE
+                && job
+                    .spec
+                    .apps
+                    .iter()
+                    .all(|app| is_client(job, app) == Some(true))
+        }
     }
 }
 
-fn is_client(app: &App) -> Option<bool> {
+fn is_client(job: &Job, app: &App) -> Option<bool> {
     let program = Path::new(app.argv.first()?);
     let path = if program.as_os_str().as_bytes().contains(&b'/') {
         Some(app.wdir.join(program)).filter(|path| path.is_file())?
     } else {
-        let search = std::env::var_os("PATH")?;
+        let search = job.spec.setting("PATH")?;
         std::env::split_paths(&search)
             .map(|folder| folder.join(program))
             .find(|path| path.is_file())?
@@ -61,4 +68,27 @@ fn is_client(app: &App) -> Option<bool> {
         .is_null()
     };
     Some(head.starts_with(b"\x7fELF") && CLIENT_LIBRARIES.iter().any(names))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_large_jobs_of_clients_share_a_store_unless_the_user_chooses() {
+        let folder = tempfile::tempdir().unwrap();
+        let shared = |ranks: usize, program: &[u8], store: Option<&str>| {
+            std::fs::write(folder.path().join("app"), program).unwrap();
+            let mut spec = crate::job::sample(&vec![0; ranks], 0).spec.clone();
+            spec.note_environment(&[("PATH".into(), folder.path().into())]);
+            spec.note_environment(&store.map(|store| ("PMIX_MCA_gds".into(), store.into())));
+            is_shared(&Job::new(crate::NamespaceId(0), spec))
+        };
+        let client = b"\x7fELF\0libpmix.so.2\0";
+        assert!(shared(16, client, None));
+        assert!(!shared(15, client, None));
+        assert!(!shared(16, b"\x7fELF\0libmpi.so.12\0", None));
+        assert!(!shared(16, client, Some("hash")));
+        assert!(shared(1, b"#!/bin/sh", Some("ds21,hash")));
+    }
 }
