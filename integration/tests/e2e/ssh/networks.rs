@@ -4,6 +4,7 @@ use prun_integration::{Mpi, Node, built, node, read, sh, write};
 
 use super::on_cluster;
 use crate::jobs::{hello_lines, prun, ranks};
+use crate::wire_up::scenes;
 
 /// Gives nodes 1 and 2 a second network, and lets only ssh use the first.
 fn second_network(names: [&str; 2]) {
@@ -34,7 +35,8 @@ fn container_bridge(host: &Node) {
 #[track_caller]
 fn everything_communicates(options: &str) {
     for mpi in Mpi::installed() {
-        let job = prun(&format!("-H n1,n2 {options}")).arg(mpi.program("hello"));
+        let job =
+            prun(&format!("-H n1,n2 {options}")).args([&scenes(mpi), "greet", &mpi.to_string()]);
         job.envs(mpi.env()).ok().prints(hello_lines(&[1, 1]));
     }
     prun(&format!("-H n1,n2 {options}"))
