@@ -2,7 +2,9 @@
 
 mod collectives;
 mod measure;
+mod meeting;
 mod options;
+mod pairs;
 mod report;
 mod tune;
 
@@ -11,6 +13,7 @@ use std::process::ExitCode;
 use prun_coll::{Kind, Team};
 
 use options::Options;
+use pairs::Pair;
 use report::{Report, Row};
 
 type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
@@ -18,16 +21,20 @@ type Result<T, E = Box<dyn std::error::Error>> = std::result::Result<T, E>;
 /// Something that `-t` names.
 #[derive(Clone, Copy)]
 enum Test {
+    Pair(Pair),
     Collective(Kind),
 }
 
 impl Test {
     fn all() -> impl Iterator<Item = Test> {
-        Kind::all().map(Test::Collective)
+        Pair::all()
+            .map(Test::Pair)
+            .chain(Kind::all().map(Test::Collective))
     }
 
     fn name(self) -> &'static str {
         match self {
+            Test::Pair(test) => test.name(),
             Test::Collective(kind) => kind.name(),
         }
     }
@@ -35,6 +42,7 @@ impl Test {
     fn sizes(self, options: &Options) -> &[usize] {
         match self {
             Test::Collective(Kind::Barrier) => &[0],
+            Test::Pair(test) if test.is_atomic() => &[8],
             _ => &options.sizes,
         }
     }
@@ -42,13 +50,15 @@ impl Test {
     /// All ranks call this; rank 0's row is the one that is shown.
     fn run(self, team: &Team, options: &Options, bytes: usize) -> Result<Row> {
         match self {
+            Test::Pair(test) => pairs::run(team, options, test, bytes),
             Test::Collective(kind) => collectives::run(team, options, kind, bytes),
         }
     }
 }
 
-fn run(options: &Options) -> Result<()> {
-    let team = Team::world()?;
+fn run(options: &mut Options) -> Result<()> {
+    let team = Team::new(meeting::join(options)?)?;
+    let options = &*options;
     if options.tune {
         return tune::run(&team, options);
     }
@@ -62,7 +72,7 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
+    match run(&mut Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("prun-perftest: {error}");

@@ -1,6 +1,6 @@
 //! The command line.
 
-use clap::{Arg, ArgAction, Command, value_parser};
+use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use prun_transport::settings::parse_size;
 
 use crate::Test;
@@ -17,11 +17,23 @@ pub(crate) struct Options {
     pub(crate) json: bool,
     pub(crate) persistent: bool,
     pub(crate) tune: bool,
+    /// Whether a ping-pong sends what it has just received, and not an untouched buffer.
+    pub(crate) fresh: bool,
+    /// Whether the command line says what to do; if not, and there is no launcher, a client will.
+    pub(crate) has_task: bool,
+    pub(crate) server: Option<String>,
+    pub(crate) port: u16,
+    pub(crate) cpus: Vec<usize>,
+    pub(crate) devices: Option<String>,
+    pub(crate) lanes: Option<String>,
 }
 
 fn parse_test(name: &str) -> Result<Test, String> {
     Test::all()
-        .find(|test| test.name() == name.trim())
+        .find(|test| {
+            test.name() == name.trim()
+                || matches!(test, Test::Pair(test) if test.ucx_name() == name)
+        })
         .ok_or_else(|| format!("the tests are {}", test_names()))
 }
 
@@ -48,10 +60,12 @@ fn command() -> Command {
         .version(env!("CARGO_PKG_VERSION"))
         .about("Measures prun's transport and collectives, and tunes the collectives")
         .after_help(format!(
-            "Tests: {}.\n\nExamples:\n  prun -n 4 prun-perftest -t allreduce -s 8,1K,1M\n  prun -n 4 prun-perftest --tune",
+            "Tests: {}.\n\nExamples:\n  prun -n 4 prun-perftest -t allreduce -s 8,1K,1M\n  prun -n 4 prun-perftest --tune\n  \
+             prun-perftest -c 0                   # on the server\n  \
+             prun-perftest -c 1 -t tag_lat HOST   # on the client",
             test_names()
         ))
-        .arg(list("test", 't', "TEST").value_parser(parse_test).help("What to measure [default: allreduce]"))
+        .arg(list("test", 't', "TEST").value_parser(parse_test).help("What to measure [default: allreduce; for a client, tag_lat]"))
         .arg(list("sizes", 's', "BYTES").value_parser(parse_size).help(format!(
             "Bytes in a message, or in one rank's block of a collective [default: {SIZES}]"
         )))
@@ -63,15 +77,58 @@ fn command() -> Command {
                 .value_parser(value_parser!(u32).range(1..))
                 .help("Timed calls for each size [default: enough for about 0.1 s]"),
         )
+        .arg(Arg::new("server").value_name("HOST").help("Run as the client of a prun-perftest that was started on HOST with no test"))
+        .arg(Arg::new("port").long("port").short('p').value_name("PORT").value_parser(value_parser!(u16)).default_value("13337").help("The server's port"))
+        .arg(list("cpus", 'c', "CPU").value_parser(value_parser!(usize)).help("Run on these CPUs; the ranks of a host take one each"))
+        .arg(Arg::new("devices").long("devices").short('d').value_name("NAMES").help("The network devices to use, as in PRUN_NET_DEVICES"))
+        .arg(Arg::new("lanes").long("lanes").short('x').value_name("NAMES").help("The lanes to use, as in PRUN_TLS"))
+        .arg(flag("fresh", "Have tag_lat send the bytes that it has just received, not an untouched buffer"))
         .arg(flag("verify", "Check every byte of the results"))
         .arg(flag("json", "Print a line of JSON for each size"))
         .arg(flag("persistent", "Post a persistent collective instead of making blocking calls"))
-        .arg(flag("tune", "Measure every algorithm, and store the winners for later jobs of this shape").conflicts_with_all(["iterations", "persistent"]))
+        .arg(flag("tune", "Measure every algorithm, and store the winners for later jobs of this shape").conflicts_with_all(["iterations", "persistent", "server"]))
 }
 
 impl Options {
     pub(crate) fn parse() -> Self {
-        let matches = command().get_matches();
+        Self::new(&command().get_matches())
+    }
+
+    /// What a client tells its server, as arguments.
+    pub(crate) fn order(&self) -> Vec<String> {
+        let flags = [
+            ("verify", self.verify),
+            ("fresh", self.fresh),
+            ("persistent", self.persistent),
+        ];
+        let tests = self
+            .tests
+            .iter()
+            .map(|test| format!("--test={}", test.name()));
+        tests
+            .chain(self.sizes.iter().map(|size| format!("--sizes={size}")))
+            .chain(self.iterations.map(|count| format!("--iterations={count}")))
+            .chain(
+                flags
+                    .iter()
+                    .filter(|flag| flag.1)
+                    .map(|flag| format!("--{}", flag.0)),
+            )
+            .collect()
+    }
+
+    /// Takes over a client's order, and nothing else that it may have said.
+    pub(crate) fn obey(&mut self, order: &[String]) -> Result<(), String> {
+        let matches = command().no_binary_name(true).try_get_matches_from(order);
+        let theirs = Self::new(&matches.map_err(|error| error.kind().to_string())?);
+        (self.tests, self.sizes, self.iterations) = (theirs.tests, theirs.sizes, theirs.iterations);
+        (self.verify, self.fresh, self.persistent) =
+            (theirs.verify, theirs.fresh, theirs.persistent);
+        Ok(())
+    }
+
+    fn new(matches: &ArgMatches) -> Self {
+        let server = matches.get_one::<String>("server").cloned();
         let tune = matches.get_flag("tune");
         let usual = || {
             Test::all()
@@ -79,7 +136,12 @@ impl Options {
                     if tune {
                         crate::tune::covers(*test)
                     } else {
-                        test.name() == "allreduce"
+                        test.name()
+                            == if server.is_some() {
+                                "tag_lat"
+                            } else {
+                                "allreduce"
+                            }
                     }
                 })
                 .collect()
@@ -104,6 +166,21 @@ impl Options {
             json: matches.get_flag("json"),
             persistent: matches.get_flag("persistent"),
             tune,
+            fresh: matches.get_flag("fresh"),
+            has_task: tune
+                || ["test", "sizes", "iterations"]
+                    .iter()
+                    .any(|name| matches.contains_id(name)),
+            port: matches.get_one("port").copied().unwrap_or_default(),
+            cpus: matches
+                .get_many("cpus")
+                .into_iter()
+                .flatten()
+                .copied()
+                .collect(),
+            devices: matches.get_one("devices").cloned(),
+            lanes: matches.get_one("lanes").cloned(),
+            server,
         }
     }
 }

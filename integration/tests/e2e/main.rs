@@ -15,3 +15,4 @@ mod ssh;
 mod terminal;
 mod wire_up;
 mod wire_up_hosts;
+mod transport;

@@ -26,7 +26,7 @@ unsafe impl Sync for Memory {}
 impl Memory {
     /// # Safety
     /// `bytes` must stay readable and writable for as long as `owner` lives.
-    unsafe fn new(bytes: *mut [u8], owner: impl Any + Send + Sync) -> Self {
+    pub(crate) unsafe fn new(bytes: *mut [u8], owner: impl Any + Send + Sync) -> Self {
         Memory {
             bytes,
             owner: Box::new(owner),

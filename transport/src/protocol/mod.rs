@@ -16,6 +16,8 @@ mod matching;
 mod receive;
 pub(crate) mod requests;
 mod send;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;

@@ -270,3 +270,6 @@ fn parse_file(text: &str) -> Result<BTreeMap<String, String>, String> {
         .map(|(key, value)| (name(key), plain(value)))
         .collect())
 }
+
+#[cfg(test)]
+pub(crate) mod tests;

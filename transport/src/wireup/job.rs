@@ -154,3 +154,27 @@ fn crowding(cards: &[Card]) -> Vec<bool> {
     }
     cards.iter().map(|card| machines[&card.machine].0).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crowding_follows_the_bindings() {
+        let crowded = |sets: &[(u32, u32, u32)]| {
+            let card = |&(first, last, count)| Card {
+                cpus: Cpus { first, last, count },
+                ..Card::default()
+            };
+            crowding(&sets.iter().map(card).collect::<Vec<_>>())[0]
+        };
+        assert!(!crowded(&[(0, 0, 1), (1, 1, 1)]) && !crowded(&[(0, 1, 2); 2]));
+        assert!(
+            crowded(&[(0, 0, 1); 2])
+                && crowded(&[(0, 1, 2); 3])
+                && crowded(&[(0, 0, 1), (1, 1, 1), (0, 1, 2)])
+        );
+        // Two ranks on each of two sockets whose CPUs alternate.
+        assert!(!crowded(&[(0, 2, 2), (0, 2, 2), (1, 3, 2), (1, 3, 2)]));
+    }
+}

@@ -1,6 +1,7 @@
 //! Jobs whose ranks are threads of this process. They open no socket.
 
 mod conformance;
+mod faults;
 
 use std::sync::mpsc;
 use std::time::Duration;

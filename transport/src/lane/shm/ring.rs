@@ -179,3 +179,6 @@ impl Consumer {
         words.store_tail(self.returned, Release);
     }
 }
+
+#[cfg(test)]
+mod model;

@@ -102,3 +102,53 @@ impl Hello {
             .find(|&answer| answer as u8 == code)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_bit_and_the_address_are_vouched_for() {
+        let (secret, here, elsewhere) = (
+            [1; 16],
+            "10.0.0.1:5".parse().unwrap(),
+            "10.0.0.2:5".parse().unwrap(),
+        );
+        let hello = Hello {
+            from: 3,
+            to: 4,
+            rail: 1,
+            nonce: [9; 16],
+        };
+        let (sealed, answer) = (
+            hello.seal(&secret, here),
+            hello.seal_answer(&secret, Answer::Welcome),
+        );
+        assert_eq!((sealed.len(), answer.len()), (HELLO, ANSWER));
+        assert_eq!(Hello::open(&sealed, &secret, here), Some(hello));
+        assert_eq!(hello.open_answer(&secret, &answer), Some(Answer::Welcome));
+        assert_eq!(
+            Hello::open(&sealed, &secret, elsewhere).or(Hello::open(&sealed, &[2; 16], here)),
+            None
+        );
+        assert_eq!(
+            Hello {
+                nonce: [8; 16],
+                ..hello
+            }
+            .open_answer(&secret, &answer),
+            None
+        );
+        let flipped = |bytes: &[u8], bit: usize| {
+            let mut bytes = bytes.to_vec();
+            bytes[bit / 8] ^= 1 << (bit % 8);
+            bytes
+        };
+        assert!(
+            (0..8 * HELLO).all(|bit| Hello::open(&flipped(&sealed, bit), &secret, here).is_none())
+        );
+        assert!(
+            (0..8 * ANSWER).all(|bit| hello.open_answer(&secret, &flipped(&answer, bit)).is_none())
+        );
+    }
+}

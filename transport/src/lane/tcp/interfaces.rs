@@ -300,3 +300,91 @@ pub(super) fn rails(
     );
     rails
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn host(interfaces: &[(&str, &str, u32)]) -> Vec<Interface> {
+        let interface = |&(name, address, speed): &(&str, &str, u32)| Interface {
+            name: name.into(),
+            addresses: vec![(address.parse().unwrap(), 24)],
+            speed: Some(speed),
+        };
+        [("lo", "127.0.0.1", 0), ("docker0", "172.17.0.1", 10_000)]
+            .iter()
+            .chain(interfaces)
+            .map(interface)
+            .collect()
+    }
+
+    fn ips(ours: &[Interface], theirs: &[Interface], we_are_lower: bool) -> Vec<String> {
+        let rails = rails(&doors(ours), &doors(theirs), we_are_lower, false, 4);
+        rails
+            .iter()
+            .map(|rail| {
+                rail.iter()
+                    .map(|address| address.ip().to_string())
+                    .collect::<Vec<_>>()
+                    .join(" ")
+            })
+            .collect()
+    }
+
+    #[test]
+    fn rails_pair_up_by_subnet_and_speed() {
+        let a = host(&[
+            ("slow", "10.0.0.1", 1000),
+            ("x", "10.1.0.1", 100_000),
+            ("y", "fd00::1", 100_000),
+        ]);
+        let b = host(&[
+            ("y", "fd00::2", 100_000),
+            ("x", "10.1.0.2", 100_000),
+            ("slow", "10.0.0.2", 1000),
+        ]);
+        assert_eq!(ips(&a, &b, true), ["10.1.0.2 fd00::2 10.0.0.2", "fd00::2"]);
+        assert_eq!(ips(&b, &a, false), ["10.1.0.1 10.0.0.1 fd00::1", "fd00::1"]);
+        assert_eq!(
+            ips(&a, &host(&[("routed", "10.9.0.1", 0)]), true),
+            ["10.9.0.1"]
+        );
+        assert_eq!(ips(&a, &host(&[]), true), [""]);
+    }
+
+    #[test]
+    fn settings_choose_among_interfaces() {
+        let chosen = |variables: &[(&str, &str)]| {
+            let settings = settings::tests::with(variables);
+            let found = host(&[("eth0", "10.0.0.1", 1000), ("ib0", "10.1.0.1", 100_000)]);
+            let chosen = select(&settings, &Config::new(&settings).unwrap(), found);
+            chosen.map_or_else(
+                |error| error.to_string(),
+                |chosen| chosen.into_iter().map(|found| found.name + " ").collect(),
+            )
+        };
+        assert_eq!(chosen(&[]), "lo ib0 docker0 eth0 ");
+        assert_eq!(
+            chosen(&[
+                ("UCX_NET_DEVICES", "^docker0"),
+                ("OMPI_MCA_btl_tcp_if_exclude", "lo")
+            ]),
+            "ib0 eth0 "
+        );
+        assert_eq!(
+            chosen(&[("PRUN_TCP_INTERFACES", "em1,eth0,10.1.0.0/16")]),
+            "eth0 ib0 "
+        );
+        assert_eq!(
+            chosen(&[
+                ("UCX_NET_DEVICES", "ib0"),
+                ("OMPI_MCA_btl_tcp_if_include", "eth0")
+            ]),
+            "ib0 "
+        );
+        assert!(
+            chosen(&[("UCX_NET_DEVICES", "eth0,eth7")])
+                .ends_with("no network device eth7; it has lo, docker0, eth0, ib0")
+        );
+    }
+}

@@ -1,0 +1,193 @@
+//! Workers and active messages: the first part of `prun/transport.h`.
+
+use std::ffi::{c_int, c_void};
+use std::os::fd::AsRawFd;
+use std::rc::Rc;
+use std::{io, ptr};
+
+use prun_transport::Worker;
+
+use crate::WorkerHandle;
+use crate::status::{Failure, Result, status};
+use crate::team::{Out, deliver, given, natural};
+
+pub(crate) type Handle<'a> = Option<&'a WorkerHandle>;
+
+#[inline]
+pub(crate) fn worker(handle: Handle<'_>) -> Result<&Worker> {
+    Ok(given(handle, "the worker")?)
+}
+
+/// C's pointer and length as a slice's, which is never null.
+#[inline]
+pub(crate) fn bytes(start: *const c_void, len: usize) -> Result<*mut [u8]> {
+    match (start.is_null(), len) {
+        (_, 0) => Ok(ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)),
+        (true, _) => Err(Failure::null("the buffer")),
+        _ if len > isize::MAX as usize => {
+            Err(Failure::argument(format!("the length is {}", len as isize)))
+        }
+        _ => Ok(ptr::slice_from_raw_parts_mut(start.cast_mut().cast(), len)),
+    }
+}
+
+/// As `status`, for a function that returns a number when it succeeds.
+#[inline]
+pub(crate) fn answer(body: impl FnOnce() -> Result<usize>) -> c_int {
+    let mut number = 0;
+    match status(|| body().map(|answer| number = answer as c_int)) {
+        0 => number,
+        code => code,
+    }
+}
+
+pub(crate) fn release<T>(handle: Option<Box<T>>) {
+    status(|| Ok(drop(handle)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_join(out: Out<WorkerHandle>) -> c_int {
+    status(|| deliver(out, || Ok(Some(Rc::new(Worker::join()?)))))
+}
+
+type Allgather = unsafe extern "C" fn(*const u8, *mut u8, usize, *mut c_void) -> c_int;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn prun_worker_join_with(
+    rank: c_int,
+    size: c_int,
+    allgather: Option<Allgather>,
+    context: *mut c_void,
+    out: Out<WorkerHandle>,
+) -> c_int {
+    let make = || {
+        let allgather = given(allgather, "the allgather")?;
+        // SAFETY: the caller's function, on buffers of the lengths that the header gives.
+        let exchange = |own: &[u8], all: &mut [u8]| match unsafe {
+            allgather(own.as_ptr(), all.as_mut_ptr(), own.len(), context)
+        } {
+            0 => Ok(()),
+            code => Err(io::Error::other(format!("it returned {code}"))),
+        };
+        Ok(Some(Rc::new(Worker::join_with(
+            natural(rank, "the rank")?,
+            natural(size, "the size")?,
+            exchange,
+        )?)))
+    };
+    status(|| deliver(out, make))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_sibling(handle: Handle, out: Out<WorkerHandle>) -> c_int {
+    status(|| deliver(out, || Ok(Some(Rc::new(worker(handle)?.sibling()?)))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_free(handle: Option<Box<WorkerHandle>>) {
+    release(handle);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_rank(handle: Handle) -> c_int {
+    answer(|| Ok(worker(handle)?.rank()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_size(handle: Handle) -> c_int {
+    answer(|| Ok(worker(handle)?.size()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_node_of(handle: Handle, rank: c_int) -> c_int {
+    answer(|| match (worker(handle)?, natural(rank, "the rank")?) {
+        (worker, rank) if rank < worker.size() => Ok(worker.node_of(rank)),
+        (worker, rank) => Err(prun_transport::Error::NoSuchRank {
+            rank,
+            size: worker.size(),
+        }
+        .into()),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_connect_all(handle: Handle) -> c_int {
+    status(|| Ok(worker(handle)?.connect_all()?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn prun_worker_allgather(
+    handle: Handle,
+    own: *const c_void,
+    all: *mut c_void,
+    len: usize,
+) -> c_int {
+    status(|| {
+        let worker = worker(handle)?;
+        let (own, all) = (
+            bytes(own, len)?,
+            bytes(all, len.saturating_mul(worker.size()))?,
+        );
+        // SAFETY: the caller gives buffers of these lengths; `own` is read before `all` is written.
+        unsafe {
+            let gathered = worker.allgather(&*own)?;
+            (*all).copy_from_slice(&gathered);
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_progress(handle: Handle) -> c_int {
+    answer(|| Ok(worker(handle)?.progress().into()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_descriptor(handle: Handle) -> c_int {
+    answer(|| Ok(worker(handle)?.descriptor()?.as_raw_fd() as usize))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_worker_arm(handle: Handle) -> c_int {
+    answer(|| Ok(worker(handle)?.arm()?.into()))
+}
+
+type Handler = unsafe extern "C" fn(*mut c_void, c_int, *const u8, usize);
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn prun_on_active(
+    handle: Handle,
+    id: u16,
+    handler: Option<Handler>,
+    context: *mut c_void,
+) -> c_int {
+    status(|| {
+        let (handler, context) = (given(handler, "the handler")?, context.expose_provenance());
+        Ok(worker(handle)?.on_active(id, move |_, message| {
+            // SAFETY: the caller's function and context, on a payload that outlives the call.
+            unsafe {
+                handler(
+                    ptr::with_exposed_provenance_mut(context),
+                    message.source as c_int,
+                    message.data.as_ptr(),
+                    message.data.len(),
+                )
+            }
+        })?)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn prun_send_active(
+    handle: Handle,
+    to: c_int,
+    id: u16,
+    data: *const c_void,
+    len: usize,
+) -> c_int {
+    // SAFETY: the caller gives `len` bytes.
+    status(|| {
+        Ok(worker(handle)?
+            .send_active(natural(to, "the rank")?, id, unsafe { &*bytes(data, len)? })?)
+    })
+}

@@ -1,0 +1,157 @@
+//! Ranks that die, leave or stall, and callers that panic.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use prun_transport::{Error, Pattern, Worker};
+
+use crate::conformance::{barrier, bytes};
+use crate::run;
+
+/// A worker that is dropped during a panic says no goodbye.
+fn die(worker: Worker) {
+    let _ = catch_unwind(AssertUnwindSafe(move || {
+        let _held = worker;
+        resume_unwind(Box::new(()))
+    }));
+}
+
+fn blames(result: Result<impl Sized, Error>, culprit: usize) -> bool {
+    matches!(result, Err(Error::PeerLost { rank, .. }) if rank == culprit)
+}
+
+#[test]
+fn any_source_hears_of_a_death_once_and_goes_on() {
+    run(3, &[], |worker| {
+        barrier(&worker);
+        match worker.rank() {
+            0 => {
+                let next = || worker.recv_matching(Pattern::any_source(0), &mut []);
+                assert!(blames(next(), 1));
+                worker.send(2, 0, &[]).unwrap();
+                assert_eq!(next().unwrap().source, 2);
+                assert!(blames(next(), 2), "nobody is left");
+            }
+            1 => die(worker),
+            _ => worker
+                .recv(0, 0, &mut [])
+                .and(worker.send(0, 0, &[]))
+                .unwrap(),
+        }
+    });
+}
+
+#[test]
+fn a_sender_that_is_away_has_its_message_pulled() {
+    let workers = Worker::local_job(2).unwrap();
+    let send = workers[0].isend(1, 0, bytes(0, 1 << 20)).unwrap();
+    let receive = workers[1]
+        .irecv(Pattern::new(0, 0), vec![0; 1 << 20])
+        .unwrap();
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(30);
+    while !receive.test() {
+        assert!(std::time::Instant::now() < deadline);
+    }
+    assert!(receive.wait().1 == bytes(0, 1 << 20) && send.wait().0.is_ok());
+}
+
+#[test]
+fn stalled_receivers_block_nobody_else() {
+    run(
+        8,
+        &[("UCX_RNDV_THRESH", "inf"), ("PRUN_UNEXPECTED_LIMIT", "4M")],
+        |worker| {
+            static GO: std::sync::Barrier = std::sync::Barrier::new(8);
+            static STALLED: std::sync::Barrier = std::sync::Barrier::new(8);
+            let data = bytes(1, 1 << 20);
+            let expect = || {
+                assert!(
+                    worker
+                        .irecv(Pattern::new(0, 0), vec![0; 1 << 20])
+                        .unwrap()
+                        .wait()
+                        .1
+                        == data
+                )
+            };
+            worker.connect_all().unwrap();
+            if worker.rank() == 0 {
+                (1..8).for_each(|rank| worker.send(rank, 0, &data).unwrap());
+                STALLED.wait();
+                let sends: Vec<_> = (1..7)
+                    .map(|rank| worker.isend(rank, 0, data.clone()).unwrap())
+                    .collect();
+                worker.send(7, 0, &data).unwrap();
+                GO.wait();
+                sends
+                    .into_iter()
+                    .for_each(|send| assert_eq!(send.wait().0.err(), None));
+            } else {
+                expect();
+                STALLED.wait();
+                if worker.rank() == 7 {
+                    expect();
+                }
+                GO.wait();
+                if worker.rank() < 7 {
+                    expect();
+                }
+            }
+        },
+    );
+}
+
+#[test]
+fn a_panicking_hook_frees_the_borrowed_buffer() {
+    let worker = Worker::alone().unwrap();
+    let mut buffer = [0; 4];
+    worker.set_idle_hook(Some(Box::new(|| resume_unwind(Box::new(())))));
+    assert!(catch_unwind(AssertUnwindSafe(|| worker.recv(0, 0, &mut buffer))).is_err());
+    worker.send(0, 0, &[1; 4]).unwrap();
+    assert_eq!(buffer, [0; 4]);
+    assert_eq!(
+        worker.recv(0, 0, &mut buffer).map(|status| status.len),
+        Ok(4)
+    );
+}
+
+/// More peers than are polled, so that some must knock.
+#[test]
+fn a_large_node_hears_every_rank() {
+    run(20, &[], |worker| {
+        for (name, case) in crate::conformance::CASES {
+            if [
+                "any_source_hears_everyone",
+                "handlers_may_reply",
+                "atomics_lose_no_update",
+            ]
+            .contains(name)
+            {
+                case(&worker);
+                barrier(&worker);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_cannot_start_tells_the_others() {
+    let mut excuse = Vec::new();
+    let failed = Worker::builder()
+        .set("UCX_TLS", "warp")
+        .join_with(0, 1, |own, _| {
+            excuse = own.to_vec();
+            Ok(())
+        });
+    assert!(matches!(failed, Err(Error::Setting { .. })));
+    let told = Worker::builder()
+        .set("UCX_TLS", "sm")
+        .join_with(0, 2, |own, all| {
+            all.copy_from_slice(&[own, &excuse].concat());
+            Ok(())
+        });
+    assert!(
+        told.unwrap_err()
+            .to_string()
+            .contains("rank 1 could not start: PRUN_TLS=warp: there is no transport warp")
+    );
+}
