@@ -65,13 +65,21 @@ impl Engine {
         };
         let terms = (0..job.size()).map(|rank| {
             let far = job.lane(rank) == Some(Lane::Tcp);
+            let pulls = job.lane(rank) == Some(Lane::SharedMemory)
+                && single_copy(rank)
+                && single_copy(job.rank);
+            let sizes = job.config.rendezvous;
+            // Where ranks share a core, each wait for an answer costs a switch.
+            let rendezvous = if pulls && !job.is_crowded(rank) {
+                sizes.for_single_copy()
+            } else {
+                sizes.towards(far)
+            };
             Terms {
-                rendezvous: job.config.rendezvous.towards(far),
+                rendezvous,
                 window: job.cards[rank].window,
                 far,
-                pulls: job.lane(rank) == Some(Lane::SharedMemory)
-                    && single_copy(rank)
-                    && single_copy(job.rank),
+                pulls,
             }
         });
         let mailbox = endpoints.mailbox.filter(|_| uses(Lane::SharedMemory));
@@ -132,7 +140,7 @@ impl Engine {
         moved | self.do_chores()
     }
 
-    /// A round for a caller that may not be back for long: it must not leave out a socket.
+    /// A round for a caller that may not be back for long, so that rounds are no measure of time.
     pub(crate) fn poll_once(&mut self) -> bool {
         match self.protocol.requests.pending {
             0 => self.poll_thoroughly(),
@@ -313,6 +321,7 @@ impl Engine {
 
     /// Asks peers for a wake-up. Returns how long it is safe to sleep, or None if there is work.
     pub(crate) fn prepare_to_sleep(&mut self) -> Option<Duration> {
+        self.tcp.iter_mut().for_each(Tcp::attach);
         let seen_by_all = self.shm.as_ref().is_none_or(SharedMemory::ask_for_bell);
         if self.poll_thoroughly() || !self.protocol.pulls.is_empty() {
             self.wake_up();

@@ -36,6 +36,16 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    /// Any active message.
+    pub(crate) const ACTIVE: Pattern = Pattern {
+        source: None,
+        envelope: Envelope {
+            channel: Envelope::ACTIVE,
+            value: 0,
+        },
+        mask: 0,
+    };
+
     /// Messages from `source` with `tag`.
     #[inline]
     pub fn new(source: Rank, tag: impl Into<Tag>) -> Self {

@@ -49,6 +49,7 @@ fn shared_memory_and_tcp_conform() {
         sh(format!("UCX_TLS=tcp prun -n 3 {SCENES} conformance"))
             .ok()
             .prints(greetings(&[0, 1, 2]));
+        sh(format!("UCX_TLS=tcp prun -n 2 {SCENES} volley")).ok();
         let frugal = "UCX_TLS=^sm UCX_RNDV_THRESH=inter:0 PRUN_SLEEP_AFTER=0 UCX_NET_DEVICES=eth0";
         sh(format!("{frugal} prun -n 2 {SCENES} conformance"))
             .ok()
@@ -143,9 +144,11 @@ fn ranks_join_under_other_launchers() {
 fn ranks_join_under_srun() {
     Site::cluster(2).slurm().run(|| {
         for mpi in ["pmi2", "pmix"] {
-            sh(format!("srun --mpi={mpi} -N 2 --ntasks-per-node 2 {SCENES} hello"))
-                .ok()
-                .prints(greetings(&[0, 0, 1, 1]));
+            sh(format!(
+                "srun --mpi={mpi} -N 2 --ntasks-per-node 2 {SCENES} hello"
+            ))
+            .ok()
+            .prints(greetings(&[0, 0, 1, 1]));
         }
     });
 }
@@ -276,10 +279,12 @@ fn it_works_without_single_copy_or_room_in_dev_shm() {
         sh(format!("UCX_ZCOPY_THRESH=1K prun -n 2 {SCENES} no-cma"))
             .ok()
             .prints(greetings(&[0, 0]));
-        sh(format!(
-            "UCX_ZCOPY_THRESH=1K prun -n 2 {SCENES} late-no-cma"
-        ))
-        .ok();
+        for threshold in ["1K", "auto"] {
+            sh(format!(
+                "UCX_ZCOPY_THRESH={threshold} prun -n 2 {SCENES} late-no-cma"
+            ))
+            .ok();
+        }
     });
 }
 

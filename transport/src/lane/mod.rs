@@ -53,7 +53,7 @@ pub fn lanes(settings: &Settings) -> Result<Vec<LaneInfo>> {
     let memory = match shm::mailbox::Mailbox::create(1, false) {
         _ if !config.shared_memory => excluded(),
         Err(error) => Err(error.to_string()),
-        Ok(_) if config.single_copy && shm::single_copy_allowed() => {
+        Ok(_) if config.single_copy && shm::single_copy::is_allowed() => {
             Ok("memfd rings, process_vm_readv".to_owned())
         }
         Ok(_) => Ok("memfd rings".to_owned()),

@@ -13,6 +13,7 @@ const MAX_ALIGN: usize = 4096;
 
 /// A region of the same size on every rank, in which a block has the same offset everywhere as
 /// long as all ranks allocate and free in the same order. Ranks of one node map each other's heaps.
+/// Dropping it closes this rank's part at once, so do that only when the others have finished.
 ///
 /// ```
 /// # use prun_transport::{SymmetricHeap, Worker};

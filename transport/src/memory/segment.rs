@@ -10,6 +10,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::ptr::NonNull;
 
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use serde::{Deserialize, Serialize};
@@ -96,10 +97,7 @@ pub(crate) fn memory_file(len: usize) -> io::Result<File> {
     )?);
     file.set_permissions(Permissions::from_mode(0o600))?;
     file.set_len(len as u64)?;
-    nix::fcntl::fcntl(
-        &file,
-        nix::fcntl::FcntlArg::F_ADD_SEALS(nix::fcntl::SealFlag::F_SEAL_SHRINK),
-    )?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK))?;
     Ok(file)
 }
 
@@ -117,7 +115,11 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub(crate) fn new(file: &File, offset: usize, len: usize) -> io::Result<Self> {
-        if offset.saturating_add(len) as u64 > file.metadata()?.len() {
+        // Touching a page that the file lacks would raise SIGBUS.
+        let seals = SealFlag::from_bits_truncate(fcntl(file, FcntlArg::F_GET_SEALS)?);
+        if !seals.contains(SealFlag::F_SEAL_SHRINK)
+            || offset.saturating_add(len) as u64 > file.metadata()?.len()
+        {
             return Err(io::Error::other(
                 "the shared memory is smaller than announced",
             ));

@@ -155,6 +155,7 @@ impl Protocol {
                         buffer,
                         next: 0,
                         end: len,
+                        address: 0,
                         owner: Owner::Region(memory),
                     },
                 );

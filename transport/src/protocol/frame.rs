@@ -37,19 +37,24 @@ pub(crate) enum Frame {
         send: RequestId,
         address: u64,
     },
-    /// Asks for the first `len` bytes of an offer.
+    /// Asks for a part of an offer. With an `address`, that of the receive's buffer, the sender may
+    /// write it there itself, and another answer to the offer follows.
     Accept {
         send: RequestId,
         recv: RequestId,
+        offset: usize,
         len: usize,
+        address: u64,
     },
+    /// The sender has written so many bytes itself.
+    Placed { recv: RequestId, len: usize },
     /// A piece of an accepted offer or of a get. Pieces may overtake each other on rails.
     Data {
         recv: RequestId,
         offset: usize,
         len: usize,
     },
-    /// The receiver has pulled an offer itself.
+    /// The receiver has read the rest of an offer itself.
     Taken { send: RequestId },
     /// Withdraws an offer, unless it has been matched.
     Retract { send: RequestId },
@@ -170,9 +175,19 @@ impl Frame {
                 0,
                 [len as u64, send.into(), address],
             ),
-            Frame::Accept { send, recv, len } => {
-                words(3, send.into(), recv.into(), 0, [len as u64, 0, 0])
-            }
+            Frame::Accept {
+                send,
+                recv,
+                offset,
+                len,
+                address,
+            } => words(
+                3,
+                send.into(),
+                recv.into(),
+                0,
+                [len as u64, offset as u64, address],
+            ),
             Frame::Data { recv, offset, len } => words(4, recv.into(), offset as u64, len, [0; 3]),
             Frame::Taken { send } => words(5, send.into(), 0, 0, [0; 3]),
             Frame::Retract { send } => words(6, send.into(), 0, 0, [0; 3]),
@@ -214,6 +229,7 @@ impl Frame {
                 refused,
             } => words(13, request.into(), value, 0, [refused.into(), 0, 0]),
             Frame::Bye => words(14, 0, 0, 0, [0; 3]),
+            Frame::Placed { recv, len } => words(15, recv.into(), len as u64, 0, [0; 3]),
         }
     }
 
@@ -240,7 +256,9 @@ impl Frame {
             (3, 0) => Frame::Accept {
                 send: id,
                 recv: word as RequestId,
+                offset: b as usize,
                 len: a as usize,
+                address: c,
             },
             (4, _) => Frame::Data {
                 recv: id,
@@ -289,6 +307,10 @@ impl Frame {
                 refused: a != 0,
             },
             (14, 0) => Frame::Bye,
+            (15, 0) => Frame::Placed {
+                recv: id,
+                len: word as usize,
+            },
             _ => return None,
         })
     }

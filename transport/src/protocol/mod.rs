@@ -19,7 +19,7 @@ mod send;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use self::frame::{Frame, RequestId};
@@ -30,7 +30,7 @@ pub(crate) use self::send::Outgoing;
 use self::send::Transfer;
 use crate::memory::Memory;
 use crate::stats::{Stats, Traffic};
-use crate::tag::{Pattern, Rank, Status};
+use crate::tag::{Envelope, Pattern, Rank, Status};
 
 /// What an eager message costs in credit beyond its payload: about its entry in the matcher.
 const OVERHEAD: usize = 128;
@@ -95,6 +95,8 @@ pub(crate) struct Peer {
     owed: usize,
     /// Credit that its unexpected messages take up.
     held: usize,
+    /// How many of its eager messages have been received since we last sent it one.
+    pub(crate) streak: u32,
     offers_sent: usize,
     offers_held: usize,
     outbox: VecDeque<Outgoing>,
@@ -131,7 +133,7 @@ pub(crate) struct Protocol {
     untold: VecDeque<Rank>,
     lost_count: usize,
     last_lost: Rank,
-    regions: HashMap<u64, Arc<Memory>>,
+    regions: BTreeMap<u64, Arc<Memory>>,
     /// How many peers are `unflushed`.
     pub(crate) unflushed: usize,
     /// Emptied buffers of unexpected messages.
@@ -146,6 +148,7 @@ impl Protocol {
             credit: terms.window,
             owed: 0,
             held: 0,
+            streak: 0,
             offers_sent: 0,
             offers_held: 0,
             outbox: VecDeque::new(),
@@ -172,7 +175,7 @@ impl Protocol {
             untold: VecDeque::new(),
             lost_count: 0,
             last_lost: 0,
-            regions: HashMap::new(),
+            regions: BTreeMap::new(),
             unflushed: 0,
             spare: Vec::new(),
             stats: Stats::default(),
@@ -280,8 +283,16 @@ impl Protocol {
     /// Whether an active message that a handler sent is still on its way.
     pub(crate) fn owes_messages(&self) -> bool {
         self.requests.unfinished().any(|(_, request)| {
-            request.orphan.is_some() && request.envelope.channel == crate::tag::Envelope::ACTIVE
+            request.orphan.is_some() && request.envelope.channel == Envelope::ACTIVE
         })
+    }
+
+    /// Receives the waiting active messages into nothing.
+    pub(crate) fn discard_active(&mut self) {
+        while self.holds_active() {
+            let id = self.recv(Pattern::ACTIVE, buffer::Buffer::EMPTY);
+            self.requests.orphan(id, Box::new(()));
+        }
     }
 
     pub(crate) fn say_bye(&mut self, rank: Rank) {

@@ -1,5 +1,6 @@
 //! The receiving side. Every field of a frame is checked before it is used.
 
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Instant;
@@ -10,7 +11,7 @@ use super::matching::{Body, Unexpected};
 use super::requests::{Failure, State};
 use super::{Loss, MAX_OFFERS, OVERHEAD, Protocol};
 use crate::memory::Memory;
-use crate::tag::{Envelope, Pattern, Rank};
+use crate::tag::{Envelope, Pattern, Rank, Status};
 
 /// How many emptied buffers are kept, and up to which size, so that small messages allocate nothing.
 const SPARE_BUFFERS: usize = 256;
@@ -19,6 +20,8 @@ const SPARE_SIZE: usize = 2048;
 /// What a peer sent that the protocol does not allow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Violation(pub(crate) &'static str);
+
+const UNASKED: Violation = Violation("data that was not asked for");
 
 impl From<Violation> for Loss {
     fn from(violation: Violation) -> Loss {
@@ -107,6 +110,7 @@ impl Protocol {
     pub(crate) fn consumed(&mut self, from: Rank, len: usize) {
         let peer = &mut self.peers[from];
         peer.traffic.count_received(len);
+        peer.streak = peer.streak.saturating_add(1);
         peer.owed += len + OVERHEAD;
         if peer.owed > self.window / 4 {
             let bytes = std::mem::take(&mut peer.owed);
@@ -167,16 +171,13 @@ impl Protocol {
             return self.matcher.unexpected.unlink(held);
         }
         match self.matcher.unexpected.remove(held).body {
-            Body::Whole(mut bytes) => {
+            Body::Whole(bytes) => {
                 // SAFETY: `bytes` is our own, and the request's buffer is one to receive into.
                 unsafe { self.requests[id].buffer.write(0, &raw const bytes[..]) };
                 self.peers[source].held -= len + OVERHEAD;
                 self.consumed(source, len);
                 self.complete_recv(id);
-                if self.spare.len() < SPARE_BUFFERS && bytes.capacity() <= SPARE_SIZE {
-                    bytes.clear();
-                    self.spare.push(bytes);
-                }
+                self.recycle(bytes);
             }
             Body::Offered { send, address } => {
                 self.peers[source].offers_held -= 1;
@@ -188,8 +189,36 @@ impl Protocol {
         }
     }
 
+    /// Receives the oldest message that suits `pattern` in the buffer that holds it, if all of it
+    /// has arrived.
+    pub(crate) fn take_held(&mut self, pattern: &Pattern) -> Option<(Status, Vec<u8>)> {
+        let (held, _) = self
+            .matcher
+            .find(pattern)
+            .filter(|(_, held)| matches!(held.body, Body::Whole(_)))?;
+        let Unexpected {
+            source,
+            envelope,
+            len,
+            body: Body::Whole(bytes),
+        } = self.matcher.unexpected.remove(held)
+        else {
+            return None;
+        };
+        self.peers[source].held -= len + OVERHEAD;
+        self.consumed(source, len);
+        Some((envelope.status(source, len), bytes))
+    }
+
+    pub(crate) fn recycle(&mut self, mut bytes: Vec<u8>) {
+        if self.spare.len() < SPARE_BUFFERS && bytes.capacity() <= SPARE_SIZE {
+            bytes.clear();
+            self.spare.push(bytes);
+        }
+    }
+
     fn answer_offer(&mut self, source: Rank, recv: RequestId, send: RequestId, address: u64) {
-        let request = &self.requests[recv];
+        let request = &mut self.requests[recv];
         let pull = Pull {
             source,
             address,
@@ -198,36 +227,60 @@ impl Protocol {
             send,
             since: None,
         };
+        (request.state, request.remaining) = (State::Receiving(0), pull.len);
         self.peers[source].traffic.count_received(pull.len);
         if pull.len == 0 {
-            self.pulled(pull);
+            self.pulled(&pull, 0);
         } else if address != 0 && self.peers[source].terms.pulls {
             self.pulls.push(pull);
         } else {
-            self.accept(pull);
+            self.accept(&pull, 0..pull.len);
         }
     }
 
-    /// Asks the sender to send the bytes.
-    pub(crate) fn accept(
+    fn ask_for(
         &mut self,
-        Pull {
-            source,
-            len,
-            recv,
-            send,
-            ..
-        }: Pull,
+        &Pull {
+            source, recv, send, ..
+        }: &Pull,
+        part: Range<usize>,
+        address: u64,
     ) {
-        let request = &mut self.requests[recv];
-        (request.state, request.remaining) = (State::Receiving(len), len);
-        self.queue_control(source, Frame::Accept { send, recv, len });
+        if let State::Receiving(expected) = &mut self.requests[recv].state {
+            *expected += part.len();
+        }
+        self.queue_control(
+            source,
+            Frame::Accept {
+                send,
+                recv,
+                offset: part.start,
+                len: part.len(),
+                address,
+            },
+        );
     }
 
-    /// The bytes are in the receive's buffer.
-    pub(crate) fn pulled(&mut self, pull: Pull) {
+    /// Asks the sender for the last part of its offer.
+    pub(crate) fn accept(&mut self, pull: &Pull, part: Range<usize>) {
+        self.ask_for(pull, part, 0);
+    }
+
+    /// Asks the sender to write a part into the buffer itself. `accept` or `pulled` must follow.
+    pub(crate) fn invite(&mut self, pull: &Pull, part: Range<usize>) {
+        let request = &mut self.requests[pull.recv];
+        request.invited = true;
+        let address = request
+            .buffer
+            .address()
+            .expect("only a contiguous buffer is shared");
+        self.ask_for(pull, part, address.expose_provenance() as u64);
+    }
+
+    /// The lane has read the last part, of `len` bytes, into the buffer itself.
+    pub(crate) fn pulled(&mut self, pull: &Pull, len: usize) {
         self.queue_control(pull.source, Frame::Taken { send: pull.send });
-        self.complete_recv(pull.recv);
+        self.count_piece(pull.recv, len);
     }
 
     /// A frame begins to arrive. The lane fills the landing and then calls `finish`.
@@ -257,7 +310,14 @@ impl Protocol {
                 send,
                 address,
             } => self.on_offer(from, envelope, len, send, address)?,
-            Frame::Accept { send, recv, len } => self.on_accept(from, send, recv, len)?,
+            Frame::Accept {
+                send,
+                recv,
+                offset,
+                len,
+                address,
+            } => self.on_accept(from, send, recv, offset, len, address)?,
+            Frame::Placed { recv, len } => self.on_placed(from, recv, len)?,
             Frame::Taken { send } => self.end_offer(from, send, Ok(()))?,
             Frame::Retracted { send } => self.end_offer(from, send, Err(Failure::Cancelled))?,
             Frame::Retract { send } => {
@@ -378,14 +438,13 @@ impl Protocol {
         offset: usize,
         len: usize,
     ) -> Result<Landing, Violation> {
-        let unasked = Violation("data that was not asked for");
-        let request = self.requests.named_by(from, recv).ok_or(unasked)?;
+        let request = self.requests.named_by(from, recv).ok_or(UNASKED)?;
         let State::Receiving(expected) = request.state else {
-            return Err(unasked);
+            return Err(UNASKED);
         };
         let end = request.len.min(request.buffer.len());
         if len == 0 || len > expected || offset > end - len {
-            return Err(unasked);
+            return Err(UNASKED);
         }
         request.state = State::Receiving(expected - len);
         Ok(Landing::new(
@@ -396,6 +455,26 @@ impl Protocol {
         ))
     }
 
+    fn on_placed(&mut self, from: Rank, recv: RequestId, len: usize) -> Result<(), Violation> {
+        if !self
+            .requests
+            .named_by(from, recv)
+            .is_some_and(|request| request.invited)
+        {
+            return Err(UNASKED);
+        }
+        self.on_data(from, recv, 0, len)?;
+        self.count_piece(recv, len);
+        Ok(())
+    }
+
+    fn count_piece(&mut self, recv: RequestId, len: usize) {
+        self.requests[recv].remaining -= len;
+        if self.requests[recv].remaining == 0 {
+            self.complete_recv(recv);
+        }
+    }
+
     /// All of a frame has arrived.
     #[inline]
     pub(crate) fn finish(&mut self, landing: Landing) {
@@ -403,12 +482,7 @@ impl Protocol {
         match landing.then {
             Then::Nothing | Then::Release(_) => {}
             Then::Message(id) => self.complete_recv(id),
-            Then::Piece(id, len) => {
-                self.requests[id].remaining -= len;
-                if self.requests[id].remaining == 0 {
-                    self.complete_recv(id);
-                }
-            }
+            Then::Piece(id, len) => self.count_piece(id, len),
             Then::Hold(held) => self.finish_held(held),
         }
     }

@@ -45,6 +45,8 @@ pub(crate) struct Request {
     pub(crate) len: usize,
     /// Bytes yet to be sent or received.
     pub(super) remaining: usize,
+    /// Whether the sender may write to the buffer from its own process.
+    pub(crate) invited: bool,
     /// Whether it may wait on the network.
     pub(super) far: bool,
     /// Set when nobody will ask for the result: the entry then frees itself and this memory.
@@ -80,6 +82,7 @@ impl Requests {
             buffer,
             len,
             remaining: len,
+            invited: false,
             far,
             orphan: None,
         };

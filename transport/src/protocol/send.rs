@@ -9,6 +9,8 @@ use super::{MAX_OFFERS, OVERHEAD, Protocol, Violation};
 use crate::memory::Memory;
 use crate::tag::{Envelope, Rank};
 
+const NO_OFFER: Violation = Violation("an answer to no offer");
+
 /// Whose memory a payload is.
 #[derive(Clone)]
 pub(super) enum Owner {
@@ -22,7 +24,33 @@ pub(crate) struct Outgoing {
     pub(crate) header: Header,
     pub(crate) buffer: Buffer,
     pub(crate) offset: usize,
-    pub(super) owner: Owner,
+    /// Unless it is 0, the lane may write the payload into the peer's buffer at this address.
+    pub(crate) address: u64,
+    /// The bytes of its request that it settles.
+    weight: usize,
+    owner: Owner,
+}
+
+impl Outgoing {
+    #[inline]
+    fn new(frame: Frame, buffer: Buffer, offset: usize, owner: Owner) -> Self {
+        let header = frame.encode();
+        Outgoing {
+            header,
+            buffer,
+            offset,
+            address: 0,
+            weight: header.payload_len(),
+            owner,
+        }
+    }
+
+    /// The lane has written the payload to `address`, so only word of that is left to send.
+    pub(crate) fn mark_placed(&mut self) {
+        if let Some(Frame::Data { recv, len, .. }) = Frame::decode(&self.header) {
+            self.header = Frame::Placed { recv, len }.encode();
+        }
+    }
 }
 
 /// Bytes that go out as data frames, cut to the lane's liking.
@@ -31,6 +59,7 @@ pub(super) struct Transfer {
     pub(super) buffer: Buffer,
     pub(super) next: usize,
     pub(super) end: usize,
+    pub(super) address: u64,
     pub(super) owner: Owner,
 }
 
@@ -50,6 +79,7 @@ impl Protocol {
     pub(crate) fn bypassed_send(&mut self, to: Rank, len: usize) {
         let peer = &mut self.peers[to];
         peer.credit -= len + OVERHEAD;
+        peer.streak = 0;
         peer.traffic.count_sent(len);
     }
 
@@ -57,6 +87,10 @@ impl Protocol {
     pub(crate) fn lacks_credit(&self, to: Rank, len: usize) -> bool {
         let peer = &self.peers[to];
         len < peer.terms.rendezvous && len.saturating_add(OVERHEAD) > peer.credit
+    }
+
+    pub(crate) fn set_rendezvous(&mut self, to: Rank, len: usize) {
+        self.peers[to].terms.rendezvous = len;
     }
 
     /// A new request with `to`; Err, with the request failed, if that peer is lost.
@@ -83,6 +117,7 @@ impl Protocol {
             Err(id) => return id,
         };
         let peer = &mut self.peers[to];
+        peer.streak = 0;
         peer.traffic.count_sent(len);
         if peer.offers_sent < MAX_OFFERS {
             self.launch(to, id);
@@ -101,7 +136,7 @@ impl Protocol {
             self.queue_request(to, id, Frame::Eager { envelope, len });
         } else {
             peer.offers_sent += 1;
-            request.state = State::Offered;
+            (request.state, request.remaining) = (State::Offered, 0);
             let address = request.buffer.address().filter(|_| peer.terms.pulls);
             let address = address.map_or(0, |address| address.expose_provenance() as u64);
             self.stats.rendezvous += 1;
@@ -121,24 +156,14 @@ impl Protocol {
     pub(super) fn queue_request(&mut self, to: Rank, id: RequestId, frame: Frame) {
         self.requests[id].state = State::Queued;
         let buffer = self.requests[id].buffer.clone();
-        let outgoing = Outgoing {
-            header: frame.encode(),
-            buffer,
-            offset: 0,
-            owner: Owner::Request(id),
-        };
+        let outgoing = Outgoing::new(frame, buffer, 0, Owner::Request(id));
         self.peers[to].outbox.push_back(outgoing);
         self.note_backlog(to);
     }
 
     pub(super) fn queue_control(&mut self, to: Rank, frame: Frame) {
         if self.peers[to].loss.is_none() {
-            let outgoing = Outgoing {
-                header: frame.encode(),
-                buffer: Buffer::EMPTY,
-                offset: 0,
-                owner: Owner::Nobody,
-            };
+            let outgoing = Outgoing::new(frame, Buffer::EMPTY, 0, Owner::Nobody);
             self.peers[to].outbox.push_back(outgoing);
             self.note_backlog(to);
         }
@@ -175,17 +200,19 @@ impl Protocol {
         let transfers = &mut self.peers[to].transfers;
         let transfer = transfers.front_mut()?;
         let (offset, len) = (transfer.next, piece.min(transfer.end - transfer.next));
-        let header = Frame::Data {
+        let frame = Frame::Data {
             recv: transfer.recv,
             offset,
             len,
-        }
-        .encode();
+        };
         let outgoing = Outgoing {
-            header,
-            buffer: transfer.buffer.clone(),
-            offset,
-            owner: transfer.owner.clone(),
+            address: transfer.address,
+            ..Outgoing::new(
+                frame,
+                transfer.buffer.clone(),
+                offset,
+                transfer.owner.clone(),
+            )
         };
         transfer.next += len;
         if transfer.next == transfer.end {
@@ -207,8 +234,8 @@ impl Protocol {
     pub(crate) fn sent(&mut self, outgoing: Outgoing) {
         if let Owner::Request(id) = outgoing.owner {
             let request = &mut self.requests[id];
-            request.remaining -= outgoing.header.payload_len();
-            if request.remaining == 0 {
+            request.remaining -= outgoing.weight;
+            if request.remaining == 0 && request.state != State::Offered {
                 self.requests.complete(id, Ok(()));
             }
         }
@@ -220,7 +247,7 @@ impl Protocol {
             .requests
             .named_by(from, id)
             .filter(|request| request.state == State::Offered);
-        request.ok_or(Violation("an answer to no offer"))?.state = State::Sending;
+        request.ok_or(NO_OFFER)?.state = State::Sending;
         self.peers[from].offers_sent -= 1;
         while self.peers[from].offers_sent < MAX_OFFERS
             && let Some(next) = self.peers[from].stalled.pop_front()
@@ -235,26 +262,36 @@ impl Protocol {
         from: Rank,
         send: RequestId,
         recv: RequestId,
+        offset: usize,
         len: usize,
+        address: u64,
     ) -> Result<(), Violation> {
-        self.close_offer(from, send)?;
-        let request = &mut self.requests[send];
-        if len == 0 || len > request.len {
+        let request = self
+            .requests
+            .named_by(from, send)
+            .filter(|request| request.state == State::Offered);
+        let request = request.ok_or(NO_OFFER)?;
+        if len == 0 || len > request.len - request.remaining || offset > request.len - len {
             return Err(Violation("a request for more than was offered"));
         }
-        request.remaining = len;
+        request.remaining += len;
         let buffer = request.buffer.clone();
         self.queue_transfer(
             from,
             Transfer {
                 recv,
                 buffer,
-                next: 0,
-                end: len,
+                next: offset,
+                end: offset + len,
+                address,
                 owner: Owner::Request(send),
             },
         );
-        Ok(())
+        if address == 0 {
+            self.close_offer(from, send)
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn end_offer(
@@ -264,7 +301,10 @@ impl Protocol {
         outcome: Result<(), Failure>,
     ) -> Result<(), Violation> {
         self.close_offer(from, send)?;
-        self.requests.complete(send, outcome);
+        // Otherwise a part is still going out, and `sent` ends the request.
+        if self.requests[send].remaining == 0 {
+            self.requests.complete(send, outcome);
+        }
         Ok(())
     }
 

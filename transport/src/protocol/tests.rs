@@ -68,7 +68,7 @@ fn random_frame(rng: &mut Rng) -> Frame {
         operand: a as u64,
         expected: 0,
     };
-    match rng.u8(..14) {
+    match rng.u8(..15) {
         0 => Frame::Eager { envelope, len },
         1 => Frame::Offer {
             envelope,
@@ -79,7 +79,9 @@ fn random_frame(rng: &mut Rng) -> Frame {
         2 => Frame::Accept {
             send: id,
             recv: a as u32,
+            offset,
             len,
+            address: region,
         },
         3 => Frame::Data {
             recv: id,
@@ -113,6 +115,7 @@ fn random_frame(rng: &mut Rng) -> Frame {
             value: a as u64,
             refused: rng.bool(),
         },
+        13 => Frame::Placed { recv: id, len },
         _ => Frame::Bye,
     }
 }

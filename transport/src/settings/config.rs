@@ -32,16 +32,28 @@ pub(crate) enum Waiting {
 pub(crate) struct Rendezvous {
     intra: usize,
     inter: usize,
+    /// Whether `intra` is ours to choose.
+    auto: bool,
 }
 
 impl Rendezvous {
     const AUTO: Rendezvous = Rendezvous {
         intra: 128 << 10,
         inter: 256 << 10,
+        auto: true,
     };
 
     pub(crate) fn towards(self, far: bool) -> usize {
         if far { self.inter } else { self.intra }
+    }
+
+    /// Towards a neighbour for which single copy may turn out to be the faster.
+    pub(crate) fn for_single_copy(self) -> usize {
+        if self.auto {
+            self.intra.min(crate::lane::shm::single_copy::WORTHWHILE)
+        } else {
+            self.intra
+        }
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -53,7 +65,8 @@ impl Rendezvous {
                 return Err(format!("expected intra or inter, not {place}"));
             }
             if place != "inter" {
-                sizes.intra = size.unwrap_or(Rendezvous::AUTO.intra);
+                (sizes.intra, sizes.auto) =
+                    (size.unwrap_or(Rendezvous::AUTO.intra), size.is_none());
             }
             if place != "intra" {
                 sizes.inter = size.unwrap_or(Rendezvous::AUTO.inter);
@@ -157,7 +170,7 @@ impl Config {
         let transports = settings.parse(&TLS, Transports::parse)?;
         let single_copy_from = settings.parse(&ZCOPY_THRESH, size_or_auto)?;
         let mut rendezvous = settings.parse(&RNDV_THRESH, Rendezvous::parse)?;
-        if transports.single_copy && settings.get(&RNDV_THRESH).text == RNDV_THRESH.default {
+        if transports.single_copy && rendezvous.auto {
             // Only an offer can be pulled.
             rendezvous.intra = rendezvous.intra.min(single_copy_from.unwrap_or(usize::MAX));
         }

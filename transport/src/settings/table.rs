@@ -30,7 +30,7 @@ table! {
     RNDV_THRESH ["UCX_RNDV_THRESH"] = "auto",
         "The size from which a message waits for its receive: a size, auto, inf, or intra:SIZE,inter:SIZE.";
     ZCOPY_THRESH ["UCX_ZCOPY_THRESH"] = "auto",
-        "The size from which a neighbour reads a message from the sender's process; auto does so when the sender is busy.";
+        "The size from which a neighbour reads a message from the sender's process; auto does so when the sender is busy, or that has proved faster.";
     UNEXPECTED_LIMIT [] = "auto",
         "The memory for one peer's messages that come before their receives; auto shares out 4M, with at least 32K each.";
     WAIT [] = "auto",

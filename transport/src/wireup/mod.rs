@@ -13,7 +13,7 @@ use self::card::{CARD_LEN, Card};
 use self::job::Job;
 pub(crate) use self::session::Session;
 use crate::lane::shm::mailbox::Mailbox;
-use crate::lane::shm::single_copy_allowed;
+use crate::lane::shm::single_copy;
 use crate::lane::tcp::{Listeners, interfaces};
 use crate::settings::{Config, Level, Settings, TLS};
 use crate::{Error, Rank, Result, Worker};
@@ -53,7 +53,7 @@ impl Applicant {
         let mut card = Card::here().map_err(|error| Error::system("describe this host", error))?;
         let mut endpoints = Endpoints::default();
         if size > 1 && config.shared_memory {
-            match Mailbox::create(size, config.single_copy && single_copy_allowed()) {
+            match Mailbox::create(size, config.single_copy && single_copy::is_allowed()) {
                 Ok(mailbox) => endpoints.mailbox = Some(mailbox),
                 Err(error) if !config.tcp => {
                     return Err(Error::system("set up shared memory", error));

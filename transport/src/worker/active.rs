@@ -1,7 +1,7 @@
 //! Active messages. They are tagged messages on a channel of their own, so they share the order,
 //! the flow control and the protocols of those; the worker receives them and calls a handler.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use super::Worker;
 use super::pending::Lent;
@@ -12,8 +12,7 @@ use crate::{Error, Rank, Result};
 
 /// The longest active message. The receiver must find memory for it unasked.
 const MAX_LEN: usize = 1 << 30;
-/// The buffer is kept between messages up to this size.
-const KEPT: usize = 1 << 20;
+
 /// The most handlers that one round runs.
 const BATCH: usize = 64;
 
@@ -33,8 +32,7 @@ type Handler = Box<dyn FnMut(&Worker, ActiveMessage<'_>) + Send>;
 
 #[derive(Default)]
 pub(super) struct Handlers {
-    by_id: HashMap<u16, Handler>,
-    buffer: Vec<u8>,
+    by_id: BTreeMap<u16, Handler>,
     /// A message that is still arriving, and its buffer.
     arriving: Option<(Operation, Lent)>,
 }
@@ -113,46 +111,46 @@ impl Worker {
 
     /// None if no message is ready.
     fn run_handler(&self, handlers: &mut Handlers) -> Option<()> {
-        if handlers.arriving.is_none() {
-            let oldest = Pattern {
-                source: None,
-                envelope: Envelope {
-                    channel: Envelope::ACTIVE,
-                    value: 0,
-                },
-                mask: 0,
-            };
-            let next = self.engine.borrow().protocol.probe(&oldest)?;
-            handlers.by_id.get(&(next.tag.value as u16))?;
-            let mut buffer = std::mem::take(&mut handlers.buffer);
-            buffer.resize(next.len.min(MAX_LEN).max(buffer.len()), 0);
-            let buffer = Lent::from(buffer);
-            // SAFETY: the buffer is kept with its operation, and outlives the engine.
-            handlers.arriving = Some((
-                self.post(oldest, unsafe { Buffer::new(buffer.bytes) }),
-                buffer,
-            ));
-        }
-        let (operation, mut buffer) = handlers
+        let (received, bytes) = match handlers
             .arriving
-            .take_if(|(operation, _)| self.is_done(operation))?;
-        let (received, buffer) = (self.wait(operation), buffer.take());
-        // A message whose sender died halfway is dropped.
-        if let Ok(status) = received
-            && let Some(handler) = handlers.by_id.get_mut(&(status.tag.value as u16))
+            .take_if(|(operation, _)| self.is_done(operation))
+        {
+            // A message whose sender died halfway is dropped.
+            Some((operation, mut buffer)) => (self.wait(operation).ok(), buffer.take()),
+            None if handlers.arriving.is_some() => return None,
+            None => {
+                let oldest = Pattern::ACTIVE;
+                let next = self.engine.borrow().protocol.probe(&oldest)?;
+                handlers.by_id.get(&(next.tag.value as u16))?;
+                let Some((status, bytes)) = self.engine.borrow_mut().protocol.take_held(&oldest)
+                else {
+                    let buffer = Lent::from(vec![0; next.len.min(MAX_LEN)]);
+                    // SAFETY: the buffer is kept with its operation, and outlives the engine.
+                    handlers.arriving = Some((
+                        self.post(oldest, unsafe { Buffer::new(buffer.bytes) }),
+                        buffer,
+                    ));
+                    return Some(());
+                };
+                (Some(status), bytes)
+            }
+        };
+        if let Some(status) = received
+            && let id = status.tag.value as u16
+            && let Some(handler) = handlers.by_id.get_mut(&id)
         {
             handler(
                 self,
                 ActiveMessage {
                     source: status.source,
-                    id: status.tag.value as u16,
-                    data: &buffer[..status.len],
+                    id,
+                    data: &bytes,
                 },
             );
         }
-        if buffer.len() <= KEPT {
-            handlers.buffer = buffer;
-        }
+        let mut engine = self.engine.borrow_mut();
+        engine.protocol.recycle(bytes);
+        engine.do_chores();
         Some(())
     }
 }

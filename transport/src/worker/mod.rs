@@ -17,6 +17,7 @@ use std::{fmt, io};
 use self::active::Handlers;
 use self::wait::{Alarm, Hook};
 use crate::engine::Engine;
+use crate::lane::shm::mailbox::Parting;
 use crate::settings::{Level, Settings, Waiting};
 use crate::tag::{Envelope, Pattern};
 use crate::wireup::job::Job;
@@ -264,8 +265,23 @@ impl Worker {
         Ok(all)
     }
 
+    /// Waits for neighbours that are writing to our buffers, which may be freed once we are gone.
+    fn await_invited(&self) {
+        self.wait_until(|engine| {
+            !engine
+                .protocol
+                .requests
+                .unfinished()
+                .any(|(_, request)| request.invited)
+        });
+    }
+
     fn leave(&self) {
-        self.wait_until(|engine| !engine.protocol.owes_messages());
+        self.wait_until(|engine| {
+            // A peer that is leaving too may be waiting here for us.
+            engine.protocol.discard_active();
+            !engine.protocol.owes_messages()
+        });
         let mut engine = self.engine.borrow_mut();
         // What is still unfinished has been forgotten by the caller.
         for id in engine
@@ -305,8 +321,12 @@ impl Worker {
             drop(engine);
             waiter.rest(false);
         }
+        self.await_invited();
         let mut engine = self.engine.borrow_mut();
-        engine.shm.iter().for_each(|shm| shm.close());
+        engine
+            .shm
+            .iter()
+            .for_each(|shm| shm.close(Parting::Orderly));
         let stats = engine.stats();
         engine.reporter.write_at_exit(&self.job, &stats);
     }
@@ -331,10 +351,20 @@ pub(crate) fn tree(rank: Rank, size: usize) -> (Option<Edge>, Vec<Edge>) {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        // A rank that panics should look dead, to its peers and to its launcher; and a forked
-        // child is no rank.
-        if !std::thread::panicking() && std::process::id() == self.job.pid {
-            self.has_callbacks.set(false);
+        self.has_callbacks.set(false);
+        // A forked child is no rank.
+        if std::process::id() != self.job.pid {
+            return;
+        }
+        if std::thread::panicking() {
+            // This rank should look dead, to its peers and to its launcher.
+            self.await_invited();
+            self.engine
+                .borrow()
+                .shm
+                .iter()
+                .for_each(|shm| shm.close(Parting::Panic));
+        } else {
             self.leave();
         }
     }

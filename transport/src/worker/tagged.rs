@@ -1,6 +1,7 @@
 //! Tagged messages: blocking calls, and the raw operations that the safe ones are built on.
 
 use std::io::{IoSlice, IoSliceMut};
+use std::time::{Duration, Instant};
 
 use super::Worker;
 use crate::protocol::Protocol;
@@ -12,6 +13,17 @@ use crate::{Pattern, Rank, Result, Status, Tag};
 /// How often a blocking receive polls its source's ring before it posts a request: a microsecond
 /// or two.
 const SPINS: u32 = 2048;
+
+/// So many messages in a row from a peer, with none in return, make a stream.
+const STREAM: u32 = 16;
+
+/// Lets the sender of a stream get ahead. A receiver that polls on its heels takes each cache line
+/// away just before it is written, and both then move at the pace of that line's journeys.
+#[cold]
+fn fall_behind() {
+    let began = Instant::now();
+    while began.elapsed() < Duration::from_micros(1) {}
+}
 
 /// An operation in flight on memory that the caller keeps valid. End it with [`Worker::wait`] or
 /// [`Worker::abandon`]; if it is only dropped, it goes on using that memory.
@@ -148,9 +160,9 @@ impl Worker {
     pub fn recv_matching(&self, pattern: Pattern, buffer: &mut [u8]) -> Result<Status> {
         if let Some(from) = pattern.source {
             self.known(from)?;
-            if let Some(status) =
-                self.recv_at_once(from, &pattern, buffer, if self.crowded { 1 } else { SPINS })
-            {
+            let spins = if self.crowded { 1 } else { SPINS };
+            // SAFETY: `buffer` is borrowed.
+            if let Some(status) = unsafe { self.recv_at_once(from, &pattern, buffer, spins) } {
                 return Ok(status);
             }
         }
@@ -159,22 +171,33 @@ impl Worker {
     }
 
     /// Takes a small message straight from the peer's ring, if nothing is queued before it.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
     #[inline(always)]
-    fn recv_at_once(
+    unsafe fn recv_at_once(
         &self,
         from: Rank,
         pattern: &Pattern,
-        buffer: &mut [u8],
+        buffer: *mut [u8],
         spins: u32,
     ) -> Option<Status> {
         let engine = &mut *self.engine.borrow_mut();
         if !engine.protocol.may_bypass_recv(from) {
             return None;
         }
-        let (envelope, len) = engine
-            .shm
-            .as_mut()?
-            .take_whole(from, pattern, buffer, spins)?;
+        let (shm, streak) = (
+            engine.shm.as_mut()?,
+            &mut engine.protocol.peers[from].streak,
+        );
+        if *streak >= STREAM && !self.crowded && shm.is_dry(from) {
+            fall_behind();
+            if shm.is_dry(from) {
+                *streak = 0;
+            }
+        }
+        // SAFETY: passed on to the caller.
+        let (envelope, len) = unsafe { shm.take_whole(from, pattern, buffer, spins) }?;
         engine.protocol.consumed(from, len);
         engine.do_chores();
         if engine.bypassed() {
@@ -266,7 +289,13 @@ impl Worker {
     /// or the worker is dropped.
     #[inline]
     pub unsafe fn start_recv(&self, pattern: Pattern, buffer: *mut [u8]) -> Result<Operation> {
-        pattern.source.map_or(Ok(()), |source| self.known(source))?;
+        if let Some(from) = pattern.source {
+            self.known(from)?;
+            // SAFETY: passed on to the caller.
+            if let Some(status) = unsafe { self.recv_at_once(from, &pattern, buffer, 1) } {
+                return Ok(Operation::finished(status));
+            }
+        }
         // SAFETY: passed on to the caller.
         Ok(self.post(pattern, unsafe { Buffer::new(buffer) }))
     }

@@ -57,16 +57,17 @@ impl Waiter<'_> {
     /// another look, since that rank may have done its part first.
     #[inline]
     pub fn pause(&mut self, awaited: &[Rank]) -> Result<()> {
-        if self.weary || self.rounds % STRETCH == STRETCH - 1 {
+        if self.began.is_some() && (self.weary || self.rounds % STRETCH < 16) {
             awaited
                 .iter()
                 .try_for_each(|&rank| self.worker.check(rank))?;
         }
         // With nothing in flight, the caller's flag is the likeliest news: keep the loop short.
-        if !self.weary
-            && self.rounds % 16 != 15
-            && self.worker.engine.borrow().protocol.requests.pending == 0
-        {
+        let expects_nothing = || {
+            !self.worker.has_callbacks.get()
+                && self.worker.engine.borrow().protocol.requests.pending == 0
+        };
+        if !self.weary && self.rounds % 16 != 15 && expects_nothing() {
             self.rounds += 1;
         } else {
             self.rest(false);

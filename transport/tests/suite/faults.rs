@@ -155,3 +155,41 @@ fn a_rank_that_cannot_start_tells_the_others() {
             .contains("rank 1 could not start: PRUN_TLS=warp: there is no transport warp")
     );
 }
+
+#[test]
+fn ranks_that_leave_with_replies_in_flight_do_not_wait_for_each_other() {
+    run(2, &[], |worker| {
+        let (other, (called, calls)) = (1 - worker.rank(), std::sync::mpsc::channel());
+        let reply = move |worker: &Worker, _: prun_transport::ActiveMessage<'_>| {
+            // No handler will ever take it.
+            worker.send_active(other, 1, &vec![0; 1 << 20]).unwrap();
+            called.send(()).unwrap();
+        };
+        worker.on_active(0, reply).unwrap();
+        worker.send_active(worker.rank(), 0, &[]).unwrap();
+        while calls.try_recv().is_err() {
+            worker.progress();
+        }
+    });
+}
+
+/// Long enough for both ways of moving a large message to be tried, whichever wins.
+#[test]
+fn both_ends_copy_a_half() {
+    run(2, &[("UCX_RNDV_THRESH", "32K")], |worker| {
+        let mut buffer = vec![0; 100_001];
+        for nth in 0..40 {
+            let data = bytes(nth, buffer.len() + nth % 2);
+            if worker.rank() == nth / 20 {
+                worker.send(1 - worker.rank(), 0, &data).unwrap();
+            } else {
+                assert_eq!(
+                    worker.recv(nth / 20, 0, &mut buffer).is_ok(),
+                    data.len() == buffer.len()
+                );
+                assert!(data.starts_with(&buffer));
+            }
+        }
+        assert!(worker.stats().single_copy > 0);
+    });
+}

@@ -61,7 +61,7 @@ fn filter(listed: &[libc::c_long], verdict: u32, otherwise: u32) {
 /// As container runtimes do.
 pub(crate) fn forbid_single_copy() {
     filter(
-        &[libc::SYS_process_vm_readv],
+        &[libc::SYS_process_vm_readv, libc::SYS_process_vm_writev],
         libc::SECCOMP_RET_ERRNO | libc::EPERM as u32,
         libc::SECCOMP_RET_ALLOW,
     );

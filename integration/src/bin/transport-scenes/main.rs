@@ -125,6 +125,26 @@ fn stream(worker: &Worker) -> Result<()> {
     Ok(())
 }
 
+/// A long conversation with one peer at a time, broken by a message too large for the socket.
+fn volley(worker: &Worker) -> Result<()> {
+    let mut buffer = vec![0; 8 << 20];
+    for partner in (1..worker.size()).filter(|&partner| [0, partner].contains(&worker.rank())) {
+        for len in [[8; 200].as_slice(), &[buffer.len()], &[8; 200]].concat() {
+            let data = bytes(len, len);
+            if worker.rank() == 0 {
+                worker.send(partner, 0, &data)?;
+            }
+            worker.recv(partner - worker.rank(), 0, &mut buffer)?;
+            assert!(buffer[..len] == data);
+            if worker.rank() == partner {
+                worker.send(0, 0, &data)?;
+            }
+        }
+    }
+    barrier(worker);
+    Ok(())
+}
+
 fn play(scene: &str) -> Result<()> {
     match scene {
         "quiet-path" => return limits::quiet_path(),
@@ -143,6 +163,7 @@ fn play(scene: &str) -> Result<()> {
             limits::forbid_single_copy();
             stream(&worker).map(|()| assert_eq!(worker.stats().single_copy, 0))
         }
+        "volley" => volley(&worker),
         "desertion" => desertion(&worker),
         "stillbirth" => stillbirth(&worker),
         "parting" => parting(&worker),

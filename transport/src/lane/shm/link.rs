@@ -9,6 +9,7 @@ use std::sync::atomic::compiler_fence;
 
 use super::mailbox::{CHUNK, CHUNKS, LINE, Neighbour, SLOT, Slot, View, lines_in};
 use super::ring::{Consumer, Producer};
+use super::single_copy::{self, Direction};
 use crate::memory::segment::Mapping;
 use crate::protocol::buffer::copy;
 use crate::protocol::frame::Header;
@@ -18,6 +19,8 @@ use crate::tag::{Envelope, Pattern, Rank};
 const STAMP: usize = 8;
 /// Payloads up to this size travel in the ring itself.
 const INLINE: usize = 4096;
+/// How many lines ahead of a stream of one-line records the producer fetches.
+const AHEAD: usize = 8;
 /// The payload of one data frame; other frames can pass between two of them.
 const PIECE: usize = 4 << 20;
 
@@ -125,6 +128,16 @@ impl Outbound {
                 .write([first, value, size]);
         }
         self.publish(neighbour, lines, FIRST | len as u32);
+        // The consumer has read the coming lines a lap ago, so they are in its cache. Fetch them
+        // now, while nobody waits for them; but not the very next, which it is about to poll.
+        let ahead = if lines == 1 {
+            AHEAD..AHEAD + 1
+        } else {
+            1..lines
+        };
+        for line in ahead.start..ahead.end.min(self.producer.known_room()) {
+            prefetch_for_writing(self.slot.line(self.producer.line() + line));
+        }
         true
     }
 
@@ -156,7 +169,7 @@ impl Outbound {
         while let Some((frame, mut done)) = self
             .current
             .take()
-            .or_else(|| Some((protocol.next_frame(to, PIECE)?, None)))
+            .or_else(|| Some((place(protocol.next_frame(to, PIECE)?, neighbour), None)))
         {
             while done != Some(frame.header.payload_len()) {
                 let Some(size) = self.write_record(&frame, done, neighbour, own, pool) else {
@@ -238,6 +251,36 @@ impl Outbound {
     }
 }
 
+/// Writes a frame's payload into the peer's buffer, if that is invited and the kernel allows it.
+fn place(mut frame: Outgoing, neighbour: &Neighbour) -> Outgoing {
+    let part = frame.offset..frame.offset + frame.header.payload_len();
+    if frame.address != 0
+        && single_copy::copy(
+            Direction::Out,
+            neighbour,
+            frame.address,
+            &frame.buffer,
+            part,
+        )
+        .is_ok()
+    {
+        frame.mark_placed();
+    }
+    frame
+}
+
+/// Asks for a cache line in order to write it.
+#[inline(always)]
+fn prefetch_for_writing(line: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// A peer's ring in our mailbox.
 pub(super) struct Inbound {
     pub(super) consumer: Consumer,
@@ -273,13 +316,16 @@ impl Inbound {
 
     /// Polls up to `spins` times, and takes the next record if it is a whole message that suits
     /// `pattern` and fits `buffer`.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
     #[inline(always)]
-    pub(super) fn take_whole(
+    pub(super) unsafe fn take_whole(
         &mut self,
         from: Rank,
         neighbour: Option<&Neighbour>,
         pattern: &Pattern,
-        buffer: &mut [u8],
+        buffer: *mut [u8],
         spins: u32,
     ) -> Option<(Envelope, usize)> {
         let record = self.slot.line(self.consumer.line());
@@ -298,7 +344,7 @@ impl Inbound {
             return None;
         }
         // SAFETY: the record lies within the ring, and the buffer holds `len` bytes.
-        unsafe { copy(record.add(STAMP + Header::SHORT), buffer.as_mut_ptr(), len) };
+        unsafe { copy(record.add(STAMP + Header::SHORT), buffer.cast(), len) };
         self.release(neighbour, lines, false);
         Some((envelope, len))
     }

@@ -6,15 +6,18 @@
 //! Each sender claims a slot, which holds its ring to the owner. Parts begin at multiples of
 //! 64 KiB, the largest page size. Only touched pages exist.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::atomic::Ordering::{self, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64, compiler_fence};
+use std::time::Duration;
 
 use nix::fcntl::OFlag;
 use serde::{Deserialize, Serialize};
 
 use super::ring::Words;
+use crate::engine::{TICK, coarse_now};
 use crate::memory::segment::{FileKey, Mapping, memory_file};
 
 pub(super) const LINE: usize = 64;
@@ -30,14 +33,23 @@ const SLOTS: usize = POOL + CHUNKS * CHUNK;
 #[repr(C, align(128))]
 pub(super) struct Apart<T>(pub(super) T);
 
+/// How a worker has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Parting {
+    Orderly = 1,
+    Panic = 2,
+}
+
 #[repr(C)]
 pub(super) struct Front {
     /// Read by every sender after every message, and written rarely.
     sleeping: Apart<AtomicU32>,
     /// Whether the owner is waiting inside the library, and so would answer at once.
     pub(super) attentive: Apart<AtomicU32>,
-    /// Whether the owner has left in good order.
-    pub(super) closed: Apart<AtomicU32>,
+    /// A `Parting`, once the owner has gone.
+    pub(super) parting: Apart<AtomicU32>,
+    /// Whether the owner has found the pool faster than single copy for messages of middling size.
+    pub(super) prefers_eager: Apart<AtomicU32>,
     /// How many slots are claimed.
     pub(super) claimed: AtomicU64,
     /// A bit for each slot with news that the owner does not poll.
@@ -192,6 +204,8 @@ impl Mailbox {
 pub(super) struct Neighbour {
     pub(super) view: View,
     pub(super) address: Address,
+    /// When its process was last seen to be alive.
+    seen: Cell<Duration>,
 }
 
 impl Neighbour {
@@ -199,7 +213,27 @@ impl Neighbour {
         Ok(Neighbour {
             view: View(Mapping::new(&address.memory.open()?, 0, SLOTS)?),
             address,
+            seen: Cell::new(coarse_now()),
         })
+    }
+
+    pub(super) fn parting(&self) -> Option<Parting> {
+        let parting = self.view.front().parting.0.load(Ordering::Acquire);
+        [Parting::Orderly, Parting::Panic]
+            .into_iter()
+            .find(|&known| known as u32 == parting)
+    }
+
+    /// Its process id, if it was alive so recently that no other process can have been given that.
+    pub(super) fn pid(&self) -> Option<libc::pid_t> {
+        let now = coarse_now();
+        if now.saturating_sub(self.seen.get()) > TICK / 10 {
+            if self.address.memory.is_gone() {
+                return None;
+            }
+            self.seen.set(now);
+        }
+        Some(self.address.memory.pid as libc::pid_t)
     }
 
     /// Claims and maps a slot, and returns its index.

@@ -3,21 +3,23 @@
 //! A worker polls only the rings of a few busy peers. The others knock: they set a bit in the
 //! mailbox. So a poll costs the same with 2 ranks on the node as with 200.
 
+mod chooser;
 mod link;
 pub(crate) mod mailbox;
 mod ring;
+pub(crate) mod single_copy;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::{Duration, Instant};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use self::link::{Inbound, Outbound, Pool};
-use self::mailbox::{CHUNKS, Mailbox, Neighbour, SLOT, lines_in};
+use self::mailbox::{CHUNKS, Mailbox, Neighbour, Parting, SLOT, lines_in};
+use self::single_copy::SingleCopy;
 use crate::Lane;
 use crate::error::explain;
-use crate::protocol::buffer::Buffer;
+
 use crate::protocol::{Loss, Protocol, Violation};
 use crate::tag::{Envelope, Pattern, Rank};
 use crate::wireup::job::Job;
@@ -26,8 +28,6 @@ use crate::wireup::job::Job;
 const MAX_POLLED: usize = 12;
 /// The most records taken from one ring in one poll, so that the others get their turn.
 const BATCH: usize = 256;
-/// How long a receiver waits for the sender of an offer to turn up before it pulls.
-const PATIENCE: Duration = Duration::from_micros(30);
 
 #[derive(Default)]
 struct Link {
@@ -51,10 +51,7 @@ pub(crate) struct SharedMemory {
     senders: Vec<Option<Rank>>,
     pool: Pool,
     ring_lines: usize,
-    /// Offers from this size on are pulled even if the sender would help.
-    pull_from: usize,
-    /// Cleared when the kernel refuses `process_vm_readv`.
-    may_pull: bool,
+    single_copy: SingleCopy,
     job: Arc<Job>,
     mailbox: Mailbox,
 }
@@ -74,8 +71,7 @@ impl SharedMemory {
                 CHUNKS / 4
             }),
             ring_lines: lines_in(ring_bytes.clamp(8 << 10, SLOT)),
-            pull_from,
-            may_pull: true,
+            single_copy: SingleCopy::new(pull_from),
             job,
             mailbox,
         }
@@ -120,7 +116,7 @@ impl SharedMemory {
         self.answer_knocks(protocol);
         while self.drain(rank, protocol) {}
         let loss = match self.neighbour(rank) {
-            Some(neighbour) if neighbour.view.front().closed.0.load(Acquire) != 0 => Loss::left(),
+            Some(neighbour) if neighbour.parting() == Some(Parting::Orderly) => Loss::left(),
             _ if error.kind() != io::ErrorKind::NotFound => Loss::failed(format!(
                 "cannot be reached through shared memory: {} (PRUN_TLS=tcp avoids it)",
                 explain(error)
@@ -140,8 +136,7 @@ impl SharedMemory {
         if let Err(error) = self.attach(rank) {
             self.give_up(rank, &error, protocol);
         } else if let Some(neighbour) = self.neighbour(rank)
-            && (neighbour.view.front().closed.0.load(Acquire) != 0
-                || neighbour.address.memory.is_gone())
+            && (neighbour.parting().is_some() || neighbour.address.memory.is_gone())
         {
             self.give_up(rank, &io::ErrorKind::NotFound.into(), protocol);
         }
@@ -149,6 +144,7 @@ impl SharedMemory {
 
     pub(crate) fn disconnect(&mut self, rank: Rank) {
         self.polled.retain(|polled| polled.rank != rank);
+        self.single_copy.forget(rank);
         if let Some(outbound) = self.links[rank].take().and_then(|link| link.outbound) {
             outbound.forfeit(&mut self.pool);
         }
@@ -179,18 +175,24 @@ impl SharedMemory {
     }
 
     /// Receives a small message straight from the ring of `from`, if it comes within `spins` polls.
+    ///
+    /// # Safety
+    /// `buffer` must be writable.
     #[inline(always)]
-    pub(crate) fn take_whole(
+    pub(crate) unsafe fn take_whole(
         &mut self,
         from: Rank,
         pattern: &Pattern,
-        buffer: &mut [u8],
+        buffer: *mut [u8],
         spins: u32,
     ) -> Option<(Envelope, usize)> {
         let link = self.links[from].as_deref_mut()?;
-        link.inbound
-            .as_mut()?
-            .take_whole(from, link.neighbour.as_ref(), pattern, buffer, spins)
+        // SAFETY: passed on to the caller.
+        unsafe {
+            link.inbound
+                .as_mut()?
+                .take_whole(from, link.neighbour.as_ref(), pattern, buffer, spins)
+        }
     }
 
     /// Sends frames to `to`. Returns whether anything went, and whether anything is left.
@@ -213,7 +215,12 @@ impl SharedMemory {
                 neighbour: Some(neighbour),
                 outbound: Some(outbound),
                 ..
-            }) => outbound.pump(to, neighbour, &self.mailbox.view, &mut self.pool, protocol),
+            }) => {
+                if neighbour.view.front().prefers_eager.0.load(Relaxed) != 0 {
+                    protocol.set_rendezvous(to, self.job.config.rendezvous.towards(false));
+                }
+                outbound.pump(to, neighbour, &self.mailbox.view, &mut self.pool, protocol)
+            }
             _ => (true, false),
         }
     }
@@ -246,6 +253,13 @@ impl SharedMemory {
         self.inbound(rank).is_some_and(Inbound::has_record)
     }
 
+    /// Whether `rank` has a ring to us, and that is empty.
+    #[inline]
+    pub(crate) fn is_dry(&self, rank: Rank) -> bool {
+        self.inbound(rank)
+            .is_some_and(|inbound| !inbound.has_record())
+    }
+
     fn drain(&mut self, from: Rank, protocol: &mut Protocol) -> bool {
         let Some(link) = self.links[from].as_deref_mut() else {
             return false;
@@ -260,7 +274,8 @@ impl SharedMemory {
                 // once, and an unexpected one twice.
                 Ok(true) if expecting && protocol.requests.pending == 0 => break,
                 Ok(true) => {}
-                Ok(false) => return taken > 0,
+                Ok(false) if taken == 0 => return false,
+                Ok(false) => break,
                 Err(violation) => {
                     link.inbound = None;
                     protocol.report(from, violation.into());
@@ -268,6 +283,7 @@ impl SharedMemory {
                 }
             }
         }
+        self.end_trial(protocol);
         true
     }
 
@@ -366,44 +382,6 @@ impl SharedMemory {
         });
     }
 
-    /// Decides how each matched offer moves. Two copies through the pool are faster than one by the
-    /// kernel, but need the sender; so we pull only from a sender that is away computing.
-    pub(crate) fn settle_pulls(&mut self, protocol: &mut Protocol) -> bool {
-        let mut index = 0;
-        let before = protocol.pulls.len();
-        while let Some(pull) = protocol.pulls.get_mut(index) {
-            let neighbour = self.neighbour(pull.source).filter(|_| self.may_pull);
-            let attentive =
-                |neighbour: &Neighbour| neighbour.view.front().attentive.0.load(Relaxed) != 0;
-            let forced = pull.len >= self.pull_from;
-            let neighbour = neighbour.filter(|neighbour| forced || !attentive(neighbour));
-            if neighbour.is_some()
-                && !forced
-                && pull.since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
-            {
-                index += 1;
-                continue;
-            }
-            let pull = protocol.pulls.swap_remove(index);
-            let buffer = &protocol.requests[pull.recv].buffer;
-            match neighbour.map(|neighbour| read_process(neighbour, pull.address, buffer, pull.len))
-            {
-                Some(Ok(())) => {
-                    protocol.stats.single_copy += 1;
-                    protocol.pulled(pull);
-                }
-                failed => {
-                    if let Some(Err(error)) = failed {
-                        self.may_pull =
-                            !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS));
-                    }
-                    protocol.accept(pull);
-                }
-            }
-        }
-        protocol.pulls.len() < before
-    }
-
     #[inline]
     pub(crate) fn set_attentive(&self, attentive: bool) {
         self.mailbox
@@ -427,58 +405,13 @@ impl SharedMemory {
         self.mailbox.bell.as_fd()
     }
 
-    /// Tells the peers that we are leaving in good order.
-    pub(crate) fn close(&self) {
-        self.mailbox.view.front().closed.0.store(1, Release);
+    /// Tells the peers that we are gone, before any memory that they might read is freed.
+    pub(crate) fn close(&self, parting: Parting) {
+        self.mailbox
+            .view
+            .front()
+            .parting
+            .0
+            .store(parting as u32, SeqCst);
     }
-}
-
-/// Copies `len` bytes at `address` in a neighbour's process into `buffer`.
-fn read_process(
-    neighbour: &Neighbour,
-    address: u64,
-    buffer: &Buffer,
-    len: usize,
-) -> io::Result<()> {
-    let mut done = 0;
-    while done < len {
-        let run = buffer.run(done, len - done);
-        let here = libc::iovec {
-            iov_base: run.cast(),
-            iov_len: run.len(),
-        };
-        let there = libc::iovec {
-            iov_base: (address as usize).wrapping_add(done) as *mut _,
-            iov_len: run.len(),
-        };
-        // SAFETY: the kernel writes only to `here`, a part of a buffer that is being received into.
-        match unsafe {
-            libc::process_vm_readv(neighbour.address.memory.pid as _, &here, 1, &there, 1, 0)
-        } {
-            read @ 1.. => done += read as usize,
-            _ => return Err(io::Error::last_os_error()),
-        }
-    }
-    // A sender that has left may have freed the memory while we read it.
-    std::sync::atomic::fence(Acquire);
-    if neighbour.view.front().closed.0.load(Relaxed) != 0 {
-        Err(io::ErrorKind::NotFound.into())
-    } else {
-        Ok(())
-    }
-}
-
-/// Whether this process may use `process_vm_readv` at all.
-pub(crate) fn single_copy_allowed() -> bool {
-    let (from, mut to) = ([1u8], [0u8]);
-    let remote = nix::sys::uio::RemoteIoVec {
-        base: from.as_ptr().expose_provenance(),
-        len: 1,
-    };
-    nix::sys::uio::process_vm_readv(
-        nix::unistd::getpid(),
-        &mut [io::IoSliceMut::new(&mut to)],
-        &[remote],
-    )
-    .is_ok()
 }

@@ -85,6 +85,13 @@ impl Producer {
         (self.head.lines - self.head.line).min(self.head.lines / 4 + 1)
     }
 
+    /// How many lines from here on are known to be free, up to the end of the ring.
+    #[inline]
+    pub(super) fn known_room(&self) -> usize {
+        let in_use = (self.head.position - self.tail) as usize;
+        self.head.lines.saturating_sub(in_use.max(self.head.line))
+    }
+
     /// Reads how far the consumer has come.
     pub(super) fn refresh(&mut self, words: &impl Words) -> u64 {
         // Pairs with the store in `Consumer::return_lines`: its reads are over before we write.

@@ -29,6 +29,9 @@ use crate::wireup::job::Job;
 const PIECE: usize = 4 << 20;
 const STRIPE: usize = 256 << 10;
 
+/// So many reads from one peer make a conversation that is worth leaving epoll for.
+const DETACH_AFTER: u32 = 64;
+
 /// One rail of one peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Place {
@@ -129,8 +132,13 @@ pub(crate) struct Tcp {
     known: Vec<Rank>,
     /// The peer whose socket is read without asking epoll, since its message is expected next.
     focus: Option<Rank>,
-    /// How many polls in a row may still leave out epoll.
+    /// How many polls in a row have left out epoll.
     skips: u32,
+    /// How often such a poll has found something since the focus last changed.
+    hits: u32,
+    /// The peer whose first rail is not in the epoll set.
+    detached: Option<Rank>,
+    crowded: bool,
     scratch: Box<[u8]>,
     timeout: Duration,
     job: Arc<Job>,
@@ -156,6 +164,9 @@ impl Tcp {
             known: Vec::new(),
             focus: None,
             skips: 0,
+            hits: 0,
+            detached: None,
+            crowded: job.is_crowded(job.rank),
             scratch: vec![0; SCRATCH].into(),
             timeout: job.config.peer_timeout,
             job,
@@ -207,6 +218,8 @@ impl Tcp {
     }
 
     fn set_state(&mut self, place: Place, state: State) {
+        self.detached
+            .take_if(|&mut rank| place == Place { rank, rail: 0 });
         // Closing alone would leave the socket in the set while a forked child holds a copy.
         let _ = match std::mem::replace(&mut self.rail(place).state, state) {
             State::Dialling(dial) => self.epoll.delete(dial.greeting.socket),
@@ -304,11 +317,22 @@ impl Tcp {
             Ok(Some(count)) => return count,
             Ok(None) => {
                 stream.blocked = true;
-                let _ = self.epoll.modify(
-                    &stream.socket,
-                    &mut Token::Rail(place).event(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT),
-                );
-                self.focus = None;
+                let mut event =
+                    Token::Rail(place).event(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT);
+                let watched = match self
+                    .detached
+                    .take_if(|&mut rank| place == Place { rank, rail: 0 })
+                {
+                    Some(_) => self.epoll.add(&stream.socket, event),
+                    None => self.epoll.modify(&stream.socket, &mut event),
+                };
+                if let Err(error) = watched {
+                    protocol.report(
+                        place.rank,
+                        Loss::failed(format!("cannot be waited for: {error}")),
+                    );
+                }
+                (self.focus, self.hits) = (None, 0);
             }
             // Reading will come upon the end.
             Err(error)
@@ -330,29 +354,72 @@ impl Tcp {
     /// Says whose message is expected next.
     #[inline]
     pub(crate) fn expect(&mut self, rank: Rank) {
-        self.focus = Some(rank);
+        if self.focus.replace(rank) != Some(rank) {
+            self.hits = 0;
+        }
+    }
+
+    /// Takes the focus out of the epoll set, where each arriving packet would pay for a callback.
+    fn detach(&mut self, rank: Rank) {
+        self.attach();
+        if self.detached.is_none()
+            && let Some(State::Open(stream)) = self.routes[rank]
+                .as_ref()
+                .map(|route| &route.rails[0].state)
+            && !stream.blocked
+            && self.epoll.delete(&stream.socket).is_ok()
+        {
+            self.detached = Some(rank);
+        }
+    }
+
+    /// Puts it back, so that `descriptor` covers every socket. If that fails, it stays polled.
+    pub(crate) fn attach(&mut self) {
+        let Some(rank) = self.detached else { return };
+        let token = Token::Rail(Place { rank, rail: 0 });
+        if self.streams(rank).next().is_none_or(|stream| {
+            self.register(&stream.socket, token, EpollFlags::EPOLLIN)
+                .is_ok()
+        }) {
+            (self.detached, self.hits) = (None, 0);
+        }
     }
 
     /// Takes in what has arrived, and returns whether anything had. Unless it is `thorough`, it
     /// mostly looks at one socket, which saves a system call when the message comes.
     pub(crate) fn poll(&mut self, thorough: bool, protocol: &mut Protocol) -> bool {
-        if let Some(rank) = self.focus.filter(|_| !thorough && self.skips > 0) {
-            self.skips -= 1;
+        // With several operations in flight any socket may be next, and where ranks share a core
+        // a look at the wrong one costs a turn.
+        let most_skips = if protocol.requests.pending_far > 1 {
+            1
+        } else {
+            31
+        };
+        if let Some(rank) = self
+            .focus
+            .filter(|_| !thorough && !self.crowded && self.skips < most_skips)
+        {
+            self.skips += 1;
             if let Some(moved) = self.read(Place { rank, rail: 0 }, protocol) {
+                self.hits = self.hits.saturating_add(moved.into());
+                if moved && self.hits == DETACH_AFTER {
+                    self.detach(rank);
+                }
                 return moved;
             }
         }
+        if self.detached != self.focus {
+            self.attach();
+        }
+        let moved = self
+            .detached
+            .is_some_and(|rank| self.read(Place { rank, rail: 0 }, protocol) == Some(true));
         let mut events = [EpollEvent::empty(); 32];
         let count = self
             .epoll
             .wait(&mut events, EpollTimeout::ZERO)
             .unwrap_or(0);
-        // With several operations in flight, any socket may be next.
-        self.skips = if protocol.requests.pending_far > 1 {
-            1
-        } else {
-            15
-        };
+        self.skips = 0;
         for event in &events[..count] {
             match Token::of(event) {
                 Token::Listener(index) => self.accept(index, protocol),
@@ -360,7 +427,7 @@ impl Tcp {
                 Token::Rail(place) => self.serve(place, event.events(), protocol),
             }
         }
-        count > 0
+        moved || count > 0
     }
 
     fn serve(&mut self, place: Place, events: EpollFlags, protocol: &mut Protocol) {
@@ -379,7 +446,11 @@ impl Tcp {
             self.pump(place.rank, protocol);
         }
         if events != EpollFlags::EPOLLOUT {
-            self.focus = (place.rail == 0).then_some(place.rank);
+            if place.rail == 0 {
+                self.expect(place.rank);
+            } else {
+                self.focus = None;
+            }
             self.read(place, protocol);
         }
     }
