@@ -236,12 +236,13 @@ impl<'a> Work<'a> {
     /// Drops a binding that nobody asked for from the hosts that are overloaded or oversubscribed.
     fn unbind_crowded_hosts(&mut self, pools: &[Vec<Berth>]) -> Result<()> {
         let rules = self.rules;
-        if !matches!(rules.bind, Bind::Object(_)) {
+        if !matches!(rules.bind, Bind::Object(_) | Bind::Rankfile) {
             return Ok(());
         }
+        let by_object = rules.bind != Bind::Rankfile;
         if rules.bind_named || rules.overload_named() {
             return match self.hosts.iter().position(|host| host.overloaded) {
-                Some(host) if rules.dialect == Dialect::Ompi4 && !rules.overload => {
+                Some(host) if by_object && rules.dialect == Dialect::Ompi4 && !rules.overload => {
                     Err(self.overload(host))
                 }
                 _ => Ok(()),
@@ -250,7 +251,9 @@ impl<'a> Work<'a> {
         let oversubscribe = rules.oversubscribe == Some(true);
         let hosts = self.hosts.iter().zip(self.host_slots(pools));
         let unbound: Vec<bool> = hosts
-            .map(|(host, slots)| host.overloaded || (oversubscribe && host.ranks > slots))
+            .map(|(host, slots)| {
+                (by_object && host.overloaded) || (oversubscribe && host.ranks > slots)
+            })
             .collect();
         let affected = self
             .processes

@@ -179,16 +179,11 @@ impl Work<'_> {
                 "unbound ranks have no NUMA node of their own, so their memory is not bound".into(),
             );
         }
-        if rules.bind == Bind::Rankfile
-            && self
-                .plan
-                .rankfile
-                .iter()
-                .any(|file| file.slots.iter().any(Vec::is_empty))
-        {
-            placement
-                .notes
-                .push("ranks whose rankfile line has no slot= run unbound".into());
+        let is_unbound = |rank: &Rank| rank.binding.cpus.is_none();
+        if rules.bind == Bind::Rankfile && placement.ranks.iter().any(is_unbound) {
+            let note = "a rankfile's rank runs unbound if its line has no slot=, or if its host is \
+                        oversubscribed and --bind-to is not given";
+            placement.notes.push(note.into());
         }
     }
 

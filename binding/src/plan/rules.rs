@@ -198,7 +198,8 @@ impl Rules {
             map.target = Some(Target::Slot);
         }
         let by_thread = map.target == Some(Target::Object(Level::Thread));
-        let to_thread = bind.target == BindTarget::Object(Level::Thread);
+        let to_thread = bind.target == BindTarget::Object(Level::Thread)
+            && map.target != Some(Target::Rankfile);
         let cpus_per_rank = map.cpus_per_rank.unwrap_or(1) as usize;
         let whole_cores = cpus_per_rank > 1 && bind.target == BindTarget::Object(Level::Core);
         let thread_slots =

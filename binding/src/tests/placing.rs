@@ -204,6 +204,22 @@ fn rankfile_mistakes_point_at_their_place() {
 }
 
 #[test]
+fn a_rankfile_meets_other_options_as_in_prrte() {
+    let file = saved("rank 0=a slot=1\nrank 1=a slot=2\n");
+    for (words, expected) in [
+        ("bind=hwthread", "a:1,17 2,18"),
+        ("H=a:2 over", "a:1,17 2,18"),
+        ("H=a:1 over", "a:- -"),
+        ("H=a:1 over bind=core", "a:1,17 2,18"),
+        ("H=a:1", "!a is to run 2 ranks, but it has only 1 slot"),
+        ("n=3", "!places only 2 of the 3 ranks"),
+    ] {
+        let words = format!("{words} rankfile={}", file.path().display());
+        check(&inventory(SMT), &[(&words, expected)]);
+    }
+}
+
+#[test]
 fn memory_follows_the_cpus() {
     let hardware = inventory(SMT);
     for (words, expected) in [

@@ -1,4 +1,4 @@
-//! What the kernel really applies, on an emulated machine with four NUMA nodes.
+//! What ranks really get: CPUs, memory policies and GPUs.
 
 use prun_integration::{Site, sh, write};
 
@@ -9,7 +9,7 @@ read -r _ policy _ </proc/self/numa_maps
 echo "$PRUN_RANK $cpus $policy"
 "#;
 
-/// The machine has 2 packages of 2 nodes of 2 cores, and core k has the threads 2k and 2k+1.
+/// The emulated machine has 2 packages of 2 nodes of 2 cores, and core k has the threads 2k and 2k+1.
 #[test]
 fn cpus_and_memory_are_bound_on_four_numa_nodes() {
     Site::guest().options(["--cpus", "numa"]).run(|| {
@@ -52,5 +52,21 @@ fn cpus_and_memory_are_bound_on_four_numa_nodes() {
         sh("prun -n 2 --map-by package --report-bindings true")
             .ok()
             .says("package 1, NUMA nodes 2-3, cores 4-7");
+    });
+}
+
+#[test]
+fn ranks_divide_an_inherited_grant_of_gpus() {
+    Site::isolated().run(|| {
+        let job = |options| {
+            let show = "sh -c 'echo $PRUN_RANK $CUDA_VISIBLE_DEVICES'";
+            let job = sh(format!("prun -n 2 --gpus-per-rank 2 {options} {show}"));
+            job.env("CUDA_VISIBLE_DEVICES", "MIG-a,MIG-b,MIG-c,MIG-d")
+                .ok()
+        };
+        job("--bind-to none").prints(["0 MIG-a,MIG-b", "1 MIG-c,MIG-d"]);
+        job("-x CUDA_VISIBLE_DEVICES=7")
+            .prints(["0 7", "1 7"])
+            .says("keeps the value");
     });
 }

@@ -222,3 +222,23 @@ fn where_prrte_documents_no_answer() {
         ["small", "-f f --bind-to core", "n1 slots=1|n2 slots=1|^n2", "n1:0"],
     ]);
 }
+
+#[test]
+fn only_the_local_host_inherits_a_grant_of_gpus() {
+    let prun = |hosts| {
+        let options = [
+            "--dry-run",
+            "--topology",
+            "pack:1 core:2 pu:1",
+            "--gpus-per-rank",
+            "1",
+        ];
+        let job = cmd(built("prun")).args(options).args(["-H", hosts, "true"]);
+        job.env("CUDA_VISIBLE_DEVICES", "5,7").run()
+    };
+    let local = prun("localhost:2").exits(0);
+    for setting in ["CUDA_VISIBLE_DEVICES=5", "CUDA_VISIBLE_DEVICES=7"] {
+        assert!(local.stdout.contains(setting), "{local}");
+    }
+    prun("elsewhere:2").exits(2).says("0 GPUs");
+}
