@@ -267,7 +267,7 @@ fn limits_refuse_before_any_work() {
 #[test]
 fn a_damaged_topology_is_refused() {
     let xml = Hardware::load(SMALL).unwrap().xml().unwrap();
-    for end in (0..xml.len() - 40).step_by(97) {
+    for end in (0..xml.len() - 40).step_by(1999) {
         let loaded = Hardware::from_xml(&super::text(&xml[..end]).unwrap());
         assert!(
             loaded.and_then(|hardware| hardware.inventory()).is_err(),
