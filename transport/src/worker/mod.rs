@@ -205,6 +205,23 @@ impl Worker {
         }
     }
 
+    /// Gives up on `rank` for good, so that every operation with it ends now, with `cause` as the
+    /// rest of the sentence "rank 3 on n2 ...". The peer's operations with this rank fail too.
+    ///
+    /// It waits only for a neighbour that is in the middle of writing a message to our memory.
+    pub fn disconnect(&self, rank: Rank, cause: &str) -> Result<()> {
+        self.known(rank)?;
+        self.wait_undisturbed(|engine| {
+            !engine
+                .protocol
+                .requests
+                .unfinished()
+                .any(|(_, request)| request.invited && request.peer == Some(rank))
+        });
+        self.engine.borrow_mut().sever(rank, cause);
+        Ok(())
+    }
+
     /// Makes all connections now, and not on first use. The other ranks must be making progress.
     pub fn connect_all(&self) -> Result<()> {
         let mut missing: Vec<Rank> = (0..self.size).collect();

@@ -193,3 +193,27 @@ fn both_ends_copy_a_half() {
         assert!(worker.stats().single_copy > 0);
     });
 }
+
+#[test]
+fn a_disconnected_peer_gets_no_freed_memory() {
+    let mut workers = Worker::builder()
+        .set("UCX_ZCOPY_THRESH", "1K")
+        .local_job(2)
+        .unwrap();
+    let send = workers[0].isend(1, 0, bytes(0, 1 << 20)).unwrap();
+    workers[0].disconnect(1, "was too slow").unwrap();
+    let (result, _still_readable) = send.wait();
+    assert!(result.unwrap_err().to_string().ends_with(" was too slow"));
+    let (absent, (done, results)) = (workers.remove(1), std::sync::mpsc::channel());
+    std::thread::spawn(move || done.send(absent.recv(0, 0, &mut vec![0; 1 << 20])));
+    let error = results
+        .recv_timeout(std::time::Duration::from_secs(30))
+        .unwrap()
+        .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .ends_with(" has disconnected from this rank"),
+        "{error}"
+    );
+}

@@ -78,11 +78,14 @@ impl Outbound {
         self.producer.publish(&self.slot, lines, info);
         compiler_fence(SeqCst);
         if self.slot.control().polled.load(Relaxed) == 0 {
-            // Pairs with the swap in `SharedMemory::answer_knocks`.
-            neighbour.view.front().knocks[self.index / 64]
-                .fetch_or(1 << (self.index % 64), Release);
+            self.knock(neighbour);
         }
         neighbour.wake();
+    }
+
+    fn knock(&self, neighbour: &Neighbour) {
+        // Pairs with the swap in `SharedMemory::answer_knocks`.
+        neighbour.view.front().knocks[self.index / 64].fetch_or(1 << (self.index % 64), Release);
     }
 
     /// Sends a message as one record, if it fits. No frame may be under way.
@@ -139,6 +142,16 @@ impl Outbound {
             prefetch_for_writing(self.slot.line(self.producer.line() + line));
         }
         true
+    }
+
+    /// Tells a peer that may be alive that nothing more will come. The chunks that it may still read
+    /// stay its own.
+    pub(super) fn sever(&mut self, neighbour: &Neighbour, pool: &mut Pool) {
+        self.slot.control().severed.store(1, SeqCst);
+        self.knock(neighbour);
+        neighbour.wake();
+        self.reclaim(pool);
+        self.lent.clear();
     }
 
     /// Takes back the chunks that the peer has read.

@@ -66,6 +66,8 @@ pub(super) struct Control {
     pub(super) polled: AtomicU32,
     /// Whether the owner has mapped the sender's pool.
     pub(super) attached: AtomicU32,
+    /// Whether the sender has given up on the owner, and so may have freed what it has offered.
+    pub(super) severed: AtomicU32,
     tail: Apart<AtomicU64>,
 }
 

@@ -116,6 +116,7 @@ impl SharedMemory {
         self.answer_knocks(protocol);
         while self.drain(rank, protocol) {}
         let loss = match self.neighbour(rank) {
+            _ if self.is_severed(rank) => Loss::failed("has disconnected from this rank".into()),
             Some(neighbour) if neighbour.parting() == Some(Parting::Orderly) => Loss::left(),
             _ if error.kind() != io::ErrorKind::NotFound => Loss::failed(format!(
                 "cannot be reached through shared memory: {} (PRUN_TLS=tcp avoids it)",
@@ -136,10 +137,30 @@ impl SharedMemory {
         if let Err(error) = self.attach(rank) {
             self.give_up(rank, &error, protocol);
         } else if let Some(neighbour) = self.neighbour(rank)
-            && (neighbour.parting().is_some() || neighbour.address.memory.is_gone())
+            && (self.is_severed(rank)
+                || neighbour.parting().is_some()
+                || neighbour.address.memory.is_gone())
         {
             self.give_up(rank, &io::ErrorKind::NotFound.into(), protocol);
         }
+    }
+
+    /// Before `disconnect`, for a peer that may be alive.
+    pub(crate) fn sever(&mut self, rank: Rank, protocol: &mut Protocol) {
+        self.connect(rank, protocol);
+        if let Some(Link {
+            neighbour: Some(neighbour),
+            outbound: Some(outbound),
+            ..
+        }) = self.links[rank].as_deref_mut()
+        {
+            outbound.sever(neighbour, &mut self.pool);
+        }
+    }
+
+    fn is_severed(&self, rank: Rank) -> bool {
+        self.inbound(rank)
+            .is_some_and(|inbound| inbound.slot.control().severed.load(Acquire) != 0)
     }
 
     pub(crate) fn disconnect(&mut self, rank: Rank) {

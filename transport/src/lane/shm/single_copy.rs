@@ -170,6 +170,8 @@ impl SharedMemory {
         match neighbour.and_then(|neighbour| {
             copy(Direction::In, neighbour, pull.address, buffer, part.clone())
         }) {
+            // The sender may have freed the memory while we read it. The next tick reports that.
+            Ok(()) if self.is_severed(pull.source) => protocol.accept(pull, part),
             Ok(()) => {
                 protocol.stats.single_copy += 1;
                 protocol.pulled(pull, part.len());
