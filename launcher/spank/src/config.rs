@@ -1,6 +1,6 @@
 //! The plugin's arguments in plugstack.conf.
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -12,8 +12,16 @@ pub(crate) struct Config {
     pub(crate) by_default: bool,
     /// How many seconds all nodes get to start their tasks.
     pub(crate) timeout: u32,
+    /// The first and the last port that the root may listen on; zeros for any.
+    pub(crate) ports: [u16; 2],
     agent: Option<PathBuf>,
     fault: Option<OsString>,
+}
+
+fn port_range(text: &OsStr) -> Option<[u16; 2]> {
+    let (first, last) = text.to_str()?.split_once('-')?;
+    Some([first.parse().ok()?, last.parse().ok()?])
+        .filter(|&[first, last]| 0 < first && first <= last)
 }
 
 impl Config {
@@ -21,6 +29,7 @@ impl Config {
         let mut config = Self {
             by_default: false,
             timeout: 300,
+            ports: [0; 2],
             agent: None,
             fault: None,
         };
@@ -32,6 +41,10 @@ impl Config {
                     config.agent = Some(path.into())
                 }
                 (Some("timeout"), _, Some(seconds @ 1..)) => config.timeout = seconds,
+                (Some("ports"), Some(range), _) => match port_range(range) {
+                    Some(ports) => config.ports = ports,
+                    None => config.fault = Some(word),
+                },
                 _ => config.fault = Some(word),
             }
         }
@@ -42,7 +55,7 @@ impl Config {
     pub(crate) fn agent(&self) -> Result<PathBuf, String> {
         if let Some(word) = &self.fault {
             return Err(format!(
-                "plugstack.conf gives the plugin {word:?}; it takes default, agent=/FULL/PATH and timeout=SECONDS"
+                "plugstack.conf gives the plugin {word:?}; it takes default, agent=/FULL/PATH, ports=FIRST-LAST and timeout=SECONDS"
             ));
         }
         let beside = || Some(sys::own_file()?.with_file_name("prun"));

@@ -55,8 +55,8 @@ struct State {
     /// Whether a site's default may apply. `None` until the first component has been read.
     may_default: Option<bool>,
     mpi_variable: bool,
-    map_by: OsString,
-    bind_to: OsString,
+    map_by: Option<OsString>,
+    bind_to: Option<OsString>,
     report: bool,
     root: Option<Root>,
 }
@@ -65,8 +65,8 @@ static STATE: Mutex<State> = Mutex::new(State {
     asked: None,
     may_default: None,
     mpi_variable: false,
-    map_by: OsString::new(),
-    bind_to: OsString::new(),
+    map_by: None,
+    bind_to: None,
     report: false,
     root: None,
 });
@@ -92,6 +92,7 @@ impl Root {
             socket.set_read_timeout(Some(PATIENCE))?;
             let mut command = Command::new(&agent);
             command.args([FLAG, VERSION, Role::ROOT, &config.timeout.to_string()]);
+            command.args(config.ports.map(|port| port.to_string()));
             command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
             // SAFETY: `detach` makes only system calls.
             let process = unsafe { command.pre_exec(|| sys::detach(3)) }.spawn()?;
@@ -159,8 +160,9 @@ pub(crate) fn register_options(spank: Spank) {
             let mut state = state();
             state.asked = Some(number != 1);
             match number {
-                2 => state.map_by = value,
-                3 => state.bind_to = value,
+                2 | 3 if value.is_empty() => return -1,
+                2 => state.map_by = Some(value),
+                3 => state.bind_to = Some(value),
                 4 => state.report = true,
                 _ => {}
             }
@@ -216,8 +218,8 @@ pub(crate) fn prepare(config: &Config) {
         .map_or_else(|| Root::start(config), Ok)
         .unwrap_or_else(|why| fail(&why));
     let options = [
-        state.map_by.clone(),
-        state.bind_to.clone(),
+        state.map_by.clone().unwrap_or_default(),
+        state.bind_to.clone().unwrap_or_default(),
         state.report.to_string().into(),
     ];
     let answer = root.ask(Kind::OPTIONS, &options);

@@ -188,10 +188,10 @@ pub(crate) fn detach(first: RawFd) -> io::Result<()> {
     Ok(())
 }
 
-/// Lets the next program find `file` at this number. Only for a process that is about to exec.
-pub(crate) fn pass_on(file: &File, number: RawFd) -> io::Result<()> {
+/// Lets the next program find `fd` at this number. Only for a process that is about to exec.
+pub(crate) fn pass_on(fd: RawFd, number: RawFd) -> io::Result<()> {
     // SAFETY: whatever had the number is never used again.
-    checked(unsafe { libc::dup2(file.as_raw_fd(), number) })?;
+    checked(unsafe { libc::dup2(fd, number) })?;
     // SAFETY: fcntl touches no memory.
     checked(unsafe { libc::fcntl(number, libc::F_SETFD, 0) }).map(drop)
 }

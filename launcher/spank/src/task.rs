@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -115,18 +115,10 @@ fn start_agent(
             .envs(variables)
             .stdin(inside)
             .stdout(Stdio::null());
-        let error = ends.note.try_clone().map_or_else(
-            |error| error,
-            // SAFETY: this process has one thread, and is about to exec.
-            |note| {
-                unsafe {
-                    command.pre_exec(move || {
-                        sys::detach(NOTE_FD).and_then(|()| sys::pass_on(&note, NOTE_FD))
-                    })
-                }
-                .exec()
-            },
-        );
+        let note = ends.note.as_raw_fd();
+        let ready = move || sys::detach(NOTE_FD).and_then(|()| sys::pass_on(note, NOTE_FD));
+        // SAFETY: this process has one thread, and is about to exec.
+        let error = unsafe { command.pre_exec(ready) }.exec();
         sys::say(&format!(
             "cannot run {}: {}",
             agent.display(),

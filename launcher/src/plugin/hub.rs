@@ -13,6 +13,7 @@ use serde_bytes::ByteBuf;
 use super::messages::{GRACE, Hello, Options, Order, Report};
 use super::record::OWN_FAILURE;
 use super::roll;
+use crate::Exit;
 use crate::root::{DESERTION, describe_rank};
 use crate::tree::{Fences, PortId};
 use crate::wire::launch::JobInfo;
@@ -22,6 +23,8 @@ use crate::words::{counted, list, seconds};
 
 /// A death that Slurm may have caused is judged only after this, since word of that comes later.
 pub(super) const SETTLE: Duration = Duration::from_secs(1);
+/// An abort waits this long for word of its cause. slurmstepd itself holds that back for 0.1 s.
+pub(super) const CAUSE: Duration = Duration::from_millis(300);
 /// How long the agents get to end their tasks, after the grace period.
 pub(super) const AFTER_KILL: Duration = Duration::from_secs(3);
 
@@ -90,6 +93,8 @@ pub(super) struct Hub {
     absence: Option<Verdict>,
     absence_deadline: Option<Instant>,
     suspicion: Option<(Instant, Verdict)>,
+    /// The first abort, with its rank.
+    abort: Option<(Instant, u32, Verdict)>,
     /// Slurm is ending the step, and chooses how long tasks have to save their work.
     terminated: bool,
     status: Option<u8>,
@@ -113,6 +118,7 @@ impl Hub {
             self.muster_deadline,
             self.absence_deadline,
             suspicion,
+            self.abort.as_ref().map(|(due, ..)| *due),
             self.kill_deadline,
         ]
         .into_iter()
@@ -123,6 +129,9 @@ impl Hub {
     /// The next thing to do. Call it until it has nothing, after every input and deadline.
     pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
         let is_due = |due: &mut Instant| *due <= now;
+        if let Some((.., verdict)) = self.abort.take_if(|(due, ..)| is_due(due)) {
+            self.fail(now, verdict);
+        }
         if let Some((_, verdict)) = self.suspicion.take_if(|(due, _)| is_due(due)) {
             self.fail(now, verdict);
         }
@@ -148,7 +157,7 @@ impl Hub {
     }
 
     fn describe_muster(&self) -> String {
-        let advice = "every node needs the plugin in its plugstack.conf, and a way to any TCP port of srun's host";
+        let advice = "every node needs the plugin in its plugstack.conf, and a way to srun's host (see its ports=)";
         let Some(size) = self.hellos.values().next().map(|hello| hello.size as usize) else {
             return format!("no node has reported its tasks\n  {advice}");
         };
@@ -319,9 +328,15 @@ impl Hub {
         let verdict = Verdict::new(status, lines.concat());
         let by_slurm =
             [libc::SIGINT, libc::SIGKILL, libc::SIGTERM].contains(&(i32::from(status) - 128));
-        match failure.cause {
-            Cause::Abort { .. } => self.fail(now, verdict),
-            _ if by_slurm || self.terminated => self.suspect(now, verdict),
+        let rank = failure.proc.rank;
+        match (&failure.cause, &self.abort) {
+            (Cause::Abort { .. }, None) => self.abort = Some((now + CAUSE, rank, verdict)),
+            // Libraries abort when a peer has vanished, and end in these ways when one has aborted.
+            (Cause::Abort { .. } | Cause::Exit(Exit::Code(_)), Some(_)) => {}
+            (Cause::Exit(Exit::Signal(signal)), Some(_))
+                if [libc::SIGABRT, libc::SIGPIPE].contains(&i32::from(*signal)) => {}
+            (_, Some((_, aborter, _))) if *aborter == rank || self.terminated => {}
+            (_, None) if by_slurm || self.terminated => self.suspect(now, verdict),
             _ => self.fail(now, verdict),
         }
     }
@@ -472,7 +487,10 @@ impl Hub {
 
     /// srun is about to exit: gives the status that is to replace its own. What was only suspected
     /// was Slurm's doing, or is in its report.
-    pub(super) fn handle_over(&mut self) -> Option<u8> {
+    pub(super) fn handle_over(&mut self, now: Instant) -> Option<u8> {
+        if let Some((.., verdict)) = self.abort.take() {
+            self.fail(now, verdict);
+        }
         if self.muster_deadline.is_some() && self.status.is_none() && !self.terminated {
             self.say("no task of the step was served; if any ran, its node lacks the plugin");
         }

@@ -26,13 +26,19 @@ pub(crate) fn run(args: &[OsString]) -> io::Result<i32> {
     let words: Vec<_> = args.iter().filter_map(|arg| arg.to_str()).collect();
     // Both hold a socket for each of many peers, and start no program.
     crate::agent::raise_open_files();
-    match words[..] {
-        [VERSION, Role::ROOT, seconds] => root::run(seconds.parse().map_err(io::Error::other)?),
+    let done = match words[..] {
+        [VERSION, Role::ROOT, seconds, first, last] => {
+            match (seconds.parse(), first.parse(), last.parse()) {
+                (Ok(seconds), Ok(first), Ok(last)) => root::run(seconds, first..=last),
+                _ => Err(io::ErrorKind::InvalidInput.into()),
+            }
+        }
         [VERSION, Role::NODE] => node::run(),
         [VERSION, Role::SWEEP] => node::sweep(),
         _ => Err(io::Error::other(
-            "prun: this prun and libprun_spank.so are of different releases",
+            "this prun and libprun_spank.so are of different releases",
         )),
-    }?;
+    };
+    done.map_err(|error| io::Error::other(format!("prun: {error}")))?;
     Ok(0)
 }

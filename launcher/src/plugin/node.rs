@@ -87,7 +87,7 @@ pub(super) fn run() -> io::Result<()> {
     let door = Door(sys::inherited(0)?.into());
     let Knock::Task(Some((first, step))) = door.next() else {
         return Err(io::Error::other(
-            "prun: Slurm's description of a task makes no sense",
+            "Slurm's description of a task makes no sense",
         ));
     };
     let signals = signal_fd(Signal::SIGTERM.into())?;
@@ -248,7 +248,7 @@ impl Agent {
     fn lose_root(&mut self) {
         (self.root, self.calling) = (None, None);
         let why = format!(
-            "cannot reach prun beside srun, at {}; nodes need a way to any TCP port there",
+            "cannot reach prun beside srun, at {}; if a firewall is in the way, name open ports with ports= in plugstack.conf",
             self.step.root
         );
         self.refusal.get_or_insert((Kind::CUT_OFF, why));

@@ -26,7 +26,8 @@ const MAX_RECORD: usize = 64 << 20;
 pub(crate) struct Role;
 
 impl Role {
-    /// Beside srun, with a socket to it as standard input. The seconds to wait for nodes follow.
+    /// Beside srun, with a socket to it as standard input. The seconds to wait for nodes follow,
+    /// and the first and the last port that it may take.
     pub(crate) const ROOT: &str = "root";
     /// On a node, with the step's door as standard input. A task knocks with a socket of its own;
     /// slurmstepd says that one has ended (its local id and wait status), and waits for a byte.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::ops::RangeInclusive;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use prun_pmix_server::Namespace;
 use super::bind;
 use super::hub::{Action, Hub};
 use super::messages::{BAD_REQUEST, Options};
-use super::record::{self, Kind};
+use super::record::{self, Kind, OWN_FAILURE};
 use crate::agent::cannot;
 use crate::sys::{self, poll::Wait};
 use crate::tree::PortId;
@@ -71,20 +72,46 @@ struct Root {
     hub: Hub,
 }
 
-/// Serves until srun says that the step is over, or is gone.
-pub(super) fn run(timeout: u64) -> io::Result<()> {
-    let _ = prctl::set_name(c"prun-root");
-    let secret = Secret::new()?;
-    let open =
-        |any: IpAddr| io::Result::Ok((Gate::open(any, &secret)?, UdpSocket::bind((any, 0))?));
-    // Only the nodes know by which of this host's addresses they reach srun.
+/// Listens on all this host's addresses, since only the nodes know by which they reach srun.
+fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(Gate, UdpSocket)> {
     let both =
         std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|only| only.starts_with(b"0"));
-    let opened = both
-        .then(|| open(Ipv6Addr::UNSPECIFIED.into()).ok())
-        .flatten();
-    let opened = opened.map_or_else(|| open(Ipv4Addr::UNSPECIFIED.into()), Ok);
-    let (gate, socket) = opened.map_err(|error| cannot("open a port", error))?;
+    let open = |any: IpAddr, port| {
+        io::Result::Ok((
+            Gate::open_at((any, port).into(), secret)?,
+            UdpSocket::bind((any, port))?,
+        ))
+    };
+    let mut last_error = io::ErrorKind::InvalidInput.into();
+    for port in ports.clone() {
+        let opened = both
+            .then(|| open(Ipv6Addr::UNSPECIFIED.into(), port).ok())
+            .flatten();
+        match opened.map_or_else(|| open(Ipv4Addr::UNSPECIFIED.into(), port), Ok) {
+            Ok(sockets) => return Ok(sockets),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(match ports.into_inner() {
+        (0, _) => cannot("open a port", last_error),
+        (first, last) => cannot(
+            &format!("open any of plugstack.conf's ports={first}-{last}"),
+            last_error,
+        ),
+    })
+}
+
+/// Serves until srun says that the step is over, or is gone.
+pub(super) fn run(timeout: u64, ports: RangeInclusive<u16>) -> io::Result<()> {
+    let _ = prctl::set_name(c"prun-root");
+    let (mut srun, secret) = (UnixStream::from(sys::inherited(0)?), Secret::new()?);
+    let (gate, socket) = match listen(ports, &secret) {
+        Ok(sockets) => sockets,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "prun: {error}");
+            return srun.write_all(&record::encode(Kind::EXIT, [OWN_FAILURE.to_string()]));
+        }
+    };
     socket.set_nonblocking(true)?;
     let word = Secret::new()?.to_text();
     let ticket = format!(
@@ -94,7 +121,7 @@ pub(super) fn run(timeout: u64) -> io::Result<()> {
         secret.to_text()
     );
     let root = Root {
-        srun: sys::inherited(0)?.into(),
+        srun,
         srun_pid: getppid(),
         gate,
         alarm: Alarm { socket, word },
@@ -211,7 +238,7 @@ impl Root {
                 return true;
             }
             _ => {
-                let status = self.hub.handle_over();
+                let status = self.hub.handle_over(now);
                 self.act();
                 status.map_or((Kind::GO, String::new()), |status| {
                     (Kind::EXIT, status.to_string())

@@ -6,7 +6,7 @@ use prun_binding::Hardware;
 use prun_pmix_server::{Fence, Nodes};
 use serde_bytes::ByteBuf;
 
-use super::hub::{AFTER_KILL, Action, Hub, SETTLE};
+use super::hub::{AFTER_KILL, Action, CAUSE, Hub, SETTLE};
 use super::messages::{GRACE, Hello, Order, Report};
 use super::{bind, record, roll};
 use crate::Exit;
@@ -138,7 +138,7 @@ fn components_become_programs_and_may_share_a_host() {
         hello("a", 2, 2, "y"),
     ];
     let job = roll::job("job@1".into(), &hellos).unwrap();
-    assert_eq!(job.hosts, ["a", "b", "a+1"]);
+    assert_eq!(job.hosts[..], ["a", "b", "a+1"]);
     let apps: Vec<_> = job
         .apps
         .iter()
@@ -152,7 +152,7 @@ fn ranks_that_make_no_job_are_refused() {
     for nodes in [[&[0, 1][..], &[1]], [&[0], &[1, 3]], [&[0], &[1, 2, 3]]] {
         let mut step = Step::new(3, &nodes);
         assert!(step.said.contains("are not ranks 0 to 2"), "{nodes:?}");
-        assert_eq!(step.hub.handle_over(), Some(125));
+        assert_eq!(step.hub.handle_over(step.now), Some(125));
     }
 }
 
@@ -249,7 +249,10 @@ fn a_missing_rank_or_node_matters_only_once_others_join() {
         assert_eq!(step.killed, lost);
         step.pass(GRACE + AFTER_KILL);
         assert!(step.killed);
-        assert_eq!(step.hub.handle_over(), Some(if lost { 125 } else { 3 }));
+        assert_eq!(
+            step.hub.handle_over(step.now),
+            Some(if lost { 125 } else { 3 })
+        );
     }
 }
 
@@ -265,7 +268,43 @@ fn deaths_that_slurm_causes_are_left_to_it() {
         }
         step.pass(SETTLE);
         assert_eq!(step.sent.is_empty(), by_slurm);
-        assert_eq!(step.hub.handle_over(), (!by_slurm).then_some(143));
+        assert_eq!(step.hub.handle_over(step.now), (!by_slurm).then_some(143));
+    }
+}
+
+#[test]
+fn an_abort_gives_way_only_to_its_cause() {
+    let cases = [
+        (0, Cause::Exit(Exit::Signal(11)), 42),
+        (1, Cause::Exit(Exit::Code(1)), 42),
+        (1, Cause::Exit(Exit::Signal(6)), 42),
+        (1, Cause::Exit(Exit::Signal(11)), 139),
+        (1, Cause::Unfinalized, 1),
+    ];
+    for (rank, cause, status) in cases {
+        for wait in [Duration::ZERO, CAUSE] {
+            let mut step = Step::running();
+            let failed = |rank, cause| {
+                Report::Failed(RankFailure {
+                    cause,
+                    ..ended(rank, Exit::Code(0))
+                })
+            };
+            step.report(
+                0,
+                failed(
+                    0,
+                    Cause::Abort {
+                        code: 42,
+                        message: String::new(),
+                    },
+                ),
+            );
+            step.report(rank as usize, failed(rank, cause.clone()));
+            step.pass(wait);
+            assert!(wait.is_zero() || step.sent.len() == 3);
+            assert_eq!(step.hub.handle_over(step.now), Some(status), "{cause:?}");
+        }
     }
 }
 

@@ -22,7 +22,11 @@ pub(crate) struct Gate {
 impl Gate {
     /// Listens on any free port of this address.
     pub(crate) fn open(ip: IpAddr, secret: &Secret) -> io::Result<Self> {
-        let listener = TcpListener::bind((ip, 0))?;
+        Self::open_at((ip, 0).into(), secret)
+    }
+
+    pub(crate) fn open_at(address: SocketAddr, secret: &Secret) -> io::Result<Self> {
+        let listener = TcpListener::bind(address)?;
         listener.set_nonblocking(true)?;
         nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN)?;
         Ok(Self {

@@ -17,12 +17,20 @@ fn a_rank_that_others_would_wait_for_ends_the_step() {
                 .exits(42)
                 .says("prun: rank 1 on n2")
                 .says("aborted the job with code 42");
-            // The wrapper's child must end too, or srun would wait for its output.
-            job.sh(format!("srun --prun -N2 -n2 sh -c '{scenes} leave; true'"))
-                .exits(1)
-                .says("prun: rank 1 on n2")
-                .says("without calling MPI_Finalize");
+            // Rank 0 may notice, and abort, before Slurm has told of rank 1's end.
+            let left = job.sh(format!("srun --prun -N2 -n2 {scenes} leave")).run();
+            assert_ne!(left.says("prun: rank ").status, 0);
         }
+        // The wrappers' children must end too, or srun would wait for their output.
+        let Some(idle) = pmix_program("pmix_idle") else {
+            return;
+        };
+        job.sh(format!(
+            "srun --prun -N2 -n2 bash -c 'read < <({idle}); [ $PRUN_RANK = 1 ] || sleep 600; true'"
+        ))
+        .exits(1)
+        .says("prun: rank 1 on n2")
+        .says("without calling MPI_Finalize");
         let Some(exchange) = pmix_program("pmix_exchange") else {
             return;
         };
@@ -102,6 +110,21 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
             .prints([""; 0])
             .says("prun: n2: cannot run the agent");
         assert_eq!(missing.stderr.matches("cannot run").count(), 1, "{missing}");
+
+        // Behind a firewall, with and without its open range.
+        head().filter("tcp dport { 7001, 7002 } reject with tcp reset");
+        plug_in("ports=7001-7003");
+        both("echo ran")
+            .exits(125)
+            .prints([""; 0])
+            .says("cannot reach prun beside srun, at 10.77.0.254:7001");
+        let _taken = std::net::TcpListener::bind("head:7003").unwrap();
+        plug_in("ports=7003-7003");
+        both("echo ran")
+            .exits(125)
+            .says("ports=7003-7003: Address already in use");
+        plug_in("ports=7003-7004");
+        both("echo ran").ok().prints(["ran"; 4]);
 
         plug_in("");
         let Some(idle) = pmix_program("pmix_idle") else {

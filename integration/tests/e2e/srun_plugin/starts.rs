@@ -196,6 +196,13 @@ fn tasks_are_bound_within_what_slurm_granted() {
         sh("srun --prun-bind-to cor true")
             .exits(2)
             .says("--prun-bind-to: unknown binding policy 'cor'; did you mean 'core'?");
+        assert_ne!(
+            sh("srun --prun-bind-to= true")
+                .run()
+                .says("prun-bind-to")
+                .status,
+            0
+        );
         sh("srun --prun-map-by node true")
             .exits(2)
             .says("use its --distribution");
