@@ -75,8 +75,12 @@ struct Agent {
     any_outsider: bool,
     /// What tasks that have not started are told, once the step has failed.
     refusal: Option<(&'static str, String)>,
-    /// Once the tasks have been told to end: the process group that Slurm made for them.
-    stopped: Option<Option<Pid>>,
+    /// The process group that Slurm made for the tasks. With `--pty` there is none.
+    group: Option<Pid>,
+    /// Whether the tasks have been told to end.
+    stopped: bool,
+    /// Whether a task has left a program in MPI, which may live on and hold srun's output open.
+    any_unfinalized: bool,
     kill_deadline: Option<Instant>,
     parting: Option<Parting>,
 }
@@ -112,7 +116,9 @@ pub(super) fn run() -> io::Result<()> {
         any_joined: false,
         any_outsider: false,
         refusal: None,
-        stopped: None,
+        group: None,
+        stopped: false,
+        any_unfinalized: false,
         kill_deadline: None,
         parting: None,
     };
@@ -120,7 +126,7 @@ pub(super) fn run() -> io::Result<()> {
         agent.lose_root();
     }
     agent.serve();
-    if agent.stopped.is_some() {
+    if agent.stopped || agent.any_unfinalized {
         agent.signal_tasks(Signal::SIGKILL);
     }
     drop(agent.wire_up);
@@ -327,6 +333,11 @@ impl Agent {
     }
 
     fn start(&mut self, job: &Arc<JobInfo>) -> io::Result<()> {
+        let mut groups = self
+            .tasks
+            .iter()
+            .filter_map(|task| unistd::getpgid(Some(task.pid)).ok());
+        self.group = groups.find(|&group| self.tasks.iter().any(|task| task.pid == group));
         let libpmix = std::env::var_os("PRUN_LIBPMIX").filter(|path| !path.is_empty());
         let wire_up = self.wire_up.insert(WireUp::start(
             self.node,
@@ -410,6 +421,7 @@ impl Agent {
         });
         if let Some((proc, wire_up)) = started.zip(self.wire_up.as_mut()) {
             let stage = wire_up.rank_exited(proc);
+            self.any_unfinalized |= stage == Stage::Joined;
             // An abort that it asked for is the cause, and must be heard first.
             self.serve_demands();
             match (stage, exit) {
@@ -435,7 +447,7 @@ impl Agent {
             return self.door.release();
         }
         let mut asked = BTreeMap::new();
-        let others_may_ask = self.stopped.is_none() && self.step.size as usize > self.tasks.len();
+        let others_may_ask = !self.stopped && self.step.size as usize > self.tasks.len();
         if let Some(wire_up) = self.wire_up.as_mut().filter(|_| others_may_ask) {
             for (id, request) in (0..).zip(wire_up.fetch_requests().into_iter().map(ByteBuf::from))
             {
@@ -467,26 +479,19 @@ impl Agent {
     }
 
     fn stop_tasks(&mut self) {
-        if self.stopped.is_some() || self.wire_up.is_none() {
+        if self.stopped || self.wire_up.is_none() {
             return;
         }
         self.folders
             .note_shared_memory_of(|| reap::families(self.running()));
-        // With --pty there is no such group.
-        let is_theirs = |group: &Pid| self.tasks.iter().any(|task| task.pid == *group);
-        self.stopped = Some(
-            self.running()
-                .into_iter()
-                .filter_map(|pid| unistd::getpgid(Some(pid)).ok())
-                .find(is_theirs),
-        );
+        self.stopped = true;
         self.kill_deadline = Some(Instant::now() + GRACE);
         self.signal_tasks(Signal::SIGTERM);
     }
 
     /// Signals each task once, and with its group what a wrapper script has started.
     fn signal_tasks(&self, signal: Signal) {
-        let group = self.stopped.flatten();
+        let group = self.group;
         for pid in self
             .running()
             .into_iter()
