@@ -53,6 +53,10 @@ pub struct Job {
     /// The `prun` binary that serves as agent. By default this process's own executable if it
     /// called [`run_agent_if_asked`](crate::run_agent_if_asked), else the `prun` beside it.
     pub agent: Option<PathBuf>,
+    /// Says that this process is small and exists only to run the job, as the `prun` command does.
+    /// The library then tunes its allocator and, if it has one thread, forks this host's agent from
+    /// it instead of loading a program, which is sooner.
+    pub owns_process: bool,
 }
 
 impl Job {
@@ -77,6 +81,7 @@ impl Job {
             preload_files: Vec::new(),
             remote: Remote::default(),
             agent: None,
+            owns_process: false,
         }
     }
 

@@ -1,12 +1,14 @@
 """Launching over SSH."""
 
 import os
+import re
+import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 from footprint import cpu_seconds, idle_job, memory_mib, running
-from measure import built, interleave, launcher, program, timed
+from measure import CHECKOUT, built, interleave, launcher, program, timed
 from report import Comparison, Table, cluster, figure, part, verdict
 
 
@@ -83,4 +85,22 @@ def idle() -> Table:
     table.row("Resident", f"{figure(resident)} MiB", verdict("under 15 MiB", resident < 15))
     table.row("Proportional", f"{figure(proportional)} MiB", "")
     table.row("Share of a CPU", f"{percent:.4f}%", verdict("under 0.05%", percent < 0.05))
+    return table
+
+
+@part("Simulated scale", ())
+def simulated() -> Table:
+    """Simulated: the real root and relays on a virtual clock, with 128 make-believe ranks on each
+    node and a fan-out of 32. A login or a message is one round. The whole job has a fence of all
+    nodes with four bytes from each, a fence of pairs, a fetch and the exits. Bytes are the most on
+    any one link between agents; memory is the peak of the root's heap."""
+    test = ["--lib", "print_costs", "--", "--ignored", "--nocapture"]
+    command = ["cargo", "test", "--quiet", "--release", "--package", "prun", *test]
+    output = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
+    table = Table("Nodes", "Rounds to start", "Rounds in all", "Down", "Up", "At the root")
+    for line in re.findall(r"cost ([\d ]+)", output.stdout):
+        nodes, to_start, rounds, *sizes = map(int, line.split())
+        down, up, heap = (size / 1024 for size in sizes)
+        sent = [f"{figure(size)} KiB" for size in (down, up)]
+        table.row(f"{nodes:,}", str(to_start), str(rounds), *sent, f"{figure(heap / 1024)} MiB")
     return table

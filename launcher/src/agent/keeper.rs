@@ -62,15 +62,28 @@ pub fn run_agent_if_asked() {
         Some(flag) if flag == crate::plugin::FLAG => crate::plugin::run,
         _ => return SERVES_AS_AGENT.store(true, Ordering::Relaxed),
     };
-    let status = match run(&args.collect::<Vec<_>>()) {
-        Ok(status) => status,
-        Err(error) => {
-            say(&error.to_string());
-            125
-        }
-    };
+    sys::tune_allocator();
+    let status = status_of(run(&args.collect::<Vec<_>>()));
     // SAFETY: `_exit` is always sound. It skips the exit handlers of libpmix, whose threads may run.
     unsafe { libc::_exit(status) }
+}
+
+/// The life of a head that is a copy of the launching process. It gives the exit status.
+pub(crate) fn run_forked_head() -> i32 {
+    for (name, _) in std::env::vars_os().filter(|(name, _)| {
+        crate::variables::is_of_enclosing_job(name) && !name.as_encoded_bytes().contains(&b'=')
+    }) {
+        // SAFETY: a forked process has one thread.
+        unsafe { std::env::remove_var(name) };
+    }
+    status_of(keep(Mode::HEAD))
+}
+
+fn status_of(result: io::Result<i32>) -> i32 {
+    result.unwrap_or_else(|error| {
+        say(&error.to_string());
+        125
+    })
 }
 
 pub(crate) fn serves_as_agent() -> bool {

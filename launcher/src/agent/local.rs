@@ -210,7 +210,7 @@ impl Local {
     fn prepare(&mut self, launch: Launch) -> Result<Starter, Snag> {
         // The survey changes the environment, which is unsound once the server's threads run.
         self.settings = None;
-        self.out_of_memory_kills = survey::out_of_memory_kills();
+
         let given = launch
             .job
             .forwarded
@@ -274,6 +274,10 @@ impl Local {
         let slice = Instant::now() + SLICE;
         while !self.starters.is_empty() && Instant::now() < slice {
             self.start_one();
+        }
+        // Only now, while the first ranks load.
+        if self.out_of_memory_kills.is_none() && self.ranks.any_running() {
+            self.out_of_memory_kills = Some(survey::out_of_memory_kills());
         }
         let now = Instant::now();
         if self.starters.is_empty() {
@@ -369,7 +373,9 @@ impl Local {
             Exit::Code(0) => (stage == Stage::Joined).then_some(Cause::Unfinalized),
             // A wrapper script passes on the SIGKILL of its program as a status.
             _ if exit.status() == 137
-                && survey::out_of_memory_kills() > self.out_of_memory_kills =>
+                && self
+                    .out_of_memory_kills
+                    .is_some_and(|before| survey::out_of_memory_kills() > before) =>
             {
                 Some(Cause::OutOfMemory)
             }

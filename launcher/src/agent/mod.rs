@@ -35,6 +35,7 @@ use crate::wire::secret::Secret;
 use crate::wire::{Down, Start, Up};
 use folders::Folders;
 pub use keeper::run_agent_if_asked;
+pub(crate) use keeper::run_forked_head;
 pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode, SERVED};
 pub(crate) use keeper::{serves_as_agent, signal_fd};
 pub(crate) use lines::Tail;

@@ -37,28 +37,38 @@ impl Connection {
         role: Role,
         extra: Option<BorrowedFd<'_>>,
     ) -> io::Result<Self> {
-        let (ours, theirs) = UnixStream::pair()?;
-        let (stderr, their_stderr) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-        sys::set_nonblocking(&stderr)?;
-        let link = Link::new(ours.into(), None)?;
         let argv = [path.as_os_str()]
             .into_iter()
             .chain(args.iter().map(OsString::as_os_str));
         let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
         let environment: Vec<&CStr> = environment.iter().map(AsRef::as_ref).collect();
+        Self::with_child(extra, |fds| {
+            Ok(Spawn {
+                path: &argv[0],
+                argv: &argv,
+                environment: &environment,
+                fds,
+                role,
+                setup: Setup::default(),
+            }
+            .run()?)
+        })
+    }
+
+    /// `start` makes the child, and gives it these descriptors.
+    pub(crate) fn with_child(
+        extra: Option<BorrowedFd<'_>>,
+        start: impl FnOnce(&[BorrowedFd<'_>]) -> io::Result<Pid>,
+    ) -> io::Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        let (stderr, their_stderr) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        sys::set_nonblocking(&stderr)?;
+        let link = Link::new(ours.into(), None)?;
         let fds: Vec<_> = [theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()]
             .into_iter()
             .chain(extra)
             .collect();
-        let pid = Spawn {
-            path: &argv[0],
-            argv: &argv,
-            environment: &environment,
-            fds: &fds,
-            role,
-            setup: Setup::default(),
-        }
-        .run()?;
+        let pid = start(&fds)?;
         Ok(Self {
             pid: Some(pid),
             link,

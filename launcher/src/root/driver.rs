@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
@@ -13,9 +14,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
-use crate::agent::{AGENT_FLAG, Mode};
+use crate::agent::{AGENT_FLAG, Mode, run_forked_head};
 use crate::remote::Connection;
 use crate::spec::Spec;
+use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, c_variable};
 use crate::sys::{self};
@@ -68,22 +70,13 @@ impl Driver {
         let agent = spec.agent().map_err(|error| {
             Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
         })?;
-        let environment: Vec<_> = spec
-            .environment
-            .iter()
-            .filter_map(|(name, value)| c_variable(name, value).ok())
-            .collect();
-        let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
-        let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
-        let head = Connection::start(&agent, &args, &environment, Role::Keeper, input).map_err(
-            |error| {
-                Failure::host(format!(
-                    "cannot start the agent {}: {}",
-                    agent.display(),
-                    sys::reason(&error)
-                ))
-            },
-        )?;
+        let head = start_head(&spec, &agent).map_err(|error| {
+            Failure::host(format!(
+                "cannot start the agent {}: {}",
+                agent.display(),
+                sys::reason(&error)
+            ))
+        })?;
         let root = Root::new(now, spec, agent);
         Ok(Self {
             root,
@@ -233,6 +226,24 @@ impl Driver {
         }
         self.root.handle_block(Instant::now(), want, block);
     }
+}
+
+fn start_head(spec: &Spec, agent: &Path) -> io::Result<Connection> {
+    let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
+    if spec.job.owns_process {
+        sys::tune_allocator();
+        if let Some(process) = spec.job.agent.is_none().then(Forkable::check).flatten() {
+            let title = format!("prun {AGENT_FLAG}");
+            return Connection::with_child(input, |fds| process.run(fds, &title, run_forked_head));
+        }
+    }
+    let environment: Vec<_> = spec
+        .environment
+        .iter()
+        .filter_map(|(name, value)| c_variable(name, value).ok())
+        .collect();
+    let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
+    Connection::start(agent, &args, &environment, Role::Keeper, input)
 }
 
 /// Closes the link, and waits until the head has ended everything. The keeper holds its end of the

@@ -1,5 +1,6 @@
 //! Thin, safe edges over the system calls that the launcher needs.
 
+pub(crate) mod fork;
 pub(crate) mod poll;
 pub(crate) mod reap;
 pub(crate) mod search;
@@ -99,4 +100,16 @@ pub(crate) fn tcp_acknowledged(fd: impl AsFd) -> bool {
         )
     };
     status == 0 && info[2..] == [0, 0]
+}
+
+/// Sets the allocator up for a process of ours: one arena for its few threads, and no handing back
+/// of the memory that output passes through, which would be faulted in again for every chunk.
+pub(crate) fn tune_allocator() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: mallopt takes numbers alone, at any time.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
 }

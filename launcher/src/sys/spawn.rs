@@ -217,23 +217,9 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
                 return Stage::Create;
             }
         }
-        // A source that sits where another must go is moved out of the way first.
-        let count = fds.len() as c_int;
-        let mut sources = [-1; MAX_FDS];
-        for (source, fd) in sources.iter_mut().zip(fds.iter().map(AsRawFd::as_raw_fd)) {
-            *source = if fd < count {
-                libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, count)
-            } else {
-                fd
-            };
+        if !arrange_descriptors(fds) {
+            return Stage::Create;
         }
-        for (target, source) in (0..count).zip(sources) {
-            if libc::dup2(source, target) < 0 {
-                return Stage::Create;
-            }
-        }
-        // Kernels before 5.9 lack this; there, only descriptors marked close-on-exec are closed.
-        libc::syscall(libc::SYS_close_range, count, libc::c_uint::MAX, 0);
         if setup
             .directory
             .is_some_and(|directory| libc::chdir(directory.as_ptr()) < 0)
@@ -280,6 +266,34 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
         libc::execve(path.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr());
     }
     Stage::Exec
+}
+
+/// Makes `fds` descriptors 0, 1, 2 and so on, and closes all others. It only makes system calls.
+///
+/// # Safety
+/// Nothing that owns a descriptor may be used or dropped afterwards.
+pub(super) unsafe fn arrange_descriptors(fds: &[BorrowedFd<'_>]) -> bool {
+    // SAFETY: these calls take numbers alone, and the caller answers for what they close.
+    unsafe {
+        // A source that sits where another must go is moved out of the way first.
+        let count = fds.len() as c_int;
+        let mut sources = [-1; MAX_FDS];
+        for (source, fd) in sources.iter_mut().zip(fds.iter().map(AsRawFd::as_raw_fd)) {
+            *source = if fd < count {
+                libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, count)
+            } else {
+                fd
+            };
+        }
+        for (target, source) in (0..count).zip(sources) {
+            if libc::dup2(source, target) < 0 {
+                return false;
+            }
+        }
+        // Kernels before 5.9 lack this; there, only descriptors marked close-on-exec are closed.
+        libc::syscall(libc::SYS_close_range, count, libc::c_uint::MAX, 0);
+    }
+    true
 }
 
 /// Text for the kernel, which cannot hold a NUL.

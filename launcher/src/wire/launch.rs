@@ -99,6 +99,7 @@ impl JobInfo {
         );
         namespace.universe_size = self.universe_size;
         namespace.crowded = layout.crowded;
+        namespace.note_environment(self.forwarded.iter().chain(&self.set));
         namespace.cpus = layout
             .bindings
             .iter()

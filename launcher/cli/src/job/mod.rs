@@ -36,6 +36,7 @@ pub(crate) fn build(
         programs.push(program);
     }
     let mut job = Job::new(programs, placement::request(settings)?);
+    job.owns_process = true;
     job.environment =
         environment::build(&settings.exports, settings.get(Id::Forward), around, notes)?;
     if settings.is_on(Id::AllowRoot)? {

@@ -1,0 +1,77 @@
+//! Starts a helper as a copy of this process, which saves loading the program again.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::unistd::{ForkResult, Pid};
+
+use super::spawn::arrange_descriptors;
+
+/// Proof that this process had one thread a moment ago, and so still has.
+pub(crate) struct Forkable {
+    /// Where the command line lies in memory.
+    arguments: std::ops::Range<u64>,
+}
+
+impl Forkable {
+    /// None with other threads, or on a kernel that cannot close the copy's descriptors.
+    pub(crate) fn check() -> Option<Self> {
+        let stat = fs::read("/proc/self/stat").ok()?;
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        // proc(5) counts from 1, and the name is the second.
+        let field = |number: usize| {
+            after_name
+                .split_whitespace()
+                .nth(number - 3)?
+                .parse::<u64>()
+                .ok()
+        };
+        // SAFETY: no descriptor has this number, so none is closed.
+        let can_close = unsafe { libc::syscall(libc::SYS_close_range, u32::MAX, u32::MAX, 0) } == 0;
+        (field(20)? == 1 && can_close).then_some(Self {
+            arguments: field(48)?..field(49)?,
+        })
+    }
+
+    /// Runs `body` in a copy that has only `fds`, as descriptors 0, 1, 2 and so on, all signals
+    /// blocked, and `title` for a command line. `body` must use nothing that owns a descriptor.
+    pub(crate) fn run(
+        self,
+        fds: &[BorrowedFd<'_>],
+        title: &str,
+        body: fn() -> i32,
+    ) -> io::Result<Pid> {
+        let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+        // SAFETY: there is no other thread, so the copy holds no lock and may do anything.
+        let child = match unsafe { nix::unistd::fork() } {
+            Ok(ForkResult::Parent { child }) => Ok(child),
+            Err(errno) => Err(errno.into()),
+            Ok(ForkResult::Child) => {
+                // SAFETY: the copy never returns or unwinds to the owners of the closed descriptors.
+                let arranged = unsafe { arrange_descriptors(fds) };
+                // Or whoever kills the command by a pattern would kill those who clean up after it.
+                let _ = self.retitle(title);
+                let status = arranged
+                    .then(|| std::panic::catch_unwind(body).ok())
+                    .flatten();
+                // SAFETY: `_exit` runs none of the original's exit handlers.
+                unsafe { libc::_exit(status.unwrap_or(125)) }
+            }
+        };
+        mask.thread_set_mask()?;
+        child
+    }
+
+    fn retitle(&self, title: &str) -> io::Result<()> {
+        let room = self.arguments.end.saturating_sub(self.arguments.start) as usize;
+        let mut bytes: Vec<_> = title.bytes().take(room.saturating_sub(1)).collect();
+        bytes.resize(room, 0);
+        File::options()
+            .write(true)
+            .open("/proc/self/mem")?
+            .write_all_at(&bytes, self.arguments.start)
+    }
+}
