@@ -24,6 +24,7 @@ mod api;
 mod engine;
 mod error;
 mod plan;
+mod processor;
 mod reduce;
 #[cfg(test)]
 mod tests;

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::raw::Buffers;
-use crate::engine::{Call, Members, Memory};
+use crate::engine::{Call, Members, Memory, Signature};
 use crate::plan::{Extents, Order, Problem};
 use crate::reduce::Reducer;
 use crate::{Error, Kind, Op, Result};
@@ -148,8 +148,34 @@ impl Collective {
         }
     }
 
-    /// Checks the call, and puts it in the engine's terms.
+    /// What the engine can recognise this call by, unless it has blocks or a user's operation.
     #[inline(always)]
+    pub(super) fn signature(&self, buffers: &Buffers) -> Option<Signature> {
+        use Kind::*;
+        let (kind, root, op) = self.parts();
+        let uneven = matches!(
+            kind,
+            Gatherv | Scatterv | Allgatherv | Alltoallv | ReduceScatterv
+        );
+        let Buffers {
+            datatype,
+            input_len,
+            output_len,
+            in_place,
+            ..
+        } = *buffers;
+        let signature = Signature {
+            kind,
+            in_place,
+            root,
+            lens: [input_len, output_len],
+            op: op.map(std::mem::discriminant),
+            datatype,
+        };
+        (!uneven && !matches!(op, Some(Op::User(_)))).then_some(signature)
+    }
+
+    /// Checks the call, and puts it in the engine's terms.
     pub(super) fn resolve(&self, team: &Members, buffers: &Buffers) -> Result<Call> {
         let ((kind, root, op), datatype) = (self.parts(), buffers.datatype);
         let (size, element) = (team.shape.size(), datatype.size());
@@ -203,7 +229,6 @@ impl Collective {
     }
 
     /// Fills in the problem's sizes. Gives the elements of input and output that the call uses.
-    #[inline(always)]
     fn measure(
         &self,
         team: &Members,

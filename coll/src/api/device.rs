@@ -6,6 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr;
 use std::sync::OnceLock;
+use std::thread::LocalKey;
 
 use crate::engine::Call;
 use crate::{Error, ErrorKind, Kind, Result};
@@ -41,17 +42,34 @@ fn libraries_loaded() -> u64 {
     count
 }
 
+fn coarse_time() -> u64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it writes only `time`.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC_COARSE, &mut time) };
+    (time.tv_sec as u64) << 32 | time.tv_nsec as u64
+}
+
 impl Driver {
+    /// Starting the driver takes many ticks of the coarse clock, so one look a tick is enough.
     fn get() -> Option<&'static Driver> {
         static DRIVER: OnceLock<Driver> = OnceLock::new();
-        thread_local!(static LOOKED_AT: Cell<u64> = const { Cell::new(0) });
+        thread_local! {
+            static TICK: Cell<u64> = const { Cell::new(0) };
+            static LOADED: Cell<u64> = const { Cell::new(0) };
+        }
+        let changed = |last: &'static LocalKey<Cell<u64>>, now| last.replace(now) != now;
         DRIVER.get().or_else(|| {
-            let loaded = libraries_loaded();
-            let driver = (LOOKED_AT.replace(loaded) != loaded).then(Driver::find)??;
+            let worth_a_look =
+                changed(&TICK, coarse_time()) && changed(&LOADED, libraries_loaded());
+            let driver = worth_a_look.then(Driver::find)??;
             Some(DRIVER.get_or_init(|| driver))
         })
     }
 
+    #[cold]
     fn find() -> Option<Driver> {
         use libloading::os::unix::{Library, RTLD_LAZY};
         // SAFETY: with RTLD_NOLOAD no code is loaded or run, and the handle is never closed. The

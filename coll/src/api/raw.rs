@@ -2,6 +2,7 @@
 
 use super::device::Staging;
 use crate::engine::{Call, Memory};
+use crate::plan::Problem;
 use crate::{Collective, Datatype, Element, Error, Result, Team};
 
 /// A collective's input and output. Lengths count elements.
@@ -65,30 +66,47 @@ impl Buffers {
 ///
 /// # Safety
 /// The buffers that this rank's part uses are valid, and nothing else touches them meanwhile.
+#[inline]
 pub unsafe fn run(team: &Team, collective: &Collective, buffers: &Buffers) -> Result<()> {
     if team.0.members.config.gpu && Staging::is_possible() {
         let mut request = Request::new(team, collective, buffers)?;
-        // SAFETY: the caller's promise covers the wait.
-        return unsafe { request.post() }.and_then(|()| request.wait());
+        if request.staging.is_some() {
+            // SAFETY: the caller's promise covers the wait.
+            return unsafe { request.post() }.and_then(|()| request.wait());
+        }
     }
-    let call = collective.resolve(&team.0.members, buffers)?;
-    check_pointers(&call)?;
-    // SAFETY: the caller's promise, and without a driver all memory is the host's.
-    unsafe { team.0.run(&call) }
+    // SAFETY: the caller's promise, and the buffers are not on a device.
+    unsafe { run_on_host(team, collective, buffers) }
+}
+
+/// # Safety
+/// As for `run`, and the buffers are host memory.
+pub(super) unsafe fn run_on_host(
+    team: &Team,
+    collective: &Collective,
+    buffers: &Buffers,
+) -> Result<()> {
+    let (engine, signature) = (&team.0, collective.signature(buffers));
+    if let Some(known) = signature.and_then(|signature| engine.recall(&signature)) {
+        let memory = Memory {
+            input: buffers.input,
+            output: buffers.output,
+            lens: known.call.memory.lens,
+        };
+        check_pointers(&known.call.problem, &memory)?;
+        // SAFETY: the caller's promise; equal signatures mean equal lengths.
+        return unsafe { engine.repeat(&known, &memory) };
+    }
+    let call = collective.resolve(&engine.members, buffers)?;
+    check_pointers(&call.problem, &call.memory)?;
+    // SAFETY: the caller's promise.
+    unsafe { engine.run(call, signature) }
 }
 
 /// Catches what slices rule out. Uneven blocks may interleave with the other buffer.
-#[inline]
-fn check_pointers(call: &Call) -> Result<()> {
-    let (
-        Memory {
-            input,
-            output,
-            lens,
-        },
-        problem,
-    ) = (call.memory, &call.problem);
-    let (input, output) = (input.addr(), output.addr());
+#[inline(always)]
+fn check_pointers(problem: &Problem, memory: &Memory) -> Result<()> {
+    let (input, output, lens) = (memory.input.addr(), memory.output.addr(), memory.lens);
     let solid = problem.sent.is_none() && problem.received.is_none() && lens[0] > 0 && lens[1] > 0;
     let fault = match () {
         () if input == 0 && lens[0] > 0 => "the input is null",
@@ -115,7 +133,7 @@ impl Request {
     /// Checks the call and notes where its buffers are; nothing is read yet.
     pub fn new(team: &Team, collective: &Collective, buffers: &Buffers) -> Result<Self> {
         let mut request = Self::on_host(team, collective, buffers)?;
-        check_pointers(&request.call)?;
+        check_pointers(&request.call.problem, &request.call.memory)?;
         if team.0.members.config.gpu {
             request.staging = Staging::divert(&mut request.call, team.rank());
         }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use prun_transport::Worker;
 
-use super::raw::Buffers;
+use super::raw::{Buffers, run_on_host};
 use crate::engine::Engine;
 use crate::tuning::settings::Config;
 use crate::{Collective, Element, Error, Op, Result};
@@ -134,22 +134,14 @@ impl Team {
         output: &mut [T],
     ) -> Result<()> {
         // SAFETY: both buffers are borrowed for the whole call.
-        unsafe { self.run_on_host(collective, &Buffers::of(input, output)) }
+        unsafe { run_on_host(self, collective, &Buffers::of(input, output)) }
     }
 
     /// Runs any collective to its end, with one buffer as input and output.
     #[inline]
     pub fn run_in_place<T: Element>(&self, collective: &Collective, data: &mut [T]) -> Result<()> {
         // SAFETY: the buffer is borrowed for the whole call.
-        unsafe { self.run_on_host(collective, &Buffers::of_one(data)) }
-    }
-
-    /// # Safety
-    /// The buffers are valid host memory for the whole call.
-    unsafe fn run_on_host(&self, collective: &Collective, buffers: &Buffers) -> Result<()> {
-        let call = collective.resolve(&self.0.members, buffers)?;
-        // SAFETY: the caller's promise.
-        unsafe { self.0.run(&call) }
+        unsafe { run_on_host(self, collective, &Buffers::of_one(data)) }
     }
 
     /// Returns once every member has called it.

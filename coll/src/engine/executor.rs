@@ -10,14 +10,14 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use prun_transport::{Operation, Pattern};
 
-use super::memory::{reached, stamp};
-use super::{Channel, Members};
-use crate::plan::{Plan, Ring, Space, Span, Step};
+use super::memory::{Turn, reached, stamp};
+use super::{Channel, Members, bulk};
+use crate::plan::{Plan, Ring, Round, Space, Span, Step};
 use crate::reduce::Reducer;
 use crate::{Error, ErrorKind, Result};
 
 /// Looks at a flag before giving way to the transport, where ranks have their own cores.
-const SPINS: usize = 64;
+const SPINS: usize = 512;
 
 /// A call's buffers. They stay valid until the call has finished or `Executor::abandon` has run.
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ pub(super) struct Executor {
     /// The step to run next.
     pub(super) next: usize,
     /// Rounds that earlier plans used on each ring.
-    pub(super) rounds: [u64; 2],
+    rounds: [u64; 2],
     /// Rounds that the whole node is known to have released.
     released: [u64; 2],
     messages: VecDeque<Message>,
@@ -73,7 +73,6 @@ impl Executor {
 
     /// # Safety
     /// `begin` was called with this plan and memory, which is still valid.
-    #[inline(always)]
     pub(super) unsafe fn advance(
         &mut self,
         team: &Members,
@@ -87,33 +86,68 @@ impl Executor {
             memory.output,
             self.scratch.as_mut_ptr().cast(),
         ];
-        let number = |round: crate::plan::Round| rounds[round.ring as usize] + round.index as u64;
+        let number = |round: Round| rounds[round.ring as usize] + round.index as u64;
+        let turn = |round: Round| Turn {
+            ring: round.ring,
+            number: number(round),
+            traded: plan.traded,
+        };
         let address = |span: &Span| {
             let base = match span.space {
                 Space::Input => private[0],
                 Space::Output => private[1],
                 Space::Scratch => private[2],
-                Space::Slot(round, owner) => {
-                    node.payload(owner as usize, round.ring, number(round))
-                }
+                Space::Slot(round, owner) => node.payload(owner as usize, turn(round)),
             };
             base.wrapping_add(span.offset)
         };
-        for (index, step) in plan.steps.iter().enumerate().skip(self.next) {
+        let mut steps = plan.steps[self.next..].iter();
+        while let Some(step) = steps.next() {
             let blocked = match step {
+                Step::Copy { to, from } if to.len >= bulk::LEAST => {
+                    let cold =
+                        bulk::is_cold(to, from, plan.traded, memory.lens[0] + memory.lens[1]);
+                    // SAFETY: as for a short copy.
+                    unsafe { bulk::copy(address(to), address(from), to.len, cold) };
+                    continue;
+                }
                 Step::Copy { to, from } => {
                     // SAFETY: a finished plan's spans lie within its reach, its scratch memory and
                     // the slots; the protocol above keeps other ranks off a slot meanwhile.
                     unsafe { copy(address(to), address(from), to.len) };
                     continue;
                 }
-                Step::Reduce { to, left, right } => {
+                Step::Reduce {
+                    to,
+                    left,
+                    right,
+                    also,
+                } if to.len >= bulk::LEAST || also.len > 0 => {
+                    let also = if also.len > 0 {
+                        address(also)
+                    } else {
+                        ptr::null_mut()
+                    };
+                    // SAFETY: as for a copy.
+                    unsafe {
+                        bulk::reduce(
+                            reducer,
+                            [address(to), also],
+                            [address(left), address(right)],
+                            to.len,
+                        )
+                    };
+                    continue;
+                }
+                Step::Reduce {
+                    to, left, right, ..
+                } => {
                     // SAFETY: as for a copy.
                     unsafe { reducer.apply(address(to), address(left), address(right), to.len) };
                     continue;
                 }
                 Step::Publish { round, phase } => {
-                    let flag = node.flag(node.me, round.ring, number(*round));
+                    let flag = node.flag(node.me, turn(*round));
                     flag.store(stamp(number(*round), *phase), Release);
                     continue;
                 }
@@ -127,7 +161,7 @@ impl Executor {
                     round,
                     local,
                     phase,
-                } => await_flag(team, *local as usize, round.ring, number(*round), *phase),
+                } => await_flag(team, *local as usize, turn(*round), *phase),
                 // SAFETY: as for a copy; the span stays valid until `Wait` or `abandon`.
                 Step::Send { to, data } => unsafe {
                     self.send(team, *to as usize, address(data), data.len)?
@@ -139,17 +173,20 @@ impl Executor {
                 Step::Wait => self.complete(team)?,
             };
             if blocked != Poll::Done {
-                self.next = index;
+                self.next = plan.steps.len() - steps.len() - 1;
                 return Ok(blocked);
             }
         }
-        self.rounds = [0, 1].map(|ring| rounds[ring] + plan.rounds[ring] as u64);
+        self.rounds = [
+            rounds[0] + plan.rounds[0] as u64,
+            rounds[1] + plan.rounds[1] as u64,
+        ];
         Ok(Poll::Done)
     }
 
     #[inline(always)]
-    pub(super) fn claim(&mut self, team: &Members, ring: Ring, round: u64) -> Poll {
-        if round < self.released[ring as usize] + ring.depth() as u64 {
+    fn claim(&mut self, team: &Members, ring: Ring, round: u64) -> Poll {
+        if round < self.released[ring as usize] + team.node.depth(ring) {
             return Poll::Done;
         }
         self.claim_afresh(team, ring, round)
@@ -160,7 +197,7 @@ impl Executor {
         let mut least = u64::MAX;
         for (local, &rank) in team.node.ranks.iter().enumerate() {
             least = least.min(team.node.counters(local).released[ring as usize].load(Acquire));
-            if round >= least + ring.depth() as u64 {
+            if round >= least + team.node.depth(ring) {
                 return Poll::Blocked {
                     on: rank,
                     message: false,
@@ -248,17 +285,28 @@ impl Executor {
         Ok(Poll::Done)
     }
 
-    /// Ends all messages, after which nothing touches the call's buffers.
-    pub(super) fn abandon(&mut self, team: &Members) {
-        self.messages
-            .drain(..)
-            .for_each(|message| team.worker.abandon(message.operation));
+    /// Ends all messages, after which nothing touches the call's buffers. A half-sent one needs
+    /// its peer's answer, so an `absent` peer is cut off rather than awaited.
+    pub(super) fn abandon(&mut self, team: &Members, absent: &[usize]) {
+        while let Some(Message {
+            operation, peer, ..
+        }) = self.messages.pop_front()
+        {
+            team.worker.cancel(&operation);
+            if absent.contains(&peer) && !team.worker.is_done(&operation) {
+                let _ = team.worker.disconnect(
+                    team.job_ranks[peer],
+                    "was cut off after a collective timed out",
+                );
+            }
+            team.worker.abandon(operation);
+        }
     }
 }
 
 #[inline(always)]
-pub(super) fn await_flag(team: &Members, local: usize, ring: Ring, round: u64, phase: u16) -> Poll {
-    let (flag, wanted) = (team.node.flag(local, ring, round), stamp(round, phase));
+fn await_flag(team: &Members, local: usize, turn: Turn, phase: u16) -> Poll {
+    let (flag, wanted) = (team.node.flag(local, turn), stamp(turn.number, phase));
     let mut spins = if team.shape.crowded { 0 } else { SPINS };
     while !reached(flag.load(Acquire), wanted) {
         if spins == 0 {
@@ -277,7 +325,7 @@ pub(super) fn await_flag(team: &Members, local: usize, ring: Ring, round: u64, p
 /// # Safety
 /// Both pointers hold `len` bytes.
 #[inline(always)]
-pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: all accesses lie within the first `len` bytes.
     unsafe {
         match len {

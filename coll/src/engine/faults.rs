@@ -3,6 +3,7 @@
 //! A member may be waiting for a healthy one that has given up. So whoever meets a failure first
 //! hand sends a notice to all, and blocked members read notices every few milliseconds.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -73,7 +74,8 @@ impl Members {
 struct Post<'a> {
     team: &'a Members,
     deadline: Instant,
-    sending: Vec<(Operation, Vec<u8>)>,
+    /// The bytes leak rather than dangle if a callback of the worker's panics.
+    sending: Vec<(Operation, ManuallyDrop<Vec<u8>>)>,
 }
 
 impl<'a> Post<'a> {
@@ -93,8 +95,11 @@ impl<'a> Post<'a> {
                 .start_send(team.job_ranks[to], team.tag(Channel::Notices), &bytes[..])
         };
         // A member that cannot be told is itself lost.
-        self.sending
-            .extend(started.ok().map(|operation| (operation, bytes)));
+        self.sending.extend(
+            started
+                .ok()
+                .map(|operation| (operation, ManuallyDrop::new(bytes))),
+        );
     }
 
     fn send_to_all(&mut self, notice: &Notice) {
@@ -127,11 +132,12 @@ impl Drop for Post<'_> {
     fn drop(&mut self) {
         let worker: &Worker = &self.team.worker;
         let mut waiter = worker.waiter();
-        for (operation, _bytes) in self.sending.drain(..) {
+        for (operation, bytes) in self.sending.drain(..) {
             while !worker.is_done(&operation) && Instant::now() < self.deadline {
                 let _ = waiter.pause(&[]);
             }
             worker.abandon(operation);
+            drop(ManuallyDrop::into_inner(bytes));
         }
     }
 }
@@ -219,7 +225,7 @@ fn roll_call(mut post: Post, state: &mut State, on: usize, timeout: Duration) ->
     )
 }
 
-/// Ends the team's life: frees all calls' memory, and tells the other members.
+/// Ends the team's life: tells the other members, and frees all calls' memory.
 #[cold]
 pub(super) fn fail(
     team: &Members,
@@ -230,10 +236,6 @@ pub(super) fn fail(
     if let Some(earlier) = &state.failure {
         return earlier.clone();
     }
-    state.executor.abandon(team);
-    (state.stage, state.plans) = Default::default();
-    state.queue.clear();
-    state.failure = Some(error.clone());
     let mut post = Post::new(team);
     // A member that gave up and left is not the cause; its notice names the one that is.
     if error.kind() == ErrorKind::MemberLost && !state.watch.hearsay {
@@ -250,6 +252,15 @@ pub(super) fn fail(
             error.to_string().chars().take(NOTICE_ITEMS).collect(),
         ));
     }
+    drop(post);
+    let absent = if error.kind() == ErrorKind::Timeout {
+        error.ranks()
+    } else {
+        &[]
+    };
+    state.executor.abandon(team, absent);
+    (state.stage, state.plans, state.known) = Default::default();
+    state.queue.clear();
     if let Some(kind) = during {
         error = Error::new(
             error.kind(),

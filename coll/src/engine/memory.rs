@@ -2,13 +2,13 @@
 //!
 //! Each rank has a region, which it alone touches first so that it lies in its NUMA node: a line
 //! of counters, the small ring's slots, then the bulk ring's. A slot starts with its owner's flag.
-//! Flags and counters have one writer each and only rise, so no payload can pass for one.
+//! Flags and counters have one writer at a time and only rise, so no payload can pass for one.
 
 use std::sync::atomic::AtomicU64;
 
 use prun_transport::Segment;
 
-use crate::plan::Ring;
+use crate::plan::{Ring, Shape};
 
 /// Two cache lines, which x86 fetches together and some Arm cores have as one.
 const LINE: usize = 128;
@@ -28,27 +28,38 @@ pub(super) struct Counters {
     pub(super) entered: AtomicU64,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Layout {
     start: [usize; 2],
     stride: [usize; 2],
+    depth: [usize; 2],
     region: usize,
 }
 
 impl Layout {
-    fn new(bulk_slot: usize) -> Self {
+    fn new(shape: &Shape) -> Self {
+        let depth = [Ring::Small, Ring::Bulk].map(|ring| ring.depth(shape.crowded));
         let stride = [
             HEADER[0] + SMALL_SLOT,
-            (HEADER[1] + bulk_slot).next_multiple_of(LINE),
+            (HEADER[1] + shape.slot[1]).next_multiple_of(LINE),
         ];
-        let start = [LINE, LINE + stride[0] * Ring::Small.depth()];
-        let region = (start[1] + stride[1] * Ring::Bulk.depth()).next_multiple_of(PAGE);
+        let start = [LINE, LINE + stride[0] * depth[0]];
+        let region = (start[1] + stride[1] * depth[1]).next_multiple_of(PAGE);
         Self {
             start,
             stride,
+            depth,
             region,
         }
     }
+}
+
+/// A plan's round, counted from the start of the team.
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    pub(super) ring: Ring,
+    pub(super) number: u64,
+    pub(super) traded: bool,
 }
 
 pub(super) struct NodeMemory {
@@ -62,13 +73,13 @@ pub(super) struct NodeMemory {
 }
 
 impl NodeMemory {
-    pub(super) fn bytes(ranks: usize, bulk_slot: usize) -> usize {
-        ranks * Layout::new(bulk_slot).region
+    pub(super) fn bytes(ranks: usize, shape: &Shape) -> usize {
+        ranks * Layout::new(shape).region
     }
 
     /// For a team that shares nothing: it has no ranks, so every access fails its bounds check.
     pub(super) fn none() -> Self {
-        let (base, layout) = (std::ptr::null_mut(), Layout::new(0));
+        let (base, layout) = (std::ptr::null_mut(), Layout::default());
         Self {
             base,
             layout,
@@ -78,9 +89,9 @@ impl NodeMemory {
         }
     }
 
-    pub(super) fn new(segment: Segment, ranks: Vec<usize>, me: usize, bulk_slot: usize) -> Self {
-        assert!(segment.len() >= Self::bytes(ranks.len(), bulk_slot));
-        let (base, layout) = (segment.as_ptr(), Layout::new(bulk_slot));
+    pub(super) fn new(segment: Segment, ranks: Vec<usize>, me: usize, shape: &Shape) -> Self {
+        assert!(segment.len() >= Self::bytes(ranks.len(), shape));
+        let (base, layout) = (segment.as_ptr(), Layout::new(shape));
         Self {
             base,
             layout,
@@ -97,22 +108,28 @@ impl NodeMemory {
     }
 
     #[inline(always)]
-    fn slot(&self, owner: usize, ring: Ring, round: u64) -> *mut u8 {
-        let place = round as usize & (ring.depth() - 1);
-        let offset = self.layout.start[ring as usize] + place * self.layout.stride[ring as usize];
-        self.region(owner).wrapping_add(offset)
+    pub(super) fn depth(&self, ring: Ring) -> u64 {
+        self.layout.depth[ring as usize] as u64
     }
 
     #[inline(always)]
-    pub(super) fn payload(&self, owner: usize, ring: Ring, round: u64) -> *mut u8 {
-        self.slot(owner, ring, round)
-            .wrapping_add(HEADER[ring as usize])
+    fn slot(&self, owner: usize, turn: Turn) -> *mut u8 {
+        let (ring, depth) = (turn.ring as usize, self.depth(turn.ring));
+        let place = (turn.number & depth.wrapping_sub(1)) as usize;
+        let region = self.region(owner ^ usize::from(turn.traded & (turn.number & depth != 0)));
+        region.wrapping_add(self.layout.start[ring] + place * self.layout.stride[ring])
     }
 
     #[inline(always)]
-    pub(super) fn flag(&self, owner: usize, ring: Ring, round: u64) -> &AtomicU64 {
+    pub(super) fn payload(&self, owner: usize, turn: Turn) -> *mut u8 {
+        self.slot(owner, turn)
+            .wrapping_add(HEADER[turn.ring as usize])
+    }
+
+    #[inline(always)]
+    pub(super) fn flag(&self, owner: usize, turn: Turn) -> &AtomicU64 {
         // SAFETY: an aligned word of the segment, which `self` keeps mapped; only used atomically.
-        unsafe { &*self.slot(owner, ring, round).cast() }
+        unsafe { &*self.slot(owner, turn).cast() }
     }
 
     #[inline(always)]

@@ -5,6 +5,8 @@
 //! everywhere. Calls on different teams overlap: whoever waits advances every team of its thread.
 
 mod agreement;
+mod blocking;
+mod bulk;
 mod executor;
 mod faults;
 mod memory;
@@ -19,6 +21,7 @@ use std::time::Duration;
 
 use prun_transport::{Tag, Waiter, Worker};
 
+pub(crate) use blocking::Signature;
 pub(crate) use executor::Memory;
 use executor::{Executor, Poll};
 use memory::NodeMemory;
@@ -87,12 +90,12 @@ pub(crate) struct Call {
 
 impl Call {
     /// # Safety
-    /// The call's memory is valid.
+    /// The memory is valid.
     #[inline(always)]
-    unsafe fn finish(&self) {
+    unsafe fn finish(&self, memory: &Memory) {
         if !self.averaged.is_empty() {
-            assert!(self.averaged.end <= self.memory.lens[1]);
-            let data = self.memory.output.wrapping_add(self.averaged.start);
+            assert!(self.averaged.end <= memory.lens[1]);
+            let data = memory.output.wrapping_add(self.averaged.start);
             // SAFETY: the range lies in the output.
             unsafe {
                 crate::reduce::divide(self.datatype, data, self.averaged.len(), self.divisor)
@@ -109,6 +112,7 @@ struct State {
     finished: u64,
     /// The latest used first.
     plans: [Vec<(Problem, Rc<Plan>)>; Kind::COUNT],
+    known: [Option<Rc<blocking::Known>>; blocking::REMEMBERED],
     chooser: Chooser,
     watch: faults::Watch,
     failure: Option<Error>,
@@ -136,13 +140,14 @@ impl Drop for Unwinding<'_> {
 impl Engine {
     fn new(members: Members) -> Rc<Self> {
         let chooser = Chooser::new(&members);
-        let (executor, queue, plans, watch) = Default::default();
+        let (executor, queue, plans, known, watch) = Default::default();
         let state = State {
             executor,
             queue,
             stage: None,
             finished: 0,
             plans,
+            known,
             chooser,
             watch,
             failure: None,
@@ -176,86 +181,8 @@ impl Engine {
                 "algorithms cannot be changed while collectives are in flight",
             ));
         }
-        state.plans = Default::default();
+        (state.plans, state.known) = Default::default();
         Ok(body(&mut state.chooser))
-    }
-
-    /// Runs a call to its end.
-    ///
-    /// # Safety
-    /// The call's memory is valid until this returns or unwinds.
-    #[inline(always)]
-    pub(crate) unsafe fn run(self: &Rc<Self>, call: &Call) -> Result<()> {
-        let unwinding = Unwinding(self);
-        // SAFETY: the caller's promise; on unwinding the guard ends all use of the memory.
-        let result = unsafe { self.run_guarded(call) };
-        std::mem::forget(unwinding);
-        result
-    }
-
-    #[inline(always)]
-    unsafe fn run_guarded(self: &Rc<Self>, call: &Call) -> Result<()> {
-        let (team, mut guard) = (&self.members, self.state()?);
-        let state = &mut *guard;
-        // A failed team has no plans, and neither has a call that needs more than one stage.
-        let plan = match cached(&mut state.plans[call.problem.kind as usize], &call.problem) {
-            Some(plan) if state.queue.is_empty() && !team.config.check => plan,
-            _ => {
-                drop(guard);
-                // SAFETY: the call has left the queue when `wait` returns.
-                return self.wait(unsafe { self.post(call.clone()) }?);
-            }
-        };
-        enter(team, state.finished);
-        state.executor.begin(plan, &call.memory);
-        // SAFETY: the caller's promise.
-        let polled = unsafe {
-            state
-                .executor
-                .advance(team, plan, &call.memory, &call.reducer)
-        };
-        if !matches!(polled, Ok(Poll::Done)) {
-            let plan = plan.clone();
-            // SAFETY: the same plan and call.
-            unsafe { self.resume(state, &plan, call, polled) }?;
-        }
-        // SAFETY: the caller's promise.
-        unsafe { call.finish() };
-        state.finished += 1;
-        Ok(())
-    }
-
-    /// Finishes a blocking call that had to wait.
-    #[inline(never)]
-    unsafe fn resume(
-        &self,
-        state: &mut State,
-        plan: &Plan,
-        call: &Call,
-        mut polled: Result<Poll>,
-    ) -> Result<()> {
-        let team = &self.members;
-        let mut patience = Patience::new(&team.worker);
-        loop {
-            let trouble = match polled {
-                Ok(Poll::Done) => return Ok(()),
-                Err(error) => Some(error),
-                Ok(blocked) => {
-                    let due = patience.pause(state.executor.next as u64);
-                    advance_all(due);
-                    due.then(|| faults::watch(team, state, blocked)).flatten()
-                }
-            };
-            if let Some(error) = trouble {
-                return Err(faults::fail(team, state, Some(call.problem.kind), error));
-            }
-            // SAFETY: the caller began this plan with this memory.
-            polled = unsafe {
-                state
-                    .executor
-                    .advance(team, plan, &call.memory, &call.reducer)
-            };
-        }
     }
 
     /// Queues a call, starts it if it is the first, and gives its ticket.

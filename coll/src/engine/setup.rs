@@ -96,7 +96,7 @@ impl Engine {
                 format_args!("collectives will not use shared memory: {error}"),
             )
         };
-        let bytes = NodeMemory::bytes(locals.len(), config.chunk);
+        let bytes = NodeMemory::bytes(locals.len(), &shape);
         let mut segment = (shares && locals[0] == rank)
             .then(|| Segment::create(bytes).map_err(warn).ok())
             .flatten();
@@ -136,7 +136,7 @@ impl Engine {
             Some(mut segment) => {
                 segment.stop_sharing();
                 let me = locals.partition_point(|&local| local < rank);
-                NodeMemory::new(segment, locals, me, config.chunk)
+                NodeMemory::new(segment, locals, me, &shape)
             }
             None => NodeMemory::none(),
         };
@@ -185,7 +185,7 @@ impl Engine {
             divisor: 1,
         };
         // SAFETY: `data` is borrowed for the whole call.
-        unsafe { self.run(&call) }
+        unsafe { self.run(call, None) }
     }
 }
 

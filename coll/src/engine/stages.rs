@@ -181,12 +181,11 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
                     }
                     Purpose::Counts(choice) => Some(Stage::with_counts(team, call, choice, words)?),
                     Purpose::Call(started) => {
-                        let scores =
-                            started.and_then(|at| chooser.record(&call.problem, at.elapsed()));
+                        let scores = started.and_then(|at| chooser.record(at.elapsed()));
                         scores.map(|scores| agree_on(team, scores)).transpose()?
                     }
                     Purpose::Scores => {
-                        chooser.settle(&call.problem, words);
+                        chooser.settle(words);
                         None
                     }
                 }
@@ -197,7 +196,7 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
             Some(stage) => executor.begin(&stage.plan, &stage.memory),
             None => {
                 // SAFETY: the call is still queued, so its memory is valid.
-                unsafe { call.finish() };
+                unsafe { call.finish(&call.memory) };
                 *finished += 1;
                 queue.pop_front();
             }

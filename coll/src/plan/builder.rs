@@ -234,15 +234,26 @@ impl<'a> Builder<'a> {
 
     pub(super) fn copy(&mut self, to: Span, from: Span) {
         assert_eq!(to.len, from.len);
-        if to.len > 0 && to != from {
-            self.plan.steps.push(Step::Copy { to, from });
+        match self.plan.steps.last_mut() {
+            _ if to.len == 0 || to == from => {}
+            Some(Step::Reduce { to: sum, also, .. })
+                if *sum == from && also.len == 0 && matches!(from.space, Space::Slot(..)) =>
+            {
+                *also = to
+            }
+            _ => self.plan.steps.push(Step::Copy { to, from }),
         }
     }
 
     pub(super) fn reduce(&mut self, to: Span, left: Span, right: Span) {
         assert!(to.len == left.len && to.len == right.len);
         if to.len > 0 {
-            self.plan.steps.push(Step::Reduce { to, left, right });
+            self.plan.steps.push(Step::Reduce {
+                to,
+                left,
+                right,
+                also: Span::EMPTY,
+            });
         }
     }
 
@@ -254,6 +265,11 @@ impl<'a> Builder<'a> {
             (theirs, mine)
         };
         self.reduce(to, left, right);
+    }
+
+    /// Notes that the whole plan is an exchange through shared slots: see `Plan::traded`.
+    pub(super) fn trade_slots(&mut self) {
+        self.plan.traded = self.shape.size() == 2;
     }
 
     /// Sets `count` rounds aside, and gives a way to name them.

@@ -318,7 +318,10 @@ const ALLREDUCE: &[Algorithm] = &[
     sums("socket-rabenseifner", Any, Nothing, |b| {
         tiered(b, Aware::Socket, exchange::rabenseifner)
     }),
-    sums("shm-flat", Canonical, OneNode, |b| flat(b, None)),
+    sums("shm-flat", Canonical, OneNode, |b| {
+        b.trade_slots();
+        flat(b, None)
+    }),
     sums("shm-grouped", Canonical, OneNode, |b| {
         node_reduce::grouped(b, &b.team(), b.problem.input(), b.problem.output())
     }),
@@ -396,12 +399,14 @@ const ALLGATHER: &[Algorithm] = &[
     }),
     moves("shm", OneNode, |b| {
         let (blocks, own) = allgather::buffers(b);
+        b.trade_slots();
         node::collect(b, &b.team(), &blocks, own, None);
     }),
 ];
 
 fn shared_alltoall(b: &mut Builder, method: fn(&mut Builder, &Group, &[Span], &[Span])) {
     let (inputs, outputs) = alltoall::buffers(b);
+    b.trade_slots();
     method(b, &b.team(), &inputs, &outputs);
 }
 
@@ -421,6 +426,7 @@ const ALLTOALL: &[Algorithm] = &[
 
 fn keep_own_slice(b: &mut Builder, method: Sliced) {
     let (blocks, own) = reduce_scatter::buffers(b);
+    b.trade_slots();
     method(b, &b.team(), &blocks, Deliver::Own(own));
 }
 

@@ -43,11 +43,13 @@ pub(crate) enum Ring {
 }
 
 impl Ring {
-    /// A power of two.
-    pub(crate) const fn depth(self) -> usize {
+    /// A power of two. Few slots stay in the cache; more let a rank that shares its core get
+    /// further in its turn.
+    pub(crate) const fn depth(self, crowded: bool) -> usize {
         match self {
             Ring::Small => 32,
-            Ring::Bulk => 8,
+            Ring::Bulk if crowded => 8,
+            Ring::Bulk => 4,
         }
     }
 }
@@ -110,10 +112,12 @@ pub(crate) enum Step {
         to: Span,
         from: Span,
     },
+    /// `also`, unless empty, gets a copy of the result while that is still at hand.
     Reduce {
         to: Span,
         left: Span,
         right: Span,
+        also: Span,
     },
     /// Waits until the node has released the round that last used these slots and flags.
     Claim(Round),
@@ -136,13 +140,21 @@ impl Step {
     /// The memory that it touches, and whether it writes there.
     fn spans(&self) -> impl Iterator<Item = (&Span, bool)> {
         let spans = match self {
-            Step::Send { data, .. } => [Some((data, false)), None, None],
-            Step::Recv { data, .. } => [Some((data, true)), None, None],
-            Step::Copy { to, from } => [Some((to, true)), Some((from, false)), None],
-            Step::Reduce { to, left, right } => {
-                [Some((to, true)), Some((left, false)), Some((right, false))]
-            }
-            _ => [None; 3],
+            Step::Send { data, .. } => [Some((data, false)), None, None, None],
+            Step::Recv { data, .. } => [Some((data, true)), None, None, None],
+            Step::Copy { to, from } => [Some((to, true)), Some((from, false)), None, None],
+            Step::Reduce {
+                to,
+                left,
+                right,
+                also,
+            } => [
+                Some((to, true)),
+                Some((also, true)),
+                Some((left, false)),
+                Some((right, false)),
+            ],
+            _ => [None; 4],
         };
         spans.into_iter().flatten()
     }
@@ -158,4 +170,7 @@ pub(crate) struct Plan {
     pub(crate) scratch: usize,
     /// The rounds used on each ring; the same on all ranks of a node.
     pub(crate) rounds: [u32; 2],
+    /// Whether a node's two ranks trade slots on each lap. Where each reads all that the other
+    /// wrote, it then writes to lines that are already in its own cache.
+    pub(crate) traded: bool,
 }

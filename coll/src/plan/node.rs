@@ -37,14 +37,7 @@ impl Builder<'_> {
         if bytes * ways <= small {
             return (Ring::Small, self.whole(bytes));
         }
-        // A message of a few slots is cut finer, so that the reader starts while the writer goes
-        // on. Ranks that share a core gain nothing from that.
-        let wanted = if self.shape.crowded {
-            bulk
-        } else {
-            (bytes * ways / 4).clamp(bulk / 4, bulk)
-        };
-        let len = (wanted / ways).min(bytes);
+        let len = (bulk / ways).min(bytes);
         (
             Ring::Bulk,
             self.whole(if len > 64 && len < bytes {
@@ -52,6 +45,23 @@ impl Builder<'_> {
             } else {
                 len
             }),
+        )
+    }
+
+    /// As `cut`, for data that flows one way. A few slots' worth is cut finer, so that the reader
+    /// starts while the writer goes on; ranks that share a core gain nothing from that.
+    fn cut_finely(&self, bytes: usize) -> (Ring, usize) {
+        let (ring, len) = self.cut(bytes, 1);
+        let finer = (bytes / 4)
+            .max(self.shape.slot[Ring::Bulk as usize] / 4)
+            .next_multiple_of(self.shape.slot[0].min(64));
+        (
+            ring,
+            if self.shape.crowded {
+                len
+            } else {
+                len.min(self.whole(finer))
+            },
         )
     }
 
@@ -65,7 +75,7 @@ impl Builder<'_> {
     ) {
         // Ranks that take turns on a core should get far in each turn.
         let lag = if self.shape.crowded {
-            ring.depth() / 2 - 1
+            ring.depth(true) / 2 - 1
         } else {
             1
         };
@@ -154,7 +164,7 @@ pub(super) fn collect(
 /// The root fills its own slot in each round; where ranks take turns on a core it fills the
 /// others' too, so as to get further in its turn.
 pub(super) fn bcast(b: &mut Builder, group: &Group, root: usize, data: Span) {
-    let (ring, len) = b.cut(data.len, 1);
+    let (ring, len) = b.cut_finely(data.len);
     let ways = if b.shape.crowded {
         group.size().min(FAN)
     } else {

@@ -100,7 +100,8 @@ impl Deliver<'_> {
     }
 }
 
-/// Finishes piece `i` of this member's slice: `sum` writes it where others can read it, if any do.
+/// Has `sum` finish a piece, given as index and length, of this member's slice. It goes through
+/// `shared` if others want it.
 fn finish_slice(
     b: &mut Builder,
     group: &Group,
@@ -108,16 +109,17 @@ fn finish_slice(
     shared: Span,
     at: (usize, usize),
     sum: &dyn Fn(&mut Builder, Span),
-) -> Option<(Span, Span)> {
+) {
     let own = deliver
         .place(group, group.me)
         .map(|own| own.piece(at.0, at.1));
-    match deliver {
-        Deliver::Own(_) => sum(b, own?),
-        Deliver::Whole(..) => sum(b, shared),
+    match (deliver, own) {
+        (Deliver::Own(_) | Deliver::Whole(_, Some(_)), Some(own)) => sum(b, own),
+        _ => {
+            sum(b, shared);
+            own.into_iter().for_each(|own| b.copy(own, shared));
+        }
     }
-    own.filter(|_| matches!(deliver, Deliver::Whole(..)))
-        .map(|own| (own, shared))
 }
 
 /// Copies out the slices that the other members have finished.
@@ -162,11 +164,10 @@ pub(super) fn slices(b: &mut Builder, group: &Group, inputs: &[Span], deliver: D
             let operands = operands(b, group, round, 0..group.size(), group.me * len, own);
             let shared = slot(round, group.me, group.me * len, own.len);
             let sum = |b: &mut Builder, to| reduce_canonically(b, to, &operands);
-            let keep = finish_slice(b, group, deliver, shared, (i, len), &sum);
+            finish_slice(b, group, deliver, shared, (i, len), &sum);
             if let Deliver::Whole(..) = deliver {
                 b.publish(round, 2);
-                keep.into_iter()
-                    .for_each(|(own, shared)| b.copy(own, shared));
+
                 fetch_slices(b, group, deliver, round, 2, (i, len), len);
             }
         },
@@ -206,11 +207,10 @@ pub(super) fn ring(b: &mut Builder, group: &Group, inputs: &[Span], deliver: Del
                     b.combine(to, piece, shared, group.me == 0);
                 }
             };
-            let keep = finish_slice(b, group, deliver, shared, (i, len), &last);
+            finish_slice(b, group, deliver, shared, (i, len), &last);
             if let Deliver::Whole(..) = deliver {
                 b.publish(round, size + 1);
-                keep.into_iter()
-                    .for_each(|(own, shared)| b.copy(own, shared));
+
                 fetch_slices(b, group, deliver, round, size + 1, (i, len), 0);
             }
         },
@@ -257,11 +257,11 @@ pub(super) fn chain(b: &mut Builder, group: &Group, runs: &[(Span, Option<Span>)
                 b.await_flag(round, group.me - 1, way + 1);
                 b.reduce(sum, sum, input);
             }
-            b.publish(round, way + 1);
             output
                 .filter(|_| group.me == last)
                 .into_iter()
                 .for_each(|output| b.copy(output, sum));
+            b.publish(round, way + 1);
         }
     };
     b.pipeline(Ring::Bulk, rounds.len(), &write, &|b, i, round| {

@@ -3,30 +3,11 @@
 //! Lanes never meet and no multiply-add is fused, so all instruction sets give the same values.
 //! NEON is part of aarch64's baseline, so there the portable form is the vectorised one.
 
-use std::sync::LazyLock;
-
 use super::{Bf16, Complex, Datatype, F16, Indexed, Op};
+use crate::processor::{BEST, Isa};
 
 /// `to = left op right` over so many bytes, unaligned. `to` may equal either operand.
 pub(crate) type Kernel = unsafe fn(*mut u8, *const u8, *const u8, usize);
-
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
-enum Isa {
-    Baseline,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-}
-
-static BEST: LazyLock<Isa> = LazyLock::new(|| {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        let wide = is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq");
-        return if wide { Isa::Avx512 } else { Isa::Avx2 };
-    }
-    Isa::Baseline
-});
 
 /// The name of the vector instructions that reductions use on this machine.
 pub(crate) fn instruction_set() -> &'static str {
@@ -286,7 +267,7 @@ mod tests {
         sets.extend(
             [Isa::Avx2, Isa::Avx512]
                 .into_iter()
-                .filter(|isa| *isa <= *BEST),
+                .filter(|isa| *isa <= crate::processor::widest()),
         );
         for (isa, to) in sets
             .drain(..)

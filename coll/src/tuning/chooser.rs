@@ -27,20 +27,40 @@ pub(crate) struct Choice {
 
 /// Calls that are alike to a trial.
 #[derive(PartialEq)]
-struct Class(Kind, u32, usize, Order, bool, bool);
+struct Class {
+    kind: Kind,
+    magnitude: u32,
+    element: usize,
+    order: Order,
+    inexact: bool,
+    /// Only of an alltoall is this known to be the same on all ranks.
+    in_place: bool,
+    holder: &'static str,
+}
 
 impl Class {
-    fn of(problem: &Problem) -> Self {
-        // Only an alltoall is known to be in place on all ranks.
-        let in_place = problem.in_place && matches!(problem.kind, Kind::Alltoall | Kind::Alltoallv);
-        Self(
-            problem.kind,
-            problem.size().leading_zeros(),
-            problem.element,
-            problem.order,
-            problem.inexact,
+    fn of(problem: &Problem, holder: &Algorithm) -> Self {
+        let Problem {
+            kind,
+            element,
+            order,
+            inexact,
             in_place,
-        )
+            ..
+        } = *problem;
+        let (magnitude, in_place) = (
+            problem.size().leading_zeros(),
+            in_place && kind == Kind::Alltoall,
+        );
+        Self {
+            kind,
+            magnitude,
+            element,
+            order,
+            inexact,
+            in_place,
+            holder: holder.name,
+        }
     }
 }
 
@@ -56,6 +76,8 @@ pub(crate) struct Chooser {
     overrides: Vec<Forced>,
     rules: Vec<Rule>,
     trials: Vec<Trial>,
+    /// The trial of the call that is running.
+    current: usize,
     /// What the log already has.
     said: Vec<String>,
 }
@@ -94,6 +116,7 @@ impl Chooser {
             overrides: Vec::new(),
             rules: team.table.rules_for(team),
             trials: Vec::new(),
+            current: 0,
             said: Vec::new(),
         }
     }
@@ -177,9 +200,9 @@ impl Chooser {
     }
 
     fn trial(&mut self, problem: &Problem, shape: &Shape, holder: Pick) -> &Trial {
-        let class = Class::of(problem);
+        let class = Class::of(problem, holder.0);
         let known = self.trials.iter().position(|trial| trial.class == class);
-        let place = known.unwrap_or_else(|| {
+        self.current = known.unwrap_or_else(|| {
             // Timing must not decide the bits: where order matters, only equal orders compete. A
             // reduce's tree is turned to its root unless the order is strict.
             let same_bits = |rival: &Algorithm| {
@@ -201,18 +224,12 @@ impl Chooser {
             });
             self.trials.len() - 1
         });
-        &self.trials[place]
-    }
-
-    fn running(&mut self, problem: &Problem) -> Option<&mut Trial> {
-        self.trials
-            .iter_mut()
-            .find(|trial| trial.class == Class::of(problem))
+        &self.trials[self.current]
     }
 
     /// Notes a call on trial. After the last, gives this rank's median for each candidate.
-    pub(crate) fn record(&mut self, problem: &Problem, time: Duration) -> Option<Vec<u64>> {
-        let Trial { picks, times, .. } = self.running(problem)?;
+    pub(crate) fn record(&mut self, time: Duration) -> Option<Vec<u64>> {
+        let Trial { picks, times, .. } = &mut self.trials[self.current];
         times.push(time.as_nanos() as u64);
         let median = |pick: usize| {
             let mut own: Vec<_> = times
@@ -228,15 +245,11 @@ impl Chooser {
     }
 
     /// Ends a trial, given scores that all members share.
-    pub(crate) fn settle(&mut self, problem: &Problem, scores: &[u64]) {
+    pub(crate) fn settle(&mut self, scores: &[u64]) {
         let handicap =
             |pick: &usize| scores[*pick].saturating_mul(if *pick == 0 { MARGIN } else { 100 });
-        if let (Some(trial), Some(best)) = (
-            self.running(problem),
-            (0..scores.len()).min_by_key(handicap),
-        ) {
-            trial.picks = vec![trial.picks[best]];
-        }
+        let picks = &mut self.trials[self.current].picks;
+        *picks = vec![picks[(0..picks.len()).min_by_key(handicap).unwrap_or(0)]];
     }
 
     fn announce(

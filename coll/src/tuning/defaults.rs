@@ -37,6 +37,7 @@ fn on_one_node(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static str
     match kind {
         Barrier if ranks <= 16 => &["shm-flat"],
         Barrier => &["shm-grouped"],
+        Allreduce if ranks == 2 && bytes <= 32 * K => &["shm-flat"],
         Allreduce | Reduce if bytes * (ranks - 1) <= 4 * K && ranks <= 16 => &["shm-flat"],
         Allreduce if bytes <= K => &["shm-grouped"],
         Reduce if bytes <= K => &["shm-flat"],
@@ -61,7 +62,7 @@ fn on_shared_cores(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static
         Barrier => &["shm-flat"],
         Allreduce if bytes * ranks <= 32 * K => &["shm-flat"],
         Reduce if bytes * ranks <= 256 * K => &["shm-flat"],
-        Allreduce | Reduce if bytes < 256 * K => &["shm-slices"],
+        Allreduce | Reduce if bytes < 96 * K => &["shm-slices"],
         ReduceScatter | ReduceScatterv if bytes * ranks < 256 * K => &["shm-slices"],
         Allreduce | Reduce | ReduceScatter | ReduceScatterv => &["shm-chain", "shm-slices"],
         _ => on_one_node(kind, bytes, ranks),

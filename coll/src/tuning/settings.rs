@@ -57,7 +57,7 @@ const CHUNK: Setting = Setting {
     name: "PRUN_COLL_CHUNK",
     aliases: &["HCOLL_ML_BUFFER_SIZE"],
     default: "32K",
-    help: "The slots through which a node's ranks stage data, 4K to 16M; a rank has eight a team",
+    help: "The slots through which a node's ranks stage data, 4K to 16M; a rank has 4 or 8 a team",
 };
 const GPU: Setting = Setting {
     name: "PRUN_COLL_GPU",

@@ -103,7 +103,7 @@ impl Machine<'_> {
                     "a released slot is used"
                 );
                 let (len, slots) = (self.shape.slot[ring], &mut self.ranks[owner].slots[ring]);
-                let start = round.index as usize % round.ring.depth() * len;
+                let start = round.index as usize % round.ring.depth(self.shape.crowded) * len;
                 slots.resize(slots.len().max(start + span.offset + span.len), JUNK);
                 &mut slots[start..]
             }
@@ -147,7 +147,8 @@ impl Machine<'_> {
         match *step {
             Step::Wait => me.unmatched > 0,
             Step::Claim(round) => {
-                let needed = (round.index + 1).saturating_sub(round.ring.depth() as u32);
+                let needed =
+                    (round.index + 1).saturating_sub(round.ring.depth(self.shape.crowded) as u32);
                 needed > 0
                     && me
                         .locals
@@ -160,7 +161,7 @@ impl Machine<'_> {
                 phase,
             } => {
                 let flags = &self.ranks[me.locals[local as usize]].flags[round.ring as usize];
-                let flag = flags[round.index as usize % round.ring.depth()];
+                let flag = flags[round.index as usize % round.ring.depth(self.shape.crowded)];
                 assert!(flag.0 <= round.index + 1, "a flag was reused too soon");
                 flag < (round.index + 1, phase)
             }
@@ -205,7 +206,12 @@ impl Machine<'_> {
             Step::Recv { from, data } => self.start(rank, from as usize, data, true),
             Step::Wait => me.busy.clear(),
             Step::Copy { to, from } => self.copy((rank, to), (rank, from)),
-            Step::Reduce { to, left, right } => {
+            Step::Reduce {
+                to,
+                left,
+                right,
+                also,
+            } => {
                 assert!(to.len % self.element == 0, "an element is cut");
                 for other in [left, right] {
                     let apart =
@@ -218,6 +224,7 @@ impl Machine<'_> {
                     .zip(self.memory(rank, right))
                     .for_each(|(a, b)| *a = combine(*a, *b));
                 self.memory(rank, to).copy_from_slice(&cells);
+                self.memory(rank, also).copy_from_slice(&cells[..also.len]);
             }
             Step::Claim(round) => {
                 me.claimed[round.ring as usize] =
@@ -228,8 +235,8 @@ impl Machine<'_> {
                     round.index < me.claimed[round.ring as usize],
                     "a flag was not claimed"
                 );
-                let flag =
-                    &mut me.flags[round.ring as usize][round.index as usize % round.ring.depth()];
+                let flag = &mut me.flags[round.ring as usize]
+                    [round.index as usize % round.ring.depth(self.shape.crowded)];
                 assert!(*flag < (round.index + 1, phase), "a flag fell");
                 *flag = (round.index + 1, phase);
             }

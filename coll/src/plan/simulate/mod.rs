@@ -195,7 +195,7 @@ fn simulate(rng: &mut fastrand::Rng, algorithm: &Algorithm, shape: &Shape, case:
         let locals = (0..size)
             .filter(|&r| shape.node[r] == shape.node[rank])
             .collect();
-        let flags = [Ring::Small, Ring::Bulk].map(|ring| vec![(0, 0); ring.depth()]);
+        let flags = [Ring::Small, Ring::Bulk].map(|ring| vec![(0, 0); ring.depth(shape.crowded)]);
         let (slots, released, claimed) = Default::default();
         Rank {
             plan,

@@ -1,0 +1,147 @@
+//! Blocking calls. One that has been made before skips its checks, the choice and the queue.
+
+use std::mem::Discriminant;
+use std::rc::Rc;
+
+use super::executor::Poll;
+use super::{Call, Engine, Memory, Patience, State, Unwinding, advance_all, cached, enter, faults};
+use crate::plan::Plan;
+use crate::{Datatype, Kind, Op, Result};
+
+/// Calls that a team remembers; a power of two.
+pub(super) const REMEMBERED: usize = 32;
+
+/// All that distinguishes a call with even counts and a built-in operation, but its addresses.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Signature {
+    pub(crate) kind: Kind,
+    pub(crate) in_place: bool,
+    pub(crate) root: usize,
+    pub(crate) lens: [usize; 2],
+    pub(crate) op: Option<Discriminant<Op>>,
+    pub(crate) datatype: Datatype,
+}
+
+impl Signature {
+    #[inline(always)]
+    fn place(&self) -> usize {
+        let size = self.lens[1].wrapping_mul(0x9e37_79b9) >> 24;
+        size.wrapping_add(self.root)
+            .wrapping_add(self.kind as usize * 7)
+            % REMEMBERED
+    }
+}
+
+pub(crate) struct Known {
+    signature: Signature,
+    pub(crate) call: Call,
+    plan: Rc<Plan>,
+}
+
+impl Engine {
+    /// The call with this signature, if it can run at once.
+    #[inline(always)]
+    pub(crate) fn recall(&self, signature: &Signature) -> Option<Rc<Known>> {
+        let state = self.state.try_borrow().ok()?;
+        let known = state.known[signature.place()].as_ref()?;
+        (known.signature == *signature && state.queue.is_empty()).then(|| known.clone())
+    }
+
+    /// Runs a call that `recall` has just given, on other memory of the same lengths.
+    ///
+    /// # Safety
+    /// The memory is valid until this returns or unwinds.
+    #[inline(always)]
+    pub(crate) unsafe fn repeat(&self, known: &Known, memory: &Memory) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.execute(&known.plan, &known.call, memory) }
+    }
+
+    /// Runs a call to its end.
+    ///
+    /// # Safety
+    /// The call's memory is valid until this returns or unwinds.
+    #[inline(never)]
+    pub(crate) unsafe fn run(
+        self: &Rc<Self>,
+        call: Call,
+        signature: Option<Signature>,
+    ) -> Result<()> {
+        let mut state = self.state()?;
+        let is_free = state.queue.is_empty() && !self.members.config.check;
+        // A failed team has no plans, and neither has a call that needs more than one stage.
+        let plan = cached(&mut state.plans[call.problem.kind as usize], &call.problem)
+            .filter(|_| is_free)
+            .cloned();
+        if let (Some(plan), Some(signature)) = (&plan, signature) {
+            let known = Known {
+                signature,
+                call: call.clone(),
+                plan: plan.clone(),
+            };
+            state.known[signature.place()] = Some(Rc::new(known));
+        }
+        drop(state);
+        if let Some(plan) = plan {
+            // SAFETY: the caller's promise.
+            return unsafe { self.execute(&plan, &call, &call.memory) };
+        }
+        let unwinding = Unwinding(self);
+        // SAFETY: the call has left the queue when `wait` returns, or the guard has run.
+        let result = unsafe { self.post(call) }.and_then(|ticket| self.wait(ticket));
+        std::mem::forget(unwinding);
+        result
+    }
+
+    /// Runs a plan while the queue is empty.
+    #[inline(always)]
+    unsafe fn execute(&self, plan: &Plan, call: &Call, memory: &Memory) -> Result<()> {
+        let (team, unwinding) = (&self.members, Unwinding(self));
+        let result = self.state().and_then(|mut state| {
+            enter(team, state.finished);
+            state.executor.begin(plan, memory);
+            // SAFETY: the caller's promise; on unwinding the guard ends all use of the memory.
+            unsafe {
+                match state.executor.advance(team, plan, memory, &call.reducer) {
+                    Ok(Poll::Done) => {}
+                    polled => self.resume(&mut state, plan, call, memory, polled)?,
+                }
+                call.finish(memory);
+            }
+            state.finished += 1;
+            Ok(())
+        });
+        std::mem::forget(unwinding);
+        result
+    }
+
+    /// Finishes a plan that had to wait.
+    #[inline(never)]
+    unsafe fn resume(
+        &self,
+        state: &mut State,
+        plan: &Plan,
+        call: &Call,
+        memory: &Memory,
+        mut polled: Result<Poll>,
+    ) -> Result<()> {
+        let team = &self.members;
+        let mut patience = Patience::new(&team.worker);
+        loop {
+            let trouble = match polled {
+                Ok(Poll::Done) => return Ok(()),
+                Err(error) => Some(error),
+                Ok(blocked) => {
+                    let due = patience.pause(state.executor.next as u64);
+                    advance_all(due);
+                    due.then(|| faults::watch(team, state, blocked)).flatten()
+                }
+            };
+            if let Some(error) = trouble {
+                return Err(faults::fail(team, state, Some(call.problem.kind), error));
+            }
+            // SAFETY: the caller began this plan with this memory.
+            polled = unsafe { state.executor.advance(team, plan, memory, &call.reducer) };
+        }
+    }
+}
