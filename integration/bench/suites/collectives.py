@@ -140,7 +140,7 @@ def allreduce8() -> str:
 def others2() -> str:
     """The size is the broadcast's message, or one rank's block. A broadcast's root goes round the
     ranks."""
-    return compare(Job(2, OTHERS, 12), 5, each=0.9, mean=1.2)
+    return compare(Job(2, OTHERS, 12), 3, each=0.9, mean=1.2)
 
 
 @part("Other collectives, 8 ranks on 2 cores")

@@ -1,6 +1,7 @@
 //! The end-to-end tests: one binary, with a module for each topic.
 
 mod binding;
+mod collectives;
 mod command_line;
 mod dialects;
 mod harness;

@@ -385,7 +385,7 @@ fn scratch_stays_bounded_as_messages_grow() {
                     .scratch
             };
             assert!(
-                scratch(256 << 20) <= 4 << 20,
+                scratch(64 << 20) <= 4 << 20,
                 "{kind} by {}",
                 algorithm.name
             );

@@ -1,0 +1,60 @@
+/* Stands in for libcuda.so.1. As on a real device, touching its memory from the host faults: each
+ * allocation is an inaccessible mapping, with the data one gigabyte above it. */
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { SUCCESS, INVALID_VALUE, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
+#define SPAN ((size_t)1 << 30)
+
+static char *base;
+static size_t used, live;
+static int context, depth;
+int mock_questions;
+
+/* A real driver takes longer still before it gives out memory, and the library counts on that. */
+__attribute__((constructor)) static void start(void) { usleep(25000); }
+
+void *mock_allocate(size_t bytes) {
+    if (!base) {
+        base = mmap(NULL, 2 * SPAN, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        if (base == MAP_FAILED || mprotect(base + SPAN, SPAN, PROT_READ | PROT_WRITE)) abort();
+    }
+    char *device = base + used;
+    used += (bytes + 256) / 256 * 256;
+    live++;
+    return device;
+}
+
+void mock_free(void *device) {
+    if (device && --live == 0) used = 0;
+}
+
+void *mock_view(void *device) { return (char *)device + SPAN; }
+
+static int owns(uint64_t address, size_t bytes) { return base && address >= (uintptr_t)base && address + bytes <= (uintptr_t)base + used; }
+
+int cuPointerGetAttribute(void *data, int attribute, uint64_t address) {
+    mock_questions++;
+    if (!owns(address, 1)) return INVALID_VALUE;
+    if (attribute == 1) *(void **)data = &context;
+    else if (attribute == 2) *(unsigned *)data = 2;
+    else return INVALID_VALUE;
+    return SUCCESS;
+}
+
+int cuCtxPushCurrent_v2(void *pushed) { return pushed == &context ? (depth++, SUCCESS) : INVALID_CONTEXT; }
+int cuCtxPopCurrent_v2(void **popped) { return depth ? (depth--, *popped = &context, SUCCESS) : INVALID_CONTEXT; }
+int cuStreamSynchronize(void *stream) { return depth && !stream ? SUCCESS : INVALID_CONTEXT; }
+
+static int copy(void *to, const void *from, uint64_t address, size_t bytes) {
+    if (depth != 1) return INVALID_CONTEXT;
+    if (!owns(address, bytes) || getenv("MOCK_BROKEN")) return ILLEGAL_ADDRESS;
+    memcpy(to, from, bytes);
+    return SUCCESS;
+}
+
+int cuMemcpyDtoH_v2(void *to, uint64_t from, size_t bytes) { return copy(to, mock_view((void *)from), from, bytes); }
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t bytes) { return copy(mock_view((void *)to), from, to, bytes); }
