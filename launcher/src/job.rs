@@ -138,7 +138,7 @@ impl Program {
 }
 
 /// Which variables ranks get. In patterns, `*` stands for any text and `?` for one byte.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Environment {
     /// `None` forwards all of this process's variables but those that describe this host or an
@@ -148,6 +148,18 @@ pub struct Environment {
     pub export: Vec<OsString>,
     /// Variables to set; the last of a name counts.
     pub set: Vec<(OsString, OsString)>,
+}
+
+/// Values may be secrets, and stay out of logs.
+impl std::fmt::Debug for Environment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let names: Vec<_> = self.set.iter().map(|(name, _)| name).collect();
+        f.debug_struct("Environment")
+            .field("only", &self.only)
+            .field("export", &self.export)
+            .field("set", &names)
+            .finish()
+    }
 }
 
 /// The ranks' standard input.

@@ -35,19 +35,21 @@ impl Plan {
     ) -> Result<Self, Failure> {
         let placement = spec.request.place(inventories).map_err(Failure::request)?;
         // Slurm may count threads as CPUs, or more CPUs than there are; then equal shares stand.
-        let widened = spec
-            .widened
-            .as_ref()
-            .filter(|widened| widened.hosts() == spec.hosts())
-            .and_then(|widened| widened.place(inventories).ok());
-        let same_hosts = |widened: &Placement| {
-            widened
+        let hosts_of = |placement: &Placement| {
+            placement
                 .ranks
                 .iter()
                 .map(|rank| rank.host)
-                .eq(placement.ranks.iter().map(|rank| rank.host))
+                .collect::<Vec<_>>()
         };
-        let placement = widened.filter(same_hosts).unwrap_or(placement);
+        let per_task = spec
+            .per_task
+            .iter()
+            .filter(|request| request.hosts() == spec.hosts());
+        let fuller = per_task
+            .filter_map(|request| request.place(inventories).ok())
+            .find(|fuller| hosts_of(fuller) == hosts_of(&placement));
+        let placement = fuller.unwrap_or(placement);
         let network = networks
             .map(|networks| network::choose(spec, &placement, networks))
             .transpose()?

@@ -23,6 +23,7 @@ pub(crate) struct Slurm {
     pub(crate) components: Vec<Vec<String>>,
     /// If every component names the same.
     pub(crate) cpus_per_task: Option<u32>,
+    pub(crate) gpus_per_task: Option<u32>,
 }
 
 impl Slurm {
@@ -57,19 +58,30 @@ impl Slurm {
         step
     }
 
-    /// The request with each rank on the CPUs of one task, unless the user has said where ranks go.
-    pub(crate) fn widen(&self, request: &Request) -> Option<prun_binding::Plan> {
+    /// The request with each rank given what one task has, or part of that, the fullest first. What
+    /// the user has asked for stands.
+    pub(crate) fn per_task(&self, request: &Request) -> Vec<prun_binding::Plan> {
         let plain = Request::default();
-        let is_plain = request.map_by == plain.map_by
+        let unmapped = request.map_by == plain.map_by
             && request.dialect == plain.dialect
-            && request.bind_to.is_none()
-            && request.cpus_per_rank.is_none()
-            && request.cpu_list.is_none()
             && request.rankfile.is_none()
-            && request.gpus_per_rank.is_none();
-        let mut widened = request.clone();
-        widened.cpus_per_rank = Some(self.cpus_per_task.filter(|_| is_plain)?);
-        widened.plan().ok()
+            && request.cpu_list.is_none();
+        let cpus = self
+            .cpus_per_task
+            .filter(|_| unmapped && request.bind_to.is_none() && request.cpus_per_rank.is_none());
+        let gpus = self
+            .gpus_per_task
+            .filter(|_| request.gpus_per_rank.is_none());
+        let mut choices = vec![(cpus, gpus), (None, gpus), (cpus, None)];
+        choices.retain(|&choice| choice != (None, None));
+        choices.dedup();
+        let plan = |(cpus, gpus): (Option<u32>, Option<u32>)| {
+            let mut request = request.clone();
+            request.cpus_per_rank = request.cpus_per_rank.or(cpus);
+            request.gpus_per_rank = request.gpus_per_rank.or(gpus);
+            request.plan().ok()
+        };
+        choices.into_iter().filter_map(plan).collect()
     }
 }
 
@@ -149,7 +161,7 @@ impl Allocation {
         if suffixes.is_empty() {
             suffixes.push(String::new());
         }
-        let (mut slurm, mut widths) = (Slurm::default(), Vec::new());
+        let (mut slurm, mut widths, mut gpus) = (Slurm::default(), Vec::new(), Vec::new());
         for suffix in suffixes {
             let [list, tasks, cpus, width] = [
                 "JOB_NODELIST",
@@ -199,8 +211,16 @@ impl Allocation {
             }
             slurm.components.push(nodes);
             widths.push(width);
+            // A count, or `TYPE:COUNT`.
+            let per_task = get(environment, &format!("SLURM_GPUS_PER_TASK{suffix}"));
+            gpus.push(
+                per_task
+                    .and_then(|text| text.rsplit(':').next()?.parse().ok())
+                    .filter(|&count: &u32| count > 0),
+            );
         }
-        slurm.cpus_per_task = widths[0].filter(|_| widths.iter().all(|width| *width == widths[0]));
+        let common = |all: &[Option<u32>]| all[0].filter(|_| all.iter().all(|one| *one == all[0]));
+        (slurm.cpus_per_task, slurm.gpus_per_task) = (common(&widths), common(&gpus));
         self.slurm = Some(slurm);
         Ok(())
     }
@@ -225,7 +245,11 @@ fn counts(text: &str, nodes: usize) -> Option<Vec<u32>> {
 
 /// Refuses to be one of several tasks of a step: each would launch the whole job again.
 pub(crate) fn check_alone(environment: &Table) -> Result<(), Failure> {
+    // Of `srun -n 4 --pty bash`, only the first task has the terminal and runs anything.
+    let interactive = get(environment, "SLURM_PTY_PORT").is_some()
+        && get(environment, "SLURM_PROCID") == Some("0");
     match get(environment, "SLURM_STEP_NUM_TASKS").and_then(|tasks| tasks.parse().ok()) {
+        _ if interactive => Ok(()),
         Some(tasks @ 2u32..) => Err(Failure::request(format!(
             "srun started prun as {tasks} tasks, and each would launch the whole job\n  \
              run prun once, without srun, or use `srun --prun PROGRAM`; for a job in each task, add --no-allocation"

@@ -31,8 +31,8 @@ pub(crate) struct Spec {
     pub(crate) job: Job,
     pub(crate) goal: Goal,
     pub(crate) request: prun_binding::Plan,
-    /// The same with Slurm's CPUs a task, for where the granted CPUs allow it.
-    pub(crate) widened: Option<prun_binding::Plan>,
+    /// The same with Slurm's CPUs and GPUs a task, for where the hosts allow it.
+    pub(crate) per_task: Vec<prun_binding::Plan>,
     pub(crate) in_slurm: bool,
     /// The step that starts the agents, if Slurm does.
     step: Vec<Component>,
@@ -102,7 +102,10 @@ impl Spec {
         };
         Ok(Self {
             request: plan,
-            widened: slurm.as_ref().and_then(|slurm| slurm.widen(&request)),
+            per_task: slurm
+                .as_ref()
+                .map(|slurm| slurm.per_task(&request))
+                .unwrap_or_default(),
             in_slurm: slurm.is_some(),
             step,
             local_host: request.local_host,
@@ -162,7 +165,11 @@ impl Spec {
         let settings = Settings {
             remote: self.job.remote.clone(),
             agent,
-            devices: self.request.needs_devices(),
+            devices: self
+                .per_task
+                .iter()
+                .chain([&self.request])
+                .any(prun_binding::Plan::needs_devices),
             interfaces: self.hosts().len() > 1 || self.job.interface.is_some(),
             spare_port: self.job.torch,
             verbose: tracing::event_enabled!(tracing::Level::INFO),

@@ -89,8 +89,16 @@ pub(crate) fn for_node(job: &Job) -> Vec<Variable> {
         Variable::forced("PMI_HOSTNAME", job.hostname()),
         // MPICH 5 refuses to choose when it is offered both PMI and PMIx.
         Variable::default("MPIR_CVAR_PMI_VERSION", "1"),
-        // In a Slurm job Intel MPI would guess the ranks' nodes from Slurm's variables.
-        Variable::default("I_MPI_NODEMAP_ALGORITHM", "pmi_process_mapping"),
+        // In a Slurm job Intel MPI would guess the ranks' nodes from Slurm's variables. It misreads
+        // a process mapping that repeats, so with one of those its ranks compare host names.
+        Variable::default(
+            "I_MPI_NODEMAP_ALGORITHM",
+            if spec.ranks.is_few_runs() {
+                "pmi_process_mapping"
+            } else {
+                "pmi_alltoall"
+            },
+        ),
         // Otherwise Open MPI 4 takes each rank for a job of one.
         Variable::forced("OMPI_MCA_schizo", "^orte"),
         Variable::number("OMPI_MCA_orte_bound_at_launch", 1),

@@ -81,6 +81,16 @@ impl RankMap {
             })
     }
 
+    /// Whether each node's ranks are consecutive, in a pattern that is short to write out.
+    pub(crate) fn is_few_runs(&self) -> bool {
+        let runs: u64 = self
+            .blocks
+            .iter()
+            .map(|(_, block)| u64::from(block.nodes) * u64::from(block.rounds))
+            .sum();
+        self.blocks.len() <= 40 && runs == self.nodes().len() as u64
+    }
+
     /// The nodes that have ranks, in ascending order.
     pub fn nodes(&self) -> Vec<u32> {
         let mut spans: Vec<_> = self

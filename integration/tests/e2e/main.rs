@@ -14,6 +14,6 @@ mod slurm;
 mod srun_plugin;
 mod ssh;
 mod terminal;
+mod transport;
 mod wire_up;
 mod wire_up_hosts;
-mod transport;

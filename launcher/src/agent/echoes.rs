@@ -47,6 +47,27 @@ impl Echoes {
     }
 }
 
+/// Tells the end of a job from a mere SIGTERM, such as `sbatch --signal=TERM@120` asks for: only
+/// when it is ending a job does Slurm send SIGCONT as well, in either order.
+#[derive(Default)]
+pub(super) struct Cancellation {
+    terminated: Option<Instant>,
+    continued: Option<Instant>,
+}
+
+impl Cancellation {
+    /// Takes a signal from Slurm, and says whether it shows that Slurm is ending the job.
+    pub(super) fn is_shown_by(&mut self, now: Instant, signal: i32) -> bool {
+        let (this, other) = match signal {
+            libc::SIGTERM => (&mut self.terminated, self.continued),
+            libc::SIGCONT => (&mut self.continued, self.terminated),
+            _ => return false,
+        };
+        *this = Some(now);
+        other.is_some_and(|then| now < then + SAME)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -31,8 +31,9 @@ pub(crate) const GREETING: &str = "@prun agent";
 pub(crate) const SERVED: i32 = 86;
 /// What the agent gets when its keeper is gone.
 pub(super) const KEEPER_GONE: Signal = Signal::SIGPWR;
-/// How long an agent may outlive its link. It needs [`PARTING`](super::PARTING) at most.
+/// How long an agent that is stopped may outlive its link, and one that runs.
 const PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_PARTING: Duration = super::SRUN_PARTING.saturating_add(PATIENCE);
 
 static SERVES_AS_AGENT: AtomicBool = AtomicBool::new(false);
 
@@ -167,26 +168,40 @@ pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
 fn watch(agent: Pid, mut passed_on: Option<PipeWriter>) -> Option<Exit> {
     let heeded = passed_on
         .as_ref()
-        .map_or_else(SigSet::empty, |_| step::signals_for_ranks());
+        .map_or_else(SigSet::empty, |_| step::signals_heeded());
     let signals = signal_fd(heeded | Signal::SIGCHLD).ok()?;
-    let mut deadline = None;
+    let mut hung_up: Option<Instant> = None;
     loop {
         while let Reaped::Child(pid, exit) = reap::reap() {
             if pid == agent {
                 return Some(exit);
             }
         }
-        if deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+        let patience = || {
+            if reap::is_stopped(agent) {
+                PATIENCE
+            } else {
+                LONGEST_PARTING
+            }
+        };
+        if hung_up.is_some_and(|then| then.elapsed() >= patience()) {
             return None;
         }
+        let deadline = hung_up.map(|then| {
+            then + if then.elapsed() < PATIENCE {
+                PATIENCE
+            } else {
+                LONGEST_PARTING
+            }
+        });
         let mut wait = Wait::new();
         wait.readable(&signals, false);
         wait.until(deadline);
         if deadline.is_none() && passed_on.is_none() {
             wait.hung_up(io::stdin(), true);
         }
-        if wait.run().any(|hung_up| hung_up) {
-            deadline = Some(Instant::now() + PATIENCE);
+        if wait.run().any(|is_link| is_link) {
+            hung_up = Some(Instant::now());
         }
         if let (Ok(Some(info)), Some(pipe)) = (signals.read_signal(), &mut passed_on)
             && info.ssi_signo != Signal::SIGCHLD as u32
@@ -230,7 +245,7 @@ fn become_agent(
         parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
         parent.flush();
     }
-    let signals = signal_fd(step::signals_for_ranks() | Signal::SIGCHLD | KEEPER_GONE)?;
+    let signals = signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE)?;
     Ok(Some(Inheritance {
         parent,
         signals,

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 use prun_pmix_server::Stage;
 
+use super::echoes::Cancellation;
 use super::folders::Folders;
 use super::input::Inputs;
 use super::output::{Outputs, PipeId};
@@ -21,7 +22,7 @@ use super::{cannot, preload, survey};
 use crate::Exit;
 use crate::sys::poll::Wait;
 use crate::variables::Table;
-use crate::wire::launch::Launch;
+use crate::wire::launch::{InputRoute, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
 use crate::wire::{Down, Feed, Node, Proc, Settings, Start, Up};
 
@@ -29,6 +30,8 @@ use crate::wire::{Down, Feed, Node, Proc, Settings, Start, Up};
 const SLICE: Duration = Duration::from_millis(5);
 /// How long what the ranks left in the background (a `tee`, say) may go on writing after them.
 const AFTERMATH: Duration = Duration::from_secs(1);
+/// Until it has written this much, that time starts again whenever a slow reader holds it back.
+const AFTERMATH_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
@@ -54,8 +57,11 @@ pub(super) struct Local {
     ended: u32,
     done: u32,
     aftermath: Option<Instant>,
+    output_at_end: u64,
     out_of_memory_kills: Option<u64>,
-    has_files: bool,
+    cancellation: Cancellation,
+    /// Whether the root sends this node files or input, and so waits for its answers.
+    is_fed: bool,
 }
 
 impl Local {
@@ -91,8 +97,10 @@ impl Local {
             ended: 0,
             done: 0,
             aftermath: None,
+            output_at_end: 0,
             out_of_memory_kills: None,
-            has_files: false,
+            cancellation: Cancellation::default(),
+            is_fed: false,
         })
     }
 
@@ -109,9 +117,9 @@ impl Local {
     }
 
     /// Whether no other node can need this one once its ranks have ended. They may need its PMIx
-    /// data, or the files that it put in a shared directory.
+    /// data, the files that it put in a shared directory, or its word that it has taken input.
     pub(super) fn is_spent(&self) -> bool {
-        !self.has_files && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
+        !self.is_fed && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
     }
 
     /// The next message for the relay. The end of a launch comes after all its news and output.
@@ -153,6 +161,8 @@ impl Local {
         match message {
             Down::Launch(launch) => {
                 self.launches += 1;
+                self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
+                self.outputs.set_discarding(false);
                 match self.prepare(launch) {
                     Ok(starter) => self.starters.push_back(starter),
                     Err(snag) => self.finish_start(None, Some(snag)),
@@ -166,7 +176,7 @@ impl Local {
                 feed: Feed::File(index, block),
                 ..
             } => {
-                self.has_files = true;
+                self.is_fed = true;
                 self.report(match preload::append(&self.site.folders, index, &block) {
                     Ok(()) => News::Taken {
                         nodes: 1,
@@ -292,23 +302,27 @@ impl Local {
     }
 
     fn wind_up(&mut self, now: Instant, buffer: &mut [u8]) {
+        let aftermath = self.aftermath.take();
         if self.ranks.in_grace() {
             return;
         }
         if std::mem::replace(&mut self.ended, self.launches) < self.launches {
             self.report(News::Ended(self.node()));
+            self.output_at_end = self.outputs.passed_on();
         }
         if !self.ranks.is_ending() && !self.outputs.all_closed() {
-            if self.outputs.is_held_back() {
-                self.aftermath = None;
+            if self.outputs.is_held_back()
+                && self.outputs.passed_on() - self.output_at_end < AFTERMATH_BYTES
+            {
                 return;
             }
-            if now < *self.aftermath.get_or_insert(now + AFTERMATH) {
+            self.aftermath = Some(aftermath.unwrap_or(now + AFTERMATH)).filter(|&end| now < end);
+            if self.aftermath.is_some() {
                 return;
             }
         }
-        self.aftermath = None;
         self.outputs.drain_all(now, buffer);
+        self.outputs.set_discarding(true);
         self.done = self.launches;
         self.messages.push_back(Up::Done(self.done));
     }
@@ -393,8 +407,9 @@ impl Local {
 
     /// Slurm sent a signal to this node's task, or to every process here.
     pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
-        if signal == libc::SIGTERM {
+        if self.cancellation.is_shown_by(now, signal) {
             self.site.folders.note_shared_memory();
+            self.ranks.leave_to_slurm();
             self.report(News::Cancelled);
         }
         self.ranks.handle_slurm_signal(now, signal, to_all);

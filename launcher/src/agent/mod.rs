@@ -45,6 +45,8 @@ pub(crate) use step::sent_by_slurm;
 
 /// How long ranks and logins have to end by themselves once the link to the parent is gone.
 const PARTING: Duration = Duration::from_secs(1);
+/// How long srun has after a job that ran to its end, for epilogs and its own books.
+const SRUN_PARTING: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
@@ -77,6 +79,8 @@ struct Agent {
     children: Children,
     local: Local,
     buffer: Vec<u8>,
+    /// Whether a host here or below has failed.
+    troubled: bool,
 }
 
 /// Serves until the job is over or the parent is gone. The error is for the parent's report.
@@ -117,6 +121,7 @@ fn serve(inheritance: Inheritance) -> Result<(), String> {
         children,
         local,
         buffer,
+        troubled: false,
     };
     early
         .into_iter()
@@ -245,7 +250,10 @@ impl Agent {
                 None => return Ok(()),
                 // A parent that does not read needs no more proof of life than it has.
                 Some(Action::Up(Up::Ping)) if self.parent.has_backlog() => {}
-                Some(Action::Up(message)) => self.parent.send(&message),
+                Some(Action::Up(message)) => {
+                    self.troubled |= matches!(&message, Up::News(all) if all.iter().any(|news| matches!(news, News::Trouble(_))));
+                    self.parent.send(&message);
+                }
                 Some(Action::Down(ports, message)) => {
                     self.children.send(&ports, &message);
                     if ports.contains(&LOCAL) {
@@ -305,7 +313,13 @@ impl Agent {
     fn part(mut self) {
         let mut logins = self.children.hang_up();
         logins.extend(self.srun.as_mut().and_then(Srun::hang_up));
-        let deadline = Instant::now() + PARTING;
+        let is_orderly_step = self.srun.is_some() && self.relay.is_done() && !self.troubled;
+        let deadline = Instant::now()
+            + if is_orderly_step {
+                SRUN_PARTING
+            } else {
+                PARTING
+            };
         self.local.handle_down(
             Instant::now(),
             Down::Stop {

@@ -48,6 +48,8 @@ pub(super) struct Outputs {
     unfinished: BTreeSet<PipeId>,
     credit: isize,
     chunks: VecDeque<Chunk>,
+    passed_on: u64,
+    discarding: bool,
 }
 
 impl Outputs {
@@ -59,6 +61,8 @@ impl Outputs {
             unfinished: BTreeSet::new(),
             credit: WINDOW as isize,
             chunks: VecDeque::new(),
+            passed_on: 0,
+            discarding: false,
         })
     }
 
@@ -89,6 +93,16 @@ impl Outputs {
 
     pub(super) fn is_held_back(&self) -> bool {
         self.credit <= 0
+    }
+
+    /// How many bytes have been passed on.
+    pub(super) fn passed_on(&self) -> u64 {
+        self.passed_on
+    }
+
+    /// Drops what is read from now on, or no longer.
+    pub(super) fn set_discarding(&mut self, discarding: bool) {
+        self.discarding = discarding;
     }
 
     pub(super) fn all_closed(&self) -> bool {
@@ -187,7 +201,8 @@ impl Outputs {
     }
 
     fn emit(&mut self, id: PipeId, bytes: Vec<u8>) {
-        if !bytes.is_empty() {
+        if !bytes.is_empty() && !self.discarding {
+            self.passed_on += bytes.len() as u64;
             let Kind { proc, stream, .. } = self.pipes[id].kind;
             self.credit -= chunk_cost(bytes.len()) as isize;
             self.chunks.push_back(Chunk {

@@ -29,6 +29,12 @@ pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Re
         fs::rename(received(folders, index), &path)?;
         fs::set_permissions(&path, fs::Permissions::from_mode(0o700))?;
     }
+    if nix::unistd::access(&path, nix::unistd::AccessFlags::X_OK).is_err() {
+        return Err(io::Error::other(format!(
+            "{} is mounted noexec; set another TMPDIR on that host",
+            folders.temp.display()
+        )));
+    }
     Ok(path)
 }
 

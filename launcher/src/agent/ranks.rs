@@ -90,11 +90,15 @@ impl Ranks {
         }
     }
 
-    pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
-        if signal == libc::SIGTERM && self.ending != Ending::Killed {
+    pub(super) fn leave_to_slurm(&mut self) {
+        if self.ending != Ending::Killed {
             self.ending = Ending::LeftToSlurm;
         }
+    }
+
+    pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
         match &mut self.echoes {
+            _ if signal == libc::SIGCONT => {}
             Some(echoes) if to_all => echoes.delivered(now, signal),
             _ => self.signal(now, signal),
         }

@@ -23,6 +23,11 @@ pub(super) fn signals_for_ranks() -> SigSet {
     .collect()
 }
 
+/// Those, and the one by which Slurm shows that it is ending the job.
+pub(super) fn signals_heeded() -> SigSet {
+    signals_for_ranks() | Signal::SIGCONT
+}
+
 /// Whether Slurm sent a signal. Where other users' processes are hidden, root is taken for Slurm.
 pub(crate) fn sent_by_slurm(info: &siginfo) -> bool {
     let sender = std::fs::read_to_string(format!("/proc/{}/comm", info.ssi_pid));

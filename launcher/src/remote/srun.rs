@@ -64,7 +64,19 @@ const CLEARED: &[&str] = &[
 /// From 23.11, Slurm puts this option for other launchers into every job's environment.
 const EXTERNAL_LAUNCHER: &str = "--external-launcher";
 
-fn arguments(components: &[Component], settings: &Settings, external: bool) -> Vec<OsString> {
+fn arguments(components: &[Component], settings: &Settings, environment: &Table) -> Vec<OsString> {
+    let offers = |name| {
+        environment
+            .get(OsStr::new(name))
+            .is_some_and(|value| value.to_string_lossy().contains(EXTERNAL_LAUNCHER))
+    };
+    let external = [
+        "HYDRA_LAUNCHER_EXTRA_ARGS",
+        "OMPI_MCA_plm_slurm_args",
+        "PRTE_MCA_plm_slurm_args",
+    ]
+    .into_iter()
+    .any(offers);
     let mut args = Vec::<OsString>::new();
     for component in components {
         let count = component.nodes.len();
@@ -81,6 +93,18 @@ fn arguments(components: &[Component], settings: &Settings, external: bool) -> V
                 .map(|(_, name)| name.as_str())
                 .collect();
             options.push(format!("--nodelist={}", names.join(",")));
+        }
+        // A step inherits the job's GPU request, and would get one task's GPUs or another spread of
+        // them. Slurm answers a request by socket with all that the job has on the node.
+        let suffix = component
+            .het_group
+            .map(|group| format!("_HET_GROUP_{group}"))
+            .unwrap_or_default();
+        let is_set = |kind: &&str| {
+            environment.contains_key(OsStr::new(&format!("SLURM_GPUS{kind}{suffix}")))
+        };
+        if !external && ["", "_PER_TASK", "_PER_SOCKET"].iter().any(is_set) {
+            options.extend(["--gpus-per-socket=1", "--sockets-per-node=1"].map(String::from));
         }
         // The agent holds all that the job has on its node, beside any other step.
         let share: &[_] = if external {
@@ -143,18 +167,6 @@ impl Srun {
             "/".as_ref(),
         )
         .map_err(|_| io::Error::other("srun is not on PATH; --launcher ssh does without it"))?;
-        let offers = |name| {
-            environment
-                .get(OsStr::new(name))
-                .is_some_and(|value| value.to_string_lossy().contains(EXTERNAL_LAUNCHER))
-        };
-        let external = [
-            "HYDRA_LAUNCHER_EXTRA_ARGS",
-            "OMPI_MCA_plm_slurm_args",
-            "PRTE_MCA_plm_slurm_args",
-        ]
-        .into_iter()
-        .any(offers);
         let kept = environment
             .iter()
             .filter(|(name, _)| !matches_any(CLEARED, name));
@@ -167,7 +179,7 @@ impl Srun {
         Ok(Self {
             connection: Connection::start(
                 &srun,
-                &arguments(components, settings, external),
+                &arguments(components, settings, environment),
                 &variables,
                 Role::Dependent,
                 None,
@@ -276,11 +288,15 @@ mod tests {
             nodes: vec![(0, "n1".into()), (1, "n3".into())],
             whole: false,
         };
-        let line = |external| {
+        let line = |external: bool| {
+            let environment = external
+                .then(|| ("HYDRA_LAUNCHER_EXTRA_ARGS".into(), EXTERNAL_LAUNCHER.into()))
+                .into_iter()
+                .collect();
             arguments(
                 std::slice::from_ref(&component),
                 &Settings::default(),
-                external,
+                &environment,
             )
             .join(OsStr::new(" "))
             .into_string()

@@ -7,7 +7,7 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
-use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpid};
 
 use crate::Exit;
@@ -49,6 +49,12 @@ fn has_child(which: Id<'_>) -> bool {
 /// Whether this process has any child, even one that has ended.
 pub(crate) fn has_children() -> bool {
     has_child(Id::All)
+}
+
+/// Whether a child is stopped by a signal.
+pub(crate) fn is_stopped(child: Pid) -> bool {
+    let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    matches!(waitid(Id::Pid(child), flags), Ok(WaitStatus::Stopped(..)))
 }
 
 /// Whether this process has a child in the group.

@@ -205,13 +205,15 @@ impl Relay {
         now >= self.pulse.next()
     }
 
-    /// Whether all ranks below have ended, the parent knows it, and no child is left.
+    /// Whether all ranks below have ended, and the parent knows it.
+    pub(crate) fn is_done(&self) -> bool {
+        self.launches > 0 && self.done == self.launches
+    }
+
+    /// Whether that is so, and no child is left.
     pub(crate) fn is_spent(&self) -> bool {
         let closed = |port: &Port| matches!(port.state, State::Closed);
-        self.launches > 0
-            && self.done == self.launches
-            && self.output.is_empty()
-            && self.ports[1..].iter().all(closed)
+        self.is_done() && self.output.is_empty() && self.ports[1..].iter().all(closed)
     }
 
     fn forward_output(&mut self) -> Option<Chunk> {

@@ -1,6 +1,6 @@
 //! However a job ends, no process, temporary file or shared memory is left.
 
-use prun_integration::{Inventory, Mpi, Process, Running, Site, built, cmd, script, write};
+use prun_integration::{Inventory, Mpi, Process, Running, Site, built, cmd, script, sh, write};
 
 use crate::jobs::{IDLE, await_file, parent_of, printed_processes, prun, ranks};
 
@@ -164,5 +164,15 @@ fn a_killed_job_spares_another_jobs_files() {
         with_one.restored();
         assert!(spared.is_running());
         assert_eq!(empty.additions(), its_own);
+    });
+}
+
+#[test]
+fn a_background_writer_and_a_slow_reader_do_not_keep_the_job_alive() {
+    Site::isolated().run(|| {
+        let slowly = "while head -c 300000 | grep -c y >/dev/null; do sleep 0.01; done";
+        sh(format!("prun -n 1 sh -c 'yes &' | {slowly}"))
+            .ok()
+            .quiet();
     });
 }

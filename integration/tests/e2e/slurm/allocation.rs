@@ -73,12 +73,33 @@ fn options_choose_within_the_allocation() {
         inside("srun -n 2 prun true")
             .exits(2)
             .says("started prun as 2 tasks");
+        inside("srun -n 2 sh -c '[ $SLURM_PROCID = 1 ] || SLURM_PTY_PORT=1 prun -n 1 hostname'")
+            .ok()
+            .prints(["n1"]);
         inside("srun -N1 -n1 prun -N 1 hostname")
             .ok()
             .prints(["n1", "n2", "n3"]);
         inside("prun -n 1 prun -H n3 -n 1 hostname")
             .ok()
             .prints(["n3"]);
+    });
+}
+
+/// The GPUs are made up: Slurm grants and names them, and no device is behind them.
+#[test]
+fn granted_gpus_are_divided_among_the_ranks() {
+    on_slurm(2, || {
+        let seen = |salloc: &str, prun: &str| {
+            sh(format!(
+                "salloc -Q -N2 {salloc} prun {prun} sh -c 'echo $PRUN_RANK $CUDA_VISIBLE_DEVICES'"
+            ))
+            .ok()
+        };
+        seen("--ntasks-per-node=2 --gpus-per-task=2", "")
+            .prints(["0 0,1", "1 2,3", "2 0,1", "3 2,3"]);
+        seen("-n3 -c1 --gpus-per-task=1", "").prints(["0 0", "1 1", "2 0"]);
+        seen("--ntasks-per-node=2 --gpus=8", "-n 2 --gpus-per-rank 1").prints(["0 0", "1 1"]);
+        seen("--gpus-per-node=2", "").prints(["0 0,1", "1 0,1"]);
     });
 }
 
@@ -135,6 +156,14 @@ fn every_mpi_and_our_own_transport_run() {
             .envs(mpi.env())
             .ok()
             .prints(hello.clone());
+            if matches!(mpi, Mpi::Impi) {
+                sh(format!(
+                    "salloc -Q -N2 --ntasks-per-node=2 prun --map-by node {program} greet cyclic"
+                ))
+                .envs(mpi.env())
+                .ok()
+                .prints(hello.clone());
+            }
         }
         let ours = sh(format!(
             "salloc -Q -N2 -n4 prun {}",

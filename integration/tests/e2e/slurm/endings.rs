@@ -90,20 +90,26 @@ fn scancel_reaches_each_rank_once_and_lets_it_save() {
 fn a_signal_for_the_tasks_alone_is_passed_on() {
     on_slurm(2, || {
         let (job, _) = salloc("tasks");
-        for (signal, so_far) in [
-            ("USR1", "up SIGUSR1 "),
-            ("TERM", "up SIGUSR1 SIGTERM saved "),
-        ] {
-            let processes = [1, 2]
-                .map(|number| node(number).processes())
-                .into_iter()
-                .flatten();
-            processes
-                .filter(|process| process.name == "prun-keeper")
-                .for_each(|keeper| keeper.signal(signal));
-            await_records("tasks", so_far);
+        let mut keepers = [node(1).processes(), node(2).processes()].concat();
+        keepers.retain(|process| process.name == "prun-keeper");
+        keepers.iter().for_each(|keeper| keeper.signal("USR1"));
+        await_records("tasks", "up SIGUSR1 ");
+        for keeper in keepers {
+            keeper.signal("CONT");
+            keeper.signal("TERM");
         }
+        await_records("tasks", "up SIGUSR1 SIGTERM saved ");
         job.wait().exits(143).says("Slurm ended the job");
+    });
+}
+
+#[test]
+fn a_sigterm_that_ends_nothing_is_only_a_signal() {
+    on_slurm(2, || {
+        let (job, id) = salloc("warned");
+        sh(format!("scancel --signal TERM {id}")).ok();
+        await_records("warned", "up SIGTERM saved ");
+        job.wait().exits(0).never_says("Slurm ended");
     });
 }
 

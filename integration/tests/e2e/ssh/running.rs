@@ -139,6 +139,8 @@ fn a_far_rank_prompts_and_is_answered() {
             .stdin([7; 700_000])
             .ok()
             .prints(["700000"; 3]);
+        // One host's ranks end while the other's still read.
+        sh("seq 300000 | prun -H n1,n2 --stdin all sh -c '[ $PRUN_RANK = 1 ] || { sleep 0.5; wc -l; }'").ok().prints(["300000"]);
         let each = "seq 2 | while read -r item; do prun -H head,n1 true; echo $item; done";
         sh(each).ok().prints(["1", "2"]);
     });
