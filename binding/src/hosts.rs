@@ -337,7 +337,12 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
             Some(after) => (key.to_ascii_lowercase(), first_word(after, Some(b','))),
             // Grid Engine and LSF write `name 4`.
             None if is_number(key) => ("slots".to_owned(), (key, after)),
-            None => return Err(Fault::expected("a setting such as slots=4", key)),
+            // The rest of a line of Grid Engine's `$PE_HOSTFILE`: a queue and its processors.
+            None if key.contains('@') && is_number(first_word(settings, None).0) => break,
+            None => {
+                let what = "a setting such as slots=4 (each host needs its own line)";
+                return Err(Fault::expected(what, key));
+            }
         };
         match name.replace('-', "_").as_str() {
             "slots" | "slot" | "cpu" | "cpus" | "count" => {

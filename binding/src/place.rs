@@ -61,6 +61,10 @@ struct Work<'a> {
 
 pub(crate) fn place(plan: &Plan, inventories: &[Inventory]) -> Result<Placement> {
     let under = |rules: &Rules| match (attempt(plan, rules, inventories), rules.relaxed()) {
+        // Once ranks may cross packages, a package's size is not what stands in the way.
+        (Err(_), Some(relaxed)) if relaxed.cross_packages != rules.cross_packages => {
+            attempt(plan, &relaxed, inventories)
+        }
         (Err(refusal), Some(relaxed)) => attempt(plan, &relaxed, inventories).map_err(|_| refusal),
         (outcome, _) => outcome,
     };

@@ -78,7 +78,7 @@ fn plain(word: &str) -> String {
 
 fn level(word: &str) -> Option<Level> {
     Some(match plain(word).as_str() {
-        "hwthread" | "hwthreads" | "hwt" | "thread" | "pu" => Level::Thread,
+        "hwthread" | "hwthreads" | "hwt" | "thread" | "threads" | "pu" => Level::Thread,
         "core" | "cores" => Level::Core,
         "l1cache" | "l1" | "l1dcache" => Level::L1,
         "l2cache" | "l2" => Level::L2,

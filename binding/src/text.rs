@@ -113,11 +113,16 @@ impl TextFile {
         self.error(fault.part, fault.message).into()
     }
 
-    /// The lines that hold more than a `#` comment, without it.
+    /// The lines that hold more than a comment, without it.
     pub(crate) fn statements(&self) -> impl Iterator<Item = &str> {
         let lines = self.text.lines();
         lines
-            .map(|line| line.split('#').next().unwrap_or(line).trim_ascii())
+            .map(|line| line.split('#').next().unwrap_or(line))
+            // Open MPI also takes `//`.
+            .map(|line| match line.find('/') {
+                Some(at) if line[at..].starts_with("//") => line[..at].trim_ascii(),
+                _ => line.trim_ascii(),
+            })
             .filter(|line| !line.is_empty())
     }
 }

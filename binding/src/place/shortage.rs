@@ -1,10 +1,11 @@
 //! Says why a program does not fit: what was asked, what there is, and what would help.
 
 use super::map::Mapper;
-use crate::Error;
 use crate::error::counted;
 use crate::plan::rules::{Bind, Rules};
 use crate::policy::Target;
+use crate::topology::Span;
+use crate::{Dialect, Error, Level};
 
 /// The ways to get more ranks bound.
 pub(super) fn cpu_remedy(rules: &Rules) -> String {
@@ -45,11 +46,11 @@ impl Mapper<'_, '_> {
                 "the ranks per host or object come to {most} on {}",
                 self.hosts()
             );
-            Error::unmet(
-                &asked,
-                found,
-                "lower -n, add hosts, or raise the N of -N, -ppn or ppr:N",
-            )
+            let mut remedy = "lower -n, add hosts, or raise the N of -N, -ppn or ppr:N".to_owned();
+            if rules.dialect == Dialect::Prun && rules.bind == Bind::Share && !rules.target_named {
+                remedy += "; --dialect hydra goes round the hosts again";
+            }
+            Error::unmet(&asked, found, remedy)
         };
         match (pattern, open) {
             (Some(most), _) if most < count => patterned(most),
@@ -98,11 +99,17 @@ impl Mapper<'_, '_> {
         };
         if largest < each && shape.allowed_count >= each {
             let found = format!("no {pot} of {name} has more than {largest}");
-            return Error::unmet(
-                asked,
-                found,
-                format!("map by a larger object, as in --map-by package:PE={each}"),
-            );
+            let topology = &shape.topology;
+            let holds = |&package: &Span| topology.within(rules.cpu, package).len() >= each;
+            let fits_package = topology.objects(Level::Package).iter().any(holds);
+            let remedy = match rules.dialect {
+                _ if fits_package && pot != "package" => {
+                    format!("map by a larger object, as in --map-by package:PE={each}")
+                }
+                Dialect::Prrte => "lower the CPUs per rank, or drop --dialect prrte".to_owned(),
+                _ => format!("let ranks cross packages with --map-by slot:PE={each}"),
+            };
+            return Error::unmet(asked, found, remedy);
         }
         let mut found = format!("{name} has {} for it", counted(shape.allowed_count, cpu));
         if pot != "host" && largest > 1 && (each > 1 || rules.per_object.is_some()) {

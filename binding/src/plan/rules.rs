@@ -52,7 +52,7 @@ pub(crate) struct Rules {
     pub(crate) dialect: Dialect,
     pub(crate) target: Target,
     /// Whether the user named the target.
-    target_named: bool,
+    pub(crate) target_named: bool,
     /// How many objects of the target count as one.
     pub(crate) group: usize,
     pub(crate) per_object: Option<u32>,
@@ -70,6 +70,8 @@ pub(crate) struct Rules {
     /// What a host without stated slots has a slot for.
     pub(crate) slot: Level,
     pub(crate) cpus_per_rank: usize,
+    /// Whether `--bind-to none` made a count of CPUs void.
+    count_dropped: bool,
     pub(crate) cpu_list: Option<CpuList>,
     /// Whether the list came from `--cpu-list` rather than from `pe-list`.
     list_is_option: bool,
@@ -188,6 +190,10 @@ impl Rules {
             )?;
             map.target = map.target.filter(|&target| target != Target::Object(level));
         }
+        // Open MPI 4 takes `PE=n --bind-to none`, and runs a rank in every slot.
+        let is_void =
+            |_: &mut u32| bind.target == BindTarget::None && request.dialect != Dialect::Prrte;
+        let count_dropped = map.cpus_per_rank.take_if(is_void).is_some();
         check_combination(request, &map, &bind)?;
 
         let mut per_host = request.ranks_per_host;
@@ -223,6 +229,7 @@ impl Rules {
             cpu: unit((thread_slots || to_thread) && !whole_cores),
             slot: unit(thread_slots),
             cpus_per_rank,
+            count_dropped,
             cpu_list: map.cpu_list.clone(),
             list_is_option: request.cpu_list.is_some(),
             cross_packages: request.dialect == Dialect::Ompi4,
@@ -401,7 +408,16 @@ impl Rules {
     pub(crate) fn notes(&self) -> Vec<String> {
         let by_object = matches!(self.target, Target::Object(_) | Target::Gpu);
         let ordered = self.asked.0.ordered || self.asked.1.ordered;
+        let wide = matches!(self.asked.1.target, BindTarget::Object(level) if level > Level::Core);
         let notes = [
+            (
+                self.count_dropped,
+                "the CPUs per rank have no effect beside --bind-to none",
+            ),
+            (
+                wide && self.bind == Bind::Rankfile,
+                "--bind-to has no effect: the rankfile names each rank's CPUs",
+            ),
             (
                 self.is_scripted() && self.rank_by.is_some(),
                 "--rank-by has no effect: the file gives the order",

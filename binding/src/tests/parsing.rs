@@ -38,6 +38,8 @@ fn every_form_of_host_is_read() {
         ("a SLOTS = 2 Max-Slots=4", "a=2"),
         ("a : 2", "a=2"),
         ("a 2", "a=2"),
+        ("a 2 all.q@a.example.org UNDEFINED", "a=2"),
+        ("// b\na slots=2 // c", "a=2"),
         ("a slots=2, user=me port=2222", "me@a=2"),
         ("a:2 binding=user:0,1 ifhn=a-ib", "a=2"),
         ("2001:db8:: slots=2", "2001:db8::=2"),

@@ -59,6 +59,9 @@ fn what_other_launchers_take_is_accepted() {
                 "n=1 map=slot:PE=6 dialect=prrte",
                 "!no package of here has more than 4",
             ),
+            ("H=a:5 map=slot:PE=2 bind=none", "a:- - - - -"),
+            ("map=slot:PE=2 bind=none dialect=prrte", "!drop --bind-to"),
+            ("n=2 bind=threads", "here:0 1"),
             ("n=3 bind=core:2", "here:0-1 2-3 4-5"),
             ("n=3 map=core:2 bind=core", "here:0 2 4"),
             ("n=3 bind=user:0+2,5", "here:0,2 5 -"),
@@ -75,6 +78,32 @@ fn what_other_launchers_take_is_accepted() {
             ("n=2 map=package:PE=2,span", "here:0-1 4-5"),
         ],
     );
+}
+
+#[test]
+fn a_refusal_names_a_way_out_that_works() {
+    check(
+        &inventory(SMALL),
+        &[
+            ("n=1 map=core:PE=2", "!--map-by package:PE=2"),
+            ("n=1 map=package:PE=2", "here:0-1"),
+            ("n=1 map=package:PE=6", "!--map-by slot:PE=6"),
+            ("n=1 map=slot:PE=6 dialect=prrte", "!drop --dialect prrte"),
+            ("n=2 map=node:PE=6", "!8 cores for it, and only 1 can"),
+            ("n=4 N=1 H=a,b", "!--dialect hydra goes round"),
+            ("n=4 N=1 H=a,b dialect=hydra", "a:- b:- a:- b:-"),
+        ],
+    );
+}
+
+#[test]
+fn a_binding_that_cannot_act_is_noted() {
+    let file = saved("rank 0=a slot=0");
+    let ranks = format!("rankfile={}", file.path().display());
+    let notes = |words: &str| place(&inventory(SMALL), words).unwrap().notes.concat();
+    assert!(notes("map=slot:PE=2 bind=none").contains("no effect beside --bind-to none"));
+    assert!(notes(&format!("{ranks} bind=package")).contains("--bind-to has no effect"));
+    assert_eq!(notes(&format!("{ranks} bind=core")), "");
 }
 
 #[test]
