@@ -144,6 +144,13 @@ fn foreign_spellings_mean_ours() {
         ("-rmk user", "--no-allocation"),
         ("-mca ras ^slurm", "--no-allocation"),
         ("-pernode", "-N 1"),
+        ("-perhost allcores", "--map-by ppr:1:core"),
+        ("-perhost all", "--map-by ppr:1:hwthread"),
+        ("-mca rmaps seq", "--map-by seq"),
+        (
+            "-mca hwloc_base_mem_alloc_policy local_only",
+            "--membind local",
+        ),
         (
             "-npersocket 2 -map-by socket:PE=2",
             "--map-by ppr:2:package:PE=2",
@@ -194,6 +201,65 @@ fn intel_pinning_gives_way_to_options() {
         placement("-genv I_MPI_PIN off app").bind_to,
         Some("none".parse().unwrap())
     );
+}
+
+#[test]
+fn intel_pinning_acts_however_it_is_typed() {
+    for line in [
+        "-env I_MPI_PIN_DOMAIN omp -env OMP_NUM_THREADS 2 a",
+        "-binding domain=omp -genv OMP_NUM_THREADS 2 a",
+        "-env I_MPI_PIN_DOMAIN 2 a : -env I_MPI_PIN_DOMAIN 2 b",
+    ] {
+        let job = try_build(line, &[("PRUN_BIND_TO", "numa")]).unwrap().job;
+        assert_eq!(job.placement.cpus_per_rank, Some(2), "{line}");
+        assert_eq!(job.placement.bind_to, None, "{line}");
+    }
+    let unequal = build("-env I_MPI_PIN_DOMAIN 2 a : b");
+    assert_eq!(unequal.job.placement.cpus_per_rank, None);
+    assert!(unequal.notes[0].contains("unless all programs"));
+}
+
+#[test]
+fn a_weaker_source_never_undoes_an_option() {
+    for (name, value, line, what_is_left) in [
+        ("PRUN_BIND_TO", "none", "--rankfile ranks", ""),
+        ("PRUN_BIND_TO", "none", "--map-by slot:PE=2", ""),
+        ("PRUN_BIND_TO", "numa", "--cpus-per-rank 2", ""),
+        (
+            "PRUN_BIND_TO",
+            "hwthread",
+            "--cpus-per-rank 2",
+            "--bind-to hwthread",
+        ),
+        ("PRUN_CPUS_PER_RANK", "2", "--bind-to numa", ""),
+        ("PRUN_CPUS_PER_RANK", "2", "--rankfile ranks", ""),
+        ("PRUN_MAP_BY", "ppr:1:numa", "-N 4", "--map-by numa"),
+        ("PRUN_MAP_BY", "ppr:1:node", "-N 4", "--map-by slot"),
+        (
+            "PRUN_MAP_BY",
+            "numa:PE=2",
+            "--cpus-per-rank 4",
+            "--map-by numa",
+        ),
+        (
+            "PRUN_MAP_BY",
+            "numa:PE=2",
+            "--bind-to numa",
+            "--map-by numa",
+        ),
+        ("PRUN_MAP_BY", ":NOOVERSUBSCRIBE", "--oversubscribe", ""),
+    ] {
+        let built = try_build(&format!("{line} app"), &[(name, value)]).unwrap();
+        let wanted = build(&format!("{line} {what_is_left} app"));
+        assert_eq!(built.whole, wanted.whole, "{name}={value} {line}");
+    }
+}
+
+#[test]
+fn a_list_in_the_mca_table_is_joined() {
+    let (_file, path) = file("[mca]\nbtl = ['self', 'vader']");
+    let job = build(&format!("--config {path} app")).job;
+    assert!(assignments(&job.environment).contains(&"OMPI_MCA_btl=self,vader".into()));
 }
 
 #[test]
@@ -309,6 +375,7 @@ fn what_cannot_act_gets_a_note() {
         ("-launcher slurm -enable-x", "-enable-x has no effect: srun"),
         ("-n 2 -n 3", "`-n 3` overrides `-n 2`"),
         ("-mca pml ob1 -mca pml ucx", "overrides"),
+        ("-genv I_MPI_PIN_PROCESSOR_EXCLUDE_LIST 0", "--cpu-list"),
         ("-x UNSET", "-x UNSET: no such variable"),
         ("-mca oob_tcp_if_include eth0", "--iface"),
         ("-mca plm_rsh_agnet ssh", "did you mean plm_rsh_agent?"),
@@ -368,6 +435,7 @@ fn faulty_lines_are_corrected() {
         ("--ntasks=4 a", "did you mean --np?", "--np 4 a"),
         ("'-n 4' a", "several words", "-n 4 a"),
         ("-x A = 1 a", "without spaces", "-x A=1 a"),
+        ("-xA=1 a", "needs a space", "-x A=1 a"),
         ("-bynode=2 a", "takes no value", "-bynode a"),
     ] {
         let report = refusal(line);
@@ -407,6 +475,7 @@ fn refusals_name_the_option_and_the_cause() {
         ("app : : app", "each side of `:`"),
         ("''", "name is empty"),
         ("--xterm 0 app", "not supported"),
+        ("-trace app", "LD_PRELOAD"),
     ] {
         let report = refusal(line);
         assert!(report.contains(wanted), "{line}: {report}");
@@ -427,7 +496,8 @@ fn errors_in_files_point_at_the_place() {
             "bind-to = 'cor'",
             ":1:11: bind-to: unknown binding policy",
         ),
-        ("--config", "bind-to = core", ":1:11: "),
+        ("--config", "bind-to = core", ":1:11: text needs quotes"),
+        ("--config", "map-by=numa", ":1:8: text needs quotes"),
         ("--config", "bind-to = “core”", ":1:11: a typographic quote"),
         (
             "--config",

@@ -115,6 +115,14 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
         let mended = replaced(words, at..at + 1, parts.into_iter().map(|(part, _)| part));
         return Mistake::new(at, format!("{unknown}: it is several words in one")).mended(mended);
     }
+    // -xNAME=1, as a compiler would take it.
+    if let [b'-', b'x', variable @ ..] = word.as_bytes()
+        && variable.first().is_some_and(u8::is_ascii_uppercase)
+    {
+        let apart = ["-x".as_ref(), OsStr::from_bytes(variable)];
+        let mistake = Mistake::new(at, "-x needs a space before its variable".into());
+        return mistake.mended(replaced(words, at..at + 1, apart));
+    }
     let meant = option_parts(word).and_then(|(name, value)| {
         let name = name.trim_matches(|c: char| c == '-' || c.is_whitespace());
         let counterpart = SRUN

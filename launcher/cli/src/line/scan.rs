@@ -183,7 +183,16 @@ impl<'a> Scanner<'a> {
             }
             Takes::Nothing => current.attached.take().unwrap_or("yes".as_ref()).to_owned(),
             Takes::Value(_) if id == Id::SshArgs => self.any_word(current, "ARGS")?.to_owned(),
-            Takes::Value(what) => self.value(current, what)?.to_owned(),
+            Takes::Value(what) => match self.value(current, what)? {
+                // Intel's `-perhost`.
+                value if id == Id::PerNode && value == "allcores" => {
+                    return Ok((Id::MapBy, "ppr:1:core".into()));
+                }
+                value if id == Id::PerNode && value == "all" => {
+                    return Ok((Id::MapBy, "ppr:1:hwthread".into()));
+                }
+                value => value.to_owned(),
+            },
             Takes::Pair => self.pair(current)?,
         };
         Ok((id, value))

@@ -84,6 +84,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["silent-abort"], Noted(0, "a failure is always reported")),
     (&["profile", "prot"], Noted(0, "see --timing and --report-bindings")),
     (&["debug", "tv", "debugger", "gdb", "gtool", "gtoolfile", "aps", "mps"], Refused(NO_TOOLS)),
+    (&["trace", "check_mpi"], Refused("preload the tool's library instead: -x LD_PRELOAD=FILE")),
     (&["xterm"], Refused("start it as the program instead: prun -n 2 xterm -e ./app")),
     (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),
     (&["dvm", "hnp", "ompi-server", "nameserver"],

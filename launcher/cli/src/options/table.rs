@@ -65,7 +65,8 @@ settings! {
             .mca(&["hwloc_base_use_hwthreads_as_cpus"]),
         Membind: Setting::value("membind", "POLICY",
             "Bind memory: none, local, interleave, preferred")
-            .variables(&["HYDRA_MEMBIND"]),
+            .variables(&["HYDRA_MEMBIND"])
+            .mca(&["hwloc_base_mem_alloc_policy", "hwloc_default_mem_alloc_policy"]),
         GpusPerRank: Setting::value("gpus-per-rank", "N", "Give each rank its nearest N GPUs")
             .also(&["gpus-per-proc"]),
         NearestNic: Setting::flag("nearest-nic", "Give each rank its nearest RDMA device"),
@@ -175,7 +176,8 @@ settings! {
         DisplayMap: Setting::flag("display-map", "Draw the hosts with their ranks")
             .also(&["display-devel-map", "print-rank-map"]).mca(&["rmaps_base_display_map"]),
         DisplayAllocation: Setting::flag("display-allocation", "List the hosts and their slots")
-            .also(&["display-devel-allocation"]).mca(&["orte_display_alloc"]),
+            .also(&["display-devel-allocation"])
+            .mca(&["orte_display_alloc", "ras_base_display_alloc"]),
         DryRun: Setting::flag("dry-run", "Show the placement and environment; start no rank")
             .also(&["do-not-launch"]).line_only().common(),
         Json: Setting::flag("json", "Write the dry run as JSON").line_only(),

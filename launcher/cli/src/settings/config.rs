@@ -22,13 +22,13 @@ type Value<'a> = Spanned<DeValue<'a>>;
 pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
     let table = DeTable::parse(file.contents.text()).map_err(|error| {
         let span = error.span().unwrap_or_default();
-        let fancy = file
-            .contents
-            .text()
-            .get(span.start..)
-            .is_some_and(|rest| rest.starts_with(['“', '”', '‘', '’']));
-        let message = if fancy {
+        let parts = file.contents.text().split_at_checked(span.start);
+        let (before, rest) = parts.unwrap_or_default();
+        let is_bare = |c: char| c.is_alphabetic() || "/~^".contains(c);
+        let message = if rest.starts_with(['“', '”', '‘', '’']) {
             "a typographic quote where a plain \" belongs"
+        } else if before.trim_end_matches([' ', '\t']).ends_with('=') && rest.starts_with(is_bare) {
+            "text needs quotes, as in map-by = \"numa\""
         } else {
             error.message()
         };
@@ -114,7 +114,11 @@ fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
         if key.get_ref().contains('-') && find(&plain(key)).is_some() {
             return Err(file.error(key.span(), "this option belongs above the first [table]"));
         }
-        let pair = format!("{}={}", key.get_ref(), scalar(file, value)?);
+        let text = match id {
+            Id::Mca => text(file, id.setting(), value)?,
+            _ => scalar(file, value)?,
+        };
+        let pair = format!("{}={text}", key.get_ref());
         Ok(origin(file, key, value.span()).gives(id, pair))
     };
     entries.iter().map(pair).collect()

@@ -31,8 +31,16 @@ pub(crate) fn binding(text: &str) -> Parsed<Translation> {
             value.trim().to_owned(),
         ));
     }
-    let threads = std::env::var("OMP_NUM_THREADS").ok();
-    Ok(pinning(&controls, threads.as_deref()))
+    // `omp` depends on a variable that a later option may set, so it waits as variables do.
+    let by_threads = |(_, value): &(&str, String)| value.to_ascii_lowercase().starts_with("omp");
+    if controls.iter().any(by_threads) {
+        let variable = |(name, value)| (Id::GlobalEnv, format!("{name}={value}"));
+        return Ok(Translation {
+            settings: controls.into_iter().map(variable).collect(),
+            notes: Vec::new(),
+        });
+    }
+    Ok(pinning(&controls, None))
 }
 
 /// Translates controls, named by their variables. `threads` is `OMP_NUM_THREADS`.

@@ -28,6 +28,7 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
         "mpi_paffinity_alone" | "opal_paffinity_alone" => when(true, Id::BindTo, "core")?,
         "rmaps_base_no_oversubscribe" => when(true, Id::Oversubscribe, "no")?,
         "orte_abort_on_non_zero_status" => when(false, Id::KeepGoing, "yes")?,
+        "rmaps" if value == "seq" => vec![give(Id::MapBy)],
         "ras" => {
             let names = value.to_string_lossy();
             let is_ruled_out = |name| ["slurm", "tm", "pbs", "lsf", "gridengine"].contains(&name);

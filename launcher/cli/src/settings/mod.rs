@@ -127,7 +127,8 @@ impl Settings {
                 ..program
             });
         }
-        let exported = assigned(&flags.exports);
+        let mut exported = assigned(&flags.exports);
+        exported.extend(all.assigned_by_every_program());
         all.job = flags.settings;
         all.add(flags.steering);
         all.add(variables::foreign(&exported)?);
@@ -135,15 +136,51 @@ impl Settings {
 
         let mut inherited = around.variables();
         let own = variables::own(&inherited, &mut all.notes);
+        let foreign = variables::foreign(&inherited)?;
+        let is_typed = exported.iter().any(is_pinning);
+        inherited.extend(exported);
+        if is_typed {
+            all.add_pinning(&inherited);
+        }
         all.add(own);
-        all.add(variables::foreign(&inherited)?);
-        if !PINNING.iter().any(|&id| all.get(id).is_some()) {
-            inherited.extend(exported);
-            let pinning = variables::pinning(&inherited, &mut all.notes);
-            all.add(pinning);
+        all.add(foreign);
+        if !is_typed {
+            all.add_pinning(&inherited);
         }
         all.add_files(around)?;
         Ok(all)
+    }
+
+    /// The launcher variables to which `-env` gives one value throughout the job.
+    fn assigned_by_every_program(&mut self) -> Vec<Variable> {
+        let programs = self.programs.iter();
+        let own: Vec<_> = programs.map(|own| assigned(&own.exports)).collect();
+        let mut by_name = BTreeMap::new();
+        for variable in own.iter().flatten() {
+            by_name.insert(&variable.0.name, variable);
+        }
+        let mut shared = Vec::new();
+        for (name, variable) in by_name {
+            let agrees = |own: &Vec<Variable>| {
+                let last = own.iter().rfind(|(origin, _)| origin.name == *name);
+                last.is_some_and(|(_, value)| *value == variable.1)
+            };
+            if own.iter().all(agrees) {
+                shared.push(variable.clone());
+            } else if is_pinning(variable) {
+                self.notes.push(format!(
+                    "{name} has no effect unless all programs have the same value"
+                ));
+            }
+        }
+        shared
+    }
+
+    fn add_pinning(&mut self, variables: &[Variable]) {
+        if !PINNING.iter().any(|&id| self.get(id).is_some()) {
+            let pinning = variables::pinning(variables, &mut self.notes);
+            self.add(pinning);
+        }
     }
 
     fn add_files(&mut self, around: &Surroundings) -> Result<()> {
@@ -211,9 +248,23 @@ impl Settings {
         let is_set = |id: Id| {
             self.get(id).is_some() || in_map_by(id) || RIVALS[0].contains(&id) && names_hosts(id)
         };
+        // Ranks' own CPUs and a binding to more than those rule each other out.
+        let names_cpus = is_set(Id::Rankfile) || is_set(Id::CpusPerRank);
+        let voids_count = is_set(Id::Rankfile) || self.get(Id::BindTo).is_some_and(is_wide);
+        let decided = |id| self.get(id).is_some() || id == Id::CpusPerRank && voids_count;
+        for given in source.iter_mut().filter(|given| given.id == Id::MapBy) {
+            if let Some(rest) = given.value.to_str().and_then(|all| without(all, decided)) {
+                given.value = rest.into();
+            }
+        }
         source.retain(|given| {
             let rivals = RIVALS.iter().filter(|rivals| rivals.contains(&given.id));
-            !is_set(given.id)
+            let is_ruled_out = match given.id {
+                Id::BindTo => names_cpus && is_wide(given),
+                id => decided(id),
+            };
+            !is_ruled_out
+                && !is_set(given.id)
                 && !rivals
                     .flat_map(|rivals| rivals.iter())
                     .any(|&id| is_set(id))
@@ -293,6 +344,40 @@ impl Settings {
     pub(crate) fn is_on(&self, id: Id) -> Result<bool> {
         Ok(self.read(id, values::switch)?.unwrap_or(false))
     }
+}
+
+/// Whether a `--bind-to` value binds to more than a rank's own cores, or to nothing.
+fn is_wide(given: &Given) -> bool {
+    let value = given.value.to_string_lossy().to_lowercase();
+    let narrow = [":", "core", "hwt", "thread", "pu", "cpu"];
+    !narrow.iter().any(|start| value.trim().starts_with(start))
+}
+
+/// A `--map-by` policy less the [`MODIFIERS`] that are `decided` elsewhere, if it has any.
+fn without(policy: &str, decided: impl Fn(Id) -> bool) -> Option<String> {
+    let mut fields: Vec<_> = policy.split(':').collect();
+    let all = fields.len();
+    if decided(Id::PerNode) && all > 2 && fields[0].eq_ignore_ascii_case("ppr") {
+        fields.drain(..2);
+        // `ppr:N:node` fills a host before the next.
+        if fields[0].eq_ignore_ascii_case("node") {
+            fields[0] = "slot";
+        }
+    }
+    fields.retain(|field| {
+        let field = field.to_lowercase();
+        let is_decided = |&(id, word): &(Id, &str)| field.contains(word) && decided(id);
+        field.starts_with("file=") || !MODIFIERS.iter().any(is_decided)
+    });
+    // A lone colon is the policy that says nothing.
+    (fields.len() < all).then(|| match fields.join(":") {
+        rest if rest.is_empty() => ":".to_owned(),
+        rest => rest,
+    })
+}
+
+fn is_pinning((origin, _): &Variable) -> bool {
+    origin.name.starts_with("I_MPI_PIN")
 }
 
 /// Launcher variables that options set, as in `-genv I_MPI_PIN_DOMAIN socket`.

@@ -90,6 +90,11 @@ pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
 /// The placement in `I_MPI_PIN*`, and notes on what has no counterpart.
 pub(super) fn pinning(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
     let find = |name: &str| variables.iter().rfind(|(origin, _)| origin.name == name);
+    if let Some((origin, _)) = find("I_MPI_PIN_PROCESSOR_EXCLUDE_LIST") {
+        notes.push(format!(
+            "{origin} has no effect; --cpu-list names the cores to use"
+        ));
+    }
     let set: Vec<_> = intel::CONTROLS
         .iter()
         .filter_map(|(_, name)| find(name))
