@@ -107,7 +107,7 @@ impl Engine {
     #[inline]
     pub(crate) fn poll(&mut self) -> bool {
         self.rounds = self.rounds.wrapping_add(1);
-        if self.rounds % FAR_PERIOD == 0 {
+        if self.rounds.is_multiple_of(FAR_PERIOD) {
             return self.poll_thoroughly();
         }
         let mut moved = self
@@ -154,7 +154,7 @@ impl Engine {
     #[inline]
     pub(crate) fn bypassed(&mut self) -> bool {
         self.rounds = self.rounds.wrapping_add(1);
-        self.rounds % (8 * FAR_PERIOD) == 0
+        self.rounds.is_multiple_of(8 * FAR_PERIOD)
     }
 
     /// Sends what the protocol has queued.

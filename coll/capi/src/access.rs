@@ -26,10 +26,8 @@ impl<T> Held<T> {
     fn new(handle: Handle, make: impl FnOnce(&'static Worker) -> Result<T>) -> Result<Self> {
         let worker = given(handle, "the worker")?.clone();
         // SAFETY: the worker does not move, and is held for longer than the value that borrows it.
-        Ok(Held {
-            value: make(unsafe { &*WorkerHandle::as_ptr(&worker) })?,
-            worker,
-        })
+        let value = make(unsafe { &*WorkerHandle::as_ptr(&worker) })?;
+        Ok(Held { value, worker })
     }
 }
 
@@ -138,8 +136,8 @@ unsafe extern "C" fn prun_put(
     len: usize,
     out: SlotOut,
 ) -> c_int {
-    // SAFETY: the caller keeps the buffer until the operation has ended.
     transfer(handle, out, |remote| {
+        // SAFETY: the caller keeps the buffer until the operation has ended.
         Ok(unsafe { remote.start_put(offset, bytes(data, len)?) }?)
     })
 }
@@ -152,8 +150,8 @@ unsafe extern "C" fn prun_get(
     len: usize,
     out: SlotOut,
 ) -> c_int {
-    // SAFETY: as in `prun_put`.
     transfer(handle, out, |remote| {
+        // SAFETY: as in `prun_put`.
         Ok(unsafe { remote.start_get(offset, bytes(buffer, len)?) }?)
     })
 }

@@ -122,13 +122,10 @@ unsafe extern "C" fn prun_send(
     data: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the caller gives `len` bytes.
     status(|| {
-        Ok(
-            worker(handle)?.send(natural(to, "the rank")?, Tag::new(context, tag), unsafe {
-                &*bytes(data, len)?
-            })?,
-        )
+        // SAFETY: the caller gives `len` bytes.
+        let data = unsafe { &*bytes(data, len)? };
+        Ok(worker(handle)?.send(natural(to, "the rank")?, Tag::new(context, tag), data)?)
     })
 }
 
@@ -140,12 +137,10 @@ unsafe extern "C" fn prun_recv(
     len: usize,
     out: MessageOut,
 ) -> c_int {
-    // SAFETY: the caller gives `len` bytes, which are only written.
     status(|| {
-        describe(
-            worker(handle)?.recv_matching(pattern(wanted)?, unsafe { &mut *bytes(buffer, len)? }),
-            out,
-        )
+        // SAFETY: the caller gives `len` bytes, which are only written.
+        let buffer = unsafe { &mut *bytes(buffer, len)? };
+        describe(worker(handle)?.recv_matching(pattern(wanted)?, buffer), out)
     })
 }
 
@@ -173,8 +168,8 @@ unsafe extern "C" fn prun_isend(
     len: usize,
     out: SlotOut,
 ) -> c_int {
-    // SAFETY: the caller keeps the buffer until the operation has ended.
     let start = || {
+        // SAFETY: the caller keeps the buffer until the operation has ended.
         Ok(unsafe {
             worker(handle)?.start_send(
                 natural(to, "the rank")?,
@@ -194,9 +189,9 @@ unsafe extern "C" fn prun_irecv(
     len: usize,
     out: SlotOut,
 ) -> c_int {
-    // SAFETY: as in `prun_isend`.
     status(|| {
         Slot::start(out, || {
+            // SAFETY: as in `prun_isend`.
             Ok(unsafe { worker(handle)?.start_recv(pattern(wanted)?, bytes(buffer, len)?) }?)
         })
     })
@@ -232,9 +227,9 @@ unsafe extern "C" fn prun_irecvv(
     count: usize,
     out: SlotOut,
 ) -> c_int {
-    // SAFETY: as in `prun_isendv`.
     status(|| {
         Slot::start(out, || {
+            // SAFETY: as in `prun_isendv`.
             Ok(unsafe {
                 worker(handle)?.start_recv_vectored(pattern(wanted)?, list(parts, count)?)
             }?)

@@ -42,7 +42,10 @@ pub(crate) fn answer(body: impl FnOnce() -> Result<usize>) -> c_int {
 }
 
 pub(crate) fn release<T>(handle: Option<Box<T>>) {
-    status(|| Ok(drop(handle)));
+    status(|| {
+        drop(handle);
+        Ok(())
+    });
 }
 
 #[unsafe(no_mangle)]
@@ -185,9 +188,9 @@ unsafe extern "C" fn prun_send_active(
     data: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the caller gives `len` bytes.
     status(|| {
-        Ok(worker(handle)?
-            .send_active(natural(to, "the rank")?, id, unsafe { &*bytes(data, len)? })?)
+        // SAFETY: the caller gives `len` bytes.
+        let data = unsafe { &*bytes(data, len)? };
+        Ok(worker(handle)?.send_active(natural(to, "the rank")?, id, data)?)
     })
 }

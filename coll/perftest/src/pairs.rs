@@ -239,17 +239,22 @@ impl Exchange<'_> {
                     self.len,
                 );
                 // SAFETY: both buffers are left alone until all operations have been waited for.
-                operations.push(unsafe {
+                // Starting fails only for a bad rank, and so before any is in flight.
+                let operation = unsafe {
                     match self.leads {
-                        true => self.worker.start_send(partner, DATA, self.message(nth)),
-                        false => self.worker.start_recv(Pattern::new(partner, DATA), into),
+                        true => self.worker.start_send(partner, DATA, self.message(nth))?,
+                        false => self.worker.start_recv(Pattern::new(partner, DATA), into)?,
                     }
-                });
+                };
+                operations.push(operation);
             }
-            let results = operations
-                .drain(..)
-                .map(|operation| self.worker.wait(operation?).map(drop));
-            results.fold(Ok(()), Result::and)?;
+            let mut failure = None;
+            for operation in operations.drain(..) {
+                if let Err(error) = self.worker.wait(operation) {
+                    failure = Some(error);
+                }
+            }
+            failure.map_or(Ok(()), Err)?;
             self.check(|| {
                 self.leads
                     || window.clone().all(|nth| {
@@ -316,11 +321,11 @@ impl Exchange<'_> {
             let send = |nth| {
                 remote.put(BYTES, message(nth))?;
                 // The last byte may show first, so a message that is checked has a flag behind it.
-                Ok(if self.verify {
-                    self.worker.fence().and_then(|()| remote.add(WORD, 1u64))?
-                } else {
-                    ()
-                })
+                if self.verify {
+                    self.worker.fence()?;
+                    remote.add(WORD, 1u64)?;
+                }
+                Ok(())
             };
             return self.take_turns(partner, calls, send, |nth| {
                 if self.verify {

@@ -106,7 +106,7 @@ impl Protocol {
     }
 
     /// Accounts for an eager message that has met its receive, and returns credit in batches.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn consumed(&mut self, from: Rank, len: usize) {
         let peer = &mut self.peers[from];
         peer.traffic.count_received(len);

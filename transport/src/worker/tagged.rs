@@ -38,6 +38,7 @@ enum Progress {
 }
 
 impl Operation {
+    #[inline(always)]
     pub(crate) fn finished(status: Status) -> Self {
         Operation(Progress::Finished(status))
     }
@@ -113,9 +114,12 @@ impl Worker {
         data: *const [u8],
     ) -> bool {
         let engine = &mut *self.engine.borrow_mut();
-        let sent = engine.protocol.may_bypass_send(to, data.len())
-            // SAFETY: passed on to the caller.
-            && engine.shm.as_mut().is_some_and(|shm| unsafe { shm.send_whole(to, envelope, data) });
+        let Some(shm) = &mut engine.shm else {
+            return false;
+        };
+        let allowed = engine.protocol.may_bypass_send(to, data.len());
+        // SAFETY: passed on to the caller.
+        let sent = allowed && unsafe { shm.send_whole(to, envelope, data) };
         if sent {
             engine.protocol.bypassed_send(to, data.len());
             if engine.bypassed() {
@@ -247,7 +251,7 @@ impl Worker {
     /// # Safety
     /// `data` must stay readable and unchanged until the operation is done or abandoned, or the
     /// worker is dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_send(
         &self,
         to: Rank,
@@ -287,7 +291,7 @@ impl Worker {
     /// # Safety
     /// `buffer` must stay writable, and be left alone, until the operation is done or abandoned,
     /// or the worker is dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn start_recv(&self, pattern: Pattern, buffer: *mut [u8]) -> Result<Operation> {
         if let Some(from) = pattern.source {
             self.known(from)?;
@@ -327,10 +331,12 @@ impl Worker {
     }
 
     /// Waits for an operation to end. A send that has ended needs nothing more from this rank.
-    #[inline]
+    #[inline(always)]
     pub fn wait(&self, operation: Operation) -> Result<Status> {
-        self.request_of(&operation)
-            .map_or_else(Ok, |id| self.wait_for_request(id))
+        match self.request_of(&operation) {
+            Ok(id) => self.wait_for_request(id),
+            Err(status) => Ok(status),
+        }
     }
 
     fn wait_for_request(&self, id: RequestId) -> Result<Status> {

@@ -29,10 +29,13 @@ struct Class {
 }
 
 impl Class {
+    fn least_times(&self) -> [f32; 2] {
+        self.times
+            .map(|times| times.into_iter().fold(f32::INFINITY, f32::min))
+    }
+
     fn winner(&self) -> Way {
-        let [pool, halves] = self
-            .times
-            .map(|times| times.into_iter().fold(f32::INFINITY, f32::min));
+        let [pool, halves] = self.least_times();
         if halves < pool {
             Way::Halves
         } else {
@@ -77,10 +80,11 @@ impl Chooser {
         *time = time.min(took.as_secs_f32() / len as f32);
     }
 
-    /// The winner at this size, once the early contests are over.
-    pub(super) fn verdict(&self, len: usize) -> Option<Way> {
+    /// Whether the early contests at this size are over, and the pool leads by more than noise.
+    pub(super) fn pool_is_far_ahead(&self, len: usize) -> bool {
         let class = &self.classes[len.ilog2() as usize];
-        (class.messages >= EARLY_CONTESTS[2] + CONTEST.len() as u64).then(|| class.winner())
+        let [pool, halves] = class.least_times();
+        class.messages >= EARLY_CONTESTS[2] + CONTEST.len() as u64 && 1.2 * pool < halves
     }
 }
 
@@ -103,8 +107,12 @@ mod tests {
                 wrong += usize::from(way != faster && nth >= 3 * PERIOD);
             }
             assert_eq!(
-                (wrong, chooser.verdict(1 << 20), chooser.verdict(1 << 19)),
-                (2, Some(faster), None)
+                (
+                    wrong,
+                    chooser.pool_is_far_ahead(1 << 20),
+                    chooser.pool_is_far_ahead(1 << 19)
+                ),
+                (2, faster == Way::Pool, false)
             );
         }
     }

@@ -73,7 +73,7 @@ impl Outbound {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn publish(&mut self, neighbour: &Neighbour, lines: usize, info: u32) {
         self.producer.publish(&self.slot, lines, info);
         compiler_fence(SeqCst);
@@ -83,6 +83,7 @@ impl Outbound {
         neighbour.wake();
     }
 
+    #[inline]
     fn knock(&self, neighbour: &Neighbour) {
         // Pairs with the swap in `SharedMemory::answer_knocks`.
         neighbour.view.front().knocks[self.index / 64].fetch_or(1 << (self.index % 64), Release);
@@ -317,7 +318,7 @@ impl Inbound {
         self.consumer.peek(&self.slot).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, neighbour: Option<&Neighbour>, lines: usize, urgent: bool) {
         if self.consumer.release(&self.slot, lines, urgent)
             && let Some(neighbour) = neighbour

@@ -26,7 +26,8 @@ use crate::wireup::job::Job;
 
 /// The most rings that are polled.
 const MAX_POLLED: usize = 12;
-/// The most records taken from one ring in one poll, so that the others get their turn.
+/// The most records taken from one ring in one poll, so that the others get their turn. With no
+/// operation in flight it is fewer, since each message would only be set aside.
 const BATCH: usize = 256;
 
 #[derive(Default)]
@@ -289,7 +290,7 @@ impl SharedMemory {
             return false;
         };
         let expecting = protocol.requests.pending > 0;
-        for taken in 0..BATCH {
+        for taken in 0..if expecting { BATCH } else { BATCH / 16 } {
             match inbound.read_record(from, link.neighbour.as_ref(), protocol) {
                 // Let the caller post its next receive: a message that waits in the ring is copied
                 // once, and an unexpected one twice.

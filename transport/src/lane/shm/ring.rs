@@ -108,7 +108,7 @@ impl Producer {
     }
 
     /// Makes the record visible, with `info` in the lower half of its stamp.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish(&mut self, words: &impl Words, count: usize, info: u32) {
         let Cursor { position, line, .. } = self.head;
         let (mut from, to) = (line + 1, line + count);

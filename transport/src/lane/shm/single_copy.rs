@@ -136,7 +136,7 @@ impl SharedMemory {
         {
             state.chooser.record(len, way, began.elapsed());
             if (2 * WORTHWHILE..4 * WORTHWHILE).contains(&len)
-                && state.chooser.verdict(len) == Some(Way::Pool)
+                && state.chooser.pool_is_far_ahead(len)
             {
                 self.prefer_eager();
             }
