@@ -97,6 +97,8 @@ pub(crate) struct Peer {
     held: usize,
     /// How many of its eager messages have been received since we last sent it one.
     pub(crate) streak: u32,
+    /// Whether our latest queued message followed one from it, so that a wait is likely to follow.
+    pub(crate) converses: bool,
     offers_sent: usize,
     offers_held: usize,
     outbox: VecDeque<Outgoing>,
@@ -149,6 +151,7 @@ impl Protocol {
             owed: 0,
             held: 0,
             streak: 0,
+            converses: false,
             offers_sent: 0,
             offers_held: 0,
             outbox: VecDeque::new(),

@@ -117,7 +117,7 @@ impl Protocol {
             Err(id) => return id,
         };
         let peer = &mut self.peers[to];
-        peer.streak = 0;
+        peer.converses = std::mem::take(&mut peer.streak) > 0;
         peer.traffic.count_sent(len);
         if peer.offers_sent < MAX_OFFERS {
             self.launch(to, id);

@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
 
+use super::cpu::{copy_chunk, has_slow_string_moves, prefetch_for_writing};
 use super::mailbox::{CHUNK, CHUNKS, LINE, Neighbour, SLOT, Slot, View, lines_in};
 use super::ring::{Consumer, Producer};
 use super::single_copy::{self, Direction};
@@ -179,7 +180,7 @@ impl Outbound {
         pool: &mut Pool,
         protocol: &mut Protocol,
     ) -> (bool, bool) {
-        let mut moved = false;
+        let (mut moved, mut last_len) = (false, 0);
         while let Some((frame, mut done)) = self
             .current
             .take()
@@ -193,7 +194,17 @@ impl Outbound {
                 done = Some(done.unwrap_or(0) + size);
                 moved = true;
             }
+            last_len = frame.header.payload_len();
             protocol.sent(frame);
+        }
+        if last_len > INLINE && has_slow_string_moves() && protocol.peers[to].converses {
+            // As in `send_whole`: fetch the chunk that the next message will begin in.
+            self.reclaim(pool);
+            if let Some(&chunk) = pool.free.last() {
+                (0..last_len.min(CHUNK))
+                    .step_by(LINE)
+                    .for_each(|at| prefetch_for_writing(own.chunk(chunk.into()).wrapping_add(at)));
+            }
         }
         (moved, false)
     }
@@ -247,10 +258,13 @@ impl Outbound {
         }
         // SAFETY: the lines and the chunk are ours until they are published, and hold `size` bytes.
         unsafe {
-            frame.buffer.read(
-                frame.offset + done.unwrap_or(0),
-                ptr::slice_from_raw_parts_mut(payload, size),
-            );
+            let offset = frame.offset + done.unwrap_or(0);
+            match frame.buffer.run(offset, size) {
+                run if pooled && run.len() == size => copy_chunk(run.cast(), payload, size),
+                _ => frame
+                    .buffer
+                    .read(offset, ptr::slice_from_raw_parts_mut(payload, size)),
+            }
             if done.is_none() {
                 info |= FIRST;
                 ptr::copy_nonoverlapping(
@@ -281,18 +295,6 @@ fn place(mut frame: Outgoing, neighbour: &Neighbour) -> Outgoing {
         frame.mark_placed();
     }
     frame
-}
-
-/// Asks for a cache line in order to write it.
-#[inline(always)]
-fn prefetch_for_writing(line: *const u8) {
-    // SAFETY: a prefetch changes nothing that a program can see, and never faults.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-        #[cfg(target_arch = "aarch64")]
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-    }
 }
 
 /// A peer's ring in our mailbox.
@@ -399,7 +401,14 @@ impl Inbound {
             return Err(damaged);
         }
         // SAFETY: the payload lies within the ring or the chunk, and is ours until it is released.
-        unsafe { landing.fill(ptr::slice_from_raw_parts(payload, size)) };
+        unsafe {
+            if pooled && landing.window().len() >= size {
+                copy_chunk(payload, landing.window().cast(), size);
+                landing.advance(size);
+            } else {
+                landing.fill(ptr::slice_from_raw_parts(payload, size));
+            }
+        }
         self.release(neighbour, lines, pooled);
         if landing.left() == 0 {
             protocol.finish(landing);

@@ -4,6 +4,7 @@
 //! mailbox. So a poll costs the same with 2 ranks on the node as with 200.
 
 mod chooser;
+mod cpu;
 mod link;
 pub(crate) mod mailbox;
 mod ring;
