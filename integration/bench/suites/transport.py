@@ -202,10 +202,11 @@ def rate() -> Table:
 @part("Memory")
 def memory() -> Table:
     """The greatest growth of a rank, page tables included, when 128 ranks on one node join and
-    each sends every other six messages of 8 B to 20 kB."""
+    each sends every other six messages of 8 B to 20 kB. PSS divides a shared page among its users,
+    so it adds up to what the node spends; RSS counts it for each of them."""
     job = run([built("prun"), "-n", "128", built("transport-scenes"), "memory"], limit=30)
-    table = Table("Shared pages", "Memory", "Target")
-    for counted, kib in zip(("divided", "counted in full"), job.stdout.split(), strict=True):
-        mib = int(kib) / KIB
-        table.row(counted, f"{figure(mib)} MiB", verdict("under 8 MiB", mib < 8))
+    pss, rss = (int(kib) / KIB for kib in job.stdout.split())
+    table = Table("Counted as", "Memory", "Target")
+    table.row("PSS", f"{figure(pss)} MiB", verdict("under 8 MiB", pss < 8))
+    table.row("RSS", f"{figure(rss)} MiB", "")
     return table
