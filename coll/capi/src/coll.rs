@@ -29,8 +29,8 @@ fn datatype(code: c_int) -> Result<Datatype> {
 /// # Safety
 /// `counts` and `offsets` are null or have an entry for each rank.
 unsafe fn blocks(team: &Team, counts: *const usize, offsets: *const usize) -> Result<Blocks> {
-    // SAFETY: the caller's promise.
     let [counts, offsets] = [counts, offsets].map(|list| {
+        // SAFETY: the caller's promise.
         (!list.is_null()).then(|| unsafe { std::slice::from_raw_parts(list, team.size()) })
     });
     let counts = given(counts, "the list of counts")?;
@@ -64,8 +64,8 @@ unsafe fn start(
         Ok((team, collective, buffers))
     };
     status(|| match request {
-        // SAFETY: the caller's promise.
         None => prepare().and_then(|(team, collective, buffers)| {
+            // SAFETY: the caller's promise.
             Ok(unsafe { raw::run(team, &collective, &buffers) }?)
         }),
         _ => deliver(request, || {

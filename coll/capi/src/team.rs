@@ -179,12 +179,11 @@ fn built_in(op: *const Op) -> Option<&'static Op> {
 /// `op` is null, built in, or from `prun_op_create`.
 #[inline]
 pub(crate) unsafe fn operation(op: *const Op) -> Result<Op> {
-    // SAFETY: the caller's promise.
-    given(
-        built_in(op).or_else(|| unsafe { op.as_ref() }),
-        "the operation",
-    )
-    .cloned()
+    match built_in(op) {
+        Some(op) => Ok(op.clone()),
+        // SAFETY: the caller's promise, and it is not built in.
+        None => given(unsafe { op.as_ref() }, "the operation").cloned(),
+    }
 }
 
 #[unsafe(no_mangle)]

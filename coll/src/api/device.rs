@@ -154,8 +154,9 @@ impl Mirror {
 
     unsafe fn load(&mut self) -> Result<()> {
         let host = self.host();
-        // SAFETY: both sides hold `len` bytes.
         self.in_context(|| {
+            // SAFETY: both sides hold `len` bytes.
+
             checked("copy from the device", unsafe {
                 (self.driver.to_host)(host, self.address, self.len)
             })

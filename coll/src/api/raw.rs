@@ -195,12 +195,12 @@ impl Request {
             return Ok(());
         };
         self.ticket = None;
-        // SAFETY: `post`'s caller keeps the buffers until now.
-        outcome.and_then(|()| {
-            self.staging
-                .as_mut()
-                .map_or(Ok(()), |staging| unsafe { staging.store() })
-        })
+        outcome?;
+        match &mut self.staging {
+            // SAFETY: `post`'s caller keeps the buffers until now.
+            Some(staging) => unsafe { staging.store() },
+            None => Ok(()),
+        }
     }
 
     /// Ends the flight of a request that is being dropped. A panicking rank must not wait for the

@@ -11,6 +11,7 @@ pub(super) fn choose(problem: &Problem, shape: &Shape) -> (&'static Algorithm, u
     let (kind, bytes) = (problem.kind, problem.size());
     let fitted = match shape.nodes {
         1 if shape.crowded => on_shared_cores(kind, bytes, shape.size()),
+        1 if shape.size() == 2 && single_copy_pays(kind, bytes) => &[],
         1 => on_one_node(kind, bytes, shape.size()),
         nodes if nodes < shape.size() => across_nodes(kind, bytes, shape),
         _ => &[],
@@ -30,6 +31,15 @@ pub(super) fn choose(problem: &Problem, shape: &Shape) -> (&'static Algorithm, u
             RADIX
         },
     )
+}
+
+/// Between two ranks the transport can move a message with one copy, where slots need two.
+fn single_copy_pays(kind: Kind, bytes: usize) -> bool {
+    match kind {
+        Kind::Bcast => (128 * K..=4096 * K).contains(&bytes),
+        Kind::Alltoall => (512 * K..=4096 * K).contains(&bytes),
+        _ => false,
+    }
 }
 
 fn on_one_node(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static str] {

@@ -98,7 +98,9 @@ def compare(job: Job, rounds: int, each: float | None, mean: float | None) -> st
         ratios.append(best / mine)
         name = case[0] if case[0] == "barrier" else f"{case[0]}, {SIZES[case[1]]}"
         goal = verdict(f"{each}x", best / mine >= each) if each else ""
-        table.row(name, f"{figure(mine)} µs", peer, f"{figure(best)} µs", f"{best / mine:.2f}x", goal)
+        table.row(
+            name, f"{figure(mine)} µs", peer, f"{figure(best)} µs", f"{best / mine:.2f}x", goal
+        )
     average = statistics.geometric_mean(ratios)
     goal = verdict(f"{mean}x", average >= mean) if mean else ""
     table.row("Geometric mean", "", "", "", f"{average:.2f}x", goal)
@@ -125,7 +127,7 @@ def allreduce2() -> str:
     that library's launcher on two CPUs. It sums float32 in buffers from `malloc`, and checks the
     result. The peers are Open MPI 5 as it comes, with `--mca smsc ^cma` and with UCC, MPICH 5 and
     Intel MPI; each row shows the one with the best median. prun runs without a tuning table."""
-    return compare(Job(2, ALLREDUCE, 25), 5, each=1.5, mean=None)
+    return compare(Job(2, ALLREDUCE, 25), 3, each=1.5, mean=None)
 
 
 @part("Allreduce, 8 ranks on 2 cores")

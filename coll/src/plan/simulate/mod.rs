@@ -384,11 +384,7 @@ fn scratch_stays_bounded_as_messages_grow() {
                     .plan(&Problem::plain(kind, bytes), &shape, 2, 4)
                     .scratch
             };
-            assert!(
-                scratch(64 << 20) <= 4 << 20,
-                "{kind} by {}",
-                algorithm.name
-            );
+            assert!(scratch(64 << 20) <= 4 << 20, "{kind} by {}", algorithm.name);
         }
     }
 }
