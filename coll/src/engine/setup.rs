@@ -18,6 +18,8 @@ use crate::{Error, ErrorKind, Kind, Result};
 
 /// What a plan stages at once.
 const SEGMENT: usize = 1 << 20;
+/// A bulk slot, unless set. Where ranks share cores, twice that saves context switches.
+const CHUNK: usize = 32 << 10;
 /// Plans count a node's ranks and a round's phases in 16 bits.
 const MOST_SHARING: usize = 1 << 15;
 
@@ -35,6 +37,7 @@ fn number(card: &[u8], index: usize) -> u64 {
 
 fn shape_of(worker: &Worker, job_ranks: &[usize], config: &Config) -> Shape {
     let node = Shape::numbered(job_ranks.iter().map(|&rank| worker.node_of(rank)));
+    let crowded = job_ranks.iter().any(|&rank| worker.is_crowded(rank));
     Shape {
         nodes: node.iter().max().map_or(0, |last| last + 1),
         node,
@@ -44,8 +47,13 @@ fn shape_of(worker: &Worker, job_ranks: &[usize], config: &Config) -> Shape {
                 .map(|&rank| (worker.node_of(rank), worker.socket_of(rank))),
         ),
         shared: false,
-        crowded: job_ranks.iter().any(|&rank| worker.is_crowded(rank)),
-        slot: [SMALL_SLOT, config.chunk],
+        crowded,
+        slot: [
+            SMALL_SLOT,
+            config
+                .chunk
+                .unwrap_or(if crowded { 2 * CHUNK } else { CHUNK }),
+        ],
         segment: SEGMENT,
     }
 }

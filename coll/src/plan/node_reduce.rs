@@ -239,7 +239,8 @@ pub(super) fn in_slices(
 /// The members add into shared sums in rank order: the least work in all, which is what counts
 /// when they share cores. `runs` are the input, each with the place for its result if wanted here.
 pub(super) fn chain(b: &mut Builder, group: &Group, runs: &[(Span, Option<Span>)]) {
-    let len = b.whole(b.shape.slot[Ring::Bulk as usize]);
+    // The sums in flight should stay in a core's cache while its ranks take their turns.
+    let len = b.whole(b.shape.slot[Ring::Bulk as usize].min(32 << 10));
     let cut = |&(input, output): &(Span, Option<Span>)| {
         (0..input.len.div_ceil(len))
             .map(move |i| (input.piece(i, len), output.map(|o| o.piece(i, len))))

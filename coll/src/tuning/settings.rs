@@ -56,8 +56,8 @@ const SHM: Setting = Setting {
 const CHUNK: Setting = Setting {
     name: "PRUN_COLL_CHUNK",
     aliases: &["HCOLL_ML_BUFFER_SIZE"],
-    default: "32K",
-    help: "The slots through which a node's ranks stage data, 4K to 16M; a rank has 4 or 8 a team",
+    default: "auto",
+    help: "The slots through which a node's ranks stage data, 4K to 16M; auto is 32K, or 64K where ranks share cores",
 };
 const GPU: Setting = Setting {
     name: "PRUN_COLL_GPU",
@@ -115,7 +115,7 @@ pub(crate) struct Config {
     pub(crate) check: bool,
     pub(crate) timeout: Option<Duration>,
     pub(crate) shared: bool,
-    pub(crate) chunk: usize,
+    pub(crate) chunk: Option<usize>,
     pub(crate) gpu: bool,
 }
 
@@ -177,6 +177,17 @@ fn parse_forced(text: &str) -> Result<Vec<Forced>, String> {
         .collect()
 }
 
+fn parse_chunk(text: &str) -> Result<Option<usize>, String> {
+    match (text.trim() != "auto")
+        .then(|| parse_size(text))
+        .transpose()?
+    {
+        None => Ok(None),
+        Some(bytes @ 0x1000..=0x100_0000) => Ok(Some(bytes.next_multiple_of(64))),
+        Some(_) => Err("it must be auto, or from 4K to 16M".into()),
+    }
+}
+
 fn parse_table(settings: &Settings, text: &str) -> Option<(PathBuf, bool)> {
     let folder = |name| {
         settings
@@ -233,10 +244,7 @@ impl Config {
                 text => parse_duration(text).map(|time| Some(time).filter(|time| !time.is_zero())),
             })?,
             shared: settings.parse(&SHM, parse_bool)?,
-            chunk: settings.parse(&CHUNK, |text| match parse_size(text)? {
-                bytes @ 0x1000..=0x100_0000 => Ok(bytes.next_multiple_of(64)),
-                _ => Err("it must be from 4K to 16M".into()),
-            })?,
+            chunk: settings.parse(&CHUNK, parse_chunk)?,
             // HCOLL's -1 hands device buffers back to the MPI; with none to take them, we do.
             gpu: settings.parse(&GPU, |text| {
                 if text.trim() == "-1" {
@@ -328,8 +336,10 @@ impl Config {
             chunk,
             ..
         } = self;
-        let mut summary =
-            format!("dynamic={dynamic} strict={strict} check={check} shm={shared} chunk={chunk}");
+        let mut summary = format!(
+            "dynamic={dynamic} strict={strict} check={check} shm={shared} chunk={}",
+            chunk.map_or("auto".into(), |bytes| bytes.to_string())
+        );
         for Forced {
             kind,
             algorithm,

@@ -127,7 +127,7 @@ def allreduce2() -> str:
     that library's launcher on two CPUs. It sums float32 in buffers from `malloc`, and checks the
     result. The peers are Open MPI 5 as it comes, with `--mca smsc ^cma` and with UCC, MPICH 5 and
     Intel MPI; each row shows the one with the best median. prun runs without a tuning table."""
-    return compare(Job(2, ALLREDUCE, 25), 3, each=1.5, mean=None)
+    return compare(Job(2, ALLREDUCE, 25), 4, each=1.5, mean=None)
 
 
 @part("Allreduce, 8 ranks on 2 cores")
@@ -145,10 +145,16 @@ def others2() -> str:
     return compare(Job(2, OTHERS, 12), 3, each=0.9, mean=1.2)
 
 
-@part("Other collectives, 8 ranks on 2 cores")
+@part("Barrier, bcast and allgather, 8 ranks on 2 cores")
 def others8() -> str:
     """As for two ranks."""
-    return compare(Job(8, OTHERS, 12), 3, each=0.9, mean=1.2)
+    return compare(Job(8, OTHERS[:9], 20), 3, each=0.9, mean=1.2)
+
+
+@part("Alltoall and reduce_scatter, 8 ranks on 2 cores")
+def exchanges8() -> str:
+    """As for two ranks."""
+    return compare(Job(8, OTHERS[9:], 12), 3, each=0.9, mean=1.2)
 
 
 @part("Allreduce, 4 nodes of 2 ranks over TCP", cluster(4))
