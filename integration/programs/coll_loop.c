@@ -2,8 +2,10 @@
  *
  *     coll_loop MILLISECONDS COLLECTIVE:BYTES...
  *
- * prints "COLLECTIVE:BYTES MICROSECONDS" for each: the median of five batches that share the time,
- * each as slow as its slowest rank. BYTES is the vector, or one rank's block. The buffers come
+ * prints "COLLECTIVE:BYTES MICROSECONDS" for each: the median of five batches that share the time
+ * (three if one call outlasts them), each as slow as its slowest rank.
+ *
+ * BYTES is the vector, or one rank's block. The buffers come
  * from malloc, a broadcast's root goes round the ranks, and the last result is checked. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -96,12 +98,13 @@ static double measure(int kind, size_t n, double microseconds) {
     /* The batches that find the number of calls also warm up. */
     double share = microseconds / BATCHES, times[BATCHES], each;
     for (long calls = 1; calls * (each = batch(kind, in, out, n, calls)) < share;) calls *= 2;
-    for (int b = 0; b < BATCHES; b++) times[b] = batch(kind, in, out, n, share / each + 1);
+    int batches = each > 2 * share ? 3 : BATCHES;
+    for (int b = 0; b < batches; b++) times[b] = batch(kind, in, out, n, share / each + 1);
 
     for (size_t i = 0; i < outputs; i += 1 + i % 61) require(out[i] == expected(kind, n, i), "a wrong result");
     free(in), free(out);
-    qsort(times, BATCHES, sizeof *times, ascending);
-    return times[BATCHES / 2];
+    qsort(times, batches, sizeof *times, ascending);
+    return times[batches / 2];
 }
 
 int main(int argc, char **argv) {
