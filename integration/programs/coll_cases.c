@@ -102,6 +102,20 @@ static void load_driver_late(const char *path) {
     else printf("sum %d, asked %s\n", (int)*seen, *(int *)dlsym(driver, "mock_questions") ? "yes" : "no");
 }
 
+static int allgather(const void *own, void *all, size_t bytes, void *over) {
+    return prun_allgather(over, own, all, bytes, PRUN_UINT8, NULL);
+}
+
+/* The first team plays another runtime, over whose allgather a second is made. */
+static void bring_an_allgather(void) {
+    prun_team *second;
+    OK(prun_team_over_allgather(rank, size, allgather, team, &second));
+    int32_t sum = rank;
+    OK(prun_allreduce(second, PRUN_IN_PLACE, &sum, 1, PRUN_INT32, PRUN_SUM, NULL));
+    printf("sum %d of %d\n", sum, prun_team_size(second));
+    prun_team_free(second);
+}
+
 int main(int argc, char **argv) {
     join();
     EXPECT(argc > 1 && size <= 64);
@@ -109,6 +123,7 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "lose")) lose_a_rank();
     if (!strcmp(argv[1], "late")) be_late();
     if (!strcmp(argv[1], "disagree")) disagree(argv[2]);
+    if (!strcmp(argv[1], "over")) bring_an_allgather();
     if (!strcmp(argv[1], "misuse")) misuse();
     if (!strcmp(argv[1], "driver")) load_driver_late(argv[2]);
     prun_team_free(team);

@@ -5,8 +5,8 @@
  * prints "COLLECTIVE:BYTES MICROSECONDS" for each: the median of five batches that share the time
  * (three if one call outlasts them), each as slow as its slowest rank.
  *
- * BYTES is the vector, or one rank's block. The buffers come
- * from malloc, a broadcast's root goes round the ranks, and the last result is checked. */
+ * BYTES is the vector, or one rank's block. The buffers come from malloc, a broadcast's root goes
+ * round the ranks, and the last result is checked. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

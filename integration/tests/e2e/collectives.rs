@@ -284,6 +284,15 @@ fn the_checking_mode_says_who_disagrees() {
 }
 
 #[test]
+fn a_team_forms_over_the_callers_allgather() {
+    Site::cluster(3).run(|| {
+        sh(format!("{BLOCKS} {} over", cases()))
+            .ok()
+            .prints(["sum 15 of 6"; 6]);
+    });
+}
+
+#[test]
 fn the_c_interface_refuses_bad_arguments() {
     Site::isolated().run(|| {
         sh(format!("{} misuse", cases())).ok().prints([
