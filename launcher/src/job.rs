@@ -54,8 +54,8 @@ pub struct Job {
     /// called [`run_agent_if_asked`](crate::run_agent_if_asked), else the `prun` beside it.
     pub agent: Option<PathBuf>,
     /// Says that this process is small and exists only to run the job, as the `prun` command does.
-    /// The library then tunes its allocator and, if it has one thread, forks this host's agent from
-    /// it instead of loading a program, which is sooner.
+    /// If it has one thread, the library then starts sooner: it forks this host's agent from it,
+    /// reads the topology in it meanwhile, and changes its allocator's settings and its variables.
     pub owns_process: bool,
 }
 

@@ -184,6 +184,7 @@ impl Spec {
         Start {
             node,
             head: true,
+            surveyed: false,
             below,
             step: self.step.clone(),
             settings: Arc::new(settings),

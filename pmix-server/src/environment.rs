@@ -196,7 +196,10 @@ pub fn belongs_to_enclosing_job(name: &OsStr) -> bool {
         };
         patterns.split(' ').any(matches)
     };
-    among(OF_A_JOB) && !among(SETTINGS)
+    // Every variable is asked about at each launch, and the first test is enough for most.
+    name.get(..4).is_some_and(|start| OF_A_JOB.contains(start))
+        && among(OF_A_JOB)
+        && !among(SETTINGS)
 }
 
 /// Removes an enclosing job's `PMIX_*` variables from this process's own environment, where

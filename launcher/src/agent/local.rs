@@ -82,9 +82,12 @@ impl Local {
             null: File::open("/dev/null").map_err(|error| cannot("open /dev/null", error))?,
             open_files: starter::raise_open_files(),
         };
+        if start.surveyed {
+            survey::prepare_process(start.settings.devices);
+        }
         Ok(Self {
             site,
-            settings: Some(start.settings.clone()),
+            settings: (!start.surveyed).then(|| start.settings.clone()),
             spare_port: None,
             wire_up: None,
             starters: VecDeque::new(),

@@ -64,7 +64,7 @@ pub(crate) fn network(environment: &Table) -> Network {
 /// Describes this host for the root. The socket, if any, keeps the spare port free.
 ///
 /// No other thread may exist yet.
-pub(super) fn survey(
+pub(crate) fn survey(
     node: Node,
     settings: &Settings,
     environment: &Table,

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
@@ -14,15 +14,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
-use crate::agent::{AGENT_FLAG, Mode, run_forked_head};
+use crate::agent::{AGENT_FLAG, Mode, run_forked_head, survey::survey};
 use crate::remote::Connection;
 use crate::spec::Spec;
 use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, c_variable};
 use crate::sys::{self};
-use crate::wire::PROTOCOL;
 use crate::wire::link::READ_SIZE;
+use crate::wire::{PROTOCOL, Start, Up};
 use crate::{Event, Failure, Outcome};
 
 const FILE_BLOCK: u64 = 4 << 20;
@@ -56,6 +56,7 @@ pub(crate) struct Driver {
     events: Sender<Event>,
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
+    _spare_port: Option<OwnedFd>,
 }
 
 impl Driver {
@@ -70,15 +71,25 @@ impl Driver {
         let agent = spec.agent().map_err(|error| {
             Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
         })?;
-        let head = start_head(&spec, &agent).map_err(|error| {
+        let forkable = (spec.job.owns_process && spec.job.agent.is_none())
+            .then(Forkable::check)
+            .flatten();
+        let forked = forkable.is_some();
+        let head = start_head(&spec, &agent, forkable).map_err(|error| {
             Failure::host(format!(
                 "cannot start the agent {}: {}",
                 agent.display(),
                 sys::reason(&error)
             ))
         })?;
-        let root = Root::new(now, spec, agent);
-        Ok(Self {
+        let start = Start {
+            surveyed: forked,
+            ..spec.start(agent)
+        };
+        let (node, settings) = (start.node, start.settings.clone());
+        let root = Root::new(now, spec, start);
+        let mut driver = Self {
+            _spare_port: None,
             root,
             head,
             orders,
@@ -86,7 +97,15 @@ impl Driver {
             events,
             waiting_owners: Vec::new(),
             file: None,
-        })
+        };
+        if forked {
+            // This process has one thread and the head's CPUs, and would only wait while the head forks.
+            driver.act();
+            let (news, socket) = survey(node, &settings, &driver.root.spec().environment);
+            driver._spare_port = socket;
+            driver.root.handle_up(Instant::now(), Up::News(vec![news]));
+        }
+        Ok(driver)
     }
 
     /// Runs the job to its end. All signals must be blocked in this thread.
@@ -228,15 +247,14 @@ impl Driver {
     }
 }
 
-fn start_head(spec: &Spec, agent: &Path) -> io::Result<Connection> {
+fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Result<Connection> {
     let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
-    if spec.job.owns_process {
+    if let Some(process) = forkable {
         sys::tune_allocator();
-        if let Some(process) = spec.job.agent.is_none().then(Forkable::check).flatten() {
-            let title = format!("prun {AGENT_FLAG}");
-            return Connection::with_child(input, |fds| process.run(fds, &title, run_forked_head));
-        }
+        let title = format!("prun {AGENT_FLAG}");
+        return Connection::with_child(input, |fds| process.run(fds, &title, run_forked_head));
     }
+
     let environment: Vec<_> = spec
         .environment
         .iter()

@@ -10,14 +10,14 @@ mod progress;
 mod report;
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::spec::{Goal, Spec};
 use crate::tree::pulse::{Pulse, Silence};
 use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
-use crate::wire::{Down, Feed, Up};
+use crate::wire::{Down, Feed, Start, Up};
 use crate::{Event, Exit, Failure, Outcome, Phase, Plan};
 use feeds::Feeds;
 pub(crate) use feeds::Want;
@@ -91,7 +91,7 @@ pub(crate) struct Root {
 }
 
 impl Root {
-    pub(crate) fn new(now: Instant, spec: Spec, agent: PathBuf) -> Self {
+    pub(crate) fn new(now: Instant, spec: Spec, start: Start) -> Self {
         let mut root = Self {
             stage: Stage::Agents(Muster::new(spec.hosts().len())),
             plan: None,
@@ -105,7 +105,7 @@ impl Root {
             held: spec.job.report_bindings.then(Vec::new),
             pulse: Pulse::new(now, spec.job.remote.liveness),
             head: Silence::default(),
-            actions: [Action::Send(Down::Start(spec.start(agent)))].into(),
+            actions: [Action::Send(Down::Start(start))].into(),
             spec,
         };
         root.set(Timer::Progress, now, PROGRESS);
@@ -267,12 +267,14 @@ impl Root {
             (News::Log(node, line), _) => tracing::info!("{} to {line}", self.spec.host_name(node)),
             (News::Note(node, note), _) => self.progress.add_note(node, note),
             (News::Started { node, cpus }, Stage::Run) => {
-                if self.progress.started(node, cpus) {
+                let was_last = self.progress.started(node, cpus);
+                if was_last {
                     self.all_started(now);
                 }
             }
             (News::Ended(node), Stage::Run) => {
-                if self.progress.ended(node) {
+                let was_last = self.progress.ended(node);
+                if was_last {
                     self.end_phase(now, Phase::Run);
                 }
             }

@@ -19,9 +19,10 @@ fn try_decode<M: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<Option<M>,
 /// The head of a job on four hosts, with two children that are up.
 fn head(now: Instant) -> (Root, Relay) {
     let spec = Spec::resolve(&job(4, 2, 2), Goal::Run).unwrap();
-    let mut relay = Relay::new(now, spec.start("prun".into()));
+    let start = spec.start("prun".into());
+    let mut relay = Relay::new(now, start.clone());
     (1..=2).for_each(|port| relay.handle_connected(port));
-    (Root::new(now, spec, "prun".into()), relay)
+    (Root::new(now, spec, start), relay)
 }
 
 #[test]

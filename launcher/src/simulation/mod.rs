@@ -104,7 +104,10 @@ impl World {
             reaches: |_, _| true,
             lines: 0,
             topology: postcard::to_stdvec(&inventory.topology).unwrap(),
-            root: scale::in_root(|| Root::new(now, spec, "prun".into())),
+            root: scale::in_root(|| {
+                let start = spec.start("prun".into());
+                Root::new(now, spec, start)
+            }),
             root_wake: None,
             head,
             agents: HashMap::new(),

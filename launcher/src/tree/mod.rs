@@ -117,7 +117,7 @@ impl Relay {
             routes: HashMap::from([(start.node, LOCAL)]),
             jobs: HashMap::new(),
             fences: Fences::default(),
-            outbox: Outbox::awaiting(1),
+            outbox: Outbox::awaiting(usize::from(!start.surveyed)),
             output: VecDeque::new(),
             credit: WINDOW as isize,
             launches: 0,
@@ -262,6 +262,7 @@ impl Relay {
             let start = Start {
                 node,
                 head: false,
+                surveyed: false,
                 below,
                 step: Vec::new(),
                 settings: self.settings.clone(),

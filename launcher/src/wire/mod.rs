@@ -84,6 +84,8 @@ pub(crate) struct Start {
     pub(crate) node: Node,
     /// Whether the receiver is the root's own child.
     pub(crate) head: bool,
+    /// Whether the root describes the receiver's host itself.
+    pub(crate) surveyed: bool,
     /// The hosts whose agents the receiver starts, directly or through others.
     pub(crate) below: Vec<Target>,
     /// For the head: the step that starts those agents, if Slurm is to.
