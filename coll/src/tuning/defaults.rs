@@ -33,13 +33,10 @@ pub(super) fn choose(problem: &Problem, shape: &Shape) -> (&'static Algorithm, u
     )
 }
 
-/// Between two ranks the transport can move a message with one copy, where slots need two.
+/// Between two ranks the transport can move a message with one copy, where slots need two. That
+/// pays where the sender would otherwise be idle.
 fn single_copy_pays(kind: Kind, bytes: usize) -> bool {
-    match kind {
-        Kind::Bcast => (128 * K..=4096 * K).contains(&bytes),
-        Kind::Alltoall => (512 * K..=4096 * K).contains(&bytes),
-        _ => false,
-    }
+    kind == Kind::Bcast && (128 * K..=4096 * K).contains(&bytes)
 }
 
 fn on_one_node(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static str] {

@@ -127,7 +127,7 @@ def allreduce2() -> str:
     that library's launcher on two CPUs. It sums float32 in buffers from `malloc`, and checks the
     result. The peers are Open MPI 5 as it comes, with `--mca smsc ^cma` and with UCC, MPICH 5 and
     Intel MPI; each row shows the one with the best median. prun runs without a tuning table."""
-    return compare(Job(2, ALLREDUCE, 25), 4, each=1.5, mean=None)
+    return compare(Job(2, ALLREDUCE, 25), 3, each=1.5, mean=None)
 
 
 @part("Allreduce, 8 ranks on 2 cores")
@@ -135,7 +135,7 @@ def allreduce8() -> str:
     """As for two ranks, with the peers yielding while they wait. MPICH 5 is left out wherever ranks
     share cores: it spins out its time slices, even with `MPIR_CVAR_ENABLE_HEAVY_YIELD`, and takes
     over 10 ms for a barrier."""
-    return compare(Job(8, ALLREDUCE, 25), 3, each=None, mean=1.5)
+    return compare(Job(8, ALLREDUCE, 25), 2, each=None, mean=1.5)
 
 
 @part("Other collectives, 2 ranks")
@@ -148,17 +148,17 @@ def others2() -> str:
 @part("Barrier, bcast and allgather, 8 ranks on 2 cores")
 def others8() -> str:
     """As for two ranks."""
-    return compare(Job(8, OTHERS[:9], 20), 3, each=0.9, mean=1.2)
+    return compare(Job(8, OTHERS[:9], 20), 2, each=0.9, mean=1.2)
 
 
 @part("Alltoall and reduce_scatter, 8 ranks on 2 cores")
 def exchanges8() -> str:
     """As for two ranks."""
-    return compare(Job(8, OTHERS[9:], 12), 3, each=0.9, mean=1.2)
+    return compare(Job(8, OTHERS[9:], 12), 2, each=0.9, mean=1.2)
 
 
 @part("Allreduce, 4 nodes of 2 ranks over TCP", cluster(4))
 def allreduce_tcp() -> str:
     """The nodes are namespaces joined by virtual Ethernet, and share the same two CPUs. The peers
     cannot see that, so they are told to yield while they wait. No rank is bound."""
-    return compare(Job(8, ALLREDUCE, 25, NODES), 3, each=None, mean=1.2)
+    return compare(Job(8, ALLREDUCE, 25, NODES), 2, each=None, mean=1.2)
