@@ -68,13 +68,7 @@ impl Engine {
             let pulls = job.lane(rank) == Some(Lane::SharedMemory)
                 && single_copy(rank)
                 && single_copy(job.rank);
-            let sizes = job.config.rendezvous;
-            // Where ranks share a core, each wait for an answer costs a switch.
-            let rendezvous = if pulls && !job.is_crowded(rank) {
-                sizes.for_single_copy()
-            } else {
-                sizes.towards(far)
-            };
+            let rendezvous = job.config.rendezvous.towards(far);
             Terms {
                 rendezvous,
                 window: job.cards[rank].window,

@@ -89,10 +89,6 @@ impl Protocol {
         len < peer.terms.rendezvous && len.saturating_add(OVERHEAD) > peer.credit
     }
 
-    pub(crate) fn set_rendezvous(&mut self, to: Rank, len: usize) {
-        self.peers[to].terms.rendezvous = len;
-    }
-
     /// A new request with `to`; Err, with the request failed, if that peer is lost.
     pub(super) fn request_with(
         &mut self,

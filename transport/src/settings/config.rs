@@ -47,15 +47,6 @@ impl Rendezvous {
         if far { self.inter } else { self.intra }
     }
 
-    /// Towards a neighbour for which single copy may turn out to be the faster.
-    pub(crate) fn for_single_copy(self) -> usize {
-        if self.auto {
-            self.intra.min(crate::lane::shm::single_copy::WORTHWHILE)
-        } else {
-            self.intra
-        }
-    }
-
     fn parse(text: &str) -> Result<Self, String> {
         let mut sizes = Rendezvous::AUTO;
         for item in parse_list(text) {

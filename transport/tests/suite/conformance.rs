@@ -213,6 +213,7 @@ fn cancelled_operations_take_nothing(worker: &Worker) {
     let receive = worker.irecv(Pattern::new(left, 7), vec![0; 4]).unwrap();
     receive.cancel();
     assert_eq!(receive.wait(), (Err(Error::Cancelled), vec![0; 4]));
+    barrier(worker);
     // Larger than any credit, so that it is an offer whatever the threshold.
     let send = worker.isend(right, 7, vec![1; 5 << 20]).unwrap();
     worker.probe(Pattern::new(left, 7)).unwrap();

@@ -29,13 +29,10 @@ struct Class {
 }
 
 impl Class {
-    fn least_times(&self) -> [f32; 2] {
-        self.times
-            .map(|times| times.into_iter().fold(f32::INFINITY, f32::min))
-    }
-
     fn winner(&self) -> Way {
-        let [pool, halves] = self.least_times();
+        let [pool, halves] = self
+            .times
+            .map(|times| times.into_iter().fold(f32::INFINITY, f32::min));
         if halves < pool {
             Way::Halves
         } else {
@@ -79,13 +76,6 @@ impl Chooser {
         let time = &mut self.classes[len.ilog2() as usize].times[way as usize][0];
         *time = time.min(took.as_secs_f32() / len as f32);
     }
-
-    /// Whether the early contests at this size are over, and the pool leads by more than noise.
-    pub(super) fn pool_is_far_ahead(&self, len: usize) -> bool {
-        let class = &self.classes[len.ilog2() as usize];
-        let [pool, halves] = class.least_times();
-        class.messages >= EARLY_CONTESTS[2] + CONTEST.len() as u64 && 1.2 * pool < halves
-    }
 }
 
 #[cfg(test)]
@@ -106,14 +96,7 @@ mod tests {
                 }
                 wrong += usize::from(way != faster && nth >= 3 * PERIOD);
             }
-            assert_eq!(
-                (
-                    wrong,
-                    chooser.pool_is_far_ahead(1 << 20),
-                    chooser.pool_is_far_ahead(1 << 19)
-                ),
-                (2, faster == Way::Pool, false)
-            );
+            assert_eq!(wrong, 2, "only a contest takes the slower way");
         }
     }
 }

@@ -48,8 +48,6 @@ pub(super) struct Front {
     pub(super) attentive: Apart<AtomicU32>,
     /// A `Parting`, once the owner has gone.
     pub(super) parting: Apart<AtomicU32>,
-    /// Whether the owner has found the pool faster than single copy for messages of middling size.
-    pub(super) prefers_eager: Apart<AtomicU32>,
     /// How many slots are claimed.
     pub(super) claimed: AtomicU64,
     /// A bit for each slot with news that the owner does not poll.

@@ -238,12 +238,7 @@ impl SharedMemory {
                 neighbour: Some(neighbour),
                 outbound: Some(outbound),
                 ..
-            }) => {
-                if neighbour.view.front().prefers_eager.0.load(Relaxed) != 0 {
-                    protocol.set_rendezvous(to, self.job.config.rendezvous.towards(false));
-                }
-                outbound.pump(to, neighbour, &self.mailbox.view, &mut self.pool, protocol)
-            }
+            }) => outbound.pump(to, neighbour, &self.mailbox.view, &mut self.pool, protocol),
             _ => (true, false),
         }
     }

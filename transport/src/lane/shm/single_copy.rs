@@ -16,7 +16,7 @@ use crate::protocol::{Protocol, Pull};
 /// How long a receiver waits for the sender of an offer to turn up before it copies alone.
 const PATIENCE: Duration = Duration::from_micros(30);
 /// Below this size a system call costs more than it can save.
-pub(crate) const WORTHWHILE: usize = 32 << 10;
+const WORTHWHILE: usize = 32 << 10;
 
 /// A transfer that is being timed.
 struct Trial {
@@ -87,7 +87,6 @@ impl SharedMemory {
         let Some(attentive) =
             neighbour.map(|neighbour| neighbour.view.front().attentive.0.load(Relaxed) != 0)
         else {
-            self.prefer_eager();
             return Decision::Together(Way::Pool);
         };
         let state = &mut self.single_copy;
@@ -135,17 +134,7 @@ impl SharedMemory {
         }) = state.trial.take_if(has_ended)
         {
             state.chooser.record(len, way, began.elapsed());
-            if (2 * WORTHWHILE..4 * WORTHWHILE).contains(&len)
-                && state.chooser.pool_is_far_ahead(len)
-            {
-                self.prefer_eager();
-            }
         }
-    }
-
-    /// Tells senders that offers of middling size gain nothing here.
-    fn prefer_eager(&self) {
-        self.mailbox.view.front().prefers_eager.0.store(1, Relaxed);
     }
 
     fn share(&mut self, pull: &Pull, protocol: &mut Protocol) {
