@@ -18,6 +18,9 @@ build:
 run: build
 	$(TARGET)/release/prun -n 2 --report-bindings $(TARGET)/release/examples/allreduce
 
+# Many end-to-end tests only wait, so even two cores take four at once.
+export RUST_TEST_THREADS ?= 4
+
 # TEST=ssh runs only the tests with that word in their name.
 test:
 	@$(SETUP) test
