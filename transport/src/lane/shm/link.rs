@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::compiler_fence;
+use std::sync::atomic::{compiler_fence, fence};
 
 use super::cpu::{copy_chunk, has_slow_string_moves, prefetch_for_writing};
 use super::mailbox::{CHUNK, CHUNKS, LINE, Neighbour, SLOT, Slot, View, lines_in};
@@ -150,6 +150,8 @@ impl Outbound {
     /// stay its own.
     pub(super) fn sever(&mut self, neighbour: &Neighbour, pool: &mut Pool) {
         self.slot.control().severed.store(1, SeqCst);
+        // As in `SharedMemory::close`.
+        fence(SeqCst);
         self.knock(neighbour);
         neighbour.wake();
         self.reclaim(pool);

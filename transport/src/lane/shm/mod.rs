@@ -14,6 +14,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::fence;
 
 use self::link::{Inbound, Outbound, Pool};
 use self::mailbox::{CHUNKS, Mailbox, Neighbour, Parting, SLOT, lines_in};
@@ -431,5 +432,8 @@ impl SharedMemory {
             .parting
             .0
             .store(parting as u32, SeqCst);
+        // A store alone lets later writes to an offered buffer overtake it, and a peer would take
+        // those for the message. Pairs with the fence in `single_copy::copy`.
+        fence(SeqCst);
     }
 }
