@@ -1,5 +1,6 @@
 //! One-sided access to a peer's region: by loads and stores where it is mapped, else by frames.
 
+use std::cell::Cell;
 use std::ptr;
 use std::sync::atomic::{self, Ordering};
 
@@ -9,6 +10,9 @@ use crate::protocol::buffer::Buffer;
 use crate::protocol::frame::{Atomic, Update};
 use crate::tag::Envelope;
 use crate::{Error, Lane, Operation, Rank, Request, Result, Worker};
+
+/// One in so many accesses to a mapped region makes progress and asks after its owner.
+const CHECK_PERIOD: u32 = 1024;
 
 mod sealed {
     pub trait Bits: Copy {
@@ -56,6 +60,8 @@ pub struct Remote<'w> {
     worker: &'w Worker,
     key: RegionKey,
     mapped: Option<Mapped>,
+    /// Counted for each region, since a loop over several could always skip the same one's turn.
+    accesses: Cell<u32>,
 }
 
 impl Worker {
@@ -71,6 +77,7 @@ impl Worker {
             worker: self,
             key: *key,
             mapped: segment.and_then(|segment| Mapped::new(segment, key.len)),
+            accesses: Cell::new(0),
         })
     }
 
@@ -147,7 +154,8 @@ impl<'w> Remote<'w> {
             });
         }
         // A loop over such accesses may be waiting for a rank that needs our answer, or has died.
-        if self.worker.engine.borrow_mut().bypassed() {
+        let earlier = self.accesses.replace(self.accesses.get().wrapping_add(1));
+        if earlier.is_multiple_of(CHECK_PERIOD) {
             self.worker.engine.borrow_mut().poll_thoroughly();
             self.worker.check(self.owner())?;
         }

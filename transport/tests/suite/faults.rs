@@ -2,7 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use prun_transport::{Error, Pattern, Worker};
+use prun_transport::{Error, Pattern, RegionKey, Worker};
 
 use crate::conformance::{barrier, bytes};
 use crate::run;
@@ -36,6 +36,33 @@ fn any_source_hears_of_a_death_once_and_goes_on() {
                 .recv(0, 0, &mut [])
                 .and(worker.send(0, 0, &[]))
                 .unwrap(),
+        }
+    });
+}
+
+#[test]
+fn a_loop_over_mapped_regions_hears_of_each_owners_death() {
+    run(3, &[], |worker| {
+        let region = worker.allocate(8).unwrap();
+        let keys = worker.allgather(&region.key().to_bytes()).unwrap();
+        // Dropping it would tell the peers.
+        std::mem::forget(region);
+        if worker.rank() > 0 {
+            worker.recv(0, 0, &mut []).unwrap();
+            return die(worker);
+        }
+        let remotes = [1, 2].map(|rank| {
+            let key = RegionKey::from_bytes(&keys.as_chunks().0[rank]);
+            let remote = worker.remote(&key).unwrap();
+            assert!(remote.as_ptr().is_some());
+            worker.send(rank, 0, &[]).unwrap();
+            remote
+        });
+        let mut blamed = [false; 2];
+        while blamed != [true; 2] {
+            for (blamed, remote) in blamed.iter_mut().zip(&remotes) {
+                *blamed |= blames(remote.get(0, &mut [0; 8]), remote.owner());
+            }
         }
     });
 }
