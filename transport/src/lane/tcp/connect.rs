@@ -11,7 +11,7 @@ use nix::sys::socket::{
 };
 
 use super::handshake::{ANSWER, Answer, HELLO, Hello};
-use super::stream::Stream;
+use super::stream::{Stream, is_cut_off};
 use super::{Place, State, Tcp, Token};
 use crate::error::explain;
 use crate::protocol::{Loss, Protocol};
@@ -214,8 +214,19 @@ impl Tcp {
     /// Acts on the deadline of a rail that is not open yet.
     pub(super) fn check_dial(&mut self, place: Place, protocol: &mut Protocol) {
         let overdue = |state: &State| matches!(state, State::Dialling(Dial { hello: None, deadline, .. }) if *deadline <= Instant::now());
+        let timeout = self.timeout;
         match &self.rail(place).state {
             State::Yielded(deadline) if *deadline <= Instant::now() => self.dial(place, protocol),
+            // The kernel sends no keep-alive probe while the hello is unacknowledged.
+            State::Dialling(dial)
+                if dial.hello.is_some() && is_cut_off(&dial.greeting.socket, timeout) =>
+            {
+                self.dial_failed(
+                    place,
+                    &io::Error::from_raw_os_error(libc::ETIMEDOUT),
+                    protocol,
+                )
+            }
             state if overdue(state) => {
                 // We may have been away ourselves.
                 self.continue_dial(place, protocol);

@@ -19,7 +19,7 @@ use nix::sys::socket::{Backlog, listen};
 
 use self::connect::{Dial, Greeting};
 use self::interfaces::{Door, Interface};
-use self::stream::{End, SCRATCH, Stream};
+use self::stream::{End, SCRATCH, Stream, is_cut_off};
 use crate::Rank;
 use crate::protocol::frame::Header;
 use crate::protocol::{Loss, Protocol};
@@ -502,7 +502,7 @@ impl Tcp {
         }
         if self
             .streams(rank)
-            .any(|stream| stream.is_cut_off(self.timeout))
+            .any(|stream| is_cut_off(&stream.socket, self.timeout))
         {
             let cause = format!(
                 "was cut off: its host has not answered for {:?} (PRUN_PEER_TIMEOUT)",

@@ -194,27 +194,27 @@ impl Stream {
         unsafe { libc::ioctl(self.socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
         bytes as usize
     }
+}
 
-    /// Whether the peer's host has left our packets unanswered for `limit`.
-    ///
-    /// `TCP_USER_TIMEOUT` would also end a connection whose receiver is merely slow to read. Its
-    /// kernel still answers probes, which is what is counted here.
-    pub(super) fn is_cut_off(&self, limit: Duration) -> bool {
-        // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `len` bytes.
-        let info = unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            let mut len = size_of_val(&info) as libc::socklen_t;
-            libc::getsockopt(
-                self.socket.as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut len,
-            );
-            info
-        };
-        let silence =
-            Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
-        info.tcpi_retransmits.max(info.tcpi_probes) >= 3 && silence >= limit
-    }
+/// Whether the peer's host has left our packets unanswered for `limit`.
+///
+/// `TCP_USER_TIMEOUT` would also end a connection whose receiver is merely slow to read. Its
+/// kernel still answers probes, which is what is counted here.
+pub(super) fn is_cut_off(socket: &TcpStream, limit: Duration) -> bool {
+    // SAFETY: all zeros is a valid `tcp_info`, and the kernel writes at most `len` bytes.
+    let info = unsafe {
+        let mut info: libc::tcp_info = std::mem::zeroed();
+        let mut len = size_of_val(&info) as libc::socklen_t;
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_TCP,
+            libc::TCP_INFO,
+            (&raw mut info).cast(),
+            &mut len,
+        );
+        info
+    };
+    let silence =
+        Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
+    info.tcpi_retransmits.max(info.tcpi_probes) >= 3 && silence >= limit
 }
