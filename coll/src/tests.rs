@@ -1,5 +1,6 @@
 //! The public interface on real shared memory, with a thread for each rank.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::mpsc;
 use std::time::Duration;
@@ -213,6 +214,30 @@ fn a_panicking_operation_fails_the_team_on_all_ranks() {
         assert!(error.to_string().contains("rank 1 panicked"), "{error}");
         team.subset(&[0, 1, 2]).unwrap().barrier().unwrap();
     });
+}
+
+/// C's exit handlers, too, run after the destructors of the thread's variables.
+#[test]
+fn a_collective_works_while_its_thread_ends() {
+    struct Farewell(Team, mpsc::Sender<bool>);
+    impl Drop for Farewell {
+        fn drop(&mut self) {
+            let barrier = catch_unwind(AssertUnwindSafe(|| self.0.barrier()));
+            let _ = self.1.send(matches!(barrier, Ok(Ok(()))));
+        }
+    }
+    thread_local!(static LAST: Cell<Option<Farewell>> = const { Cell::new(None) });
+    let (done, finished) = mpsc::channel();
+    for worker in Worker::local_job(3).unwrap() {
+        let done = done.clone();
+        // The variable that is used first is destroyed last.
+        std::thread::spawn(move || {
+            LAST.with(|last| last.set(Some(Farewell(Team::new(worker).unwrap(), done))))
+        });
+    }
+    for _ in 0..3 {
+        assert_eq!(finished.recv_timeout(Duration::from_secs(60)), Ok(true));
+    }
 }
 
 #[test]

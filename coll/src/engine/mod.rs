@@ -15,6 +15,7 @@ mod stages;
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -43,8 +44,10 @@ const CACHED_STEPS: usize = 1 << 15;
 const WATCH_PERIOD: Duration = Duration::from_millis(5);
 
 thread_local! {
-    /// This thread's teams that have calls queued.
-    static BUSY: RefCell<Vec<Weak<Engine>>> = const { RefCell::new(Vec::new()) };
+    /// This thread's teams that have calls queued. It has no destructor, which would run before
+    /// exit handlers and static destructors make their last calls; teams clear it as they go.
+    static BUSY: RefCell<ManuallyDrop<Vec<Weak<Engine>>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 #[derive(Clone, Copy)]
@@ -121,6 +124,15 @@ struct State {
 pub(crate) struct Engine {
     pub(crate) members: Members,
     state: RefCell<State>,
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        BUSY.with_borrow_mut(|busy| {
+            busy.retain(|team| team.strong_count() > 0);
+            busy.shrink_to_fit();
+        });
+    }
 }
 
 /// Fails the team if a user's operation panics, so that no message outlives its buffer.
