@@ -18,6 +18,7 @@ pub(super) fn choose(problem: &Problem, shape: &Shape) -> (&'static Algorithm, u
     };
     let names = fitted.iter().chain(by_message(kind, bytes, shape));
     let mut usable = names
+        .filter(|&&name| name != "shm-slices" || slices_stay_brief(kind, bytes, shape.size()))
         .filter_map(|name| catalog::find(kind, name))
         .filter(|a| a.obstacle(problem, shape).is_none());
     let algorithm = usable
@@ -31,6 +32,16 @@ pub(super) fn choose(problem: &Problem, shape: &Shape) -> (&'static Algorithm, u
             RADIX
         },
     )
+}
+
+/// `shm-slices` takes several steps for each rank and each slot's worth of the vector. With many
+/// ranks and long data, its plan would outgrow the data.
+fn slices_stay_brief(kind: Kind, bytes: usize, ranks: usize) -> bool {
+    let blocks = match kind {
+        Kind::ReduceScatter | Kind::ReduceScatterv => ranks,
+        _ => 1,
+    };
+    ranks <= 8 || bytes.saturating_mul(blocks * ranks) <= 256 * K * K
 }
 
 /// Between two ranks the transport can move a message with one copy, where slots need two. That
@@ -135,6 +146,36 @@ fn by_message(kind: Kind, bytes: usize, shape: &Shape) -> &'static [&'static str
 mod tests {
     use super::*;
     use crate::plan::Order;
+
+    #[test]
+    fn a_plan_for_many_ranks_is_much_smaller_than_its_data() {
+        let (ranks, vector) = (128, 32 << 20);
+        let shape = Shape {
+            node: vec![0; ranks],
+            socket: vec![0; ranks],
+            nodes: 1,
+            shared: true,
+            crowded: false,
+            slot: [1024, 32 * K],
+            segment: 1 << 20,
+        };
+        for (kind, bytes) in [
+            (Kind::Allreduce, vector),
+            (Kind::Reduce, vector),
+            (Kind::ReduceScatter, vector / ranks),
+        ] {
+            for order in [Order::Any, Order::Ranks, Order::Canonical] {
+                let problem = Problem {
+                    order,
+                    ..Problem::plain(kind, bytes)
+                };
+                let (algorithm, radix) = choose(&problem, &shape);
+                let steps = algorithm.plan(&problem, &shape, 0, radix).steps;
+                let size = size_of_val(&steps[..]);
+                assert!(size < vector / 20, "{kind} by {}: {size}", algorithm.name);
+            }
+        }
+    }
 
     #[test]
     fn every_call_finds_an_algorithm() {

@@ -269,7 +269,7 @@ mod tests {
 
     const SAMPLE: &str = r#"version = 1
 [[team]]
-shape = { ranks = 2, nodes = 1, most_per_node = 2, crowded = false, lane = "shm" }
+shape = { ranks = 2, nodes = 1, most_per_node = 2, crowded = false, lane = "sm" }
 [[team.rule]]
 collective = "allreduce"
 from_bytes = 1024
