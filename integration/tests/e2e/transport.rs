@@ -78,6 +78,8 @@ fn large_messages_use_both_rails_and_ipv6() {
                 "ip addr add fd00::{k}/64 dev rail nodad; ip link set rail up"
             ));
         }
+        // A new link may lose its first neighbour solicitation, and then be of no use for a second.
+        node(1).administer("bash -c ': </dev/tcp/fd00::2/22'");
         let sent = || {
             ["eth0", "rail"].map(|name| {
                 node(1)

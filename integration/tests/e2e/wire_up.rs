@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use crate::jobs::hello_lines;
 use prun_integration::*;
 use prun_pmix_server::{App, Config, Host, Namespace, Reply, Server};
 
@@ -18,14 +19,6 @@ pub(crate) fn with(mpi: Mpi, script: impl AsRef<str>) -> Cmd {
 
 pub(crate) fn scenes(mpi: Mpi) -> String {
     mpi.program_with("mpi_scenes", &["-rdynamic"])
-}
-
-/// What `hello` prints, given each rank's count of ranks on its node.
-pub(crate) fn greetings(neighbours: &[u32]) -> Vec<String> {
-    let size = neighbours.len();
-    let sum = size * (size - 1) / 2;
-    let line = |(rank, local)| format!("rank {rank} of {size}, sum {sum}, {local} on this node");
-    neighbours.iter().enumerate().map(line).collect()
 }
 
 /// The folder of a conda-forge build.
@@ -83,7 +76,7 @@ fn every_mpi_runs_twice_in_a_script_and_behind_subprocess() {
         write("twice", "#!/bin/sh -e\n\"$1\"\npython3 -Sc 'import subprocess, sys; subprocess.run(sys.argv[1:], check=True)' \"$1\"\n");
         for mpi in Mpi::installed() {
             let job = with(mpi, format!("prun -n 2 ./twice {}", mpi.program("hello"))).ok();
-            job.prints([greetings(&[2, 2]), greetings(&[2, 2])].concat()).quiet();
+            job.prints([hello_lines(&[2, 2]), hello_lines(&[2, 2])].concat()).quiet();
         }
         assert_no_files_left();
     });
@@ -182,7 +175,7 @@ fn a_rank_can_start_a_job_of_its_own() {
             .filter(|mpi| mpi.have())
         {
             let job = with(mpi, format!("prun -n 2 prun -n 1 {}", mpi.program("hello"))).ok();
-            job.prints([greetings(&[1]), greetings(&[1])].concat());
+            job.prints([hello_lines(&[1]), hello_lines(&[1])].concat());
         }
     });
 }
@@ -246,7 +239,7 @@ fn libpmi2_serves_plain_clients_and_intel_mpi() {
             with(Mpi::Impi, script)
                 .env("I_MPI_PMI", "pmi2")
                 .ok()
-                .prints(greetings(&[2, 2]));
+                .prints(hello_lines(&[2, 2]));
         }
     });
 }
@@ -293,7 +286,7 @@ fn pmix_is_served_by_libpmix_4_and_5_started_late_or_early() {
                 format!("PRUN_LIBPMIX={five} prun -n 2 {}", mpi.program("hello")),
             )
             .ok()
-            .prints(greetings(&[2, 2]));
+            .prints(hello_lines(&[2, 2]));
         }
         assert_no_files_left();
     });
@@ -345,7 +338,7 @@ fn without_libpmix_only_pmix_programs_fail() {
             )
         };
         if Mpi::Mpich4.have() && Mpi::Ompi4.have() {
-            run(Mpi::Mpich4).ok().prints(greetings(&[2, 2])).quiet();
+            run(Mpi::Mpich4).ok().prints(hello_lines(&[2, 2])).quiet();
             run(Mpi::Ompi4)
                 .exits(125)
                 .says("install libpmix")
@@ -366,7 +359,7 @@ fn the_embedding_example_starts_an_mpi_job() {
                 format!("{} 2 {}", built("examples/embed"), mpi.program("hello")),
             )
             .ok()
-            .prints(greetings(&[2, 2]));
+            .prints(hello_lines(&[2, 2]));
         }
     });
 }

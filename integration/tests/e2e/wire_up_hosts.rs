@@ -2,7 +2,8 @@
 
 use prun_integration::*;
 
-use crate::wire_up::{greetings, hpcc_succeeds, libpmi2_program, libpmix_5, scenes, with};
+use crate::jobs::hello_lines;
+use crate::wire_up::{hpcc_succeeds, libpmi2_program, libpmix_5, scenes, with};
 
 /// Ranks 0 and 3 on n1, 1 on n2, and 2 on n3.
 const BY_NODE: &str = "-H n1:2,n2:1,n3:1 -n 4 --map-by node";
@@ -13,7 +14,7 @@ fn every_mpi_runs_with_uneven_counts_ranked_by_node() {
         for mpi in Mpi::installed() {
             with(mpi, format!("prun {BY_NODE} {} greet {mpi}", scenes(mpi)))
                 .ok()
-                .prints(greetings(&[2, 1, 1, 2]));
+                .prints(hello_lines(&[2, 1, 1, 2]));
         }
     });
 }
@@ -30,7 +31,7 @@ fn a_script_runs_two_programs_in_turn_across_nodes() {
                 format!("prun -H n1:1,n2:1 sh -ec '{0}; {0}'", mpi.program("hello")),
             );
             job.ok()
-                .prints([greetings(&[1, 1]), greetings(&[1, 1])].concat());
+                .prints([hello_lines(&[1, 1]), hello_lines(&[1, 1])].concat());
         }
     });
 }
