@@ -48,7 +48,26 @@ extern "C" fn prun_team_of_worker(worker: Option<&WorkerHandle>, out: Out<Team>)
     })
 }
 
-type Allgather = unsafe extern "C" fn(*const u8, *mut u8, usize, *mut c_void) -> c_int;
+pub(crate) type Allgather = unsafe extern "C" fn(*const u8, *mut u8, usize, *mut c_void) -> c_int;
+
+/// The caller's allgather as a closure. Its errors call it `subject`.
+///
+/// # Safety
+/// It must take `context`, and keep to buffers of the lengths that the header gives.
+pub(crate) unsafe fn exchange(
+    allgather: Option<Allgather>,
+    context: *mut c_void,
+    subject: &'static str,
+) -> Result<impl Fn(&[u8], &mut [u8]) -> io::Result<()>> {
+    let allgather = given(allgather, "the allgather")?;
+    Ok(move |own: &[u8], all: &mut [u8]| {
+        // SAFETY: by this function's contract.
+        match unsafe { allgather(own.as_ptr(), all.as_mut_ptr(), own.len(), context) } {
+            0 => Ok(()),
+            code => Err(io::Error::other(format!("{subject} returned {code}"))),
+        }
+    })
+}
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn prun_team_over_allgather(
@@ -59,16 +78,8 @@ unsafe extern "C" fn prun_team_over_allgather(
     out: Out<Team>,
 ) -> c_int {
     let make = || {
-        let allgather = given(allgather, "the allgather")?;
-        // SAFETY: the caller's function, on buffers of the lengths that the header gives.
-        let exchange = |own: &[u8], all: &mut [u8]| match unsafe {
-            allgather(own.as_ptr(), all.as_mut_ptr(), own.len(), context)
-        } {
-            0 => Ok(()),
-            code => Err(io::Error::other(format!(
-                "the caller's allgather returned {code}"
-            ))),
-        };
+        // SAFETY: the header asks the caller for just such a function and context.
+        let exchange = unsafe { exchange(allgather, context, "the caller's allgather") }?;
         Ok(Some(Team::over_allgather(
             natural(rank, "the rank")?,
             natural(size, "the size")?,

@@ -2,14 +2,14 @@
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::AsRawFd;
+use std::ptr;
 use std::rc::Rc;
-use std::{io, ptr};
 
 use prun_transport::Worker;
 
 use crate::WorkerHandle;
 use crate::status::{Failure, Result, status};
-use crate::team::{Out, deliver, given, natural};
+use crate::team::{Allgather, Out, deliver, exchange, given, natural};
 
 pub(crate) type Handle<'a> = Option<&'a WorkerHandle>;
 
@@ -53,8 +53,6 @@ extern "C" fn prun_worker_join(out: Out<WorkerHandle>) -> c_int {
     status(|| deliver(out, || Ok(Some(Rc::new(Worker::join()?)))))
 }
 
-type Allgather = unsafe extern "C" fn(*const u8, *mut u8, usize, *mut c_void) -> c_int;
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn prun_worker_join_with(
     rank: c_int,
@@ -64,14 +62,8 @@ unsafe extern "C" fn prun_worker_join_with(
     out: Out<WorkerHandle>,
 ) -> c_int {
     let make = || {
-        let allgather = given(allgather, "the allgather")?;
-        // SAFETY: the caller's function, on buffers of the lengths that the header gives.
-        let exchange = |own: &[u8], all: &mut [u8]| match unsafe {
-            allgather(own.as_ptr(), all.as_mut_ptr(), own.len(), context)
-        } {
-            0 => Ok(()),
-            code => Err(io::Error::other(format!("it returned {code}"))),
-        };
+        // SAFETY: the header asks the caller for just such a function and context.
+        let exchange = unsafe { exchange(allgather, context, "it") }?;
         Ok(Some(Rc::new(Worker::join_with(
             natural(rank, "the rank")?,
             natural(size, "the size")?,
