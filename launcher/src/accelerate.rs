@@ -1,0 +1,173 @@
+//! Gets the layer for MPI programs, `libprun_mpi.so`, into every rank.
+//!
+//! A job hangs if some of its ranks have the layer and others lack it, and the loader only warns of
+//! a file that it cannot preload. So each host checks the file before its first rank starts, and
+//! hosts that lack this very file use a copy that travels as a preloaded program does.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::variables::Table;
+
+const LIBRARY: &str = "libprun_mpi.so";
+/// Tells the layer its mode. It is also the option's variable, so a job inside a rank does alike.
+const MODE: &str = "PRUN_ACCELERATE";
+const PRELOAD: &str = "LD_PRELOAD";
+/// What parts the entries of `LD_PRELOAD`. There is no way to quote them.
+const SEPARATORS: &[u8] = b": ";
+
+/// Whether an MPI program's blocking collectives run on prun's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Accelerate {
+    /// They are left to the MPI.
+    #[default]
+    No,
+    /// They do, where ours are the faster.
+    Yes,
+    /// The same, and rank 0 ends with a table of the calls.
+    Report,
+    /// They run both ways, and differences beyond rounding are reported.
+    Verify,
+}
+
+impl FromStr for Accelerate {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "no" | "n" | "false" | "off" | "0" => Ok(Self::No),
+            "yes" | "y" | "true" | "on" | "1" => Ok(Self::Yes),
+            "report" => Ok(Self::Report),
+            "verify" => Ok(Self::Verify),
+            _ => Err("expected yes, no, report or verify".into()),
+        }
+    }
+}
+
+impl Accelerate {
+    fn word(self) -> &'static str {
+        match self {
+            Self::No => "no",
+            Self::Yes => "yes",
+            Self::Report => "report",
+            Self::Verify => "verify",
+        }
+    }
+}
+
+/// The layer of one program's ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Layer {
+    mode: Accelerate,
+    pub(crate) path: PathBuf,
+    /// The preloaded file, for hosts that have something else at `path`.
+    pub(crate) copy: Option<u32>,
+}
+
+impl Layer {
+    /// The one that belongs to the binary `prun`: beside it, or in `lib/prun` beside its folder.
+    pub(crate) fn find(mode: Accelerate, prun: &Path) -> Result<Option<Self>, String> {
+        if mode == Accelerate::No {
+            return Ok(None);
+        }
+        let prun = prun.canonicalize().unwrap_or_else(|_| prun.into());
+        let folder = prun.parent().unwrap_or(&prun);
+        let installed = folder.parent().unwrap_or(folder).join("lib/prun");
+        let mut places = [folder, &installed].into_iter().map(|it| it.join(LIBRARY));
+        let path = places.find(|path| path.is_file()).ok_or_else(|| {
+            format!(
+                "cannot accelerate: {LIBRARY} is neither in {} nor in {}; \
+                 `make install` installs it, and `cargo install` does not",
+                folder.display(),
+                installed.display()
+            )
+        })?;
+        let copy = None;
+        Ok(Some(Self { mode, path, copy }))
+    }
+
+    /// The same, from another file, if the loader can take that.
+    pub(crate) fn at(&self, path: PathBuf) -> Result<Self, String> {
+        let refuse = |why: &str| format!("cannot accelerate with {}: {why}", path.display());
+        let mut magic = [0; 4];
+        std::fs::File::open(&path)
+            .and_then(|mut file| file.read_exact(&mut magic))
+            .map_err(|error| refuse(&crate::sys::reason(&error)))?;
+        if magic != *b"\x7fELF" {
+            return Err(refuse("it is not a library; install it again"));
+        }
+        if !is_nameable(&path) {
+            return Err(refuse(
+                "LD_PRELOAD cannot name a path with a space or a colon",
+            ));
+        }
+        Ok(Self {
+            path,
+            ..self.clone()
+        })
+    }
+}
+
+/// Whether `LD_PRELOAD` can hold the path.
+pub(crate) fn is_nameable(path: &Path) -> bool {
+    let bytes = path.as_os_str().as_bytes();
+    !bytes.iter().any(|byte| SEPARATORS.contains(byte))
+}
+
+/// The variables that give a rank this layer or none, given those that it would have otherwise.
+///
+/// The layer comes after the user's own entries: a sanitiser must be first, and a profiler then
+/// still sees every call. An enclosing job's layer is dropped, since other hosts may lack its path.
+pub(crate) fn variables(layer: Option<&Layer>, given: &Table) -> Table {
+    if layer.is_none() && !given.contains_key(OsStr::new(MODE)) {
+        return Table::new();
+    }
+    let listed = given.get(OsStr::new(PRELOAD));
+    let entries = listed
+        .map_or(&[][..], |list| list.as_bytes())
+        .split(|byte| SEPARATORS.contains(byte))
+        .map(OsStr::from_bytes)
+        .filter(|entry| !entry.is_empty() && !Path::new(entry).ends_with(LIBRARY));
+    let entries: Vec<_> = entries
+        .chain(layer.map(|layer| layer.path.as_os_str()))
+        .collect();
+    let mode = layer.map_or(Accelerate::No, |layer| layer.mode);
+    let mut table = Table::from([(MODE.into(), OsString::from(mode.word()))]);
+    if listed.is_some() || layer.is_some() {
+        table.insert(PRELOAD.into(), entries.join(OsStr::new(":")));
+    }
+    table
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_users_libraries_stay_first_and_an_enclosing_jobs_layer_goes() {
+        let table = |pairs: &[(&str, &str)]| -> Table {
+            pairs.iter().map(|&(a, b)| (a.into(), b.into())).collect()
+        };
+        let layer = Layer {
+            mode: Accelerate::Report,
+            path: "/new/libprun_mpi.so".into(),
+            copy: None,
+        };
+        let given = table(&[(PRELOAD, "a.so /old/libprun_mpi.so:b.so"), (MODE, "yes")]);
+        assert_eq!(
+            variables(Some(&layer), &given),
+            table(&[(PRELOAD, "a.so:b.so:/new/libprun_mpi.so"), (MODE, "report")])
+        );
+        assert_eq!(
+            variables(None, &given),
+            table(&[(PRELOAD, "a.so:b.so"), (MODE, "no")])
+        );
+        assert!(variables(None, &table(&[(PRELOAD, "a.so")])).is_empty());
+    }
+}
