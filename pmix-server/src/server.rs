@@ -180,6 +180,14 @@ impl Server {
         stage
     }
 
+    /// This node's ranks that wait in a fence, or another collective of PMIx or PMI. It is meant
+    /// for people who ask why a job hangs, and may miss a client of an unknown PMIx release.
+    pub fn in_fence(&self) -> Vec<Process> {
+        let mut waiting = lock(&self.parts.pmi).in_barrier();
+        waiting.extend(lock(&self.parts.pmix).in_fence());
+        waiting
+    }
+
     /// Answers another node's [`Host::fetch`].
     pub fn serve_fetch(&self, request: Vec<u8>, reply: Reply) {
         self.parts

@@ -102,6 +102,16 @@ impl Engine {
         self.output.pop_front()
     }
 
+    /// The ranks that wait in a barrier.
+    pub(super) fn in_barrier(&self) -> impl Iterator<Item = u32> {
+        let waiters = self
+            .arrived
+            .iter()
+            .flatten()
+            .chain(self.exchanging.iter().flatten());
+        waiters.filter_map(|Waiter(id, _)| Some(self.job.local[self.clients.get(id)?.local?]))
+    }
+
     /// The open connections of `rank`.
     pub(super) fn clients_of(&self, rank: u32) -> Vec<ClientId> {
         let of_rank = |client: &Client| {

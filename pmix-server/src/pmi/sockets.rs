@@ -62,6 +62,13 @@ impl Sockets {
             .retain(|_, connection| connection.namespace != namespace);
     }
 
+    pub(crate) fn in_barrier(&self) -> Vec<Process> {
+        let services = self.services.iter();
+        services
+            .flat_map(|(id, service)| service.engine.in_barrier().map(|rank| id.rank(rank)))
+            .collect()
+    }
+
     pub(crate) fn address(&self, namespace: NamespaceId) -> Option<SocketAddr> {
         Some(self.services.get(&namespace)?.port.address)
     }

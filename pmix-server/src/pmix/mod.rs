@@ -16,6 +16,7 @@ mod store;
 #[cfg(test)]
 mod tests;
 mod topology;
+mod watch;
 
 pub(crate) use library::SONAME;
 pub(crate) use running::{Command, Fetch};

@@ -8,6 +8,7 @@ use mio::event;
 use mio::net::{TcpStream, UnixStream};
 use mio::{Interest, Registry};
 
+use super::watch::Watch;
 use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
 use crate::{Error, Host};
 
@@ -25,6 +26,7 @@ struct Link {
     libpmix: Option<End<UnixStream>>,
     /// Whether libpmix has sent anything, and so is past the handshake.
     answered: bool,
+    watch: Watch,
 }
 
 pub(super) struct Relay {
@@ -67,6 +69,7 @@ impl Relay {
                         rank,
                         libpmix: None,
                         answered: false,
+                        watch: Watch::default(),
                     },
                 )),
                 Err(error) => host.problem(connection_problem(&error)),
@@ -109,12 +112,13 @@ impl Relay {
             rank,
             libpmix: Some(libpmix),
             answered,
+            watch,
         }) = self.links.get_mut(&id)
         else {
             return;
         };
-        let copied = copy(rank, libpmix, &mut self.buffer)
-            .and_then(|_| copy(libpmix, rank, &mut self.buffer));
+        let copied = copy(rank, libpmix, &mut self.buffer, |bytes| watch.asked(bytes))
+            .and_then(|_| copy(libpmix, rank, &mut self.buffer, |bytes| watch.told(bytes)));
         match copied {
             Some(any) => *answered |= any,
             None => self.end(id),
@@ -139,6 +143,10 @@ impl Relay {
         }
     }
 
+    pub(super) fn watches(&self) -> impl Iterator<Item = &Watch> {
+        self.links.values().map(|link| &link.watch)
+    }
+
     pub(super) fn close_links(&mut self) {
         self.links.clear();
         self.parked.clear();
@@ -161,7 +169,12 @@ impl<S: event::Source> End<S> {
 
 /// Copies until `from` is empty or `to` is full, and says whether it read anything.
 /// `None` once either has gone.
-fn copy(from: &mut End<impl Read>, to: &mut End<impl Write>, buffer: &mut [u8]) -> Option<bool> {
+fn copy(
+    from: &mut End<impl Read>,
+    to: &mut End<impl Write>,
+    buffer: &mut [u8],
+    mut see: impl FnMut(&[u8]),
+) -> Option<bool> {
     let sent = write_some(&mut to.stream, &to.unsent).ok()?;
     to.unsent.drain(..sent);
     let mut any = false;
@@ -171,6 +184,7 @@ fn copy(from: &mut End<impl Read>, to: &mut End<impl Write>, buffer: &mut [u8]) 
             break;
         }
         any = true;
+        see(bytes);
         to.unsent = bytes[write_some(&mut to.stream, bytes).ok()?..].to_vec();
     }
     Some(any)

@@ -173,6 +173,14 @@ impl Service {
         variables
     }
 
+    pub(crate) fn in_fence(&self) -> Vec<crate::Process> {
+        let jobs = self.context.jobs.all();
+        self.relay
+            .watches()
+            .filter_map(|watch| watch.waiter(&jobs))
+            .collect()
+    }
+
     pub(crate) fn accept(&mut self) {
         self.relay.accept(&*self.context.host);
     }

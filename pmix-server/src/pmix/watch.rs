@@ -1,0 +1,119 @@
+//! Follows one client's requests just far enough to tell whether it waits in a collective.
+//!
+//! libpmix tells its host of a fence only when all the node's ranks are in it, so only their
+//! traffic shows who is missing. Nothing but that diagnosis depends on this reading.
+
+use std::sync::Arc;
+
+use crate::Process;
+use crate::job::Job;
+
+/// The sender's index, a tag, the body's length and padding, in four bytes each.
+const HEADER: usize = 16;
+/// The greeting has the client's name well within this, and a request its command.
+const GREETING: usize = 384;
+const COMMAND: usize = 5;
+/// Fence, connect, disconnect, and a group's construct and destruct.
+const COLLECTIVES: [u8; 5] = [3, 10, 11, 24, 28];
+
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The start of the client's first message, once that is through.
+    greeting: Option<Box<[u8]>>,
+    /// The start of the message that is passing, and how much of it has passed.
+    start: Vec<u8>,
+    passed: usize,
+    /// The tag of the collective that awaits its answer.
+    awaited: Option<[u8; 4]>,
+}
+
+impl Watch {
+    /// The whole length of the message that is passing, as far as it is known.
+    fn length(&self) -> usize {
+        let Some(&[.., a, b, c, d, _, _, _, _]) = self.start.first_chunk::<HEADER>() else {
+            return HEADER;
+        };
+        let body = match self.greeting {
+            None => u32::from_ne_bytes([a, b, c, d]),
+            Some(_) => u32::from_be_bytes([a, b, c, d]),
+        };
+        HEADER + body as usize
+    }
+
+    /// Bytes from the client.
+    pub(super) fn asked(&mut self, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            let part;
+            (part, bytes) = bytes.split_at(bytes.len().min(self.length() - self.passed));
+            let wanted = HEADER + self.greeting.as_ref().map_or(GREETING, |_| COMMAND);
+            self.start
+                .extend(part.iter().take(wanted - self.start.len()));
+            self.passed += part.len();
+            if self.passed == self.length() {
+                self.finish_message();
+            }
+        }
+    }
+
+    fn finish_message(&mut self) {
+        self.passed = 0;
+        if self.greeting.is_none() {
+            self.greeting = Some(std::mem::take(&mut self.start).into());
+            return;
+        }
+        // A command follows its count of one, which PMIx 4 and later write in a single byte.
+        if let [2, command, ..] | [0, 0, 0, 1, command] = self.start[HEADER..]
+            && COLLECTIVES.contains(&command)
+        {
+            self.awaited = self.start[4..8].try_into().ok();
+        }
+        self.start.clear();
+    }
+
+    /// Bytes for the client. An answer's header repeats the request's tag.
+    pub(super) fn told(&mut self, bytes: &[u8]) {
+        self.awaited
+            .take_if(|tag| bytes.windows(4).any(|word| word == tag));
+    }
+
+    /// The client, if it waits. Its greeting has its job's name, a NUL and its rank.
+    pub(super) fn waiter(&self, jobs: &[Arc<Job>]) -> Option<Process> {
+        let greeting = self.awaited.and(self.greeting.as_ref())?;
+        jobs.iter().find_map(|job| {
+            let name = [job.spec.name.as_bytes(), b"\0"].concat();
+            let at = greeting.windows(name.len()).position(|text| text == name)?;
+            let rank = u32::from_be_bytes(*greeting[at + name.len()..].first_chunk()?);
+            Some(job.id.rank(rank))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn message(tag: u32, length: [u8; 4], body: &[u8]) -> Vec<u8> {
+        [&[0; 4], &tag.to_be_bytes(), &length, &[0; 4], body].concat()
+    }
+
+    #[test]
+    fn a_fence_is_seen_however_the_bytes_are_cut() {
+        let jobs = [crate::job::sample(&[0, 0], 0)];
+        let greeting = message(u32::MAX, 17u32.to_ne_bytes(), b"native\0job@1\0\0\0\0\x01");
+        let commit = message(101, 900u32.to_be_bytes(), &[2; 900]);
+        let fence = message(102, 3u32.to_be_bytes(), &[2, 3, 0]);
+        for size in [1, 7, 16, 5000] {
+            let mut watch = Watch::default();
+            let mut send = |bytes: &[u8]| {
+                bytes.chunks(size).for_each(|part| watch.asked(part));
+                watch.waiter(&jobs).map(|process| process.rank)
+            };
+            assert_eq!(send(&[&greeting[..], &commit].concat()), None);
+            assert_eq!(send(&fence), Some(1));
+            watch.told(&message(0, [0; 4], b"an event"));
+            assert!(watch.waiter(&jobs).is_some());
+            watch.told(&message(102, [0; 4], b""));
+            assert!(watch.waiter(&jobs).is_none());
+        }
+    }
+}
