@@ -33,7 +33,10 @@ pub enum Event {
     },
     /// A rank wrote something: whole lines, but for prompts, progress bars, lines above 1 MiB and a
     /// last line without an end. A job of one rank passes on all that it writes at once.
+    #[non_exhaustive]
     Output {
+        /// 0 for the job that was started, and else that of a [`Spawned`](Self::Spawned).
+        job: u32,
         /// Who wrote it.
         rank: u32,
         /// Where to.
@@ -41,8 +44,35 @@ pub enum Event {
         /// The bytes, unchanged.
         bytes: Vec<u8>,
     },
+    /// Ranks started another job, as with `MPI_Comm_spawn`. Comes before that job's output.
+    #[non_exhaustive]
+    Spawned {
+        /// Its number, counted from 1.
+        job: u32,
+        /// Where its ranks run.
+        plan: Arc<Plan>,
+    },
     /// One line that the user should read.
     Note(String),
+}
+
+/// One rank of the job that was started, or of one that it spawned. `Display` gives `3` for the
+/// first kind, and `1:3` for the second.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct RankId {
+    /// 0 for the job that was started; those that are spawned count from 1.
+    pub job: u32,
+    /// Its rank in that job.
+    pub rank: u32,
+}
+
+impl std::fmt::Display for RankId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.job {
+            0 => write!(f, "{}", self.rank),
+            job => write!(f, "{job}:{}", self.rank),
+        }
+    }
 }
 
 /// One of a rank's two outputs.

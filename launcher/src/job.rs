@@ -40,6 +40,15 @@ pub struct Job {
     pub universe_size: Option<u32>,
     /// Asks for [`Event::Bound`](crate::Event::Bound).
     pub report_bindings: bool,
+    /// Asks for each rank's [`Usage`](crate::Usage).
+    pub report_usage: bool,
+    /// Adds the ranks' stacks to the report of a timeout, which may delay the end by a minute.
+    pub stacks_on_timeout: bool,
+    /// Leaves every rank stopped before its first instruction, until it gets SIGCONT.
+    pub stop_on_exec: bool,
+    /// Runs this rank under gdb, which then reads the job's input alone. If that is a terminal, gdb
+    /// gets one of the same size, and the caller should put its own in raw mode.
+    pub gdb: Option<u32>,
     /// The TCP interfaces to use: names or CIDR subnets, separated by commas.
     pub interface: Option<String>,
     /// Sets the variables that `torch.distributed` reads.
@@ -75,6 +84,10 @@ impl Job {
             keep_going: false,
             universe_size: None,
             report_bindings: false,
+            report_usage: false,
+            stacks_on_timeout: false,
+            stop_on_exec: false,
+            gdb: None,
             interface: None,
             torch: false,
             preload_binary: false,

@@ -24,6 +24,7 @@
 
 mod agent;
 mod event;
+pub mod inspect;
 mod job;
 mod network;
 mod outcome;
@@ -45,9 +46,9 @@ mod words;
 use std::time::{Duration, Instant};
 
 pub use agent::run_agent_if_asked;
-pub use event::{Event, Phase, Stream};
+pub use event::{Event, Phase, RankId, Stream};
 pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
-pub use outcome::{Exit, Failure, FailureKind, Outcome};
+pub use outcome::{Exit, Failure, FailureKind, Outcome, RankResult, Usage};
 pub use plan::Plan;
 pub use prun_binding as binding;
 pub use running::{Control, NoEvent, Running};

@@ -1,9 +1,12 @@
 //! How a job ended.
 
 use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::RankId;
 use crate::words::signal_name;
 
 /// The end of a job.
@@ -12,14 +15,62 @@ use crate::words::signal_name;
 pub struct Outcome {
     /// The first thing that went wrong, if anything did.
     pub failure: Option<Failure>,
-    /// How each rank ended; `None` for one that never started or whose host was lost.
-    pub exits: Vec<Option<Exit>>,
+    /// The job's ranks, so that a rank is its own index, and then those of the jobs that it spawned.
+    /// Empty if the job ended before it was launched.
+    pub ranks: Vec<RankResult>,
 }
 
 impl Outcome {
     /// The job's exit status.
     pub fn status(&self) -> u8 {
         self.failure.as_ref().map_or(0, Failure::status)
+    }
+}
+
+/// What became of one rank.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RankResult {
+    /// Which.
+    pub id: RankId,
+    /// Where it was placed.
+    pub host: Arc<str>,
+    /// `None` if it never started, or its host was lost.
+    pub exit: Option<Exit>,
+    /// Only with [`Job::report_usage`](crate::Job::report_usage).
+    pub usage: Option<Box<Usage>>,
+}
+
+/// What a rank used, with the children that it waited for.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Usage {
+    /// When it started, by its host's clock, as the time since 1970.
+    pub started: Duration,
+    /// How long it ran.
+    pub elapsed: Duration,
+    /// Its CPU time outside the kernel.
+    pub user: Duration,
+    /// Its CPU time inside the kernel.
+    pub system: Duration,
+    /// The most resident memory that one of its processes had, in bytes. The kernel starts this
+    /// count at the few megabytes of the agent.
+    pub peak_memory: u64,
+}
+
+impl Usage {
+    pub(crate) fn new(elapsed: Duration, used: &libc::rusage) -> Self {
+        let time = |time: libc::timeval| {
+            Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
+        };
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self {
+            started: now.saturating_sub(elapsed),
+            elapsed,
+            user: time(used.ru_utime),
+            system: time(used.ru_stime),
+            peak_memory: used.ru_maxrss as u64 * 1024,
+        }
     }
 }
 

@@ -89,6 +89,7 @@ impl Plan {
             input: route_input(spec, &placement)?,
             output: spec.job.output,
             report_bindings: spec.job.report_bindings,
+            scrutiny: spec.scrutiny,
             files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
         };
         let notes = placement.notes.clone();
@@ -205,8 +206,12 @@ fn route_input(spec: &Spec, placement: &Placement) -> Result<InputRoute, Failure
         Readers::Ranks(ranks) => ranks,
     };
     if let Some(rank) = ranks.iter().find(|&&rank| rank as usize >= size) {
+        let task = match spec.job.gdb {
+            Some(_) => "run under gdb",
+            None => "read standard input",
+        };
         return Err(Failure::request(format!(
-            "rank {rank} is to read standard input, but the job has {}, counted from 0",
+            "rank {rank} is to {task}, but the job has {}, counted from 0",
             counted(size, "rank")
         )));
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
+use crate::inspect::Inspector;
 use crate::root::driver::{Driver, Order};
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
@@ -18,6 +19,7 @@ use crate::{Event, Failure, Outcome};
 pub struct Running {
     events: Receiver<Event>,
     control: Control,
+    inspector: Inspector,
     thread: Option<JoinHandle<Outcome>>,
     /// The cost of the output that was taken since the driver was last told.
     taken: usize,
@@ -44,6 +46,7 @@ impl Running {
         let bell = Arc::new(bell.map_err(|errno| failed(errno.into()))?);
         let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), mpsc::channel());
         let driver = Driver::start(spec, their_orders, bell.clone(), their_events)?;
+        let inspector = driver.inspector();
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
         let thread = thread::Builder::new()
@@ -53,6 +56,7 @@ impl Running {
         Ok(Self {
             events,
             control: Control { orders, bell },
+            inspector,
             thread: Some(thread.map_err(failed)?),
             taken: 0,
         })
@@ -90,6 +94,11 @@ impl Running {
         self.control.clone()
     }
 
+    /// A handle through which any thread can look at the ranks, and signal some of them.
+    pub fn inspector(&self) -> Inspector {
+        self.inspector.clone()
+    }
+
     /// Waits for the job to end, and discards the events that were not taken.
     pub fn wait(mut self) -> Outcome {
         self.join()
@@ -99,7 +108,7 @@ impl Running {
         while self.next_event().is_some() {}
         let broken = || Outcome {
             failure: Some(Failure::host("prun's own thread failed")),
-            exits: Vec::new(),
+            ranks: Vec::new(),
         };
         self.thread
             .take()

@@ -15,7 +15,7 @@ use crate::scheduler::{self, Allocation, Slurm};
 
 use crate::sys::search::search;
 use crate::variables::{self, Table};
-use crate::wire::launch::{App, Preloaded, Variables};
+use crate::wire::launch::{App, Preloaded, Scrutiny, Variables};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
 
@@ -47,6 +47,7 @@ pub(crate) struct Spec {
     pub(crate) name: String,
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
+    pub(crate) scrutiny: Scrutiny,
 }
 
 impl Spec {
@@ -100,6 +101,15 @@ impl Spec {
             }
             _ => Vec::new(),
         };
+        let scrutiny = Scrutiny {
+            usage: job.report_usage,
+            stop_on_exec: job.stop_on_exec,
+            gdb: job.gdb,
+            terminal: job
+                .gdb
+                .and(job.input.source.as_ref())
+                .and_then(crate::sys::terminal_size),
+        };
         Ok(Self {
             request: plan,
             per_task: slurm
@@ -111,12 +121,14 @@ impl Spec {
             local_host: request.local_host,
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
-            may_share_input: job
-                .input
-                .source
-                .as_ref()
-                .is_some_and(|source| !crate::sys::is_in_background(source)),
-            job: with_absolute_ssh(job),
+            scrutiny,
+            may_share_input: scrutiny.terminal.is_none()
+                && job
+                    .input
+                    .source
+                    .as_ref()
+                    .is_some_and(|source| !crate::sys::is_in_background(source)),
+            job: settled(job),
             goal,
             environment,
             apps,
@@ -210,9 +222,13 @@ fn allocate(
     Ok(slurm)
 }
 
-/// Agents on other hosts run the ssh command too, from another directory.
-fn with_absolute_ssh(job: &Job) -> Job {
+/// The job with what its fields imply for each other.
+fn settled(job: &Job) -> Job {
     let mut job = job.clone();
+    if let Some(rank) = job.gdb {
+        job.input.readers = crate::Readers::Ranks(vec![rank]);
+    }
+    // Agents on other hosts run the ssh command too, from another directory.
     if let Some(program) = job
         .remote
         .ssh

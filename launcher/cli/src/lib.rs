@@ -4,6 +4,7 @@
 //! `line` reads what was typed, by the table in `options`. `settings` adds variables and files,
 //! `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
+mod display;
 mod dry_run;
 mod error;
 mod job;
@@ -11,10 +12,13 @@ mod line;
 mod log;
 mod options;
 mod output;
+mod record;
 mod report;
+mod restarts;
 mod run;
 mod settings;
 mod signals;
+mod terminal;
 #[cfg(test)]
 mod tests;
 mod words;
@@ -104,7 +108,7 @@ fn execute() -> Result<u8> {
         )));
     }
     settings.get(Id::ReportPid).map_or(Ok(()), report_pid)?;
-    run::run(job, style, &reports, &explain)
+    run::run(job, &settings, style, &reports, &explain)
 }
 
 /// Says where each setting came from, and never its value.

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::options::Id;
 use crate::settings::{Settings, values};
 use prun::binding::{CpuSet, Placement};
-use prun::{Exit, Phase};
+use prun::{Phase, RankResult};
 use std::io::IsTerminal;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
@@ -138,9 +138,9 @@ pub(crate) fn bindings(placement: &Placement, applied: &[Arc<CpuSet>]) -> String
 }
 
 /// A line a host, with `?` for a rank whose end is not known.
-pub(crate) fn exit_codes(placement: &Placement, exits: &[Option<Exit>]) -> String {
-    let code = |&rank: &u32| match exits.get(rank as usize) {
-        Some(Some(exit)) => format!(" {rank}:{}", exit.status()),
+pub(crate) fn exit_codes(placement: &Placement, ranks: &[RankResult]) -> String {
+    let code = |&rank: &u32| match ranks.get(rank as usize).and_then(|rank| rank.exit) {
+        Some(exit) => format!(" {rank}:{}", exit.status()),
         _ => format!(" {rank}:?"),
     };
     let used = placement

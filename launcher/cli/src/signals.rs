@@ -12,6 +12,7 @@ use std::io;
 use std::os::fd::{AsFd, IntoRawFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const HANDLED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
@@ -26,7 +27,8 @@ const PATIENCE_MS: u16 = 1000;
 const ECHO: Duration = Duration::from_millis(10);
 
 static PIPE: AtomicI32 = AtomicI32::new(-1);
-static TOLD_TO_END: AtomicBool = AtomicBool::new(false);
+/// The signal that asked for the job's end, or 0.
+static TOLD_TO_END: AtomicI32 = AtomicI32::new(0);
 static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
 /// Counts the writes that were begun.
 static WRITES: AtomicU64 = AtomicU64::new(0);
@@ -84,16 +86,19 @@ impl Signals {
     }
 
     /// Acts on them from now on. Call it on the main thread, which writes the output.
-    pub(crate) fn forward_to(self, control: Control) -> io::Result<()> {
+    pub(crate) fn forward_to(self, control: Control) -> io::Result<Target> {
+        let target = Target(Arc::new(Mutex::new(control)));
+        let theirs = Target(target.0.clone());
         // SAFETY: it only names the calling thread.
         let writer = unsafe { libc::pthread_self() };
         let thread = std::thread::Builder::new()
             .name("signals".into())
             .stack_size(256 << 10);
-        thread.spawn(move || self.serve(&control, writer)).map(drop)
+        thread.spawn(move || self.serve(&theirs, writer))?;
+        Ok(target)
     }
 
-    fn serve(&self, control: &Control, writer: libc::pthread_t) {
+    fn serve(&self, target: &Target, writer: libc::pthread_t) {
         let mut told_to_end: Option<Instant> = None;
         loop {
             let writes = WRITES.load(SeqCst);
@@ -114,12 +119,13 @@ impl Signals {
                 .iter()
                 .filter_map(|&n| Signal::try_from(i32::from(n)).ok())
             {
+                let control = &*target.lock();
                 match (signal, told_to_end) {
                     (SIGUSR1 | SIGUSR2, _) => control.signal(signal as i32),
                     (SIGTSTP, _) => suspend(control),
                     (_, None) => {
                         told_to_end = Some(Instant::now());
-                        TOLD_TO_END.store(true, SeqCst);
+                        TOLD_TO_END.store(signal as i32, SeqCst);
                         control.stop(signal as i32);
                     }
                     (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > ECHO => {
@@ -128,6 +134,24 @@ impl Signals {
                     _ => {}
                 }
             }
+        }
+    }
+}
+
+/// The run of the job that signals are meant for.
+pub(crate) struct Target(Arc<Mutex<Control>>);
+
+impl Target {
+    fn lock(&self) -> MutexGuard<'_, Control> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Turns to a new run, and ends it if that was asked between the two.
+    pub(crate) fn replace(&self, control: Control) {
+        let mut current = self.lock();
+        *current = control;
+        if let signal @ 1.. = TOLD_TO_END.load(SeqCst) {
+            current.stop(signal);
         }
     }
 }
@@ -147,7 +171,7 @@ fn suspend(control: &Control) {
 
 /// Whether a signal has asked for the job's end.
 pub(crate) fn told_to_end() -> bool {
-    TOLD_TO_END.load(SeqCst)
+    TOLD_TO_END.load(SeqCst) != 0
 }
 
 /// After a typed Ctrl-C, dies of it: only then does a shell leave the loop or script that ran prun.

@@ -84,7 +84,7 @@ fn sample(id: Id, hosts: &str) -> &str {
         Id::Color => "never",
         Id::Export => "A=1",
         _ if id.setting().takes == Takes::Pair => "A=1",
-        _ if id.setting().takes == Takes::Nothing => "yes",
+        _ if matches!(id.setting().takes, Takes::Nothing | Takes::Optional(_)) => "yes",
         _ => "7",
     }
 }
@@ -109,7 +109,7 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
                 "{line} {variables:?}"
             );
         };
-        let spaced = if row.takes == Takes::Nothing {
+        let spaced = if matches!(row.takes, Takes::Nothing | Takes::Optional(_)) {
             ""
         } else {
             value

@@ -27,13 +27,19 @@ impl Inputs {
     /// Makes a pipe, and gives the end that the rank reads.
     pub(super) fn open(&mut self, proc: Proc) -> io::Result<OwnedFd> {
         let (theirs, ours) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        self.add(proc, ours)?;
+        Ok(theirs)
+    }
+
+    /// Writes a rank's input to this descriptor.
+    pub(super) fn add(&mut self, proc: Proc, ours: OwnedFd) -> io::Result<()> {
         sys::set_nonblocking(&ours)?;
         self.readers.push(Reader {
             proc,
             pipe: ours.into(),
             written: 0,
         });
-        Ok(theirs)
+        Ok(())
     }
 
     /// A rank has ended, so that the others need not wait for it.

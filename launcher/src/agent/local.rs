@@ -19,12 +19,14 @@ use super::ranks::Ranks;
 use super::starter::{self, Site, Starter};
 use super::wire_up::{Demand, WireUp};
 use super::{cannot, preload, survey};
-use crate::Exit;
+use crate::inspect::lookout::{Lookout, Subject};
+use crate::inspect::messages::Answer;
 use crate::sys::poll::Wait;
 use crate::variables::Table;
 use crate::wire::launch::{InputRoute, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
 use crate::wire::{Down, Feed, Node, Proc, Settings, Start, Up};
+use crate::{Exit, Usage};
 
 /// How long ranks are started for before the agent looks at its links again.
 const SLICE: Duration = Duration::from_millis(5);
@@ -50,6 +52,7 @@ pub(super) struct Local {
     ranks: Ranks,
     inputs: Inputs,
     outputs: Outputs,
+    lookout: Lookout,
     news: Vec<News>,
     messages: VecDeque<Up>,
     launches: u32,
@@ -94,6 +97,7 @@ impl Local {
             ranks: Ranks::new(in_step),
             inputs: Inputs::default(),
             outputs: Outputs::new()?,
+            lookout: Lookout::default(),
             news: Vec::new(),
             messages: VecDeque::new(),
             launches: 0,
@@ -150,6 +154,7 @@ impl Local {
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
         wait.until(self.aftermath);
+        wait.until(self.lookout.deadline());
     }
 
     pub(super) fn handle_ready(&mut self, now: Instant, source: Source, buffer: &mut [u8]) {
@@ -205,6 +210,7 @@ impl Local {
                 self.site.folders.note_shared_memory();
                 self.ranks.stop(now, signal, grace);
             }
+            Down::Ask(id, question) => self.lookout.ask(now, id, question, self.subjects()),
             Down::FenceDone { key, data, .. } => {
                 if let Some(wire_up) = &mut self.wire_up {
                     wire_up.fence_done(&key, data.into_vec());
@@ -218,6 +224,21 @@ impl Local {
             Down::Credit(credit) => self.outputs.add_credit(credit),
             Down::Start(_) | Down::Ping => {}
         }
+    }
+
+    /// The running ranks, for those who look at them.
+    fn subjects(&self) -> Vec<Subject> {
+        let wire_up = self.wire_up.as_ref();
+        let in_fence = wire_up.map(WireUp::in_fence).unwrap_or_default();
+        self.ranks
+            .running()
+            .map(|rank| Subject {
+                proc: rank.proc,
+                pid: rank.pid,
+                joined: wire_up.is_some_and(|wire_up| wire_up.has_joined(rank.proc)),
+                in_fence: in_fence.contains(&rank.proc),
+            })
+            .collect()
     }
 
     fn prepare(&mut self, launch: Launch) -> Result<Starter, Snag> {
@@ -299,6 +320,10 @@ impl Local {
         self.serve_demands(now, buffer);
         self.outputs.advance(now, buffer);
         self.ranks.advance(now);
+        while let Some((id, findings)) = self.lookout.poll(now, &self.site.environment) {
+            let node = self.node();
+            self.report(News::Answer(Box::new(Answer { id, node, findings })));
+        }
         if self.done < self.launches && self.starters.is_empty() && !self.ranks.any_running() {
             self.wind_up(now, buffer);
         }
@@ -376,14 +401,26 @@ impl Local {
     }
 
     /// A child that is no login has ended.
-    pub(super) fn handle_exit(&mut self, now: Instant, pid: Pid, exit: Exit, buffer: &mut [u8]) {
+    pub(super) fn handle_exit(
+        &mut self,
+        now: Instant,
+        pid: Pid,
+        exit: Exit,
+        used: &libc::rusage,
+        buffer: &mut [u8],
+    ) {
+        self.lookout.handle_exit(pid);
         let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
             return;
         };
         let stage = wire_up.rank_exited(proc);
         // An abort that it asked for is the cause, and must be heard first.
         self.serve_demands(now, buffer);
-        let rank = self.ranks.remove(pid).map(|rank| (rank.pid, rank.stderr));
+        let rank = self.ranks.remove(pid);
+        if let Some(since) = rank.as_ref().and_then(|rank| rank.measured_since) {
+            self.report(News::Used(proc, Usage::new(since.elapsed(), used).into()));
+        }
+        let rank = rank.map(|rank| (rank.pid, rank.stderr));
         self.inputs.close(proc);
         let cause = match exit {
             _ if self.ranks.is_ending() => None,

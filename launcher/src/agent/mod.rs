@@ -3,6 +3,7 @@
 //! One thread waits on the link to the parent, the children, the ranks' pipes and signals. When
 //! the link ends, for whatever reason, so does everything below it.
 
+mod debugger;
 mod echoes;
 pub(crate) mod folders;
 mod input;
@@ -302,9 +303,10 @@ impl Agent {
             self.local
                 .report(News::trouble(self.local.node(), Step::Lost, why));
         }
-        while let Reaped::Child(pid, exit) = reap::reap() {
+        while let (Reaped::Child(pid, exit), used) = reap::reap_and_measure() {
             if !self.children.handle_exit(pid, exit) {
-                self.local.handle_exit(now, pid, exit, &mut self.buffer);
+                self.local
+                    .handle_exit(now, pid, exit, &used, &mut self.buffer);
             }
         }
     }

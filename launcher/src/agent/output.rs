@@ -18,6 +18,7 @@ use crate::wire::{Chunk, Proc, WINDOW, chunk_cost};
 /// Bounds what is taken from a failed rank's pipe, which its children may go on filling.
 const LAST_READS: usize = 16;
 const MOST_INJECTED: isize = 16 << 20;
+const USUAL_WINDOW: (u16, u16) = (24, 80);
 
 /// An index into the pipes.
 pub(super) type PipeId = usize;
@@ -69,10 +70,15 @@ impl Outputs {
     /// Makes a pipe or a terminal, and gives the end that the rank writes to.
     pub(super) fn open(&mut self, kind: Kind) -> io::Result<(PipeId, OwnedFd)> {
         // Terminals can run out; a pipe is the same but for the buffering.
-        let (ours, theirs) = match kind.terminal.then(terminal) {
+        let (ours, theirs) = match kind.terminal.then(|| terminal(USUAL_WINDOW)) {
             Some(Ok(ends)) => ends,
             _ => nix::unistd::pipe2(OFlag::O_CLOEXEC)?,
         };
+        Ok((self.add(kind, ours)?, theirs))
+    }
+
+    /// Reads a rank's output from this descriptor.
+    pub(super) fn add(&mut self, kind: Kind, ours: OwnedFd) -> io::Result<PipeId> {
         sys::set_nonblocking(&ours)?;
         let id = self.pipes.len();
         self.epoll
@@ -84,7 +90,7 @@ impl Outputs {
             tail: Tail::default(),
         });
         self.open += 1;
-        Ok((id, theirs))
+        Ok(id)
     }
 
     pub(super) fn add_credit(&mut self, credit: u32) {
@@ -258,11 +264,11 @@ impl Outputs {
     }
 }
 
-/// A terminal that changes no byte, as wide as a usual window.
-fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
+/// A terminal that changes no byte of output.
+pub(super) fn terminal((rows, columns): (u16, u16)) -> io::Result<(OwnedFd, OwnedFd)> {
     let size = nix::pty::Winsize {
-        ws_row: 24,
-        ws_col: 80,
+        ws_row: rows,
+        ws_col: columns,
         ws_xpixel: 0,
         ws_ypixel: 0,
     };

@@ -187,6 +187,12 @@ impl Program {
                 Step::Spawn,
                 format!("cannot bind the memory of rank {rank}: {cause}"),
             ),
+            (Stage::Hold, _) => (
+                Step::Spawn,
+                format!(
+                    "cannot hold rank {rank} for a debugger: {cause}; see `sysctl kernel.yama.ptrace_scope`"
+                ),
+            ),
             (Stage::Create, Errno::EMFILE) => (
                 Step::Spawn,
                 format!("cannot start rank {rank}: {cause}; raise `ulimit -Hn`"),

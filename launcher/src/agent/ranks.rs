@@ -45,6 +45,10 @@ impl Ranks {
         self.running.insert(rank.pid, rank);
     }
 
+    pub(super) fn running(&self) -> impl Iterator<Item = &Started> {
+        self.running.values()
+    }
+
     pub(super) fn find(&self, proc: Proc) -> Option<&Started> {
         self.running.values().find(|rank| rank.proc == proc)
     }

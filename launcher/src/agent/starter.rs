@@ -7,6 +7,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -17,9 +18,9 @@ use prun_pmix_server::Variable;
 use super::folders::Folders;
 use super::input::Inputs;
 use super::output::{Kind, Outputs, PipeId};
-use super::preload;
 use super::program::{self, Program, Snag};
 use super::wire_up::WireUp;
+use super::{debugger, preload};
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_variable};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
@@ -60,6 +61,8 @@ pub(super) struct Started {
     pub(super) pid: Pid,
     /// Where its error messages go.
     pub(super) stderr: PipeId,
+    /// When it started, if its usage is to be reported.
+    pub(super) measured_since: Option<Instant>,
 }
 
 pub(super) struct Starter {
@@ -183,7 +186,13 @@ impl Starter {
             return Ok(None);
         };
         let proc = Proc { job: self.id, rank };
-        let streams = self.open_streams(proc, site, inputs, outputs);
+        let scrutiny = self.job.scrutiny;
+        let debugged = self.id == 0 && scrutiny.gdb == Some(rank);
+        let terminal = scrutiny.terminal.filter(|_| debugged);
+        let streams = match terminal {
+            Some(size) => debugger::streams(proc, size, inputs, outputs),
+            None => self.open_streams(proc, debugged, site, inputs, outputs),
+        };
         let Some(program) = self.programs.get_mut(&app) else {
             return Ok(None);
         };
@@ -217,6 +226,8 @@ impl Starter {
             stdout,
             streams.stderr.as_ref().map_or(stdout, AsFd::as_fd),
         ];
+        let gdb = debugged.then(|| debugger::command(program)).transpose()?;
+        let measured_since = scrutiny.usage.then(Instant::now);
         let pid = loop {
             let environment: Vec<&CStr> = program
                 .entries_except(&own)
@@ -228,10 +239,15 @@ impl Starter {
                 memory: memory.as_ref().map(|(mode, nodes)| (*mode, nodes)),
                 open_files: site.open_files,
                 applied: applied.as_mut(),
+                takes_terminal: terminal.is_some(),
+                held: scrutiny.stop_on_exec && !debugged,
             };
+            let (path, argv) = gdb
+                .as_ref()
+                .map_or((&program.path, &program.argv), |(path, argv)| (path, argv));
             let spawn = Spawn {
-                path: &program.path,
-                argv: &program.argv,
+                path,
+                argv,
                 environment: &environment,
                 fds: &fds,
                 role: Role::Dependent,
@@ -249,12 +265,14 @@ impl Starter {
             proc,
             pid,
             stderr: streams.last_words,
+            measured_since,
         }))
     }
 
     fn open_streams(
         &self,
         proc: Proc,
+        debugged: bool,
         site: &mut Site,
         inputs: &mut Inputs,
         outputs: &mut Outputs,
@@ -272,7 +290,7 @@ impl Starter {
             proc,
             stream: Stream::Stdout,
             terminal,
-            alone: self.job.ranks.size() == 1,
+            alone: debugged || self.job.ranks.size() == 1,
             keep_tail: merge,
         };
         let (out_id, stdout) = outputs.open(kind)?;
@@ -298,11 +316,11 @@ impl Starter {
 }
 
 /// The rank's ends of its standard streams.
-struct Streams {
-    stdin: Option<OwnedFd>,
-    stdout: OwnedFd,
-    stderr: Option<OwnedFd>,
-    last_words: PipeId,
+pub(super) struct Streams {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: OwnedFd,
+    pub(super) stderr: Option<OwnedFd>,
+    pub(super) last_words: PipeId,
 }
 
 fn policy(mode: MemoryMode) -> libc::c_int {

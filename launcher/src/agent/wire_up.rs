@@ -195,6 +195,18 @@ impl WireUp {
         stage
     }
 
+    /// Whether a rank is between init and finalize.
+    pub(crate) fn has_joined(&self, proc: Proc) -> bool {
+        self.process(proc)
+            .is_some_and(|process| self.joined.contains(&process))
+    }
+
+    /// The ranks that wait in a fence.
+    pub(crate) fn in_fence(&self) -> HashSet<Proc> {
+        let waiting = self.server.in_fence().into_iter();
+        waiting.filter_map(|process| self.proc(process)).collect()
+    }
+
     /// The requests by which other nodes may yet ask for what this one's ranks committed.
     pub(crate) fn fetch_requests(&self) -> Vec<Vec<u8>> {
         let of_job = |&(_, id): &(JobId, NamespaceId)| self.server.fetch_requests(id);

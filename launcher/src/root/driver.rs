@@ -15,6 +15,8 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
 use crate::agent::{AGENT_FLAG, Mode, run_forked_head, survey::survey};
+use crate::inspect::Inspector;
+use crate::inspect::desk::{Caller, Desk};
 use crate::remote::Connection;
 use crate::spec::Spec;
 use crate::sys::fork::Forkable;
@@ -46,6 +48,7 @@ enum Source {
     Head,
     Orders,
     Input,
+    Desk(Option<Caller>),
 }
 
 pub(crate) struct Driver {
@@ -56,6 +59,7 @@ pub(crate) struct Driver {
     events: Sender<Event>,
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
+    desk: Desk,
     _spare_port: Option<OwnedFd>,
 }
 
@@ -97,6 +101,7 @@ impl Driver {
             events,
             waiting_owners: Vec::new(),
             file: None,
+            desk: Desk::open(),
         };
         if forked {
             // This process has one thread and the head's CPUs, and would only wait while the head forks.
@@ -108,6 +113,10 @@ impl Driver {
         Ok(driver)
     }
 
+    pub(crate) fn inspector(&self) -> Inspector {
+        self.desk.inspector()
+    }
+
     /// Runs the job to its end. All signals must be blocked in this thread.
     pub(crate) fn run(mut self) -> Outcome {
         let mut buffer = vec![0; READ_SIZE];
@@ -115,6 +124,7 @@ impl Driver {
             let mut wait = Wait::new();
             self.head.watch(&mut wait, Source::Head);
             wait.readable(&self.bell, Source::Orders);
+            self.desk.watch(&mut wait, Source::Desk);
             wait.until(Some(self.root.deadline()));
             match (self.root.want(), &self.root.spec().job.input.source) {
                 (Some(Want::Input), Some(input)) if sys::is_in_background(input) => {
@@ -132,6 +142,12 @@ impl Driver {
                     Source::Head => self.read_head(&mut buffer),
                     Source::Orders => self.read_orders(),
                     Source::Input => self.read_input(&mut buffer),
+                    Source::Desk(None) => self.desk.accept(),
+                    Source::Desk(Some(caller)) => {
+                        if let Some(question) = self.desk.serve(caller, &mut buffer) {
+                            self.root.handle_question(Instant::now(), caller, question);
+                        }
+                    }
                 }
             }
         }
@@ -141,9 +157,10 @@ impl Driver {
             orders,
             events,
             waiting_owners,
+            desk,
             ..
         } = self;
-        drop((orders, waiting_owners));
+        drop((orders, waiting_owners, desk));
         part(&mut head, &mut buffer);
         let (event, outcome) = root.conclude(Instant::now());
         let _ = events.send(event);
@@ -157,6 +174,7 @@ impl Driver {
             match action {
                 Action::Send(message) => self.head.link.send(&message),
                 Action::Event(event) => events.push(event),
+                Action::Reply(caller, reply) => self.desk.reply(caller, &reply),
                 Action::HangUp => goes_on = false,
             }
         }

@@ -5,6 +5,7 @@
 
 pub(crate) mod driver;
 mod feeds;
+mod inquiries;
 mod muster;
 mod progress;
 mod report;
@@ -14,13 +15,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::inspect::desk::Caller;
+use crate::inspect::messages::{Question, Reply};
 use crate::spec::{Goal, Spec};
 use crate::tree::pulse::{Pulse, Silence};
 use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
 use crate::wire::{Down, Feed, Start, Up};
-use crate::{Event, Exit, Failure, Outcome, Phase, Plan};
+use crate::{Event, Exit, Failure, Outcome, Phase, Plan, RankResult};
 use feeds::Feeds;
 pub(crate) use feeds::Want;
+use inquiries::{Asker, Inquiries};
 use muster::Muster;
 use progress::Progress;
 pub(crate) use report::describe_rank;
@@ -41,6 +45,7 @@ const PROGRESS: Duration = Duration::from_millis(250);
 pub(crate) enum Action {
     Send(Down),
     Event(Event),
+    Reply(Caller, Reply),
     /// The job is over: close the link, which ends every agent.
     HangUp,
 }
@@ -78,6 +83,8 @@ pub(crate) struct Root {
     progress: Progress,
     feeds: Feeds,
     report: Report,
+    inquiries: Inquiries,
+    began: Instant,
     stopping: bool,
     /// Whether Slurm is ending the job, and so decides how long that may take.
     cancelled: bool,
@@ -98,6 +105,8 @@ impl Root {
             progress: Progress::default(),
             feeds: Feeds::default(),
             report: Report::default(),
+            inquiries: Inquiries::default(),
+            began: now,
             stopping: false,
             cancelled: false,
             timers: Default::default(),
@@ -129,7 +138,9 @@ impl Root {
         self.timers
             .iter()
             .flatten()
-            .fold(self.pulse.next(), |first, &due| first.min(due))
+            .copied()
+            .chain(self.inquiries.deadline())
+            .fold(self.pulse.next(), Instant::min)
     }
 
     /// The next thing to do. Call it until it has nothing, after every input and deadline.
@@ -145,6 +156,7 @@ impl Root {
                 self.ring(now, timer);
             }
         }
+        self.settle_inquiries(now);
         self.actions.pop_front()
     }
 
@@ -165,12 +177,16 @@ impl Root {
             (Timer::Progress, _) => {}
             // With all ranks ended in time, only the reader of their output is slow.
             (Timer::Timeout, Stage::Run) if self.progress.all_ended() => {}
-            (Timer::Timeout, _) => self.fail(
-                now,
-                Reason::Timeout {
-                    running: self.progress.running(),
-                },
-            ),
+            (Timer::Timeout, stage) => {
+                let looks = self.spec.job.stacks_on_timeout && matches!(stage, Stage::Run);
+                let running = self.progress.running();
+                self.report.set(now, Reason::Timeout { running });
+                if looks && !self.stopping {
+                    self.inquire(now, Asker::Timeout, Question::Stacks { full: false });
+                } else {
+                    self.stop(now, libc::SIGTERM);
+                }
+            }
             (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
             (Timer::Desertion, _) => {
                 if let Some(rank) = self.progress.deserter() {
@@ -225,6 +241,7 @@ impl Root {
             Up::News(all) => all.into_iter().for_each(|news| self.handle_news(now, news)),
             Up::Output(chunk) if self.progress.has_rank(chunk.proc.rank) => {
                 let event = Event::Output {
+                    job: chunk.proc.job,
                     rank: chunk.proc.rank,
                     stream: chunk.stream,
                     bytes: chunk.bytes.into_vec(),
@@ -287,6 +304,8 @@ impl Root {
                 self.feeds.exited(proc.rank);
                 self.watch_for_desertion(now);
             }
+            (News::Used(proc, usage), _) => self.progress.used(proc, usage),
+            (News::Answer(answer), _) => self.inquiries.add_answer(*answer),
             (News::Wired(change), Stage::Run) => {
                 self.progress.wired(change);
                 self.watch_for_desertion(now);
@@ -381,6 +400,10 @@ impl Root {
             self.tell(Event::Bound(bindings));
         }
         self.release();
+        if self.spec.job.stop_on_exec && !self.stopping {
+            let note = "every rank is stopped; `prunctl ps` shows their processes, and `prunctl signal CONT` lets them run";
+            self.tell(Event::Note(note.into()));
+        }
     }
 
     /// Passes on what waited for all ranks to start.
@@ -470,8 +493,17 @@ impl Root {
         self.actions.push_back(Action::HangUp);
     }
 
+    /// Every rank so far, in order.
+    fn results(&self) -> Vec<RankResult> {
+        self.plan
+            .as_ref()
+            .map(|plan| self.progress.results(plan))
+            .unwrap_or_default()
+    }
+
     /// How the job ended, once the head has; and the event for that last phase.
     pub(crate) fn conclude(self, now: Instant) -> (Event, Outcome) {
+        let ranks = self.results();
         let failure = self.report.write(&self.spec, self.plan.as_deref());
         let took = now.saturating_duration_since(self.phase_start);
         (
@@ -479,10 +511,7 @@ impl Root {
                 phase: Phase::Cleanup,
                 took,
             },
-            Outcome {
-                failure,
-                exits: self.progress.into_exits(),
-            },
+            Outcome { failure, ranks },
         )
     }
 }

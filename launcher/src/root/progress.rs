@@ -5,14 +5,15 @@ use std::sync::Arc;
 
 use prun_binding::CpuSet;
 
-use crate::wire::Node;
-use crate::{Exit, Plan};
+use crate::wire::{Node, Proc};
+use crate::{Exit, Plan, RankResult, Usage};
 
 #[derive(Default)]
 pub(super) struct Progress {
     unstarted: BTreeSet<Node>,
     unended: BTreeSet<Node>,
     exits: Vec<Option<Exit>>,
+    usage: HashMap<Proc, Box<Usage>>,
     applied: HashMap<Node, Vec<Arc<CpuSet>>>,
     cpu_sets: HashSet<Arc<CpuSet>>,
     /// How many nodes have ranks between init and finalize.
@@ -106,7 +107,30 @@ impl Progress {
         std::mem::take(&mut self.notes)
     }
 
-    pub(super) fn into_exits(self) -> Vec<Option<Exit>> {
-        self.exits
+    pub(super) fn used(&mut self, proc: Proc, usage: Box<Usage>) {
+        if self.has_rank(proc.rank) {
+            self.usage.insert(proc, usage);
+        }
+    }
+
+    pub(super) fn results(&self, plan: &Plan) -> Vec<RankResult> {
+        let placement = plan.placement();
+        let hosts: Vec<Arc<str>> = placement
+            .hosts
+            .iter()
+            .map(|placed| placed.host.name.as_str().into())
+            .collect();
+        let ranks = (0..).zip(placement.ranks.iter().zip(&self.exits));
+        ranks
+            .map(|(rank, (placed, &exit))| {
+                let id = Proc { job: 0, rank };
+                RankResult {
+                    id,
+                    host: hosts[placed.host as usize].clone(),
+                    exit,
+                    usage: self.usage.get(&id).cloned(),
+                }
+            })
+            .collect()
     }
 }

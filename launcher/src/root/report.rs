@@ -40,6 +40,8 @@ pub(super) struct Report {
     /// The hosts that never said that their ranks had ended.
     pub(super) unanswered: Vec<Node>,
     pub(super) srun_said: Option<String>,
+    /// Where the ranks were at the time limit, if that was asked.
+    pub(super) stacks: String,
 }
 
 impl Report {
@@ -144,6 +146,7 @@ impl Report {
                 )
             }
         };
+        lines.extend(self.stacks.lines().map(String::from));
         lines.extend(host_lines(&self.troubles, spec));
         lines.extend(
             self.srun_said

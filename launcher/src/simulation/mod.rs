@@ -168,6 +168,10 @@ impl World {
         self.root.conclude(self.now).1
     }
 
+    fn exits(outcome: &Outcome) -> Vec<Option<crate::Exit>> {
+        outcome.ranks.iter().map(|rank| rank.exit).collect()
+    }
+
     fn deliver_to_root(&mut self, packet: Packet) {
         scale::in_root(|| match &packet {
             Packet::Up(_, frame) => {
@@ -193,7 +197,7 @@ impl World {
                 root::Action::Event(Event::Phase { phase, .. }) => {
                     self.phases.push((*phase, self.now - self.start))
                 }
-                root::Action::Event(_) => {}
+                root::Action::Event(_) | root::Action::Reply(..) => {}
                 root::Action::HangUp => {
                     self.ended = Some(self.now);
                     self.send(ROOT, self.head, Packet::ParentClosed);

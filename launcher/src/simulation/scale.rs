@@ -87,7 +87,7 @@ fn measure(hosts: u32, fanout: u32) -> Cost {
         root_heap: HEAP.get().1,
     };
     assert_eq!(
-        world.outcome().exits,
+        World::exits(&world.outcome()),
         vec![Some(Exit::Code(0)); 128 * hosts as usize]
     );
     cost

@@ -32,7 +32,10 @@ fn every_rank_runs_and_all_output_arrives_in_order() {
         }
         let outcome = world.outcome();
         assert!(outcome.failure.is_none(), "seed {seed}: {outcome:?}");
-        assert_eq!(outcome.exits, vec![Some(Exit::Code(0)); 2 * hosts as usize]);
+        assert_eq!(
+            World::exits(&outcome),
+            vec![Some(Exit::Code(0)); 2 * hosts as usize]
+        );
     }
 }
 
@@ -43,7 +46,7 @@ fn the_head_starts_the_hosts_that_others_cannot_reach() {
         world.reaches = |from, to| from == ROOT || (from + to) % 3 != 0;
         world.run();
         assert_eq!(
-            world.outcome().exits,
+            World::exits(&world.outcome()),
             vec![Some(Exit::Code(0)); 2 * hosts as usize],
             "seed {seed}"
         );
@@ -85,9 +88,9 @@ fn a_host_that_fails_at_any_moment_is_named_in_time_and_no_agent_stays() {
         let Some(failure) = outcome.failure else {
             assert!(
                 outcome
-                    .exits
+                    .ranks
                     .iter()
-                    .all(|&exit| exit == Some(Exit::Code(0))),
+                    .all(|rank| rank.exit == Some(Exit::Code(0))),
                 "seed {seed}"
             );
             continue;

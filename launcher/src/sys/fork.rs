@@ -1,6 +1,6 @@
 //! Starts a helper as a copy of this process, which saves loading the program again.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{ForkResult, Pid};
 
+use super::processes::Stat;
 use super::spawn::arrange_descriptors;
 
 /// Proof that this process had one thread a moment ago, and so still has.
@@ -19,16 +20,8 @@ pub(crate) struct Forkable {
 impl Forkable {
     /// None with other threads, or on a kernel that cannot close the copy's descriptors.
     pub(crate) fn check() -> Option<Self> {
-        let stat = fs::read("/proc/self/stat").ok()?;
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        // proc(5) counts from 1, and the name is the second.
-        let field = |number: usize| {
-            after_name
-                .split_whitespace()
-                .nth(number - 3)?
-                .parse::<u64>()
-                .ok()
-        };
+        let stat = Stat::of("self")?;
+        let field = |number| stat.field::<u64>(number);
         // SAFETY: no descriptor has this number, so none is closed.
         let can_close = unsafe { libc::syscall(libc::SYS_close_range, u32::MAX, u32::MAX, 0) } == 0;
         (field(20)? == 1 && can_close).then_some(Self {

@@ -2,7 +2,9 @@
 
 pub(crate) mod fork;
 pub(crate) mod poll;
+pub(crate) mod processes;
 pub(crate) mod reap;
+pub(crate) mod rendezvous;
 pub(crate) mod search;
 pub(crate) mod spawn;
 
@@ -81,6 +83,16 @@ pub(crate) fn loaded_libraries() -> Vec<std::path::PathBuf> {
 /// Whether this is our terminal and another job has it, so that its input is not ours to take.
 pub(crate) fn is_in_background(fd: impl AsFd) -> bool {
     nix::unistd::tcgetpgrp(fd).is_ok_and(|group| group != nix::unistd::getpgrp())
+}
+
+/// The rows and columns of a terminal.
+pub(crate) fn terminal_size(fd: impl AsFd) -> Option<(u16, u16)> {
+    // The fields of `struct winsize`.
+    let mut size = [0u16; 4];
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    // SAFETY: TIOCGWINSZ writes one winsize, or nothing if it fails.
+    let status = unsafe { libc::ioctl(fd, libc::TIOCGWINSZ, size.as_mut_ptr()) };
+    (status == 0).then_some((size[0], size[1]))
 }
 
 /// Whether this is a TCP socket with nothing overdue: no retransmission, and no unanswered probe.

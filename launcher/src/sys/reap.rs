@@ -3,13 +3,13 @@
 //! Only children and groups with a child in them are ever signalled. Their ids cannot pass to
 //! another process until we reap them, so a stranger is never hit.
 
-use std::fs;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpid};
 
+use super::processes::Kinship;
 use crate::Exit;
 
 /// A process stuck in the kernel, or one that became root, may outlive SIGKILL.
@@ -24,10 +24,16 @@ pub(crate) enum Reaped {
 
 /// Collects one child that has ended, without waiting.
 pub(crate) fn reap() -> Reaped {
-    let mut status = 0;
-    // SAFETY: `status` is a valid place. nix's wrapper loses children killed by real-time signals.
-    let pid = unsafe { libc::waitpid(-1, &mut status, libc::WNOHANG) };
-    match pid {
+    reap_and_measure().0
+}
+
+/// The same, with what the child and those that it waited for have used.
+pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
+    // SAFETY: the structure holds only numbers.
+    let (mut status, mut used) = (0, unsafe { std::mem::zeroed() });
+    // SAFETY: both are valid places. nix's wrapper loses children killed by real-time signals.
+    let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) };
+    let reaped = match pid {
         0 => Reaped::NoneYet,
         ..0 => Reaped::NoChildren,
         _ if libc::WIFSIGNALED(status) => Reaped::Child(
@@ -38,7 +44,8 @@ pub(crate) fn reap() -> Reaped {
             Pid::from_raw(pid),
             Exit::Code(libc::WEXITSTATUS(status) as u8),
         ),
-    }
+    };
+    (reaped, used)
 }
 
 fn has_child(which: Id<'_>) -> bool {
@@ -78,46 +85,14 @@ fn send(target: libc::pid_t, signal: i32) {
     unsafe { libc::kill(target, signal) };
 }
 
-/// Every process on this machine with its parent.
-fn parents() -> Vec<(Pid, Pid)> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-    let parse = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The name in parentheses may hold anything; the state and the parent follow it.
-        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-        let parent = str::from_utf8(after_name)
-            .ok()?
-            .split_whitespace()
-            .nth(1)?
-            .parse()
-            .ok()?;
-        Some((Pid::from_raw(pid), Pid::from_raw(parent)))
-    };
-    entries.filter_map(parse).collect()
-}
-
 /// This process's descendants, to be looked at and not signalled.
 pub(crate) fn descendants() -> Vec<Pid> {
     families(vec![getpid()]).split_off(1)
 }
 
 /// These processes, and then their descendants.
-pub(crate) fn families(mut family: Vec<Pid>) -> Vec<Pid> {
-    let mut all = parents();
-    all.sort_unstable_by_key(|&(_, parent)| parent);
-    let mut next = 0;
-    // The listing is no snapshot, so ids that were reused could form a circle.
-    while let Some(&pid) = family.get(next).filter(|_| next <= all.len()) {
-        let children = all[all.partition_point(|&(_, parent)| parent < pid)..].iter();
-        family.extend(
-            children
-                .take_while(|&&(_, parent)| parent == pid)
-                .map(|&(child, _)| child),
-        );
-        next += 1;
-    }
-    family
+pub(crate) fn families(heads: Vec<Pid>) -> Vec<Pid> {
+    Kinship::read().families(heads)
 }
 
 /// Kills and reaps every descendant, a generation at a time as each is orphaned.
@@ -131,7 +106,7 @@ pub(crate) fn kill_descendants() {
             Reaped::NoneYet if Instant::now() > deadline => return,
             Reaped::NoneYet => {}
         }
-        for (child, _) in parents().into_iter().filter(|&(_, parent)| parent == me) {
+        for child in Kinship::read().children(me) {
             signal_family(child, libc::SIGKILL);
         }
         std::thread::sleep(Duration::from_millis(1));

@@ -112,6 +112,10 @@ pub(crate) struct Setup<'a> {
     pub(crate) open_files: Option<libc::rlimit>,
     /// Receives the CPUs that the kernel allows the child.
     pub(crate) applied: Option<&'a mut Mask>,
+    /// Gives it a session of its own, controlled by the terminal that is its standard input.
+    pub(crate) takes_terminal: bool,
+    /// Leaves it stopped before its program's first instruction, for any debugger to attach.
+    pub(crate) held: bool,
 }
 
 /// The step at which a child failed.
@@ -121,6 +125,7 @@ pub(crate) enum Stage {
     Directory,
     Cpus,
     Memory,
+    Hold,
     Exec,
 }
 
@@ -176,6 +181,10 @@ impl Spawn<'_> {
         mask.thread_set_mask().map_err(create)?;
         let pid = pid.map_err(create)?;
         match shared.failure {
+            None if shared.spawn.setup.held => {
+                leave_stopped(pid);
+                Ok(pid)
+            }
             None => Ok(pid),
             Some(failure) => {
                 let _ = nix::sys::wait::waitpid(pid, None);
@@ -183,6 +192,23 @@ impl Spawn<'_> {
             }
         }
     }
+}
+
+/// Turns the trap that ends a traced child's exec into an ordinary stop.
+fn leave_stopped(child: Pid) {
+    use nix::sys::wait::{Id, WaitPidFlag, waitid};
+    // A child that died instead is left to be reaped as usual.
+    let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
+    while waitid(Id::Pid(child), flags) == Err(Errno::EINTR) {}
+    // SAFETY: detaching touches no memory; the last argument is a signal's number.
+    unsafe {
+        libc::ptrace(
+            libc::PTRACE_DETACH,
+            child.as_raw(),
+            0usize,
+            libc::SIGSTOP as usize,
+        )
+    };
 }
 
 extern "C" fn child(shared: *mut c_void) -> c_int {
@@ -211,7 +237,23 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
         if *role == Role::Keeper {
             libc::setsid();
         } else {
-            libc::setpgid(0, 0);
+            if setup.takes_terminal {
+                libc::setsid();
+                libc::ioctl(
+                    fds.first().map_or(-1, AsRawFd::as_raw_fd),
+                    libc::TIOCSCTTY,
+                    0,
+                );
+            } else {
+                libc::setpgid(0, 0);
+            }
+            // Under Yama, only a process's ancestors could take its stack.
+            let tracer = if setup.held {
+                libc::PR_SET_PTRACER_ANY
+            } else {
+                shared.parent as c_ulong
+            };
+            libc::prctl(libc::PR_SET_PTRACER, tracer);
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as c_ulong);
             if libc::getppid() != shared.parent {
                 return Stage::Create;
@@ -262,6 +304,9 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
             // libpmix may have set it to be ignored, which exec would keep.
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
             libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), ptr::null_mut());
+        }
+        if setup.held && libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) < 0 {
+            return Stage::Hold;
         }
         libc::execve(path.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr());
     }

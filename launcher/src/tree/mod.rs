@@ -340,7 +340,7 @@ impl Relay {
                 Ok(())
             }
             Down::Launch(launch) => self.launch(&launch),
-            Down::Signal(_) | Down::Stop { .. } => {
+            Down::Signal(_) | Down::Stop { .. } | Down::Ask(..) => {
                 self.send(self.launched_ports(), message);
                 Ok(())
             }

@@ -35,10 +35,15 @@ impl Outbox {
             News::Started { .. } => (1, false),
             News::Unreached(targets) => (targets.len(), true),
             News::Trouble(trouble) => (usize::from(trouble.step == Step::Login), true),
-            News::Failed(_) | News::Cancelled | News::SrunSaid(_) | News::Taken { .. } => (0, true),
+            News::Failed(_)
+            | News::Answer(_)
+            | News::Cancelled
+            | News::SrunSaid(_)
+            | News::Taken { .. } => (0, true),
             News::Wired(_)
             | News::Ended(_)
             | News::Exited { .. }
+            | News::Used(..)
             | News::Note(..)
             | News::Log(..) => (0, false),
         };

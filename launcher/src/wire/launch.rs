@@ -65,6 +65,7 @@ pub(crate) struct JobInfo {
     pub(crate) input: InputRoute,
     pub(crate) output: Output,
     pub(crate) report_bindings: bool,
+    pub(crate) scrutiny: Scrutiny,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
 }
@@ -123,6 +124,17 @@ pub(crate) struct App {
     /// Patterns that choose among the forwarded variables.
     pub(crate) only: Option<Vec<OsString>>,
     pub(crate) set: Variables,
+}
+
+/// How closely the ranks are watched.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Scrutiny {
+    pub(crate) usage: bool,
+    pub(crate) stop_on_exec: bool,
+    /// The rank of the first job that runs under gdb.
+    pub(crate) gdb: Option<u32>,
+    /// The rows and columns of its terminal, if it is to have one.
+    pub(crate) terminal: Option<(u16, u16)>,
 }
 
 /// How standard input reaches its readers.

@@ -20,12 +20,13 @@ use prun_pmix_server::Fence;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use crate::inspect::messages::Question;
 use crate::{Remote, Stream};
 use launch::Launch;
 use news::News;
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+1");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;
@@ -36,12 +37,7 @@ pub(crate) type Node = u32;
 /// A job's index in its family.
 pub(crate) type JobId = u32;
 
-/// One rank of one job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Proc {
-    pub(crate) job: JobId,
-    pub(crate) rank: u32,
-}
+pub(crate) use crate::RankId as Proc;
 
 /// A host that needs an agent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +104,8 @@ pub(crate) enum Down {
         signal: i32,
         grace: Duration,
     },
+    /// Each node with ranks answers with [`News::Answer`] and this number.
+    Ask(u32, Question),
     FenceDone {
         job: JobId,
         key: Vec<u8>,

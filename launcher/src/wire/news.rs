@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::{Node, Proc, Target};
-use crate::Exit;
+use crate::inspect::messages::Answer;
+use crate::{Exit, Usage};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum News {
@@ -38,6 +39,9 @@ pub(crate) enum News {
         exit: Exit,
         joined: bool,
     },
+    /// What a rank that has ended used, if that was asked.
+    Used(Proc, Box<Usage>),
+    Answer(Box<Answer>),
     Failed(Box<RankFailure>),
     Trouble(Box<Trouble>),
     /// Slurm is ending the job, and will send SIGKILL itself.

@@ -7,7 +7,7 @@ mod remote;
 use crate::error::Result;
 use crate::line;
 use crate::options::Id;
-use crate::settings::{Settings, Surroundings, values};
+use crate::settings::{Place, Settings, Surroundings, values};
 use prun::{Job, Program};
 
 pub(crate) use placement::unseen;
@@ -71,6 +71,11 @@ pub(crate) fn build(
         .read(Id::Stdin, values::readers)?
         .unwrap_or_default();
     job.report_bindings = settings.is_on(Id::ReportBindings)?;
+    job.report_usage = settings.get(Id::Report).is_some();
+    job.stacks_on_timeout = settings.is_on(Id::StackTraces)?;
+    job.stop_on_exec = settings.is_on(Id::StopOnExec)?;
+    job.gdb = settings.read(Id::Gdb, debugged_rank)?;
+    notes.extend(idle_debugging(settings, &job));
     job.interface = settings.read(Id::Iface, interface)?;
     job.torch = settings.is_on(Id::Torch)?;
     job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
@@ -90,6 +95,33 @@ fn own_or_shared<'a>(
     id: Id,
 ) -> Option<&'a crate::settings::Given> {
     program.get(id).or_else(|| settings.get(id))
+}
+
+fn debugged_rank(text: &str) -> values::Parsed<u32> {
+    match text {
+        "yes" => Ok(0),
+        _ => text
+            .parse()
+            .map_err(|_| "expected one rank, as in --gdb=3".into()),
+    }
+}
+
+fn idle_debugging(settings: &Settings, job: &Job) -> impl Iterator<Item = String> {
+    let cases = [
+        (
+            Id::StackTraces,
+            job.stacks_on_timeout && job.timeout.is_none(),
+            "the job has no --timeout; `prunctl stacks` shows them at any time",
+        ),
+        (Id::Stdin, job.gdb.is_some(), "gdb reads the input"),
+    ];
+    cases.into_iter().filter_map(|(id, idle, why)| {
+        // A config file may well ask for stacks whenever there is a timeout.
+        let given = settings
+            .get(id)
+            .filter(|given| idle && matches!(given.origin.place, Place::CommandLine))?;
+        Some(format!("{} has no effect: {why}", given.origin))
+    })
 }
 
 fn universe_size(text: &str) -> values::Parsed<Option<u32>> {

@@ -181,7 +181,9 @@ impl<'a> Scanner<'a> {
             Takes::Nothing if id == Id::Help && self.words.len() == self.next + 1 => {
                 return Ok((Id::HelpAll, "yes".into()));
             }
-            Takes::Nothing => current.attached.take().unwrap_or("yes".as_ref()).to_owned(),
+            Takes::Nothing | Takes::Optional(_) => {
+                current.attached.take().unwrap_or("yes".as_ref()).to_owned()
+            }
             Takes::Value(_) if id == Id::SshArgs => self.any_word(current, "ARGS")?.to_owned(),
             Takes::Value(what) => match self.value(current, what)? {
                 // Intel's `-perhost`.

@@ -38,7 +38,7 @@ pub(crate) enum Rewrite {
 }
 
 const NO_DAEMONS: &str = "prun starts no Open MPI daemons (-v shows what its agents do)";
-const NO_TOOLS: &str = "start the tool as the program instead: prun -n 2 TOOL ./app";
+const NO_TOOLS: &str = "see --gdb and --stop-on-exec, or run: prun -n 2 TOOL ./app";
 
 #[rustfmt::skip]
 pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
@@ -72,7 +72,6 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["do-not-resolve"], Noted(0, "with --topology, a dry run looks up no name")),
     (&["show-progress"], Noted(0, "a slow start always shows its progress on a terminal")),
     (&["display-topo", "display-diffable-map"], Noted(0, "see --display-map and --dry-run --json")),
-    (&["report-state-on-timeout", "get-stack-traces"], Noted(0, "prun gathers no stacks")),
     (&["personality"], Noted(1, "prun serves every MPI at once (--dialect chooses defaults)")),
     (&["tmpdir"], Noted(1, "each host's TMPDIR holds the job's files")),
     (&["pmi-port"], Noted(0, "prun serves every PMI at once")),
@@ -83,7 +82,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["ordered-output"], Noted(0, "lines always arrive whole")),
     (&["silent-abort"], Noted(0, "a failure is always reported")),
     (&["profile", "prot"], Noted(0, "see --timing and --report-bindings")),
-    (&["debug", "tv", "debugger", "gdb", "gtool", "gtoolfile", "aps", "mps"], Refused(NO_TOOLS)),
+    (&["debug", "tv", "debugger", "gtool", "gtoolfile", "aps", "mps"], Refused(NO_TOOLS)),
     (&["trace", "check_mpi"], Refused("preload the tool's library instead: -x LD_PRELOAD=FILE")),
     (&["xterm"], Refused("start it as the program instead: prun -n 2 xterm -e ./app")),
     (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),

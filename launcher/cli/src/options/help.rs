@@ -32,6 +32,10 @@ fn argument(row: &Setting) -> Arg {
         Takes::Nothing if row.repeats => argument.action(ArgAction::Count),
         Takes::Nothing => argument.action(ArgAction::SetTrue),
         Takes::Value(name) => argument.action(ArgAction::Append).value_name(name),
+        Takes::Optional(name) => argument
+            .value_name(name)
+            .num_args(0..=1)
+            .require_equals(true),
         Takes::Pair => argument
             .action(ArgAction::Append)
             .value_names(["NAME", "VALUE"]),

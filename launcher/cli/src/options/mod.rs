@@ -15,6 +15,8 @@ pub(crate) enum Takes {
     Nothing,
     /// One, which the help calls by this name.
     Value(&'static str),
+    /// None, or one after `=` that the help calls by this name. Without it the value is `yes`.
+    Optional(&'static str),
     /// `NAME VALUE`, or one word `NAME=VALUE`.
     Pair,
 }
@@ -75,6 +77,13 @@ impl Setting {
     const fn value(name: &'static str, value: &'static str, help: &'static str) -> Self {
         Self {
             takes: Takes::Value(value),
+            ..Self::flag(name, help)
+        }
+    }
+
+    const fn optional(name: &'static str, value: &'static str, help: &'static str) -> Self {
+        Self {
+            takes: Takes::Optional(value),
             ..Self::flag(name, help)
         }
     }
@@ -167,7 +176,8 @@ pub(crate) fn find(name: &str) -> Option<Meaning> {
         return Some(Meaning::Foreign(rewrite));
     }
     let row = own(name.strip_prefix("no-")?)?;
-    (row.takes == Takes::Nothing && row.stored).then_some(Meaning::Off(row.id))
+    (matches!(row.takes, Takes::Nothing | Takes::Optional(_)) && row.stored)
+        .then_some(Meaning::Off(row.id))
 }
 
 /// Every name that [`find`] knows, less the `no-` forms.

@@ -110,6 +110,9 @@ settings! {
             .mca(&["odls_base_sigkill_timeout"]),
         KeepGoing: Setting::flag("keep-going", "Let the other ranks run on when one fails")
             .also(&["disable-auto-cleanup"]),
+        MaxRestarts: Setting::value("max-restarts", "N",
+            "Run the job again, up to N times, when a rank or a host fails")
+            .mca(&["orte_max_restarts", "prte_max_restarts"]),
         Stdin: Setting::value("stdin", "RANKS", "Who reads input: all, none or 1,4-7 [default: 0]"),
         UniverseSize: Setting::value("usize", "N",
             "MPI_UNIVERSE_SIZE: a number, system or infinite")
@@ -184,6 +187,8 @@ settings! {
         Topology: Setting::value("topology", "XML|SHAPE",
             "In a dry run, give every host this shape and contact none").line_only(),
         ExitCodes: Setting::flag("print-all-exitcodes", "List every rank's exit status"),
+        Report: Setting::value("report", "FILE",
+            "Write each rank's status, times and peak memory as JSON").line_only(),
         Timing: Setting::flag("timing", "Show the time that each phase took"),
         ReportPid: Setting::value("report-pid", "FILE",
             "Write prun's pid: - is stdout, + is stderr")
@@ -193,6 +198,13 @@ settings! {
             .also(&["q"]).mca(&["orte_execute_quiet"]),
         Verbose: Setting::flag("verbose", "Say what prun does; twice for more")
             .also(&["v"]).repeats().common().variables(&["HYDRA_DEBUG", "I_MPI_HYDRA_DEBUG"]),
+    }
+    "Debugging" {
+        Gdb: Setting::optional("gdb", "RANK", "Run one rank under gdb [default: 0]").line_only(),
+        StopOnExec: Setting::flag("stop-on-exec", "Stop every rank at its start, for a debugger")
+            .line_only(),
+        StackTraces: Setting::flag("get-stack-traces", "On a timeout, show where the ranks were")
+            .also(&["report-state-on-timeout"]),
     }
     "General" {
         Config: Setting::value("config", "FILE", "Read this in place of the user's config file")

@@ -1,9 +1,9 @@
 //! Puts tags at the starts of lines, and only there.
 
-use prun::Stream;
+use prun::{RankId, Stream};
 
 /// A rank, and one of its streams.
-pub(super) type Author = (u32, Stream);
+pub(super) type Author = (RankId, Stream);
 
 /// The state of the last line in one terminal, pipe or file.
 #[derive(Debug, Default)]
@@ -55,7 +55,7 @@ mod tests {
         let (mut lines, mut out) = (Lines::default(), Vec::new());
         for &(rank, bytes) in chunks {
             lines.tag(
-                (rank, Stream::Stdout),
+                (RankId { job: 0, rank }, Stream::Stdout),
                 format!("[{rank}]").as_bytes(),
                 bytes,
                 &mut out,

@@ -15,8 +15,8 @@ use console::Console;
 use files::Files;
 use nix::unistd::{AccessFlags, access};
 use pattern::{Pattern, Piece, Writer};
-use prun::Stream;
 use prun::binding::Placement;
+use prun::{RankId, Stream};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -51,12 +51,16 @@ impl Output {
     }
 
     /// Leaves no file of an earlier job to be taken for a silent rank's.
-    pub(crate) fn prepare(&mut self, placement: &Placement) -> Result<()> {
+    pub(crate) fn prepare(&mut self, job: u32, placement: &Placement) -> Result<()> {
         for stream in [Stream::Stdout, Stream::Stderr] {
             let route = self.style.route(stream);
             for pattern in &route.files {
                 for rank in 0..placement.ranks.len() as u32 {
-                    let path = name(pattern, writer(placement, rank, stream), &mut self.name);
+                    let path = name(
+                        pattern,
+                        writer(placement, RankId { job, rank }, stream),
+                        &mut self.name,
+                    );
                     self.files.clear(path, route.eager)?;
                 }
             }
@@ -68,7 +72,7 @@ impl Output {
     pub(crate) fn write(
         &mut self,
         placement: &Placement,
-        rank: u32,
+        rank: RankId,
         stream: Stream,
         bytes: &[u8],
     ) -> Result<()> {
@@ -99,7 +103,7 @@ impl Output {
     }
 }
 
-fn writer(placement: &Placement, rank: u32, stream: Stream) -> Writer<'_> {
+fn writer(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> Writer<'_> {
     let host_index = placement
         .ranks
         .get(rank as usize)
@@ -109,6 +113,7 @@ fn writer(placement: &Placement, rank: u32, stream: Stream) -> Writer<'_> {
         .get(host_index as usize)
         .map_or("", |placed| &placed.host.name);
     Writer {
+        job,
         rank,
         stream,
         host,

@@ -8,6 +8,7 @@ use std::time::Duration;
 /// Whose output it is.
 #[derive(Clone, Copy)]
 pub(super) struct Writer<'a> {
+    pub(super) job: u32,
     pub(super) rank: u32,
     pub(super) stream: Stream,
     pub(super) host: &'a str,
@@ -18,6 +19,8 @@ pub(super) struct Writer<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Piece {
     Text(Vec<u8>),
+    /// The job's number, counted from this for the one that prun started.
+    Job(u32),
     Rank,
     /// As wide as the number of ranks, as in the names of Open MPI's files.
     PaddedRank,
@@ -46,8 +49,7 @@ impl Pattern {
                 Some(Some(b'h')) => parsed.with(Piece::Host),
                 Some(Some(b'p')) => parsed.with(Piece::HostIndex),
                 Some(Some(b't')) => parsed.with(Piece::Seconds),
-                // The process group: only spawned jobs have another.
-                Some(Some(b'g')) => parsed.text("0"),
+                Some(Some(b'g')) => parsed.with(Piece::Job(0)),
                 Some(_) => return Err("expected %r (rank), %h (host), %p, %g, %t or %%"),
             };
         }
@@ -72,6 +74,7 @@ impl Pattern {
             // Writing to a vector cannot fail.
             let _ = match piece {
                 Piece::Text(text) => out.write_all(text),
+                Piece::Job(first) => write!(out, "{}", first + writer.job),
                 Piece::Rank => write!(out, "{}", writer.rank),
                 Piece::PaddedRank => {
                     let digits = writer.ranks.max(1).ilog10() as usize + 1;

@@ -144,7 +144,9 @@ impl Style {
                 Item::Folder => self.add_folder(given, value.as_bytes())?,
                 Item::File => {
                     let stem = start_of_name(given, value.as_bytes())?
-                        .text(".1.")
+                        .text(".")
+                        .with(Piece::Job(1))
+                        .text(".")
                         .with(Piece::PaddedRank);
                     for (route, end) in self.routes.iter_mut().zip([".out", ".err"]) {
                         route.files.push(stem.clone().text(end));
@@ -174,7 +176,9 @@ impl Style {
 
     fn add_folder(&mut self, given: &Given, folder: &[u8]) -> Result<()> {
         let name = start_of_name(given, folder)?
-            .text("/1/rank.")
+            .text("/")
+            .with(Piece::Job(1))
+            .text("/rank.")
             .with(Piece::PaddedRank);
         let name = name.text("/").with(Piece::Stream);
         for route in &mut self.routes {
@@ -195,7 +199,12 @@ impl Marks {
             tag = tag.with(Piece::Date(CTIME));
         }
         if self.tag {
-            tag = tag.text("[1,").with(Piece::Rank).text("]");
+            tag = tag
+                .text("[")
+                .with(Piece::Job(1))
+                .text(",")
+                .with(Piece::Rank)
+                .text("]");
         }
         if self.host {
             tag = tag.text("[").with(Piece::Host).text("]");

@@ -1,0 +1,298 @@
+//! `prunctl ps`, `stacks` and `signal`: the user's running jobs.
+
+use clap::{Arg, ArgAction, ArgMatches, Command};
+use nix::sys::signal::Signal;
+use prun::inspect::{Inspector, RankView, Snapshot, StackGroup, Summary};
+use prun::{Exit, RankId};
+use serde_json::{Value, json};
+
+use crate::{Refusal, print};
+
+fn job_argument(help: &'static str) -> Arg {
+    Arg::new("job")
+        .long("job")
+        .short('j')
+        .value_name("ID")
+        .help(help)
+}
+
+const ONE_JOB: &str = "The job, as `prunctl ps` names it; needed where there are several";
+
+pub(crate) fn ps_command() -> Command {
+    Command::new("ps")
+        .about("List your jobs that were started on this host, and what each rank is doing")
+        .arg(job_argument("Only this job"))
+        .arg(
+            Arg::new("brief")
+                .long("brief")
+                .action(ArgAction::SetTrue)
+                .help("One line a job, without its ranks"),
+        )
+}
+
+pub(crate) fn stacks_command() -> Command {
+    Command::new("stacks")
+        .about("Show where a job's ranks are, with equal stacks folded")
+        .arg(job_argument(ONE_JOB))
+        .arg(
+            Arg::new("full")
+                .long("full")
+                .action(ArgAction::SetTrue)
+                .help("Every thread, and the frames inside MPI too"),
+        )
+}
+
+pub(crate) fn signal_command() -> Command {
+    Command::new("signal")
+        .about("Send a signal to a job's ranks")
+        .arg(job_argument(ONE_JOB))
+        .arg(
+            Arg::new("SIGNAL")
+                .required(true)
+                .value_parser(signal_number)
+                .help("A name or a number, such as USR1, SIGCONT or 15"),
+        )
+        .arg(
+            Arg::new("RANKS")
+                .value_parser(ranks)
+                .help("Such as 0,4-7; 1:0-3 are those of the first spawned job [default: all]"),
+        )
+}
+
+fn signal_number(text: &str) -> Result<i32, String> {
+    let name = text.to_ascii_uppercase();
+    let name = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name));
+    let named = name.parse::<Signal>().map(|signal| signal as i32).ok();
+    named
+        .or_else(|| {
+            text.parse()
+                .ok()
+                .filter(|number| (1..=libc::SIGRTMAX()).contains(number))
+        })
+        .ok_or_else(|| "no such signal; `kill -l` lists them".into())
+}
+
+fn ranks(text: &str) -> Result<Vec<RankId>, String> {
+    const MOST: u32 = prun::binding::limits::RANKS;
+    let number = |text: &str| text.trim().parse::<u32>().ok().filter(|&rank| rank < MOST);
+    let range = |item: &str| {
+        let (job, range) = item.split_once(':').unwrap_or(("0", item));
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((number(job)?, number(first)?..=number(last)?)).filter(|(_, it)| !it.is_empty())
+    };
+    let mut all = Vec::new();
+    for item in text.split(',') {
+        let (job, range) = range(item).ok_or("expected ranks such as 0,4-7")?;
+        all.extend(range.map(|rank| RankId { job, rank }));
+        if all.len() > MOST as usize {
+            return Err(format!("a job has at most {MOST} ranks"));
+        }
+    }
+    Ok(all)
+}
+
+/// The jobs that `--job` leaves.
+fn chosen(matches: &ArgMatches) -> Result<Vec<Inspector>, Refusal> {
+    let all =
+        Inspector::all().map_err(|error| Refusal::own(format!("cannot list the jobs: {error}")))?;
+    let Some(id) = matches.get_one::<String>("job") else {
+        return Ok(all);
+    };
+    match all.iter().find(|job| job.id() == id) {
+        Some(job) => Ok(vec![job.clone()]),
+        None => Err(Refusal::usage(format!(
+            "you have no job {id} that was started on this host; `prunctl ps` lists them"
+        ))),
+    }
+}
+
+fn only(matches: &ArgMatches) -> Result<Inspector, Refusal> {
+    match &chosen(matches)?[..] {
+        [job] => Ok(job.clone()),
+        [] => Err(Refusal::usage(NO_JOBS)),
+        several => {
+            let ids: Vec<_> = several.iter().map(Inspector::id).collect();
+            Err(Refusal::usage(format!(
+                "choose a job with --job: {}",
+                ids.join(", ")
+            )))
+        }
+    }
+}
+
+const NO_JOBS: &str = "you have no job that was started on this host; run prunctl where prun runs";
+
+fn refusal(job: &Inspector, error: &std::io::Error) -> Refusal {
+    let text = format!("job {}: {error}", job.id());
+    match error.kind() {
+        std::io::ErrorKind::InvalidInput => Refusal::usage(text),
+        _ => Refusal::own(text),
+    }
+}
+
+pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
+    let brief = matches.get_flag("brief");
+    let look = |job: &Inspector| -> std::io::Result<_> {
+        Ok((
+            job.summary()?,
+            (!brief).then(|| job.snapshot()).transpose()?,
+        ))
+    };
+    let (mut texts, mut jobs) = (Vec::new(), Vec::new());
+    for job in chosen(matches)? {
+        let id = job.id();
+        match look(&job) {
+            Ok((summary, snapshot)) => {
+                let table = snapshot.as_ref().map(ToString::to_string);
+                texts.push(format!(
+                    "job {id}: {}\n{}",
+                    headline(&summary),
+                    table.unwrap_or_default()
+                ));
+                jobs.push(describe_job(id, &summary, snapshot.as_ref()));
+            }
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+            Err(error) => {
+                texts.push(format!("job {id}: {error}\n"));
+                jobs.push(json!({"id": id, "error": error.to_string()}));
+            }
+        }
+    }
+    if jobs.is_empty() && !matches.get_flag("json") {
+        eprintln!("prunctl: {NO_JOBS}");
+    }
+    let text = texts.join(if brief { "" } else { "\n" });
+    print(matches, &text, json!({"schema": 1, "jobs": jobs}))
+}
+
+fn headline(summary: &Summary) -> String {
+    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let commands: Vec<_> = summary
+        .commands
+        .iter()
+        .map(|words| words.join(" "))
+        .collect();
+    let command: String = commands
+        .join(" : ")
+        .replace(char::is_control, " ")
+        .chars()
+        .take(200)
+        .collect();
+    let (ranks, hosts) = (
+        counted(summary.ranks, "rank"),
+        counted(summary.hosts, "host"),
+    );
+    format!(
+        "{}, {ranks} on {hosts}, {} s old: {command}",
+        stage(summary),
+        summary.age.as_secs()
+    )
+}
+
+fn stage(summary: &Summary) -> &'static str {
+    match summary {
+        Summary { ending: true, .. } => "ending",
+        Summary { ranks: 0, .. } => "starting",
+        _ => "running",
+    }
+}
+
+fn describe_job(id: &str, summary: &Summary, snapshot: Option<&Snapshot>) -> Value {
+    let mut job = json!({
+        "id": id,
+        "state": stage(summary),
+        "commands": summary.commands,
+        "hosts": summary.hosts,
+        "size": summary.ranks,
+        "age_seconds": summary.age.as_secs_f64(),
+    });
+    if let Some(snapshot) = snapshot {
+        job["ranks"] = snapshot.ranks.iter().map(describe_rank).collect();
+        job["missing_from_fence"] = describe_ids(&snapshot.missing_from_fence());
+    }
+    job
+}
+
+fn describe_ids(ranks: &[RankId]) -> Value {
+    ranks
+        .iter()
+        .map(|id| json!({"job": id.job, "rank": id.rank}))
+        .collect()
+}
+
+fn describe_rank(rank: &RankView) -> Value {
+    let process = rank.process.as_ref();
+    let state = match (process, rank.exit) {
+        (Some(process), _) => process.state.to_string(),
+        (None, Some(_)) => "ended".into(),
+        (None, None) => "unknown".into(),
+    };
+    json!({
+        "job": rank.id.job,
+        "rank": rank.id.rank,
+        "host": rank.host,
+        "state": state,
+        "status": rank.exit.map(Exit::status),
+        "pid": process.map(|it| it.pid),
+        "cpus": process.map(|it| &it.cpus),
+        "joined": process.map(|it| it.joined),
+        "in_fence": process.map(|it| it.in_fence),
+        "cpu_seconds": process.map(|it| it.cpu_time.as_secs_f64()),
+        "memory_bytes": process.map(|it| it.memory),
+    })
+}
+
+pub(crate) fn stacks(matches: &ArgMatches) -> Result<(), Refusal> {
+    let job = only(matches)?;
+    let stacks = job
+        .stacks(matches.get_flag("full"))
+        .map_err(|error| refusal(&job, &error))?;
+    if stacks.snapshot.ranks.is_empty() {
+        return Err(Refusal::own(format!(
+            "job {}: its ranks have not started",
+            job.id()
+        )));
+    }
+    let groups: Value = stacks.groups.iter().map(describe_group).collect();
+    let ranks: Value = stacks.snapshot.ranks.iter().map(describe_rank).collect();
+    let value = json!({"schema": 1, "id": job.id(), "groups": groups, "ranks": ranks});
+    print(matches, &stacks.to_string(), value)
+}
+
+fn describe_group(group: &StackGroup) -> Value {
+    let thread = |frames: &Vec<prun::inspect::Frame>| -> Value {
+        frames
+            .iter()
+            .map(|frame| json!({"function": frame.function, "source": frame.source}))
+            .collect()
+    };
+    json!({
+        "ranks": describe_ids(&group.ranks),
+        "threads": group.threads.iter().flatten().map(thread).collect::<Value>(),
+        "error": group.threads.as_ref().err(),
+    })
+}
+
+pub(crate) fn signal(matches: &ArgMatches) -> Result<(), Refusal> {
+    let job = only(matches)?;
+    let signal = matches.get_one("SIGNAL").copied().unwrap_or_default();
+    let ranks = matches.get_one::<Vec<RankId>>("RANKS").map(Vec::as_slice);
+    let reached = job
+        .signal(signal, ranks)
+        .map_err(|error| refusal(&job, &error))?;
+    print(
+        matches,
+        "",
+        json!({"schema": 1, "id": job.id(), "signalled": describe_ids(&reached)}),
+    )?;
+    let missed = ranks
+        .into_iter()
+        .flatten()
+        .find(|id| reached.binary_search(id).is_err());
+    let what = match missed {
+        Some(rank) => format!("rank {rank} has ended, or its host did not answer"),
+        None if reached.is_empty() => "no rank is running".into(),
+        None => return Ok(()),
+    };
+    Err(Refusal::new(1, format!("job {}: {what}", job.id())))
+}

@@ -1,0 +1,163 @@
+//! Shows what happens in a running job.
+
+use crate::error::{Error, Result};
+use crate::output::Output;
+use crate::report::{self, Reports};
+use crate::terminal::RawInput;
+use prun::{Event, NoEvent, Plan, RankId, Running};
+use std::collections::BTreeMap;
+use std::io::{self};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// A start that takes less shows no progress bar.
+const SLOW_START: Duration = Duration::from_millis(500);
+
+const ERASE_LINE: &str = "\r\x1b[K";
+
+pub(crate) struct Display<'a> {
+    output: Output,
+    reports: &'a Reports,
+    /// By job: the one that was started, and then those that it spawned.
+    plans: BTreeMap<u32, Arc<Plan>>,
+    began: Instant,
+    bar_shown: bool,
+    phases: Vec<(prun::Phase, Duration)>,
+}
+
+impl<'a> Display<'a> {
+    pub(crate) fn new(output: Output, reports: &'a Reports) -> Self {
+        Self {
+            output,
+            reports,
+            plans: BTreeMap::new(),
+            began: Instant::now(),
+            bar_shown: false,
+            phases: Vec::new(),
+        }
+    }
+
+    /// Says something of prun's own. A failed write changes nothing: stderr is where it would be reported.
+    pub(crate) fn say(&mut self, text: &str) {
+        let _ = self.output.say(&format!("prun: {text}\n"));
+    }
+
+    /// Shows events until the job is over. The first failed write ends the job, and is returned.
+    /// Under a `debugger`, the keys go to it once every host is up.
+    pub(crate) fn follow(&mut self, running: &mut Running, debugger: bool) -> Option<Error> {
+        let mut _raw = None;
+        let mut unwritten = None;
+        let mut flushed = false;
+        loop {
+            let next = if flushed {
+                running.next_event().ok_or(NoEvent::Ended)
+            } else {
+                running.next_event_within(Duration::ZERO)
+            };
+            let ended = matches!(next, Err(NoEvent::Ended));
+            flushed = next.is_err();
+            if debugger && matches!(next, Ok(Event::Placed(_))) {
+                _raw = RawInput::begin();
+            }
+            let shown = match next {
+                Ok(event) => self.show(event),
+                Err(_) => self.output.flush(),
+            };
+            if let Err(error) = shown
+                && unwritten.is_none()
+            {
+                running.control().stop(libc::SIGTERM);
+                unwritten = Some(error);
+            }
+            if ended {
+                return unwritten;
+            }
+        }
+    }
+
+    fn show(&mut self, event: Event) -> Result<()> {
+        self.erase_bar()?;
+        match event {
+            Event::Output {
+                job,
+                rank,
+                stream,
+                bytes,
+                ..
+            } => match self.plans.get(&job) {
+                Some(plan) => {
+                    self.output
+                        .write(plan.placement(), RankId { job, rank }, stream, &bytes)
+                }
+                None => Ok(()),
+            },
+            Event::Placed(plan) => self.show_plan(0, plan),
+            Event::Spawned { job, plan, .. } => self.show_plan(job, plan),
+            Event::Bound(cpus) => match self.plans.get(&0) {
+                Some(plan) => self.output.say(&report::bindings(plan.placement(), &cpus)),
+                None => Ok(()),
+            },
+            Event::Awaiting { hosts, awaited } if self.shows_progress() => {
+                self.bar_shown = true;
+                self.output.say(&report::progress(
+                    hosts,
+                    &awaited,
+                    report::width(&io::stderr()),
+                ))
+            }
+            Event::Phase { phase, took } => {
+                self.phases.push((phase, took));
+                Ok(())
+            }
+            Event::Note(note) if !self.reports.quiet => self.output.say(&format!("prun: {note}\n")),
+            _ => Ok(()),
+        }
+    }
+
+    fn show_plan(&mut self, job: u32, plan: Arc<Plan>) -> Result<()> {
+        self.plans.insert(job, plan.clone());
+        self.output.prepare(job, plan.placement())?;
+        match self
+            .reports
+            .placement(plan.placement(), self.reports.map, &io::stderr())
+        {
+            text if text.is_empty() => Ok(()),
+            text => self.output.say(&text),
+        }
+    }
+
+    fn shows_progress(&self) -> bool {
+        let in_foreground = || nix::unistd::tcgetpgrp(io::stderr()) == Ok(nix::unistd::getpgrp());
+        !self.reports.quiet
+            && !tracing::enabled!(tracing::Level::INFO)
+            && self.began.elapsed() > SLOW_START
+            && report::is_capable(&io::stderr())
+            && in_foreground()
+    }
+
+    fn erase_bar(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.bar_shown) {
+            self.output.say(ERASE_LINE)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Gives the reports of a run that has ended.
+    pub(crate) fn finish(&mut self, outcome: &prun::Outcome) -> Result<()> {
+        self.erase_bar()?;
+        if let Some(plan) = std::mem::take(&mut self.plans)
+            .get(&0)
+            .filter(|_| self.reports.exit_codes)
+        {
+            self.output
+                .say(&report::exit_codes(plan.placement(), &outcome.ranks))?;
+        }
+        let phases = std::mem::take(&mut self.phases);
+        let took = std::mem::replace(&mut self.began, Instant::now()).elapsed();
+        if self.reports.timing {
+            self.output.say(&report::timing(&phases, took))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,103 @@
+//! The file that `--report` writes.
+
+use crate::error::{Error, Result};
+use crate::settings::Given;
+use prun::{Exit, Failure, FailureKind, Outcome, RankResult};
+use serde_json::{Value, json};
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+pub(crate) struct Record {
+    path: PathBuf,
+    file: File,
+    started: Duration,
+    began: Instant,
+    /// The failures of the runs that were followed by a restart.
+    restarts: Vec<Value>,
+}
+
+impl Record {
+    /// Makes the file at once, so that a bad path is refused before the job and not after it, and
+    /// an earlier job's report is not taken for this one's.
+    pub(crate) fn create(given: &Given) -> Result<Self> {
+        let path = given.path()?;
+        let refuse = |error| given.error(Error::writing(path.display(), &error).report);
+        Ok(Self {
+            file: File::create(&path).map_err(refuse)?,
+            path,
+            started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+            began: Instant::now(),
+            restarts: Vec::new(),
+        })
+    }
+
+    pub(crate) fn add_restart(&mut self, cause: &Failure) {
+        self.restarts.push(describe_failure(cause));
+    }
+
+    /// `outcome` is that of the last run, or why there was none.
+    pub(crate) fn write(
+        self,
+        status: u8,
+        outcome: std::result::Result<&Outcome, &Failure>,
+    ) -> Result<()> {
+        let (failure, ranks) = match outcome {
+            Ok(outcome) => (outcome.failure.as_ref(), &outcome.ranks[..]),
+            Err(failure) => (Some(failure), &[][..]),
+        };
+        let head = json!({
+            "schema": 1,
+            "status": status,
+            "failure": failure.map(describe_failure),
+            "restarts": self.restarts,
+            "started": self.started.as_secs_f64(),
+            "elapsed_seconds": self.began.elapsed().as_secs_f64(),
+        })
+        .to_string();
+        // A rank at a time and a line, since there may be a million.
+        let mut file = BufWriter::new(&self.file);
+        let mut write = || {
+            write!(file, "{},\"ranks\":[", &head[..head.len() - 1])?;
+            for (index, rank) in ranks.iter().enumerate() {
+                let comma = if index == 0 { "" } else { "," };
+                write!(file, "{comma}\n{}", describe_rank(rank))?;
+            }
+            writeln!(file, "\n]}}")?;
+            file.flush()
+        };
+        write().map_err(|error| Error::writing(self.path.display(), &error))
+    }
+}
+
+fn describe_failure(failure: &Failure) -> Value {
+    let (kind, rank) = match failure.kind() {
+        FailureKind::Request => ("request", None),
+        FailureKind::Program => ("program", None),
+        FailureKind::Rank(rank) => ("rank", Some(rank)),
+        FailureKind::Timeout => ("timeout", None),
+        FailureKind::Stopped => ("stopped", None),
+        _ => ("host", None),
+    };
+    json!({"kind": kind, "rank": rank, "status": failure.status(), "message": failure.to_string()})
+}
+
+fn describe_rank(rank: &RankResult) -> Value {
+    let usage = rank.usage.as_deref();
+    json!({
+        "job": rank.id.job,
+        "rank": rank.id.rank,
+        "host": &*rank.host,
+        "status": rank.exit.map(Exit::status),
+        "signal": match rank.exit {
+            Some(Exit::Signal(signal)) => Some(signal),
+            _ => None,
+        },
+        "started": usage.map(|usage| usage.started.as_secs_f64()),
+        "elapsed_seconds": usage.map(|usage| usage.elapsed.as_secs_f64()),
+        "user_seconds": usage.map(|usage| usage.user.as_secs_f64()),
+        "system_seconds": usage.map(|usage| usage.system.as_secs_f64()),
+        "peak_memory_bytes": usage.map(|usage| usage.peak_memory),
+    })
+}

@@ -1,0 +1,65 @@
+//! When a failed job is run again, and how.
+
+use nix::unistd::{Whence, lseek};
+use prun::{Failure, FailureKind, Job};
+use std::io;
+use std::time::{Duration, Instant};
+
+/// Tells the ranks how many runs came before theirs.
+const COUNT: &str = "PRUN_RESTART_COUNT";
+
+pub(crate) struct Restarts {
+    most: u32,
+    done: u32,
+    began: Instant,
+    timeout: Option<Duration>,
+    /// Where standard input stood at first, if it is a file.
+    input_start: Option<libc::off_t>,
+}
+
+impl Restarts {
+    pub(crate) fn new(most: u32, job: &mut Job) -> Self {
+        let restarts = Self {
+            most,
+            done: 0,
+            began: Instant::now(),
+            timeout: job.timeout,
+            input_start: (most > 0)
+                .then(|| lseek(io::stdin(), 0, Whence::SeekCur).ok())
+                .flatten(),
+        };
+        if most > 0 {
+            restarts.set_count(job);
+        }
+        restarts
+    }
+
+    fn set_count(&self, job: &mut Job) {
+        let torch = job.torch.then_some("TORCHELASTIC_RESTART_COUNT");
+        for name in [COUNT].into_iter().chain(torch) {
+            job.environment.set.retain(|(other, _)| other != name);
+            job.environment
+                .set
+                .push((name.into(), self.done.to_string().into()));
+        }
+    }
+
+    /// If another run could mend this failure and one is left, makes the job ready for it and
+    /// gives the line that says so.
+    pub(crate) fn prepare(&mut self, failure: &Failure, job: &mut Job) -> Option<String> {
+        // The time limit is for all runs together.
+        job.timeout = self
+            .timeout
+            .map(|limit| limit.saturating_sub(self.began.elapsed()));
+        let may_pass = matches!(failure.kind(), FailureKind::Rank(_) | FailureKind::Host);
+        if !may_pass || self.done == self.most || job.timeout == Some(Duration::ZERO) {
+            return None;
+        }
+        self.done += 1;
+        self.set_count(job);
+        if let Some(start) = self.input_start {
+            let _ = lseek(io::stdin(), start, Whence::SeekSet);
+        }
+        Some(format!("restart {} of {}", self.done, self.most))
+    }
+}

@@ -1,0 +1,52 @@
+//! Puts one rank under gdb, with a terminal of its own where the user has one.
+
+use std::ffi::{CString, OsStr};
+use std::io;
+use std::path::Path;
+
+use super::input::Inputs;
+use super::output::{self, Kind, Outputs};
+use super::program::{Program, Snag};
+use super::starter::Streams;
+use crate::Stream;
+use crate::sys::search::search;
+use crate::sys::spawn::c_string;
+use crate::wire::Proc;
+use crate::wire::news::Step;
+
+/// The file and the arguments that run `program` under this host's gdb.
+pub(super) fn command(program: &Program) -> Result<(CString, Vec<CString>), Snag> {
+    let path = program.variables.get(OsStr::new("PATH"));
+    let gdb = search("gdb".as_ref(), &[], path, Path::new("/")).ok();
+    let gdb = gdb.and_then(|gdb| c_string(gdb).ok()).ok_or_else(|| {
+        let advice = "gdb: not found in PATH; install it there, or debug a rank of another host";
+        (Step::ExecProgram, advice.to_owned())
+    })?;
+    let own = [c"gdb", c"--quiet", c"--return-child-result", c"--args"].map(Into::into);
+    let theirs = [&program.path].into_iter().chain(&program.argv[1..]);
+    Ok((gdb, own.into_iter().chain(theirs.cloned()).collect()))
+}
+
+/// One terminal of this many rows and columns for all three of the rank's streams.
+pub(super) fn streams(
+    proc: Proc,
+    size: (u16, u16),
+    inputs: &mut Inputs,
+    outputs: &mut Outputs,
+) -> io::Result<Streams> {
+    let (ours, theirs) = output::terminal(size)?;
+    inputs.add(proc, ours.try_clone()?)?;
+    let kind = Kind {
+        proc,
+        stream: Stream::Stdout,
+        terminal: true,
+        alone: true,
+        keep_tail: false,
+    };
+    Ok(Streams {
+        last_words: outputs.add(kind, ours)?,
+        stdin: Some(theirs.try_clone()?),
+        stdout: theirs,
+        stderr: None,
+    })
+}

@@ -1,0 +1,134 @@
+//! Answers questions about one node's ranks.
+
+use std::collections::VecDeque;
+use std::fs;
+use std::time::Instant;
+
+use nix::unistd::Pid;
+use prun_binding::CpuSet;
+
+use super::messages::{Findings, Question};
+use super::tracer::Tracer;
+use super::{Process, State};
+use crate::sys::processes::{Kinship, Stat};
+use crate::sys::reap;
+use crate::sys::spawn::Mask;
+use crate::variables::Table;
+use crate::wire::Proc;
+
+/// What the agent knows of a rank that is running.
+pub(crate) struct Subject {
+    pub(crate) proc: Proc,
+    pub(crate) pid: Pid,
+    pub(crate) joined: bool,
+    pub(crate) in_fence: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Lookout {
+    /// Only the first is at work, since a process takes one debugger at a time.
+    tracers: VecDeque<(u32, Tracer)>,
+    answers: VecDeque<(u32, Findings)>,
+}
+
+impl Lookout {
+    pub(crate) fn ask(&mut self, now: Instant, id: u32, question: Question, ranks: Vec<Subject>) {
+        let mut findings = Findings::default();
+        if let Question::Signal(signal, chosen) = question {
+            let is_chosen = |rank: &Subject| {
+                let listed = |chosen: &Vec<_>| chosen.binary_search(&rank.proc).is_ok();
+                chosen.as_ref().is_none_or(listed)
+            };
+            for rank in ranks.into_iter().filter(is_chosen) {
+                reap::signal_family(rank.pid, signal);
+                findings.signalled.push(rank.proc);
+            }
+            return self.answers.push_back((id, findings));
+        }
+        let kinship = Kinship::read();
+        let look = |rank: Subject| Some((rank.proc, describe(&rank, &kinship)?));
+        findings
+            .processes
+            .extend(ranks.into_iter().filter_map(look));
+        match question {
+            Question::Stacks { full } => self
+                .tracers
+                .push_back((id, Tracer::new(now, findings, full))),
+            _ => self.answers.push_back((id, findings)),
+        }
+    }
+
+    /// Does what is due, and gives a question's answer once there is one.
+    pub(crate) fn poll(&mut self, now: Instant, environment: &Table) -> Option<(u32, Findings)> {
+        if let Some((id, tracer)) = self.tracers.front_mut()
+            && let Some(findings) = tracer.advance(now, environment)
+        {
+            self.answers.push_back((*id, findings));
+            self.tracers.pop_front();
+        }
+        self.answers.pop_front()
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.tracers.front()?.1.deadline()
+    }
+
+    /// A child of the agent has ended, which may be one of ours.
+    pub(crate) fn handle_exit(&mut self, pid: Pid) {
+        if let Some((_, tracer)) = self.tracers.front_mut() {
+            tracer.handle_exit(pid);
+        }
+    }
+}
+
+fn describe(rank: &Subject, kinship: &Kinship) -> Option<Process> {
+    let family = kinship.families(vec![rank.pid]);
+    let worker = worker(&family, kinship);
+    let stats: Vec<_> = family.iter().filter_map(Stat::of).collect();
+    let cpus: CpuSet = Mask::of(worker).unwrap_or_default().iter().collect();
+    Some(Process {
+        pid: worker.as_raw() as u32,
+        cpus: cpus.to_string(),
+        state: match Stat::of(worker)?.state()? {
+            'R' => State::Running,
+            'D' => State::Blocked,
+            'T' => State::Stopped,
+            't' => State::Traced,
+            'Z' | 'X' => State::Ending,
+            _ => State::Sleeping,
+        },
+        joined: rank.joined,
+        in_fence: rank.in_fence,
+        cpu_time: stats.iter().map(Stat::cpu_time).sum(),
+        memory: stats.iter().map(Stat::resident_bytes).sum(),
+    })
+}
+
+/// The member of a rank's family that does its work: the first that has loaded an MPI, or else the
+/// youngest child of each wrapper in turn.
+fn worker(family: &[Pid], kinship: &Kinship) -> Pid {
+    const WRAPPERS: [&str; 12] = [
+        "ash", "bash", "csh", "dash", "ksh", "sh", "tcsh", "zsh", "gdb", "perf", "time", "timeout",
+    ];
+    let read = |pid: Pid, file: &str| {
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
+            .into_owned()
+    };
+    if let [only] = family {
+        return *only;
+    }
+    if let Some(&pid) = family
+        .iter()
+        .find(|&&pid| read(pid, "maps").contains("/libmpi"))
+    {
+        return pid;
+    }
+    // A script's own name is its file's, so ask for the interpreter.
+    let is_wrapper = |pid: Pid| {
+        let program = fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+        WRAPPERS.iter().any(|name| program.ends_with(name))
+    };
+    let below = |&pid: &Pid| kinship.children(pid).last().filter(|_| is_wrapper(pid));
+    let chain = std::iter::successors(Some(family[0]), below);
+    chain.take(family.len()).last().unwrap_or(family[0])
+}

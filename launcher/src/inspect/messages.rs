@@ -1,0 +1,74 @@
+//! Questions about a job, and their answers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Frame, Process, Snapshot, Stacks, Summary};
+use crate::wire::{Node, Proc};
+
+/// How long a node may spend on its ranks' stacks.
+pub(super) const TRACING: Duration = Duration::from_secs(60);
+/// How long an answer may take besides.
+pub(super) const ANSWERING: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Question {
+    Summary,
+    Ranks,
+    Stacks {
+        full: bool,
+    },
+    /// For these ranks, which are in order, or for all.
+    Signal(i32, Option<Vec<Proc>>),
+}
+
+impl Question {
+    /// How long the root waits for the nodes.
+    pub(crate) fn patience(&self) -> Duration {
+        match self {
+            Self::Stacks { .. } => TRACING + ANSWERING,
+            _ => ANSWERING,
+        }
+    }
+}
+
+/// The threads of one process, or why they are unknown.
+pub(crate) type Trace = Result<Vec<Vec<Frame>>, String>;
+
+/// What one or more nodes found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Findings {
+    pub(crate) processes: Vec<(Proc, Process)>,
+    pub(crate) traces: BTreeMap<Trace, Vec<Proc>>,
+    pub(crate) signalled: Vec<Proc>,
+}
+
+impl Findings {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.processes.extend(more.processes);
+        self.signalled.extend(more.signalled);
+        for (trace, ranks) in more.traces {
+            self.traces.entry(trace).or_default().extend(ranks);
+        }
+    }
+}
+
+/// One node's answer to the question with this number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Answer {
+    pub(crate) id: u32,
+    pub(crate) node: Node,
+    pub(crate) findings: Findings,
+}
+
+/// What the root tells whoever asked.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Summary(Summary),
+    Ranks(Snapshot),
+    Stacks(Stacks),
+    Signalled(Vec<Proc>),
+    Refused(String),
+}

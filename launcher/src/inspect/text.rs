@@ -1,0 +1,149 @@
+//! How what was found reads.
+
+use std::fmt::{self, Display, Formatter};
+
+use super::{Frame, RankView, Snapshot, StackGroup, Stacks, State};
+use crate::RankId;
+use crate::words::{counted, list, rank_ranges};
+
+/// A group this small is shown with its ranks' hosts and processes.
+const FEW: usize = 4;
+
+impl Display for State {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Running => "running",
+            Self::Sleeping => "sleeping",
+            Self::Blocked => "blocked",
+            Self::Stopped => "stopped",
+            Self::Traced => "traced",
+            Self::Ending => "ending",
+        })
+    }
+}
+
+impl Display for Frame {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.function)?;
+        self.source.iter().try_for_each(|at| write!(f, "  {at}"))
+    }
+}
+
+fn row(rank: &RankView) -> [String; 7] {
+    let (id, host, none) = (rank.id.to_string(), rank.host.clone(), || "-".to_owned());
+    let Some(process) = &rank.process else {
+        let state = rank.exit.map_or("unknown".into(), |exit| exit.to_string());
+        return [id, host, none(), none(), none(), none(), state];
+    };
+    let seconds = process.cpu_time.as_secs();
+    let fence = if process.in_fence { ", in a fence" } else { "" };
+    [
+        id,
+        host,
+        process.pid.to_string(),
+        process.cpus.clone(),
+        format!(
+            "{}:{:02}:{:02}",
+            seconds / 3600,
+            seconds / 60 % 60,
+            seconds % 60
+        ),
+        format!("{:.1} MiB", process.memory as f64 / f64::from(1 << 20)),
+        format!("{}{fence}", process.state),
+    ]
+}
+
+impl Snapshot {
+    /// Who these ranks are: in ranges, or each with its place if they are few.
+    fn name(&self, ranks: &[RankId]) -> String {
+        let place = |id: &RankId| {
+            let index = self.ranks.binary_search_by_key(id, |rank| rank.id).ok()?;
+            let RankView {
+                host,
+                process,
+                exit,
+                ..
+            } = &self.ranks[index];
+            Some(match (process, exit) {
+                (Some(process), _) => format!("{id} on {host} (pid {})", process.pid),
+                (None, Some(exit)) => format!("{id} on {host} ({exit})"),
+                (None, None) => format!("{id} on {host}"),
+            })
+        };
+        match ranks.len() {
+            ..=FEW => list(ranks.iter().filter_map(place)),
+            _ => rank_ranges(ranks),
+        }
+    }
+
+    fn write_fence(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match &self.missing_from_fence()[..] {
+            [] => Ok(()),
+            missing => {
+                let count = counted(missing.len(), "rank");
+                writeln!(f, "a fence waits for {count}: {}", self.name(missing))
+            }
+        }
+    }
+}
+
+impl Display for Snapshot {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let heading = ["RANK", "HOST", "PID", "CPUS", "CPU TIME", "MEMORY", "STATE"];
+        let rows: Vec<_> = std::iter::once(heading.map(String::from))
+            .chain(self.ranks.iter().map(row))
+            .collect();
+        let [a, b, c, d, e, g] = std::array::from_fn(|column| {
+            rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
+        });
+        for [rank, host, pid, cpus, time, memory, state] in &rows {
+            writeln!(
+                f,
+                "{rank:>a$}  {host:b$}  {pid:>c$}  {cpus:d$}  {time:>e$}  {memory:>g$}  {state}"
+            )?;
+        }
+        self.write_fence(f)
+    }
+}
+
+impl Display for Stacks {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let heading = |ranks: &[RankId]| {
+            format!(
+                "{}: {}",
+                counted(ranks.len(), "rank"),
+                self.snapshot.name(ranks)
+            )
+        };
+        for StackGroup { ranks, threads } in &self.groups {
+            writeln!(f, "{}", heading(ranks))?;
+            match threads.as_deref() {
+                Err(why) => writeln!(f, "    no stack: {why}")?,
+                Ok(threads) => {
+                    for (number, frames) in (1..).zip(threads) {
+                        if threads.len() > 1 {
+                            writeln!(f, "  thread {number}")?;
+                        }
+                        frames
+                            .iter()
+                            .try_for_each(|frame| writeln!(f, "    {frame}"))?;
+                    }
+                }
+            }
+        }
+        for (ended, what) in [
+            (true, "ended"),
+            (false, "not started, or no answer from the host"),
+        ] {
+            let all = self.snapshot.ranks.iter();
+            let ranks: Vec<_> = all
+                .filter(|rank| rank.process.is_none() && rank.exit.is_some() == ended)
+                .map(|rank| rank.id)
+                .collect();
+            if !ranks.is_empty() {
+                writeln!(f, "{}\n    {what}", heading(&ranks))?;
+            }
+        }
+        self.snapshot.write_fence(f)
+    }
+}

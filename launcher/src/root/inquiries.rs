@@ -1,0 +1,165 @@
+//! Questions about the job that wait for its nodes' answers.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Instant;
+
+use super::{Action, Root, Stage};
+use crate::inspect::desk::Caller;
+use crate::inspect::messages::{Answer, Findings, Question, Reply};
+use crate::inspect::{RankView, Snapshot, StackGroup, Stacks, Summary};
+use crate::wire::{Down, Node, Proc};
+use crate::{RankResult, words};
+
+/// Who wants to know.
+#[derive(Clone, Copy)]
+pub(super) enum Asker {
+    Caller(Caller),
+    /// The report of a timeout; the job is ended once it has the answer.
+    Timeout,
+}
+
+struct Inquiry {
+    id: u32,
+    asker: Asker,
+    question: Question,
+    awaited: BTreeSet<Node>,
+    due: Instant,
+    findings: Findings,
+}
+
+#[derive(Default)]
+pub(super) struct Inquiries {
+    open: Vec<Inquiry>,
+    count: u32,
+}
+
+impl Inquiries {
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.open.iter().map(|inquiry| inquiry.due).min()
+    }
+
+    pub(super) fn add_answer(&mut self, answer: Answer) {
+        if let Some(inquiry) = self.open.iter_mut().find(|open| open.id == answer.id)
+            && inquiry.awaited.remove(&answer.node)
+        {
+            inquiry.findings.add(answer.findings);
+        }
+    }
+}
+
+impl Root {
+    pub(crate) fn handle_question(&mut self, now: Instant, caller: Caller, question: Question) {
+        let reply = match &question {
+            Question::Summary => Reply::Summary(self.summary(now)),
+            Question::Signal(signal, ranks) => match self.refusal(*signal, ranks.as_deref()) {
+                Some(why) => Reply::Refused(why),
+                None => return self.inquire(now, Asker::Caller(caller), question),
+            },
+            _ => return self.inquire(now, Asker::Caller(caller), question),
+        };
+        self.actions.push_back(Action::Reply(caller, reply));
+    }
+
+    fn refusal(&self, signal: i32, ranks: Option<&[Proc]>) -> Option<String> {
+        if !(1..=libc::SIGRTMAX()).contains(&signal) {
+            return Some(format!("{signal} is no signal"));
+        }
+        if !matches!(self.stage, Stage::Run) {
+            return Some("its ranks have not started".into());
+        }
+        let known: Vec<_> = self.results().iter().map(|rank| rank.id).collect();
+        let stranger = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
+        let known = words::rank_ranges(&known);
+        Some(format!("it has no rank {stranger}, only {known}"))
+    }
+
+    fn summary(&self, now: Instant) -> Summary {
+        let command = |program: &crate::Program| {
+            let words = program.args.iter().map(|word| word.to_string_lossy());
+            let all = [program.path.to_string_lossy()].into_iter().chain(words);
+            all.map(String::from).collect()
+        };
+        Summary {
+            commands: self.spec.job.programs.iter().map(command).collect(),
+            hosts: self.spec.hosts().len(),
+            ranks: self.results().len(),
+            age: now.saturating_duration_since(self.began),
+            ending: self.stopping,
+        }
+    }
+
+    pub(super) fn inquire(&mut self, now: Instant, asker: Asker, question: Question) {
+        self.inquiries.count = self.inquiries.count.wrapping_add(1);
+        let id = self.inquiries.count;
+        self.send(Down::Ask(id, question.clone()));
+        self.inquiries.open.push(Inquiry {
+            id,
+            asker,
+            awaited: self.progress.unended().collect(),
+            due: now + question.patience(),
+            question,
+            findings: Findings::default(),
+        });
+    }
+
+    /// Answers the questions that have waited enough.
+    pub(super) fn settle_inquiries(&mut self, now: Instant) {
+        let mut index = 0;
+        while let Some(inquiry) = self.inquiries.open.get(index) {
+            // A node whose ranks have ended may be gone.
+            let is_awaited = |node| inquiry.awaited.contains(&node);
+            if now < inquiry.due
+                && matches!(self.stage, Stage::Run)
+                && self.progress.unended().any(is_awaited)
+            {
+                index += 1;
+                continue;
+            }
+            let inquiry = self.inquiries.open.remove(index);
+            let reply = self.reply(&inquiry.question, inquiry.findings);
+            match (inquiry.asker, reply) {
+                (Asker::Caller(caller), reply) => {
+                    self.actions.push_back(Action::Reply(caller, reply))
+                }
+                (Asker::Timeout, reply) => {
+                    if let Reply::Stacks(stacks) = reply {
+                        self.report.stacks = stacks.to_string();
+                    }
+                    self.stop(now, libc::SIGTERM);
+                }
+            }
+        }
+    }
+
+    fn reply(&self, question: &Question, mut findings: Findings) -> Reply {
+        if let Question::Signal(..) = question {
+            findings.signalled.sort_unstable();
+            return Reply::Signalled(findings.signalled);
+        }
+        let mut processes: HashMap<_, _> = findings.processes.into_iter().collect();
+        let view = |rank: RankResult| RankView {
+            id: rank.id,
+            host: rank.host.to_string(),
+            exit: rank.exit,
+            process: processes.remove(&rank.id),
+        };
+        let snapshot = Snapshot {
+            ranks: self.results().into_iter().map(view).collect(),
+        };
+        if let Question::Ranks = question {
+            return Reply::Ranks(snapshot);
+        }
+        let group = |(threads, mut ranks): (_, Vec<_>)| {
+            ranks.sort_unstable();
+            StackGroup { ranks, threads }
+        };
+        let mut groups: Vec<_> = findings.traces.into_iter().map(group).collect();
+        groups.sort_by_key(|group| {
+            (
+                std::cmp::Reverse(group.ranks.len()),
+                group.ranks.first().copied(),
+            )
+        });
+        Reply::Stacks(Stacks { snapshot, groups })
+    }
+}

@@ -1,0 +1,77 @@
+//! What `/proc` says of processes.
+
+use std::fs;
+use std::time::Duration;
+
+use nix::unistd::{Pid, SysconfVar, sysconf};
+
+/// A process's `stat` file.
+pub(crate) struct Stat(String);
+
+impl Stat {
+    pub(crate) fn of(pid: impl std::fmt::Display) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name in parentheses may hold anything.
+        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+        Some(Self(str::from_utf8(after_name).ok()?.into()))
+    }
+
+    /// A field by its number in proc(5), which counts from 1; the name is the second.
+    pub(crate) fn field<T: std::str::FromStr>(&self, number: usize) -> Option<T> {
+        self.0.split_whitespace().nth(number - 3)?.parse().ok()
+    }
+
+    pub(crate) fn state(&self) -> Option<char> {
+        self.field(3)
+    }
+
+    /// Its own time on a CPU, and that of the children that it has waited for.
+    pub(crate) fn cpu_time(&self) -> Duration {
+        let ticks: u64 = (14..=17)
+            .filter_map(|number| self.field::<u64>(number))
+            .sum();
+        Duration::from_millis(ticks.saturating_mul(1000) / constant(SysconfVar::CLK_TCK))
+    }
+
+    pub(crate) fn resident_bytes(&self) -> u64 {
+        self.field(24).unwrap_or(0u64) * constant(SysconfVar::PAGE_SIZE)
+    }
+}
+
+fn constant(name: SysconfVar) -> u64 {
+    sysconf(name).ok().flatten().unwrap_or(1).max(1) as u64
+}
+
+/// Every process on this machine, as pairs of parent and child in order.
+pub(crate) struct Kinship(Vec<(Pid, Pid)>);
+
+impl Kinship {
+    pub(crate) fn read() -> Self {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let parse = |entry: fs::DirEntry| {
+            let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
+            Some((Pid::from_raw(Stat::of(pid)?.field(4)?), pid))
+        };
+        let mut pairs: Vec<_> = entries.filter_map(parse).collect();
+        pairs.sort_unstable();
+        Self(pairs)
+    }
+
+    pub(crate) fn children(&self, pid: Pid) -> impl Iterator<Item = Pid> + '_ {
+        self.0[self.0.partition_point(|&(parent, _)| parent < pid)..]
+            .iter()
+            .take_while(move |&&(parent, _)| parent == pid)
+            .map(|&(_, child)| child)
+    }
+
+    /// These processes, and then their descendants.
+    pub(crate) fn families(&self, mut family: Vec<Pid>) -> Vec<Pid> {
+        let mut next = 0;
+        // The listing is no snapshot, so ids that were reused could form a circle.
+        while let Some(&pid) = family.get(next).filter(|_| next <= self.0.len()) {
+            family.extend(self.children(pid));
+            next += 1;
+        }
+        family
+    }
+}
