@@ -10,7 +10,7 @@ use prun_binding::{Inventory, Request};
 use serde::{Deserialize, Serialize};
 
 use crate::spec::{Goal, Spec};
-use crate::{Event, Failure, Plan, Running};
+use crate::{Event, Failure, InputWriter, Plan, Running};
 
 /// A parallel job, not yet started.
 #[derive(Clone, Debug)]
@@ -98,9 +98,21 @@ impl Job {
         }
     }
 
+    /// A job of `count` ranks of one program, placed as `prun -n` places them.
+    pub fn of(program: Program, count: u32) -> Self {
+        let mut placement = Request::default();
+        placement.programs = vec![prun_binding::Program::with_count(count)];
+        Self::new(vec![program], placement)
+    }
+
     /// Starts the job. What goes wrong from here on is told by [`Running::wait`].
     pub fn start(&self) -> Result<Running, Failure> {
         Running::start(Spec::resolve(self, Goal::Run)?)
+    }
+
+    /// Starts the job with what is written to the [`InputWriter`] in place of [`Input::source`].
+    pub fn start_with_input(&self) -> Result<(Running, InputWriter), Failure> {
+        Running::start_with_input(Spec::resolve(self, Goal::Run)?)
     }
 
     /// Places the job without running it. The hosts are asked for their topologies.
@@ -147,6 +159,13 @@ impl Program {
             path: path.into(),
             ..Self::default()
         }
+    }
+
+    /// Adds arguments.
+    #[must_use]
+    pub fn with_args(mut self, args: impl IntoIterator<Item: Into<OsString>>) -> Self {
+        self.args.extend(args.into_iter().map(Into::into));
+        self
     }
 }
 

@@ -3,13 +3,10 @@
 //! Describe a [`Job`], [start](Job::start) it, take its [`Event`]s and read its [`Outcome`]:
 //!
 //! ```no_run
-//! use prun::binding::{self, Request};
 //! use prun::{Event, Job, Program};
 //!
 //! prun::run_agent_if_asked();
-//! let mut placement = Request::default();
-//! placement.programs.push(binding::Program::with_count(4));
-//! let mut running = Job::new(vec![Program::new("hostname")], placement).start()?;
+//! let mut running = Job::of(Program::new("hostname"), 4).start()?;
 //! while let Some(event) = running.next_event() {
 //!     if let Event::Output { rank, bytes, .. } = event {
 //!         print!("{rank}: {}", String::from_utf8_lossy(&bytes));
@@ -51,7 +48,7 @@ pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remot
 pub use outcome::{Exit, Failure, FailureKind, Outcome, RankResult, Usage};
 pub use plan::Plan;
 pub use prun_binding as binding;
-pub use running::{Control, NoEvent, Running};
+pub use running::{Control, InputWriter, NoEvent, Running};
 
 /// A deadline. Users may ask for more time than a clock can hold; a century is as good.
 fn after(now: Instant, wait: Duration) -> Instant {

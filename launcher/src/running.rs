@@ -1,9 +1,14 @@
 //! The handles on a job that has been started.
 
+mod input;
+mod queue;
+
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
@@ -13,16 +18,42 @@ use crate::root::driver::{Driver, Order};
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
+pub use input::InputWriter;
+use input::Refusal;
+pub(crate) use queue::EventSender;
+use queue::Queue;
+
+const BELL: EfdFlags = EfdFlags::EFD_NONBLOCK.union(EfdFlags::EFD_CLOEXEC);
 
 /// A job that has been started. Dropping it kills the job, and waits until nothing of it is left.
+///
+/// It may move to another thread, and outlive the one that started it. A forked copy of this process
+/// can only drop it, which leaves the job alone.
 #[derive(Debug)]
+#[must_use = "dropping the handle kills the job"]
 pub struct Running {
-    events: Receiver<Event>,
+    events: Arc<Queue>,
+    owner: Owner,
+    outcome: Option<Outcome>,
     control: Control,
     inspector: Inspector,
     thread: Option<JoinHandle<Outcome>>,
     /// The cost of the output that was taken since the driver was last told.
     taken: usize,
+}
+
+/// The process that made a handle. A fork copies the handle, but not the job's thread.
+#[derive(Debug)]
+struct Owner(u32);
+
+impl Owner {
+    fn this_process() -> Self {
+        Self(std::process::id())
+    }
+
+    fn is_this_process(&self) -> bool {
+        self.0 == std::process::id()
+    }
 }
 
 /// Why [`Running::next_event_within`] has no event.
@@ -36,28 +67,37 @@ pub enum NoEvent {
 
 impl Running {
     pub(crate) fn start(spec: Spec) -> Result<Self, Failure> {
-        let failed = |error: std::io::Error| {
-            Failure::host(format!(
-                "cannot start the job's thread: {}",
-                crate::sys::reason(&error)
-            ))
-        };
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC);
-        let bell = Arc::new(bell.map_err(|errno| failed(errno.into()))?);
-        let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), mpsc::channel());
+        Self::start_thread(spec, None)
+    }
+
+    pub(crate) fn start_with_input(mut spec: Spec) -> Result<(Self, InputWriter), Failure> {
+        let (writer, source) = InputWriter::new().map_err(cannot_start)?;
+        let source = spec.job.input.source.insert(source.into()).clone();
+        // Ranks get pipes as in any other job: a socket cannot be opened as /dev/stdin.
+        spec.may_share_input = false;
+        Ok((Self::start_thread(spec, Some(Refusal(source)))?, writer))
+    }
+
+    fn start_thread(spec: Spec, refusal: Option<Refusal>) -> Result<Self, Failure> {
+        let bell = EventFd::from_flags(BELL).map_err(|errno| cannot_start(errno.into()))?;
+        let bell = Arc::new(bell);
+        let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), Queue::open());
         let driver = Driver::start(spec, their_orders, bell.clone(), their_events)?;
         let inspector = driver.inspector();
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
-        let thread = thread::Builder::new()
-            .name("prun-job".into())
-            .spawn(|| driver.run());
+        let thread = thread::Builder::new().name("prun-job".into()).spawn(|| {
+            let _refusal = refusal;
+            driver.run()
+        });
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         Ok(Self {
             events,
+            owner: Owner::this_process(),
+            outcome: None,
             control: Control { orders, bell },
             inspector,
-            thread: Some(thread.map_err(failed)?),
+            thread: Some(thread.map_err(cannot_start)?),
             taken: 0,
         })
     }
@@ -65,17 +105,23 @@ impl Running {
     /// Waits for the next event; `None` once the job is over. Ranks that write are held back while
     /// their output is not taken.
     pub fn next_event(&mut self) -> Option<Event> {
-        let event = self.events.recv().ok()?;
-        Some(self.count(event))
+        self.take(None).ok()
     }
 
     /// Like [`next_event`](Self::next_event), but waits no longer than `limit`, which may be zero.
     pub fn next_event_within(&mut self, limit: Duration) -> Result<Event, NoEvent> {
-        match self.events.recv_timeout(limit) {
-            Ok(event) => Ok(self.count(event)),
-            Err(RecvTimeoutError::Timeout) => Err(NoEvent::Yet),
-            Err(RecvTimeoutError::Disconnected) => Err(NoEvent::Ended),
-        }
+        self.take(Some(crate::after(Instant::now(), limit)))
+    }
+
+    fn take(&mut self, deadline: Option<Instant>) -> Result<Event, NoEvent> {
+        let event = self.events.take(deadline)?;
+        Ok(self.count(event))
+    }
+
+    /// A descriptor for an event loop, never to be read. It is readable while an event waits, and
+    /// from the job's end on. It is made at the first call, which fails if none is to be had.
+    pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
+        self.events.descriptor()
     }
 
     fn count(&mut self, event: Event) -> Event {
@@ -104,22 +150,43 @@ impl Running {
         self.join()
     }
 
+    /// Like [`wait`](Self::wait), but waits no longer than `limit`, which may be zero. With `None`
+    /// the job runs on; [`Job::timeout`](crate::Job::timeout) is the limit that ends it.
+    pub fn wait_within(&mut self, limit: Duration) -> Option<&Outcome> {
+        let deadline = crate::after(Instant::now(), limit);
+        while Instant::now() < deadline && self.take(Some(deadline)).is_ok() {}
+        // Those that wait now, and no more: ranks may write faster than we discard.
+        for _ in 0..self.events.len() {
+            let _ = self.take(Some(deadline));
+        }
+        if !self.events.has_ended() {
+            return None;
+        }
+        let outcome = self.join();
+        Some(self.outcome.insert(outcome))
+    }
+
     fn join(&mut self) -> Outcome {
         while self.next_event().is_some() {}
         let broken = || Outcome {
             failure: Some(Failure::host("prun's own thread failed")),
             ranks: Vec::new(),
         };
-        self.thread
-            .take()
-            .and_then(|thread| thread.join().ok())
-            .unwrap_or_else(broken)
+        let joined = self.thread.take().and_then(|thread| thread.join().ok());
+        joined.or(self.outcome.take()).unwrap_or_else(broken)
     }
+}
+
+fn cannot_start(error: io::Error) -> Failure {
+    let reason = crate::sys::reason(&error);
+    Failure::host(format!("cannot start the job in this process: {reason}"))
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if self.thread.is_some() {
+        if !self.owner.is_this_process() {
+            std::mem::forget(self.thread.take());
+        } else if self.thread.is_some() {
             self.control.stop(libc::SIGKILL);
             self.join();
         }

@@ -18,6 +18,7 @@ use crate::agent::{AGENT_FLAG, Mode, run_forked_head, survey::survey};
 use crate::inspect::Inspector;
 use crate::inspect::desk::{Caller, Desk};
 use crate::remote::Connection;
+use crate::running::EventSender;
 use crate::spec::Spec;
 use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
@@ -25,7 +26,7 @@ use crate::sys::spawn::{Role, c_variable};
 use crate::sys::{self};
 use crate::wire::link::READ_SIZE;
 use crate::wire::{PROTOCOL, Start, Up};
-use crate::{Event, Failure, Outcome};
+use crate::{Failure, Outcome};
 
 const FILE_BLOCK: u64 = 4 << 20;
 /// How often a job in the background looks whether it has the terminal back.
@@ -56,7 +57,7 @@ pub(crate) struct Driver {
     head: Connection,
     orders: Receiver<Order>,
     bell: Arc<EventFd>,
-    events: Sender<Event>,
+    events: EventSender,
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
     desk: Desk,
@@ -69,7 +70,7 @@ impl Driver {
         spec: Spec,
         orders: Receiver<Order>,
         bell: Arc<EventFd>,
-        events: Sender<Event>,
+        events: EventSender,
     ) -> Result<Self, Failure> {
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
@@ -80,8 +81,12 @@ impl Driver {
             .flatten();
         let forked = forkable.is_some();
         let head = start_head(&spec, &agent, forkable).map_err(|error| {
+            let advice = match error.kind() {
+                io::ErrorKind::NotFound => "; name the prun binary as the job's agent",
+                _ => "",
+            };
             Failure::host(format!(
-                "cannot start the agent {}: {}",
+                "cannot start the agent {}: {}{advice}",
                 agent.display(),
                 sys::reason(&error)
             ))
@@ -163,7 +168,7 @@ impl Driver {
         drop((orders, waiting_owners, desk));
         part(&mut head, &mut buffer);
         let (event, outcome) = root.conclude(Instant::now());
-        let _ = events.send(event);
+        events.send(event);
         outcome
     }
 
@@ -183,9 +188,7 @@ impl Driver {
         if !self.head.link.has_backlog() {
             self.waiting_owners.clear();
         }
-        events
-            .into_iter()
-            .for_each(|event| drop(self.events.send(event)));
+        events.into_iter().for_each(|event| self.events.send(event));
         goes_on
     }
 
