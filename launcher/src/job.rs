@@ -53,6 +53,9 @@ pub struct Job {
     pub interface: Option<String>,
     /// Sets the variables that `torch.distributed` reads.
     pub torch: bool,
+    /// Runs MPI programs' blocking collectives on prun's, through the `libprun_mpi.so` that belongs
+    /// to the [agent](Self::agent).
+    pub accelerate: crate::Accelerate,
     /// Copies each program from this host to the others.
     pub preload_binary: bool,
     /// Files to put in the ranks' working directory for as long as the job runs.
@@ -90,6 +93,7 @@ impl Job {
             gdb: None,
             interface: None,
             torch: false,
+            accelerate: crate::Accelerate::No,
             preload_binary: false,
             preload_files: Vec::new(),
             remote: Remote::default(),

@@ -19,6 +19,7 @@
 //! A job costs this process one thread and one child, the head agent, which starts all the rest.
 //! The library installs no signal handler, prints nothing and never loads libpmix.
 
+mod accelerate;
 mod agent;
 mod event;
 pub mod inspect;
@@ -42,6 +43,7 @@ mod words;
 
 use std::time::{Duration, Instant};
 
+pub use accelerate::Accelerate;
 pub use agent::run_agent_if_asked;
 pub use event::{Event, Phase, RankId, Stream};
 pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};

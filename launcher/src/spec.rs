@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use prun_binding::{Host, Request};
 
+use crate::accelerate::Layer;
 use crate::scheduler::{self, Allocation, Slurm};
 
 use crate::sys::search::search;
@@ -110,7 +111,7 @@ impl Spec {
                 .and(job.input.source.as_ref())
                 .and_then(crate::sys::terminal_size),
         };
-        Ok(Self {
+        let mut spec = Self {
             request: plan,
             per_task: slurm
                 .as_ref()
@@ -134,7 +135,27 @@ impl Spec {
             apps,
             set,
             files,
-        })
+        };
+        if goal == Goal::Run && job.accelerate != crate::Accelerate::No {
+            spec.add_layer()?;
+        }
+        Ok(spec)
+    }
+
+    /// Gives every program the layer for MPI's collectives, and has it carried to other hosts.
+    fn add_layer(&mut self) -> Result<(), Failure> {
+        let agent = self.agent().unwrap_or_default();
+        let mut layer = Layer::find(self.job.accelerate, &agent).map_err(Failure::host)?;
+        if let Some(layer) = &mut layer
+            && (self.hosts().len() > 1 || self.head() != 0)
+        {
+            layer.copy = Some(self.files.len() as u32);
+            self.files.push(preloaded(&layer.path, true)?);
+        }
+        for app in &mut self.apps {
+            app.layer = layer.clone();
+        }
+        Ok(())
     }
 
     pub(crate) fn hosts(&self) -> &[Host] {
@@ -297,6 +318,7 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
         program: program.path.clone(),
         args: program.args.clone(),
         copy: None,
+        layer: None,
         directory,
         directory_named: program.directory.is_some(),
         only: program

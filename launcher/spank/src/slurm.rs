@@ -68,6 +68,9 @@ pub(crate) enum Number {
     WaitStatus = 13,
 }
 
+/// The name of an option's value that may be left out.
+pub(crate) const OPTIONAL_MODE: &CStr = c"MODE";
+
 const ARGUMENTS: c_int = 9;
 const ENVIRONMENT: c_int = 10;
 const STEP_CORES: c_int = 27;
@@ -89,6 +92,8 @@ impl Spank {
         callback: Callback,
     ) {
         let has_value = !value_name.is_empty();
+        // Slurm takes 2 for a value that may be left out, and adds the brackets itself.
+        let is_optional = value_name == OPTIONAL_MODE;
         let option = RawOption {
             name: name.as_ptr(),
             value_name: if has_value {
@@ -97,7 +102,7 @@ impl Spank {
                 ptr::null()
             },
             usage: usage.as_ptr(),
-            has_value: has_value.into(),
+            has_value: c_int::from(has_value) + c_int::from(is_optional),
             number,
             callback,
         };

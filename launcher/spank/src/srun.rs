@@ -15,11 +15,11 @@ use std::{env, io};
 
 use crate::config::Config;
 use crate::record::{self, ADDED, FLAG, Kind, OWN_FAILURE, Role, VERSION};
-use crate::slurm::Spank;
+use crate::slurm::{OPTIONAL_MODE, Spank};
 use crate::{TICKET, sys};
 
 /// Each option's name, the name of its value and its help, in the order that `take_option` knows.
-const OPTIONS: [[&CStr; 3]; 5] = [
+const OPTIONS: [[&CStr; 3]; 6] = [
     [
         c"prun",
         c"",
@@ -45,6 +45,11 @@ const OPTIONS: [[&CStr; 3]; 5] = [
         c"",
         c"Print each task's CPUs; implies --prun",
     ],
+    [
+        c"prun-accelerate",
+        OPTIONAL_MODE,
+        c"Run MPI's blocking collectives on prun's; MODE is report or verify; implies --prun",
+    ],
 ];
 /// How long the root gets for an answer. It may have to be loaded from a busy file server.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -58,6 +63,7 @@ struct State {
     map_by: Option<OsString>,
     bind_to: Option<OsString>,
     report: bool,
+    accelerate: Option<OsString>,
     root: Option<Root>,
 }
 
@@ -68,6 +74,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     map_by: None,
     bind_to: None,
     report: false,
+    accelerate: None,
     root: None,
 });
 /// What srun is to exit with, in place of its own status.
@@ -164,6 +171,8 @@ pub(crate) fn register_options(spank: Spank) {
                 2 => state.map_by = Some(value),
                 3 => state.bind_to = Some(value),
                 4 => state.report = true,
+                5 if value.is_empty() => state.accelerate = Some("yes".into()),
+                5 => state.accelerate = Some(value),
                 _ => {}
             }
         }
@@ -221,6 +230,9 @@ pub(crate) fn prepare(config: &Config) {
         state.map_by.clone().unwrap_or_default(),
         state.bind_to.clone().unwrap_or_default(),
         state.report.to_string().into(),
+        (state.accelerate.clone())
+            .or_else(|| env::var_os("PRUN_ACCELERATE").filter(|mode| !mode.is_empty()))
+            .unwrap_or("no".into()),
     ];
     let answer = root.ask(Kind::OPTIONS, &options);
     match answer.as_ref().map(|(kind, field)| (kind.as_str(), field)) {

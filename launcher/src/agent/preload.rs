@@ -6,10 +6,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::folders::Folders;
-use crate::wire::launch::Preloaded;
+use crate::accelerate::{Layer, is_nameable};
+use crate::wire::launch::{App, Preloaded};
 
 fn received(folders: &Folders, index: u32) -> PathBuf {
     folders.temp.join(format!("preload.{index}"))
+}
+
+fn program_folder(folders: &Folders, index: u32) -> PathBuf {
+    folders.temp.join(format!("program.{index}"))
 }
 
 pub(super) fn append(folders: &Folders, index: u32, block: &[u8]) -> io::Result<()> {
@@ -22,7 +27,7 @@ pub(super) fn append(folders: &Folders, index: u32, block: &[u8]) -> io::Result<
 
 /// The copy of a program, under its own name.
 pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Result<PathBuf> {
-    let folder = folders.temp.join(format!("program.{index}"));
+    let folder = program_folder(folders, index);
     let path = folder.join(&file.name);
     if !path.exists() {
         fs::create_dir(folder)?;
@@ -36,6 +41,44 @@ pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Re
         )));
     }
     Ok(path)
+}
+
+/// A program's layer as this host can load it: its own file if that equals the one that was sent.
+pub(super) fn layer(
+    folders: &Folders,
+    app: &App,
+    files: &[Preloaded],
+) -> Result<Option<Layer>, String> {
+    let Some(layer) = &app.layer else {
+        return Ok(None);
+    };
+    let place = || {
+        let sent = layer
+            .copy
+            .and_then(|index| Some((index, files.get(index as usize)?)));
+        let is_own = |index| {
+            // The head is sent nothing, and a copy that is in use has left this place.
+            let copy = received(folders, index);
+            match copy.exists() {
+                true => same_contents(&copy, &layer.path).unwrap_or(false),
+                false => !program_folder(folders, index).exists(),
+            }
+        };
+        let path = match sent {
+            Some((index, file)) if !is_own(index) => program(folders, index, file)?,
+            _ => layer.path.clone(),
+        };
+        if is_nameable(&path) {
+            return Ok(path);
+        }
+        let link = folders.temp.join(path.file_name().unwrap_or_default());
+        if !link.exists() {
+            std::os::unix::fs::symlink(path, &link)?;
+        }
+        io::Result::Ok(link)
+    };
+    let path = place().map_err(|error| format!("cannot accelerate: {error}"))?;
+    layer.at(path).map(Some)
 }
 
 /// Makes a file appear in a working directory. One that is already there is never touched.

@@ -130,7 +130,10 @@ impl Starter {
         for (index, directory) in directories {
             let app = &starter.job.apps[index];
             let file = starter.preload(app, site, &directory)?;
-            let variables = starter.variables(app, site, common.clone());
+            let mut variables = starter.variables(app, site, common.clone());
+            let layer = preload::layer(&site.folders, app, &starter.job.files)
+                .map_err(|why| (Step::Preload, why))?;
+            variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
             let program =
                 Program::new(app, &file, &starter.job.search_path, &directory, variables)?;
             starter.programs.insert(index, program);

@@ -1,7 +1,11 @@
 //! Finds this user's jobs, and asks them.
 
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, send};
 
 use super::messages::{Question, Reply};
 use super::{Snapshot, Stacks, Summary};
@@ -121,12 +125,18 @@ impl Inspector {
             io::ErrorKind::ConnectionRefused => over(),
             _ => error,
         })?;
-        // Through the socket's own type, which raises no SIGPIPE.
         stream.set_nonblocking(false)?;
         stream.set_write_timeout(Some(OWN_TIME))?;
-        (&stream)
-            .write_all(&frame::encode(question))
-            .map_err(|_| over())?;
+        let mut unsent = &frame::encode(question)[..];
+        while !unsent.is_empty() {
+            // The caller's process may not ignore SIGPIPE.
+            match send(stream.as_raw_fd(), unsent, MsgFlags::MSG_NOSIGNAL) {
+                Ok(count) => unsent = &unsent[count..],
+                Err(Errno::EINTR) => {}
+                Err(Errno::EAGAIN) => return Err(silent()),
+                Err(_) => return Err(over()),
+            }
+        }
         let mut link = Link::new(stream.into(), None)?;
         let deadline = Instant::now() + OWN_TIME + question.patience();
         let mut buffer = vec![0; READ_SIZE];
@@ -144,11 +154,12 @@ impl Inspector {
             wait.until(Some(deadline));
             wait.run().for_each(drop);
         }
-        Err(io::Error::new(
-            io::ErrorKind::TimedOut,
-            "it does not answer",
-        ))
+        Err(silent())
     }
+}
+
+fn silent() -> io::Error {
+    io::Error::new(io::ErrorKind::TimedOut, "it does not answer")
 }
 
 fn confused() -> io::Error {

@@ -24,6 +24,7 @@ pub(super) struct Options {
     pub(super) map_by: String,
     pub(super) bind_to: String,
     pub(super) report: bool,
+    pub(super) accelerate: crate::Accelerate,
 }
 
 /// From the root.

@@ -20,6 +20,7 @@ use super::door::{Door, Knock, Step, Task};
 use super::messages::{BAD_REQUEST, GRACE, Hello, Options, Order, Report};
 use super::record::{self, Kind, NOTE_FD, OWN_FAILURE};
 use crate::Exit;
+use crate::accelerate::{self, Layer};
 use crate::agent::folders::Folders;
 use crate::agent::wire_up::{Demand, WireUp};
 use crate::agent::{sent_by_slurm, signal_fd, survey};
@@ -70,6 +71,7 @@ struct Agent {
     options: Option<Options>,
     node: Node,
     layout: Layout,
+    layer: Option<Layer>,
     wire_up: Option<WireUp>,
     any_joined: bool,
     any_outsider: bool,
@@ -112,6 +114,7 @@ pub(super) fn run() -> io::Result<()> {
         options: None,
         node: 0,
         layout: Layout::default(),
+        layer: None,
         wire_up: None,
         any_joined: false,
         any_outsider: false,
@@ -314,6 +317,12 @@ impl Agent {
             Err(why) => return self.trouble(BAD_REQUEST, why),
         };
         self.layout = bound.layout;
+        let prun = std::env::current_exe().unwrap_or_default();
+        let found = Layer::find(options.accelerate, &prun);
+        match found.and_then(|layer| layer.map(|it| it.at(it.path.clone())).transpose()) {
+            Ok(layer) => self.layer = layer,
+            Err(why) => return self.trouble(OWN_FAILURE, why),
+        }
         let alone = self.step.size as usize == self.tasks.len();
         self.report(Report::Hello(Box::new(Hello {
             host: self.step.host.clone(),
@@ -360,6 +369,7 @@ impl Agent {
                     own,
                     wire_up.rank_variables(Proc { job: 0, rank }),
                 );
+                ours.extend(accelerate::variables(self.layer.as_ref(), own));
                 ours
             });
         }

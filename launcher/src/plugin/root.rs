@@ -217,15 +217,19 @@ impl Root {
             return false;
         };
         let (answer, field) = match (kind.as_str(), &fields[..]) {
-            (Kind::OPTIONS, [map_by, bind_to, report]) => {
+            (Kind::OPTIONS, [map_by, bind_to, report, accelerate]) => {
                 let text = |field: &OsString| field.to_string_lossy().into_owned();
+                let mode = text(accelerate).parse();
                 let options = Options {
                     map_by: text(map_by),
                     bind_to: text(bind_to),
                     report: report == "true",
+                    accelerate: mode.clone().unwrap_or_default(),
                 };
                 // Here, so that a mistake shows before the wait in the queue.
-                if let Err(error) = bind::plan(&options, 1) {
+                let mode =
+                    mode.map_err(|why| format!("--prun-accelerate={}: {why}", text(accelerate)));
+                if let Err(error) = mode.and(bind::plan(&options, 1)) {
                     let _ = writeln!(io::stderr(), "prun: {error}");
                     (Kind::EXIT, BAD_REQUEST.to_string())
                 } else {

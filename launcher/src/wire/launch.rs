@@ -118,6 +118,7 @@ pub(crate) struct App {
     pub(crate) args: Vec<OsString>,
     /// The preloaded file that other hosts run in place of `program`.
     pub(crate) copy: Option<u32>,
+    pub(crate) layer: Option<crate::accelerate::Layer>,
     pub(crate) directory: PathBuf,
     /// Whether the user named the directory, so that no other will do.
     pub(crate) directory_named: bool,

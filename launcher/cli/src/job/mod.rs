@@ -78,6 +78,9 @@ pub(crate) fn build(
     notes.extend(idle_debugging(settings, &job));
     job.interface = settings.read(Id::Iface, interface)?;
     job.torch = settings.is_on(Id::Torch)?;
+    job.accelerate = settings
+        .read(Id::Accelerate, str::parse)?
+        .unwrap_or_default();
     job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     job.remote = remote::build(settings, notes)?;
     let in_slurm = !job.ignore_allocation && around.raw("SLURM_JOB_NODELIST").is_some();

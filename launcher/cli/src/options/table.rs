@@ -113,6 +113,8 @@ settings! {
         MaxRestarts: Setting::value("max-restarts", "N",
             "Run the job again, up to N times, when a rank or a host fails")
             .mca(&["orte_max_restarts", "prte_max_restarts"]),
+        Accelerate: Setting::optional("accelerate", "MODE",
+            "Run MPI's collectives on prun's; =report lists them, =verify checks them"),
         Stdin: Setting::value("stdin", "RANKS", "Who reads input: all, none or 1,4-7 [default: 0]"),
         UniverseSize: Setting::value("usize", "N",
             "MPI_UNIVERSE_SIZE: a number, system or infinite")
