@@ -11,6 +11,7 @@ mod one_host;
 mod output_options;
 mod placement;
 mod slurm;
+mod soak;
 mod srun_plugin;
 mod ssh;
 mod terminal;
