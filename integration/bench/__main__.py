@@ -1,4 +1,4 @@
-"""Measures prun beside its peers, and rewrites the tables in docs/benchmarks.md."""
+"""Measures prun beside its peers, and rewrites the tables and plots of docs/benchmarks.md."""
 
 import argparse
 import importlib
@@ -13,6 +13,7 @@ from pathlib import Path
 
 import suites
 from measure import CHECKOUT, SCRIPTS, BenchError, settings
+from plots import redraw
 from report import Part
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
@@ -71,11 +72,15 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="SUITE[.PART]", help="default: all")
     parser.add_argument("--rounds", type=int, help="in place of each part's own number")
     parser.add_argument("--no-write", action="store_true", help="only print the tables")
+    parser.add_argument("--redraw", type=Path, metavar="PAGE", help="only draw its plots again")
     parser.add_argument("--profile", type=Path, default=settings.profile, help="cargo's output")
     parser.add_argument("--result", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     settings.profile, settings.rounds = arguments.profile.resolve(), arguments.rounds
 
+    if arguments.redraw:
+        redraw(arguments.redraw)
+        return 0
     if arguments.result:
         try:
             arguments.result.write_text(str(parts[arguments.names[0]][1].measure()))
@@ -103,6 +108,7 @@ def main() -> int:
             origin = f"`make bench SUITE={name}` on {hardware()}."
             body = f"### {part.title}\n\n{part.method}\n\n{table}\n\n{origin}\n"
             PAGE.write_text(rewritten(PAGE.read_text(), name, heading, body))
+            redraw(PAGE)
     if failed:
         print(f"bench: not measured: {', '.join(failed)}", file=sys.stderr)
     return 1 if failed else 0
