@@ -2,21 +2,49 @@
 
 SETUP := integration/bin/setup
 TARGET := $(or $(CARGO_TARGET_DIR),target)
-LINTERS := $(or $(TEST_PEERS),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/prun-peers)/lint/bin
+PEERS := $(or $(TEST_PEERS),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/prun-peers)
+LINTERS := $(PEERS)/lint/bin
+
+PREFIX ?= /usr/local
+# FROM=target/debug installs or packages the files that are there, and builds nothing.
+BUILT := $(or $(FROM),$(TARGET)/release)
+NOTICES := $(BUILT)/THIRD-PARTY-NOTICES
+# Under sudo, cargo is often missing, and would leave root's files in the checkout.
+BUILD_FIRST := $(if $(FROM),$(NOTICES),$(if $(SUDO_USER),,build))
 
 # Scripts are told by their first line, since most have no extension.
 HASH := \#
-scripts = $(shell grep -rlIE '^$(HASH)!/.*$(1)' .ci examples integration)
+scripts = $(shell grep -rlIE '^$(HASH)!/.*$(1)' .ci examples integration packaging)
 PYTHON_SCRIPTS = $(filter-out %.py,$(call scripts,python))
 
-.PHONY: build run test lint bench
+# The crates whose manifests say `publish = false`.
+UNPUBLISHED = $(shell git grep -l '^publish = false' '*Cargo.toml' | xargs grep -hm 1 '^name = ' | cut -d '"' -f 2)
+
+.PHONY: build run install uninstall deb test lint bench soak cross-check release-check
 
 build:
 	@$(SETUP) build
 	cargo build --release --workspace --lib --bins --examples
+	@$(MAKE) --no-print-directory -s $(NOTICES)
+
+$(NOTICES): Cargo.lock packaging/notices
+	packaging/notices >$@.$$$$ && mv $@.$$$$ $@
 
 run: build
 	$(TARGET)/release/prun -n 2 --report-bindings $(TARGET)/release/examples/allreduce
+
+# zsh and dash leave the ~ of PREFIX=~/prun to the command.
+export DESTINATION := $(DESTDIR)$(if $(filter ~ ~/%,$(PREFIX)),$(PREFIX:~%=$(HOME)%),$(PREFIX))
+
+install: $(BUILD_FIRST)
+	@packaging/install $(BUILT) "$$DESTINATION"
+
+uninstall:
+	@packaging/install --remove "$$DESTINATION"
+
+deb: $(BUILD_FIRST)
+	@$(SETUP) deb
+	@packaging/debian/build $(BUILT) $(or $(TO),$(TARGET)/debian)
 
 # Many end-to-end tests only wait, so even two cores take four at once.
 export RUST_TEST_THREADS ?= 4
@@ -34,9 +62,26 @@ lint:
 	$(LINTERS)/ruff format --check . $(PYTHON_SCRIPTS)
 	$(LINTERS)/mypy integration/bench $(PYTHON_SCRIPTS)
 	shellcheck --severity=warning $(call scripts,sh\b)
+	packaging/notices >/dev/null
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 
 # SUITE=launch or SUITE=launch.true64 runs only that.
 bench: build
 	@$(SETUP) bench
 	python3 integration/bench --profile $(TARGET)/release $(SUITE)
+
+# SOAK="--seconds 60 --seed 7" is passed on; see integration/bin/soak --help.
+soak: $(if $(FROM),,build)
+	@$(SETUP) bench
+	integration/bin/soak $(SOAK) $(BUILT)/prun
+
+# With the oldest supported Rust from conda-forge, unless rustup has the target.
+cross-check:
+	@$(SETUP) cross
+	PATH="$(PEERS)/rust/bin:$$PATH" PKG_CONFIG_ALLOW_CROSS=1 cargo check --workspace --all-targets \
+	    --target aarch64-unknown-linux-gnu --target-dir $(TARGET)/aarch64
+
+# What needs whole fresh builds, and so is too slow for CI. It works on the last commit.
+release-check: cross-check
+	cargo package --workspace $(addprefix --exclude ,$(UNPUBLISHED))
+	$(MAKE) test TEST="--test e2e install:: -- --ignored"

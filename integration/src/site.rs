@@ -99,6 +99,11 @@ impl Site {
         self
     }
 
+    /// Whether this is a test's second run, inside a site.
+    pub fn is_entered() -> bool {
+        env::var_os(BODY).is_some()
+    }
+
     /// Runs the body in this site, or [`skip`](crate::skip)s it if the machine cannot make one.
     ///
     /// The calling test starts again there from its first line, so whatever precedes this call

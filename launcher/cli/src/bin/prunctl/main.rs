@@ -1,5 +1,6 @@
 //! Looks after prun's jobs, and lists and checks what prun finds.
 
+mod generate;
 mod info;
 mod jobs;
 
@@ -15,6 +16,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (jobs::stacks_command, jobs::stacks),
     (jobs::signal_command, jobs::signal),
     (info_command, info),
+    (generate::command, generate::run),
 ];
 
 /// Why a subcommand fails: its exit status, and what to say, if anything.
