@@ -1,0 +1,129 @@
+//! For jobs that share hosts: what one needs of them, and its plan on the part that it is given.
+
+use super::roster::Capacity;
+use super::rules::Bind;
+use crate::policy::Target;
+use crate::topology::{Attachment, Span};
+use crate::{CpuSet, Dialect, Host, Level, Placement, Plan, Request, Result, Topology};
+
+/// What a job needs of hosts that it shares with others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Appetite {
+    /// The cores that a rank needs.
+    pub cores_per_rank: u32,
+    /// Whether its policy speaks of certain CPUs, larger objects or devices, so that only all of a
+    /// host will do.
+    pub whole_hosts: bool,
+    /// Whether it may be split over its hosts in any way.
+    pub any_split: bool,
+    /// Whether its ranks may outnumber their cores.
+    pub may_crowd: bool,
+    /// Whether a rankfile or a sequence names its hosts.
+    pub lists_hosts: bool,
+}
+
+impl Request {
+    /// Like [`plan`](Self::plan), but keeps the hosts that the job needs only if others are taken.
+    pub fn plan_for_sharing(&self) -> Result<Plan> {
+        self.plan_on_all_hosts()
+    }
+}
+
+impl Plan {
+    /// What the job needs of hosts that it shares.
+    pub fn appetite(&self) -> Appetite {
+        let rules = &self.rules;
+        let small = |level: Level, group: usize| level <= Level::Core && group == 1;
+        let any_cores = match rules.target {
+            Target::Slot | Target::Node | Target::Sequence => true,
+            Target::Object(level) => small(level, rules.group) && rules.per_object.is_none(),
+            _ => false,
+        };
+        let may_crowd = matches!(rules.bind, Bind::None | Bind::Share);
+        let on_cores = matches!(rules.bind, Bind::Object(grain) if small(grain.level, grain.group));
+        let whole_hosts = !(any_cores && (may_crowd || on_cores))
+            || rules.cpu_list.is_some()
+            || self.needs_devices()
+            || rules.for_pair().is_some()
+            // PRRTE never lets a rank's cores cross packages.
+            || (rules.cpus_per_rank > 1 && rules.dialect == Dialect::Prrte);
+        let spread = rules.target == Target::Node || rules.per_host.is_some() || rules.span;
+        let limited = self.job.sites.iter().any(|site| site.max_slots.is_some());
+        Appetite {
+            cores_per_rank: rules.cpus_per_rank as u32,
+            whole_hosts,
+            any_split: self.job.pools.len() == 1
+                && !(whole_hosts || spread || limited || rules.is_scripted()),
+            may_crowd,
+            lists_hosts: rules.file.is_some(),
+        }
+    }
+
+    /// The plan of the same ranks as in `placement`, on a part of its hosts.
+    ///
+    /// `shares` has an entry for each of [`hosts`](Self::hosts): the host that stands in for it,
+    /// which may be itself, and the slots that the job has there. A host without one is left out.
+    #[must_use]
+    pub fn confined(&self, placement: &Placement, shares: &[Option<(Host, u32)>]) -> Self {
+        let mut plan = self.clone();
+        for (app, task) in (0..).zip(&mut plan.job.tasks) {
+            if !plan.rules.is_scripted() {
+                let before = |app| placement.ranks.partition_point(|rank| rank.app < app);
+                task.count = Some((before(app + 1) - before(app)) as u32);
+            }
+        }
+        let places = plan.job.sites.iter_mut().zip(&mut plan.hosts);
+        for ((site, host), share) in places.zip(shares) {
+            if let Some((other, slots)) = share {
+                (site.host, *host) = (other.clone(), other.clone());
+                site.ceiling = Some(site.ceiling.map_or(*slots, |most| most.min(*slots)));
+            }
+        }
+        let is_kept = |site: u32| shares.get(site as usize).is_some_and(Option::is_some);
+        let pools = plan.job.pools.iter();
+        let wanted: Vec<Vec<bool>> = pools
+            .map(|pool| pool.iter().map(|member| is_kept(member.site)).collect())
+            .collect();
+        // A program that is left without hosts is refused when it is placed.
+        if wanted.iter().all(|pool| pool.contains(&true)) {
+            let _ = plan.keep_members(&wanted);
+        }
+        plan.idle_slots = Capacity::default();
+        plan
+    }
+}
+
+impl Topology {
+    /// The threads of each object of a kind, in logical order.
+    pub fn cpus_by(&self, level: Level) -> Vec<CpuSet> {
+        let objects = self.objects(level).iter();
+        objects.map(|&span| self.threads(span).collect()).collect()
+    }
+
+    /// The same host, had the job been granted only these of its threads.
+    pub fn only(&self, cpus: &CpuSet) -> Result<Self> {
+        let mut parts = self.0.clone();
+        // The new position of each old one, and of the end.
+        let mut moved = vec![0];
+        for &cpu in &parts.threads {
+            moved.push(moved[moved.len() - 1] + u32::from(cpus.contains(cpu)));
+        }
+        let narrow = |span: Span| {
+            let (start, end) = (moved[span.start as usize], moved[span.end as usize]);
+            (start < end).then_some(Span { start, end })
+        };
+        parts.threads.retain(|&cpu| cpus.contains(cpu));
+        let mut nodes = self.objects(Level::Numa).iter();
+        (parts.numa_numbers).retain(|_| nodes.next().is_some_and(|&node| narrow(node).is_some()));
+        for spans in &mut parts.levels {
+            *spans = spans.iter().copied().filter_map(narrow).collect();
+        }
+        let end = parts.threads.len() as u32;
+        let attach =
+            |at: &mut Attachment| at.near = narrow(at.near).unwrap_or(Span { start: 0, end });
+        parts.gpus.iter_mut().for_each(|gpu| attach(&mut gpu.at));
+        parts.nics.iter_mut().for_each(|nic| attach(&mut nic.at));
+        parts.try_into()
+    }
+}
