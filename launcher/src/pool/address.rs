@@ -1,0 +1,202 @@
+//! A pool's socket, and a blocking conversation over it.
+//!
+//! The socket has no file, so it goes with its master, and a name means a pool on one host only.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::sys::socket::{self, MsgFlags, sockopt};
+use serde::Serialize;
+
+use super::Pool;
+use super::messages::{Answer, Hello};
+use crate::Failure;
+use crate::sys::poll::Wait;
+use crate::sys::{self, rendezvous};
+use crate::wire::PROTOCOL;
+use crate::wire::frame::{self, Decoder};
+use crate::words::{list, seconds};
+
+const KIND: &str = "pool";
+/// How long a job waits for an answer that the master has at hand. Thousands may call at once.
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(20);
+
+impl Pool {
+    /// This user's pools that are running on this host, by name.
+    pub fn running() -> Vec<Self> {
+        let names = rendezvous::names(KIND).unwrap_or_default();
+        let ours = names
+            .iter()
+            .filter(|name| rendezvous::call(KIND, name).is_ok());
+        ours.filter_map(|name| Self::named(name).ok()).collect()
+    }
+
+    /// A line to the pool, if it is running.
+    pub(super) fn find(&self, hello: Hello) -> Result<Option<Line>, Failure> {
+        match call(&self.name, hello) {
+            Ok(stream) => Ok(Some(Line {
+                pool: self.clone(),
+                stream,
+                decoder: Decoder::default(),
+            })),
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(self.failure(TAKEN)),
+            Err(error) => Err(self.failure(format!("cannot be reached: {}", sys::reason(&error)))),
+        }
+    }
+
+    /// A line to a pool that must be running.
+    pub(super) fn call(&self, hello: Hello) -> Result<Line, Failure> {
+        self.find(hello)?.ok_or_else(|| {
+            let others = match list(Self::running().iter().map(Self::name)) {
+                names if names.is_empty() => names,
+                names => format!(", and --pool-name chooses one that runs: {names}"),
+            };
+            let advice = format!("`prunctl pool start` starts it{others}");
+            self.failure(format!("is not running on this host\n  {advice}"))
+        })
+    }
+
+    pub(super) fn failure(&self, what: impl std::fmt::Display) -> Failure {
+        Failure::host(format!("the pool {} {what}", self.name))
+    }
+}
+
+const TAKEN: &str = "cannot be used, since another user holds its socket; choose another name";
+
+/// The error is what follows "the pool NAME".
+pub(super) fn listen(name: &str) -> Result<UnixListener, String> {
+    rendezvous::listen(KIND, name).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => match rendezvous::call(KIND, name) {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => TAKEN.into(),
+            _ => "is running already; stop it first, or give the new one another --name".into(),
+        },
+        _ => format!("cannot listen: {}", sys::reason(&error)),
+    })
+}
+
+/// The process at the other end of a socket; 0 if it is out of sight.
+pub(super) fn peer(socket: impl AsFd) -> i32 {
+    socket::getsockopt(&socket, sockopt::PeerCredentials).map_or(0, |peer| peer.pid())
+}
+
+/// A non-blocking connection to a master.
+pub(super) fn call(name: &str, hello: Hello) -> io::Result<UnixStream> {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        match rendezvous::call(KIND, name) {
+            Err(error) if sys::is_transient(&error) && Instant::now() < deadline => {
+                std::thread::sleep(FULL_QUEUE_PAUSE);
+            }
+            result => {
+                let stream = result?;
+                send_all(&stream, &hello.to_bytes())?;
+                return Ok(stream);
+            }
+        }
+    }
+}
+
+/// Writes without the SIGPIPE that the host process may not expect.
+fn send_all(stream: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
+    let deadline = Instant::now() + PATIENCE;
+    while !bytes.is_empty() {
+        match socket::send(stream.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL) {
+            Err(Errno::EINTR | Errno::EAGAIN) if Instant::now() < deadline => {
+                let mut wait = Wait::new();
+                wait.writable(stream, ());
+                wait.until(Some(deadline));
+                wait.run().for_each(drop);
+            }
+            count => bytes = &bytes[count?..],
+        }
+    }
+    Ok(())
+}
+
+/// A caller's end of a connection to a master.
+#[derive(Debug)]
+pub(super) struct Line {
+    pub(super) pool: Pool,
+    pub(super) stream: UnixStream,
+    decoder: Decoder,
+}
+
+impl Line {
+    pub(super) fn send(&self, message: &impl Serialize) {
+        // If the master is gone, the wait for its answer says so.
+        let _ = send_all(&self.stream, &frame::encode(message));
+    }
+
+    /// The next answer, unless the deadline or `other` comes first. A refusal is a failure.
+    pub(super) fn hear(
+        &mut self,
+        deadline: Option<Instant>,
+        other: Option<&dyn AsFd>,
+    ) -> Result<Option<Answer>, Failure> {
+        let mut buffer = [0; 16 << 10];
+        loop {
+            match self.decoder.next() {
+                Ok(None) => {}
+                Ok(Some(Answer::Refused(what))) => return Err(self.pool.failure(what)),
+                Ok(Some(Answer::OtherVersion(version))) => {
+                    return Err(self.pool.failure(format!(
+                        "runs prun {version}, and this is {PROTOCOL}\n  stop it, and start it again"
+                    )));
+                }
+                Ok(answer) => return Ok(answer),
+                Err(_) => return Err(self.confused()),
+            }
+            let mut wait = Wait::new();
+            wait.readable(&self.stream, true);
+            other.iter().for_each(|fd| wait.readable(fd.as_fd(), false));
+            wait.until(deadline);
+            match wait.run().next() {
+                Some(true) => match self.stream.read(&mut buffer) {
+                    Ok(count @ 1..) => self.decoder.push(&buffer[..count]),
+                    Err(error) if sys::is_transient(&error) => {}
+                    _ => return Err(self.pool.failure("has ended")),
+                },
+                None if deadline.is_none_or(|deadline| Instant::now() < deadline) => {}
+                _ => return Ok(None),
+            }
+        }
+    }
+
+    /// An answer that is due at once.
+    pub(super) fn answer(&mut self, patience: Duration) -> Result<Answer, Failure> {
+        self.hear(Some(Instant::now() + patience), None)?
+            .ok_or_else(|| {
+                self.pool.failure(format!(
+                    "is stale: its master, process {1}, gave no answer in {0}\n  `prunctl pool stop` ends it",
+                    seconds(patience),
+                    peer(&self.stream)
+                ))
+            })
+    }
+
+    pub(super) fn confused(&self) -> Failure {
+        self.pool.failure("sent a message that makes no sense here")
+    }
+
+    /// Whether the master closes the connection within this time. What it still sends is dropped.
+    pub(super) fn closes_within(&mut self, limit: Duration) -> bool {
+        let deadline = Instant::now() + limit;
+        let mut buffer = [0; 16 << 10];
+        while Instant::now() < deadline {
+            let mut wait = Wait::new();
+            wait.readable(&self.stream, ());
+            wait.until(Some(deadline));
+            match wait.run().next().map(|()| self.stream.read(&mut buffer)) {
+                Some(Ok(0)) => return true,
+                Some(Err(error)) if !sys::is_transient(&error) => return true,
+                _ => {}
+            }
+        }
+        false
+    }
+}

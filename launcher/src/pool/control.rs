@@ -1,0 +1,56 @@
+//! Asking a running pool how it is, and stopping it.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use super::address;
+use super::master::PARTING;
+use super::messages::{Answer, Hello};
+use super::{Pool, PoolStatus};
+use crate::Failure;
+
+/// How long a master has to take an order to stop, before it gets signals.
+const HEARING: Duration = Duration::from_secs(1);
+
+const STATUS_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Pool {
+    /// The pool's hosts and jobs. It is a failure if the pool is not running.
+    pub fn status(&self) -> Result<PoolStatus, Failure> {
+        let mut line = self.call(Hello::Status)?;
+        match line.answer(STATUS_PATIENCE)? {
+            Answer::Status(status) => Ok(status),
+            _ => Err(line.confused()),
+        }
+    }
+
+    /// Ends the pool and its jobs, and waits until they are gone. Says whether it was running.
+    pub fn stop(&self) -> Result<bool, Failure> {
+        let Some(mut line) = self.find(Hello::Stop)? else {
+            return Ok(false);
+        };
+        // A master that is stopped, stuck or of another version takes no order.
+        let taken = matches!(line.hear(Some(Instant::now() + HEARING), None), Ok(Some(_)));
+        let master = Some(address::peer(&line.stream)).filter(|&pid| pid > 0);
+        let mut signal_and_wait = |signals: &[Signal]| {
+            // While the connection is open, the id is the master's.
+            if line.closes_within(Duration::from_millis(1)) {
+                return true;
+            }
+            for (&signal, pid) in signals.iter().zip(master.iter().cycle()) {
+                let _ = kill(Pid::from_raw(*pid), signal);
+            }
+            line.closes_within(PARTING + HEARING)
+        };
+        let gentle: &[_] = match taken {
+            true => &[],
+            false => &[Signal::SIGTERM, Signal::SIGCONT],
+        };
+        if !signal_and_wait(gentle) && !signal_and_wait(&[Signal::SIGKILL]) {
+            return Err(self.failure("does not end, even by SIGKILL"));
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,217 @@
+//! The master's links to its daemons. Each is its own, so a host that is lost takes no other along.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use nix::unistd::Pid;
+
+use super::messages::{FromNode, ToNode};
+use crate::Launcher;
+use crate::agent::Source;
+use crate::remote::{Children, Parent, Srun};
+use crate::sys::poll::Wait;
+use crate::tree::PortId;
+use crate::tree::pulse::{Pulse, Silence};
+use crate::variables::Table;
+use crate::wire::news::{News, Step};
+use crate::wire::secret::Secret;
+use crate::wire::{Node, Settings, Start, Target};
+
+/// What the master is to know.
+pub(super) enum Heard {
+    Message(FromNode),
+    /// A host could not be reached, or is lost.
+    Failed(Node, Step, String),
+    News(Vec<News>),
+}
+
+struct Port {
+    node: Node,
+    /// Whether its daemon has the founder's variables.
+    inherits: bool,
+    /// Only while it is linked.
+    silence: Option<Silence>,
+    failed: bool,
+}
+
+/// What the logins have reported. Port `p` has index `p - 1`.
+#[derive(Default)]
+struct Roll {
+    ports: Vec<Port>,
+    to_reach: Vec<Target>,
+    to_set_up: Vec<PortId>,
+    heard: VecDeque<Heard>,
+}
+
+impl Parent for Roll {
+    type Message = FromNode;
+
+    fn add_hosts(&mut self, hosts: Vec<Target>) {
+        self.to_reach.extend(hosts);
+    }
+
+    fn handle_connected(&mut self, port: PortId) {
+        self.ports[port - 1].silence = Some(Silence::default());
+        self.to_set_up.push(port);
+    }
+
+    fn handle_failed(&mut self, _: Instant, port: PortId, step: Step, detail: String) {
+        let port = &mut self.ports[port - 1];
+        port.silence = None;
+        if !std::mem::replace(&mut port.failed, true) {
+            self.heard.push_back(Heard::Failed(port.node, step, detail));
+        }
+    }
+
+    fn handle_heard(&mut self, port: PortId) {
+        self.ports[port - 1]
+            .silence
+            .iter_mut()
+            .for_each(Silence::heard);
+    }
+
+    fn handle_message(&mut self, now: Instant, port: PortId, message: FromNode) {
+        match message {
+            _ if self.ports[port - 1].failed => {}
+            FromNode::Ping => {}
+            FromNode::Leaving(why) => self.handle_failed(now, port, Step::Lost, why),
+            message => (self.heard).push_back(Heard::Message(message)),
+        }
+    }
+
+    fn handle_news(&mut self, _: Instant, news: Vec<News>) {
+        self.heard.push_back(Heard::News(news));
+    }
+}
+
+pub(super) struct Hosts {
+    settings: Arc<Settings>,
+    children: Children,
+    srun: Option<Srun>,
+    roll: Roll,
+    port_of: Vec<Option<PortId>>,
+    pulse: Pulse,
+}
+
+impl Hosts {
+    /// Starts a daemon on each host below.
+    pub(super) fn reach(start: &Start, environment: &Table) -> Self {
+        let (mut roll, mut secret, mut srun) = (Roll::default(), None, None);
+        if start.step.is_empty() {
+            roll.add_hosts(start.below.clone());
+        } else {
+            match Secret::new().and_then(|new| Srun::start(start, environment, secret.insert(new)))
+            {
+                Ok(started) => srun = Some(started),
+                Err(error) => roll.heard.extend(
+                    start
+                        .below
+                        .iter()
+                        .map(|target| Heard::Failed(target.node, Step::Srun, error.to_string())),
+                ),
+            }
+        }
+        Self {
+            settings: start.settings.clone(),
+            children: Children::new(start, environment, secret),
+            srun,
+            roll,
+            port_of: vec![None; start.below.len() + 1],
+            pulse: Pulse::new(Instant::now(), start.settings.remote.liveness),
+        }
+    }
+
+    pub(super) fn send(&mut self, node: Node, message: &ToNode) {
+        if let Some(&Some(port)) = self.port_of.get(node as usize) {
+            self.children.send_to(port, message);
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        self.children.flush();
+    }
+
+    pub(super) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
+        self.children.watch(wait);
+        self.srun.iter().for_each(|srun| srun.watch(wait));
+        wait.until(Some(self.pulse.next()));
+    }
+
+    pub(super) fn handle_ready(&mut self, now: Instant, source: Source, buffer: &mut [u8]) {
+        match (source, &mut self.srun) {
+            (Source::Child(port), _) => {
+                (self.children).handle_ready(now, port, buffer, &mut self.roll);
+            }
+            (Source::Srun, Some(srun)) => srun.handle_ready(now, buffer, &mut self.roll),
+            _ => {}
+        }
+    }
+
+    pub(super) fn handle_exit(&mut self, pid: Pid, exit: crate::Exit) {
+        self.children.handle_exit(pid, exit);
+    }
+
+    /// Does what is due, and gives what has been heard.
+    pub(super) fn advance(&mut self, now: Instant) -> VecDeque<Heard> {
+        if let Some(srun) = &mut self.srun {
+            srun.advance(now, &mut self.roll);
+        }
+        for target in std::mem::take(&mut self.roll.to_reach) {
+            self.roll.ports.push(Port {
+                node: target.node,
+                inherits: self.srun.is_some() || self.settings.remote.launcher == Launcher::Local,
+                silence: None,
+                failed: false,
+            });
+            self.port_of[target.node as usize] = Some(self.roll.ports.len());
+            self.children.connect(now, self.roll.ports.len(), target);
+        }
+        self.children.advance(now, &mut self.roll);
+        for port in std::mem::take(&mut self.roll.to_set_up) {
+            let Port { node, inherits, .. } = self.roll.ports[port - 1];
+            let settings = self.settings.clone();
+            let setup = ToNode::Setup {
+                node,
+                settings,
+                inherits,
+            };
+            self.children.send_to(port, &setup);
+        }
+        if self.pulse.tick(now) {
+            self.beat(now);
+        }
+        for heard in &self.roll.heard {
+            if let Heard::Failed(node, ..) = heard
+                && let Some(port) = self.port_of[*node as usize].take()
+            {
+                self.children.close(port);
+            }
+        }
+        std::mem::take(&mut self.roll.heard)
+    }
+
+    fn beat(&mut self, now: Instant) {
+        self.children.check_acknowledged(&mut self.roll);
+        for port in 1..=self.roll.ports.len() {
+            match self.roll.ports[port - 1]
+                .silence
+                .as_mut()
+                .map(Silence::too_long)
+            {
+                Some(true) => {
+                    (self.roll).handle_failed(now, port, Step::Lost, self.pulse.verdict())
+                }
+                Some(false) => self.children.send_to(port, &ToNode::Ping),
+                None => {}
+            }
+        }
+    }
+
+    /// Closes every link, and gives the processes that will end once the daemons have.
+    pub(super) fn hang_up(&mut self) -> Vec<Pid> {
+        let mut leaving = self.children.hang_up();
+        leaving.extend(self.srun.as_mut().and_then(Srun::hang_up));
+        leaving
+    }
+}

@@ -1,0 +1,322 @@
+//! The master's books: the queue, the jobs that run, and their channels.
+//!
+//! A job keeps its cores until its launcher has hung up and every agent of it is gone.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::callers::{CallerId, Callers, Role};
+use super::hosts::Hosts;
+use super::ledger::{Account, Ledger, cores_of};
+use super::messages::{Answer, Ask, ChannelId, Grant, JobNumber, Offer, Seat, ToNode};
+use super::{PoolHost, PoolJob, PoolShare, PoolStatus};
+use crate::wire::link::{Boundary, Shared};
+use crate::wire::news::{Network, News, Step};
+use crate::wire::{Node, Up, frame};
+use crate::words::{counted, list};
+
+/// The master's connections of both kinds.
+pub(super) struct Links {
+    pub(super) callers: Callers,
+    pub(super) hosts: Hosts,
+}
+
+struct Job {
+    /// Its launcher's connection, unless that has become a channel.
+    lease: Option<CallerId>,
+    pid: i32,
+    ask: Ask,
+    since: Instant,
+    seats: Vec<Seat>,
+    /// Its open lease, hold and channels.
+    users: usize,
+}
+
+struct Channel {
+    job: JobNumber,
+    host: Node,
+    /// What the job calls that host.
+    node: Node,
+    /// How far the agent's stream has come, so that the master can add a message to it.
+    boundary: Boundary,
+    hung_up: bool,
+}
+
+pub(super) struct Jobs {
+    offer: Offer,
+    offer_frame: Shared,
+    networks: Vec<Network>,
+    losses: HashMap<Node, String>,
+    ledger: Ledger,
+    waiting: BTreeMap<JobNumber, Job>,
+    running: BTreeMap<JobNumber, Job>,
+    channels: HashMap<ChannelId, Channel>,
+    last: JobNumber,
+    ended: u64,
+    since: Instant,
+}
+
+impl Jobs {
+    pub(super) fn new(offer: Offer, networks: Vec<Network>) -> Self {
+        let cores: Vec<_> = offer.topologies.iter().map(|it| cores_of(it)).collect();
+        let hosts = offer.hosts.iter();
+        let hosts =
+            hosts.map(|host| Account::new(cores[host.topology as usize].clone(), host.slots));
+        Self {
+            ledger: Ledger {
+                hosts: hosts.collect(),
+            },
+            offer_frame: Arc::new(frame::encode(&Answer::Offer(offer.clone()))),
+            offer,
+            networks,
+            losses: HashMap::new(),
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            channels: HashMap::new(),
+            last: 0,
+            ended: 0,
+            since: Instant::now(),
+        }
+    }
+
+    pub(super) fn any_host_left(&self) -> bool {
+        self.losses.len() < self.offer.hosts.len()
+    }
+
+    pub(super) fn offer(&self, caller: CallerId, callers: &mut Callers) {
+        // The jobs that run need descriptors too, to reach their agents.
+        if callers.len() > callers.most / 4 * 3 {
+            let waiting = counted(self.waiting.len(), "job");
+            let what = format!(
+                "can take no more jobs now, with {waiting} waiting\n  \
+                 launch fewer at once, or start the pool with a higher `ulimit -Hn`"
+            );
+            return callers.dismiss(caller, &Answer::Refused(what));
+        }
+        callers.set_role(caller, Role::Asking);
+        callers.send_bytes(caller, self.offer_frame.clone());
+    }
+
+    pub(super) fn ask(&mut self, caller: CallerId, ask: Ask, links: &mut Links) {
+        if !self.ledger.can_ever_fit(&ask.demand) {
+            return links.callers.dismiss(caller, &self.too_small());
+        }
+        self.last += 1;
+        let job = Job {
+            lease: Some(caller),
+            pid: links.callers.pid(caller),
+            ask,
+            since: Instant::now(),
+            seats: Vec::new(),
+            users: 1,
+        };
+        links.callers.set_role(caller, Role::Lease(self.last));
+        self.waiting.insert(self.last, job);
+        self.admit(links);
+        if let Some(ahead) = self.waiting.len().checked_sub(1) {
+            links.callers.send(caller, &Answer::Queued(ahead as u32));
+            links.callers.park(caller);
+        }
+    }
+
+    fn too_small(&self) -> Answer {
+        let lost = self.offer.hosts.iter().filter(|host| host.lost);
+        let lost = list(lost.map(|host| &host.name));
+        Answer::Refused(format!(
+            "has lost {lost}, and the job does not fit the rest"
+        ))
+    }
+
+    /// Starts the jobs at the front of the queue for which there is room.
+    fn admit(&mut self, links: &mut Links) {
+        while let Some(first) = self.waiting.first_entry()
+            && let Some(seats) = self.ledger.grant(&first.get().ask.demand)
+        {
+            let (number, mut job) = first.remove_entry();
+            let is_home = |seat: &&Seat| self.offer.hosts[seat.host as usize].home;
+            let home = seats.iter().find(is_home);
+            let direct = job.ask.may_go_direct && seats.len() == 1 && home.is_none();
+            let grant = Grant {
+                job: number,
+                network: self.networks[home.unwrap_or(&seats[0]).host as usize].clone(),
+                seats: seats.clone(),
+                direct,
+            };
+            (job.seats, job.since) = (seats, Instant::now());
+            if let Some(lease) = job.lease {
+                links.callers.send(lease, &Answer::Granted(grant));
+            }
+            if let Some(lease) = job.lease.take_if(|_| direct) {
+                self.open(lease, number, 0, &job.seats[0], links);
+            }
+            self.running.insert(number, job);
+        }
+    }
+
+    /// A job's head calls for one of its nodes.
+    pub(super) fn seat(
+        &mut self,
+        caller: CallerId,
+        number: JobNumber,
+        node: Node,
+        links: &mut Links,
+    ) {
+        let job = self.running.get_mut(&number);
+        let Some((seat, job)) =
+            job.and_then(|job| Some((job.seats.get(node as usize)?.clone(), job)))
+        else {
+            return links.callers.close(caller);
+        };
+        if let Some(why) = self.losses.get(&seat.host) {
+            return links.callers.dismiss(caller, &lost(node, why));
+        }
+        job.users += 1;
+        match self.offer.hosts[seat.host as usize].home {
+            true => links.callers.set_role(caller, Role::Hold(number)),
+            false => self.open(caller, number, node, &seat, links),
+        }
+    }
+
+    fn open(&mut self, id: CallerId, job: JobNumber, node: Node, seat: &Seat, links: &mut Links) {
+        links.callers.set_role(id, Role::Channel);
+        links
+            .hosts
+            .send(seat.host, &ToNode::Open(id, seat.cpus.clone()));
+        let channel = Channel {
+            job,
+            host: seat.host,
+            node,
+            boundary: Boundary::default(),
+            hung_up: false,
+        };
+        self.channels.insert(id, channel);
+    }
+
+    pub(super) fn pass_down(&self, id: ChannelId, bytes: &[u8], hosts: &mut Hosts) {
+        if let Some(channel) = self.channels.get(&id) {
+            hosts.send(channel.host, &ToNode::Data(id, bytes.to_vec().into()));
+        }
+    }
+
+    pub(super) fn pass_up(&mut self, id: ChannelId, bytes: Vec<u8>, callers: &mut Callers) {
+        if let Some(channel) = self.channels.get_mut(&id).filter(|it| !it.hung_up) {
+            channel.boundary.pass(&bytes);
+            callers.send_bytes(id, bytes.into());
+        }
+    }
+
+    /// A caller has hung up.
+    pub(super) fn hung_up(&mut self, id: CallerId, role: Role, links: &mut Links) {
+        match (role, self.channels.get_mut(&id)) {
+            (_, Some(channel)) => {
+                channel.hung_up = true;
+                return links.hosts.send(channel.host, &ToNode::Close(id));
+            }
+            (Role::Lease(number), _) if self.running.contains_key(&number) => {
+                return self.leave(number, links);
+            }
+            (Role::Lease(number), _) => drop(self.waiting.remove(&number)),
+            (Role::Hold(number), _) => self.leave(number, links),
+            _ => {}
+        }
+        links.callers.close(id);
+        self.admit(links);
+    }
+
+    /// A channel's agent is gone.
+    pub(super) fn closed(&mut self, id: ChannelId, why: Option<&str>, links: &mut Links) {
+        let Some(channel) = self.channels.remove(&id) else {
+            return;
+        };
+        if let Some(why) = why.filter(|_| channel.boundary.is_reached()) {
+            links.callers.send(id, &lost(channel.node, why));
+        }
+        links.callers.close(id);
+        self.leave(channel.job, links);
+    }
+
+    fn leave(&mut self, number: JobNumber, links: &mut Links) {
+        let Some(job) = self.running.get_mut(&number) else {
+            return;
+        };
+        job.users -= 1;
+        if job.users == 0 {
+            self.ledger.release(&job.seats);
+            job.lease.into_iter().for_each(|id| links.callers.close(id));
+            self.running.remove(&number);
+            self.ended += 1;
+            self.admit(links);
+        }
+    }
+
+    pub(super) fn lose(&mut self, host: Node, why: String, links: &mut Links) {
+        self.offer.hosts[host as usize].lost = true;
+        self.ledger.hosts[host as usize].lost = true;
+        self.offer_frame = Arc::new(frame::encode(&Answer::Offer(self.offer.clone())));
+        let refusal = self.too_small();
+        self.waiting.retain(|_, job| {
+            let fits = self.ledger.can_ever_fit(&job.ask.demand);
+            if let (false, Some(lease)) = (fits, job.lease) {
+                links.callers.dismiss(lease, &refusal);
+            }
+            fits
+        });
+        let there = self.channels.iter().filter(|(_, it)| it.host == host);
+        for id in there.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.closed(id, Some(&why), links);
+        }
+        self.losses.insert(host, why);
+        self.admit(links);
+    }
+
+    /// Ends every job. `what` follows "the pool".
+    pub(super) fn end(mut self, what: &str, links: &mut Links) {
+        let leases = std::mem::take(&mut self.waiting).into_values();
+        for lease in leases.filter_map(|job| job.lease) {
+            links.callers.dismiss(lease, &Answer::Refused(what.into()));
+        }
+        for id in self.channels.keys().copied().collect::<Vec<_>>() {
+            self.closed(id, Some(&format!("its pool {what}")), links);
+        }
+        links.callers.break_holds();
+    }
+
+    pub(super) fn status(&self) -> PoolStatus {
+        let hosts = (0..).zip(&self.offer.hosts).zip(&self.ledger.hosts);
+        let hosts = hosts.map(|((node, host), account)| PoolHost {
+            name: host.name.clone(),
+            slots: account.slots,
+            free_slots: if host.lost { 0 } else { account.free.slots },
+            cores: account.cores.len() as u32,
+            free_cores: if host.lost { 0 } else { account.free.cores },
+            lost: self.losses.get(&node).cloned(),
+        });
+        let share = |seat: &Seat| PoolShare {
+            host: self.offer.hosts[seat.host as usize].name.clone(),
+            slots: seat.slots,
+            cpus: seat.cpus.clone(),
+        };
+        let jobs = self.running.iter().chain(&self.waiting);
+        let jobs = jobs.map(|(&id, job)| PoolJob {
+            id,
+            pid: job.pid,
+            program: job.ask.program.clone(),
+            ranks: job.ask.ranks,
+            age: job.since.elapsed(),
+            shares: job.seats.iter().map(share).collect(),
+        });
+        PoolStatus {
+            pid: nix::unistd::getpid().as_raw(),
+            age: self.since.elapsed(),
+            jobs_ended: self.ended,
+            hosts: hosts.collect(),
+            jobs: jobs.collect(),
+        }
+    }
+}
+
+/// What an agent would have said of its own loss.
+fn lost(node: Node, why: &str) -> Up {
+    Up::News(vec![News::trouble(node, Step::Lost, why)])
+}

@@ -1,0 +1,241 @@
+//! Which cores and slots are free, and which of them a job gets. No I/O.
+//!
+//! A slot stands for an equal share of its host's cores, and for at least one. So jobs side by side
+//! never have a core in common, even where a host has more slots than cores.
+
+use std::sync::Arc;
+
+use prun_binding::{CpuSet, Level, Topology};
+use serde::{Deserialize, Serialize};
+
+use super::messages::Seat;
+
+/// What a job needs.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Demand {
+    /// The hosts that it may use, in its order.
+    pub(super) among: Vec<Wish>,
+    pub(super) cores_per_rank: u32,
+    pub(super) may_crowd: bool,
+    pub(super) whole_hosts: bool,
+    /// Whether a host's ranks may go to another one of the same make.
+    pub(super) movable: bool,
+    /// The slots that will do in any split, if the job does not mind which.
+    pub(super) any_split: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Wish {
+    pub(super) host: u32,
+    /// The most slots that the job may have there.
+    pub(super) slots: u32,
+    /// Its ranks there, were the pool idle.
+    pub(super) ranks: u32,
+}
+
+/// The cores of one make of host, each with its NUMA node.
+pub(super) type Cores = Arc<[(CpuSet, usize)]>;
+
+pub(super) fn cores_of(topology: &Topology) -> Cores {
+    let nodes = topology.cpus_by(Level::Numa);
+    let node_of = |core: &CpuSet| {
+        let holds = |node: &CpuSet| core.iter().any(|cpu| node.contains(cpu));
+        nodes.iter().position(holds).unwrap_or(0)
+    };
+    let cores = topology.cpus_by(Level::Core).into_iter();
+    cores.map(|core| (core.clone(), node_of(&core))).collect()
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Account {
+    pub(super) cores: Cores,
+    pub(super) slots: u32,
+    pub(super) lost: bool,
+    pub(super) free: Room,
+    taken: Vec<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Room {
+    pub(super) slots: u32,
+    pub(super) cores: u32,
+}
+
+impl Account {
+    pub(super) fn new(cores: Cores, slots: u32) -> Self {
+        Self {
+            free: Room {
+                slots,
+                cores: cores.len() as u32,
+            },
+            taken: vec![false; cores.len()],
+            lost: false,
+            cores,
+            slots,
+        }
+    }
+
+    fn all(&self) -> Room {
+        Room {
+            slots: self.slots,
+            cores: self.cores.len() as u32,
+        }
+    }
+
+    fn cores_per_rank(&self, demand: &Demand) -> u32 {
+        let share = self.all().cores / self.slots.max(1);
+        share.max(demand.cores_per_rank).max(1)
+    }
+
+    /// What so many ranks take.
+    fn cost(&self, demand: &Demand, ranks: u32) -> Room {
+        let all = self.all();
+        if demand.whole_hosts || ranks >= all.slots {
+            return all;
+        }
+        Room {
+            slots: ranks,
+            cores: ranks
+                .saturating_mul(self.cores_per_rank(demand))
+                .min(all.cores),
+        }
+    }
+
+    /// How many ranks fit in some room.
+    fn capacity(&self, demand: &Demand, room: Room) -> u32 {
+        match room == self.all() && demand.may_crowd && demand.cores_per_rank <= 1 {
+            _ if self.lost => 0,
+            true => room.slots,
+            false => room.slots.min(room.cores / self.cores_per_rank(demand)),
+        }
+    }
+
+    /// Takes free cores, from the fullest NUMA node that has enough if any does.
+    fn take(&mut self, cost: Room) -> CpuSet {
+        let mut free: Vec<_> = (0..self.cores.len())
+            .filter(|&core| !self.taken[core])
+            .collect();
+        let nodes = free.chunk_by(|&a, &b| self.cores[a].1 == self.cores[b].1);
+        let enough = nodes.filter(|node| node.len() >= cost.cores as usize);
+        if let Some(node) = enough.min_by_key(|node| node.len()) {
+            free = node.into();
+        }
+        free.truncate(cost.cores as usize);
+        free.iter().for_each(|&core| self.taken[core] = true);
+        self.free.slots -= cost.slots;
+        self.free.cores -= cost.cores;
+        let cores = free.iter().map(|&core| &self.cores[core].0);
+        cores.flat_map(CpuSet::iter).collect()
+    }
+}
+
+/// Entries of [`Demand::among`]: the one that is met, the one whose host meets it, and the ranks.
+type Choice = Vec<(usize, usize, u32)>;
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Ledger {
+    pub(super) hosts: Vec<Account>,
+}
+
+impl Ledger {
+    /// Whether the job would fit if no other ran. It must be asked before [`Self::grant`].
+    pub(super) fn can_ever_fit(&self, demand: &Demand) -> bool {
+        let mut named = vec![false; self.hosts.len()];
+        let is_new = |wish: &Wish| {
+            let seen = named.get_mut(wish.host as usize);
+            seen.is_some_and(|seen| !std::mem::replace(seen, true))
+        };
+        demand.among.iter().all(is_new) && self.choose(demand, Account::all).is_some()
+    }
+
+    /// The job's seats, in its order of hosts, if there is room now.
+    pub(super) fn grant(&mut self, demand: &Demand) -> Option<Vec<Seat>> {
+        let mut choice = self.choose(demand, |account| account.free)?;
+        choice.sort_unstable();
+        let seat = |(wish, stand_in, ranks): (usize, usize, u32)| {
+            let host = demand.among[stand_in].host;
+            let account = &mut self.hosts[host as usize];
+            let cost = account.cost(demand, ranks);
+            Seat {
+                wish: wish as u32,
+                host,
+                slots: cost.slots,
+                cpus: account.take(cost),
+            }
+        };
+        Some(choice.into_iter().map(seat).collect())
+    }
+
+    pub(super) fn release(&mut self, seats: &[Seat]) {
+        for seat in seats {
+            let account = &mut self.hosts[seat.host as usize];
+            account.free.slots += seat.slots;
+            for ((core, _), taken) in account.cores.iter().zip(&mut account.taken) {
+                if core.iter().any(|cpu| seat.cpus.contains(cpu)) {
+                    *taken = false;
+                    account.free.cores += 1;
+                }
+            }
+        }
+    }
+
+    fn choose(&self, demand: &Demand, room: fn(&Account) -> Room) -> Option<Choice> {
+        // Ranks beyond the slots, or beyond the cores, go where they would without a pool.
+        let splits = |&count: &u32| self.split(demand, count, Account::all).is_some();
+        let choice = match demand.any_split.filter(splits) {
+            Some(count) => self.split(demand, count, room),
+            None => self.match_parts(demand, room),
+        };
+        choice.filter(|choice| !choice.is_empty())
+    }
+
+    /// Fills the hosts in order. A job that would have one host looks for one that has room first.
+    fn split(&self, demand: &Demand, count: u32, room: fn(&Account) -> Room) -> Option<Choice> {
+        let mut capacities = demand.among.iter().map(|wish| {
+            let account = &self.hosts[wish.host as usize];
+            account.capacity(demand, room(account)).min(wish.slots)
+        });
+        if demand.among.iter().filter(|wish| wish.ranks > 0).count() == 1
+            && let Some(at) = capacities.clone().position(|ranks| ranks >= count)
+        {
+            return Some(vec![(at, at, count)]);
+        }
+        let (mut choice, mut left) = (Choice::new(), count);
+        for at in 0.. {
+            if left == 0 {
+                break;
+            }
+            let ranks = capacities.next()?.min(left);
+            choice.extend((ranks > 0).then_some((at, at, ranks)));
+            left -= ranks;
+        }
+        Some(choice)
+    }
+
+    /// Finds a host for the ranks of each host of the idle pool, the most ranks first.
+    fn match_parts(&self, demand: &Demand, room: fn(&Account) -> Room) -> Option<Choice> {
+        let account = |at: usize| &self.hosts[demand.among[at].host as usize];
+        let mut parts: Vec<_> = (0..demand.among.len())
+            .filter(|&at| demand.among[at].ranks > 0)
+            .collect();
+        parts.sort_by_key(|&at| std::cmp::Reverse(demand.among[at].ranks));
+        let mut unused: Vec<_> = (0..demand.among.len()).rev().collect();
+        let find = |wish: usize| {
+            let ranks = demand.among[wish].ranks;
+            let fits = |&at: &usize| {
+                let (cost, room) = (account(at).cost(demand, ranks), room(account(at)));
+                let alike = Arc::ptr_eq(&account(at).cores, &account(wish).cores)
+                    && account(at).slots == account(wish).slots;
+                (at == wish || (demand.movable && alike))
+                    && !account(at).lost
+                    && cost.slots <= room.slots
+                    && cost.cores <= room.cores
+            };
+            Some((wish, unused.remove(unused.iter().rposition(fits)?), ranks))
+        };
+        parts.into_iter().map(find).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,130 @@
+use prun_binding::Hardware;
+
+use super::*;
+
+fn pool(shape: &str, slots: &[u32]) -> Ledger {
+    let topology = Hardware::load(shape).unwrap().inventory().unwrap().topology;
+    let cores = cores_of(&topology);
+    let hosts = slots
+        .iter()
+        .map(|&slots| Account::new(cores.clone(), slots));
+    Ledger {
+        hosts: hosts.collect(),
+    }
+}
+
+/// A job that would have these ranks on the hosts of an idle pool, and minds the split.
+fn parts(ledger: &Ledger, ranks: &[u32]) -> Demand {
+    let wish = |(host, account): (usize, &Account)| Wish {
+        host: host as u32,
+        slots: account.slots,
+        ranks: ranks.get(host).copied().unwrap_or(0),
+    };
+    Demand {
+        among: ledger.hosts.iter().enumerate().map(wish).collect(),
+        cores_per_rank: 1,
+        may_crowd: true,
+        movable: true,
+        ..Demand::default()
+    }
+}
+
+fn plain(ledger: &Ledger, ranks: &[u32]) -> Demand {
+    Demand {
+        any_split: Some(ranks.iter().sum()),
+        ..parts(ledger, ranks)
+    }
+}
+
+fn grant(ledger: &mut Ledger, demand: impl Fn(&Ledger) -> Demand) -> String {
+    let seats = ledger.grant(&demand(ledger)).unwrap_or_default();
+    let seats = seats
+        .iter()
+        .map(|seat| format!("{}:{}", seat.host, seat.cpus));
+    seats.collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_job_stays_on_one_host_and_one_numa_node_where_it_can() {
+    let mut ledger = pool("numa:2 core:4 pu:1", &[8, 8]);
+    let mut run = |ranks| grant(&mut ledger, |ledger| plain(ledger, &[ranks]));
+    let granted = [3, 2, 1, 5, 4, 2].map(&mut run);
+    assert_eq!(
+        granted,
+        ["0:0-2", "0:4-5", "0:3", "1:0-4", "0:6-7 1:5-6", ""]
+    );
+}
+
+#[test]
+fn a_slot_is_an_equal_share_of_the_cores_with_their_threads() {
+    let mut ledger = pool("core:7 pu:2", &[3]);
+    let granted = [(); 4].map(|()| grant(&mut ledger, |ledger| plain(ledger, &[1])));
+    assert_eq!(granted, ["0:0-3", "0:4-7", "0:8-11", ""]);
+}
+
+#[test]
+fn slots_beyond_the_cores_are_for_a_job_that_has_the_host_alone() {
+    let mut ledger = pool("core:2 pu:1", &[4, 4]);
+    let mut run = |ranks| grant(&mut ledger, |ledger| plain(ledger, &[ranks]));
+    assert_eq!([1, 3, 2, 1].map(&mut run), ["0:0", "1:0-1", "", "0:1"]);
+}
+
+#[test]
+fn a_pattern_moves_only_to_like_hosts_and_only_if_it_names_none() {
+    let mut ledger = pool("core:4 pu:1", &[4, 4, 3, 4]);
+    assert_eq!(grant(&mut ledger, |it| parts(it, &[3, 3])), "0:0-2 1:0-2");
+    let named = |it: &Ledger| Demand {
+        movable: false,
+        ..parts(it, &[2, 1])
+    };
+    assert_eq!(grant(&mut ledger, named), "");
+    assert_eq!(grant(&mut ledger, |it| parts(it, &[2, 2])), "");
+    assert_eq!(grant(&mut ledger, |it| parts(it, &[2, 1])), "3:0-1 0:3");
+}
+
+#[test]
+fn a_lost_host_is_never_given_out() {
+    let mut ledger = pool("core:2 pu:1", &[2, 2]);
+    ledger.hosts[0].lost = true;
+    assert!(!ledger.can_ever_fit(&plain(&ledger, &[2, 1])));
+    assert_eq!(grant(&mut ledger, |it| plain(it, &[2])), "1:0-1");
+}
+
+#[test]
+fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let slots: Vec<_> = (0..3).map(|_| random.u32(1..9)).collect();
+        let mut ledger = pool("numa:2 core:3 pu:2", &slots);
+        let mut running: Vec<Vec<Seat>> = Vec::new();
+        for _ in 0..40 {
+            let ranks = [random.u32(1..10), random.u32(0..3)];
+            let demand = Demand {
+                cores_per_rank: random.u32(1..4),
+                may_crowd: random.bool(),
+                whole_hosts: random.u8(..8) == 0,
+                movable: random.bool(),
+                any_split: random.bool().then(|| ranks.iter().sum()),
+                ..parts(&ledger, &ranks)
+            };
+            assert!(ledger.can_ever_fit(&demand), "seed {seed}");
+            let seats = loop {
+                match ledger.grant(&demand) {
+                    Some(seats) => break seats,
+                    None => ledger.release(&running.swap_remove(random.usize(..running.len()))),
+                }
+            };
+            running.push(seats);
+            let mut seen = std::collections::HashSet::new();
+            for seat in running.iter().flatten() {
+                assert!(!seat.cpus.is_empty(), "seed {seed}");
+                assert!(
+                    seat.cpus.iter().all(|cpu| seen.insert((seat.host, cpu))),
+                    "seed {seed}"
+                );
+            }
+        }
+        running.iter().for_each(|seats| ledger.release(seats));
+        assert!(ledger.hosts.iter().all(|host| host.free == host.all()));
+    }
+}

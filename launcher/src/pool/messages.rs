@@ -1,0 +1,169 @@
+//! What a pool's master says with its founder, its callers and its node daemons.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prun_binding::{CpuSet, GpuGrant, Topology};
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+
+use super::PoolStatus;
+use super::ledger::Demand;
+use crate::wire::news::{Network, News};
+use crate::wire::{Node, PROTOCOL, Settings, Start};
+
+/// A job's number in its pool.
+pub(super) type JobNumber = u64;
+/// A stream of bytes between a caller and one agent.
+pub(super) type ChannelId = u64;
+
+/// How long a pool that ends gives its ranks between SIGTERM and SIGKILL.
+pub(super) const GRACE: Duration = Duration::from_secs(1);
+
+/// What a caller says first. It has one size in all versions, since other protocols follow it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Hello {
+    /// Answered by an [`Offer`], upon which the caller sends an [`Ask`].
+    Job,
+    /// A job's head wants the agent of this node of the job. For the head's own node there is none,
+    /// and the connection only keeps the cores.
+    Seat(JobNumber, Node),
+    Status,
+    /// The connection closes when the pool has ended.
+    Stop,
+}
+
+impl Hello {
+    pub(super) const SIZE: usize = 64;
+
+    pub(super) fn to_bytes(self) -> Vec<u8> {
+        let mut bytes = postcard::to_stdvec(&(PROTOCOL, self)).unwrap_or_default();
+        bytes.resize(Self::SIZE, 0);
+        bytes
+    }
+
+    /// None if the caller is of another version.
+    pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (protocol, hello) = postcard::from_bytes::<(&str, Self)>(bytes).ok()?;
+        (protocol == PROTOCOL).then_some(hello)
+    }
+}
+
+/// From the master to a caller.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Answer {
+    /// With the master's protocol. It comes first, so that every version can read it.
+    OtherVersion(String),
+    /// What follows "the pool NAME".
+    Refused(String),
+    Offer(Offer),
+    /// This many jobs wait ahead.
+    Queued(u32),
+    Granted(Grant),
+    Status(PoolStatus),
+    Stopping,
+}
+
+/// All that a pool has, whether free or not.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Offer {
+    /// Whether it runs in a Slurm allocation.
+    pub(super) in_slurm: bool,
+    /// Whether its daemons are a step of that.
+    pub(super) in_step: bool,
+    pub(super) prefix: Option<PathBuf>,
+    pub(super) topologies: Vec<Arc<Topology>>,
+    pub(super) hosts: Vec<Offered>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Offered {
+    pub(super) name: String,
+    pub(super) slots: u32,
+    pub(super) topology: u32,
+    pub(super) gpus: GpuGrant,
+    /// Whether it is the master's host and has no daemon, so that a job's head starts the ranks.
+    pub(super) home: bool,
+    pub(super) lost: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Ask {
+    pub(super) demand: Demand,
+    pub(super) program: String,
+    pub(super) ranks: u32,
+    /// Whether the job can do without a head on this host.
+    pub(super) may_go_direct: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Grant {
+    pub(super) job: JobNumber,
+    /// By the job's nodes.
+    pub(super) seats: Vec<Seat>,
+    /// The interfaces of the home seat's host, or else of the first.
+    pub(super) network: Network,
+    /// Whether this connection now leads to the one seat's agent.
+    pub(super) direct: bool,
+}
+
+/// What a job has of one host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Seat {
+    /// The entry of [`Demand::among`] that it stands for.
+    pub(super) wish: u32,
+    pub(super) host: u32,
+    pub(super) slots: u32,
+    pub(super) cpus: CpuSet,
+}
+
+/// From the process that starts a pool.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum FromFounder {
+    Found {
+        name: String,
+        start: Start,
+        /// Every host's name, by node.
+        names: Vec<String>,
+        in_slurm: bool,
+    },
+    /// All hosts are up, and have these slots.
+    Open(Vec<u32>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToFounder {
+    News(Vec<News>),
+    /// What follows "the pool NAME".
+    Refused(String),
+    Opened,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToNode {
+    Setup {
+        node: Node,
+        settings: Arc<Settings>,
+        /// Whether the daemon has its founder's variables, and not a login's.
+        inherits: bool,
+    },
+    /// Gives the channel an agent, which is confined to these CPUs.
+    Open(ChannelId, CpuSet),
+    Data(ChannelId, ByteBuf),
+    /// Ends the agent's link.
+    Close(ChannelId),
+    Ping,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum FromNode {
+    /// What the survey found.
+    Surveyed(News),
+    Data(ChannelId, ByteBuf),
+    /// The agent and all that it started are gone; and why, if that is not in order.
+    Closed(ChannelId, Option<String>),
+    /// The daemon ends, for this reason.
+    Leaving(String),
+    Ping,
+}

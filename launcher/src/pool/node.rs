@@ -1,0 +1,472 @@
+//! A pool's daemon on one host. It forks an agent for each job, carries its bytes, and is its keeper.
+//!
+//! The daemon has one thread and never loads libpmix, so that every agent starts from the same state.
+//! One agent is always forked ahead.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ffi::OsStr;
+use std::fs::{DirBuilder, File};
+use std::io::{self, PipeReader, Read};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::DirBuilderExt;
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+
+use nix::fcntl::{Flock, FlockArg};
+use nix::sys::signalfd::SignalFd;
+use nix::unistd::{ForkResult, Pid};
+use prun_binding::{CpuSet, Inventory};
+
+use super::messages::{ChannelId, FromNode, GRACE, ToNode};
+use super::ticket::Known;
+use crate::Exit;
+use crate::agent::folders::Folders;
+use crate::agent::{cannot, survey};
+use crate::remote::Connection;
+use crate::sys::poll::Wait;
+use crate::sys::reap::{self, Reaped};
+use crate::sys::spawn::Mask;
+use crate::tree::pulse::{Pulse, Silence};
+use crate::variables::{is_host_specific, matches};
+use crate::wire::Settings;
+use crate::wire::link::{Link, READ_SIZE};
+use crate::wire::news::News;
+
+/// How long an agent may outlive its link.
+pub(super) const PATIENCE: Duration = GRACE.saturating_add(Duration::from_secs(2));
+/// How often the orphans of a killed agent are looked for, and for how long.
+const SWEEP: Duration = Duration::from_millis(5);
+const LONGEST_SWEEP: Duration = Duration::from_secs(5);
+
+static HOST: OnceLock<Known> = OnceLock::new();
+
+/// In an agent that a daemon forked: the job's part of the host.
+pub(super) fn known() -> Option<Known> {
+    let host = HOST.get()?.clone();
+    host.only(&Mask::of(Pid::from_raw(0)).ok()?.iter().collect())
+}
+
+/// What a forked agent starts from.
+pub(crate) struct Forked {
+    pub(crate) link: OwnedFd,
+    pub(crate) stderr: OwnedFd,
+    pub(crate) folders: Folders,
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Master,
+    Signals,
+    TaskSignals,
+    Agent(ChannelId),
+}
+
+struct Agent {
+    pid: Pid,
+    connection: Connection,
+    folders: Folders,
+    /// Whether its link may bring more.
+    talking: bool,
+    /// When it is killed; or once it has ended, when its orphans are given up.
+    deadline: Option<Instant>,
+    exit: Option<Exit>,
+}
+
+/// Why a daemon's loop ends.
+enum End {
+    /// This process is a new agent.
+    Forked(Forked),
+    /// With the reason, unless the master has hung up.
+    Over(Option<String>),
+}
+
+struct Daemon<'a> {
+    master: Link,
+    signals: SignalFd,
+    task_signals: Option<PipeReader>,
+    folders: &'a Folders,
+    /// From the master's first message on.
+    pulse: Option<Pulse>,
+    silence: Silence,
+    agents: BTreeMap<ChannelId, Agent>,
+    spare: Option<Agent>,
+    /// After a failure, no agent is forked until a job needs one.
+    fork_ahead: bool,
+    forks: u64,
+}
+
+/// Serves until the master is gone. It also returns in each agent that it forks, with that one's
+/// share; nothing of the daemon is open then.
+pub(crate) fn serve(
+    master: Link,
+    signals: SignalFd,
+    task_signals: Option<PipeReader>,
+    folders: &Folders,
+) -> Option<Forked> {
+    let _ = nix::sys::prctl::set_name(c"prun-pool-node");
+    // systemd-tmpfiles spares a folder that is locked, however long a pool is idle.
+    let lock = |path| Flock::lock(File::open(path).ok()?, FlockArg::LockSharedNonblock).ok();
+    std::mem::forget([&folders.temp, &folders.shm].map(lock));
+    let mut daemon = Daemon {
+        master,
+        signals,
+        task_signals,
+        folders,
+        pulse: None,
+        silence: Silence::default(),
+        agents: BTreeMap::new(),
+        spare: None,
+        fork_ahead: false,
+        forks: 0,
+    };
+    let mut buffer = vec![0; READ_SIZE];
+    loop {
+        match daemon.turn(&mut buffer) {
+            Ok(()) => {}
+            Err(End::Forked(forked)) => return Some(forked),
+            Err(End::Over(reason)) => {
+                daemon.part(reason);
+                return None;
+            }
+        }
+    }
+}
+
+impl Daemon<'_> {
+    fn turn(&mut self, buffer: &mut [u8]) -> Result<(), End> {
+        self.master.flush();
+        (self.agents.values_mut()).for_each(|agent| agent.connection.link.flush());
+        if self.fork_ahead && self.spare.is_none() {
+            self.spare = self.fork()?.ok();
+            self.fork_ahead = self.spare.is_some();
+        }
+        let mut wait = Wait::new();
+        self.master.watch(&mut wait, Source::Master);
+        for (&id, agent) in &self.agents {
+            if agent.talking {
+                agent.connection.watch(&mut wait, Source::Agent(id));
+            }
+            wait.until(
+                agent
+                    .exit
+                    .map(|_| Instant::now() + SWEEP)
+                    .or(agent.deadline),
+            );
+        }
+        wait.readable(&self.signals, Source::Signals);
+        (self.task_signals.iter()).for_each(|pipe| wait.readable(pipe, Source::TaskSignals));
+        wait.until(self.pulse.as_ref().map(Pulse::next));
+        for source in wait.run() {
+            match source {
+                Source::Master => self.read_master(buffer)?,
+                Source::Signals => self.read_signals()?,
+                Source::TaskSignals => self.read_task_signal()?,
+                Source::Agent(id) => drop(self.read_agent(id, buffer)),
+            }
+        }
+        let now = Instant::now();
+        self.bury(now, buffer);
+        self.beat(now)
+    }
+
+    fn beat(&mut self, now: Instant) -> Result<(), End> {
+        let Some(pulse) = &mut self.pulse else {
+            return Ok(());
+        };
+        if pulse.tick(now) {
+            if self.master.is_acknowledged() {
+                self.silence.heard();
+            }
+            if self.silence.too_long() {
+                return Err(End::Over(Some(pulse.verdict())));
+            }
+            if !self.master.has_backlog() {
+                self.master.send(&FromNode::Ping);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_master(&mut self, buffer: &mut [u8]) -> Result<(), End> {
+        let bytes = self.master.read(buffer).map_err(|_| End::Over(None))?;
+        if !bytes.is_empty() {
+            self.silence.heard();
+        }
+        for message in self.master.decode(bytes) {
+            match message.map_err(|error| End::Over(Some(error.to_string())))? {
+                ToNode::Setup {
+                    node,
+                    settings,
+                    inherits,
+                } => self.set_up(node, &settings, inherits),
+                ToNode::Open(id, cpus) => {
+                    if let Err(error) = self.open(id, &cpus)? {
+                        let why = Some(error.to_string());
+                        self.master.send(&FromNode::Closed(id, why));
+                    }
+                }
+                ToNode::Data(id, bytes) => {
+                    if let Some(agent) = self.agents.get_mut(&id) {
+                        agent.connection.link.send_bytes(bytes.into_vec().into());
+                    }
+                }
+                ToNode::Close(id) => self
+                    .agents
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(Agent::dismiss),
+                ToNode::Ping => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn set_up(&mut self, node: u32, settings: &Settings, inherits: bool) {
+        self.pulse = Some(Pulse::new(Instant::now(), settings.remote.liveness));
+        let (news, _) = survey::survey(node, settings, &survey::own_environment());
+        if let News::Ready { topology, nodes } = &news
+            && let (Ok(topology), [facts]) = (postcard::from_bytes(topology), &nodes[..])
+        {
+            let (gpus, network) = (facts.gpus.clone(), facts.network.clone());
+            let inventory = Inventory { topology, gpus };
+            let _ = HOST.set(Known { inventory, network });
+        }
+        self.master.send(&FromNode::Surveyed(news));
+        self.master.flush();
+        survey::prepare_process(false);
+        survey::topology_to_share();
+        if inherits {
+            forget_founders_variables();
+        }
+        self.fork_ahead = true;
+    }
+
+    /// An agent that waits for its job. In the agent itself, this ends the daemon's loop.
+    fn fork(&mut self) -> Result<io::Result<Agent>, End> {
+        self.forks += 1;
+        let name = self.forks.to_string();
+        let folders = || Folders {
+            temp: self.folders.temp.join(&name),
+            shm: self.folders.shm.join(&name),
+        };
+        let mut own = None;
+        let connection = Connection::with_child(None, |fds| {
+            // SAFETY: the daemon has one thread.
+            match unsafe { nix::unistd::fork() }? {
+                ForkResult::Parent { child } => Ok(child),
+                ForkResult::Child => {
+                    own = Some([fds[0], fds[2]].map(|fd| fd.try_clone_to_owned()));
+                    Ok(Pid::from_raw(0))
+                }
+            }
+        });
+        match own {
+            Some([Ok(link), Ok(stderr)]) => {
+                let folders = folders();
+                return Err(End::Forked(Forked {
+                    link,
+                    stderr,
+                    folders,
+                }));
+            }
+            // SAFETY: `_exit` is always sound. This copy must not act as the daemon.
+            Some(_) => unsafe { libc::_exit(125) },
+            None => {}
+        }
+        let agent = |connection: Connection| Agent {
+            pid: connection.pid.unwrap_or(Pid::from_raw(0)),
+            connection,
+            folders: folders(),
+            talking: true,
+            deadline: None,
+            exit: None,
+        };
+        Ok(connection
+            .map(agent)
+            .map_err(|error| cannot("start a process", error)))
+    }
+
+    fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<io::Result<()>, End> {
+        let agent = match self.spare.take() {
+            Some(agent) => Ok(agent),
+            None => self.fork()?,
+        };
+        Ok(agent.and_then(|agent| {
+            self.fork_ahead = true;
+            // It has one thread until it hears of its job.
+            if let Err(errno) = cpus.iter().collect::<Mask>().apply(agent.pid) {
+                self.spare = self.spare.take().or(Some(agent));
+                return Err(cannot("use the cores that the pool gave", errno));
+            }
+            self.agents.insert(id, agent);
+            Ok(())
+        }))
+    }
+
+    /// Whether anything came.
+    fn read_agent(&mut self, id: ChannelId, buffer: &mut [u8]) -> bool {
+        let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.talking) else {
+            return false;
+        };
+        match agent.connection.link.read(buffer) {
+            Ok([]) => agent.connection.read_stderr(),
+            Ok(bytes) => {
+                self.master.send(&FromNode::Data(id, bytes.to_vec().into()));
+                return true;
+            }
+            Err(_) => {
+                agent.talking = false;
+                agent.dismiss();
+            }
+        }
+        false
+    }
+
+    fn read_signals(&mut self) -> Result<(), End> {
+        while let Ok(Some(info)) = self.signals.read_signal() {
+            heed(info.ssi_signo as i32)?;
+        }
+        while let Reaped::Child(pid, exit) = reap::reap() {
+            if let Some(spare) = self.spare.take_if(|spare| spare.pid == pid) {
+                spare.folders.remove();
+                self.fork_ahead = false;
+            }
+            let is_it = |agent: &&mut Agent| agent.pid == pid && agent.exit.is_none();
+            if let Some(agent) = self.agents.values_mut().find(is_it) {
+                agent.exit = Some(exit);
+                agent.deadline = Some(Instant::now() + LONGEST_SWEEP);
+            }
+        }
+        Ok(())
+    }
+
+    fn read_task_signal(&mut self) -> Result<(), End> {
+        let mut signal = [0];
+        match self
+            .task_signals
+            .as_mut()
+            .map(|pipe| pipe.read(&mut signal))
+        {
+            Some(Ok(1)) => return heed(signal[0].into()),
+            _ => self.task_signals = None,
+        }
+        Ok(())
+    }
+
+    /// Kills the agents that are overdue, and closes the channels of those that have left nothing.
+    fn bury(&mut self, now: Instant, buffer: &mut [u8]) {
+        let mut ended = Vec::new();
+        for (&id, agent) in &mut self.agents {
+            if let Some(exit) = agent.exit {
+                ended.push((id, exit));
+            } else if agent
+                .deadline
+                .take_if(|deadline| *deadline <= now)
+                .is_some()
+            {
+                reap::signal_family(agent.pid, libc::SIGKILL);
+            }
+        }
+        for (id, exit) in ended {
+            let orderly = exit == Exit::Code(0);
+            if !orderly && self.kill_orphans(id) && self.agents[&id].deadline > Some(now) {
+                continue;
+            }
+            while self.read_agent(id, buffer) {}
+            let Some(mut agent) = self.agents.remove(&id) else {
+                continue;
+            };
+            let why = (!orderly).then(|| {
+                agent.folders.remove();
+                match exit {
+                    Exit::Code(_) => agent.connection.said(),
+                    Exit::Signal(_) => None,
+                }
+                .unwrap_or_else(|| format!("its agent {exit}"))
+            });
+            self.master.send(&FromNode::Closed(id, why));
+        }
+    }
+
+    /// Kills the processes that are below no agent, and says whether there were any.
+    fn kill_orphans(&self, id: ChannelId) -> bool {
+        let agents = self.agents.values().chain(&self.spare);
+        let living = agents.filter(|agent| agent.exit.is_none());
+        let mut orphans = reap::descendants();
+        let kept: HashSet<_> = reap::families(living.map(|agent| agent.pid).collect())
+            .into_iter()
+            .collect();
+        orphans.retain(|pid| !kept.contains(pid));
+        (self.agents[&id].folders).note_shared_memory_of(|| orphans.clone());
+        for &pid in &orphans {
+            reap::signal_family(pid, libc::SIGKILL);
+        }
+        !orphans.is_empty()
+    }
+
+    /// Lets the agents end their ranks. The daemon's own keeper sees to whatever is left.
+    fn part(mut self, reason: Option<String>) {
+        if let Some(reason) = reason {
+            self.master.send(&FromNode::Leaving(reason));
+            self.master.flush();
+        }
+        (self.agents, self.spare) = Default::default();
+        let deadline = Instant::now() + PATIENCE;
+        while Instant::now() < deadline {
+            match reap::reap() {
+                Reaped::Child(..) => continue,
+                Reaped::NoChildren => return,
+                Reaped::NoneYet => {}
+            }
+            let mut wait = Wait::new();
+            wait.readable(&self.signals, ());
+            wait.until(Some(deadline));
+            wait.run().for_each(drop);
+            let _ = self.signals.read_signal();
+        }
+    }
+}
+
+impl Agent {
+    fn dismiss(&mut self) {
+        self.connection.link.hang_up();
+        self.deadline.get_or_insert(Instant::now() + PATIENCE);
+    }
+}
+
+fn heed(signal: i32) -> Result<(), End> {
+    super::master::reason_to_end(signal).map_or(Ok(()), |why| Err(End::Over(Some(why))))
+}
+
+/// Makes a forked agent's folders.
+pub(crate) fn make(folders: &Folders) -> io::Result<()> {
+    let make = |path| DirBuilder::new().mode(0o700).create(path);
+    let made = make(&folders.temp).and_then(|()| match folders.shm == folders.temp {
+        true => Ok(()),
+        false => make(&folders.shm),
+    });
+    made.map_err(|error| cannot(&format!("make {}", folders.temp.display()), error))
+}
+
+/// Removes the folders of a daemon's agents, and what is noted in them.
+pub(crate) fn remove_agents_folders(of_daemon: &Folders) {
+    for entry in of_daemon.temp.read_dir().into_iter().flatten().flatten() {
+        if entry.path().is_dir() {
+            let (temp, shm) = (entry.path(), of_daemon.shm.join(entry.file_name()));
+            Folders { temp, shm }.remove();
+        }
+    }
+}
+
+/// A variable that a job's launcher lacks must not reach the ranks from whoever started the pool.
+fn forget_founders_variables() {
+    let stays = |name: &OsStr| {
+        is_host_specific(name)
+            || ["PATH", "SLURM_*"].iter().any(|kept| matches(kept, name))
+            || name.as_encoded_bytes().contains(&b'=')
+    };
+    for (name, _) in std::env::vars_os().filter(|(name, _)| !stays(name)) {
+        // SAFETY: the daemon has one thread.
+        unsafe { std::env::remove_var(name) };
+    }
+}

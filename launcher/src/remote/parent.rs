@@ -1,0 +1,58 @@
+//! Whoever has children started, and is told what becomes of them.
+
+use std::time::Instant;
+
+use serde::de::DeserializeOwned;
+
+use crate::tree::{LOCAL, PortId, Relay};
+use crate::wire::news::{News, Step};
+use crate::wire::{Down, Target, Up};
+
+/// An agent's relay, or a pool's master.
+pub(crate) trait Parent {
+    /// What its children send.
+    type Message: DeserializeOwned;
+
+    /// These hosts' agents listen for a call.
+    fn add_hosts(&mut self, hosts: Vec<Target>);
+    fn handle_connected(&mut self, port: PortId);
+    fn handle_failed(&mut self, now: Instant, port: PortId, step: Step, detail: String);
+    fn handle_heard(&mut self, port: PortId);
+    fn handle_message(&mut self, now: Instant, port: PortId, message: Self::Message);
+    /// News that arose on this host.
+    fn handle_news(&mut self, now: Instant, news: Vec<News>);
+    /// An order that cannot wait for the root.
+    fn handle_order(&mut self, _: Down) {}
+}
+
+impl Parent for Relay {
+    type Message = Up;
+
+    fn add_hosts(&mut self, hosts: Vec<Target>) {
+        self.add_hosts(hosts);
+    }
+
+    fn handle_connected(&mut self, port: PortId) {
+        self.handle_connected(port);
+    }
+
+    fn handle_failed(&mut self, now: Instant, port: PortId, step: Step, detail: String) {
+        self.handle_failed(now, port, step, detail);
+    }
+
+    fn handle_heard(&mut self, port: PortId) {
+        self.handle_heard(Some(port));
+    }
+
+    fn handle_message(&mut self, now: Instant, port: PortId, message: Up) {
+        self.handle_up(now, port, message);
+    }
+
+    fn handle_news(&mut self, now: Instant, news: Vec<News>) {
+        self.handle_up(now, LOCAL, Up::News(news));
+    }
+
+    fn handle_order(&mut self, order: Down) {
+        self.handle_down(order);
+    }
+}
