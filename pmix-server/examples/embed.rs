@@ -1,143 +1,103 @@
-//! A whole launcher for one host: `embed RANKS PROGRAM [ARGUMENTS]` starts a program of any MPI.
+//! A whole launcher for one host: `embed RANKS PROGRAM [ARGUMENTS]` places and binds the ranks of a
+//! program of any MPI with `prun-binding`, and wires them up with `prun-pmix-server`.
 
-use std::error::Error;
 use std::ffi::OsString;
-use std::process::{Child, Command, ExitCode};
+use std::process::{Child, Command};
 use std::sync::{Arc, mpsc};
+use std::{env, time::Duration};
 
-use prun_pmix_server::{
-    App, Config, Host, Namespace, Process, Server, Stage, belongs_to_enclosing_job,
-};
+use nix::sched::{CpuSet, sched_setaffinity};
+use prun_binding::{Hardware, Placement, Program, Rank, Request};
+use prun_pmix_server::{self as pmix, App, Config, Host, Namespace, Process, Server, Stage};
 
-enum Event {
-    Exited(u32),
-    Failed(String, u8),
-}
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The server calls its host from other threads, which must not wait.
-struct Events(mpsc::Sender<Event>);
+struct Failures(mpsc::Sender<String>);
 
-impl Host for Events {
-    fn abort(&self, process: Process, code: i32, message: String) {
-        let _ = self.0.send(Event::Failed(
-            format!("rank {} aborted: {message}", process.rank),
-            code as u8,
-        ));
+impl Host for Failures {
+    fn abort(&self, process: Process, code: i32, _: String) {
+        self.problem(format!("rank {} aborted with code {code}", process.rank));
     }
 
     fn problem(&self, message: String) {
-        let _ = self.0.send(Event::Failed(message, 125));
+        let _ = self.0.send(message);
     }
 }
 
-/// Ends the ranks that are left, however the job ends.
-struct Ranks(Vec<Child>);
+/// A rank that is ended however the job ends.
+struct Started(Process, Child);
 
-impl Drop for Ranks {
+impl Drop for Started {
     fn drop(&mut self) {
-        for rank in &mut self.0 {
-            let _ = rank.kill();
-            let _ = rank.wait();
-        }
+        let _ = self.1.kill().and_then(|()| self.1.wait());
     }
 }
 
-fn start(server: &Server, process: Process, argv: &[OsString]) -> std::io::Result<Child> {
+fn describe(placement: &Placement, argv: &[OsString]) -> Result<Namespace> {
+    let (ranks, wdir) = (placement.ranks.len() as u32, env::current_dir()?);
+    let (argv, hosts) = (argv.to_vec(), [placement.hosts[0].host.name.clone()]);
+    let apps = vec![App { ranks, argv, wdir }];
+    let nodes = placement.ranks.iter().map(|rank| rank.host).collect();
+    let mut job = Namespace::new(Namespace::unique_name()?, hosts, nodes, 0, apps);
+    let cpus = |rank: &Rank| rank.binding.cpus.as_ref().map(ToString::to_string);
+    job.cpus = placement.ranks.iter().map(cpus).collect();
+    job.crowded = placement.hosts[0].crowded;
+    Ok(job)
+}
+
+fn start(server: &Server, process: Process, rank: &Rank, argv: &[OsString]) -> Result<Started> {
+    // A child inherits the CPUs of the thread that starts it.
+    if let Some(cpus) = &rank.binding.cpus {
+        let mut mask = CpuSet::new();
+        cpus.iter().try_for_each(|cpu| mask.set(cpu as usize))?;
+        sched_setaffinity(nix::unistd::Pid::from_raw(0), &mask)?;
+    }
+    let shared = server.node_variables(process.namespace);
+    let variables = [shared, server.rank_variables(process)].concat();
+    let (forced, defaults) = variables.into_iter().partition(|it| it.forced);
+    let pairs = |all: Vec<pmix::Variable>| all.into_iter().map(|it| (it.name, it.value));
+    let inherited = env::vars_os().filter(|(name, _)| !pmix::belongs_to_enclosing_job(name));
     let mut command = Command::new(&argv[0]);
-    command.args(&argv[1..]);
-    for (name, _) in std::env::vars_os().filter(|(name, _)| belongs_to_enclosing_job(name)) {
-        command.env_remove(name);
-    }
-    for variable in [
-        server.node_variables(process.namespace),
-        server.rank_variables(process),
-    ]
-    .concat()
-    {
-        let inherited = std::env::var_os(&variable.name).is_some()
-            && !belongs_to_enclosing_job(variable.name.as_ref());
-        if variable.forced || !inherited {
-            command.env(variable.name, variable.value);
-        }
-    }
-    command.spawn()
+    command.args(&argv[1..]).env_clear().envs(pairs(defaults));
+    command.envs(inherited).envs(pairs(forced));
+    Ok(Started(process, command.spawn()?))
 }
 
-/// Waits for a child to exit, and leaves it for its `Child` to reap.
-fn await_exit(pid: u32) {
-    let mut info = std::mem::MaybeUninit::uninit();
-    // SAFETY: waitid only writes `info`.
-    unsafe {
-        libc::waitid(
-            libc::P_PID,
-            pid,
-            info.as_mut_ptr(),
-            libc::WEXITED | libc::WNOWAIT,
-        )
-    };
-}
-
-fn main() -> Result<ExitCode, Box<dyn Error>> {
+fn main() -> Result<()> {
     // SAFETY: there is no other thread yet.
-    unsafe { prun_pmix_server::prepare_process() };
-    let arguments: Vec<OsString> = std::env::args_os().collect();
-    let size = arguments
-        .get(1)
-        .and_then(|size| size.to_str()?.parse::<u32>().ok());
-    let size = size
-        .filter(|_| arguments.len() > 2)
-        .ok_or("usage: embed RANKS PROGRAM [ARGUMENTS]")?;
-    let argv = &arguments[2..];
+    unsafe { pmix::prepare_process() };
+    let arguments: Vec<OsString> = env::args_os().skip(1).collect();
+    let Some((size, argv @ [_, ..])) = arguments.split_first() else {
+        return Err("usage: embed RANKS PROGRAM [ARGUMENTS]".into());
+    };
+    let mut request = Request::default();
+    request.programs = vec![Program::with_count(size.to_string_lossy().parse()?)];
+    let hardware = Hardware::discover(false)?;
+    let placement = request.plan()?.place(&[hardware.inventory()?])?;
 
     let (temp, shm) = (tempfile::tempdir()?, tempfile::tempdir_in("/dev/shm")?);
-    let (sender, events) = mpsc::channel();
-    let server = Server::start(
-        Config::new(temp.path(), shm.path()),
-        Arc::new(Events(sender.clone())),
-    )?;
-    let app = App {
-        ranks: size,
-        argv: argv.to_vec(),
-        wdir: std::env::current_dir()?,
-    };
-    let on_node_0 = (0..size).map(|_| 0).collect();
-    let mut job = Namespace::new(
-        Namespace::unique_name()?,
-        vec!["localhost".into()],
-        on_node_0,
-        0,
-        vec![app],
-    );
-    job.crowded = size as usize > std::thread::available_parallelism()?.get();
-    let job = server.register(job)?;
-
-    let mut ranks = Ranks(Vec::new());
-    for rank in 0..size {
-        let child = start(&server, job.rank(rank), argv)?;
-        let (pid, sender) = (child.id(), sender.clone());
-        ranks.0.push(child);
-        std::thread::spawn(move || {
-            await_exit(pid);
-            sender.send(Event::Exited(rank))
-        });
+    let (sender, failures) = mpsc::channel();
+    let config = Config::new(temp.path(), shm.path());
+    let server = Server::start(config, Arc::new(Failures(sender)))?;
+    let job = server.register(describe(&placement, argv)?)?;
+    let mut running = Vec::new();
+    for (number, rank) in (0..).zip(&placement.ranks) {
+        running.push(start(&server, job.rank(number), rank, argv)?);
     }
-    for event in events.iter().take(size as usize) {
-        let (message, code) = match event {
-            Event::Failed(message, code) => (message, code),
-            Event::Exited(rank) => match (
-                ranks.0[rank as usize].wait()?,
-                server.rank_exited(job.rank(rank)),
-            ) {
-                (status, _) if !status.success() => (
-                    format!("rank {rank}: {status}"),
-                    status.code().unwrap_or(1) as u8,
-                ),
-                (_, Stage::Joined) => (format!("rank {rank} left without finalising"), 1),
-                _ => continue,
-            },
-        };
-        eprintln!("embed: {message}");
-        return Ok(ExitCode::from(code));
+    while !running.is_empty() {
+        if let Ok(failure) = failures.recv_timeout(Duration::from_millis(10)) {
+            return Err(failure.into());
+        }
+        let has_ended = |rank: &mut Started| !matches!(rank.1.try_wait(), Ok(None));
+        for mut ended in running.extract_if(.., has_ended) {
+            let (rank, status) = (ended.0.rank, ended.1.wait()?);
+            match server.rank_exited(ended.0) {
+                _ if !status.success() => return Err(format!("rank {rank}: {status}").into()),
+                Stage::Joined => return Err(format!("rank {rank} did not finalise").into()),
+                _ => {}
+            }
+        }
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
