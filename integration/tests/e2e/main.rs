@@ -4,6 +4,7 @@ mod binding;
 mod collectives;
 mod command_line;
 mod dialects;
+mod embedding;
 mod harness;
 mod interrupts;
 mod jobs;

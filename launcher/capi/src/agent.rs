@@ -1,0 +1,40 @@
+//! Finds the `prun` binary that came with this library. Others install one too, so PATH is no guide.
+
+use std::ffi::{CStr, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+/// From the library's folder: in a build folder, under `lib`, and under `lib/ARCHITECTURE`.
+const PLACES: [&str; 3] = ["prun", "../bin/prun", "../../bin/prun"];
+
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
+/// The loader may know the library by a relative path, which holds only until the next `chdir`.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ON_LOAD: extern "C" fn() = note_folder;
+
+extern "C" fn note_folder() {
+    // SAFETY: zeros are null pointers, and dladdr fills in a name that lives as long as the library.
+    let name = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(note_folder as *const _, &mut info) == 0 || info.dli_fname.is_null() {
+            return;
+        }
+        CStr::from_ptr(info.dli_fname)
+    };
+    if let Ok(mut path) = Path::new(OsStr::from_bytes(name.to_bytes())).canonicalize() {
+        path.pop();
+        let _ = FOLDER.set(path);
+    }
+}
+
+/// Where there is none, the usual place, for the failure to name.
+pub(crate) fn find() -> Option<PathBuf> {
+    let folder = FOLDER.get()?;
+    let places = PLACES.map(|place| folder.join(place));
+    let found = places.iter().find(|path| path.is_file());
+    let path = found.unwrap_or(&places[1]);
+    Some(path.canonicalize().unwrap_or_else(|_| path.clone()))
+}

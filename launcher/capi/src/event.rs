@@ -1,0 +1,119 @@
+//! What a running job tells its owner.
+
+use std::ffi::{c_char, c_int};
+use std::ptr;
+
+use prun::Stream;
+
+use crate::arguments::{Out, given};
+use crate::plan::Plan;
+use crate::status::{Failure, pointer, release, status};
+
+const AWAITING: c_int = 1;
+const PLACED: c_int = 2;
+const BOUND: c_int = 3;
+const PHASE: c_int = 4;
+const STDOUT: c_int = 5;
+const STDERR: c_int = 6;
+const NOTE: c_int = 7;
+
+/// Every kind of event in one shape.
+#[derive(Default)]
+pub(crate) struct Event {
+    kind: c_int,
+    job: u32,
+    rank: Option<u32>,
+    /// With a NUL after it.
+    text: Vec<u8>,
+    seconds: f64,
+    plan: Option<Plan>,
+}
+
+impl Event {
+    /// None for a kind that C has no name for.
+    pub(crate) fn new(event: prun::Event) -> Option<Self> {
+        let mut made = Self::default();
+        (made.kind, made.text) = match event {
+            prun::Event::Awaiting { awaited, .. } => (AWAITING, awaited.join("\n").into()),
+            prun::Event::Placed(plan) => {
+                made.plan = Some(plan.into());
+                (PLACED, Vec::new())
+            }
+            prun::Event::Spawned { job, plan, .. } => {
+                (made.job, made.plan) = (job, Some(plan.into()));
+                (PLACED, Vec::new())
+            }
+            prun::Event::Bound(cpus) => {
+                let lines: Vec<_> = cpus.iter().map(ToString::to_string).collect();
+                (BOUND, lines.join("\n").into())
+            }
+            prun::Event::Phase { phase, took } => {
+                made.seconds = took.as_secs_f64();
+                (PHASE, phase.to_string().into())
+            }
+            prun::Event::Output {
+                job,
+                rank,
+                stream,
+                bytes,
+                ..
+            } => {
+                (made.job, made.rank) = (job, Some(rank));
+                match stream {
+                    Stream::Stdout => (STDOUT, bytes),
+                    Stream::Stderr => (STDERR, bytes),
+                }
+            }
+            prun::Event::Note(note) => (NOTE, note.into()),
+            _ => return None,
+        };
+        made.text.push(0);
+        Some(made)
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_kind(event: Option<&Event>) -> c_int {
+    status(|| Ok(given(event, "the event")?.kind))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_job(event: Option<&Event>) -> c_int {
+    status(|| Ok(given(event, "the event")?.job as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_rank(event: Option<&Event>) -> c_int {
+    status(|| match given(event, "the event")?.rank {
+        Some(rank) => Ok(rank as c_int),
+        None => Err(Failure::argument("only output has a rank")),
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_text(event: Option<&Event>, size: Out<usize>) -> *const c_char {
+    pointer(|| {
+        size.put(0);
+        let text = &given(event, "the event")?.text;
+        size.put(text.len() - 1);
+        Ok(text.as_ptr().cast())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_seconds(event: Option<&Event>) -> f64 {
+    status(|| Ok(given(event, "the event")?.seconds))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_plan(event: Option<&Event>) -> *const Plan {
+    pointer(|| {
+        let plan = given(event, "the event")?.plan.as_ref();
+        Ok(plan.map_or(ptr::null(), ptr::from_ref))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_event_free(event: Option<Box<Event>>) {
+    release(event);
+}

@@ -1,0 +1,132 @@
+//! How a job ended.
+
+use std::ffi::{c_char, c_int};
+
+use prun::{Exit, FailureKind, RankResult, Usage};
+
+use crate::arguments::{Out, given, index};
+use crate::plan::Kept;
+use crate::status::{self, Failure, Result, UNKNOWN, pointer, release, status};
+
+/// In the order of the header's `PRUN_USAGE_*`, from 1.
+const MEASURES: [fn(&Usage) -> f64; 5] = [
+    |usage| usage.started.as_secs_f64(),
+    |usage| usage.elapsed.as_secs_f64(),
+    |usage| usage.user.as_secs_f64(),
+    |usage| usage.system.as_secs_f64(),
+    |usage| usage.peak_memory as f64,
+];
+
+pub(crate) struct Outcome {
+    outcome: prun::Outcome,
+    texts: Kept,
+}
+
+impl From<prun::Outcome> for Outcome {
+    fn from(outcome: prun::Outcome) -> Self {
+        let texts = Kept::default();
+        Self { outcome, texts }
+    }
+}
+
+fn whole(outcome: Option<&Outcome>) -> Result<&prun::Outcome> {
+    Ok(&given(outcome, "the outcome")?.outcome)
+}
+
+fn entry(outcome: Option<&Outcome>, number: c_int) -> Result<&RankResult> {
+    let ranks = &whole(outcome)?.ranks;
+    Ok(&ranks[index(number, ranks.len(), "rank")?])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_status(outcome: Option<&Outcome>) -> c_int {
+    status(|| Ok(whole(outcome)?.status().into()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, rank: Out<c_int>) -> c_int {
+    status(|| {
+        rank.put(-1);
+        let kind = whole(outcome)?.failure.as_ref().map(prun::Failure::kind);
+        if let Some(FailureKind::Rank(failed)) = kind {
+            rank.put(failed as c_int);
+        }
+        Ok(kind.map_or(0, status::code))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_report(outcome: Option<&Outcome>) -> *const c_char {
+    pointer(|| {
+        let Outcome { outcome, texts } = given(outcome, "the outcome")?;
+        let report = outcome.failure.as_ref().map(ToString::to_string);
+        Ok(texts.keep(report.unwrap_or_default()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_count(outcome: Option<&Outcome>) -> c_int {
+    status(|| Ok(whole(outcome)?.ranks.len() as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_job(outcome: Option<&Outcome>, number: c_int) -> c_int {
+    status(|| Ok(entry(outcome, number)?.id.job as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_rank(outcome: Option<&Outcome>, number: c_int) -> c_int {
+    status(|| Ok(entry(outcome, number)?.id.rank as c_int))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_host(outcome: Option<&Outcome>, number: c_int) -> *const c_char {
+    pointer(|| {
+        let texts = &given(outcome, "the outcome")?.texts;
+        Ok(texts.keep(&*entry(outcome, number)?.host))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_exit(
+    outcome: Option<&Outcome>,
+    number: c_int,
+    code: Out<c_int>,
+    signal: Out<c_int>,
+) -> c_int {
+    status(|| {
+        code.put(-1);
+        signal.put(0);
+        match entry(outcome, number)?.exit {
+            Some(Exit::Code(number)) => code.put(number.into()),
+            Some(Exit::Signal(number)) => signal.put(number.into()),
+            None => return Ok(UNKNOWN),
+        }
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_usage(
+    outcome: Option<&Outcome>,
+    number: c_int,
+    measure: c_int,
+    value: Out<f64>,
+) -> c_int {
+    status(|| {
+        value.put(0.0);
+        let read = MEASURES.get((measure as usize).wrapping_sub(1));
+        let read =
+            read.ok_or_else(|| Failure::argument(format!("there is no measure {measure}")))?;
+        let Some(usage) = &entry(outcome, number)?.usage else {
+            return Ok(UNKNOWN);
+        };
+        value.put(read(usage));
+        Ok(0)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn prun_outcome_free(outcome: Option<Box<Outcome>>) {
+    release(outcome);
+}
