@@ -110,7 +110,8 @@ fn the_c_example_runs_an_mpi_job_from_an_installed_library() {
         // No folder of the build is named, and another prun comes first on PATH.
         let (root, library, agent) = (checkout(), built("libprun.so"), built("prun"));
         sh(format!(
-            "install -D -t opt/bin {agent}; install -D -t opt/lib {library}
+            "install -D -t opt/bin {agent}; install -D {library} opt/lib/libprun.so.0
+            ln -s libprun.so.0 opt/lib/libprun.so
             install -D -t opt/lib/pkgconfig {root}/launcher/capi/prun.pc
             cp -r {root}/launcher/capi/include opt; mkdir other; ln -s /bin/false other/prun
             export PKG_CONFIG_PATH=opt/lib/pkgconfig

@@ -1,0 +1,1 @@
+../../packaging/soname.rs
