@@ -2,6 +2,7 @@
 
 pub(crate) mod roster;
 pub(crate) mod rules;
+pub(crate) mod sharing;
 pub(crate) mod tasks;
 
 use self::roster::Capacity;
@@ -179,10 +180,13 @@ impl Plan {
     }
 
     fn leave_out_idle_hosts(&mut self) -> Result<()> {
-        let wanted = self.wanted_members();
+        self.keep_members(&self.wanted_members())
+    }
+
+    fn keep_members(&mut self, wanted: &[Vec<bool>]) -> Result<()> {
         let job = &mut self.job;
         let mut site_wanted = vec![false; job.sites.len()];
-        for (pool, wanted) in job.pools.iter_mut().zip(&wanted) {
+        for (pool, wanted) in job.pools.iter_mut().zip(wanted) {
             for (member, &wanted) in pool.iter().zip(wanted) {
                 site_wanted[member.site as usize] |= wanted;
                 if !wanted {
