@@ -5,8 +5,7 @@ use clap::{Arg, ArgAction, Command};
 
 const USAGE: &str = "prun [OPTIONS] PROGRAM [ARGS] [: [OPTIONS] PROGRAM [ARGS]]...";
 
-/// prun's options as clap describes them, for the help, man pages and shell completions.
-pub fn command() -> Command {
+fn options() -> Command {
     let program = Arg::new("PROGRAM")
         .num_args(1..)
         .trailing_var_arg(true)
@@ -48,7 +47,7 @@ pub(crate) fn short() -> String {
         .iter()
         .filter(|row| row.common)
         .map(|row| argument(row).help_heading(None));
-    let whole = command();
+    let whole = options();
     let mut command = Command::new("prun").disable_help_flag(true).args(common);
     command = command
         .override_usage(USAGE)
@@ -59,12 +58,30 @@ pub(crate) fn short() -> String {
         .to_string()
 }
 
+/// prun's options as clap describes them, for man pages and shell completions.
+pub fn command() -> Command {
+    with_details(Arg::long_help).after_long_help(footer())
+}
+
 /// Every option, with its other names and variables.
 pub(crate) fn full() -> String {
-    let detailed = |argument: Arg| match SETTINGS.iter().find(|row| argument.get_id() == row.name) {
-        Some(row) => argument.help(details(row)),
-        None => argument,
-    };
+    with_details(Arg::help)
+        .next_line_help(true)
+        .after_help(footer())
+        .render_help()
+        .to_string()
+}
+
+fn with_details(set: fn(Arg, String) -> Arg) -> Command {
+    options().mut_args(
+        |argument| match SETTINGS.iter().find(|row| argument.get_id() == row.name) {
+            Some(row) => set(argument, details(row)),
+            None => argument,
+        },
+    )
+}
+
+fn footer() -> String {
     let is_taken = |rewrite: &foreign::Rewrite| {
         !matches!(
             rewrite,
@@ -81,7 +98,7 @@ pub(crate) fn full() -> String {
         .chunks(6)
         .map(|names| format!("  {}", names.join(" ")))
         .collect();
-    let footer = format!(
+    format!(
         "Other launchers' options that are taken too:\n{}\n\n\
          Every option takes one dash or two, and =VALUE. An option with a PRUN_ variable is also\n\
          a key of ~/.config/prun/config.toml and /etc/prun/config.toml, and if it takes no value,\n\
@@ -89,13 +106,7 @@ pub(crate) fn full() -> String {
          Exit status: 0; the first failing rank's code, or 128 + signal; 2 bad command line, file\n\
          or placement; 124 timeout; 125 failure of prun or a host; 126 and 127 as in a shell.",
         lines.join("\n")
-    );
-    command()
-        .mut_args(detailed)
-        .next_line_help(true)
-        .after_help(footer)
-        .render_help()
-        .to_string()
+    )
 }
 
 fn details(row: &Setting) -> String {
