@@ -198,3 +198,29 @@ fn a_slow_start_names_the_hosts_that_it_awaits() {
         assert!(terminal.shows(PROMPT).ends_with("\r\x1b[Kdone\r\ndone\r\n"));
     });
 }
+
+#[test]
+fn ctrl_c_under_gdb_interrupts_the_rank_and_not_the_job() {
+    Site::isolated().run(|| {
+        if !have_command("gdb") {
+            return;
+        }
+        let mut terminal = Terminal::open();
+        let modes = terminal.run("stty -g");
+        terminal.types("prun -q --gdb=1 -n 2 sleep 600\n");
+        terminal.shows("(gdb) ");
+        terminal.types("run\r");
+        eventually("both ranks sleep", || sleepers('S') == 2);
+        terminal.types("\x03");
+        terminal.shows("received signal SIGINT");
+        terminal.shows("(gdb) ");
+        assert_eq!((sleepers('S'), sleepers('t')), (1, 1));
+        terminal.types("quit 5\r");
+        terminal.shows("Quit anyway?");
+        terminal.types("y\r");
+        terminal.shows("rank 1 on");
+        terminal.shows(PROMPT);
+        assert_eq!(terminal.run("echo $?"), "5\r\n");
+        assert_eq!(terminal.run("stty -g"), modes);
+    });
+}

@@ -60,6 +60,14 @@ impl Restarts {
         if let Some(start) = self.input_start {
             let _ = lseek(io::stdin(), start, Whence::SeekSet);
         }
-        Some(format!("restart {} of {}", self.done, self.most))
+        let left = job
+            .timeout
+            .map(|left| format!(", with {:.1} s of the time limit left", left.as_secs_f64()));
+        Some(format!(
+            "restart {} of {}{}",
+            self.done,
+            self.most,
+            left.unwrap_or_default()
+        ))
     }
 }

@@ -94,7 +94,18 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
     // These act before or after the job is built, and have end-to-end tests.
     use Id::*;
     let elsewhere = [
-        App, Tune, Config, Help, HelpAll, Version, DryRun, Json, Topology, ReportPid, Verbose,
+        App,
+        Tune,
+        Config,
+        Help,
+        HelpAll,
+        Version,
+        DryRun,
+        Json,
+        Topology,
+        ReportPid,
+        Verbose,
+        MaxRestarts,
     ];
     let (_hosts, hosts) = file("a\nb\n");
     let plain = build("app").whole;

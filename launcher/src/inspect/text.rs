@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Frame, RankView, Snapshot, StackGroup, Stacks, State};
+use super::{Frame, Process, RankView, Snapshot, StackGroup, Stacks, State};
 use crate::RankId;
 use crate::words::{counted, list, rank_ranges};
 
@@ -29,14 +29,18 @@ impl Display for Frame {
     }
 }
 
-fn row(rank: &RankView) -> [String; 7] {
+fn row(rank: &RankView, any_joined: bool) -> [String; 7] {
     let (id, host, none) = (rank.id.to_string(), rank.host.clone(), || "-".to_owned());
     let Some(process) = &rank.process else {
         let state = rank.exit.map_or("unknown".into(), |exit| exit.to_string());
         return [id, host, none(), none(), none(), none(), state];
     };
     let seconds = process.cpu_time.as_secs();
-    let fence = if process.in_fence { ", in a fence" } else { "" };
+    let fence = match process {
+        Process { in_fence: true, .. } => ", in a fence",
+        Process { joined: false, .. } if any_joined => ", not in MPI",
+        _ => "",
+    };
     [
         id,
         host,
@@ -90,8 +94,13 @@ impl Snapshot {
 impl Display for Snapshot {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let heading = ["RANK", "HOST", "PID", "CPUS", "CPU TIME", "MEMORY", "STATE"];
+        let any_joined = self
+            .ranks
+            .iter()
+            .flat_map(|rank| &rank.process)
+            .any(|it| it.joined);
         let rows: Vec<_> = std::iter::once(heading.map(String::from))
-            .chain(self.ranks.iter().map(row))
+            .chain(self.ranks.iter().map(|rank| row(rank, any_joined)))
             .collect();
         let [a, b, c, d, e, g] = std::array::from_fn(|column| {
             rows.iter().map(|row| row[column].len()).max().unwrap_or(0)
