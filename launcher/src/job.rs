@@ -9,6 +9,7 @@ use std::time::Duration;
 use prun_binding::{Inventory, Request};
 use serde::{Deserialize, Serialize};
 
+use crate::pool::{Pool, Route};
 use crate::spec::{Goal, Spec};
 use crate::{Event, Failure, InputWriter, Plan, Running};
 
@@ -60,6 +61,9 @@ pub struct Job {
     pub preload_binary: bool,
     /// Files to put in the ranks' working directory for as long as the job runs.
     pub preload_files: Vec<PathBuf>,
+    /// The running pool whose hosts the job runs on, once it has room. The wait does not count
+    /// towards `timeout`. Of `remote`, only the prefix and the liveness then apply.
+    pub pool: Option<Pool>,
     /// How other hosts are reached.
     pub remote: Remote,
     /// The `prun` binary that serves as agent. By default this process's own executable if it
@@ -96,6 +100,7 @@ impl Job {
             accelerate: crate::Accelerate::No,
             preload_binary: false,
             preload_files: Vec::new(),
+            pool: None,
             remote: Remote::default(),
             agent: None,
             owns_process: false,
@@ -254,6 +259,7 @@ pub struct Remote {
     pub start_timeout: Duration,
     /// The job ends within this time once a host has fallen silent.
     pub liveness: Duration,
+    pub(crate) route: Route,
 }
 
 impl Default for Remote {
@@ -266,6 +272,7 @@ impl Default for Remote {
             prefix: None,
             start_timeout: Duration::from_secs(60),
             liveness: Duration::from_secs(30),
+            route: Route::default(),
         }
     }
 }

@@ -28,6 +28,7 @@ mod network;
 mod outcome;
 mod plan;
 mod plugin;
+pub mod pool;
 mod remote;
 mod root;
 mod running;

@@ -14,7 +14,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::inspect::Inspector;
-use crate::root::driver::{Driver, Order};
+use crate::pool::Admission;
+use crate::root::driver::Order;
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
@@ -82,13 +83,13 @@ impl Running {
         let bell = EventFd::from_flags(BELL).map_err(|errno| cannot_start(errno.into()))?;
         let bell = Arc::new(bell);
         let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), Queue::open());
-        let driver = Driver::start(spec, their_orders, bell.clone(), their_events)?;
-        let inspector = driver.inspector();
+        let (admission, inspector) =
+            Admission::start(spec, their_orders, bell.clone(), their_events)?;
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
         let thread = thread::Builder::new().name("prun-job".into()).spawn(|| {
             let _refusal = refusal;
-            driver.run()
+            admission.run()
         });
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         Ok(Self {

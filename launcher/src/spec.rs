@@ -12,6 +12,7 @@ use std::sync::Arc;
 use prun_binding::{Host, Request};
 
 use crate::accelerate::Layer;
+use crate::pool::Lease;
 use crate::scheduler::{self, Allocation, Slurm};
 
 use crate::sys::search::search;
@@ -49,6 +50,8 @@ pub(crate) struct Spec {
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
     pub(crate) scrutiny: Scrutiny,
+    /// The line to the job's pool, until the job has asked for room.
+    pub(crate) lease: Option<Lease>,
 }
 
 impl Spec {
@@ -89,13 +92,21 @@ impl Spec {
         request
             .fixed_variables
             .extend(names.map(|(name, _)| name.to_string_lossy().into_owned()));
+        let lease = job
+            .pool
+            .as_ref()
+            .map(|pool| Lease::open(pool, &mut request))
+            .transpose()?;
         let slurm = allocate(job, &mut request, &environment)?;
-        let plan = request.plan().map_err(Failure::request)?;
+        let plan = match &lease {
+            Some(lease) => lease.plan(&request)?,
+            None => request.plan().map_err(Failure::request)?,
+        };
         let step = match (job.remote.launcher, &slurm) {
             (Launcher::Auto | Launcher::Slurm, Some(slurm)) => {
                 slurm.step(plan.hosts(), &environment)
             }
-            (Launcher::Slurm, None) => {
+            (Launcher::Slurm, None) if lease.is_none() => {
                 return Err(Failure::request(
                     "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
                 ));
@@ -117,7 +128,8 @@ impl Spec {
                 .as_ref()
                 .map(|slurm| slurm.per_task(&request))
                 .unwrap_or_default(),
-            in_slurm: slurm.is_some(),
+            in_slurm: slurm.is_some() || lease.as_ref().is_some_and(Lease::in_slurm),
+            lease,
             step,
             local_host: request.local_host,
             name: prun_pmix_server::Namespace::unique_name()
@@ -163,7 +175,11 @@ impl Spec {
     }
 
     /// The head's node: this host's index, or one past the last if the head is to have no ranks.
+    /// A pool's job on one other host has its head there.
     pub(crate) fn head(&self) -> Node {
+        if self.job.remote.route.is_direct() {
+            return 0;
+        }
         let in_step = |node| {
             self.step
                 .iter()

@@ -12,6 +12,7 @@ mod line;
 mod log;
 mod options;
 mod output;
+pub mod pool;
 mod record;
 mod report;
 mod restarts;

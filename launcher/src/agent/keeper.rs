@@ -16,12 +16,12 @@ use nix::unistd::{self, ForkResult, Pid};
 
 use super::folders::Folders;
 use super::{Inheritance, cannot, step};
-use crate::Exit;
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
 use crate::sys::{self};
 use crate::wire::PROTOCOL;
 use crate::wire::link::Link;
+use crate::{Exit, pool};
 
 /// The first argument of an agent; the protocol and a [`Mode`] follow.
 pub(crate) const AGENT_FLAG: &str = "--prun-agent";
@@ -47,6 +47,9 @@ impl Mode {
     pub(crate) const LOGIN: &str = "login";
     /// As a task of a Slurm step: it waits for its parent's call.
     pub(crate) const STEP: &str = "step";
+    /// As a pool's master, with the link to its founder on descriptors 0 and 1. After `LOGIN` or
+    /// `STEP`, it makes a pool's daemon in place of an agent.
+    pub(crate) const POOL: &str = "pool";
     /// Only to see that it runs.
     pub(crate) const PROBE: &str = "probe";
     /// As the built-in ssh client.
@@ -77,7 +80,7 @@ pub(crate) fn run_forked_head() -> i32 {
         // SAFETY: a forked process has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    status_of(keep(Mode::HEAD))
+    status_of(keep(Mode::HEAD, false))
 }
 
 fn status_of(result: io::Result<i32>) -> i32 {
@@ -111,7 +114,13 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     match mode.to_str() {
         Some(Mode::PROBE) => Ok(0),
         Some(Mode::SSH) => crate::remote::builtin_ssh(rest),
-        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode),
+        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode, rest == [Mode::POOL]),
+        // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
+        Some(Mode::POOL) => match unsafe { unistd::fork() }? {
+            ForkResult::Child => keep(Mode::POOL, false),
+            // The pool outlives its founder, and is no child of it.
+            ForkResult::Parent { .. } => Ok(0),
+        },
         _ => Err(io::Error::other(format!(
             "no such kind of agent: {}",
             mode.display()
@@ -119,7 +128,7 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     }
 }
 
-fn keep(mode: &str) -> io::Result<i32> {
+fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
     SigSet::all().thread_set_mask()?;
     sys::reset_signal_handlers();
     // A login's shell may have made us a group leader, and then its session does as well.
@@ -131,16 +140,28 @@ fn keep(mode: &str) -> io::Result<i32> {
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
         Ok(ForkResult::Child) => {
-            if let Some(inheritance) = become_agent(mode, keeper, folders, heard)? {
-                super::serve(inheritance).map_err(io::Error::other)?;
+            match become_agent(mode, keeper, folders, heard)? {
+                Some(own) if mode == Mode::POOL => {
+                    pool::master::serve(own.parent, own.signals)?;
+                    own.folders.remove();
+                }
+                Some(own) if is_daemon => be_daemon(own)?,
+                Some(own) => super::serve(own).map_err(io::Error::other)?,
+                None => {}
             }
             Ok(0)
         }
         Ok(ForkResult::Parent { child }) => {
             let _ = prctl::set_name(c"prun-keeper");
-            let exit = watch(child, passed_on);
+            if mode == Mode::POOL {
+                let _ = unistd::chdir("/");
+            }
+            let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
             folders.note_shared_memory();
             reap::kill_descendants();
+            if is_daemon {
+                pool::node::remove_agents_folders(&folders);
+            }
             folders.remove();
             match exit {
                 Some(Exit::Code(_)) => {}
@@ -156,6 +177,50 @@ fn keep(mode: &str) -> io::Result<i32> {
     }
 }
 
+/// The life of a pool's daemon, and that of each agent that it forks.
+fn be_daemon(own: Inheritance) -> io::Result<()> {
+    let daemon = unistd::getpid();
+    let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, &own.folders)
+    else {
+        return Ok(());
+    };
+    unistd::dup2_stdout(&forked.stderr)?;
+    unistd::dup2_stderr(forked.stderr)?;
+    unistd::setsid()?;
+    serve_under(daemon)?;
+    pool::node::make(&forked.folders)?;
+    let own = Inheritance {
+        parent: Link::new(forked.link, None)?,
+        signals: agents_signals()?,
+        task_signals: None,
+        secret: None,
+        folders: forked.folders,
+        input: None,
+    };
+    // A job may be long in coming.
+    let mut ready = None;
+    while ready.is_none() {
+        let mut wait = Wait::new();
+        own.parent.watch(&mut wait, ());
+        ready = wait.run().next();
+    }
+    super::serve(own).map_err(io::Error::other)
+}
+
+fn serve_under(keeper: Pid) -> io::Result<()> {
+    let _ = prctl::set_name(c"prun-agent");
+    prctl::set_child_subreaper(true)?;
+    prctl::set_pdeathsig(KEEPER_GONE)?;
+    if unistd::getppid() != keeper {
+        nix::sys::signal::raise(KEEPER_GONE)?;
+    }
+    Ok(())
+}
+
+fn agents_signals() -> io::Result<SignalFd> {
+    signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE)
+}
+
 pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(
         &signals,
@@ -165,7 +230,7 @@ pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
 
 /// Waits for the agent's end, or until it has outlived its link for too long. A keeper that is a
 /// Slurm task has no link, and instead passes on the signals that the task gets.
-fn watch(agent: Pid, mut passed_on: Option<PipeWriter>) -> Option<Exit> {
+fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Option<Exit> {
     let heeded = passed_on
         .as_ref()
         .map_or_else(SigSet::empty, |_| step::signals_heeded());
@@ -197,7 +262,7 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>) -> Option<Exit> {
         let mut wait = Wait::new();
         wait.readable(&signals, false);
         wait.until(deadline);
-        if deadline.is_none() && passed_on.is_none() {
+        if deadline.is_none() && has_link {
             wait.hung_up(io::stdin(), true);
         }
         if wait.run().any(|is_link| is_link) {
@@ -221,12 +286,7 @@ fn become_agent(
     let input = (mode == Mode::HEAD)
         .then(|| sys::inherited(3).ok())
         .flatten();
-    let _ = prctl::set_name(c"prun-agent");
-    prctl::set_child_subreaper(true)?;
-    prctl::set_pdeathsig(KEEPER_GONE)?;
-    if unistd::getppid() != keeper {
-        nix::sys::signal::raise(KEEPER_GONE)?;
-    }
+    serve_under(keeper)?;
     let (mut parent, secret) = if mode == Mode::STEP {
         let Some((link, secret)) = step::await_parent()? else {
             return Ok(None);
@@ -245,7 +305,7 @@ fn become_agent(
         parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
         parent.flush();
     }
-    let signals = signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE)?;
+    let signals = agents_signals()?;
     Ok(Some(Inheritance {
         parent,
         signals,

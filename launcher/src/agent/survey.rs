@@ -5,6 +5,7 @@ use std::io::Read;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
+use std::sync::OnceLock;
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::{
@@ -13,6 +14,7 @@ use nix::sys::socket::{
 use prun_binding::Hardware;
 
 use crate::network::INTERFACE_VARIABLES;
+use crate::pool::Known;
 use crate::remote::SAVED_LIBRARY_PATH;
 use crate::variables::{self, Table};
 use crate::wire::news::{Address, Facts, Network, News, Step};
@@ -69,22 +71,21 @@ pub(crate) fn survey(
     settings: &Settings,
     environment: &Table,
 ) -> (News, Option<OwnedFd>) {
-    prepare_process(settings.devices);
-    let inventory =
-        match Hardware::discover(settings.devices).and_then(|hardware| hardware.inventory()) {
-            Ok(inventory) => inventory,
-            Err(error) => return (News::trouble(node, Step::Agent, error.to_string()), None),
-        };
+    let route = &settings.remote.route;
+    // A root with no head on its host may be in any process, and leaves that alone.
+    if !route.is_direct() {
+        prepare_process(settings.devices);
+    }
+    let known = route.ticket().map(|ticket| Ok(ticket.known()));
+    let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
+        Ok(Known { inventory, network }) => (inventory, network),
+        Err(error) => return (News::trouble(node, Step::Agent, error.to_string()), None),
+    };
     let (socket, spare_port) = settings
         .spare_port
         .then(spare_port)
         .and_then(Result::ok)
         .unzip();
-    let mut network = if settings.interfaces {
-        network(environment)
-    } else {
-        Network::default()
-    };
     network.spare_port = spare_port;
     let topology = postcard::to_stdvec(&inventory.topology)
         .unwrap_or_default()
@@ -100,6 +101,16 @@ pub(crate) fn survey(
         },
         socket,
     )
+}
+
+fn discover(settings: &Settings, environment: &Table) -> prun_binding::Result<Known> {
+    Ok(Known {
+        inventory: Hardware::discover(settings.devices)?.inventory()?,
+        network: match settings.interfaces {
+            true => network(environment),
+            false => Network::default(),
+        },
+    })
 }
 
 /// A port that no other socket is given, but that a server with SO_REUSEADDR can still take.
@@ -192,7 +203,13 @@ fn chooses_interface(environment: &Table) -> bool {
 }
 
 /// The topology for ranks to use in place of their own, unless it would hide devices from them.
-pub(super) fn topology_to_share() -> Option<String> {
+pub(crate) fn topology_to_share() -> Option<String> {
+    // A pool's daemon reads it once for all its agents.
+    static XML: OnceLock<Option<String>> = OnceLock::new();
+    XML.get_or_init(read_topology_to_share).clone()
+}
+
+fn read_topology_to_share() -> Option<String> {
     if entries(RDMA_DEVICES).next().is_some()
         || OTHER_DEVICES.iter().any(|path| Path::new(path).exists())
     {

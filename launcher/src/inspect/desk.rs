@@ -32,19 +32,24 @@ pub(crate) struct Desk {
 }
 
 impl Desk {
-    pub(crate) fn open() -> Self {
+    /// A desk that takes no questions until it is [opened](Self::open).
+    pub(crate) fn new() -> Self {
         let id = match (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed)) {
             (pid, 0) => pid.to_string(),
             (pid, earlier) => format!("{pid}.{}", earlier + 1),
         };
         let inspector = Inspector::new(id, getrandom::u64().unwrap_or_default());
         Self {
-            listener: rendezvous::listen(KIND, &inspector.name()).ok(),
+            listener: None,
             inspector,
             resting_until: None,
             callers: BTreeMap::new(),
             next: 0,
         }
+    }
+
+    pub(crate) fn open(&mut self) {
+        self.listener = rendezvous::listen(KIND, &self.inspector.name()).ok();
     }
 
     pub(crate) fn inspector(&self) -> Inspector {

@@ -30,7 +30,8 @@ pub(super) struct Logins {
 impl Logins {
     pub(super) fn new(start: &Start, environment: &Table) -> Self {
         // Most agents start no other.
-        let environment = environment.iter().filter(|_| !start.below.is_empty());
+        let logs_in = !start.below.is_empty() && start.settings.remote.route.ticket().is_none();
+        let environment = environment.iter().filter(|_| logs_in);
         Self {
             settings: start.settings.clone(),
             head: start.head,

@@ -6,6 +6,7 @@ mod bundle;
 mod command;
 mod connection;
 mod handshake;
+mod parent;
 mod srun;
 
 use std::io;
@@ -14,22 +15,25 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
+use serde::Serialize;
 
 use crate::Exit;
 use crate::agent::Source;
+use crate::pool::{Hold, Route};
 use crate::sys::poll::Wait;
-use crate::tree::{LOCAL, PortId, Relay};
+use crate::tree::{LOCAL, PortId};
 use crate::variables::Table;
 use crate::wire::gate;
 use crate::wire::news::{News, Step};
 use crate::wire::secret::{Proving, Secret};
-use crate::wire::{Down, Start, Target, Up, frame};
+use crate::wire::{Down, Start, Target, frame};
 use crate::words::seconds;
 use bundle::Bundle;
 use command::Logins;
 pub(crate) use connection::Connection;
 pub(crate) use handshake::SAVED_LIBRARY_PATH;
 use handshake::{Cue, Handshake};
+pub(crate) use parent::Parent;
 pub(crate) use srun::{LISTENING, Srun};
 
 /// How long a login whose output has ended may take to say why.
@@ -75,6 +79,7 @@ pub(crate) struct Children {
     /// Read when a host first turns out to lack prun.
     bundle: Option<Bundle>,
     secret: Option<Secret>,
+    hold: Option<Hold>,
 }
 
 impl Children {
@@ -85,6 +90,7 @@ impl Children {
             children: Vec::new(),
             bundle: None,
             secret,
+            hold: Hold::take(&start.settings.remote.route, start.node, start.head),
         }
     }
 
@@ -113,6 +119,13 @@ impl Children {
                         .clone(),
                 );
             }
+        }
+    }
+
+    /// Sends a message of another protocol, as a pool's master does.
+    pub(crate) fn send_to(&mut self, port: PortId, message: &impl Serialize) {
+        if let Some(connection) = &mut self.children[port - 1].connection {
+            connection.link.send(message);
         }
     }
 
@@ -159,30 +172,36 @@ impl Children {
         busy < self.logins.settings.remote.concurrent_logins.max(1) as usize
     }
 
-    pub(crate) fn watch(&self, wait: &mut Wait<Source>) {
+    pub(crate) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
+        (self.hold.iter()).for_each(|hold| hold.watch(wait, Source::Child(LOCAL).into()));
         let has_room = self.has_room();
         for (port, child) in (1..).zip(&self.children) {
             match (&child.state, &child.connection) {
                 (State::Queued(at), _) if has_room => wait.until(Some(*at)),
                 (State::Ending(_, deadline), _) => wait.until(Some(*deadline)),
                 (State::Login(_) | State::Call(_), Some(connection)) => {
-                    connection.watch(wait, Source::Child(port));
+                    connection.watch(wait, Source::Child(port).into());
                     wait.until(child.deadline);
                 }
-                (State::Linked, Some(connection)) => connection.watch(wait, Source::Child(port)),
+                (State::Linked, Some(connection)) => {
+                    connection.watch(wait, Source::Child(port).into())
+                }
                 _ => {}
             }
         }
     }
 
     /// Starts the logins that are due, and gives up those that are overdue.
-    pub(crate) fn advance(&mut self, now: Instant, relay: &mut Relay) {
+    pub(crate) fn advance(&mut self, now: Instant, parent: &mut impl Parent) {
+        if let Some(hold) = self.hold.as_mut().filter(|hold| hold.is_missing()) {
+            hold.handle_broken(now, parent);
+        }
         let mut has_room = self.has_room();
         for port in 1..=self.children.len() {
             let child = &mut self.children[port - 1];
             match &child.state {
                 State::Queued(at) if *at <= now && has_room => {
-                    self.log_in(now, port, relay);
+                    self.log_in(now, port, parent);
                     has_room = self.has_room();
                 }
                 State::Login(handshake)
@@ -203,33 +222,46 @@ impl Children {
                             "no answer in {limit} (--start-timeout){}",
                             said.unwrap_or_default()
                         ),
-                        relay,
+                        parent,
                     );
                 }
                 State::Call(_) if child.deadline.is_some_and(|deadline| deadline <= now) => {
-                    self.call_failed(now, port, &io::ErrorKind::TimedOut.into(), relay);
+                    self.call_failed(now, port, &io::ErrorKind::TimedOut.into(), parent);
                 }
                 State::Ending(step, deadline) if *deadline <= now || child.exit.is_some() => {
                     let step = *step;
-                    self.ended(now, port, step, relay);
+                    self.ended(now, port, step, parent);
                 }
                 _ => {}
             }
         }
     }
 
-    fn log(&self, now: Instant, port: PortId, what: &str, relay: &mut Relay) {
+    fn log(&self, now: Instant, port: PortId, what: &str, parent: &mut impl Parent) {
         if self.logins.settings.verbose {
             let line = format!("{}: {what}", self.children[port - 1].target.host.name);
-            relay.handle_up(now, LOCAL, Up::News(vec![News::Log(self.node, line)]));
+            parent.handle_news(now, vec![News::Log(self.node, line)]);
         }
     }
 
-    fn log_in(&mut self, now: Instant, port: PortId, relay: &mut Relay) {
-        if let Some(address) = self.children[port - 1].target.address {
-            return self.call(now, port, address, relay);
+    fn log_in(&mut self, now: Instant, port: PortId, parent: &mut impl Parent) {
+        if let Route::Pool(ticket) = &self.logins.settings.remote.route {
+            let child = &mut self.children[port - 1];
+            return match ticket.call(child.target.node) {
+                Ok(connection) => {
+                    (child.connection, child.state) = (Some(connection), State::Linked);
+                    parent.handle_connected(port);
+                }
+                Err(error) => {
+                    let detail = format!("cannot reach the pool: {}", crate::sys::reason(&error));
+                    self.fail(now, port, Step::Agent, detail, parent);
+                }
+            };
         }
-        self.log(now, port, "logging in", relay);
+        if let Some(address) = self.children[port - 1].target.address {
+            return self.call(now, port, address, parent);
+        }
+        self.log(now, port, "logging in", parent);
         let child = &mut self.children[port - 1];
         child.attempts += 1;
         child.exit = None;
@@ -245,12 +277,12 @@ impl Children {
                 child.connection = Some(connection);
                 child.state = State::Login(Handshake::default());
             }
-            Err(error) => self.fail(now, port, Step::Login, error.to_string(), relay),
+            Err(error) => self.fail(now, port, Step::Login, error.to_string(), parent),
         }
     }
 
-    fn call(&mut self, now: Instant, port: PortId, address: SocketAddr, relay: &mut Relay) {
-        self.log(now, port, &format!("calling {address}"), relay);
+    fn call(&mut self, now: Instant, port: PortId, address: SocketAddr, parent: &mut impl Parent) {
+        self.log(now, port, &format!("calling {address}"), parent);
         let secret = self
             .secret
             .as_ref()
@@ -262,11 +294,17 @@ impl Children {
                 child.connection = Some(Connection::without_process(link));
                 child.state = State::Call(proving);
             }
-            Err(error) => self.call_failed(now, port, &error, relay),
+            Err(error) => self.call_failed(now, port, &error, parent),
         }
     }
 
-    fn call_failed(&mut self, now: Instant, port: PortId, error: &io::Error, relay: &mut Relay) {
+    fn call_failed(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        error: &io::Error,
+        parent: &mut impl Parent,
+    ) {
         let address = self.children[port - 1]
             .target
             .address
@@ -280,32 +318,39 @@ impl Children {
                 address.unwrap_or_default(),
                 crate::sys::reason(error)
             ),
-            relay,
+            parent,
         );
     }
 
     /// Takes a TCP link that is in good order for a sign of life, since Slurm may have suspended
     /// the agent at its other end.
-    pub(crate) fn check_acknowledged(&self, relay: &mut Relay) {
+    pub(crate) fn check_acknowledged(&self, parent: &mut impl Parent) {
         for (port, child) in (1..).zip(&self.children) {
             if child
                 .connection
                 .as_ref()
                 .is_some_and(|connection| connection.link.is_acknowledged())
             {
-                relay.handle_heard(Some(port));
+                parent.handle_heard(port);
             }
         }
     }
 
-    fn fail(&mut self, now: Instant, port: PortId, step: Step, detail: String, relay: &mut Relay) {
-        self.log(now, port, &detail, relay);
+    fn fail(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        step: Step,
+        detail: String,
+        parent: &mut impl Parent,
+    ) {
+        self.log(now, port, &detail, parent);
         self.close(port);
-        relay.handle_failed(now, port, step, detail);
+        parent.handle_failed(now, port, step, detail);
     }
 
     /// A login has ended: after its agent's farewell, for a passing reason, or for good.
-    fn ended(&mut self, now: Instant, port: PortId, step: Step, relay: &mut Relay) {
+    fn ended(&mut self, now: Instant, port: PortId, step: Step, parent: &mut impl Parent) {
         let child = &mut self.children[port - 1];
         let said = child.connection.as_mut().and_then(Connection::said);
         let retry = said
@@ -316,7 +361,12 @@ impl Children {
             .map(|pause| now + pause)
             .filter(|&at| Some(at) < child.deadline)
         {
-            self.log(now, port, "the connection was dropped; trying again", relay);
+            self.log(
+                now,
+                port,
+                "the connection was dropped; trying again",
+                parent,
+            );
             self.close(port);
             self.children[port - 1].state = State::Queued(at);
             return;
@@ -327,7 +377,7 @@ impl Children {
             }
             _ => "the connection closed".into(),
         });
-        self.fail(now, port, step, detail, relay);
+        self.fail(now, port, step, detail, parent);
     }
 
     /// Whether this process was one of the logins.
@@ -351,8 +401,11 @@ impl Children {
         now: Instant,
         port: PortId,
         buffer: &mut [u8],
-        relay: &mut Relay,
+        parent: &mut impl Parent,
     ) {
+        if let (LOCAL, Some(hold)) = (port, &mut self.hold) {
+            return hold.handle_broken(now, parent);
+        }
         let child = &mut self.children[port - 1];
         let Some(connection) = &mut child.connection else {
             return;
@@ -370,10 +423,10 @@ impl Children {
                     Ok(proof) if proving.wanted() == 0 => {
                         connection.link.send_bytes(proof.into());
                         child.state = State::Linked;
-                        relay.handle_connected(port);
+                        parent.handle_connected(port);
                     }
                     Ok(_) => {}
-                    Err(error) => self.call_failed(now, port, &error, relay),
+                    Err(error) => self.call_failed(now, port, &error, parent),
                 }
             }
             (State::Linked, Err(_)) if connection.pid.is_none() => {
@@ -383,13 +436,13 @@ impl Children {
             (State::Login(handshake), Ok(mut bytes)) => {
                 let cues: Vec<_> = std::iter::from_fn(|| handshake.feed(&mut bytes)).collect();
                 for cue in cues {
-                    if let Err(error) = self.answer(now, port, cue, relay) {
-                        return self.fail(now, port, Step::Install, error.to_string(), relay);
+                    if let Err(error) = self.answer(now, port, cue, parent) {
+                        return self.fail(now, port, Step::Install, error.to_string(), parent);
                     }
                 }
-                self.receive(now, port, bytes, relay);
+                self.receive(now, port, bytes, parent);
             }
-            (State::Linked, Ok(bytes)) => self.receive(now, port, bytes, relay),
+            (State::Linked, Ok(bytes)) => self.receive(now, port, bytes, parent),
             _ => {}
         }
     }
@@ -399,9 +452,9 @@ impl Children {
         now: Instant,
         port: PortId,
         cue: Cue,
-        relay: &mut Relay,
+        parent: &mut impl Parent,
     ) -> io::Result<()> {
-        self.log(now, port, cue.meaning(), relay);
+        self.log(now, port, cue.meaning(), parent);
         let child = &mut self.children[port - 1];
         let Some(connection) = &mut child.connection else {
             return Ok(());
@@ -413,7 +466,7 @@ impl Children {
         match cue {
             Cue::Agent => {
                 child.state = State::Linked;
-                relay.handle_connected(port);
+                parent.handle_connected(port);
             }
             Cue::Missing(machine) => {
                 bundle::check_machine(&machine)?;
@@ -440,7 +493,7 @@ impl Children {
         Ok(())
     }
 
-    fn receive(&mut self, now: Instant, port: PortId, bytes: &[u8], relay: &mut Relay) {
+    fn receive(&mut self, now: Instant, port: PortId, bytes: &[u8], parent: &mut impl Parent) {
         let Some(connection) = self.children[port - 1]
             .connection
             .as_mut()
@@ -448,11 +501,11 @@ impl Children {
         else {
             return;
         };
-        relay.handle_heard(Some(port));
+        parent.handle_heard(port);
         for message in connection.link.decode(bytes) {
             match message {
-                Ok(message) => relay.handle_up(now, port, message),
-                Err(error) => self.fail(now, port, Step::Lost, error.to_string(), relay),
+                Ok(message) => parent.handle_message(now, port, message),
+                Err(error) => self.fail(now, port, Step::Lost, error.to_string(), parent),
             }
         }
     }

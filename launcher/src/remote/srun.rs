@@ -11,16 +11,15 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use super::Connection;
+use super::{Connection, Parent};
 use crate::agent::{AGENT_FLAG, Mode, Source};
 use crate::sys::poll::Wait;
 use crate::sys::search::search;
 use crate::sys::spawn::{Role, c_variable};
-use crate::tree::{LOCAL, Relay};
 use crate::variables::{Table, matches_any};
 use crate::wire::news::{News, Step};
 use crate::wire::secret::{SECRET_VARIABLE, Secret};
-use crate::wire::{Component, PROTOCOL, Settings, Start, Target, Up};
+use crate::wire::{Component, PROTOCOL, Settings, Start, Target};
 
 /// What an agent prints ahead of its node's name and its address.
 pub(crate) const LISTENING: &str = "@prun listening";
@@ -136,6 +135,7 @@ fn arguments(components: &[Component], settings: &Settings, environment: &Table)
             .map(|prefix| prefix.join("bin/prun"));
         args.push(installed.unwrap_or_else(|| settings.agent.clone()).into());
         args.extend([AGENT_FLAG, PROTOCOL, Mode::STEP].map(Into::into));
+        args.extend(settings.remote.route.argument().map(Into::into));
     }
     args
 }
@@ -195,14 +195,19 @@ impl Srun {
         })
     }
 
-    pub(crate) fn watch(&self, wait: &mut Wait<Source>) {
+    pub(crate) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
         if !self.ended {
-            self.connection.watch(wait, Source::Srun);
+            self.connection.watch(wait, Source::Srun.into());
         }
         wait.until((!self.awaited.is_empty()).then_some(self.deadline));
     }
 
-    pub(crate) fn handle_ready(&mut self, now: Instant, buffer: &mut [u8], relay: &mut Relay) {
+    pub(crate) fn handle_ready(
+        &mut self,
+        now: Instant,
+        buffer: &mut [u8],
+        parent: &mut impl Parent,
+    ) {
         match self.connection.link.read(buffer) {
             Ok(bytes) => self.feed(bytes),
             Err(_) => self.ended = true,
@@ -210,11 +215,7 @@ impl Srun {
         let said = self.connection.said();
         if self.awaited.is_empty() && said != self.told {
             self.told.clone_from(&said);
-            relay.handle_up(
-                now,
-                LOCAL,
-                Up::News(said.map(News::SrunSaid).into_iter().collect()),
-            );
+            parent.handle_news(now, said.map(News::SrunSaid).into_iter().collect());
         }
     }
 
@@ -234,7 +235,7 @@ impl Srun {
     }
 
     /// Hands the nodes to the tree once all of them listen, or the rest are given up.
-    pub(crate) fn advance(&mut self, now: Instant, relay: &mut Relay) {
+    pub(crate) fn advance(&mut self, now: Instant, parent: &mut impl Parent) {
         if !self.awaited.is_empty() {
             // srun stays for the tasks that did start, but says at once that one has ended.
             let said = self.connection.said();
@@ -256,11 +257,11 @@ impl Srun {
                 .awaited
                 .drain()
                 .map(|(_, target)| News::trouble(target.node, Step::Srun, &detail));
-            relay.handle_up(now, LOCAL, Up::News(troubles.collect()));
+            parent.handle_news(now, troubles.collect());
         }
         if !self.listening.is_empty() {
             self.listening.sort_by_key(|target| target.node);
-            relay.add_hosts(std::mem::take(&mut self.listening));
+            parent.add_hosts(std::mem::take(&mut self.listening));
         }
     }
 

@@ -15,7 +15,6 @@ use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
 use crate::agent::{AGENT_FLAG, Mode, run_forked_head, survey::survey};
-use crate::inspect::Inspector;
 use crate::inspect::desk::{Caller, Desk};
 use crate::remote::Connection;
 use crate::running::EventSender;
@@ -71,16 +70,19 @@ impl Driver {
         orders: Receiver<Order>,
         bell: Arc<EventFd>,
         events: EventSender,
+        mut desk: Desk,
     ) -> Result<Self, Failure> {
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
             Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
         })?;
-        let forkable = (spec.job.owns_process && spec.job.agent.is_none())
+        let direct = spec.job.remote.route.direct_link();
+        let forkable = (spec.job.owns_process && spec.job.agent.is_none() && direct.is_none())
             .then(Forkable::check)
             .flatten();
-        let forked = forkable.is_some();
-        let head = start_head(&spec, &agent, forkable).map_err(|error| {
+        let surveyed = forkable.is_some() || direct.is_some();
+        let head = direct.unwrap_or_else(|| start_head(&spec, &agent, forkable));
+        let head = head.map_err(|error| {
             let advice = match error.kind() {
                 io::ErrorKind::NotFound => "; name the prun binary as the job's agent",
                 _ => "",
@@ -92,11 +94,12 @@ impl Driver {
             ))
         })?;
         let start = Start {
-            surveyed: forked,
+            surveyed,
             ..spec.start(agent)
         };
         let (node, settings) = (start.node, start.settings.clone());
         let root = Root::new(now, spec, start);
+        desk.open();
         let mut driver = Self {
             _spare_port: None,
             root,
@@ -106,20 +109,17 @@ impl Driver {
             events,
             waiting_owners: Vec::new(),
             file: None,
-            desk: Desk::open(),
+            desk,
         };
-        if forked {
+        if surveyed {
             // This process has one thread and the head's CPUs, and would only wait while the head forks.
+            // A pool has surveyed its hosts already.
             driver.act();
             let (news, socket) = survey(node, &settings, &driver.root.spec().environment);
             driver._spare_port = socket;
             driver.root.handle_up(Instant::now(), Up::News(vec![news]));
         }
         Ok(driver)
-    }
-
-    pub(crate) fn inspector(&self) -> Inspector {
-        self.desk.inspector()
     }
 
     /// Runs the job to its end. All signals must be blocked in this thread.

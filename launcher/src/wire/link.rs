@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -31,6 +31,13 @@ pub(crate) struct Link {
     written: usize,
     /// Why a write failed, which is not said twice.
     broken: Option<io::Error>,
+}
+
+impl AsFd for Link {
+    /// The end that is read.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.as_fd()
+    }
 }
 
 impl Link {
@@ -154,5 +161,61 @@ impl Link {
             std::os::fd::AsRawFd::as_raw_fd(&self.reader),
             Shutdown::Write,
         );
+    }
+}
+
+/// Follows a stream of frames that is passed on unread, to know where a frame may be added.
+#[derive(Debug, Default)]
+pub(crate) struct Boundary {
+    header: Vec<u8>,
+    /// How much of the current frame's body is still to come.
+    body: usize,
+}
+
+impl Boundary {
+    pub(crate) fn pass(&mut self, mut bytes: &[u8]) {
+        loop {
+            let skipped = self.body.min(bytes.len());
+            (self.body, bytes) = (self.body - skipped, &bytes[skipped..]);
+            let Some(&byte) = bytes.split_off_first() else {
+                return;
+            };
+            self.header.push(byte);
+            if let [_, a, b, c, d] = self.header[..] {
+                self.body = u32::from_le_bytes([a, b, c, d]) as usize;
+                self.header.clear();
+            }
+        }
+    }
+
+    pub(crate) fn is_reached(&self) -> bool {
+        self.header.is_empty() && self.body == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_boundary_is_reached_just_between_frames() {
+        let frames = [
+            frame::encode(&()),
+            frame::encode(&vec![0xA7u8; 300]),
+            frame::encode(&1),
+        ];
+        let ends = [
+            frames[0].len(),
+            frames[..2].concat().len(),
+            frames.concat().len(),
+        ];
+        for size in [1, 2, 5, 1000] {
+            let (mut boundary, mut passed) = (Boundary::default(), 0);
+            for piece in frames.concat().chunks(size) {
+                boundary.pass(piece);
+                passed += piece.len();
+                assert_eq!(boundary.is_reached(), ends.contains(&passed));
+            }
+        }
     }
 }

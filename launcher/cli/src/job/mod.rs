@@ -2,6 +2,7 @@
 
 mod environment;
 mod placement;
+mod pool;
 mod remote;
 
 use crate::error::Result;
@@ -11,6 +12,7 @@ use crate::settings::{Place, Settings, Surroundings, values};
 use prun::{Job, Program};
 
 pub(crate) use placement::unseen;
+pub(crate) use pool::{named_pool, pool_options};
 
 /// The job, less what depends on this process's descriptors. Adds to `notes`.
 pub(crate) fn build(
@@ -83,12 +85,15 @@ pub(crate) fn build(
         .unwrap_or_default();
     job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     job.remote = remote::build(settings, notes)?;
+    job.pool = pool::chosen(settings, notes)?;
     let in_slurm = !job.ignore_allocation && around.raw("SLURM_JOB_NODELIST").is_some();
-    notes.extend(remote::idle_options(
-        settings,
-        job.remote.launcher,
-        in_slurm,
-    ));
+    if job.pool.is_none() {
+        notes.extend(remote::idle_options(
+            settings,
+            job.remote.launcher,
+            in_slurm,
+        ));
+    }
     Ok(job)
 }
 

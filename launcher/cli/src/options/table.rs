@@ -121,6 +121,9 @@ settings! {
             .variables(&["MPIEXEC_UNIVERSE_SIZE"]),
     }
     "Reaching hosts" {
+        Pool: Setting::flag("pool", "Run in the pool that `prunctl pool start` started"),
+        PoolName: Setting::value("pool-name", "NAME",
+            "Run in the pool of this name [default: this allocation's, or `default`]"),
         Launcher: Setting::value("launcher", "HOW",
             "auto, ssh, builtin-ssh, rsh, slurm, or fork (all on this host)")
             .also(&["bootstrap"]).mca(&["plm"])

@@ -3,6 +3,7 @@
 mod generate;
 mod info;
 mod jobs;
+mod pool;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -15,6 +16,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (jobs::ps_command, jobs::ps),
     (jobs::stacks_command, jobs::stacks),
     (jobs::signal_command, jobs::signal),
+    (pool::command, pool::run),
     (info_command, info),
     (generate::command, generate::run),
 ];
