@@ -20,7 +20,7 @@ PYTHON_SCRIPTS = $(filter-out %.py,$(call scripts,python))
 # The crates whose manifests say `publish = false`.
 UNPUBLISHED = $(shell git grep -l '^publish = false' '*Cargo.toml' | xargs grep -hm 1 '^name = ' | cut -d '"' -f 2)
 
-.PHONY: build run install uninstall deb test lint bench soak cross-check release-check
+.PHONY: build run install uninstall deb test compile-tests lint bench soak cross-check release-check
 
 build:
 	@$(SETUP) build
@@ -52,8 +52,11 @@ export RUST_TEST_THREADS ?= 4
 # TEST=ssh runs only the tests with that word in their name.
 test:
 	@$(SETUP) test
-	cargo build --workspace --all-features --lib --bins --examples
+	@$(MAKE) --no-print-directory compile-tests
 	cargo test --workspace --all-features --no-fail-fast $(TEST)
+
+compile-tests:
+	cargo build --workspace --all-features --lib --bins --examples --tests
 
 lint:
 	@$(SETUP) lint
