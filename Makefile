@@ -53,6 +53,10 @@ export RUST_TEST_THREADS ?= 4
 test:
 	@$(SETUP) test
 	@$(MAKE) --no-print-directory compile-tests
+	@# Apart from the workspace: pmix-sys needs libpmix's headers and libclang. Without it, its test is skipped.
+	-! pkg-config --exists pmix || PMIX_LIB_DIR=$$(pkg-config --variable=libdir pmix) \
+	    PMIX_INCLUDE_DIR=$$(pkg-config --variable=includedir pmix) \
+	    cargo build --locked --manifest-path examples/pmix-client/Cargo.toml --target-dir $(TARGET)
 	cargo test --workspace --all-features --no-fail-fast $(TEST)
 
 compile-tests:
@@ -61,9 +65,10 @@ compile-tests:
 lint:
 	@$(SETUP) lint
 	cargo fmt --all --check
+	cargo fmt --check --manifest-path examples/pmix-client/Cargo.toml
 	$(LINTERS)/ruff check . $(PYTHON_SCRIPTS)
 	$(LINTERS)/ruff format --check . $(PYTHON_SCRIPTS)
-	$(LINTERS)/mypy integration/bench $(PYTHON_SCRIPTS)
+	$(LINTERS)/mypy integration/bench examples/sweep.py $(PYTHON_SCRIPTS)
 	shellcheck --severity=warning $(call scripts,sh\b)
 	packaging/notices >/dev/null
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
