@@ -91,6 +91,7 @@ impl Plan {
             report_bindings: spec.job.report_bindings,
             scrutiny: spec.scrutiny,
             files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
+            lineage: None,
         };
         let notes = placement.notes.clone();
         Ok(Self {
@@ -101,6 +102,18 @@ impl Plan {
             slurm: spec.in_slurm,
             notes,
         })
+    }
+
+    /// The plan of a job that a rank of this one, or of its descendants, has spawned.
+    pub(crate) fn spawned(&self, placement: Placement, job: JobInfo, network: Choices) -> Self {
+        Self {
+            notes: placement.notes.clone(),
+            placement,
+            job: Arc::new(job),
+            network,
+            torch: false,
+            slurm: self.slurm,
+        }
     }
 
     /// Each rank's host and binding.
