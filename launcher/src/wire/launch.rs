@@ -68,16 +68,6 @@ pub(crate) struct JobInfo {
     pub(crate) scrutiny: Scrutiny,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
-    /// `None` for the job that was started.
-    pub(crate) lineage: Option<Lineage>,
-}
-
-/// Where a spawned job comes from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Lineage {
-    pub(crate) parent: prun_pmix_server::Peer,
-    /// What the parent put in its PMI store.
-    pub(crate) inherited: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 impl JobInfo {
