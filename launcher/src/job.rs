@@ -159,6 +159,8 @@ pub struct Program {
     pub directory: Option<PathBuf>,
     /// Applied after the job's.
     pub environment: Environment,
+    /// The process set that its ranks are in, for MPI sessions and PMIx. The name has no commas.
+    pub process_set: Option<String>,
 }
 
 impl Program {

@@ -36,6 +36,9 @@ pub(crate) struct Spec {
     /// The same with Slurm's CPUs and GPUs a task, for where the hosts allow it.
     pub(crate) per_task: Vec<prun_binding::Plan>,
     pub(crate) in_slurm: bool,
+    /// For spawned jobs: the request with all its hosts, and Slurm if that starts their agents.
+    pub(crate) asked: Request,
+    pub(crate) srun: Option<Slurm>,
     /// The step that starts the agents, if Slurm does.
     step: Vec<Component>,
     pub(crate) local_host: String,
@@ -131,7 +134,9 @@ impl Spec {
             in_slurm: slurm.is_some() || lease.as_ref().is_some_and(Lease::in_slurm),
             lease,
             step,
-            local_host: request.local_host,
+            srun: slurm.filter(|_| matches!(job.remote.launcher, Launcher::Auto | Launcher::Slurm)),
+            local_host: request.local_host.clone(),
+            asked: request,
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
             scrutiny,
@@ -324,6 +329,13 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
         };
         current_directory(environment).map_err(|error| Failure::request(advice(error)))
     };
+    if let Some(name) = &program.process_set
+        && (name.is_empty() || name.contains([',', '\0']))
+    {
+        return Err(Failure::request(format!(
+            "{name:?} cannot name a process set; give one name, without commas"
+        )));
+    }
     let directory = match &program.directory {
         Some(named) if named.is_absolute() => named.clone(),
         Some(named) => here()?.join(named).components().collect(),
@@ -343,6 +355,7 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
             .clone()
             .or_else(|| job.environment.only.clone()),
         set: explicit(&program.environment, environment)?,
+        process_set: program.process_set.clone(),
     })
 }
 

@@ -125,6 +125,7 @@ pub(crate) struct App {
     /// Patterns that choose among the forwarded variables.
     pub(crate) only: Option<Vec<OsString>>,
     pub(crate) set: Variables,
+    pub(crate) process_set: Option<String>,
 }
 
 /// How closely the ranks are watched.

@@ -26,6 +26,8 @@ pub(crate) fn build(
         program.args = typed.command[1..].to_vec();
         let folder = own_or_shared(settings, typed, Id::Wdir);
         program.directory = folder.map(|given| given.path()).transpose()?;
+        let set = own_or_shared(settings, typed, Id::Pset);
+        program.process_set = set.map(|given| given.value.to_string_lossy().into());
         let forward = own_or_shared(settings, typed, Id::ProgramForward);
         program.environment = environment::build(&typed.exports, forward, around, notes)?;
         // `None` would leave the job's list in force.

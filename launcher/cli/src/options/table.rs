@@ -93,6 +93,8 @@ settings! {
             .also(&["am"]).repeats().line_only(),
         Wdir: Setting::value("wdir", "FOLDER", "The ranks' working folder [default: this one]")
             .also(&["wd"]).scope(Program),
+        Pset: Setting::value("pset", "NAME", "Name the program's process set, for MPI sessions")
+            .scope(Program),
         Path: Setting::value("path", "FOLDERS", "Look for programs here before PATH")
             .also(&["gpath"]).repeats(),
         Iface: Setting::value("iface", "NAME|CIDR",
