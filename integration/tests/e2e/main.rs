@@ -13,6 +13,7 @@ mod one_host;
 mod output_options;
 mod placement;
 mod reruns;
+mod pool;
 mod slurm;
 mod soak;
 mod srun_plugin;

@@ -78,7 +78,7 @@ impl Callers {
         })
     }
 
-    pub(super) fn len(&self) -> usize {
+    fn len(&self) -> usize {
         self.active.len() + self.parked.len()
     }
 

@@ -85,15 +85,6 @@ impl Jobs {
     }
 
     pub(super) fn offer(&self, caller: CallerId, callers: &mut Callers) {
-        // The jobs that run need descriptors too, to reach their agents.
-        if callers.len() > callers.most / 4 * 3 {
-            let waiting = counted(self.waiting.len(), "job");
-            let what = format!(
-                "can take no more jobs now, with {waiting} waiting\n  \
-                 launch fewer at once, or start the pool with a higher `ulimit -Hn`"
-            );
-            return callers.dismiss(caller, &Answer::Refused(what));
-        }
         callers.set_role(caller, Role::Asking);
         callers.send_bytes(caller, self.offer_frame.clone());
     }
@@ -101,6 +92,15 @@ impl Jobs {
     pub(super) fn ask(&mut self, caller: CallerId, ask: Ask, links: &mut Links) {
         if !self.ledger.can_ever_fit(&ask.demand) {
             return links.callers.dismiss(caller, &self.too_small());
+        }
+        // The jobs that run need descriptors too, to reach their agents.
+        if self.waiting.len() >= links.callers.most / 2 {
+            let waiting = counted(self.waiting.len(), "job");
+            let what = format!(
+                "can take no more jobs now, with {waiting} waiting\n  \
+                 launch fewer at once, or start the pool with a higher `ulimit -Hn`"
+            );
+            return links.callers.dismiss(caller, &Answer::Refused(what));
         }
         self.last += 1;
         let job = Job {

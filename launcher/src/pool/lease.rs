@@ -161,7 +161,8 @@ impl Lease {
             *shares.get_mut(seat.wish as usize).ok_or_else(confused)? = Some((host, seat.slots));
         }
         spec.request = spec.request.confined(placement, &shares);
-        let request = &mut spec.job.placement;
+        // Spawned jobs go no further either.
+        let request = &mut spec.asked;
         (request.allocation, request.hosts, request.hostfile) =
             (allocation, HostList::default(), HostList::default());
 
