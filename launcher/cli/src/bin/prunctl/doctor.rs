@@ -1,0 +1,122 @@
+//! `prunctl doctor`: what would make jobs fail on some hosts, and how to mend it.
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fmt::Write as _;
+use std::io::{self, Write};
+
+use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
+use prun::doctor::{self, Finding, Level};
+use serde_json::{Value, json};
+
+use crate::{Refusal, options, print};
+
+/// The options of prun that say which hosts a job has, how they are reached and what it finds there.
+const OPTIONS: &[&str] = &[
+    "host",
+    "hosts",
+    "hostfile",
+    "nolocal",
+    "no-allocation",
+    "x",
+    "path",
+    "iface",
+    "launcher",
+    "ssh",
+    "ssh-args",
+    "fanout",
+    "no-tree",
+    "concurrent-logins",
+    "prefix",
+    "start-timeout",
+    "config",
+];
+/// JSON names them all.
+const MOST_NAMES: usize = 20;
+
+pub(crate) fn command() -> Command {
+    let program = Arg::new("PROGRAM")
+        .value_parser(value_parser!(OsString))
+        .value_hint(ValueHint::CommandName)
+        .help("Also tell which MPI this program uses on each host; it is not run");
+    Command::new("doctor")
+        .about("Check some hosts, this one or this allocation, and say how to mend what is wrong")
+        .after_help("Exit status: 1 if a problem was found, which a warning is not.")
+        .arg(program)
+        .args(options::arguments(OPTIONS))
+}
+
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
+    let words = options::words(matches, OPTIONS);
+    let read = prun_cli::doctor::read(words, matches.get_one("PROGRAM"));
+    let (job, notes) = read.map_err(Refusal::usage)?;
+    for note in notes {
+        let _ = writeln!(io::stderr(), "prunctl: {note}");
+    }
+    let findings = doctor::examine(&job)
+        .map_err(|failure| Refusal::new(failure.status(), failure.to_string()))?;
+    print(matches, &to_text(&findings), to_json(&findings))?;
+    match count(&findings, Level::Problem) {
+        0 => Ok(()),
+        _ => Err(Refusal::new(1, "")),
+    }
+}
+
+fn count(findings: &[Finding], level: Level) -> usize {
+    findings.iter().filter(|it| it.level == level).count()
+}
+
+fn to_json(findings: &[Finding]) -> Value {
+    let each = findings.iter().map(|finding| {
+        json!({
+            "check": finding.check,
+            "level": finding.level.to_string(),
+            "hosts": finding.hosts,
+            "text": finding.text,
+            "remedy": finding.remedy,
+        })
+    });
+    json!({
+        "schema": 1,
+        "problems": count(findings, Level::Problem),
+        "warnings": count(findings, Level::Warning),
+        "findings": each.collect::<Vec<_>>(),
+    })
+}
+
+fn names(hosts: &[String], all: &BTreeSet<&String>) -> String {
+    let shown = hosts[..hosts.len().min(MOST_NAMES)].join(", ");
+    match hosts.len().saturating_sub(MOST_NAMES) {
+        _ if hosts.len() > 2 && hosts.iter().collect::<BTreeSet<_>>() == *all => {
+            format!("all {} hosts", hosts.len())
+        }
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// What needs mending comes last, where it stays on the screen.
+fn to_text(findings: &[Finding]) -> String {
+    let logins = findings.iter().filter(|finding| finding.check == "login");
+    let all: BTreeSet<_> = logins.flat_map(|finding| &finding.hosts).collect();
+    let mut ordered: Vec<_> = findings.iter().collect();
+    ordered.sort_by_key(|finding| finding.level);
+    let (mut text, indent) = (String::new(), format!("\n{:18}", ""));
+    for finding in ordered {
+        let Finding { level, check, .. } = finding;
+        let (hosts, what) = (
+            names(&finding.hosts, &all),
+            finding.text.replace('\n', &indent),
+        );
+        let _ = write!(text, "{level:8}{check:10}{hosts}: {what}");
+        if let Some(remedy) = &finding.remedy {
+            let _ = write!(text, "{indent}-> {remedy}");
+        }
+        text.push('\n');
+    }
+    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let hosts = counted(all.len(), "host");
+    let problems = counted(count(findings, Level::Problem), "problem");
+    let warnings = counted(count(findings, Level::Warning), "warning");
+    text + &format!("{hosts}: {problems}, {warnings}\n")
+}

@@ -1,0 +1,73 @@
+//! Runs a program that may hang, for what it prints.
+
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use crate::sys::poll::Wait;
+use crate::sys::spawn::{Role, Setup, Spawn, c_string, c_variable};
+use crate::sys::{self, reap};
+use crate::variables::Table;
+use crate::words::seconds;
+
+const PATIENCE: Duration = Duration::from_secs(4);
+const MOST_OUTPUT: usize = 1 << 20;
+
+/// Both its outputs, whatever its status; or why there are none.
+pub(super) fn output(path: &Path, args: &[&OsStr], variables: &Table) -> Result<String, String> {
+    run(path, args, variables).map_err(|error| match error.kind() {
+        io::ErrorKind::TimedOut => {
+            format!("{} did not end in {}", path.display(), seconds(PATIENCE))
+        }
+        _ => format!("cannot run {}: {}", path.display(), sys::reason(&error)),
+    })
+}
+
+fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
+    let argv = [path.as_os_str()].into_iter().chain(args.iter().copied());
+    let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
+    let entries = variables.iter().filter(|(name, _)| *name != "LC_ALL");
+    let entries: Vec<_> = entries
+        .filter_map(|(name, value)| c_variable(name, value).ok())
+        .chain([c"LC_ALL=C".into()])
+        .collect();
+    let (null, (mut reader, writer)) = (File::open("/dev/null")?, io::pipe()?);
+    let child = Spawn {
+        path: &argv[0],
+        argv: &argv,
+        environment: &entries.iter().map(AsRef::as_ref).collect::<Vec<&CStr>>(),
+        fds: &[null.as_fd(), writer.as_fd(), writer.as_fd()],
+        role: Role::Dependent,
+        setup: Setup::default(),
+    }
+    .run()?;
+    drop(writer);
+
+    let deadline = Instant::now() + PATIENCE;
+    let (mut bytes, mut buffer) = (Vec::new(), [0; 8192]);
+    let result = loop {
+        let mut wait = Wait::new();
+        wait.readable(&reader, ());
+        wait.until(Some(deadline));
+        if wait.run().next().is_none() {
+            break Err(io::ErrorKind::TimedOut.into());
+        }
+        match reader.read(&mut buffer) {
+            Ok(count @ 1..) if bytes.len() < MOST_OUTPUT => bytes.extend(&buffer[..count]),
+            _ => break Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        }
+    };
+    // The agent reaps it.
+    reap::signal_family(child, libc::SIGKILL);
+    result
+}
+
+/// The first line that has any text, harmless to a terminal.
+pub(super) fn first_line(text: &str) -> String {
+    let mut lines = text.lines();
+    let first = lines.find_map(|line| crate::words::last_lines(line.trim().as_bytes(), 1).pop());
+    first.unwrap_or_default()
+}
