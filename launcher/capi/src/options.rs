@@ -6,6 +6,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use prun::binding::{self, HostList, limits, text::nearest};
+use prun::pool::Pool;
 use prun::{Environment, Job, Launcher, Readers};
 
 use crate::arguments::{Text, given};
@@ -58,6 +59,8 @@ pub(crate) const OF_A_JOB: &Table = table! { job, value;
     "timeout" => job.timeout = Some(value.seconds()?).filter(|time| !time.is_zero()),
     "grace" => job.grace = value.seconds()?,
     "keep-going" => job.keep_going = value.switch()?,
+    "pool" => job.pool = value.switch()?.then(|| job.pool.take().unwrap_or_default()),
+    "pool-name" => job.pool = Some(Pool::named(value.text()?).map_err(|why| why.to_string())?),
     "stdin" => job.input.readers = value.readers()?,
     "usize" => job.universe_size = Some(value.count()?),
     "merge-stderr-to-stdout" => job.output.merge = value.switch()?,

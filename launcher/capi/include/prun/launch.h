@@ -56,7 +56,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  * "yes" or "no":
  *     "no-allocation" "nolocal" "oversubscribe" "use-hwthread-cpus" "nearest-nic" "torch"
  *     "keep-going" "merge-stderr-to-stdout" "report-bindings" "get-stack-traces" "stop-on-exec"
- *     "preload-binary"
+ *     "preload-binary" "pool"
  *     "report-usage"     measure the ranks, for prun_outcome_usage
  *     "terminal"         each rank's stdout is a terminal, so that it is flushed at every line
  * A count:
@@ -65,7 +65,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  *     "timeout" "grace" "start-timeout" "liveness-timeout"
  * Text:
  *     "hosts" "hostfile" "rankfile" "map-by" "bind-to" "rank-by" "cpu-list" "membind" "dialect"
- *     "iface" "prefix" "forward-env"
+ *     "iface" "prefix" "forward-env" "pool-name"
  *     "env" +            NAME=VALUE sets a variable, and NAME or a pattern forwards ours, as -x
  *     "path" +           a folder that is searched for programs before PATH
  *     "preload-file" +   a file to copy to every host
