@@ -21,6 +21,7 @@
 
 mod accelerate;
 mod agent;
+pub mod doctor;
 mod event;
 pub mod inspect;
 mod job;

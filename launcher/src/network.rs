@@ -54,13 +54,13 @@ fn fits(wanted: &str, address: &Address) -> bool {
 
 /// How many of the job's hosts have each address, and how many an address in each subnet.
 #[derive(Default)]
-struct Census {
+pub(crate) struct Census {
     owners: HashMap<IpAddr, u32>,
     members: HashMap<(u32, u128), u32>,
 }
 
 impl Census {
-    fn count(&mut self, network: &Network) {
+    pub(crate) fn count(&mut self, network: &Network) {
         let mut addresses: Vec<_> = network
             .addresses
             .iter()
@@ -75,7 +75,7 @@ impl Census {
     }
 
     /// The interfaces that have an address which another host has too.
-    fn ambiguous<'a>(&self, network: &'a Network) -> Vec<&'a str> {
+    pub(crate) fn ambiguous<'a>(&self, network: &'a Network) -> Vec<&'a str> {
         names(
             network
                 .addresses
@@ -85,7 +85,7 @@ impl Census {
     }
 
     /// The addresses that others may reach, the likeliest first.
-    fn reachable<'a>(&self, network: &'a Network) -> Vec<&'a Address> {
+    pub(crate) fn reachable<'a>(&self, network: &'a Network) -> Vec<&'a Address> {
         let ambiguous = self.ambiguous(network);
         let is_good = |address: &&Address| {
             !address.ip.is_loopback() && !ambiguous.contains(&address.interface.as_str())
@@ -101,7 +101,7 @@ impl Census {
     }
 }
 
-fn names<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<&'a str> {
+pub(crate) fn names<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<&'a str> {
     let mut names = Vec::new();
     for address in addresses {
         if !names.contains(&address.interface.as_str()) {
@@ -226,7 +226,11 @@ fn leave_out(ambiguous: &[&str], interfaces: &[&str], network: &Network) -> Vec<
     variables
 }
 
-fn select<'a>(wanted: &str, host: &str, network: &'a Network) -> Result<Vec<&'a Address>, Failure> {
+pub(crate) fn select<'a>(
+    wanted: &str,
+    host: &str,
+    network: &'a Network,
+) -> Result<Vec<&'a Address>, Failure> {
     let matching = |item| {
         network
             .addresses

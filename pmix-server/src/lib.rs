@@ -21,6 +21,7 @@ pub use environment::{Variable, belongs_to_enclosing_job, prepare_process};
 pub use error::Error;
 pub use host::{Fence, Host, Nodes, Reply};
 pub use namespace::{App, Namespace, NamespaceId, Process, Stage};
+pub use pmix::pmix_version;
 pub use rank_map::RankMap;
 pub use server::{Config, Server};
 

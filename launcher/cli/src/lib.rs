@@ -5,6 +5,7 @@
 //! `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
 mod display;
+pub mod doctor;
 mod dry_run;
 mod error;
 mod job;

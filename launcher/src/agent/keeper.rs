@@ -52,6 +52,8 @@ impl Mode {
     pub(crate) const POOL: &str = "pool";
     /// Only to see that it runs.
     pub(crate) const PROBE: &str = "probe";
+    /// To ask an MPI library for its version.
+    pub(crate) const MPI_VERSION: &str = "mpi-version";
     /// As the built-in ssh client.
     pub(crate) const SSH: &str = "ssh";
 }
@@ -113,6 +115,7 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     }
     match mode.to_str() {
         Some(Mode::PROBE) => Ok(0),
+        Some(Mode::MPI_VERSION) => crate::doctor::program::print_mpi_version(rest),
         Some(Mode::SSH) => crate::remote::builtin_ssh(rest),
         Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode, rest == [Mode::POOL]),
         // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.

@@ -210,6 +210,9 @@ impl Local {
                 self.site.folders.note_shared_memory();
                 self.ranks.stop(now, signal, grace);
             }
+            Down::Examine(question) => {
+                self.report(super::examination::answer(&self.site, question))
+            }
             Down::Ask(id, question) => self.lookout.ask(now, id, question, self.subjects()),
             Down::FenceDone { key, data, .. } => {
                 if let Some(wire_up) = &mut self.wire_up {

@@ -5,6 +5,7 @@
 
 mod debugger;
 mod echoes;
+mod examination;
 pub(crate) mod folders;
 mod input;
 mod keeper;

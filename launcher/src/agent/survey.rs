@@ -20,7 +20,7 @@ use crate::variables::{self, Table};
 use crate::wire::news::{Address, Facts, Network, News, Step};
 use crate::wire::{Node, Settings};
 
-const RDMA_DEVICES: &str = "/sys/class/infiniband";
+pub(crate) const RDMA_DEVICES: &str = "/sys/class/infiniband";
 /// Signs of NVIDIA, AMD and Intel GPUs, and of adapters that are not listed as RDMA devices.
 const OTHER_DEVICES: &[&str] = &[
     "/dev/nvidiactl",
@@ -153,7 +153,7 @@ pub(crate) fn addresses() -> Vec<Address> {
         .collect()
 }
 
-fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
+pub(crate) fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
     fs::read_dir(folder).into_iter().flatten().flatten()
 }
 

@@ -268,7 +268,11 @@ impl Driver {
     }
 }
 
-fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Result<Connection> {
+pub(crate) fn start_head(
+    spec: &Spec,
+    agent: &Path,
+    forkable: Option<Forkable>,
+) -> io::Result<Connection> {
     let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
     if let Some(process) = forkable {
         sys::tune_allocator();
@@ -287,7 +291,7 @@ fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Resu
 
 /// Closes the link, and waits until the head has ended everything. The keeper holds its end of the
 /// link open until then.
-fn part(head: &mut Connection, buffer: &mut [u8]) {
+pub(crate) fn part(head: &mut Connection, buffer: &mut [u8]) {
     let Some(keeper) = head.pid else { return };
     head.link.hang_up();
     let deadline = Instant::now() + PARTING;

@@ -27,8 +27,8 @@ pub(crate) use feeds::Want;
 use inquiries::{Asker, Inquiries};
 use muster::Muster;
 use progress::Progress;
-pub(crate) use report::describe_rank;
 use report::{Reason, Report};
+pub(crate) use report::{describe_rank, explain};
 
 /// How long the other hosts get to fail too, once one has failed to start.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);

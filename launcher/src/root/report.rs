@@ -212,7 +212,7 @@ pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<Strin
 }
 
 /// What a host that failed at a step could not do, and the way out.
-fn explain(step: Step) -> (&'static str, Option<&'static str>) {
+pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
     match step {
         Step::Login => (
             "cannot log in",

@@ -344,6 +344,10 @@ impl Relay {
                 self.send(self.launched_ports(), message);
                 Ok(())
             }
+            Down::Examine(_) => {
+                self.send((0..self.ports.len()).collect(), message);
+                Ok(())
+            }
             Down::FenceDone { job, ref key, .. } => {
                 let ports = self
                     .fences

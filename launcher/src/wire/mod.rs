@@ -106,6 +106,8 @@ pub(crate) enum Down {
     },
     /// Each node with ranks answers with [`News::Answer`] and this number.
     Ask(u32, Question),
+    /// Every node answers with [`News::Examined`].
+    Examine(crate::doctor::messages::Question),
     FenceDone {
         job: JobId,
         key: Vec<u8>,

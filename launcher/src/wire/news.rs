@@ -42,6 +42,7 @@ pub(crate) enum News {
     /// What a rank that has ended used, if that was asked.
     Used(Proc, Box<Usage>),
     Answer(Box<Answer>),
+    Examined(Node, Box<crate::doctor::messages::Answer>),
     Failed(Box<RankFailure>),
     Trouble(Box<Trouble>),
     /// Slurm is ending the job, and will send SIGKILL itself.

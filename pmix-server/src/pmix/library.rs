@@ -39,6 +39,15 @@ pub(super) fn find_tested(chosen: Option<&Path>) -> Option<PathBuf> {
         .then_some(path)
 }
 
+/// Loads the system's libpmix, and gives its version; or why it cannot serve and, after a semicolon,
+/// the way out.
+pub fn pmix_version() -> Result<String, String> {
+    let library = Library::open(None)?;
+    // SAFETY: it returns a static string.
+    let version = unsafe { CStr::from_ptr((library.pmix.version)()) };
+    Ok(version.to_string_lossy().into())
+}
+
 pub(super) struct Library {
     pub(super) pmix: Pmix,
     /// `None` where hwloc is linked into libpmix and hidden.
@@ -48,8 +57,11 @@ pub(super) struct Library {
 impl Library {
     /// Loads libpmix for the rest of the process's life: it leaves destructors behind.
     pub(super) fn load(path: Option<&Path>) -> Result<&'static Self, Error> {
-        let unusable =
-            |why: String| Error::Pmix(format!("this program needs PMIx, but {why}; {ADVICE}"));
+        Self::open(path).map_err(|why| Error::Pmix(format!("this program needs PMIx, but {why}")))
+    }
+
+    fn open(path: Option<&Path>) -> Result<&'static Self, String> {
+        let unusable = |why: String| format!("{why}; {ADVICE}");
         // SAFETY: loading runs libpmix's constructors, which have no preconditions.
         let library = unsafe { libloading::Library::new(path.unwrap_or(Path::new(SONAME))) };
         let library =

@@ -19,6 +19,7 @@ mod topology;
 mod watch;
 
 pub(crate) use library::SONAME;
+pub use library::pmix_version;
 pub(crate) use running::{Command, Fetch};
 pub(crate) use service::Service;
 pub(crate) use store::INDEX_SIZE;

@@ -1,8 +1,10 @@
 //! Looks after prun's jobs, and lists and checks what prun finds.
 
+mod doctor;
 mod generate;
 mod info;
 mod jobs;
+mod options;
 mod pool;
 
 use std::io::{self, Write};
@@ -17,6 +19,7 @@ const SUBCOMMANDS: &[Subcommand] = &[
     (jobs::stacks_command, jobs::stacks),
     (jobs::signal_command, jobs::signal),
     (pool::command, pool::run),
+    (doctor::command, doctor::run),
     (info_command, info),
     (generate::command, generate::run),
 ];

@@ -9,7 +9,7 @@ use prun::pool::{Pool, PoolJob, PoolStatus};
 use prun_cli::pool::Wanted;
 use serde_json::{Value, json};
 
-use crate::{Refusal, print};
+use crate::{Refusal, options, print};
 
 /// The options of prun that describe a pool.
 const START_OPTIONS: [&str; 13] = [
@@ -43,15 +43,6 @@ pub(crate) fn command() -> Command {
         .action(ArgAction::SetTrue)
         .conflicts_with("pool-name")
         .help("All of this user's pools on this host");
-    let prun = prun_cli::command();
-    let options = prun.get_arguments();
-    let options = options.filter(|option| START_OPTIONS.contains(&option.get_id().as_str()));
-    let options = options.map(|option| match option.get_action() {
-        ArgAction::Append => {
-            (option.clone().allow_hyphen_values(true)).value_parser(value_parser!(OsString))
-        }
-        _ => option.clone(),
-    });
     Command::new("pool")
         .about("Keep daemons on the hosts, so that `prun --pool` needs no login or srun")
         .subcommand_required(true)
@@ -60,7 +51,7 @@ pub(crate) fn command() -> Command {
             Command::new("start")
                 .about("Start a pool on some hosts, on this one, or in this allocation")
                 .arg(&name)
-                .args(options),
+                .args(options::arguments(&START_OPTIONS)),
             Command::new("status")
                 .about("Show a pool's hosts and jobs")
                 .args([&name, &all]),
@@ -74,7 +65,8 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
     let Some((verb, matches)) = matches.subcommand() else {
         return Ok(());
     };
-    let wanted = prun_cli::pool::read(words(matches)).map_err(Refusal::usage)?;
+    let words = options::words(matches, &[&START_OPTIONS[..], &["pool-name"]].concat());
+    let wanted = prun_cli::pool::read(words).map_err(Refusal::usage)?;
     if verb == "start" {
         return start(matches, &wanted);
     }
@@ -84,25 +76,6 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
     };
     let entries = pools.iter().map(if verb == "stop" { stop } else { status });
     report(matches, entries.collect())
-}
-
-/// What was typed, as prun's options.
-fn words(matches: &ArgMatches) -> Vec<OsString> {
-    let mut words = Vec::new();
-    for name in START_OPTIONS.into_iter().chain(["pool-name"]) {
-        let option = OsString::from(format!("--{name}"));
-        match matches.try_get_many::<OsString>(name) {
-            Ok(values) => words.extend(
-                values
-                    .into_iter()
-                    .flatten()
-                    .flat_map(|value| [option.clone(), value.clone()]),
-            ),
-            Err(_) if matches!(matches.try_get_one(name), Ok(Some(true))) => words.push(option),
-            Err(_) => {}
-        }
-    }
-    words
 }
 
 /// What is said of one pool.
