@@ -1,5 +1,7 @@
 # Each target first installs what it needs and the machine lacks: see integration/bin/setup.
 
+MAKEFLAGS += --no-print-directory
+
 SETUP := integration/bin/setup
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 PEERS := $(or $(TEST_PEERS),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/prun-peers)
@@ -25,7 +27,7 @@ UNPUBLISHED = $(shell git grep -l '^publish = false' '*Cargo.toml' | xargs grep 
 build:
 	@$(SETUP) build
 	cargo build --release --workspace --lib --bins --examples
-	@$(MAKE) --no-print-directory -s $(NOTICES)
+	@$(MAKE) -s $(NOTICES)
 
 $(NOTICES): Cargo.lock packaging/notices
 	packaging/notices >$@.$$$$ && mv $@.$$$$ $@
@@ -42,8 +44,10 @@ install: $(BUILD_FIRST)
 uninstall:
 	@packaging/install --remove "$$DESTINATION"
 
-deb: $(BUILD_FIRST)
+# The set-up of these targets installs Slurm's headers, and so comes before the build.
+deb:
 	@$(SETUP) deb
+	@$(if $(BUILD_FIRST),$(MAKE) $(BUILD_FIRST))
 	@packaging/debian/build $(BUILT) $(or $(TO),$(TARGET)/debian)
 
 # Many end-to-end tests only wait, so even two cores take four at once.
@@ -52,7 +56,7 @@ export RUST_TEST_THREADS ?= 4
 # TEST=ssh runs only the tests with that word in their name.
 test:
 	@$(SETUP) test
-	@$(MAKE) --no-print-directory compile-tests
+	@$(MAKE) compile-tests
 	@# Apart from the workspace: pmix-sys needs libpmix's headers and libclang. Without it, its test is skipped.
 	-! pkg-config --exists pmix || PMIX_LIB_DIR=$$(pkg-config --variable=libdir pmix) \
 	    PMIX_INCLUDE_DIR=$$(pkg-config --variable=includedir pmix) \
@@ -74,13 +78,15 @@ lint:
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
 
 # SUITE=launch or SUITE=launch.true64 runs only that.
-bench: build
+bench:
 	@$(SETUP) bench
+	@$(MAKE) build
 	python3 integration/bench --profile $(TARGET)/release $(SUITE)
 
 # SOAK="--seconds 60 --seed 7" is passed on; see integration/bin/soak --help.
-soak: $(if $(FROM),,build)
+soak:
 	@$(SETUP) bench
+	@$(if $(FROM),,$(MAKE) build)
 	integration/bin/soak $(SOAK) $(BUILT)/prun
 
 # With the oldest supported Rust from conda-forge, unless rustup has the target.
