@@ -422,6 +422,18 @@ static void forking(void) {
     OK(kill(lasting, SIGKILL));
 }
 
+/* The test has started a pool of this name on n2. */
+static void pooled(void) {
+    prun_job *job = script(1, "hostname");
+    prun_running *running;
+    OK(prun_job_set(job, "pool", "yes"));
+    CHECK(prun_job_start(job, &running, NULL) < 0 && strstr(prun_launch_error(), "pool"));
+    OK(prun_job_set(job, "pool-name", "engine"));
+    running = start(job, NULL);
+    SAME(line(running, NULL), "n2");
+    OK(status_of(running));
+}
+
 /* Both libraries in one program, which starts itself. */
 static void both(void) {
     if (getenv("PRUN_RANK")) {
@@ -448,6 +460,7 @@ int main(int argc, char **argv) {
         SCENE(plans),   SCENE(refusals), SCENE(input),    SCENE(waits),    SCENE(results),
         SCENE(signals), SCENE(freeing),  SCENE(threads),  SCENE(host),     SCENE(reaping),
         SCENE(ignoring), SCENE(daemonic), SCENE(forking), SCENE(both),     SCENE(leaving),
+        SCENE(pooled),
     };
     hosts = argc > 2 ? argv[2] : NULL;
     for (size_t at = 0; argc > 1 && at < sizeof scenes / sizeof *scenes; at++)

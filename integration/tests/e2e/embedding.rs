@@ -70,7 +70,10 @@ fn jobs_on_other_hosts_are_the_same() {
         for name in ["input", "results", "freeing"] {
             cmd(&program).args([name, "n1,n2"]).ok().quiet();
         }
-        before.restored();
+        sh("prunctl pool start --name engine -H n2").ok();
+        cmd(&program).arg("pooled").ok().quiet();
+        sh("prunctl pool stop --name engine").ok();
+        before.processes_ended();
     });
 }
 
