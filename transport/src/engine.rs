@@ -8,6 +8,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::lane::shm::SharedMemory;
 use crate::lane::tcp::Tcp;
+use crate::lane::verbs::Verbs;
 use crate::lane::{self, Lane};
 use crate::protocol::frame::RequestId;
 use crate::protocol::requests::{Failure, State};
@@ -36,6 +37,7 @@ pub(crate) struct Engine {
     // The lanes come first: they must go before the requests whose buffers they refer to.
     pub(crate) shm: Option<SharedMemory>,
     pub(crate) tcp: Option<Tcp>,
+    pub(crate) verbs: Option<Verbs>,
     pub(crate) protocol: Protocol,
     rounds: u32,
     last_tick: Duration,
@@ -57,34 +59,35 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub(crate) fn new(job: Arc<Job>, endpoints: Endpoints) -> Result<Engine> {
-        let uses = |lane| (0..job.size()).any(|rank| job.lane(rank) == Some(lane));
+        let uses = |lane| job.uses(lane);
         let single_copy = |rank: Rank| {
             job.cards[rank]
                 .mailbox
                 .is_some_and(|address| address.single_copy)
         };
         let terms = (0..job.size()).map(|rank| {
-            let far = job.lane(rank) == Some(Lane::Tcp);
-            let pulls = job.lane(rank) == Some(Lane::SharedMemory)
-                && single_copy(rank)
-                && single_copy(job.rank);
-            let rendezvous = job.config.rendezvous.towards(far);
+            let lane = job.lane(rank).unwrap_or(Lane::Loopback);
+            let copies = lane == Lane::SharedMemory && single_copy(rank) && single_copy(job.rank);
             Terms {
-                rendezvous,
+                rendezvous: job.config.rendezvous.towards(lane),
                 window: job.cards[rank].window,
-                far,
-                pulls,
+                far: lane.is_far(),
+                pulls: copies || lane == Lane::Rc,
             }
         });
         let mailbox = endpoints.mailbox.filter(|_| uses(Lane::SharedMemory));
         let tcp = uses(Lane::Tcp)
             .then(|| Tcp::new(endpoints.listeners, Arc::clone(&job)))
             .transpose();
+        let verbs = (endpoints.rdma.filter(|_| uses(Lane::Rc) || uses(Lane::Ud)))
+            .map(|endpoint| Verbs::new(endpoint, Arc::clone(&job)))
+            .transpose();
         Ok(Engine {
             shm: mailbox.map(|mailbox| {
                 SharedMemory::new(mailbox, Arc::clone(&job), job.config.single_copy_from)
             }),
             tcp: tcp.map_err(|error| Error::system("set up the TCP lane", error))?,
+            verbs: verbs.map_err(|error| Error::system("set up the RDMA lanes", error))?,
             protocol: Protocol::new(job.card().window, terms),
             rounds: 0,
             last_tick: coarse_now(),
@@ -108,6 +111,9 @@ impl Engine {
             .shm
             .as_mut()
             .is_some_and(|shm| shm.poll(&mut self.protocol));
+        if let Some(verbs) = &mut self.verbs {
+            moved |= verbs.poll(&mut self.protocol);
+        }
         if let Some(tcp) = &mut self.tcp
             && (self.protocol.requests.pending_far > 0 || self.shm.is_none())
         {
@@ -126,6 +132,9 @@ impl Engine {
             .tcp
             .as_mut()
             .is_some_and(|tcp| tcp.poll(true, &mut self.protocol));
+        if let Some(verbs) = &mut self.verbs {
+            moved |= verbs.poll(&mut self.protocol);
+        }
         let now = coarse_now();
         if now.saturating_sub(self.last_tick) >= TICK {
             self.last_tick = now;
@@ -159,6 +168,13 @@ impl Engine {
 
     fn do_all_chores(&mut self) -> bool {
         let mut moved = self.bury();
+        if let Some(verbs) = self
+            .verbs
+            .as_mut()
+            .filter(|_| !self.protocol.pulls.is_empty())
+        {
+            moved |= verbs.settle_pulls(&mut self.protocol);
+        }
         if let Some(shm) = self
             .shm
             .as_mut()
@@ -184,7 +200,11 @@ impl Engine {
         if self.protocol.peers[rank].loss.is_some() {
             return (false, false);
         }
-        match (self.use_lane(rank), &mut self.shm, &mut self.tcp) {
+        let lane = self.use_lane(rank);
+        if let (Some(Lane::Rc | Lane::Ud), Some(verbs)) = (lane, &mut self.verbs) {
+            return verbs.pump(rank, &mut self.protocol);
+        }
+        match (lane, &mut self.shm, &mut self.tcp) {
             (Some(Lane::SharedMemory), Some(shm), _) => return shm.pump(rank, &mut self.protocol),
             (Some(Lane::Tcp), _, Some(tcp)) => tcp.pump(rank, &mut self.protocol),
             (Some(Lane::Loopback), ..) => lane::loop_back(rank, &mut self.protocol),
@@ -226,7 +246,11 @@ impl Engine {
             (Some(Lane::Tcp), _, Some(tcp)) => tcp.disconnect(rank),
             _ => {}
         }
-        // SAFETY: the peer's lane has just dropped all that it held for it.
+        // Atomics may go through the adapter even to a neighbour.
+        self.verbs
+            .iter_mut()
+            .for_each(|verbs| verbs.disconnect(rank));
+        // SAFETY: the lanes have just dropped all that they held for the peer.
         unsafe { self.protocol.lose(rank, loss) };
     }
 
@@ -253,8 +277,22 @@ impl Engine {
                 tcp.connect(rank, &mut self.protocol);
                 tcp.is_connected(rank)
             }
+            (Some(Lane::Rc | Lane::Ud), ..) => {
+                self.verbs.as_mut().is_none_or(|verbs| verbs.connect(rank))
+            }
             _ => true,
         }
+    }
+
+    /// A step in leaving. Returns whether a peer must still be waited for, and whether it would be
+    /// polite to wait a little even so.
+    pub(crate) fn take_leave_by_rdma(&mut self) -> (bool, bool) {
+        let Some(verbs) = &mut self.verbs else {
+            return (false, false);
+        };
+        let (awaited, polite) = verbs.take_leave(&mut self.protocol);
+        awaited.iter().for_each(|&rank| self.watch(rank));
+        (!awaited.is_empty(), polite)
     }
 
     /// Has the next tick check `rank`.
@@ -282,7 +320,8 @@ impl Engine {
             awaited.extend(self.job.neighbours().map(Some));
             let far = (1..self.job.size()).map(|step| (self.job.rank + step) % self.job.size());
             let far = far.filter(|&rank| {
-                self.protocol.peers[rank].loss.is_none() && self.job.lane(rank) == Some(Lane::Tcp)
+                self.protocol.peers[rank].loss.is_none()
+                    && self.job.lane(rank).is_some_and(Lane::is_far)
             });
             let unasked = if self.wildcard_ticks >= LONG_WAIT {
                 WATCHED_AFAR
@@ -290,7 +329,9 @@ impl Engine {
                 0
             };
             let watched = far.enumerate().filter(|&(nth, rank)| {
-                nth < unasked || self.tcp.as_ref().is_some_and(|tcp| tcp.knows(rank))
+                nth < unasked
+                    || self.tcp.as_ref().is_some_and(|tcp| tcp.knows(rank))
+                    || self.verbs.as_ref().is_some_and(|verbs| verbs.knows(rank))
             });
             awaited.extend(watched.map(|(_, rank)| Some(rank)));
         }
@@ -305,11 +346,18 @@ impl Engine {
                 _ if self.protocol.peers[rank].loss.is_some() => {}
                 (Some(Lane::SharedMemory), Some(shm), _) => shm.check(rank, &mut self.protocol),
                 (Some(Lane::Tcp), _, Some(tcp)) => tcp.check(rank, &mut self.protocol),
+                (Some(Lane::Rc | Lane::Ud), ..) => self
+                    .verbs
+                    .iter_mut()
+                    .for_each(|verbs| verbs.check(rank, &mut self.protocol)),
                 _ => {}
             }
         }
         if let Some(shm) = &mut self.shm {
             shm.tick();
+        }
+        if let Some(verbs) = &mut self.verbs {
+            verbs.tick(&mut self.protocol);
         }
         if self.reporter.is_due() {
             self.reporter.write(&self.job, &self.stats());
@@ -322,19 +370,21 @@ impl Engine {
             .iter()
             .map(SharedMemory::bell)
             .chain(self.tcp.iter().map(Tcp::descriptor))
+            .chain(self.verbs.iter().flat_map(Verbs::descriptors))
     }
 
     /// Asks peers for a wake-up. Returns how long it is safe to sleep, or None if there is work.
     pub(crate) fn prepare_to_sleep(&mut self) -> Option<Duration> {
         self.tcp.iter_mut().for_each(Tcp::attach);
         let seen_by_all = self.shm.as_ref().is_none_or(SharedMemory::ask_for_bell);
+        let longest = self.verbs.as_ref().map_or(TICK, Verbs::prepare_to_sleep);
         if self.poll_thoroughly() || !self.protocol.pulls.is_empty() {
             self.wake_up();
             return None;
         }
         self.protocol.stats.sleeps += 1;
         Some(if seen_by_all {
-            TICK
+            TICK.min(longest)
         } else {
             Duration::from_millis(1)
         })
@@ -343,6 +393,9 @@ impl Engine {
     pub(crate) fn wake_up(&self) {
         if let Some(shm) = &self.shm {
             shm.decline_bell();
+        }
+        if let Some(verbs) = &self.verbs {
+            verbs.wake_up();
         }
     }
 
@@ -396,6 +449,7 @@ impl Engine {
                 stats.add(lane, peer.traffic);
             }
         }
+        self.verbs.iter().for_each(|verbs| verbs.add_to(&mut stats));
         stats
     }
 }

@@ -53,6 +53,14 @@ pub struct Stats {
     pub sleeps: u64,
     /// Connections that could not prove that they belong to the job.
     pub rejected: u64,
+    /// Sends, reads, writes and atomics posted to RDMA adapters.
+    pub posts: u64,
+    /// Bytes that the CPU copied into and out of the RDMA lanes' buffers, headers included.
+    pub copied: u64,
+    /// Registrations of the caller's memory with RDMA adapters.
+    pub registrations: u64,
+    /// Datagrams sent again.
+    pub resent: u64,
 }
 
 impl Stats {
@@ -210,12 +218,22 @@ impl Reporter {
             single_copy,
             sleeps,
             rejected,
+            posts,
+            copied,
+            registrations,
+            resent,
             ..
         } = stats;
         let _ = writeln!(
             text,
             "{label} rendezvous={rendezvous} unexpected={unexpected} single_copy={single_copy} sleeps={sleeps} rejected={rejected}"
         );
+        if stats.lanes.iter().any(|(lane, _)| lane.is_rdma()) {
+            let _ = writeln!(
+                text,
+                "{label} posts={posts} copied={copied} registrations={registrations} resent={resent}"
+            );
+        }
         if let Err(error) = output
             .write_all(text.as_bytes())
             .and_then(|()| output.flush())

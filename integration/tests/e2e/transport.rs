@@ -65,7 +65,7 @@ fn a_mixed_job_conforms() {
         let job = job.ok().prints(greetings(&[[0; 11].as_slice(), &[1; 9]].concat()));
         job.says("rank 3: rank 17 on n2 is reached through tcp").says("rank 3: rank 9 on n1 is reached through sm");
         let demanding = sh(format!("prun -H n1:1,n2:1 -x UCX_TLS=rc,sm {SCENES} hello"));
-        demanding.exits(1).says("UCX_TLS=rc,sm: no lane leads from rank").says("there is no RDMA lane");
+        demanding.exits(1).says("UCX_TLS=rc,sm: no lane leads from rank").says("RDMA cannot be used: this host has no RDMA device");
     });
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod shm;
 pub(crate) mod tcp;
+pub(crate) mod verbs;
 
 use std::fmt;
 
@@ -19,6 +20,22 @@ pub enum Lane {
     SharedMemory,
     /// TCP connections.
     Tcp,
+    /// RDMA, by reliable connections.
+    Rc,
+    /// RDMA, by datagrams.
+    Ud,
+}
+
+impl Lane {
+    /// Whether it runs over InfiniBand or RoCE.
+    pub fn is_rdma(self) -> bool {
+        matches!(self, Lane::Rc | Lane::Ud)
+    }
+
+    /// Whether it leads to another node.
+    pub(crate) fn is_far(self) -> bool {
+        !matches!(self, Lane::Loopback | Lane::SharedMemory)
+    }
 }
 
 /// Shows the lane's name in `PRUN_TLS`.
@@ -28,6 +45,8 @@ impl fmt::Display for Lane {
             Lane::Loopback => "self",
             Lane::SharedMemory => "sm",
             Lane::Tcp => "tcp",
+            Lane::Rc => "rc",
+            Lane::Ud => "ud",
         })
     }
 }
@@ -42,7 +61,7 @@ pub struct LaneInfo {
     pub usable: bool,
     /// Its devices or mechanisms, or why it is not usable.
     pub detail: String,
-    /// The network interfaces that it would use.
+    /// The network interfaces or RDMA ports that it would use.
     pub devices: Vec<String>,
 }
 
@@ -73,9 +92,23 @@ pub fn lanes(settings: &Settings) -> Result<Vec<LaneInfo>> {
         detail: state.unwrap_or_else(|why| why),
         devices,
     };
+    let ports = verbs::ports::choose(settings, &config);
+    let rdma = |lane, allowed: bool, rails| match &ports {
+        _ if !allowed => info(lane, excluded(), Vec::new()),
+        Ok(ports) => {
+            let ports = ports.iter().take(rails);
+            let (details, names): (Vec<_>, _) = ports
+                .map(|port| (port.describe(), port.to_string()))
+                .unzip();
+            info(lane, Ok(details.join(", ")), names)
+        }
+        Err(lack) => info(lane, Err(lack.why.clone()), Vec::new()),
+    };
     Ok(vec![
         info(Lane::Loopback, Ok("memcpy".to_owned()), Vec::new()),
         info(Lane::SharedMemory, memory, Vec::new()),
+        rdma(Lane::Rc, config.rdma.rc, usize::MAX),
+        rdma(Lane::Ud, config.rdma.ud, 1),
         info(Lane::Tcp, network, devices),
     ])
 }

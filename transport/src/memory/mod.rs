@@ -33,6 +33,10 @@ impl Memory {
         }
     }
 
+    pub(crate) fn whole(&self) -> *mut [u8] {
+        self.bytes
+    }
+
     /// None unless all of the range is inside.
     #[inline]
     pub(crate) fn range(&self, offset: usize, len: usize) -> Option<*mut [u8]> {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::Memory;
 use super::segment::{Segment, SegmentKey};
+use crate::lane::verbs::{Atomics, Window};
 use crate::wireup::card::random;
 use crate::{Error, Rank, Remote, Result, Worker};
 
@@ -32,6 +33,7 @@ pub struct RegionKey {
     /// The region's address modulo 8.
     pub(super) skew: usize,
     pub(super) segment: Option<SegmentKey>,
+    pub(super) window: Option<Window>,
 }
 
 /// The memory of an allocated region. Its segment ends with a word that says whether the region
@@ -98,17 +100,19 @@ impl Worker {
         let token = u64::from_le_bytes(
             random().map_err(|error| Error::system("draw a region's key", error))?,
         );
+        let mut engine = self.engine.borrow_mut();
         let key = RegionKey {
             owner: self.rank(),
             token,
             len: memory.bytes.len(),
             skew: memory.bytes.addr() % 8,
             segment,
+            window: engine
+                .verbs
+                .as_mut()
+                .and_then(|verbs| verbs.expose(token, &memory)),
         };
-        self.engine
-            .borrow_mut()
-            .protocol
-            .expose(token, Arc::clone(&memory));
+        engine.protocol.expose(token, Arc::clone(&memory));
         Ok(Region {
             worker: self,
             memory,
@@ -131,7 +135,8 @@ impl Worker {
         )
     }
 
-    /// Opens ordinary memory to the peers. This rank serves their accesses when it makes progress.
+    /// Opens ordinary memory to the peers. This rank serves their accesses when it makes progress,
+    /// except those that its RDMA adapter does.
     pub fn register(&self, bytes: Vec<u8>) -> Result<Region<'_>> {
         let bytes = Box::into_raw(bytes.into_boxed_slice());
         // SAFETY: the bytes live as long as their owner.
@@ -220,11 +225,12 @@ impl<'w> Region<'w> {
     }
 
     fn close(&self, wait: bool) {
-        self.worker
-            .engine
-            .borrow_mut()
-            .protocol
-            .conceal(self.key.token);
+        let mut engine = self.worker.engine.borrow_mut();
+        engine.protocol.conceal(self.key.token);
+        if let Some(verbs) = &mut engine.verbs {
+            verbs.conceal(self.key.token, &self.memory);
+        }
+        drop(engine);
         if let Some(segment) = self.memory.owner.downcast_ref::<Segment>() {
             let dropped = segment
                 .as_ptr()
@@ -267,12 +273,14 @@ impl RegionKey {
     /// The key as bytes for a message.
     pub fn to_bytes(&self) -> [u8; Self::LEN] {
         let mut bytes = [0; Self::LEN];
-        let flags = self.skew as u64 | u64::from(self.segment.is_some()) << 3;
-        bytes[..32].copy_from_slice(
-            [self.owner as u64, self.token, self.len as u64, flags]
-                .map(u64::to_le_bytes)
-                .as_flattened(),
-        );
+        let [address, key, kind] = self.window.map_or([0; 3], |window| {
+            [window.address, window.key.into(), window.atomics as u64 + 1]
+        });
+        let flags = self.skew as u64 | u64::from(self.segment.is_some()) << 3 | kind << 4;
+        // A rank takes 24 bits.
+        let first = self.owner as u64 | flags << 24 | key << 32;
+        let words = [first, self.token, self.len as u64, address];
+        bytes[..32].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
         if let Some(segment) = self.segment {
             bytes[32..].copy_from_slice(&segment.to_bytes());
         }
@@ -281,13 +289,26 @@ impl RegionKey {
 
     /// The reverse of [`to_bytes`](Self::to_bytes).
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
-        let [owner, token, len, flags] =
+        let [first, token, len, address] =
             std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
+        let (owner, flags, key) = (first & 0xff_ffff, first >> 24, first >> 32);
         let segment = bytes
             .last_chunk()
             .filter(|_| flags & 8 != 0)
             .map(SegmentKey::from_bytes);
+        let kinds = [
+            None,
+            Some(Atomics::Cpus),
+            Some(Atomics::Either),
+            Some(Atomics::Adapter),
+        ];
+        let window = kinds[(flags >> 4) as usize % 4].map(|atomics| Window {
+            address,
+            key: key as u32,
+            atomics,
+        });
         RegionKey {
+            window,
             owner: owner as Rank,
             token,
             len: len as usize,

@@ -1,4 +1,5 @@
-//! One-sided access to a peer's region: by loads and stores where it is mapped, else by frames.
+//! One-sided access to a peer's region: by loads and stores where it is mapped, by RDMA where
+//! it is registered, else by frames.
 
 use std::cell::Cell;
 use std::ptr;
@@ -6,6 +7,8 @@ use std::sync::atomic::{self, Ordering};
 
 use super::region::{Mapped, RegionKey};
 use super::segment::Segment;
+use crate::engine::Engine;
+use crate::lane::verbs::{Verb, Window};
 use crate::protocol::buffer::Buffer;
 use crate::protocol::frame::{Atomic, Update};
 use crate::tag::Envelope;
@@ -60,6 +63,9 @@ pub struct Remote<'w> {
     worker: &'w Worker,
     key: RegionKey,
     mapped: Option<Mapped>,
+    /// Where the adapters find the region: for puts and gets, and for atomics on 8 bytes.
+    for_bytes: Option<Window>,
+    for_atomics: Option<Window>,
     /// Counted for each region, since a loop over several could always skip the same one's turn.
     accesses: Cell<u32>,
 }
@@ -71,9 +77,18 @@ impl Worker {
         // If it cannot be mapped, its owner serves the accesses, or says why not.
         let segment = key
             .segment
-            .filter(|_| self.lane(key.owner) != Lane::Tcp)
+            .filter(|_| !self.lane(key.owner).is_far())
             .and_then(|key| Segment::open(&key).ok());
+        let engine = self.engine.borrow();
+        let does_atomics = |window: &Window| {
+            engine
+                .verbs
+                .as_ref()
+                .is_some_and(|verbs| verbs.does_atomics(key.owner, window))
+        };
         Ok(Remote {
+            for_bytes: key.window.filter(|_| self.lane(key.owner) == Lane::Rc),
+            for_atomics: key.window.filter(does_atomics),
             worker: self,
             key: *key,
             mapped: segment.and_then(|segment| Mapped::new(segment, key.len)),
@@ -84,8 +99,11 @@ impl Worker {
     /// Makes each peer see this rank's earlier puts and adds before its later ones.
     pub fn fence(&self) -> Result<()> {
         // Frames keep their order. But a store to a mapped region would overtake those to a rank
-        // of this node.
-        self.flush_ranks(self.job.neighbours())
+        // of this node, and frames and an adapter's accesses may overtake each other.
+        let has_rdma = self.engine.borrow().verbs.is_some();
+        let connected =
+            (0..if has_rdma { self.size() } else { 0 }).filter(|&rank| self.lane(rank) == Lane::Rc);
+        self.flush_ranks(self.job.neighbours().chain(connected))
     }
 
     /// Waits until this rank's earlier puts and adds have taken effect everywhere. Fails if one was
@@ -96,14 +114,28 @@ impl Worker {
 
     fn flush_ranks(&self, ranks: impl Iterator<Item = Rank>) -> Result<()> {
         atomic::fence(Ordering::SeqCst);
-        if self.engine.borrow().protocol.unflushed == 0 {
+        let flushes = {
+            let Engine {
+                verbs, protocol, ..
+            } = &mut *self.engine.borrow_mut();
+            let mut flushes = verbs
+                .as_mut()
+                .map_or_else(Vec::new, |verbs| verbs.flush(protocol));
+            if protocol.unflushed > 0 {
+                flushes.extend(ranks.filter_map(|rank| {
+                    protocol.peers[rank].unflushed.then(|| protocol.flush(rank))
+                }));
+            }
+            flushes
+        };
+        if flushes.is_empty() {
             return Ok(());
         }
-        let unflushed = ranks.filter(|&rank| self.engine.borrow().protocol.peers[rank].unflushed);
-        let flushes: Vec<_> = unflushed
-            .map(|rank| self.start(|protocol| protocol.flush(rank)))
+        self.engine.borrow_mut().do_chores();
+        let results: Vec<_> = flushes
+            .into_iter()
+            .map(|flush| self.wait(self.operation(flush)))
             .collect();
-        let results: Vec<_> = flushes.into_iter().map(|flush| self.wait(flush)).collect();
         results.into_iter().try_for_each(|result| result.map(drop))
     }
 }
@@ -166,6 +198,22 @@ impl<'w> Remote<'w> {
         Operation::finished(Envelope::default().status(self.owner(), len))
     }
 
+    /// Has the adapters do an access.
+    fn start_by_rdma(
+        &self,
+        window: &Window,
+        offset: usize,
+        verb: Verb,
+        buffer: Buffer,
+    ) -> Operation {
+        let Engine {
+            verbs, protocol, ..
+        } = &mut *self.worker.engine.borrow_mut();
+        let verbs = verbs.as_mut().expect("only RDMA gives a window");
+        let id = verbs.access((self.owner(), window, offset), verb, buffer, protocol);
+        self.worker.operation(id)
+    }
+
     /// Begins a [`put`](Self::put), to be ended through the worker.
     ///
     /// # Safety
@@ -175,6 +223,9 @@ impl<'w> Remote<'w> {
         self.key.admit(offset, data.len())?;
         // SAFETY: the range is in the region; the caller vouches for `data`, which may be too.
         unsafe {
+            if let Some(window) = &self.for_bytes {
+                return Ok(self.start_by_rdma(window, offset, Verb::Put, Buffer::new(data)));
+            }
             Ok(
                 match self
                     .direct()?
@@ -201,6 +252,9 @@ impl<'w> Remote<'w> {
         self.key.admit(offset, buffer.len())?;
         // SAFETY: as in `start_put`.
         unsafe {
+            if let Some(window) = &self.for_bytes {
+                return Ok(self.start_by_rdma(window, offset, Verb::Get, Buffer::new(buffer)));
+            }
             Ok(
                 match self
                     .direct()?
@@ -269,6 +323,11 @@ impl<'w> Remote<'w> {
             operand: operand.to_bits(),
             expected: expected.to_bits(),
         };
+        if let Some(window) = self.for_atomics.as_ref().filter(|_| atomic.width == 8) {
+            return self
+                .update_by_rdma(window, offset, atomic, fetch)
+                .map(W::from_bits);
+        }
         if let Some(old) = self
             .direct()?
             .and_then(|memory| memory.apply(offset, atomic))
@@ -279,6 +338,25 @@ impl<'w> Remote<'w> {
             .worker
             .start(|protocol| protocol.atomic(self.owner(), self.key.token, offset, atomic, fetch));
         Ok(W::from_bits(self.worker.wait(operation)?.tag.value))
+    }
+
+    fn update_by_rdma(
+        &self,
+        window: &Window,
+        offset: usize,
+        mut atomic: Atomic,
+        fetch: bool,
+    ) -> Result<u64> {
+        // Adapters have no swap, so that compares with what the word was last seen to hold.
+        let is_swap = atomic.update == Update::Swap;
+        loop {
+            let verb = Verb::Atomic(atomic, fetch);
+            let operation = self.start_by_rdma(window, offset, verb, Buffer::EMPTY);
+            let old = self.worker.wait(operation)?.tag.value;
+            if !is_swap || old == std::mem::replace(&mut atomic.expected, old) {
+                return Ok(old);
+            }
+        }
     }
 
     /// Adds to the word at `offset`, without waiting for the result.

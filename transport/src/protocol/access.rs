@@ -119,6 +119,34 @@ impl Protocol {
         })
     }
 
+    /// A request for `len` bytes that a lane moves without frames. Err, with the request failed, if
+    /// the peer is lost.
+    pub(crate) fn start_direct(
+        &mut self,
+        to: Rank,
+        buffer: Buffer,
+        len: usize,
+    ) -> Result<RequestId, RequestId> {
+        let id = self.request_with(to, Envelope::default(), buffer)?;
+        (self.requests[id].state, self.requests[id].remaining) = (State::Matched, len);
+        Ok(id)
+    }
+
+    /// The lane has moved `len` more of them, or been refused the rest.
+    pub(crate) fn moved(&mut self, id: RequestId, len: usize, refused: bool) {
+        self.requests[id].remaining -= len;
+        if self.requests[id].remaining == 0 {
+            self.requests.complete(
+                id,
+                if refused {
+                    Err(Failure::Refused)
+                } else {
+                    Ok(())
+                },
+            );
+        }
+    }
+
     fn locate(&self, region: u64, offset: usize, len: usize) -> Option<(Buffer, Arc<Memory>)> {
         let memory = self.regions.get(&region)?;
         // SAFETY: the range is in the region, and the buffer travels with a hold on its memory.

@@ -19,6 +19,10 @@ impl Decoder {
         }
     }
 
+    pub(crate) fn is_between_frames(&self) -> bool {
+        self.filled == 0 && self.landing.is_none()
+    }
+
     /// Memory that the next bytes of the stream may be written to directly.
     pub(crate) fn window(&self) -> Option<*mut [u8]> {
         self.landing.as_ref().map(Landing::window)

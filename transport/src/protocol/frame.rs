@@ -9,6 +9,9 @@ use crate::tag::Envelope;
 /// The index of a request in its own worker's table.
 pub(crate) type RequestId = u32;
 
+/// The keys with which adapters read a buffer, one for each RDMA port of its rank.
+pub(crate) type Keys = [u32; 4];
+
 /// What an atomic frame does to its word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Update {
@@ -37,6 +40,8 @@ pub(crate) enum Frame {
         send: RequestId,
         address: u64,
     },
+    /// The keys to the `address` of the next offer.
+    Keys(Keys),
     /// Asks for a part of an offer. With an `address`, that of the receive's buffer, the sender may
     /// write it there itself, and another answer to the offer follows.
     Accept {
@@ -228,6 +233,10 @@ impl Frame {
                 value,
                 refused,
             } => words(13, request.into(), value, 0, [refused.into(), 0, 0]),
+            Frame::Keys(keys) => {
+                let [a, b, c, d] = keys.map(u64::from);
+                words(16, 0, a, 0, [b, c, d])
+            }
             Frame::Bye => words(14, 0, 0, 0, [0; 3]),
             Frame::Placed { recv, len } => words(15, recv.into(), len as u64, 0, [0; 3]),
         }
@@ -311,6 +320,7 @@ impl Frame {
                 recv: id,
                 len: word as usize,
             },
+            (16, 0) => Frame::Keys([word, a, b, c].map(|key| key as u32)),
             _ => return None,
         })
     }

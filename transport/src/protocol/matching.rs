@@ -1,7 +1,7 @@
 //! Pairs messages with receives: a message takes the oldest receive that accepts it, and a receive
 //! the oldest message. Whole tags are found by hash; only masked patterns search.
 
-use super::frame::RequestId;
+use super::frame::{Keys, RequestId};
 use super::lists::Lists;
 use crate::tag::{Envelope, Pattern, Rank};
 
@@ -25,6 +25,7 @@ pub(super) enum Body {
     Offered {
         send: RequestId,
         address: u64,
+        keys: Keys,
     },
     /// The sender was lost first. The message keeps its place, so that no later one passes for it.
     Lost,

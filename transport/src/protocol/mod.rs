@@ -22,7 +22,7 @@ mod tests;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use self::frame::{Frame, RequestId};
+use self::frame::{Frame, Keys, RequestId};
 use self::matching::{Body, Matcher};
 pub(crate) use self::receive::{Landing, Pull, Violation};
 use self::requests::{Failure, Requests, State};
@@ -46,7 +46,7 @@ pub(crate) struct Terms {
     pub(crate) window: usize,
     /// Whether it is reached through the network.
     pub(crate) far: bool,
-    /// Whether it may read our memory by address.
+    /// Whether each may read the other's offers by address. A `far` one needs the lane's keys.
     pub(crate) pulls: bool,
 }
 
@@ -101,6 +101,8 @@ pub(crate) struct Peer {
     pub(crate) converses: bool,
     offers_sent: usize,
     offers_held: usize,
+    /// Those to its next offer.
+    keys: Keys,
     outbox: VecDeque<Outgoing>,
     transfers: VecDeque<Transfer>,
     stalled: VecDeque<RequestId>,
@@ -154,6 +156,7 @@ impl Protocol {
             converses: false,
             offers_sent: 0,
             offers_held: 0,
+            keys: Keys::default(),
             outbox: VecDeque::new(),
             transfers: VecDeque::new(),
             stalled: VecDeque::new(),

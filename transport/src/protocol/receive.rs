@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::buffer::Buffer;
-use super::frame::{Frame, Header, RequestId};
+use super::frame::{Frame, Header, Keys, RequestId};
 use super::matching::{Body, Unexpected};
 use super::requests::{Failure, State};
 use super::{Loss, MAX_OFFERS, OVERHEAD, Protocol};
@@ -91,9 +91,10 @@ impl Landing {
 pub(crate) struct Pull {
     pub(crate) source: Rank,
     pub(crate) address: u64,
+    pub(crate) keys: Keys,
     pub(crate) len: usize,
     pub(crate) recv: RequestId,
-    send: RequestId,
+    pub(crate) send: RequestId,
     /// For the engine: since when it has waited for the sender to turn up.
     pub(crate) since: Option<Instant>,
 }
@@ -179,9 +180,13 @@ impl Protocol {
                 self.complete_recv(id);
                 self.recycle(bytes);
             }
-            Body::Offered { send, address } => {
+            Body::Offered {
+                send,
+                address,
+                keys,
+            } => {
                 self.peers[source].offers_held -= 1;
-                self.answer_offer(source, id, send, address);
+                self.answer_offer(source, id, send, address, keys);
             }
             Body::Arriving { .. } | Body::Lost => {
                 self.requests.complete(id, Err(Failure::Lost(source)))
@@ -217,11 +222,19 @@ impl Protocol {
         }
     }
 
-    fn answer_offer(&mut self, source: Rank, recv: RequestId, send: RequestId, address: u64) {
+    fn answer_offer(
+        &mut self,
+        source: Rank,
+        recv: RequestId,
+        send: RequestId,
+        address: u64,
+        keys: Keys,
+    ) {
         let request = &mut self.requests[recv];
         let pull = Pull {
             source,
             address,
+            keys,
             len: request.len.min(request.buffer.len()),
             recv,
             send,
@@ -281,6 +294,20 @@ impl Protocol {
     pub(crate) fn pulled(&mut self, pull: &Pull, len: usize) {
         self.queue_control(pull.source, Frame::Taken { send: pull.send });
         self.count_piece(pull.recv, len);
+    }
+
+    /// An adapter has read `len` more bytes of an offer into the buffer.
+    pub(crate) fn read_piece(
+        &mut self,
+        source: Rank,
+        send: RequestId,
+        recv: RequestId,
+        len: usize,
+    ) {
+        if self.requests[recv].remaining == len {
+            self.queue_control(source, Frame::Taken { send });
+        }
+        self.count_piece(recv, len);
     }
 
     /// A frame begins to arrive. The lane fills the landing and then calls `finish`.
@@ -353,6 +380,7 @@ impl Protocol {
                 value,
                 refused,
             } => self.on_reply(from, request, value, refused)?,
+            Frame::Keys(keys) => self.peers[from].keys = keys,
             Frame::Bye => self.peers[from].said_bye = true,
         }
         Ok(Landing::discard(0))
@@ -413,9 +441,10 @@ impl Protocol {
         send: RequestId,
         address: u64,
     ) -> Result<(), Violation> {
+        let keys = self.peers[source].keys;
         if let Some(id) = self.matcher.take_receive(source, envelope) {
             self.bind(id, source, envelope, len);
-            self.answer_offer(source, id, send, address);
+            self.answer_offer(source, id, send, address, keys);
         } else if self.peers[source].offers_held < MAX_OFFERS {
             self.peers[source].offers_held += 1;
             self.stats.unexpected += 1;
@@ -423,7 +452,11 @@ impl Protocol {
                 source,
                 envelope,
                 len,
-                body: Body::Offered { send, address },
+                body: Body::Offered {
+                    send,
+                    address,
+                    keys,
+                },
             });
         } else {
             return Err(Violation("too many offers"));

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::ops::{Index, IndexMut};
+use std::sync::Arc;
 
 use super::buffer::Buffer;
 use super::frame::RequestId;
@@ -19,7 +20,7 @@ pub(crate) enum State {
     Sending,
     /// A receive that has no message yet, and its place in the matcher.
     Posted(u32),
-    /// Matched; the lane or the engine will bring the payload.
+    /// Matched, or an access by the adapters; the lane or the engine will move the payload.
     Matched,
     /// Expects data frames, of which this many bytes have not begun.
     Receiving(usize),
@@ -49,6 +50,8 @@ pub(crate) struct Request {
     pub(crate) invited: bool,
     /// Whether it may wait on the network.
     pub(super) far: bool,
+    /// Keeps the buffer registered with an adapter. It goes before the memory does.
+    pub(crate) pin: Option<Arc<dyn Any + Send + Sync>>,
     /// Set when nobody will ask for the result: the entry then frees itself and this memory.
     pub(super) orphan: Option<Box<dyn Any + Send>>,
 }
@@ -84,6 +87,7 @@ impl Requests {
             remaining: len,
             invited: false,
             far,
+            pin: None,
             orphan: None,
         };
         match self.free.pop() {
@@ -104,6 +108,7 @@ impl Requests {
         let request = &mut self.entries[id as usize];
         debug_assert!(!matches!(request.state, State::Done(_) | State::Free));
         request.state = State::Done(outcome);
+        request.pin = None;
         self.pending -= 1;
         self.pending_far -= usize::from(request.far);
         if request.orphan.take().is_some() {

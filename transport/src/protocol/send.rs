@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::buffer::Buffer;
-use super::frame::{Frame, Header, RequestId};
+use super::frame::{Frame, Header, Keys, RequestId};
 use super::requests::{Failure, State};
 use super::{MAX_OFFERS, OVERHEAD, Protocol, Violation};
 use crate::memory::Memory;
@@ -42,6 +42,19 @@ impl Outgoing {
             address: 0,
             weight: header.payload_len(),
             owner,
+        }
+    }
+
+    /// The request and the length of an offer that has no address.
+    pub(crate) fn closed_offer(&self) -> Option<(RequestId, usize)> {
+        match Frame::decode(&self.header)? {
+            Frame::Offer {
+                send,
+                len,
+                address: 0,
+                ..
+            } => Some((send, len)),
+            _ => None,
         }
     }
 
@@ -133,7 +146,10 @@ impl Protocol {
         } else {
             peer.offers_sent += 1;
             (request.state, request.remaining) = (State::Offered, 0);
-            let address = request.buffer.address().filter(|_| peer.terms.pulls);
+            let address = request
+                .buffer
+                .address()
+                .filter(|_| peer.terms.pulls && !peer.terms.far);
             let address = address.map_or(0, |address| address.expose_provenance() as u64);
             self.stats.rendezvous += 1;
             self.queue_control(
@@ -215,6 +231,47 @@ impl Protocol {
             transfers.pop_front();
         }
         Some(outgoing)
+    }
+
+    /// Gives an offer that the lane has just taken an address at which adapters may read it, and
+    /// puts it back. Returns the frame to send before it.
+    pub(crate) fn open_offer(
+        &mut self,
+        to: Rank,
+        mut offer: Outgoing,
+        address: u64,
+        keys: Keys,
+    ) -> Outgoing {
+        if let Some(Frame::Offer {
+            envelope,
+            len,
+            send,
+            ..
+        }) = Frame::decode(&offer.header)
+        {
+            offer.header = Frame::Offer {
+                envelope,
+                len,
+                send,
+                address,
+            }
+            .encode();
+        }
+        self.peers[to].outbox.push_front(offer);
+        Outgoing::new(Frame::Keys(keys), Buffer::EMPTY, 0, Owner::Nobody)
+    }
+
+    /// Frees the room in the queues of a peer that has fallen idle.
+    pub(crate) fn shrink(&mut self, rank: Rank) {
+        let peer = &mut self.peers[rank];
+        peer.outbox.shrink_to_fit();
+        peer.transfers.shrink_to_fit();
+        peer.stalled.shrink_to_fit();
+    }
+
+    /// Whether its lane has frames to take, or has asked to be prompted again.
+    pub(crate) fn is_backlogged(&self, rank: Rank) -> bool {
+        self.peers[rank].backlogged
     }
 
     pub(crate) fn has_data_for(&self, to: Rank) -> bool {

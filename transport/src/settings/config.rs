@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::values::{parse_filter, parse_list};
 use super::*;
+use crate::Lane;
 use crate::stats::{Destination, Trigger};
 
 /// How much is logged.
@@ -34,6 +35,8 @@ pub(crate) struct Rendezvous {
     inter: usize,
     /// Whether `intra` is ours to choose.
     auto: bool,
+    /// `inter` for the RC lane, where a rendezvous may spare all copies.
+    rc: usize,
 }
 
 impl Rendezvous {
@@ -41,10 +44,15 @@ impl Rendezvous {
         intra: 128 << 10,
         inter: 256 << 10,
         auto: true,
+        rc: 64 << 10,
     };
 
-    pub(crate) fn towards(self, far: bool) -> usize {
-        if far { self.inter } else { self.intra }
+    pub(crate) fn towards(self, lane: Lane) -> usize {
+        match lane {
+            Lane::Loopback | Lane::SharedMemory => self.intra,
+            Lane::Rc => self.rc,
+            Lane::Tcp | Lane::Ud => self.inter,
+        }
     }
 
     fn parse(text: &str) -> Result<Self, String> {
@@ -61,13 +69,14 @@ impl Rendezvous {
             }
             if place != "intra" {
                 sizes.inter = size.unwrap_or(Rendezvous::AUTO.inter);
+                sizes.rc = size.unwrap_or(Rendezvous::AUTO.rc);
             }
         }
         Ok(sizes)
     }
 }
 
-fn size_or_auto(text: &str) -> Result<Option<usize>, String> {
+pub(super) fn size_or_auto(text: &str) -> Result<Option<usize>, String> {
     if text.trim().eq_ignore_ascii_case("auto") {
         Ok(None)
     } else {
@@ -81,21 +90,36 @@ pub(super) struct Transports {
     shared_memory: bool,
     single_copy: bool,
     tcp: bool,
+    pub(super) rc: bool,
+    pub(super) ud: bool,
     /// The names that were asked for and that no lane answers to.
     pub(super) absent: Vec<String>,
+    /// Those that ask for RDMA.
+    pub(super) rdma: Vec<String>,
 }
 
 impl Transports {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        const ABSENT: [&str; 12] = [
-            "ib", "rc", "ud", "dc", "srd", "ugni", "cuda", "rocm", "ze", "gdr", "gga", "gaudi",
-        ];
+        const ABSENT: [&str; 8] = ["srd", "ugni", "cuda", "rocm", "ze", "gdr", "gga", "gaudi"];
         let (excludes, names) = parse_filter(&text.to_ascii_lowercase());
         let mut named = Transports::default();
         for name in &names {
             // UCX writes `\name` to switch off aliases, and `name:aux` for wire-up only.
             match name.trim_start_matches('\\').trim_end_matches(":aux") {
-                "all" => (named.shared_memory, named.single_copy, named.tcp) = (true, true, true),
+                "all" => {
+                    (named.shared_memory, named.single_copy, named.tcp) = (true, true, true);
+                    (named.rc, named.ud) = (true, true);
+                }
+                plain @ ("ib" | "rc" | "rc_v" | "rc_verbs" | "rc_x" | "rc_mlx5" | "ud" | "ud_v"
+                | "ud_verbs" | "ud_x" | "ud_mlx5" | "dc" | "dc_x" | "dc_mlx5") => {
+                    // Excluding one of UCX's drivers for a lane, or DC, leaves the lane.
+                    let is_whole = ["ib", "rc", "ud"].contains(&plain);
+                    if !name.ends_with(":aux") && (is_whole || !excludes) {
+                        named.rc |= plain == "ib" || plain.starts_with("rc");
+                        named.ud |= !plain.starts_with("rc");
+                        named.rdma.push(plain.into());
+                    }
+                }
                 "sm" | "shm" => (named.shared_memory, named.single_copy) = (true, true),
                 "mm" => named.shared_memory = true,
                 // Excluding one of UCX's two kinds of shared memory leaves the other.
@@ -114,7 +138,7 @@ impl Transports {
                 }
                 _ => {
                     return Err(format!(
-                        "there is no transport {name}; choose from self, sm, cma and tcp"
+                        "there is no transport {name}; choose from self, sm, cma, rc, ud and tcp"
                     ));
                 }
             }
@@ -124,7 +148,10 @@ impl Transports {
                 shared_memory: !named.shared_memory,
                 single_copy: !named.single_copy,
                 tcp: !named.tcp,
+                rc: !named.rc,
+                ud: !named.ud,
                 absent: Vec::new(),
+                rdma: Vec::new(),
             },
             false => named,
         })
@@ -136,6 +163,7 @@ pub(crate) struct Config {
     pub(crate) shared_memory: bool,
     pub(crate) single_copy: bool,
     pub(crate) tcp: bool,
+    pub(crate) rdma: RdmaConfig,
     /// Whether the list excludes, and the list; None for all.
     pub(crate) devices: Option<(bool, Vec<String>)>,
     pub(crate) tcp_interfaces: Vec<String>,
@@ -165,12 +193,16 @@ impl Config {
             // Only an offer can be pulled.
             rendezvous.intra = rendezvous.intra.min(single_copy_from.unwrap_or(usize::MAX));
         }
+        if rendezvous.rc < rendezvous.inter {
+            rendezvous.rc = rendezvous.rc.min(single_copy_from.unwrap_or(usize::MAX));
+        }
         let devices = settings.get(&NET_DEVICES).text;
         settings.parse(&HEAP_SIZE, parse_size)?;
         Ok(Config {
             shared_memory: transports.shared_memory,
             single_copy: transports.single_copy && single_copy_from != Some(usize::MAX),
             tcp: transports.tcp,
+            rdma: RdmaConfig::new(settings, &transports)?,
             devices: (devices != NET_DEVICES.default).then(|| parse_filter(&devices)),
             tcp_interfaces: parse_list(&settings.get(&TCP_INTERFACES).text),
             tcp_exclude: parse_list(&settings.get(&TCP_EXCLUDE).text),

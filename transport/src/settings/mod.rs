@@ -6,6 +6,7 @@
 
 mod config;
 mod notes;
+mod rdma;
 mod table;
 mod values;
 
@@ -15,6 +16,7 @@ use std::{fmt, fs, io};
 
 pub use self::config::Level;
 pub(crate) use self::config::{Config, Waiting};
+pub(crate) use self::rdma::RdmaConfig;
 pub use self::table::SETTINGS;
 pub(crate) use self::table::*;
 pub use self::values::{parse_bool, parse_duration, parse_size};

@@ -1,9 +1,8 @@
 //! Says what becomes of settings that users bring from other libraries and that do nothing here.
 
 use super::config::Transports;
-use super::{NET_DEVICES, SETTINGS, STATS_DEST, Settings, TLS, file_key};
-
-const NO_RDMA: &str = "this transport has no RDMA lane";
+use super::{SETTINGS, STATS_DEST, Settings, TLS, file_key};
+use crate::lane::verbs::ports;
 
 /// Variables that do nothing here, and why.
 const IDLE: &[(&[&str], &str)] = &[
@@ -21,14 +20,6 @@ const IDLE: &[(&[&str], &str)] = &[
             "UCX_DC_MLX5_DM_COUNT",
         ],
         "that needs UCX's own mlx5 driver",
-    ),
-    (
-        &[
-            "UCX_RC_MAX_NUM_EPS",
-            "OMPI_MCA_btl_openib_if_include",
-            "OMPI_MCA_btl_openib_if_exclude",
-        ],
-        NO_RDMA,
     ),
     (
         &[
@@ -57,28 +48,39 @@ pub(super) fn collect(settings: &Settings) -> Vec<String> {
     }
     let mut blame =
         |setting, problem: String| notes.push(settings.error(setting, problem).to_string());
-    let absent = settings
-        .parse(&TLS, Transports::parse)
-        .map(|transports| transports.absent)
-        .unwrap_or_default();
-    if !absent.is_empty() {
-        blame(
-            &TLS,
-            format!(
-                "{} left out, since the lanes here are self, sm and tcp",
-                absent.join(", ")
-            ),
+    let Transports { absent, rdma, .. } =
+        settings.parse(&TLS, Transports::parse).unwrap_or_default();
+    let mut explain = |names: Vec<&str>, fate: &str| {
+        if !names.is_empty() {
+            blame(&TLS, format!("{} {fate}", names.join(", ")));
+        }
+    };
+    let asked = |has: fn(&str) -> bool| {
+        rdma.iter()
+            .map(|name| &name[..])
+            .filter(|name| has(name))
+            .collect()
+    };
+    explain(
+        absent.iter().map(|name| &name[..]).collect(),
+        "left out, since the lanes here are self, sm, rc, ud and tcp",
+    );
+    if !rdma.is_empty() && ports::names().is_empty() {
+        explain(
+            asked(|_| true),
+            "left out, since this host has no RDMA device",
         );
-    }
-    let devices = settings.get(&NET_DEVICES).text;
-    if !devices.starts_with('^')
-        && devices
-            .split(',')
-            .any(|name| crate::lane::tcp::interfaces::is_rdma(name.trim()))
-    {
-        blame(
-            &NET_DEVICES,
-            format!("{NO_RDMA}, so it uses TCP between hosts"),
+    } else {
+        let is_mlx5 = |name: &str| {
+            !name.starts_with("dc") && (name.ends_with("_x") || name.ends_with("_mlx5"))
+        };
+        explain(
+            asked(is_mlx5),
+            "taken as plain verbs, without UCX's own mlx5 driver",
+        );
+        explain(
+            asked(|name| name.starts_with("dc")),
+            "taken as ud, since DC needs UCX's own mlx5 driver",
         );
     }
     if settings.get(&STATS_DEST).text.starts_with("udp:") {

@@ -18,19 +18,39 @@ macro_rules! table {
 
 table! {
     TLS ["UCX_TLS"] = "all",
-        "The lanes to use, of self, sm, cma and tcp; a leading ^ excludes them instead.";
+        "The lanes to use, of self, sm, cma, rc, ud and tcp; a leading ^ excludes them instead.";
     NET_DEVICES ["UCX_NET_DEVICES"] = "all",
-        "The network devices to use, all of which must exist; a leading ^ excludes them instead.";
+        "The interfaces and RDMA ports to use, such as eth0 or mlx5_0:1, all of which must exist; a leading ^ excludes them instead.";
     TCP_INTERFACES ["OMPI_MCA_btl_tcp_if_include"] = "",
         "The interfaces or subnets that TCP may use, one of which must exist; prun --iface sets it.";
     TCP_EXCLUDE ["OMPI_MCA_btl_tcp_if_exclude"] = "",
         "The interfaces or subnets that TCP leaves alone unless they are asked for.";
     RAILS ["UCX_MAX_RNDV_RAILS"] = "2",
-        "The most interfaces that one large message is spread over.";
+        "The most interfaces or RDMA ports that one large message is spread over.";
     RNDV_THRESH ["UCX_RNDV_THRESH"] = "auto",
         "The size from which a message waits for its receive: a size, auto, inf, or intra:SIZE,inter:SIZE.";
     ZCOPY_THRESH ["UCX_ZCOPY_THRESH"] = "auto",
-        "The size from which a neighbour reads a message from the sender's process; auto does so when the sender is busy, or that has proved faster.";
+        "The size from which a neighbour reads a message from the sender's process, and from which a buffer is registered for RDMA; auto does the first when the sender is busy or that has proved faster, and the second from 256K.";
+    RC_MAX_NUM_EPS ["UCX_RC_MAX_NUM_EPS"] = "256",
+        "The most peers of a job that uses rc; above that, ud takes over.";
+    IB_INCLUDE ["OMPI_MCA_btl_openib_if_include"] = "",
+        "The RDMA devices or ports to use, unless PRUN_NET_DEVICES is set.";
+    IB_EXCLUDE ["OMPI_MCA_btl_openib_if_exclude"] = "",
+        "The RDMA devices or ports to leave alone, unless others are asked for.";
+    IB_GID_INDEX ["UCX_IB_GID_INDEX"] = "auto",
+        "The entry of a port's address table to use; on RoCE, auto prefers version 2 and IPv4.";
+    IB_PKEY ["UCX_IB_PKEY"] = "auto",
+        "The InfiniBand partition; auto takes the first in which the port is a full member.";
+    IB_TRAFFIC_CLASS ["UCX_IB_TRAFFIC_CLASS"] = "0",
+        "The traffic class of RDMA packets, which on RoCE holds the DSCP and ECN bits.";
+    IB_SL ["UCX_IB_SL"] = "0",
+        "The service level of RDMA packets, which on RoCE is the Ethernet priority.";
+    RC_TIMEOUT ["UCX_RC_TIMEOUT"] = "1s",
+        "How long an adapter waits for an acknowledgement before it sends again.";
+    RC_RETRY_COUNT ["UCX_RC_RETRY_COUNT"] = "7",
+        "How often it does so before the peer counts as lost, up to 7.";
+    ATOMIC_MODE ["UCX_ATOMIC_MODE"] = "device",
+        "Who does the atomics on this rank's regions: device, where every rank can ask it, or cpu.";
     UNEXPECTED_LIMIT [] = "auto",
         "The memory for one peer's messages that come before their receives; auto shares out 4M, with at least 32K each.";
     WAIT [] = "auto",

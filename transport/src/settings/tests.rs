@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::Lane;
 
 pub(crate) fn with(variables: &[(&str, &str)]) -> Settings {
     let environment = variables
@@ -65,6 +66,11 @@ fn errors_name_their_source() {
         ("UCX_RNDV_THRESH", "inner:1"),
         ("UCX_STATS_TRIGGER", "signal:KILL"),
         ("UCX_STATS_DEST", "file:"),
+        ("UCX_IB_SL", "16"),
+        ("UCX_IB_GID_INDEX", "-1"),
+        ("UCX_RC_RETRY_COUNT", "8"),
+        ("UCX_RC_MAX_NUM_EPS", "many"),
+        ("UCX_ATOMIC_MODE", "nic"),
         ("SHMEM_SYMMETRIC_HEAP_SIZE", "-1"),
     ] {
         assert!(
@@ -115,9 +121,32 @@ fn transport_lists_read_as_in_ucx() {
 }
 
 #[test]
+fn rdma_settings_read_as_in_ucx() {
+    let rdma = |name, text| config(name, text).unwrap().rdma;
+    for (list, wanted) in [
+        ("all", [true, true]),
+        ("ib,sm", [true, true]),
+        ("rc_x,ud:aux", [true, false]),
+        ("dc_x", [false, true]),
+        ("tcp", [false, false]),
+        ("^ib", [false, false]),
+        ("^rc", [false, true]),
+        ("^dc,rc_x,ud:aux", [true, true]),
+    ] {
+        let lanes = rdma("UCX_TLS", list);
+        assert_eq!([lanes.rc, lanes.ud], wanted, "{list}");
+    }
+    let codes = ["1s", "67ms", "0", "inf"].map(|text| rdma("UCX_RC_TIMEOUT", text).timeout_code());
+    assert_eq!(codes, [18, 14, 1, 31]);
+    assert_eq!(rdma("UCX_IB_TRAFFIC_CLASS", "0x6a").traffic_class, 106);
+}
+
+#[test]
 fn thresholds_may_differ_by_distance() {
-    let sizes =
-        |name, text| [false, true].map(|far| config(name, text).unwrap().rendezvous.towards(far));
+    let sizes = |name, text| {
+        [Lane::SharedMemory, Lane::Tcp]
+            .map(|lane| config(name, text).unwrap().rendezvous.towards(lane))
+    };
     let [intra, inter] = sizes("UCX_RNDV_THRESH", "auto");
     assert_eq!(sizes("UCX_RNDV_THRESH", "1k"), [1024, 1024]);
     assert_eq!(

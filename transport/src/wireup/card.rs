@@ -1,5 +1,6 @@
 //! What each rank tells the others when it joins.
 
+use std::ops::RangeInclusive;
 use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
@@ -10,10 +11,11 @@ use sha2::{Digest, Sha256};
 
 use crate::lane::shm::mailbox;
 use crate::lane::tcp::interfaces::Door;
+use crate::lane::verbs::address::Address;
 use crate::settings::Config;
 
 /// Changes whenever cards, frames or the layout of shared memory do.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 /// Cards are padded to this size. In hexadecimal it fits the 1024 characters of a PMI value.
 pub(crate) const CARD_LEN: usize = 496;
 
@@ -46,6 +48,7 @@ pub(crate) struct Card {
     pub(crate) node: u64,
     pub(crate) mailbox: Option<mailbox::Address>,
     pub(crate) doors: Vec<Door>,
+    pub(crate) rdma: Option<Address>,
     pub(crate) rails: u8,
     /// How many bytes of each peer's eager messages it holds.
     pub(crate) window: usize,
@@ -83,12 +86,7 @@ impl Card {
             nix::unistd::getegid().as_raw(),
         ]
         .map(u64::from);
-        // Fails on a machine with more CPUs than the set holds; those then count as plenty.
-        let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-        let cpus: Vec<u32> = (0..CpuSet::count())
-            .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
-            .map(|cpu| cpu as u32)
-            .collect();
+        let cpus = allowed_cpus();
         Ok(Card {
             secret: random()?,
             machine: identity(&[], ""),
@@ -118,12 +116,15 @@ impl Card {
 
     /// Without padding.
     pub(crate) fn to_bytes(&self) -> Vec<u8> {
-        let bytes = postcard::to_stdvec(&(VERSION, self)).expect("a card is plain data");
-        assert!(
-            bytes.len() <= CARD_LEN,
-            "host names and addresses are limited so that a card fits"
-        );
-        bytes
+        postcard::to_stdvec(&(VERSION, self)).expect("a card is plain data")
+    }
+
+    /// Gives up the least wanted TCP addresses until it fits.
+    pub(crate) fn trim(&mut self) {
+        while self.to_bytes().len() > CARD_LEN {
+            let door = self.doors.pop();
+            door.expect("host names and RDMA ports are limited so that a card fits");
+        }
     }
 
     /// Ignores padding. The error is the rest of a sentence about the rank.
@@ -132,7 +133,8 @@ impl Card {
             Some((&VERSION, rest)) => {
                 let card = postcard::from_bytes(rest)
                     .ok()
-                    .filter(|card: &Card| Config::WINDOWS.contains(&card.window));
+                    .filter(|card: &Card| Config::WINDOWS.contains(&card.window))
+                    .filter(|card| card.rdma.as_ref().is_none_or(Address::is_sound));
                 card.ok_or_else(|| "sent a damaged address".into())
             }
             Some((0, reason)) => {
@@ -158,6 +160,24 @@ impl Card {
     }
 }
 
+/// The CPUs that this thread may run on. There are none on a machine with more than a set holds.
+pub(crate) fn allowed_cpus() -> Vec<u32> {
+    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
+    (0..CpuSet::count())
+        .filter(|&cpu| allowed.is_set(cpu) == Ok(true))
+        .map(|cpu| cpu as u32)
+        .collect()
+}
+
+/// Reads a list as the kernel writes it, such as `0-3,8`.
+pub(crate) fn parse_cpu_list(text: &str) -> Option<Vec<RangeInclusive<u32>>> {
+    let ranges = text.trim().split(',').map(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    });
+    ranges.collect()
+}
+
 /// The socket that holds all of `cpus`, if one does.
 fn socket_of(cpus: &[u32]) -> Option<u32> {
     let read = |file: &str| {
@@ -167,12 +187,7 @@ fn socket_of(cpus: &[u32]) -> Option<u32> {
         ))
         .ok()
     };
-    let siblings = read("core_siblings_list")?;
-    let ranges = siblings.trim().split(',').map(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
-    });
-    let ranges: Vec<_> = ranges.collect::<Option<_>>()?;
+    let ranges = parse_cpu_list(&read("core_siblings_list")?)?;
     let inside = cpus
         .iter()
         .all(|cpu| ranges.iter().any(|range| range.contains(cpu)));
@@ -181,4 +196,35 @@ fn socket_of(cpus: &[u32]) -> Option<u32> {
         .parse()
         .ok()
         .filter(|_| inside)
+}
+
+#[cfg(test)]
+#[test]
+fn the_longest_card_keeps_some_tcp_addresses() {
+    let interface = crate::Interface {
+        name: "eth".into(),
+        addresses: vec![("fd00::1".parse().unwrap(), 64)],
+        speed: Some(400_000),
+    };
+    let mailbox = mailbox::Mailbox::create(2, true).unwrap();
+    let mut card = Card {
+        host: "n".repeat(64),
+        mailbox: Some(mailbox.address),
+        doors: crate::lane::tcp::interfaces::doors(&vec![interface; 8]),
+        rdma: Some(crate::lane::verbs::address::tests::longest()),
+        window: *Config::WINDOWS.end(),
+        cpus: Cpus {
+            first: 0,
+            last: u32::MAX,
+            count: u32::MAX,
+        },
+        ..Card::here().unwrap()
+    };
+    for door in &mut card.doors {
+        door.address.set_port(u16::MAX);
+    }
+    assert!(card.to_bytes().len() > CARD_LEN);
+    card.trim();
+    assert!(card.to_bytes().len() <= CARD_LEN);
+    assert!((4..8).contains(&Card::from_bytes(&card.to_bytes()).unwrap().doors.len()));
 }

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::card::{Card, Cpus, Secret};
+use crate::lane::verbs::address::Address;
 use crate::settings::{Config, Level, Settings};
 use crate::{Lane, Rank};
 
@@ -15,6 +16,8 @@ pub(crate) struct Job {
     pub(crate) cards: Vec<Card>,
     pub(crate) settings: Settings,
     pub(crate) config: Config,
+    /// Whether there are several nodes, and any two ranks could be joined by RDMA.
+    pub(crate) has_rdma: bool,
     lanes: Vec<Option<Lane>>,
     nodes: Vec<u32>,
     node_count: usize,
@@ -42,12 +45,19 @@ impl Job {
         let lane = |peer: Rank| match peer {
             _ if peer == rank => Some(Lane::Loopback),
             _ if nodes[peer] == nodes[rank] => Some(Lane::SharedMemory),
-            _ => (!cards[rank].doors.is_empty() && !cards[peer].doors.is_empty())
-                .then_some(Lane::Tcp),
+            _ => {
+                let (ours, theirs) = (&cards[rank], &cards[peer]);
+                let both = ours.rdma.as_ref().zip(theirs.rdma.as_ref());
+                let has_tcp = !ours.doors.is_empty() && !theirs.doors.is_empty();
+                both.and_then(|(ours, theirs)| ours.lane_to(theirs))
+                    .or(has_tcp.then_some(Lane::Tcp))
+            }
         };
         Job {
             rank,
             pid: std::process::id(),
+            has_rdma: node_count > 1
+                && Address::are_joined(cards.iter().map(|card| card.rdma.as_ref())),
             lanes: (0..cards.len()).map(lane).collect(),
             neighbours: (0..cards.len())
                 .filter(|&peer| nodes[peer] == nodes[rank])
@@ -79,6 +89,16 @@ impl Job {
         self.lanes[rank]
     }
 
+    pub(crate) fn uses(&self, lane: Lane) -> bool {
+        self.lanes.contains(&Some(lane))
+    }
+
+    /// The address of a rank that is known to have RDMA.
+    #[inline]
+    pub(crate) fn rdma(&self, rank: Rank) -> &Address {
+        self.cards[rank].rdma.as_ref().expect("the rank has RDMA")
+    }
+
     pub(crate) fn node_of(&self, rank: Rank) -> usize {
         self.nodes[rank] as usize
     }
@@ -105,6 +125,10 @@ impl Job {
         }
     }
 
+    pub(crate) fn warn(&self, message: fmt::Arguments<'_>) {
+        self.log(Level::Warn, message);
+    }
+
     pub(crate) fn info(&self, message: fmt::Arguments<'_>) {
         self.log(Level::Info, message);
     }
@@ -116,7 +140,7 @@ impl Job {
     /// For trouble that would repeat.
     pub(crate) fn warn_once(&self, message: fmt::Arguments<'_>) {
         if !self.warned.swap(true, Ordering::Relaxed) {
-            self.log(Level::Warn, message);
+            self.warn(message);
         }
     }
 }

@@ -15,8 +15,9 @@ pub(crate) use self::session::Session;
 use crate::lane::shm::mailbox::Mailbox;
 use crate::lane::shm::single_copy;
 use crate::lane::tcp::{Listeners, interfaces};
+use crate::lane::verbs::{self, ports::Lack};
 use crate::settings::{Config, Level, Settings, TLS};
-use crate::{Error, Rank, Result, Worker};
+use crate::{Error, Lane, Rank, Result, Worker};
 
 /// The most ranks in a job.
 const MAX_SIZE: usize = 1 << 24;
@@ -35,6 +36,17 @@ pub struct Builder {
 pub(crate) struct Endpoints {
     pub(crate) mailbox: Option<Mailbox>,
     pub(crate) listeners: Listeners,
+    pub(crate) rdma: Option<verbs::Endpoint>,
+}
+
+/// What is known of a worker's peers before their cards are in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Company {
+    Unknown,
+    /// They are on this node, so that no socket or device is opened unless memory cannot be shared.
+    Near,
+    /// They are a few, with which it gathers the cards of a large job.
+    Scouts,
 }
 
 /// A rank that is ready to be told of the others.
@@ -42,30 +54,36 @@ struct Applicant {
     rank: Rank,
     card: Card,
     endpoints: Endpoints,
+    /// Why it has no RDMA, if it has looked.
+    lack: Option<Lack>,
     settings: Settings,
     config: Config,
 }
 
 impl Applicant {
-    /// With `one_process`, opens no socket unless shared memory is ruled out.
-    fn new(rank: Rank, size: usize, settings: Settings, one_process: bool) -> Result<Applicant> {
-        let config = Config::new(&settings)?;
+    fn new(rank: Rank, size: usize, settings: Settings, company: Company) -> Result<Applicant> {
+        let mut config = Config::new(&settings)?;
+        if company == Company::Scouts {
+            // A few messages are not worth connections.
+            (config.rdma.rc, config.rdma.ud) = (false, config.rdma.rc || config.rdma.ud);
+        }
         let mut card = Card::here().map_err(|error| Error::system("describe this host", error))?;
         let mut endpoints = Endpoints::default();
         if size > 1 && config.shared_memory {
             match Mailbox::create(size, config.single_copy && single_copy::is_allowed()) {
                 Ok(mailbox) => endpoints.mailbox = Some(mailbox),
-                Err(error) if !config.tcp => {
+                Err(error) if !config.tcp && !config.rdma.rc && !config.rdma.ud => {
                     return Err(Error::system("set up shared memory", error));
                 }
                 Err(error) if config.log_level >= Level::Warn => job::log(
                     rank,
-                    format_args!("using TCP in place of shared memory: {error}"),
+                    format_args!("using the network in place of shared memory: {error}"),
                 ),
                 Err(_) => {}
             }
         }
-        let wants_tcp = size > 1 && config.tcp && !(one_process && endpoints.mailbox.is_some());
+        let is_near = size == 1 || (company == Company::Near && endpoints.mailbox.is_some());
+        let wants_tcp = config.tcp && !is_near;
         if wants_tcp || config.devices.is_some() {
             let chosen = interfaces::choose(&settings, &config)?;
             match wants_tcp.then(|| Listeners::open(&chosen)) {
@@ -77,15 +95,45 @@ impl Applicant {
                 _ => {}
             }
         }
+        // Opening a device takes long, which a job that its launcher has put on one host is spared.
+        let count = |name| {
+            settings
+                .variable(name)
+                .and_then(|count| count.parse::<usize>().ok())
+        };
+        let is_one_host = [
+            ("PRUN_LOCAL_SIZE", "PRUN_SIZE"),
+            ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
+        ]
+        .into_iter()
+        .any(|(here, all)| count(here) >= Some(size) && count(here) == count(all));
+        let mut lack = None;
+        if !is_near && !(is_one_host && config.tcp && endpoints.mailbox.is_some()) {
+            match verbs::Endpoint::open(&settings, &config, size) {
+                Ok(endpoint) => endpoints.rdma = Some(endpoint),
+                Err(found) => lack = Some(found),
+            }
+        }
+        // Its peers learn the reason only if it fails before it sends a card.
+        let is_demanded = !config.tcp && (config.rdma.rc || config.rdma.ud);
+        if let Some(lack) = lack
+            .as_ref()
+            .filter(|it| is_demanded && (it.is_surprise || endpoints.mailbox.is_none()))
+        {
+            return Err(settings.error(&TLS, format!("RDMA cannot be used: {}", lack.why)));
+        }
+        card.rdma = endpoints.rdma.as_ref().map(|rdma| rdma.address.clone());
         card.mailbox = endpoints.mailbox.as_ref().map(|mailbox| mailbox.address);
         card.doors = endpoints.listeners.doors.clone();
         (card.rails, card.window, card.preconnect) =
             (config.rails, config.window(size), config.preconnect);
         card.crowded = settings.variable("PRUN_CROWDED") == Some("1");
+        card.trim();
         Ok(Applicant {
             rank,
             card,
             endpoints,
+            lack,
             settings,
             config,
         })
@@ -121,11 +169,27 @@ impl Applicant {
                 true => Error::Join(format!(
                     "{problem}: they share no memory, and one has no TCP; `prunctl info` shows a host's lanes"
                 )),
-                false => job.settings.error(
-                    &TLS,
-                    format!("{problem}; there is no RDMA lane, so allow sm and tcp"),
-                ),
+                false => {
+                    let why = match &self.lack {
+                        Some(lack) => format!("RDMA cannot be used: {}", lack.why),
+                        None => "that rank has no RDMA lane on the same fabric".into(),
+                    };
+                    job.settings
+                        .error(&TLS, format!("{problem}: {why}; allow sm and tcp"))
+                }
             });
+        }
+        // One rank of each host is enough.
+        let is_first = || {
+            job.cards[..job.rank]
+                .iter()
+                .all(|card| card.host != job.card().host)
+        };
+        if let Some(lack) = self
+            .lack
+            .filter(|lack| lack.is_surprise && job.uses(Lane::Tcp) && is_first())
+        {
+            job.warn(format_args!("using TCP in place of RDMA: {}", lack.why));
         }
         Worker::new(job, self.endpoints, session)
     }
@@ -189,7 +253,11 @@ pub(crate) fn sibling(elder: &Worker, session: Option<Arc<Session>>) -> Result<W
         elder.rank(),
         elder.size(),
         elder.settings().clone(),
-        elder.node_count() == 1,
+        if elder.node_count() == 1 {
+            Company::Near
+        } else {
+            Company::Unknown
+        },
     );
     preconnect(gather(applicant, session, |part| elder.allgather(part))?)
 }
@@ -202,12 +270,12 @@ impl Builder {
         self
     }
 
-    fn apply(&self, rank: Rank, size: usize, one_process: bool) -> Result<Applicant> {
+    fn apply(&self, rank: Rank, size: usize, company: Company) -> Result<Applicant> {
         let mut settings = Settings::load()?;
         self.settings
             .iter()
             .for_each(|(name, value)| settings.set(name, value));
-        Applicant::new(rank, size, settings, one_process)
+        Applicant::new(rank, size, settings, company)
     }
 
     /// As [`Worker::join`].
@@ -230,7 +298,12 @@ impl Builder {
     fn join_through(&self, session: &mut Session) -> Result<Worker> {
         let (rank, size) = session.place();
         check_place(rank, size)?;
-        let applicant = self.apply(rank, size, false);
+        let company = if size <= ASK_FOR_ALL {
+            Company::Unknown
+        } else {
+            Company::Scouts
+        };
+        let applicant = self.apply(rank, size, company);
         let published = session.publish(&Applicant::introduce(&applicant));
         let mut applicant = applicant?;
         published?;
@@ -256,9 +329,13 @@ impl Builder {
         // It cannot know whether it shares a core, and nobody wants to hear of it.
         (applicant.card.crowded, applicant.config.stats) = (true, None);
         applicant.config.log_level = applicant.config.log_level.min(Level::Warn);
+        applicant
+            .lack
+            .iter_mut()
+            .for_each(|lack| lack.is_surprise = false);
         cards[rank] = applicant.card.clone();
         let scout = applicant.admit(cards, neighbours, None)?;
-        let worker = gather(self.apply(rank, size, false), None, |part| {
+        let worker = gather(self.apply(rank, size, Company::Unknown), None, |part| {
             scout.allgather(part)
         });
         drop(scout);
@@ -267,7 +344,7 @@ impl Builder {
 
     /// As [`Worker::alone`].
     pub fn alone(self) -> Result<Worker> {
-        greet(gather(self.apply(0, 1, true), None, |part| {
+        greet(gather(self.apply(0, 1, Company::Near), None, |part| {
             Ok(part.to_vec())
         })?)
     }
@@ -280,19 +357,23 @@ impl Builder {
         mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
     ) -> Result<Worker> {
         check_place(rank, size)?;
-        greet(gather(self.apply(rank, size, false), None, |part| {
-            let mut all = vec![0; size * part.len()];
-            allgather(part, &mut all)
-                .map_err(|error| Error::Join(format!("the allgather failed: {error}")))?;
-            Ok(all)
-        })?)
+        greet(gather(
+            self.apply(rank, size, Company::Unknown),
+            None,
+            |part| {
+                let mut all = vec![0; size * part.len()];
+                allgather(part, &mut all)
+                    .map_err(|error| Error::Join(format!("the allgather failed: {error}")))?;
+                Ok(all)
+            },
+        )?)
     }
 
     /// As [`Worker::local_job`].
     pub fn local_job(self, size: usize) -> Result<Vec<Worker>> {
         check_place(0, size)?;
         let applicants: Vec<_> = (0..size)
-            .map(|rank| self.apply(rank, size, true))
+            .map(|rank| self.apply(rank, size, Company::Near))
             .collect::<Result<_>>()?;
         let cards: Vec<Card> = applicants
             .iter()

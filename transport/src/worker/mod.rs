@@ -134,6 +134,12 @@ impl Worker {
             .expect("joining checks that every rank has a lane")
     }
 
+    /// Whether the job has several nodes, and RDMA joins any two of them. All ranks get the same
+    /// answer.
+    pub fn has_rdma(&self) -> bool {
+        self.job.has_rdma
+    }
+
     /// The name of the host that `rank` runs on.
     pub fn host_of(&self, rank: Rank) -> &str {
         &self.job.cards[rank].host
@@ -330,9 +336,9 @@ impl Worker {
                     .is_some_and(|tcp| tcp.has_undelivered(rank, &engine.protocol))
             });
             connected.iter().for_each(|&rank| engine.watch(rank));
-            if connected.is_empty()
-                && (engine.protocol.backlog.is_empty() || waiter.elapsed() > FAREWELL)
-            {
+            let (awaited, polite) = engine.take_leave_by_rdma();
+            let is_settled = engine.protocol.backlog.is_empty() && !polite;
+            if connected.is_empty() && !awaited && (is_settled || waiter.elapsed() > FAREWELL) {
                 break;
             }
             drop(engine);

@@ -55,7 +55,7 @@ impl Drop for Unwinding<'_> {
 
 impl Worker {
     #[inline]
-    fn operation(&self, id: RequestId) -> Operation {
+    pub(crate) fn operation(&self, id: RequestId) -> Operation {
         Operation(Progress::Pending {
             worker: self.id,
             id,
@@ -114,12 +114,20 @@ impl Worker {
         data: *const [u8],
     ) -> bool {
         let engine = &mut *self.engine.borrow_mut();
-        let Some(shm) = &mut engine.shm else {
+        if !engine.protocol.may_bypass_send(to, data.len()) {
             return false;
-        };
-        let allowed = engine.protocol.may_bypass_send(to, data.len());
+        }
         // SAFETY: passed on to the caller.
-        let sent = allowed && unsafe { shm.send_whole(to, envelope, data) };
+        let sent = unsafe {
+            engine
+                .shm
+                .as_mut()
+                .is_some_and(|shm| shm.send_whole(to, envelope, data))
+                || engine
+                    .verbs
+                    .as_mut()
+                    .is_some_and(|verbs| verbs.send_whole(to, envelope, data, &mut engine.protocol))
+        };
         if sent {
             engine.protocol.bypassed_send(to, data.len());
             if engine.bypassed() {

@@ -190,6 +190,22 @@ impl Worker {
         moved | self.run_handlers()
     }
 
+    /// Whether the peers have been sent all that they are owed, so that none waits for this rank to
+    /// make progress, other than for its unfinished operations. A caller that is about to block in
+    /// another library calls [`progress`](Self::progress) until this holds.
+    #[inline]
+    pub fn is_settled(&self) -> bool {
+        let Engine {
+            tcp,
+            verbs,
+            protocol,
+            ..
+        } = &*self.engine.borrow();
+        !protocol.has_chores()
+            && tcp.as_ref().is_none_or(|tcp| tcp.is_settled(protocol))
+            && verbs.as_ref().is_none_or(|verbs| verbs.is_settled())
+    }
+
     /// Begins a wait for something that the worker does not know of.
     #[inline]
     pub fn waiter(&self) -> Waiter<'_> {

@@ -9,7 +9,7 @@ use crate::conformance::{barrier, bytes};
 
 struct Counting;
 
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+pub(crate) static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
@@ -29,7 +29,7 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 /// Has the kernel answer the `listed` system calls with one verdict, and the others with another.
-fn filter(listed: &[libc::c_long], verdict: u32, otherwise: u32) {
+pub(crate) fn filter(listed: &[libc::c_long], verdict: u32, otherwise: u32) {
     let step = |code: u32, k: u32, jt: usize| libc::sock_filter {
         code: code as u16,
         jt: jt as u8,

@@ -6,6 +6,7 @@
 #[path = "../../../../transport/tests/suite/conformance.rs"]
 mod conformance;
 mod limits;
+mod rdma;
 
 use std::process::ExitCode;
 use std::{env, fs};
@@ -148,6 +149,8 @@ fn volley(worker: &Worker) -> Result<()> {
 fn play(scene: &str) -> Result<()> {
     match scene {
         "quiet-path" => return limits::quiet_path(),
+        "posts" => return rdma::posts(),
+        "peer-cost" => return rdma::peer_cost(),
         "no-cma" => limits::forbid_single_copy(),
         _ => {}
     }
@@ -168,6 +171,10 @@ fn play(scene: &str) -> Result<()> {
         "stillbirth" => stillbirth(&worker),
         "parting" => parting(&worker),
         "stream" => stream(&worker),
+        "rdma" => rdma::run_all(worker),
+        "contention" => rdma::contention(&worker),
+        "rails" => rdma::rails(&worker),
+        "absence" => rdma::absence(&worker),
         "huge" => limits::huge(&worker),
         "memory" => limits::all_to_all(&worker, memory_before),
         _ => panic!("there is no scene {scene}"),

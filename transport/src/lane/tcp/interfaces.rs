@@ -6,6 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::lane::verbs::ports::{self, exists as is_rdma};
 use crate::settings::{self, Config, Settings};
 use crate::{Error, Result};
 
@@ -103,15 +104,6 @@ fn same_subnet(a: IpAddr, b: IpAddr, prefix: u8) -> bool {
     a.is_ipv4() == b.is_ipv4() && (bits(a) ^ bits(b)).leading_zeros() >= prefix.into()
 }
 
-/// Whether `name` is an RDMA device of this host, with or without a port, as in `mlx5_0:1`.
-pub(crate) fn is_rdma(name: &str) -> bool {
-    let mut devices = fs::read_dir("/sys/class/infiniband")
-        .into_iter()
-        .flatten()
-        .flatten();
-    devices.any(|device| name.split(':').next() == device.file_name().to_str())
-}
-
 /// The interfaces that the settings allow, in the order of their lists, or else fastest first.
 pub(crate) fn choose(settings: &Settings, config: &Config) -> Result<Vec<Interface>> {
     if !config.tcp && config.devices.is_none() {
@@ -125,8 +117,11 @@ fn select(
     config: &Config,
     mut found: Vec<Interface>,
 ) -> Result<Vec<Interface>> {
-    let names: Vec<&str> = found.iter().map(|interface| &interface.name[..]).collect();
     let missing = |setting, name: &str| {
+        let mut names: Vec<_> = found.iter().map(|found| found.name.clone()).collect();
+        if setting == &settings::NET_DEVICES {
+            names.extend(ports::names());
+        }
         let host = nix::unistd::gethostname().unwrap_or_default();
         let present = if names.is_empty() {
             "none that is up".to_owned()
@@ -205,7 +200,7 @@ pub(crate) struct Door {
 }
 
 /// One address of each family for each interface, with port 0.
-pub(super) fn doors(interfaces: &[Interface]) -> Vec<Door> {
+pub(crate) fn doors(interfaces: &[Interface]) -> Vec<Door> {
     let mut doors: Vec<Door> = Vec::new();
     for (interface, found) in (0..=u8::MAX).zip(interfaces) {
         let first = |v6| {

@@ -530,6 +530,13 @@ impl Tcp {
             .any(|stream| !stream.mute && (unsettled(stream) || protocol.has_frames_for(rank)))
     }
 
+    /// Whether the kernel has all that is to be sent.
+    pub(crate) fn is_settled(&self, protocol: &Protocol) -> bool {
+        self.known.iter().all(|&rank| {
+            !protocol.has_frames_for(rank) && !self.streams(rank).any(Stream::is_midway)
+        })
+    }
+
     /// Readable when `poll` has something to do.
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()

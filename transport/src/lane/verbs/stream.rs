@@ -1,0 +1,108 @@
+//! Frames as a stream of bytes, cut into packets. Small frames share one.
+
+use std::ptr;
+
+use crate::Rank;
+use crate::protocol::buffer::copy;
+use crate::protocol::decoder::Decoder;
+use crate::protocol::frame::Header;
+use crate::protocol::{Outgoing, Protocol};
+use crate::tag::Envelope;
+
+/// The payload of one data frame, behind which other frames wait.
+pub(super) const PIECE: usize = 256 << 10;
+
+pub(super) struct Stream {
+    /// None once the peer has broken the protocol.
+    decoder: Option<Decoder>,
+    /// The frame being sent, and how much of its header and payload has gone.
+    current: Option<(Outgoing, usize)>,
+}
+
+impl Stream {
+    pub(super) fn new() -> Self {
+        Stream {
+            decoder: Some(Decoder::new()),
+            current: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_more(&self, to: Rank, protocol: &Protocol) -> bool {
+        self.current.is_some() || protocol.has_frames_for(to)
+    }
+
+    /// Whether a new one would do as well.
+    pub(super) fn is_between_frames(&self) -> bool {
+        self.current.is_none()
+            && self
+                .decoder
+                .as_ref()
+                .is_some_and(Decoder::is_between_frames)
+    }
+
+    #[inline]
+    pub(super) fn unpack(&mut self, from: Rank, packet: &[u8], protocol: &mut Protocol) {
+        protocol.stats.copied += packet.len() as u64;
+        if let Some(decoder) = &mut self.decoder
+            && let Err(violation) = decoder.feed(from, packet, protocol)
+        {
+            self.decoder = None;
+            protocol.report(from, violation.into());
+        }
+    }
+
+    /// Fills a packet from the frames that `next` supplies, and returns its length.
+    ///
+    /// # Safety
+    /// `room` must be writable, and no frame's payload.
+    pub(super) unsafe fn pack(
+        &mut self,
+        room: *mut [u8],
+        protocol: &mut Protocol,
+        mut next: impl FnMut(&mut Protocol) -> Option<Outgoing>,
+    ) -> usize {
+        let mut filled = 0;
+        while filled < room.len()
+            && let Some((frame, done)) = self.current.take().or_else(|| Some((next(protocol)?, 0)))
+        {
+            let (header, size) = (frame.header.to_bytes(), frame.header.size());
+            let whole = size + frame.header.payload_len();
+            let len = (whole - done).min(room.len() - filled);
+            let head = &header[done.min(size)..(done + len).min(size)];
+            // SAFETY: `len` bytes fit, and the payload is readable while the frame lives.
+            unsafe {
+                let to = room.cast::<u8>().add(filled);
+                ptr::copy_nonoverlapping(head.as_ptr(), to, head.len());
+                let rest = ptr::slice_from_raw_parts_mut(to.add(head.len()), len - head.len());
+                (frame.buffer).read(frame.offset + done.saturating_sub(size), rest);
+            }
+            filled += len;
+            if done + len == whole {
+                protocol.sent(frame);
+            } else {
+                self.current = Some((frame, done + len));
+            }
+        }
+        protocol.stats.copied += filled as u64;
+        filled
+    }
+}
+
+/// Writes a packet that is one eager message, and returns its length.
+///
+/// # Safety
+/// `data` must be readable, and `room` writable and long enough for it and a short header.
+#[inline]
+pub(super) unsafe fn pack_whole(room: *mut [u8], envelope: Envelope, data: *const [u8]) -> usize {
+    let (header, to) = (
+        Header::eager(envelope, data.len()).to_bytes(),
+        room.cast::<u8>(),
+    );
+    // SAFETY: passed on to the caller.
+    unsafe {
+        ptr::copy_nonoverlapping(header.as_ptr(), to, Header::SHORT);
+        copy(data.cast(), to.add(Header::SHORT), data.len());
+    }
+    Header::SHORT + data.len()
+}

@@ -1,0 +1,73 @@
+//! What the settings of the RDMA lanes mean.
+
+use std::time::Duration;
+
+use super::config::{Transports, size_or_auto};
+use super::values::parse_list;
+use super::*;
+
+#[derive(Clone, Debug)]
+pub(crate) struct RdmaConfig {
+    pub(crate) rc: bool,
+    pub(crate) ud: bool,
+    /// The most peers of a rank that uses RC where it could use UD.
+    pub(crate) rc_peers: usize,
+    pub(crate) include: Vec<String>,
+    pub(crate) exclude: Vec<String>,
+    pub(crate) gid_index: Option<u8>,
+    pub(crate) partition: Option<u16>,
+    pub(crate) traffic_class: u8,
+    pub(crate) service_level: u8,
+    timeout: Duration,
+    pub(crate) retries: u8,
+    /// Whether adapters may do atomics.
+    pub(crate) atomics: bool,
+    pub(crate) zero_copy_from: Option<usize>,
+}
+
+/// A number up to `most`, which may be hexadecimal, or `auto`.
+fn number_or_auto<T: TryFrom<u32>>(text: &str, most: u32) -> Result<Option<T>, String> {
+    let text = text.to_ascii_lowercase();
+    let number = match text.strip_prefix("0x") {
+        _ if text == "auto" => return Ok(None),
+        Some(digits) => u32::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let number = number.ok().filter(|&number| number <= most);
+    (number.and_then(|number| number.try_into().ok()).map(Some))
+        .ok_or_else(|| format!("expected a number from 0 to {most}, or auto"))
+}
+
+impl RdmaConfig {
+    pub(super) fn new(settings: &Settings, transports: &Transports) -> Result<Self> {
+        let byte = |setting, most| settings.parse(setting, |text| number_or_auto(text, most));
+        Ok(RdmaConfig {
+            rc: transports.rc,
+            ud: transports.ud,
+            rc_peers: settings.parse(&RC_MAX_NUM_EPS, |text| {
+                parse_size(text).map_err(|_| "expected a number of peers, or inf".into())
+            })?,
+            include: parse_list(&settings.get(&IB_INCLUDE).text),
+            exclude: parse_list(&settings.get(&IB_EXCLUDE).text),
+            gid_index: byte(&IB_GID_INDEX, 255)?,
+            partition: settings.parse(&IB_PKEY, |text| number_or_auto(text, 0xffff))?,
+            traffic_class: byte(&IB_TRAFFIC_CLASS, 255)?.unwrap_or(0),
+            service_level: byte(&IB_SL, 15)?.unwrap_or(0),
+            timeout: settings.parse(&RC_TIMEOUT, parse_duration)?,
+            retries: byte(&RC_RETRY_COUNT, 7)?.unwrap_or(7),
+            atomics: settings.parse(&ATOMIC_MODE, |text| match &text.to_ascii_lowercase()[..] {
+                "device" | "guess" | "auto" => Ok(true),
+                "cpu" => Ok(false),
+                _ => Err("expected device or cpu".into()),
+            })?,
+            zero_copy_from: settings.parse(&ZCOPY_THRESH, size_or_auto)?,
+        })
+    }
+
+    /// The timeout as adapters take it: the power of two by which to multiply 4.096 µs. It is never
+    /// 0, which means to wait for ever.
+    pub(crate) fn timeout_code(&self) -> u8 {
+        let steps = self.timeout.as_secs_f64() / 4.096e-6;
+        steps.log2().round().clamp(1.0, 31.0) as u8
+    }
+}
