@@ -4,6 +4,7 @@ mod binding;
 mod collectives;
 mod command_line;
 mod dialects;
+mod doctor;
 mod embedding;
 mod harness;
 mod inside;
