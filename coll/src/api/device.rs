@@ -1,12 +1,11 @@
 //! Staging CUDA device buffers through host memory. The driver is used only if the process has
 //! already loaded it.
 
-use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 use std::ptr;
 use std::sync::OnceLock;
-use std::thread::LocalKey;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::engine::Call;
 use crate::{Error, ErrorKind, Kind, Result};
@@ -56,16 +55,21 @@ impl Driver {
     /// Starting the driver takes many ticks of the coarse clock, so one look a tick is enough.
     fn get() -> Option<&'static Driver> {
         static DRIVER: OnceLock<Driver> = OnceLock::new();
-        thread_local! {
-            static TICK: Cell<u64> = const { Cell::new(0) };
-            static LOADED: Cell<u64> = const { Cell::new(0) };
-        }
-        let changed = |last: &'static LocalKey<Cell<u64>>, now| last.replace(now) != now;
+        /// When the last look began, and what it counted; stored once it has found nothing.
+        static TICK: AtomicU64 = AtomicU64::new(0);
+        static LOADED: AtomicU64 = AtomicU64::new(0);
         DRIVER.get().or_else(|| {
-            let worth_a_look =
-                changed(&TICK, coarse_time()) && changed(&LOADED, libraries_loaded());
-            let driver = worth_a_look.then(Driver::find)??;
-            Some(DRIVER.get_or_init(|| driver))
+            let tick = Some(coarse_time()).filter(|&tick| tick != TICK.load(Relaxed))?;
+            let loaded = libraries_loaded();
+            if let Some(driver) = (loaded != LOADED.load(Relaxed))
+                .then(Driver::find)
+                .flatten()
+            {
+                return Some(DRIVER.get_or_init(|| driver));
+            }
+            LOADED.store(loaded, Relaxed);
+            TICK.store(tick, Relaxed);
+            None
         })
     }
 
@@ -184,6 +188,24 @@ impl Mirror {
                 (self.driver.synchronize)(ptr::null_mut())
             })
         })
+    }
+}
+
+/// # Safety
+/// As for `raw::copy`.
+pub(super) unsafe fn copy(to: *mut u8, mut from: *const u8, len: usize) -> Result<()> {
+    let mirror = |pointer| Mirror::of(Driver::get()?, pointer, len);
+    let (mut source, mut target) = (mirror(from), mirror(to));
+    // SAFETY: the caller's promise; a mirror holds `len` bytes too.
+    unsafe {
+        if let Some(source) = &mut source {
+            source.load()?;
+            from = source.host();
+        }
+        if len > 0 {
+            ptr::copy_nonoverlapping(from, target.as_mut().map_or(to, Mirror::host), len);
+        }
+        target.map_or(Ok(()), |mut it| it.store(std::slice::from_ref(&(0..len))))
     }
 }
 

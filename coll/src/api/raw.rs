@@ -103,6 +103,15 @@ pub(super) unsafe fn run_on_host(
     unsafe { engine.run(call, signature) }
 }
 
+/// Copies `len` bytes between two buffers that are apart, either of which may be on a device.
+///
+/// # Safety
+/// Both hold `len` bytes, and nothing else touches them meanwhile.
+pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { super::device::copy(to, from, len) }
+}
+
 /// Catches what slices rule out. Uneven blocks may interleave with the other buffer.
 #[inline(always)]
 fn check_pointers(problem: &Problem, memory: &Memory) -> Result<()> {

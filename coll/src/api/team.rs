@@ -7,7 +7,7 @@ use std::rc::Rc;
 use prun_transport::Worker;
 
 use super::raw::{Buffers, run_on_host};
-use crate::engine::Engine;
+use crate::engine::{Engine, Gather};
 use crate::tuning::settings::Config;
 use crate::{Collective, Element, Error, Op, Result};
 
@@ -38,7 +38,25 @@ impl Team {
     fn of_job(worker: Rc<Worker>) -> Result<Team> {
         let config = Rc::new(Config::load(&worker)?);
         let (ranks, rank) = ((0..worker.size()).collect(), worker.rank());
-        Engine::form(worker, ranks, rank, config, None).map(Team)
+        Engine::form(worker, ranks, rank, config, None, None).map(Team)
+    }
+
+    /// As [`Team::new`], but the ranks meet through `allgather`, which is as in
+    /// [`Team::over_allgather`]. So no connection is made until a collective needs it.
+    pub fn new_over(
+        worker: impl Into<Rc<Worker>>,
+        allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Team> {
+        let worker = worker.into();
+        let mut gather = gathering(worker.size(), allgather);
+        let config = Config::load(&worker);
+        let refused = gather(&[config.is_err().into()])?;
+        let config = Rc::new(config?);
+        if let Some(rank) = refused.iter().position(|&refused| refused != 0) {
+            return Err(Error::setting(format!("rank {rank} has a bad setting")));
+        }
+        let (ranks, rank) = ((0..worker.size()).collect(), worker.rank());
+        Engine::form(worker, ranks, rank, config, None, Some(&mut gather)).map(Team)
     }
 
     /// A team made over another runtime's allgather, with no launcher. `allgather(own, all)` puts
@@ -67,6 +85,19 @@ impl Team {
     /// The team of these members, in this order. Only they call this, so it also works after
     /// others have been lost.
     pub fn subset(&self, ranks: &[usize]) -> Result<Team> {
+        self.form_subset(ranks, None)
+    }
+
+    /// As [`Team::subset`], but the members meet through an `allgather` among themselves.
+    pub fn subset_over(
+        &self,
+        ranks: &[usize],
+        allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+    ) -> Result<Team> {
+        self.form_subset(ranks, Some(&mut gathering(ranks.len(), allgather)))
+    }
+
+    fn form_subset(&self, ranks: &[usize], outside: Option<Gather>) -> Result<Team> {
         let members = &self.0.members;
         let mut seen = vec![false; self.size()];
         for &rank in ranks {
@@ -99,8 +130,16 @@ impl Team {
             rank,
             members.config.clone(),
             table,
+            outside,
         )
         .map(Team)
+    }
+
+    /// Sets a function that this team's waits call every few microseconds once they have stood
+    /// still for a moment, such as the progress call of another library. It may use other teams.
+    /// Unlike the [worker's](Worker::set_idle_hook), it does not shorten the worker's sleeps.
+    pub fn set_idle_hook(&self, hook: Option<fn()>) {
+        self.0.members.idle_hook.set(hook);
     }
 
     /// This member's number, from 0.
@@ -167,5 +206,17 @@ impl Team {
     /// Gives every member all inputs, in rank order.
     pub fn allgather<T: Element>(&self, input: &[T], output: &mut [T]) -> Result<()> {
         self.run(&Collective::Allgather, input, output)
+    }
+}
+
+fn gathering(
+    size: usize,
+    mut allgather: impl FnMut(&[u8], &mut [u8]) -> io::Result<()>,
+) -> impl FnMut(&[u8]) -> Result<Vec<u8>> {
+    move |own| {
+        let mut all = vec![0; size * own.len()];
+        allgather(own, &mut all)
+            .map_err(|error| Error::other(format!("the allgather failed: {error}")))?;
+        Ok(all)
     }
 }

@@ -126,7 +126,7 @@ impl Engine {
         mut polled: Result<Poll>,
     ) -> Result<()> {
         let team = &self.members;
-        let mut patience = Patience::new(&team.worker);
+        let mut patience = Patience::new(team);
         loop {
             let trouble = match polled {
                 Ok(Poll::Done) => return Ok(()),

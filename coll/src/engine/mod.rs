@@ -13,12 +13,12 @@ mod memory;
 mod setup;
 mod stages;
 
-use std::cell::{RefCell, RefMut};
+use std::cell::{Cell, RefCell, RefMut};
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::rc::{Rc, Weak};
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prun_transport::{Tag, Waiter, Worker};
 
@@ -26,6 +26,7 @@ pub(crate) use blocking::Signature;
 pub(crate) use executor::Memory;
 use executor::{Executor, Poll};
 use memory::NodeMemory;
+pub(crate) use setup::Gather;
 use stages::Stage;
 
 use crate::plan::{Plan, Problem, Shape};
@@ -42,6 +43,8 @@ const CACHED_PLANS: usize = 32;
 const CACHED_STEPS: usize = 1 << 15;
 /// How often a blocked team looks for faults.
 const WATCH_PERIOD: Duration = Duration::from_millis(5);
+/// How long a call stands still before the idle hook runs, where ranks own cores and where not.
+const HOOK_AFTER: [Duration; 2] = [Duration::from_micros(10), Duration::from_micros(300)];
 
 thread_local! {
     /// This thread's teams that have calls queued. It has no destructor, which would run before
@@ -69,6 +72,7 @@ pub(crate) struct Members {
     /// Differs between any two teams that have a member in common.
     id: u64,
     node: NodeMemory,
+    pub(crate) idle_hook: Cell<Option<fn()>>,
 }
 
 impl Members {
@@ -243,7 +247,7 @@ impl Engine {
     }
 
     pub(crate) fn wait(&self, ticket: u64) -> Result<()> {
-        let mut patience = Patience::new(&self.members.worker);
+        let mut patience = Patience::new(&self.members);
         loop {
             if let Some(outcome) = self.outcome(ticket) {
                 return outcome;
@@ -313,16 +317,21 @@ fn enter(team: &Members, finished: u64) {
 
 /// The transport's way of waiting, started afresh whenever the call moves on.
 struct Patience<'a> {
+    team: &'a Members,
     waiter: Waiter<'a>,
+    /// Since when the call has stood still, if there is an idle hook.
+    still_since: Option<Instant>,
     position: u64,
     pauses: u32,
     watched: Duration,
 }
 
 impl<'a> Patience<'a> {
-    fn new(worker: &'a Worker) -> Self {
+    fn new(team: &'a Members) -> Self {
         Self {
-            waiter: worker.waiter(),
+            team,
+            waiter: team.worker.waiter(),
+            still_since: None,
             position: u64::MAX,
             pauses: 0,
             watched: Duration::ZERO,
@@ -333,11 +342,20 @@ impl<'a> Patience<'a> {
     fn pause(&mut self, position: u64) -> bool {
         if std::mem::replace(&mut self.position, position) != position {
             self.waiter.reset();
-            self.watched = Duration::ZERO;
+            (self.watched, self.still_since) = (Duration::ZERO, None);
         }
         // It fails only for ranks named to it; `faults::watch` looks after those.
         let _ = self.waiter.pause(&[]);
         self.pauses = self.pauses.wrapping_add(1);
+        if let Some(hook) = self.team.idle_hook.get()
+            && self.pauses.is_multiple_of(8)
+        {
+            let now = Instant::now();
+            let still = now - *self.still_since.get_or_insert(now);
+            if still >= HOOK_AFTER[usize::from(self.team.shape.crowded)] {
+                hook();
+            }
+        }
         let due =
             self.pauses.is_multiple_of(16) && self.waiter.elapsed() >= self.watched + WATCH_PERIOD;
         if due {

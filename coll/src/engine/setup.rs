@@ -1,7 +1,7 @@
 //! Forming a team. Its members talk through a provisional one that has no shared memory.
 
-use std::cell::Cell;
 use std::rc::Rc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use prun_transport::settings::Level;
 use prun_transport::{Segment, SegmentKey, Worker};
@@ -23,10 +23,12 @@ const CHUNK: usize = 32 << 10;
 /// Plans count a node's ranks and a round's phases in 16 bits.
 const MOST_SHARING: usize = 1 << 15;
 
-thread_local! {
-    /// No team of this thread has this id or a higher one.
-    static UNUSED_ID: Cell<u64> = const { Cell::new(0) };
-}
+/// A team's id is its first member's rank in the job, above this many bits of that one's count.
+const SERIAL_BITS: u32 = 36;
+static FORMED: AtomicU64 = AtomicU64::new(0);
+
+/// Another runtime's allgather among a team's members: from this one's part to all of them.
+pub(crate) type Gather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// What a member tells the others: three numbers, and its node's segment if it made one.
 const CARD: usize = 3 * 8 + 1 + SegmentKey::LEN;
@@ -60,13 +62,15 @@ fn shape_of(worker: &Worker, job_ranks: &[usize], config: &Config) -> Shape {
 
 impl Engine {
     /// Forms the team of `job_ranks`, of which this worker is number `rank`. Without a parent's
-    /// table, the first member reads the stored one for all.
+    /// table, the first member reads the stored one for all. With `outside`, only a table travels
+    /// through the worker.
     pub(crate) fn form(
         worker: Rc<Worker>,
         job_ranks: Vec<usize>,
         rank: usize,
         config: Rc<Config>,
         table: Option<Rc<Table>>,
+        outside: Option<Gather>,
     ) -> Result<Rc<Self>> {
         let mut shape = shape_of(&worker, &job_ranks, &config);
         let members = |id, shape, node, config, table| Members {
@@ -78,6 +82,7 @@ impl Engine {
             table,
             id,
             node,
+            idle_hook: Default::default(),
         };
         let name = digest(
             job_ranks
@@ -93,6 +98,11 @@ impl Engine {
             Rc::default(),
         );
         let provisional = Self::new(plain);
+        let mut inside = |own: &[u8]| provisional.allgather(own);
+        let allgather: Gather = match outside {
+            Some(outside) => outside,
+            None => &mut inside,
+        };
 
         let locals: Vec<_> = (0..shape.size())
             .filter(|&r| shape.node[r] == shape.node[rank])
@@ -115,7 +125,7 @@ impl Engine {
         };
 
         let numbers = [
-            UNUSED_ID.get(),
+            FORMED.fetch_add(1, Ordering::Relaxed) % (1 << SERIAL_BITS),
             digest(config.summary().into_bytes()),
             stored.len() as u64,
         ];
@@ -126,20 +136,18 @@ impl Engine {
                 .flat_map(|segment| [1].into_iter().chain(segment.key().to_bytes())),
         );
         card.resize(CARD, 0);
-        let cards = provisional.allgather(&card)?;
+        let cards = allgather(&card)?;
         let cards: Vec<_> = cards.chunks(CARD).collect();
         check_settings(&cards, &config)?;
-        let id = cards.iter().map(|card| number(card, 0)).max().unwrap_or(0);
-        UNUSED_ID.set(id + 1);
+        let id = (job_ranks[0] as u64) << SERIAL_BITS | number(cards[0], 0);
 
         if let (None, [1, key @ ..]) = (&segment, &cards[locals[0]][3 * 8..]) {
             let key = SegmentKey::from_bytes(key.try_into().expect("a card ends with a key"));
             segment = Segment::open(&key).map_err(warn).ok();
         }
         let ready = segment.is_some() || locals.len() == 1;
-        shape.shared = config.shared
-            && !provisional.allgather(&[ready as u8])?.contains(&0)
-            && shape.size() > 1;
+        shape.shared =
+            config.shared && !allgather(&[ready as u8])?.contains(&0) && shape.size() > 1;
         let node = match segment.filter(|_| shape.shared) {
             Some(mut segment) => {
                 segment.stop_sharing();

@@ -65,10 +65,17 @@ const GPU: Setting = Setting {
     default: "yes",
     help: "Stage CUDA device buffers through host memory; with no, pointers are never checked",
 };
+/// Read by the layer for MPI programs.
+const ACCELERATE: Setting = Setting {
+    name: "PRUN_COLL_ACCELERATE",
+    aliases: &["OMPI_MCA_coll_ucg_enable_coll"],
+    default: "auto",
+    help: "MPI calls that --accelerate takes: auto where ours are faster, ^LIST less those, or always all or a LIST",
+};
 
 /// The collectives' settings.
 pub const SETTINGS: &[Setting] = &[
-    ALGORITHM, TABLE, TUNING, STRICT, CHECK, TIMEOUT, SHM, CHUNK, GPU,
+    ALGORITHM, TABLE, TUNING, STRICT, CHECK, TIMEOUT, SHM, CHUNK, GPU, ACCELERATE,
 ];
 
 /// An algorithm that the user asked for.

@@ -15,6 +15,8 @@ use crate::plan::catalog::{Algorithm, RADIX};
 use crate::{Error, Kind, Result};
 
 const VERSION: u32 = 1;
+/// The lanes that join the ranks of one node, and those that join nodes.
+const LANES: [&[&str]; 2] = [&["sm", "self"], &["tcp", "rc", "ud"]];
 const LARGEST_FILE: u64 = 4 << 20;
 
 /// What makes two teams alike.
@@ -30,6 +32,29 @@ pub struct ShapeKey {
 }
 
 impl ShapeKey {
+    /// Why no team can have this shape, so that its rules would never count.
+    fn fault(&self) -> Option<String> {
+        let Self {
+            ranks,
+            nodes,
+            most_per_node: most,
+            ref lane,
+            ..
+        } = *self;
+        let lanes = LANES[usize::from(nodes > 1)];
+        if !(1..=ranks).contains(&nodes)
+            || !(ranks.div_ceil(nodes)..=ranks - nodes + 1).contains(&most)
+        {
+            return Some(format!(
+                "no team has ranks = {ranks}, nodes = {nodes} and most_per_node = {most}"
+            ));
+        }
+        (!lanes.contains(&lane.as_str())).then(|| {
+            let lanes = lanes.join(", ");
+            format!("with nodes = {nodes} the lane is one of {lanes}, and not {lane:?}")
+        })
+    }
+
     pub(super) fn of(team: &Members) -> Self {
         let shape = &team.shape;
         // On one node this is any other rank; on several, one that is elsewhere.
@@ -97,20 +122,20 @@ impl Rule {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry<R> {
+struct Entry<R, S = ShapeKey> {
     /// The processor that it was measured on; without one it holds on any.
     cpu: Option<String>,
-    shape: ShapeKey,
+    shape: S,
     #[serde(default = "Vec::new")]
     rule: Vec<R>,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct File<R> {
+struct File<R, S = ShapeKey> {
     version: u32,
     #[serde(default = "Vec::new")]
-    team: Vec<Entry<R>>,
+    team: Vec<Entry<R, S>>,
 }
 
 /// Rules for any number of machines and team shapes.
@@ -165,15 +190,19 @@ impl Table {
                 "it has version {version}, and this prun reads version {VERSION}"
             ));
         }
-        let file: File<toml::Spanned<Rule>> = toml::from_str(text).map_err(located)?;
+        let file: File<toml::Spanned<Rule>, toml::Spanned<ShapeKey>> =
+            toml::from_str(text).map_err(located)?;
         let checked = |rule: toml::Spanned<Rule>| match rule.get_ref().meaning() {
             Ok(_) => Ok(rule.into_inner()),
             Err(problem) => Err(at(rule.span().start, &problem)),
         };
-        let entry = |Entry { cpu, shape, rule }: Entry<_>| {
+        let entry = |Entry { cpu, shape, rule }: Entry<_, toml::Spanned<ShapeKey>>| {
+            if let Some(problem) = shape.get_ref().fault() {
+                return Err(at(shape.span().start, &problem));
+            }
             Ok(Entry {
                 cpu,
-                shape,
+                shape: shape.into_inner(),
                 rule: rule
                     .into_iter()
                     .map(checked)
@@ -292,6 +321,13 @@ algorithm = "ring"
     }
 
     #[test]
+    fn a_table_may_name_every_lane() {
+        for info in prun_transport::lanes(&Default::default()).unwrap() {
+            assert!(LANES.concat().contains(&info.lane.to_string().as_str()));
+        }
+    }
+
+    #[test]
     fn damage_is_named_with_its_line() {
         for (good, bad, wanted) in [
             (
@@ -300,6 +336,14 @@ algorithm = "ring"
                 "line 4: allreduce has no algorithm \"rign\"",
             ),
             ("1024", "-1", "line 6"),
+            (
+                "\"sm\"",
+                "\"shm\"",
+                "line 3: with nodes = 1 the lane is one of sm",
+            ),
+            ("\"sm\"", "\"tcp\"", "and not \"tcp\""),
+            ("nodes = 1", "nodes = 0", "line 3: no team has"),
+            ("node = 2", "node = 1", "line 3: no team has"),
             ("4096", "9", "line 4: below_bytes must exceed"),
             ("from_bytes", "form_bytes", "line 6: unknown field"),
             ("version = 1", "version = 2\nnew = 1", "it has version 2"),

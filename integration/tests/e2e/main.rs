@@ -1,5 +1,6 @@
 //! The end-to-end tests: one binary, with a module for each topic.
 
+mod accelerate;
 mod binding;
 mod collectives;
 mod command_line;

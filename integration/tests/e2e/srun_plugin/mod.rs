@@ -1,5 +1,6 @@
 //! `srun --prun` on real Slurm, as the unprivileged user.
 
+mod accelerated;
 mod endings;
 mod site;
 mod starts;

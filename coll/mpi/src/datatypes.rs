@@ -1,0 +1,422 @@
+//! What the host's datatypes and operations mean, and packing data by them.
+
+use std::ffi::c_int;
+use std::io;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use prun_coll::{Datatype, Op};
+
+use crate::host::{Abi, Handle, Host, SUCCESS, checked, never_copy};
+use crate::rules::Why;
+
+/// Slots of the table of predefined handles; a power of two, and mostly empty.
+const SLOTS: usize = 512;
+/// The most bytes that are given to the host under one count.
+const PIECE: usize = 1 << 30;
+/// A derived type is tried for being plain bytes in calls of this size, if it is no larger than that.
+const WORTH_TRYING: usize = 2 << 10;
+const LARGEST_TRIED: usize = 16 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Class {
+    Signed,
+    Unsigned,
+    Float,
+    Complex,
+    /// Compilers differ in the bits of true, so these are combined bitwise, which keeps them.
+    Logical,
+    Byte,
+    IntAndIndex,
+    FloatAndIndex,
+    /// Only moved.
+    Plain,
+}
+use Class::*;
+
+/// Predefined types without gaps. MPICH's handles hold their size, so a Fortran type of an unusual
+/// size is not found here, and counts as derived.
+const TYPES: &[(&str, u32, Class)] = &[
+    ("char", 0x4c00_0101, Plain),
+    ("wchar", 0x4c00_040e, Plain),
+    ("character", 0x4c00_011a, Plain),
+    ("packed", 0x4c00_010f, Plain),
+    ("long_double", 0x4c00_100c, Plain),
+    ("byte", 0x4c00_010d, Byte),
+    ("signed_char", 0x4c00_0118, Signed),
+    ("short", 0x4c00_0203, Signed),
+    ("int", 0x4c00_0405, Signed),
+    ("long", 0x4c00_0807, Signed),
+    ("long_long_int", 0x4c00_0809, Signed),
+    ("int8_t", 0x4c00_0137, Signed),
+    ("int16_t", 0x4c00_0238, Signed),
+    ("int32_t", 0x4c00_0439, Signed),
+    ("int64_t", 0x4c00_083a, Signed),
+    ("aint", 0x4c00_0843, Signed),
+    ("offset", 0x4c00_0844, Signed),
+    ("count", 0x4c00_0845, Signed),
+    ("integer", 0x4c00_041b, Signed),
+    ("integer1", 0x4c00_012d, Signed),
+    ("integer2", 0x4c00_022f, Signed),
+    ("integer4", 0x4c00_0430, Signed),
+    ("integer8", 0x4c00_0831, Signed),
+    ("unsigned_char", 0x4c00_0102, Unsigned),
+    ("unsigned_short", 0x4c00_0204, Unsigned),
+    ("unsigned", 0x4c00_0406, Unsigned),
+    ("unsigned_long", 0x4c00_0808, Unsigned),
+    ("unsigned_long_long", 0x4c00_0819, Unsigned),
+    ("uint8_t", 0x4c00_013b, Unsigned),
+    ("uint16_t", 0x4c00_023c, Unsigned),
+    ("uint32_t", 0x4c00_043d, Unsigned),
+    ("uint64_t", 0x4c00_083e, Unsigned),
+    ("float", 0x4c00_040a, Float),
+    ("double", 0x4c00_080b, Float),
+    ("real", 0x4c00_041c, Float),
+    ("dblprec", 0x4c00_081f, Float),
+    ("real4", 0x4c00_0427, Float),
+    ("real8", 0x4c00_0829, Float),
+    ("c_float_complex", 0x4c00_0840, Complex),
+    ("c_double_complex", 0x4c00_1041, Complex),
+    ("cxx_cplex", 0x4c00_0834, Complex),
+    ("cxx_dblcplex", 0x4c00_1035, Complex),
+    ("cplex", 0x4c00_081e, Complex),
+    ("dblcplex", 0x4c00_1022, Complex),
+    ("complex8", 0x4c00_0828, Complex),
+    ("complex16", 0x4c00_102a, Complex),
+    ("c_bool", 0x4c00_013f, Logical),
+    ("cxx_bool", 0x4c00_0133, Logical),
+    ("logical", 0x4c00_041d, Logical),
+    ("2int", 0x4c00_0816, IntAndIndex),
+    ("2integer", 0x4c00_0820, IntAndIndex),
+    ("float_int", 0x8c00_0000, FloatAndIndex),
+];
+
+/// The predefined operations, in the order of MPICH's handles from `FIRST_OP`.
+const OPS: [(&str, Operation); 12] = [
+    ("op_max", Operation::Max),
+    ("op_min", Operation::Min),
+    ("op_sum", Operation::Sum),
+    ("op_prod", Operation::Product),
+    ("op_land", Operation::LogicalAnd),
+    ("op_band", Operation::BitAnd),
+    ("op_lor", Operation::LogicalOr),
+    ("op_bor", Operation::BitOr),
+    ("op_lxor", Operation::LogicalXor),
+    ("op_bxor", Operation::BitXor),
+    ("op_minloc", Operation::MinLoc),
+    ("op_maxloc", Operation::MaxLoc),
+];
+const FIRST_OP: u32 = 0x5800_0001;
+
+macro_rules! operations {
+    ($($name:ident)*) => {
+        /// An [`Op`] that is plain data.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub(crate) enum Operation { $($name,)* }
+
+        impl Operation {
+            #[inline(always)]
+            pub(crate) fn op(self) -> Op {
+                match self { $(Self::$name => Op::$name,)* }
+            }
+        }
+    };
+}
+operations!(Max Min Sum Product LogicalAnd BitAnd LogicalOr BitOr LogicalXor BitXor MinLoc MaxLoc);
+
+/// A reduction in our terms.
+#[derive(Clone, Copy)]
+pub(crate) struct Reduction {
+    pub(crate) datatype: Datatype,
+    pub(crate) operation: Operation,
+}
+
+#[derive(Clone, Copy)]
+enum Meaning {
+    Nothing,
+    Type(Class, u8),
+    Op(Operation),
+}
+
+/// One of the host's datatypes.
+#[derive(Clone, Copy)]
+pub(crate) struct Type {
+    handle: Handle,
+    pub(crate) size: usize,
+    pub(crate) predefined: bool,
+}
+
+impl Type {
+    /// For where there is no data, so that the program's handle need not be valid.
+    pub(crate) const UNUSED: Self = Self {
+        handle: 0,
+        size: 0,
+        predefined: true,
+    };
+}
+
+pub(crate) struct Datatypes {
+    host: &'static Host,
+    known: Box<[(Handle, Meaning); SLOTS]>,
+    /// Of the attribute that says whether a derived type is plain bytes.
+    key: c_int,
+    /// A duplicate of `MPI_COMM_SELF`, and the tags that its messages have had.
+    pub(crate) alone: Handle,
+    tags: AtomicU32,
+}
+
+#[inline(always)]
+fn slot(handle: Handle) -> usize {
+    handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOTS.ilog2())
+}
+
+impl Datatypes {
+    pub(crate) fn new(host: &'static Host) -> io::Result<Self> {
+        extern "C" fn forget(_: Handle, _: c_int, _: usize, _: usize) -> c_int {
+            SUCCESS
+        }
+        let mut known = Box::new([(0, Meaning::Nothing); SLOTS]);
+        let types = TYPES.iter().filter_map(|&(name, value, class)| {
+            let (handle, mut size) = (host.predefined(name, value)?, 8);
+            match host.abi {
+                // Asking about a type that its build lacks would end the program.
+                Abi::Mpich if class != FloatAndIndex => size = i64::from(value >> 8 & 0xff),
+                // SAFETY: a predefined type.
+                _ => checked(unsafe { (host.mpi.type_size)(handle, &mut size) }).ok()?,
+            }
+            (size > 0).then_some((handle, Meaning::Type(class, size as u8)))
+        });
+        let ops = (FIRST_OP..)
+            .zip(OPS)
+            .filter_map(|(value, (name, operation))| {
+                Some((host.predefined(name, value)?, Meaning::Op(operation)))
+            });
+        for entry in types.chain(ops) {
+            let free = (slot(entry.0)..).find(|at| known[at % SLOTS].0 == 0);
+            known[free.unwrap_or(0) % SLOTS] = entry;
+        }
+        let mut key = 0;
+        // SAFETY: the callbacks have the standard's signatures.
+        checked(unsafe { (host.mpi.type_create_keyval)(never_copy, forget, &mut key, 0) })?;
+        Ok(Self {
+            host,
+            known,
+            key,
+            alone: host.duplicate(host.comm_self)?,
+            tags: AtomicU32::new(0),
+        })
+    }
+
+    #[inline(always)]
+    fn meaning(&self, handle: Handle) -> Meaning {
+        let handle = handle & self.host.handle_bits;
+        let mut at = slot(handle);
+        loop {
+            let (known, meaning) = self.known[at % SLOTS];
+            if known == handle || known == 0 {
+                return meaning;
+            }
+            at += 1;
+        }
+    }
+
+    /// `None` for what is no datatype.
+    #[inline(always)]
+    pub(crate) fn get(&self, handle: Handle) -> Option<Type> {
+        match self.meaning(handle) {
+            Meaning::Type(_, size) => Some(Type {
+                handle,
+                size: size.into(),
+                predefined: true,
+            }),
+            _ => self.derived(handle & self.host.handle_bits),
+        }
+    }
+
+    fn derived(&self, handle: Handle) -> Option<Type> {
+        let mut size = 0;
+        if handle == 0 || handle == self.host.datatype_null {
+            return None;
+        }
+        // SAFETY: the program has given it as a datatype.
+        checked(unsafe { (self.host.mpi.type_size)(handle, &mut size) }).ok()?;
+        Some(Type {
+            handle,
+            size: size.try_into().ok()?,
+            predefined: false,
+        })
+    }
+
+    /// MPI has all ranks give a reduction the same type and operation, so they judge it alike.
+    #[inline(always)]
+    pub(crate) fn reduction(&self, datatype: Handle, op: Handle) -> Result<Reduction, Why> {
+        use {Datatype as D, Operation as O};
+        let Meaning::Op(operation) = self.meaning(op) else {
+            return Err(Why::UserOperation);
+        };
+        let Meaning::Type(class, size) = self.meaning(datatype) else {
+            return Err(Why::Datatype);
+        };
+        let locates = matches!(operation, O::MinLoc | O::MaxLoc);
+        let integer = |all: [Datatype; 4]| all.get(size.ilog2() as usize).copied();
+        let bitwise = |operation| {
+            let datatype = D::U8;
+            Ok(Reduction {
+                datatype,
+                operation,
+            })
+        };
+        let datatype = match (class, size, operation) {
+            (Signed, ..) if !locates => integer([D::I8, D::I16, D::I32, D::I64]),
+            (Unsigned, ..) if !locates => integer([D::U8, D::U16, D::U32, D::U64]),
+            (Float, 4, O::Sum | O::Product | O::Min | O::Max) => Some(D::F32),
+            (Float, 8, O::Sum | O::Product | O::Min | O::Max) => Some(D::F64),
+            (Complex, 8, O::Sum | O::Product) => Some(D::ComplexF32),
+            (Complex, 16, O::Sum | O::Product) => Some(D::ComplexF64),
+            (IntAndIndex, 8, _) if locates => Some(D::IndexedI32),
+            (FloatAndIndex, 8, _) if locates => Some(D::IndexedF32),
+            (Byte, _, O::BitAnd) | (Logical, _, O::LogicalAnd) => return bitwise(O::BitAnd),
+            (Byte, _, O::BitOr) | (Logical, _, O::LogicalOr) => return bitwise(O::BitOr),
+            (Byte, _, O::BitXor) | (Logical, _, O::LogicalXor) => return bitwise(O::BitXor),
+            _ => None,
+        };
+        Ok(Reduction {
+            datatype: datatype.ok_or(Why::Datatype)?,
+            operation,
+        })
+    }
+
+    /// The distance from one element to the next.
+    pub(crate) fn extent(&self, datatype: Type) -> isize {
+        let mut extent = datatype.size as isize;
+        if !datatype.predefined {
+            // SAFETY: a datatype, and two results.
+            unsafe { (self.host.mpi.type_get_extent)(datatype.handle, &mut 0, &mut extent) };
+        }
+        extent
+    }
+
+    /// Whether the elements are known to lie in memory just as they are packed, in a call of `bytes`.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self, datatype: Type, bytes: usize) -> bool {
+        datatype.predefined || bytes >= WORTH_TRYING && self.is_found_plain(datatype)
+    }
+
+    fn is_found_plain(&self, datatype: Type) -> bool {
+        let (mpi, Type { handle, size, .. }) = (&self.host.mpi, datatype);
+        let (mut start, mut span, mut plain, mut known) = (0, 0, 0, 0);
+        // SAFETY: a datatype, our key, and results.
+        unsafe {
+            (mpi.type_get_true_extent)(handle, &mut start, &mut span);
+            let solid = start == 0 && [span, self.extent(datatype)] == [size as isize; 2];
+            if !solid || size > LARGEST_TRIED {
+                return false;
+            }
+            (mpi.type_get_attr)(handle, self.key, &mut plain, &mut known);
+            if known == 0 {
+                plain = self.keeps_order(datatype).into();
+                (mpi.type_set_attr)(handle, self.key, plain);
+            }
+        }
+        plain != 0
+    }
+
+    /// A type without gaps may still visit its bytes in another order. This packs each byte's own
+    /// offset, eight bits at a time, and so needs to know nothing of how the type was made.
+    fn keeps_order(&self, datatype: Type) -> bool {
+        let size = datatype.size;
+        let mut shifts = (0..usize::BITS - size.leading_zeros()).step_by(8);
+        shifts.all(|shift| {
+            let mut probe: Vec<u8> = (0..size).map(|offset| (offset >> shift) as u8).collect();
+            let mut packed = vec![0; size];
+            // SAFETY: one element covers just the probe.
+            let done =
+                unsafe { self.convert(datatype, 1, probe.as_mut_ptr(), packed.as_mut_ptr(), true) };
+            done.is_ok() && packed == probe
+        })
+    }
+
+    /// Packs `count` elements at `data`, or unpacks them.
+    ///
+    /// # Safety
+    /// `data` is valid for those elements, and `packed` for their bytes.
+    pub(crate) unsafe fn convert(
+        &self,
+        datatype: Type,
+        count: usize,
+        data: *mut u8,
+        packed: *mut u8,
+        packs: bool,
+    ) -> io::Result<()> {
+        let (mpi, Type { handle, size, .. }) = (&self.host.mpi, datatype);
+        let most = (PIECE / size.max(1)).max(1);
+        let extent = if count > most {
+            self.extent(datatype)
+        } else {
+            0
+        };
+        for first in (0..count).step_by(most).filter(|_| size > 0) {
+            let (data, packed) = (
+                data.wrapping_offset(first as isize * extent),
+                packed.wrapping_add(first * size),
+            );
+            let count = most.min(count - first);
+            let (bytes, count, mut at) = (count * size, count as c_int, 0);
+            // SAFETY: the caller's promise covers this piece.
+            unsafe {
+                // MPICH's packing refuses `MPI_BOTTOM`.
+                if bytes > PIECE || data.is_null() {
+                    self.by_message((data, count, handle), packed, bytes, packs)?;
+                    continue;
+                }
+                checked(match packs {
+                    true => {
+                        (mpi.pack)(data, count, handle, packed, bytes as _, &mut at, self.alone)
+                    }
+                    false => {
+                        (mpi.unpack)(packed, bytes as _, &mut at, data, count, handle, self.alone)
+                    }
+                })?;
+            }
+            if at as usize != bytes {
+                return Err(io::Error::other("the MPI packs in a form of its own"));
+            }
+        }
+        Ok(())
+    }
+
+    /// As `convert`, through a message to this process itself.
+    unsafe fn by_message(
+        &self,
+        data: (*mut u8, c_int, Handle),
+        packed: *mut u8,
+        bytes: usize,
+        packs: bool,
+    ) -> io::Result<()> {
+        let offsets: Vec<isize> = (0..bytes as isize).step_by(PIECE).collect();
+        let length = |&offset: &isize| PIECE.min(bytes - offset as usize) as c_int;
+        let lengths: Vec<c_int> = offsets.iter().map(length).collect();
+        // Every MPI has this many tags, and fewer threads.
+        let tag = (self.tags.fetch_add(1, Relaxed) % (1 << 15)) as c_int;
+        let (mpi, pieces, mut run) = (&self.host.mpi, offsets.len() as c_int, 0);
+        // SAFETY: the caller's promise, and `run` covers just the packed bytes.
+        unsafe {
+            let (lengths, offsets, byte) = (lengths.as_ptr(), offsets.as_ptr(), self.host.byte);
+            checked((mpi.type_create_hindexed)(
+                pieces, lengths, offsets, byte, &mut run,
+            ))?;
+            checked((mpi.type_commit)(&mut run))?;
+            let packed = (packed, 1, run);
+            let (from, to) = if packs {
+                (data, packed)
+            } else {
+                (packed, data)
+            };
+            let (comm, status) = (self.alone, &mut [0; 4]);
+            let code = (mpi.sendrecv)(
+                from.0, from.1, from.2, 0, tag, to.0, to.1, to.2, 0, tag, comm, status,
+            );
+            (mpi.type_free)(&mut run);
+            checked(code)
+        }
+    }
+}

@@ -1,0 +1,318 @@
+//! The program's own MPI, in either ABI. A handle is a pointer in Open MPI's and an int in MPICH's;
+//! both travel in one word, so one declaration of each function serves.
+
+use std::ffi::{CString, c_int, c_void};
+use std::sync::OnceLock;
+use std::time::{Duration, Instant};
+use std::{io, ptr};
+
+use crate::symbols::{self, Object};
+
+pub(crate) type Handle = usize;
+
+pub(crate) const SUCCESS: c_int = 0;
+/// The class of a bad count, in both ABIs.
+pub(crate) const ERR_COUNT: c_int = 2;
+const UNDEFINED: c_int = -32766;
+const ANY_TAG: c_int = -1;
+
+/// Room for either ABI's `MPI_Status`.
+pub(crate) type Status = [u64; 4];
+type CopyAttribute = extern "C" fn(Handle, c_int, usize, usize, usize, &mut c_int) -> c_int;
+pub(crate) type DeleteAttribute = extern "C" fn(Handle, c_int, usize, usize) -> c_int;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Abi {
+    OpenMpi,
+    Mpich,
+}
+
+/// Whose algorithms ours compete with. MPICH's other descendants count as MPICH.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Maker {
+    OpenMpi,
+    Mpich,
+    Intel,
+}
+
+macro_rules! functions {
+    ($($field:ident = $name:literal($($argument:ty),*);)*) => {
+        /// The host's functions that we call for ourselves; none is one that we replace.
+        pub(crate) struct Functions {
+            $(pub(crate) $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
+        }
+
+        impl Functions {
+            fn find(library: &Object) -> Option<Self> {
+                Some(Self {$(
+                    // SAFETY: the MPI standard gives the function these parameters.
+                    $field: unsafe {
+                        type Signature = unsafe extern "C" fn($($argument),*) -> c_int;
+                        std::mem::transmute::<*mut c_void, Signature>(library.defines($name)?.as_ptr())
+                    },
+                )*})
+            }
+        }
+    };
+}
+
+functions! {
+    abort = c"PMPI_Abort"(Handle, c_int);
+    call_errhandler = c"PMPI_Comm_call_errhandler"(Handle, c_int);
+    comm_create_keyval = c"PMPI_Comm_create_keyval"(CopyAttribute, DeleteAttribute, &mut c_int, usize);
+    comm_free = c"PMPI_Comm_free"(&mut Handle);
+    comm_get_attr = c"PMPI_Comm_get_attr"(Handle, c_int, &mut usize, &mut c_int);
+    comm_group = c"PMPI_Comm_group"(Handle, &mut Handle);
+    comm_idup = c"PMPI_Comm_idup"(Handle, *mut Handle, &mut Handle);
+    comm_rank = c"PMPI_Comm_rank"(Handle, &mut c_int);
+    comm_remote_size = c"PMPI_Comm_remote_size"(Handle, &mut c_int);
+    comm_set_attr = c"PMPI_Comm_set_attr"(Handle, c_int, usize);
+    comm_size = c"PMPI_Comm_size"(Handle, &mut c_int);
+    comm_test_inter = c"PMPI_Comm_test_inter"(Handle, &mut c_int);
+    get_library_version = c"PMPI_Get_library_version"(*mut u8, &mut c_int);
+    group_free = c"PMPI_Group_free"(&mut Handle);
+    translate_ranks = c"PMPI_Group_translate_ranks"(Handle, c_int, *const c_int, Handle, *mut c_int);
+    iallgather = c"PMPI_Iallgather"(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle, &mut Handle);
+    iallreduce = c"PMPI_Iallreduce"(*const i64, *mut i64, c_int, Handle, Handle, Handle, &mut Handle);
+    iprobe = c"PMPI_Iprobe"(c_int, c_int, Handle, &mut c_int, &mut Status);
+    pack = c"PMPI_Pack"(*const u8, c_int, Handle, *mut u8, c_int, &mut c_int, Handle);
+    query_thread = c"PMPI_Query_thread"(&mut c_int);
+    sendrecv = c"PMPI_Sendrecv"(*const u8, c_int, Handle, c_int, c_int, *mut u8, c_int, Handle, c_int, c_int, Handle, &mut Status);
+    test = c"PMPI_Test"(&mut Handle, &mut c_int, &mut Status);
+    type_commit = c"PMPI_Type_commit"(&mut Handle);
+    type_create_hindexed = c"PMPI_Type_create_hindexed"(c_int, *const c_int, *const isize, Handle, &mut Handle);
+    type_create_keyval = c"PMPI_Type_create_keyval"(CopyAttribute, DeleteAttribute, &mut c_int, usize);
+    type_free = c"PMPI_Type_free"(&mut Handle);
+    type_get_attr = c"PMPI_Type_get_attr"(Handle, c_int, &mut usize, &mut c_int);
+    type_get_extent = c"PMPI_Type_get_extent"(Handle, &mut isize, &mut isize);
+    type_get_true_extent = c"PMPI_Type_get_true_extent"(Handle, &mut isize, &mut isize);
+    type_set_attr = c"PMPI_Type_set_attr"(Handle, c_int, usize);
+    type_size = c"PMPI_Type_size_x"(Handle, &mut i64);
+    unpack = c"PMPI_Unpack"(*const u8, c_int, &mut c_int, *mut u8, c_int, Handle, Handle);
+}
+
+pub(crate) struct Host {
+    pub(crate) abi: Abi,
+    library: Object,
+    pub(crate) mpi: Functions,
+    /// The bits of a word that belong to a handle; the rest of an int's register is undefined.
+    pub(crate) handle_bits: usize,
+    pub(crate) in_place: usize,
+    pub(crate) err_other: c_int,
+    /// What the root of an intercommunicator's collective gives as the root.
+    pub(crate) root: c_int,
+    any_source: c_int,
+    pub(crate) world: Handle,
+    pub(crate) comm_self: Handle,
+    pub(crate) comm_null: Handle,
+    pub(crate) datatype_null: Handle,
+    pub(crate) byte: Handle,
+    int64: Handle,
+    pub(crate) max: Handle,
+    pub(crate) sum: Handle,
+}
+
+/// A predefined object, by the end of its name in Open MPI and by its value in MPICH.
+fn predefined(abi: Abi, library: &Object, name: &str, value: u32) -> Option<Handle> {
+    if abi == Abi::Mpich {
+        return (value != 0).then_some(value as Handle);
+    }
+    let name = CString::new(format!("ompi_mpi_{name}")).ok()?;
+    // A program may hold the one copy of the object that counts.
+    let found = symbols::global(&name).or_else(|| library.defines(&name))?;
+    Some(found.as_ptr().expose_provenance())
+}
+
+pub(crate) extern "C" fn never_copy(
+    _: Handle,
+    _: c_int,
+    _: usize,
+    _: usize,
+    _: usize,
+    copied: &mut c_int,
+) -> c_int {
+    *copied = 0;
+    SUCCESS
+}
+
+pub(crate) fn checked(code: c_int) -> io::Result<()> {
+    match code {
+        SUCCESS => Ok(()),
+        _ => Err(io::Error::other(format!("the MPI gave error {code}"))),
+    }
+}
+
+impl Host {
+    /// `None` if its ABI is neither of the two.
+    pub(crate) fn get() -> Option<&'static Host> {
+        static HOST: OnceLock<Option<Host>> = OnceLock::new();
+        HOST.get_or_init(Self::find).as_ref()
+    }
+
+    fn find() -> Option<Self> {
+        let library = Object::of(symbols::next(c"PMPI_Comm_rank")?)?;
+        // The libraries of MPI 5's standard ABI are built from the same sources, with other handles.
+        let abi = match () {
+            () if library.path.to_string_lossy().contains("libmpi_abi") => return None,
+            () if library.defines(c"ompi_mpi_comm_world").is_some() => Abi::OpenMpi,
+            () if library.defines(c"MPIR_Dup_fn").is_some() => Abi::Mpich,
+            () => return None,
+        };
+        let object = |name, value| predefined(abi, &library, name, value);
+        let (handle_bits, in_place, err_other, root, any_source) = match abi {
+            Abi::OpenMpi => (usize::MAX, 1, 16, -4, -1),
+            Abi::Mpich => (u32::MAX as usize, usize::MAX, 15, -3, -2),
+        };
+        Some(Self {
+            abi,
+            mpi: Functions::find(&library)?,
+            handle_bits,
+            in_place,
+            err_other,
+            root,
+            any_source,
+            world: object("comm_world", 0x4400_0000)?,
+            comm_self: object("comm_self", 0x4400_0001)?,
+            comm_null: object("comm_null", 0x0400_0000)?,
+            datatype_null: object("datatype_null", 0x0c00_0000)?,
+            byte: object("byte", 0x4c00_010d)?,
+            int64: object("int64_t", 0x4c00_083a)?,
+            max: object("op_max", 0x5800_0001)?,
+            sum: object("op_sum", 0x5800_0003)?,
+            library,
+        })
+    }
+
+    pub(crate) fn predefined(&self, name: &str, value: u32) -> Option<Handle> {
+        predefined(self.abi, &self.library, name, value)
+    }
+
+    pub(crate) fn maker(&self) -> Maker {
+        let mut version = vec![0; 64 << 10];
+        // SAFETY: that is several times the longest that either ABI allows.
+        unsafe { (self.mpi.get_library_version)(version.as_mut_ptr(), &mut 0) };
+        match self.abi {
+            Abi::OpenMpi => Maker::OpenMpi,
+            Abi::Mpich if version.starts_with(b"Intel") => Maker::Intel,
+            Abi::Mpich => Maker::Mpich,
+        }
+    }
+
+    /// Whether `comm` is worth asking about. The host would end the program over the others.
+    pub(crate) fn may_be_comm(&self, comm: Handle) -> bool {
+        comm != 0 && comm != self.comm_null
+    }
+
+    /// This process's rank, the size of its own group, and that of the other group if there is one.
+    pub(crate) fn place(&self, comm: Handle) -> io::Result<(usize, usize, Option<usize>)> {
+        let (mut rank, mut size, mut inter, mut remote) = (0, 0, 0, 0);
+        // SAFETY: `comm` is the program's or ours, and the rest are results.
+        unsafe {
+            checked((self.mpi.comm_test_inter)(comm, &mut inter))?;
+            checked((self.mpi.comm_rank)(comm, &mut rank))?;
+            checked((self.mpi.comm_size)(comm, &mut size))?;
+            if inter != 0 {
+                checked((self.mpi.comm_remote_size)(comm, &mut remote))?;
+            }
+        }
+        let remote = (inter != 0).then_some(remote as usize);
+        Ok((rank as usize, size as usize, remote))
+    }
+
+    /// The members' ranks in `MPI_COMM_WORLD`; `None` if one belongs to another job.
+    pub(crate) fn members(&self, comm: Handle, size: usize) -> Option<Vec<usize>> {
+        if comm == self.world {
+            return Some((0..size).collect());
+        }
+        let own: Vec<c_int> = (0..size as c_int).collect();
+        let (mut found, mut group, mut world) = (vec![UNDEFINED; size], 0, 0);
+        // SAFETY: both lists hold `size` ranks.
+        unsafe {
+            checked((self.mpi.comm_group)(comm, &mut group)).ok()?;
+            checked((self.mpi.comm_group)(self.world, &mut world)).ok()?;
+            let count = size as c_int;
+            (self.mpi.translate_ranks)(group, count, own.as_ptr(), world, found.as_mut_ptr());
+            (self.mpi.group_free)(&mut group);
+            (self.mpi.group_free)(&mut world);
+        }
+        found.into_iter().map(|it| it.try_into().ok()).collect()
+    }
+
+    /// Lets the host move its messages. None is ever sent on `quiet`, and a probe that finds one
+    /// may make no progress.
+    pub(crate) fn progress(&self, quiet: Handle) {
+        // SAFETY: the last two are results.
+        unsafe { (self.mpi.iprobe)(self.any_source, ANY_TAG, quiet, &mut 0, &mut [0; 4]) };
+    }
+
+    /// Starts a request and waits for it. Unlike some hosts' own waits, this gives way to ranks that
+    /// share the core. `slow` is called once if it takes ten seconds.
+    fn complete(&self, start: impl FnOnce(&mut Handle) -> c_int, slow: fn()) -> io::Result<()> {
+        let (mut request, mut done, mut began, mut slow) = (0, 0, None, Some(slow));
+        checked(start(&mut request))?;
+        for round in 0u64.. {
+            // SAFETY: the host has just made the request.
+            checked(unsafe { (self.mpi.test)(&mut request, &mut done, &mut [0; 4]) })?;
+            if done != 0 {
+                break;
+            }
+            if round >= 32 {
+                std::thread::yield_now();
+                let waited = began.get_or_insert_with(Instant::now).elapsed();
+                slow.take_if(|_| waited > Duration::from_secs(10))
+                    .inspect(|slow| slow());
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn allgather(
+        &self,
+        comm: Handle,
+        own: &[u8],
+        all: &mut [u8],
+        slow: fn(),
+    ) -> io::Result<()> {
+        assert_eq!(all.len(), own.len() * self.place(comm)?.1);
+        let (len, byte, all) = (own.len() as c_int, self.byte, all.as_mut_ptr());
+        // SAFETY: the lengths fit, and both buffers outlive the wait.
+        let start = |request: &mut Handle| unsafe {
+            (self.mpi.iallgather)(own.as_ptr(), len, byte, all, len, byte, comm, request)
+        };
+        self.complete(start, slow)
+    }
+
+    /// `op` is [`Self::max`] or [`Self::sum`].
+    pub(crate) fn allreduce(&self, comm: Handle, op: Handle, own: &[i64]) -> io::Result<Vec<i64>> {
+        let mut all = vec![0; own.len()];
+        let (count, result) = (own.len() as c_int, all.as_mut_ptr());
+        // SAFETY: both buffers hold `count` numbers, and outlive the wait.
+        let start = |request: &mut Handle| unsafe {
+            (self.mpi.iallreduce)(own.as_ptr(), result, count, self.int64, op, comm, request)
+        };
+        self.complete(start, || {}).map(|()| all)
+    }
+
+    pub(crate) fn duplicate(&self, comm: Handle) -> io::Result<Handle> {
+        let mut copy = 0;
+        let place = ptr::from_mut(&mut copy);
+        // SAFETY: the result's place outlives the wait.
+        let start = |request: &mut Handle| unsafe { (self.mpi.comm_idup)(comm, place, request) };
+        self.complete(start, || {}).map(|()| copy)
+    }
+
+    /// A key for attributes of communicators, which duplicates do not inherit.
+    pub(crate) fn comm_key(&self, delete: DeleteAttribute) -> io::Result<c_int> {
+        let mut key = 0;
+        // SAFETY: the callbacks have the standard's signatures.
+        checked(unsafe { (self.mpi.comm_create_keyval)(never_copy, delete, &mut key, 0) })?;
+        Ok(key)
+    }
+
+    /// Reports an error as the host would, which by default ends the job.
+    pub(crate) fn raise(&self, comm: Handle, code: c_int) -> c_int {
+        // SAFETY: `comm` is the program's.
+        unsafe { (self.mpi.call_errhandler)(comm, code) };
+        code
+    }
+}

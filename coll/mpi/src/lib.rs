@@ -1,0 +1,42 @@
+//! The layer that `prun --accelerate` preloads. It runs an MPI program's blocking collectives on
+//! `prun-coll`, and leaves all else to the program's own MPI, the host.
+//!
+//! Three rules keep it from hanging a job:
+//!
+//! - All ranks of a communicator take a call, or none does. So the choice rests only on what MPI
+//!   requires to be equal on all ranks, and on what they have agreed through the host. What is
+//!   local, such as a datatype's layout or where a buffer lies, is dealt with and never declined.
+//! - A rank that waits here keeps the host making progress, and owes nothing when it returns.
+//! - One thread at a time is inside `prun-coll`, and none holds that turn while it calls the host.
+//!
+//! Nothing runs until the process calls an MPI function.
+
+#[cfg(not(all(target_pointer_width = "64", target_endian = "little")))]
+compile_error!("handles of both ABIs are passed as 64-bit little-endian words");
+
+mod call;
+mod choice;
+mod comms;
+mod datatypes;
+mod entry;
+mod host;
+mod layer;
+mod machine;
+mod narrow;
+mod region;
+mod report;
+mod rules;
+mod start;
+mod symbols;
+mod teams;
+mod turns;
+mod verify;
+mod work;
+
+use std::fmt;
+use std::io::Write;
+
+/// One write, so that ranks' lines do not mix; and no panic if stderr is closed.
+fn say(message: fmt::Arguments<'_>) {
+    let _ = std::io::stderr().write_all(format!("prun: {message}\n").as_bytes());
+}

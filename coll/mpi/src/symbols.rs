@@ -1,0 +1,143 @@
+//! Finding the functions that this library stands in front of.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+pub(crate) type Address = NonNull<c_void>;
+
+/// The loaded file that holds an address.
+#[derive(PartialEq)]
+pub(crate) struct Object {
+    base: usize,
+    pub(crate) path: CString,
+}
+
+impl Object {
+    pub(crate) fn of(address: Address) -> Option<Self> {
+        // SAFETY: `dladdr` only fills the record, whose name is the loader's own string.
+        unsafe {
+            let mut info: libc::Dl_info = std::mem::zeroed();
+            (libc::dladdr(address.as_ptr(), &mut info) != 0).then(|| Self {
+                base: info.dli_fbase.addr(),
+                path: CStr::from_ptr(info.dli_fname).into(),
+            })
+        }
+    }
+
+    /// A symbol that this very file defines.
+    pub(crate) fn defines(&self, name: &CStr) -> Option<Address> {
+        within(&self.path, name).filter(|&found| Self::of(found).as_ref() == Some(self))
+    }
+}
+
+/// A symbol of a library that is already loaded, or of those that it needs.
+fn within(path: &CStr, name: &CStr) -> Option<Address> {
+    // SAFETY: with RTLD_NOLOAD no code is loaded or run.
+    unsafe {
+        let library = libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        let library = NonNull::new(library)?;
+        let found = NonNull::new(libc::dlsym(library.as_ptr(), name.as_ptr()));
+        // A library that we point into stays open.
+        if found.is_none() {
+            libc::dlclose(library.as_ptr());
+        }
+        found
+    }
+}
+
+/// The paths of the loaded libraries, in the order of their loading.
+pub(crate) fn libraries() -> Vec<CString> {
+    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record, and `all` is the vector below.
+        unsafe {
+            let path = CStr::from_ptr((*info).dlpi_name);
+            (*all.cast::<Vec<CString>>()).extend((!path.is_empty()).then(|| path.into()));
+        }
+        0
+    }
+    let mut all = Vec::new();
+    // SAFETY: the callback only adds to `all`.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut all).cast()) };
+    all
+}
+
+/// The definition that the process as a whole uses.
+pub(crate) fn global(name: &CStr) -> Option<Address> {
+    // SAFETY: it only looks.
+    NonNull::new(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) })
+}
+
+/// The first definition after ours, also in a library that was opened privately, as Python does.
+pub(crate) fn next(name: &CStr) -> Option<Address> {
+    // SAFETY: it only looks.
+    let next = unsafe { libc::dlsym(libc::RTLD_NEXT, name.as_ptr()) };
+    NonNull::new(next).or_else(|| {
+        let ours = Object::of(NonNull::new(libraries as *mut c_void)?)?;
+        let later = libraries().into_iter().skip_while(|it| *it != ours.path);
+        later.skip(1).find_map(|path| within(&path, name))
+    })
+}
+
+/// The two names of a function, as in `PMPI_Bcast` and `MPI_Bcast`, and what they lead to.
+pub(crate) struct Function {
+    /// With the P, and a NUL at the end.
+    name: &'static str,
+    host: AtomicPtr<c_void>,
+    first: AtomicPtr<c_void>,
+}
+
+impl Function {
+    pub(crate) const fn new(name: &'static str) -> Self {
+        let (host, first) = (
+            AtomicPtr::new(ptr::null_mut()),
+            AtomicPtr::new(ptr::null_mut()),
+        );
+        Self { name, host, first }
+    }
+
+    fn find(&self, skip: usize) -> Option<Address> {
+        next(CStr::from_bytes_with_nul(&self.name.as_bytes()[skip..]).ok()?)
+    }
+
+    /// The host's function, or `otherwise` if it has none.
+    #[inline(always)]
+    pub(crate) fn host(&self, otherwise: Option<*mut c_void>) -> *mut c_void {
+        let known = self.host.load(Relaxed);
+        if known.is_null() {
+            return self.find_host(otherwise);
+        }
+        known
+    }
+
+    #[cold]
+    fn find_host(&self, otherwise: Option<*mut c_void>) -> *mut c_void {
+        let Some(found) = self.find(0).map(Address::as_ptr).or(otherwise) else {
+            let name = self.name[1..].trim_end_matches('\0');
+            crate::say(format_args!("{name} was called, but no MPI is loaded"));
+            std::process::exit(127)
+        };
+        self.host.store(found, Relaxed);
+        found
+    }
+
+    /// Where a call by the plain name goes: to `ours`, unless a library other than the MPI has that
+    /// name. A profiler comes back to us by the other name, and a stub for serial runs does not.
+    #[inline(always)]
+    pub(crate) fn first(&self, ours: *mut c_void) -> *mut c_void {
+        let known = self.first.load(Relaxed);
+        if known.is_null() {
+            return self.find_first(ours);
+        }
+        known
+    }
+
+    #[cold]
+    fn find_first(&self, ours: *mut c_void) -> *mut c_void {
+        let host = self.find(0).and_then(Object::of);
+        let other = self.find(1).filter(|&plain| Object::of(plain) != host);
+        let first = other.map_or(ours, Address::as_ptr);
+        self.first.store(first, Relaxed);
+        first
+    }
+}

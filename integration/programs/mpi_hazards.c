@@ -1,0 +1,187 @@
+/* mpi_hazards SCENE...: what a correct MPI program may do that hangs or misleads a careless layer
+ * of collectives. Each rank prints "done". */
+#include "mpi_host.h"
+#include <math.h>
+#include <pthread.h>
+
+#define WORLD MPI_COMM_WORLD
+static int rank, size;
+
+static void sum_on(MPI_Comm comm, int salt) {
+    int ranks, own, sum;
+    MPI_Comm_size(comm, &ranks), MPI_Comm_rank(comm, &own);
+    own += salt;
+    MPI_Allreduce(&own, &sum, 1, MPI_INT, MPI_SUM, comm);
+    REQUIRE(sum == ranks * (ranks - 1) / 2 + ranks * salt);
+}
+
+/* Thousands in turn, whose handles come round again with other members; then very many at once. */
+static void many(void) {
+    enum { IN_TURN = 2000, AT_ONCE = 1500 };
+    static MPI_Comm comms[AT_ONCE];
+    for (int i = 0; i < IN_TURN; i++) {
+        int value = rank;
+        MPI_Comm_split(WORLD, i % 7 == 0 ? rank : 0, i % 2 ? -rank : rank, comms);
+        MPI_Bcast(&value, 1, MPI_INT, 0, *comms);
+        REQUIRE(value == (i % 7 == 0 ? rank : i % 2 ? size - 1 : 0));
+        MPI_Comm_free(comms);
+    }
+    for (int i = 0; i < AT_ONCE; i++) MPI_Comm_dup(WORLD, &comms[i]), sum_on(comms[i], i);
+    /* The last is too late for a team of its own, until it has shown itself to be busy. */
+    for (int i = 0; i < 100; i++) MPI_Barrier(comms[AT_ONCE - 1]);
+    for (int i = 0; i < AT_ONCE; i++) sum_on(comms[i], i), MPI_Comm_free(&comms[i]);
+}
+
+enum { THREADS = 3 };
+static MPI_Comm thread_comms[THREADS];
+static pthread_barrier_t gate;
+
+static void *work(void *number) {
+    int me = (long)number, zero = 0, count = 50000, *data = malloc(count * sizeof *data);
+    /* On rank 0 the first thread goes first, and elsewhere it waits for the second. */
+    if (me == (rank != 0)) sum_on(thread_comms[me], 0);
+    if (rank != 0) pthread_barrier_wait(&gate);
+    if (me != (rank != 0)) sum_on(thread_comms[me], 0);
+    for (int i = 0; i < 12; i++) {
+        MPI_Comm copy;
+        MPI_Comm_dup(thread_comms[me], &copy);
+        sum_on(copy, 100 * me + i);
+        for (int k = 0; k < count; k++) data[k] = rank == i % size ? k + me : -1;
+        MPI_Bcast(data, count, MPI_INT, i % size, copy);
+        for (int k = 0; k < count; k++) zero |= data[k] - k - me;
+        MPI_Comm_free(&copy);
+    }
+    REQUIRE(!zero);
+    free(data);
+    return NULL;
+}
+
+static void threads(void) {
+    pthread_t all[THREADS];
+    pthread_barrier_init(&gate, NULL, THREADS);
+    /* With their teams made, the threads wait inside the layer and not in the host. */
+    for (long i = 0; i < THREADS; i++) MPI_Comm_dup(WORLD, &thread_comms[i]), sum_on(thread_comms[i], 0);
+    for (long i = 0; i < THREADS; i++) pthread_create(&all[i], NULL, work, (void *)i);
+    for (long i = 0; i < THREADS; i++) pthread_join(all[i], NULL), MPI_Comm_free(&thread_comms[i]);
+}
+
+/* Rank 1 cannot go on unless rank 0's MPI makes progress while that rank is in collectives. */
+static void progress(void) {
+    static int data[1 << 19];
+    int count = 1 << 18, done = 0, *cell;
+    MPI_Datatype gapped;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Win window;
+    /* With gaps, so that the receiver cannot read it by itself. */
+    MPI_Type_vector(count, 1, 2, MPI_INT, &gapped), MPI_Type_commit(&gapped);
+    MPI_Barrier(WORLD);
+    if (rank == 0) MPI_Isend(data, 1, gapped, 1, 0, WORLD, &request);
+    if (rank == 1) MPI_Recv(data, count, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Barrier(WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+
+    if (rank == 0) MPI_Irecv(data, 1, MPI_INT, 1, 0, WORLD, &request);
+    if (rank == 1) MPI_Issend(data, 1, MPI_INT, 0, 0, WORLD, &request);
+    while (!done) {
+        if (rank == 1) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+        MPI_Allreduce(MPI_IN_PLACE, &done, 1, MPI_INT, MPI_MAX, WORLD);
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+
+    MPI_Win_allocate(sizeof *cell, 1, MPI_INFO_NULL, WORLD, &cell, &window);
+    if (rank == 1) {
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
+        MPI_Put(&(int){42}, 1, MPI_INT, 0, 0, 1, MPI_INT, window);
+        MPI_Win_unlock(0, window);
+    }
+    MPI_Barrier(WORLD);
+    MPI_Win_lock(MPI_LOCK_SHARED, rank, 0, window);
+    REQUIRE(rank != 0 || *cell == 42);
+    MPI_Win_unlock(rank, window);
+    MPI_Win_free(&window), MPI_Type_free(&gapped);
+}
+
+/* Absolute addresses; and mistakes, which the host is to report. */
+static void corners(void) {
+    int first = rank, second = -rank, lengths[] = {1, 1}, pair[2] = {0, 0}, class;
+    MPI_Aint places[2];
+    MPI_Datatype both;
+    MPI_Get_address(&first, places), MPI_Get_address(&second, places + 1);
+    MPI_Type_create_hindexed(2, lengths, places, MPI_INT, &both), MPI_Type_commit(&both);
+    if (rank == 0) MPI_Bcast(pair, 2, MPI_INT, 1, WORLD);
+    else MPI_Bcast(MPI_BOTTOM, 1, both, 1, WORLD);
+    REQUIRE(rank == 0 ? pair[0] == 1 && pair[1] == -1 : first == 1 && second == -1);
+    pair[0] = 5, pair[1] = 6;
+    if (rank == 0) MPI_Bcast(pair, 2, MPI_INT, 0, WORLD);
+    else MPI_Bcast(MPI_BOTTOM, 1, both, 0, WORLD);
+    REQUIRE(rank == 0 || (first == 5 && second == 6));
+    MPI_Type_free(&both);
+
+    MPI_Comm lenient;
+    MPI_Comm_dup(WORLD, &lenient), MPI_Comm_set_errhandler(lenient, MPI_ERRORS_RETURN);
+    MPI_Error_class(MPI_Bcast(pair, 1, MPI_INT, size, lenient), &class);
+    REQUIRE(class == MPI_ERR_ROOT);
+    MPI_Error_class(MPI_Allreduce(&first, &second, 1, MPI_INT, MPI_OP_NULL, lenient), &class);
+    REQUIRE(class == MPI_ERR_OP);
+    sum_on(lenient, 3);
+    MPI_Comm_free(&lenient);
+}
+
+/* Rank 0 makes its last call from inside MPI_Finalize, and the others before it. */
+static int farewell(MPI_Comm comm, int key, void *value, void *extra) { return sum_on(WORLD, 9), MPI_SUCCESS; }
+static void finalize(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, farewell, &key, NULL);
+    if (rank == 0) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    else sum_on(WORLD, 9);
+}
+
+/* Rank 0's buffers lie on the device of mock_cuda.c, which MOCK names, and the others' do not. */
+static void device(void) {
+    void *driver = dlopen(getenv("MOCK"), RTLD_NOW);
+    REQUIRE(driver);
+    void *(*allocate)(size_t) = dlsym(driver, "mock_allocate"), *(*view)(void *) = dlsym(driver, "mock_view");
+    int *buffer = rank ? malloc(size * sizeof(int)) : allocate(size * sizeof(int)), *seen = rank ? buffer : view(buffer);
+    for (int i = 0; i < size; i++) seen[i] = i + 1;
+    MPI_Allreduce(MPI_IN_PLACE, buffer, size, MPI_INT, MPI_SUM, WORLD);
+    MPI_Reduce_scatter_block(MPI_IN_PLACE, buffer, 1, MPI_INT, MPI_SUM, WORLD);
+    REQUIRE(seen[0] == (rank + 1) * size * size);
+}
+
+/* Sums that round differently in each order; and a maximum of NaN, which MPI leaves open. */
+static void rounding(void) {
+    float values[999], results[999];
+    for (int i = 0; i < 999; i++) values[i] = ldexpf((i * 7 + rank * 13) % 31 - 15.3f, (i * (rank + 3)) % 24);
+    MPI_Allreduce(values, results, 999, MPI_FLOAT, MPI_SUM, WORLD);
+    MPI_Allreduce(values, results, 999, MPI_FLOAT, MPI_PROD, WORLD);
+}
+static void not_a_number(void) {
+    double values[2] = {rank == 0 ? NAN : 1, rank == 1 ? NAN : 1};
+    MPI_Allreduce(MPI_IN_PLACE, values, 2, MPI_DOUBLE, MPI_MAX, WORLD);
+}
+
+static void plain(void) {
+    MPI_Comm node;
+    MPI_Bcast(&(int){0}, 1, MPI_INT, 0, WORLD);
+    sum_on(WORLD, 0);
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &node);
+    MPI_Barrier(node), MPI_Comm_free(&node);
+}
+
+int main(int argc, char **argv) {
+#define SCENE(name) {#name, name}
+    const struct { const char *name; void (*run)(void); } scenes[] = {
+        SCENE(many), SCENE(threads), SCENE(progress), SCENE(corners), SCENE(finalize),
+        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(plain)};
+    int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
+    MPI_Init_thread(&argc, &argv, wanted, &given);
+    REQUIRE(given >= wanted);
+    MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
+    for (int a = 1; a < argc; a++) {
+        size_t i = 0;
+        while (strcmp(argv[a], scenes[i].name)) REQUIRE(++i < sizeof scenes / sizeof *scenes);
+        scenes[i].run();
+    }
+    MPI_Finalize();
+    puts("done");
+}

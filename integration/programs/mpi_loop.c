@@ -1,0 +1,75 @@
+/* Times an MPI's blocking collectives on float32:
+ *
+ *     mpi_loop usual|paired MILLISECONDS COLLECTIVE:BYTES...
+ *
+ * prints "COLLECTIVE:BYTES MICROSECONDS" for each: the median of batches that share the time, each as
+ * slow as its slowest rank. `paired` alternates them with batches that go straight to the MPI, past
+ * anything preloaded, and adds their median and the median ratio of neighbours.
+ *
+ * BYTES is the vector, or one rank's block. A root goes round the ranks. */
+#include "mpi_host.h"
+#include <strings.h>
+
+enum { BATCHES = 9, MOST_RANKS = 4096 };
+static struct api apis[2];
+static int size;
+
+static double batch(const struct api *api, struct call *c, long calls) {
+    /* The same barrier for both, and one that gives way where ranks share cores. */
+    apis[0].Barrier(c->comm);
+    double start = MPI_Wtime();
+    for (long i = 0; i < calls; i++) {
+        make(api, c);
+        c->root = c->root + 1 < size ? c->root + 1 : 0;
+    }
+    apis[0].Barrier(c->comm);
+    double each = (MPI_Wtime() - start) * 1e6 / calls;
+    apis[0].Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, c->comm);
+    return each;
+}
+
+static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
+static double median(double *values, int count) { return qsort(values, count, sizeof *values, ascending), values[count / 2]; }
+
+static void measure(const char *name, int kind, size_t bytes, double microseconds, int ways) {
+    static int counts[MOST_RANKS], starts[MOST_RANKS];
+    int count = bytes / 4, is_vector = kind <= Allreduce || kind >= Scan, rank;
+    size_t room = (size_t)count * (is_vector ? 1 : size) + 1;
+    float *in = malloc(4 * room), *out = malloc(4 * room);
+    REQUIRE(in && out);
+    for (size_t i = 0; i < room; i++) in[i] = out[i] = i % 5;
+    for (int i = 0; i < size; i++) counts[i] = count, starts[i] = i * count;
+    struct call c = {kind, 0, {in, count, counts, starts, MPI_FLOAT}, {out, count, counts, starts, MPI_FLOAT}, MPI_SUM, MPI_COMM_WORLD};
+
+    /* The batches that find the number of calls also warm up. */
+    double share = microseconds / BATCHES, times[3][BATCHES], each;
+    for (int way = 0; way < ways; way++) batch(&apis[way], &c, 2);
+    for (long calls = 2; calls * (each = batch(apis, &c, calls)) < share / 2;) calls *= 2;
+    int batches = each > 2 * share ? 3 : BATCHES, calls = ((int)(share / each) + 2) & ~1;
+    for (int b = 0; b < batches; b++) {
+        for (int k = 0; k < ways; k++) times[(b + k) % ways][b] = batch(&apis[(b + k) % ways], &c, calls);
+        times[2][b] = times[ways - 1][b] / times[0][b];
+    }
+    REQUIRE(kind != Allreduce || count == 0 || out[count - 1] == size * in[count - 1]);
+    MPI_Comm_rank(c.comm, &rank);
+    if (rank == 0 && ways == 1) printf("%s %.4f\n", name, median(times[0], batches));
+    if (rank == 0 && ways == 2)
+        printf("%s %.4f %.4f %.3f\n", name, median(times[0], batches), median(times[1], batches), median(times[2], batches));
+    free(in), free(out);
+}
+
+int main(int argc, char **argv) {
+    MPI_Init(&argc, &argv);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+    REQUIRE(argc > 3 && size <= MOST_RANKS);
+    apis[0] = (struct api){COLLECTIVES(AS_USUAL)}, apis[1] = (struct api){COLLECTIVES(AS_HOST)};
+    for (int a = 3; a < argc; a++) {
+        char name[32];
+        size_t bytes;
+        int kind = 0;
+        REQUIRE(sscanf(argv[a], "%31[^:]:%zu", name, &bytes) == 2);
+        while (strcasecmp(name, kind_names[kind])) REQUIRE(++kind < KINDS);
+        measure(argv[a], kind, bytes, atof(argv[2]) * 1000, strcmp(argv[1], "paired") ? 1 : 2);
+    }
+    MPI_Finalize();
+}

@@ -1,0 +1,380 @@
+//! `prun --accelerate` under real MPIs. Every test checks in the report that calls were really taken.
+
+use prun_integration::*;
+
+use crate::wire_up::with;
+
+const ALL: &str = "-x PRUN_COLL_ACCELERATE=all";
+const REPORT: &str = "prun -q --accelerate=report";
+const COLLECTIVES: &str = "barrier bcast reduce allreduce gather gatherv scatter scatterv allgather \
+    allgatherv alltoall alltoallv reduce_scatter_block reduce_scatter scan exscan";
+
+/// The calls of a collective whose route, in the report, ends with these words.
+pub(crate) fn calls(job: &Outcome, collective: &str, route: &str) -> u64 {
+    let rows = job.stderr.lines().filter(|line| line.ends_with(route));
+    let count = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [name, calls, ..] if name == collective => calls.parse::<u64>().ok(),
+        _ => None,
+    };
+    rows.filter_map(count).sum()
+}
+
+#[track_caller]
+fn took(job: &Outcome, collectives: &str) {
+    for collective in collectives.split_whitespace() {
+        assert!(
+            calls(job, collective, "taken") > 0,
+            "no {collective}\n{job}"
+        );
+    }
+}
+
+pub(crate) fn hazards(mpi: Mpi) -> String {
+    mpi.program_with("mpi_hazards", &["-lm", "-lpthread"])
+}
+
+/// MPICH and Intel MPI spin out their time slices, so more ranks than cores make them crawl.
+fn yields(mpi: Mpi) -> bool {
+    matches!(mpi, Mpi::Ompi4 | Mpi::Ompi5)
+}
+
+fn differ(mpi: Mpi, options: &str, arguments: &str) -> Outcome {
+    let program = mpi.program("mpi_differ");
+    let job = with(mpi, format!("prun -q {options} {program} {arguments}"));
+    job.env("I_MPI_THREAD_YIELD", "2").deadline(120).ok()
+}
+
+#[test]
+fn random_calls_give_the_hosts_results_on_one_node() {
+    Site::isolated().run(|| {
+        for (seed, mpi) in Mpi::installed().into_iter().enumerate() {
+            let ranks = [4, 5, 2, 2, 2][mpi as usize];
+            let options = format!("--accelerate=report {ALL} -n {ranks}");
+            let job = differ(mpi, &options, &format!("{seed} 306")).prints(vec!["same"; ranks]);
+            took(&job, COLLECTIVES);
+            let passed = |why| job.stderr.contains(&format!("passed on: {why}"));
+            assert!(passed("a user's operation"), "{job}");
+            assert_eq!(passed("an intercommunicator"), ranks % 2 == 0, "{job}");
+        }
+    });
+}
+
+#[test]
+fn random_calls_give_the_hosts_results_across_nodes() {
+    Site::cluster(2).run(|| {
+        for (seed, mpi) in (10..).zip(Mpi::installed()) {
+            // The nodes share the machine's cores, which the ranks cannot see.
+            let hosts = match yields(mpi) {
+                true => "-H n1:2,n2:2 --map-by node --bind-to none --mca mpi_yield_when_idle 1",
+                false => "-H n1:1,n2:1 --bind-to none",
+            };
+            let options = format!("--accelerate=report {ALL} {hosts}");
+            took(&differ(mpi, &options, &format!("{seed} 170")), COLLECTIVES);
+        }
+    });
+}
+
+#[test]
+fn threads_progress_errors_and_finalizing_hang_nothing() {
+    Site::isolated().run(|| {
+        for mpi in Mpi::installed() {
+            let scenes = "threads progress corners finalize";
+            let job = with(mpi, format!("{REPORT} -n 2 {} {scenes}", hazards(mpi)))
+                // Without single copy, a long message needs its sender's progress.
+                .env("OMPI_MCA_btl_vader_single_copy_mechanism", "none")
+                .deadline(90)
+                .ok()
+                .prints(["done"; 2]);
+            took(&job, "barrier bcast allreduce");
+            assert_eq!(calls(&job, "bcast", "invalid arguments"), 2, "{job}");
+        }
+    });
+}
+
+#[test]
+fn thousands_of_communicators_leave_room_for_a_busy_one() {
+    Site::isolated().run(|| {
+        for mpi in [Mpi::Ompi4, Mpi::Mpich4].into_iter().filter(|it| it.have()) {
+            let script = format!("ulimit -n 256; {REPORT} -n 2 {} many", hazards(mpi));
+            let job = with(mpi, script).deadline(120).ok().prints(["done"; 2]);
+            // One split in seven leaves each rank alone. The first 64 duplicates get teams at once,
+            // and the last at its 65th call.
+            assert_eq!(calls(&job, "bcast", "taken"), 2 * 1714, "{job}");
+            assert_eq!(calls(&job, "allreduce", "taken"), 2 * (2 * 64 + 1), "{job}");
+            assert_eq!(calls(&job, "barrier", "taken"), 2 * 37, "{job}");
+        }
+    });
+}
+
+#[test]
+fn verify_allows_rounding_and_reports_the_rest() {
+    Site::isolated().run(|| {
+        let mpi = Mpi::Ompi4;
+        if !mpi.have() {
+            return;
+        }
+        let job = differ(mpi, "--accelerate=verify -n 3", "7 170 alike").says(" and 0 differed");
+        took(
+            &job,
+            "bcast allreduce allgather alltoall reduce_scatter scan",
+        );
+        let verify = |scene| {
+            let script = format!("prun -q --accelerate=verify -n 5 {} {scene}", hazards(mpi));
+            with(mpi, script).ok()
+        };
+        verify("rounding").says("10 calls ran both ways, and 0 differed");
+        verify("not_a_number")
+            .says("allreduce on 5 ranks differs: element")
+            .says("is NaN from prun and 1e0 from the MPI")
+            .says("5 calls ran both ways, and 5 differed");
+    });
+}
+
+#[test]
+fn settings_choose_the_collectives() {
+    Site::isolated().run(|| {
+        let mpi = Mpi::Mpich4;
+        if !mpi.have() {
+            return;
+        }
+        let run = |options| {
+            with(
+                mpi,
+                format!("{REPORT} -n 2 {options} {} plain", hazards(mpi)),
+            )
+            .run()
+        };
+        let job = run("--mca coll_ucg_enable_coll bcast,ibarrier").exits(0);
+        assert_eq!(calls(&job, "bcast", "taken"), 2, "{job}");
+        assert_eq!(calls(&job, "allreduce", "PRUN_COLL_ACCELERATE"), 2, "{job}");
+        job.says("ibarrier is always left to the MPI");
+        // UCX's settings are the MPI's, and would leave our transport no lane.
+        let job =
+            run("-x PRUN_COLL_ACCELERATE=^bcast -x UCX_TLS=self,cma,posix -x UCX_TM_THRESH=1k");
+        assert_eq!(calls(&job, "bcast", "taken"), 0, "{job}");
+        took(&job.exits(0).never_says("UCX_TM_THRESH:"), "allreduce");
+        run("-x PRUN_COLL_ACCELERATE=alreduce")
+            .exits(2)
+            .says("there is no collective \"alreduce\"");
+        let job = run("-x PRUN_COLL_CHUNK=1")
+            .exits(0)
+            .says("not accelerating: rank 0: PRUN_COLL_CHUNK=1");
+        assert_eq!(calls(&job, "allreduce", "did not start"), 2, "{job}");
+    });
+}
+
+#[test]
+fn device_buffers_are_staged_or_left_to_the_mpi() {
+    Site::isolated().run(|| {
+        let mpi = Mpi::Mpich4;
+        if !mpi.have() {
+            return;
+        }
+        let mock = c_program(
+            "mock_cuda",
+            &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
+        );
+        sh(format!(
+            "cp {mock} libcuda.so.1; cp {mock} libamdhip64.so.6"
+        ))
+        .ok();
+        let run = |options: &str, scene| {
+            let job = with(
+                mpi,
+                format!("{REPORT} -n 2 {options} {} {scene}", hazards(mpi)),
+            );
+            job.env("MOCK", "./libcuda.so.1").ok().prints(["done"; 2])
+        };
+        let early = "-x LD_PRELOAD=./libcuda.so.1";
+        took(&run("", "device"), "allreduce reduce_scatter_block");
+        took(&run(&format!("{early} {ALL}"), "device"), "allreduce");
+        took(
+            &run(&format!("{early} -x PRUN_COLL_GPU=no"), "plain"),
+            "allreduce",
+        );
+        for options in [early, &format!("-x LD_PRELOAD=./libamdhip64.so.6 {ALL}")] {
+            let job = run(options, "plain").says("a GPU's driver is loaded");
+            assert_eq!(calls(&job, "allreduce", "GPU buffers"), 2, "{job}");
+        }
+    });
+}
+
+#[test]
+fn a_fabric_keeps_calls_across_nodes_with_the_mpi_and_the_layer_is_carried() {
+    Site::cluster(2).run(|| {
+        let mpi = Mpi::Ompi4;
+        if !mpi.have() {
+            return;
+        }
+        let (prun, layer) = (built("prun"), built("libprun_mpi.so"));
+        let prefix = "'my tools'";
+        sh(format!(
+            "install -D -t {prefix}/bin {prun}; install -D -t {prefix}/lib/prun {layer}"
+        ))
+        .ok();
+        node(2).hide(&format!("{prefix}/lib"));
+        let run = |options| {
+            let script = format!(
+                "{prefix}/bin/{REPORT} -H n1:2,n2:1 {options} {} plain",
+                hazards(mpi)
+            );
+            with(mpi, script)
+                .env("OMPI_MCA_mpi_yield_when_idle", "1")
+                .ok()
+        };
+        assert_eq!(calls(&run(""), "allreduce", "taken"), 3);
+        node(2).administer(
+            "mount -t tmpfs tmpfs /sys/class; port=/sys/class/infiniband/mlx5_0/ports/1
+             mkdir -p $port; echo '4: ACTIVE' > $port/state",
+        );
+        let job = run("");
+        assert_eq!(
+            calls(&job, "allreduce", "a fabric between these nodes"),
+            3,
+            "{job}"
+        );
+        assert_eq!(calls(&job, "barrier", "taken"), 2, "{job}");
+        assert_eq!(
+            calls(
+                &run("--mca coll_ucg_enable_coll allreduce"),
+                "allreduce",
+                "taken"
+            ),
+            3
+        );
+    });
+}
+
+#[test]
+fn other_programs_and_other_preloads_are_undisturbed() {
+    Site::isolated().run(|| {
+        let layer = built("libprun_mpi.so");
+        sh("LD_PRELOAD=libm.so.6 prun -n 1 --accelerate=report sh -c 'echo $LD_PRELOAD | cat'")
+            .ok()
+            .prints([format!("libm.so.6:{layer}")])
+            .quiet();
+        sh("prun --accelerate=often true")
+            .exits(2)
+            .says("report or verify");
+        sh(format!(
+            "cp {} . && ./prun --accelerate true",
+            built("prun")
+        ))
+        .exits(125)
+        .says("libprun_mpi.so is neither in");
+
+        let mpi = Mpi::Ompi4;
+        if !mpi.have() {
+            return;
+        }
+        write(
+            "profiler.c",
+            "#include <stdio.h>\nint PMPI_Barrier(void *);\n\
+             int MPI_Barrier(void *comm) { puts(\"seen\"); return PMPI_Barrier(comm); }\n",
+        );
+        sh("cc -shared -fPIC profiler.c -o profiler.so").ok();
+        // In front of the layer, and behind it, as one that the program links is.
+        let program = hazards(mpi);
+        for command in [
+            format!("-x LD_PRELOAD=./profiler.so {program} plain"),
+            format!("sh -c 'LD_PRELOAD=$LD_PRELOAD:./profiler.so exec {program} plain'"),
+        ] {
+            let job = with(mpi, format!("{REPORT} -n 2 {command}")).ok();
+            took(&job.prints(["seen", "seen", "done", "done"]), "barrier");
+        }
+    });
+}
+
+#[test]
+fn hpcc_succeeds() {
+    Site::isolated().run(|| {
+        if have_command("hpcc") {
+            crate::wire_up::hpcc_succeeds("--accelerate=report -n 2 2>report", 1, 2);
+            took(
+                &sh("cat report >&2").ok(),
+                "barrier bcast allreduce alltoall",
+            );
+        }
+    });
+}
+
+/// The folder of a conda-forge build.
+fn home(mpi: Mpi) -> String {
+    let launcher = mpi.launcher();
+    launcher.rsplitn(3, '/').last().unwrap().into()
+}
+
+#[test]
+fn fortrans_bindings_match_each_other() {
+    Site::isolated().run(|| {
+        if !have_command("gfortran") {
+            return;
+        }
+        let source = format!("{}/integration/programs/mpi_fortran.F90", checkout());
+        for mpi in Mpi::installed() {
+            // The modules of MPICH 5 are for a later compiler, and Intel's package has none. MPICH 4's
+            // fit both libraries, but for Intel's mpi_f08, which takes its own compiler's arrays.
+            let conda = |libraries| format!("{libraries} -L{0}/lib -Wl,-rpath,{0}/lib", home(mpi));
+            let mpich = "-I$(pkg-config --variable=includedir mpich) -lmpifort -lmpi";
+            let (compiler, flags) = match mpi {
+                Mpi::Ompi4 => ("mpifort.openmpi", String::new()),
+                Mpi::Mpich4 => ("mpifort.mpich", String::new()),
+                Mpi::Ompi5 => {
+                    let libraries = "-lmpi_usempif08 -lmpi_usempi_ignore_tkr -lmpi_mpifh -lmpi";
+                    (
+                        "gfortran",
+                        conda(format!("-I{}/include {libraries}", home(mpi))),
+                    )
+                }
+                Mpi::Mpich5 | Mpi::Impi => ("gfortran", conda(mpich.into())),
+            };
+            let bindings = if mpi == Mpi::Impi { 2 } else { 3 };
+            sh(format!(
+                "{compiler} -w -fallow-argument-mismatch -ffree-line-length-none \
+                 -DBINDINGS={bindings} {source} {flags} -o {mpi}"
+            ))
+            .ok();
+            let job = with(mpi, format!("{REPORT} -n 3 ./{mpi}"))
+                .ok()
+                .prints([" 4.5 3.0 T F hello  0 10 20"; 3]);
+            let taken =
+                ["allreduce", "bcast", "allgather", "barrier"].map(|it| calls(&job, it, "taken"));
+            assert_eq!(taken, [6, 3, 3, 3], "{job}");
+        }
+    });
+}
+
+#[test]
+fn mpi4py_loads_its_mpi_late() {
+    Site::isolated().run(|| {
+        write(
+            "calls.py",
+            "from array import array\nfrom mpi4py import MPI\nworld = MPI.COMM_WORLD\n\
+             sums, parts = array('d', [1.5, world.rank]), array('i', [0, 0])\n\
+             world.Allreduce(MPI.IN_PLACE, sums)\n\
+             world.Gatherv(array('i', [7 + world.rank]), [parts, [1, 1], [1, 0], MPI.INT])\n\
+             print(*sums, *world.bcast(list(parts)), *world.allgather('ab'[world.rank]))\n",
+        );
+        if !Mpi::Ompi5.have() {
+            return;
+        }
+        let python = format!("{}/../mpi4py/bin/python", home(Mpi::Ompi5));
+        for mpi in Mpi::installed().into_iter().filter(|_| have_file(&python)) {
+            let library = match mpi {
+                Mpi::Ompi4 => "libmpi.so.40".into(),
+                // Debian's has another name than the one that mpi4py's module asks for.
+                Mpi::Mpich4 => {
+                    sh("ln -s $(cc -print-file-name=libmpich.so.12) libmpi.so.12").ok();
+                    "libmpi.so.12".into()
+                }
+                _ => format!("{}/lib/libmpi.so", home(mpi)),
+            };
+            let job = with(mpi, format!("LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$PWD {REPORT} -n 2 {python} -m mpi4py calls.py"))
+                .env("MPI4PY_LIBMPI", library)
+                .ok()
+                .prints(["3.0 1.0 8 7 a b"; 2]);
+            took(&job, "allreduce bcast allgather");
+            assert_eq!(calls(&job, "gatherv", "size"), 2, "{job}");
+        }
+    });
+}
