@@ -90,6 +90,27 @@ impl<'a> Fleet<'a> {
     }
 }
 
+impl Inventory {
+    /// For each GPU that the job may use, the position of the first NUMA node near it.
+    pub fn gpu_nodes(&self) -> Vec<usize> {
+        let gpus = granted_gpus("", self).unwrap_or_default();
+        let node = |gpu: &Attachment| self.topology.within(Level::Numa, gpu.near).start;
+        gpus.iter().map(node).collect()
+    }
+
+    /// Leaves the job only some of its GPUs, by their positions in [`gpu_nodes`](Self::gpu_nodes).
+    pub fn keep_gpus(&mut self, positions: &[u32]) {
+        let fleet = Fleet::new(self);
+        let (names, vendor) = (fleet.names(), fleet.vendor);
+        let kept = positions.iter().filter_map(|&at| names.get(at as usize));
+        let list = Some(kept.cloned().collect::<Vec<_>>().join(","));
+        match vendor {
+            Vendor::Nvidia => self.gpus.cuda_visible = list,
+            Vendor::Amd => self.gpus.rocr_visible = list,
+        }
+    }
+}
+
 /// The GPUs that the job may use on a host, in the order in which its ranks would see them.
 pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<Attachment>> {
     let (fleet, topology) = (Fleet::new(inventory), &inventory.topology);
