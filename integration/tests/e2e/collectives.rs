@@ -9,7 +9,7 @@ use prun_integration::*;
 const BLOCKS: &str = "prun -H n1:3,n2:1,n3:2 -n 6";
 const DEALT: &str = "prun -H n1:3,n2:2,n3:2 -n 7 --map-by node";
 
-fn with_library(source: &str, extra: &[&str]) -> String {
+pub(crate) fn with_library(source: &str, extra: &[&str]) -> String {
     let library = built("libprun_comm.so");
     let folder = library.rsplit_once('/').unwrap().0;
     let flags = [
