@@ -6,6 +6,7 @@ mod fuzz;
 mod invariants;
 mod parsing;
 mod placing;
+mod sharing;
 
 use std::io::Write;
 

@@ -4,6 +4,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
@@ -270,6 +271,8 @@ fn settled(job: &Job) -> Job {
     if let Some(rank) = job.gdb {
         job.input.readers = crate::Readers::Ranks(vec![rank]);
     }
+    // Its end need not travel to another host, and hold that host's agent back.
+    job.input.source.take_if(|source| is_null_device(source));
     // Agents on other hosts run the ssh command too, from another directory.
     if let Some(program) = job
         .remote
@@ -281,6 +284,12 @@ fn settled(job: &Job) -> Job {
         *program = path.into();
     }
     job
+}
+
+fn is_null_device(fd: &OwnedFd) -> bool {
+    nix::sys::stat::fstat(fd).is_ok_and(|file| {
+        file.st_mode & libc::S_IFMT == libc::S_IFCHR && file.st_rdev == libc::makedev(1, 3)
+    })
 }
 
 /// The variables that the user exported or set by name.

@@ -3,7 +3,7 @@
 use super::roster::Capacity;
 use super::rules::Bind;
 use crate::policy::Target;
-use crate::topology::{Attachment, Span};
+use crate::topology::Span;
 use crate::{CpuSet, Dialect, Host, Level, Placement, Plan, Request, Result, Topology};
 
 /// What a job needs of hosts that it shares with others.
@@ -12,7 +12,9 @@ use crate::{CpuSet, Dialect, Host, Level, Placement, Plan, Request, Result, Topo
 pub struct Appetite {
     /// The cores that a rank needs.
     pub cores_per_rank: u32,
-    /// Whether its policy speaks of certain CPUs, larger objects or devices, so that only all of a
+    /// The GPUs that a rank needs.
+    pub gpus_per_rank: u32,
+    /// Whether its policy speaks of certain CPUs, larger objects or NICs, so that only all of a
     /// host will do.
     pub whole_hosts: bool,
     /// Whether it may be split over its hosts in any way.
@@ -38,13 +40,17 @@ impl Plan {
         let any_cores = match rules.target {
             Target::Slot | Target::Node | Target::Sequence => true,
             Target::Object(level) => small(level, rules.group) && rules.per_object.is_none(),
+            Target::Gpu => rules.gpus_per_rank.is_some(),
             _ => false,
         };
         let may_crowd = matches!(rules.bind, Bind::None | Bind::Share);
-        let on_cores = matches!(rules.bind, Bind::Object(grain) if small(grain.level, grain.group));
+        let on_cores = matches!(rules.bind, Bind::Object(grain) if small(grain.level, grain.group))
+            || rules.bind == Bind::NearGpus;
         let whole_hosts = !(any_cores && (may_crowd || on_cores))
             || rules.cpu_list.is_some()
-            || self.needs_devices()
+            || rules.nearest_nic
+|| self.job.sites.iter().any(|site| site.nic.is_some())
+|| (rules.uses_gpus() && rules.oversubscribe == Some(true))
             || rules.for_pair().is_some()
             // PRRTE never lets a rank's cores cross packages.
             || (rules.cpus_per_rank > 1 && rules.dialect == Dialect::Prrte);
@@ -52,6 +58,7 @@ impl Plan {
         let limited = self.job.sites.iter().any(|site| site.max_slots.is_some());
         Appetite {
             cores_per_rank: rules.cpus_per_rank as u32,
+            gpus_per_rank: rules.gpus_per_rank.unwrap_or(0) as u32,
             whole_hosts,
             any_split: self.job.pools.len() == 1
                 && !(whole_hosts || spread || limited || rules.is_scripted()),
@@ -101,7 +108,8 @@ impl Topology {
         objects.map(|&span| self.threads(span).collect()).collect()
     }
 
-    /// The same host, had the job been granted only these of its threads.
+    /// The same host, had the job been granted only these of its threads. In a part of a host, each
+    /// device counts as near all threads, since some may have too few beside them.
     pub fn only(&self, cpus: &CpuSet) -> Result<Self> {
         let mut parts = self.0.clone();
         // The new position of each old one, and of the end.
@@ -120,10 +128,11 @@ impl Topology {
             *spans = spans.iter().copied().filter_map(narrow).collect();
         }
         let end = parts.threads.len() as u32;
-        let attach =
-            |at: &mut Attachment| at.near = narrow(at.near).unwrap_or(Span { start: 0, end });
-        parts.gpus.iter_mut().for_each(|gpu| attach(&mut gpu.at));
-        parts.nics.iter_mut().for_each(|nic| attach(&mut nic.at));
+        if end < self.whole().end {
+            let gpus = parts.gpus.iter_mut().map(|gpu| &mut gpu.at);
+            let devices = gpus.chain(parts.nics.iter_mut().map(|nic| &mut nic.at));
+            devices.for_each(|at| at.near = Span { start: 0, end });
+        }
         parts.try_into()
     }
 }

@@ -30,6 +30,7 @@ def prrte_dvm() -> Iterator[list[str]]:
     """The same with PRRTE, whose start sometimes hangs."""
     tools, uri = Path(launcher("ompi5")).parent, Path("dvm.uri").absolute()
     command = [str(tools / "prte"), "--host", HOSTS, "--report-uri", str(uri)]
+    os.environ.update(PRTE_ALLOW_RUN_AS_ROOT="1", PRTE_ALLOW_RUN_AS_ROOT_CONFIRM="1")
     for _ in range(3):
         with open("dvm.log", "w") as log, subprocess.Popen(command, stdout=log) as dvm:
             try:
@@ -52,7 +53,8 @@ def rate(job: Sequence[str], jobs: int, at_once: int, limit: float = 20) -> Call
 @part("Jobs a second", cluster(4))
 def throughput() -> Table:
     """Jobs of two ranks on 4 nodes of two slots, each started by its own `prun`. The peer is `prte`
-    with PRRTE's `prun`, which is given the DVM's address. The nodes are namespaces of one machine,
+    with PRRTE's `prun`, which is given the DVM's address, as it comes and with `--stdin none`, with
+    which it hangs less often. The nodes are namespaces of one machine,
     reached by ssh, so launchers, daemons and ranks share its CPUs."""
     table = Comparison("jobs/s", higher_is_better=True)
     cases: list[tuple[str, list[str], int, float | None]] = [
@@ -64,11 +66,13 @@ def throughput() -> Table:
     with our_pool() as ours, prrte_dvm() as theirs:
         for case, job, at_once, target in cases:
             contenders = {
-                "prun": rate([*ours, *job], 100, at_once),
-                "PRRTE": rate([*theirs, *job], 16, at_once, limit=10),
+                "prun": rate([*ours, *job], 10 * at_once, at_once),
+                "PRRTE": rate([*theirs, *job], 4 * at_once, at_once, limit=2.5),
+                "PRRTE, no input": rate([*theirs, "--stdin", "none", *job], 4 * at_once, at_once, 2.5),
             }
-            results = interleave(contenders, rounds=5)
-            table.compare(case, results["prun"], "PRRTE", results["PRRTE"], target)
+            results = interleave(contenders, rounds=7)
+            for peer in list(results)[1:]:
+                table.compare(case, results["prun"], peer, results[peer], target)
     return table
 
 

@@ -76,7 +76,7 @@ pub(crate) fn survey(
     if !route.is_direct() {
         prepare_process(settings.devices);
     }
-    let known = route.ticket().map(|ticket| Ok(ticket.known()));
+    let known = route.ticket().map(|ticket| Ok(ticket.known(node)));
     let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
         Ok(Known { inventory, network }) => (inventory, network),
         Err(error) => return (News::trouble(node, Step::Agent, error.to_string()), None),

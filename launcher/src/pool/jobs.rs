@@ -60,9 +60,13 @@ pub(super) struct Jobs {
 impl Jobs {
     pub(super) fn new(offer: Offer, networks: Vec<Network>) -> Self {
         let cores: Vec<_> = offer.topologies.iter().map(|it| cores_of(it)).collect();
-        let hosts = offer.hosts.iter();
-        let hosts =
-            hosts.map(|host| Account::new(cores[host.topology as usize].clone(), host.slots));
+        let hosts = (0..).zip(&offer.hosts).map(|(node, host)| {
+            let gpus = offer
+                .inventory(node)
+                .map(|it| it.gpu_nodes())
+                .unwrap_or_default();
+            Account::new(cores[host.topology as usize].clone(), host.slots, &gpus)
+        });
         Self {
             ledger: Ledger {
                 hosts: hosts.collect(),
@@ -290,12 +294,15 @@ impl Jobs {
             free_slots: if host.lost { 0 } else { account.free.slots },
             cores: account.cores.len() as u32,
             free_cores: if host.lost { 0 } else { account.free.cores },
+            gpus: account.all().gpus,
+            free_gpus: if host.lost { 0 } else { account.free.gpus },
             lost: self.losses.get(&node).cloned(),
         });
         let share = |seat: &Seat| PoolShare {
             host: self.offer.hosts[seat.host as usize].name.clone(),
             slots: seat.slots,
             cpus: seat.cpus.clone(),
+            gpus: seat.gpus.len() as u32,
         };
         let jobs = self.running.iter().chain(&self.waiting);
         let jobs = jobs.map(|(&id, job)| PoolJob {

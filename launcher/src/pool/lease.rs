@@ -80,14 +80,9 @@ impl Lease {
     }
 
     fn inventory(&self, member: u32) -> Result<Inventory, Failure> {
-        let find = || {
-            let host = self.offer.hosts.get(member as usize)?;
-            Some(Inventory {
-                topology: self.offer.topologies.get(host.topology as usize)?.clone(),
-                gpus: host.gpus.clone(),
-            })
-        };
-        find().ok_or_else(|| self.line.confused())
+        self.offer
+            .inventory(member)
+            .ok_or_else(|| self.line.confused())
     }
 
     fn inventories(&self, members: &[u32]) -> Result<Vec<Inventory>, Failure> {
@@ -119,6 +114,7 @@ impl Lease {
         let demand = Demand {
             among: members.iter().zip(&placement.hosts).map(wish).collect(),
             cores_per_rank: appetite.cores_per_rank,
+            gpus_per_rank: appetite.gpus_per_rank,
             may_crowd: appetite.may_crowd,
             whole_hosts: appetite.whole_hosts,
             movable: !names_hosts(&job.placement) && !appetite.lists_hosts,
@@ -173,6 +169,10 @@ impl Lease {
         let ticket = Ticket {
             pool: self.line.pool.name.clone(),
             job: grant.job,
+            gpus: match spec.request.appetite().gpus_per_rank {
+                0 => Vec::new(),
+                _ => grant.seats.iter().map(|seat| seat.gpus.clone()).collect(),
+            },
             home: self.offer.hosts[own.host as usize].home,
             known: known.only(&own.cpus).ok_or_else(confused)?,
             link: (grant

@@ -1,4 +1,4 @@
-//! Which cores and slots are free, and which of them a job gets. No I/O.
+//! Which slots, cores and GPUs are free, and which of them a job gets. No I/O.
 //!
 //! A slot stands for an equal share of its host's cores, and for at least one. So jobs side by side
 //! never have a core in common, even where a host has more slots than cores.
@@ -16,6 +16,7 @@ pub(super) struct Demand {
     /// The hosts that it may use, in its order.
     pub(super) among: Vec<Wish>,
     pub(super) cores_per_rank: u32,
+    pub(super) gpus_per_rank: u32,
     pub(super) may_crowd: bool,
     pub(super) whole_hosts: bool,
     /// Whether a host's ranks may go to another one of the same make.
@@ -53,21 +54,26 @@ pub(super) struct Account {
     pub(super) lost: bool,
     pub(super) free: Room,
     taken: Vec<bool>,
+    /// The NUMA node of each GPU, and whether a job has it.
+    gpus: Vec<(usize, bool)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Room {
     pub(super) slots: u32,
     pub(super) cores: u32,
+    pub(super) gpus: u32,
 }
 
 impl Account {
-    pub(super) fn new(cores: Cores, slots: u32) -> Self {
+    pub(super) fn new(cores: Cores, slots: u32, gpu_nodes: &[usize]) -> Self {
         Self {
             free: Room {
                 slots,
                 cores: cores.len() as u32,
+                gpus: gpu_nodes.len() as u32,
             },
+            gpus: gpu_nodes.iter().map(|&node| (node, false)).collect(),
             taken: vec![false; cores.len()],
             lost: false,
             cores,
@@ -75,10 +81,11 @@ impl Account {
         }
     }
 
-    fn all(&self) -> Room {
+    pub(super) fn all(&self) -> Room {
         Room {
             slots: self.slots,
             cores: self.cores.len() as u32,
+            gpus: self.gpus.len() as u32,
         }
     }
 
@@ -98,35 +105,64 @@ impl Account {
             cores: ranks
                 .saturating_mul(self.cores_per_rank(demand))
                 .min(all.cores),
+            gpus: ranks.saturating_mul(demand.gpus_per_rank),
         }
     }
 
     /// How many ranks fit in some room.
     fn capacity(&self, demand: &Demand, room: Room) -> u32 {
-        match room == self.all() && demand.may_crowd && demand.cores_per_rank <= 1 {
+        let by_cores = match room == self.all() && demand.may_crowd && demand.cores_per_rank <= 1 {
             _ if self.lost => 0,
             true => room.slots,
             false => room.slots.min(room.cores / self.cores_per_rank(demand)),
-        }
+        };
+        by_cores.min(
+            room.gpus
+                .checked_div(demand.gpus_per_rank)
+                .unwrap_or(u32::MAX),
+        )
     }
 
-    /// Takes free cores, from the fullest NUMA node that has enough if any does.
-    fn take(&mut self, cost: Room) -> CpuSet {
-        let mut free: Vec<_> = (0..self.cores.len())
-            .filter(|&core| !self.taken[core])
-            .collect();
-        let nodes = free.chunk_by(|&a, &b| self.cores[a].1 == self.cores[b].1);
-        let enough = nodes.filter(|node| node.len() >= cost.cores as usize);
-        if let Some(node) = enough.min_by_key(|node| node.len()) {
-            free = node.into();
+    /// Takes GPUs, and for each an equal part of the cores, as near to it as may be.
+    fn take(&mut self, cost: Room) -> (CpuSet, Vec<u32>) {
+        let free = (0..self.gpus.len()).filter(|&gpu| !self.gpus[gpu].1);
+        let gpus = closest(free.collect(), cost.gpus, |gpu| self.gpus[gpu].0);
+        let mut cores = Vec::new();
+        for &gpu in &gpus {
+            self.gpus[gpu].1 = true;
+            let near = self
+                .free_cores()
+                .filter(|&core| self.cores[core].1 == self.gpus[gpu].0);
+            let near: Vec<_> = near.take((cost.cores / cost.gpus) as usize).collect();
+            near.iter().for_each(|&core| self.taken[core] = true);
+            cores.extend(near);
         }
-        free.truncate(cost.cores as usize);
-        free.iter().for_each(|&core| self.taken[core] = true);
+        let lacking = cost.cores - cores.len() as u32;
+        cores.extend(closest(self.free_cores().collect(), lacking, |core| {
+            self.cores[core].1
+        }));
+        cores.iter().for_each(|&core| self.taken[core] = true);
         self.free.slots -= cost.slots;
         self.free.cores -= cost.cores;
-        let cores = free.iter().map(|&core| &self.cores[core].0);
-        cores.flat_map(CpuSet::iter).collect()
+        self.free.gpus -= cost.gpus;
+        let cpus = cores.iter().flat_map(|&core| self.cores[core].0.iter());
+        (
+            cpus.collect(),
+            gpus.into_iter().map(|gpu| gpu as u32).collect(),
+        )
     }
+
+    fn free_cores(&self) -> impl Iterator<Item = usize> {
+        (0..self.cores.len()).filter(|&core| !self.taken[core])
+    }
+}
+
+/// So many of some free things: from the fullest NUMA node that has enough, or else the first.
+fn closest(free: Vec<usize>, count: u32, node_of: impl Fn(usize) -> usize) -> Vec<usize> {
+    let nodes = free.chunk_by(|&a, &b| node_of(a) == node_of(b));
+    let enough = nodes.filter(|node| node.len() >= count as usize);
+    let among = enough.min_by_key(|node| node.len()).unwrap_or(&free);
+    among.iter().copied().take(count as usize).collect()
 }
 
 /// Entries of [`Demand::among`]: the one that is met, the one whose host meets it, and the ranks.
@@ -156,11 +192,13 @@ impl Ledger {
             let host = demand.among[stand_in].host;
             let account = &mut self.hosts[host as usize];
             let cost = account.cost(demand, ranks);
+            let (cpus, gpus) = account.take(cost);
             Seat {
                 wish: wish as u32,
                 host,
                 slots: cost.slots,
-                cpus: account.take(cost),
+                cpus,
+                gpus,
             }
         };
         Some(choice.into_iter().map(seat).collect())
@@ -170,6 +208,10 @@ impl Ledger {
         for seat in seats {
             let account = &mut self.hosts[seat.host as usize];
             account.free.slots += seat.slots;
+            account.free.gpus += seat.gpus.len() as u32;
+            for &gpu in &seat.gpus {
+                account.gpus[gpu as usize].1 = false;
+            }
             for ((core, _), taken) in account.cores.iter().zip(&mut account.taken) {
                 if core.iter().any(|cpu| seat.cpus.contains(cpu)) {
                     *taken = false;
@@ -225,11 +267,12 @@ impl Ledger {
             let fits = |&at: &usize| {
                 let (cost, room) = (account(at).cost(demand, ranks), room(account(at)));
                 let alike = Arc::ptr_eq(&account(at).cores, &account(wish).cores)
-                    && account(at).slots == account(wish).slots;
+                    && account(at).all() == account(wish).all();
                 (at == wish || (demand.movable && alike))
                     && !account(at).lost
                     && cost.slots <= room.slots
                     && cost.cores <= room.cores
+                    && cost.gpus <= room.gpus
             };
             Some((wish, unused.remove(unused.iter().rposition(fits)?), ranks))
         };

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prun_binding::{CpuSet, GpuGrant, Topology};
+use prun_binding::{CpuSet, GpuGrant, Inventory, Topology};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -77,6 +77,16 @@ pub(super) struct Offer {
     pub(super) hosts: Vec<Offered>,
 }
 
+impl Offer {
+    pub(super) fn inventory(&self, host: u32) -> Option<Inventory> {
+        let host = self.hosts.get(host as usize)?;
+        Some(Inventory {
+            topology: self.topologies.get(host.topology as usize)?.clone(),
+            gpus: host.gpus.clone(),
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Offered {
     pub(super) name: String,
@@ -116,6 +126,8 @@ pub(super) struct Seat {
     pub(super) host: u32,
     pub(super) slots: u32,
     pub(super) cpus: CpuSet,
+    /// Positions among those that the pool has there.
+    pub(super) gpus: Vec<u32>,
 }
 
 /// From the process that starts a pool.

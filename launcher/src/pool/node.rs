@@ -123,7 +123,11 @@ pub(crate) fn serve(
     loop {
         match daemon.turn(&mut buffer) {
             Ok(()) => {}
-            Err(End::Forked(forked)) => return Some(forked),
+            Err(End::Forked(forked)) => {
+                // Were it freed, the agent would take it for its own, and copy every page to clear it.
+                std::mem::forget(buffer);
+                return Some(forked);
+            }
             Err(End::Over(reason)) => {
                 daemon.part(reason);
                 return None;
@@ -238,6 +242,12 @@ impl Daemon<'_> {
         if inherits {
             forget_founders_variables();
         }
+        // What the survey has freed would be part of every fork.
+        #[cfg(target_env = "gnu")]
+        // SAFETY: malloc_trim has no preconditions.
+        unsafe {
+            libc::malloc_trim(0)
+        };
         self.fork_ahead = true;
     }
 
@@ -376,8 +386,9 @@ impl Daemon<'_> {
             let Some(mut agent) = self.agents.remove(&id) else {
                 continue;
             };
+            // An agent that never heard of its job leaves them.
+            agent.folders.remove();
             let why = (!orderly).then(|| {
-                agent.folders.remove();
                 match exit {
                     Exit::Code(_) => agent.connection.said(),
                     Exit::Signal(_) => None,

@@ -35,6 +35,10 @@ pub struct PoolHost {
     pub cores: u32,
     /// Those that no job has.
     pub free_cores: u32,
+    /// The GPUs that the pool has there.
+    pub gpus: u32,
+    /// Those that no job has.
+    pub free_gpus: u32,
     /// Why it was given up, if it was. It then has nothing free.
     pub lost: Option<String>,
 }
@@ -67,4 +71,6 @@ pub struct PoolShare {
     pub slots: u32,
     /// The threads of its cores there.
     pub cpus: CpuSet,
+    /// How many GPUs it has there.
+    pub gpus: u32,
 }

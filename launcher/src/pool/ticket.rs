@@ -82,14 +82,20 @@ pub(crate) struct Ticket {
     pub(super) home: bool,
     /// The job's part of that host, or else of its first.
     pub(super) known: Known,
+    /// By node, if the job asked for GPUs.
+    pub(super) gpus: Vec<Vec<u32>>,
     #[serde(skip)]
     pub(super) link: Option<UnixStream>,
 }
 
 impl Ticket {
     /// The job's part of this process's host.
-    pub(crate) fn known(&self) -> Known {
-        super::node::known().unwrap_or_else(|| self.known.clone())
+    pub(crate) fn known(&self, node: Node) -> Known {
+        let mut known = super::node::known().unwrap_or_else(|| self.known.clone());
+        if let Some(gpus) = self.gpus.get(node as usize) {
+            known.inventory.keep_gpus(gpus);
+        }
+        known
     }
 
     /// A link to a new agent for one of the job's nodes.

@@ -1,6 +1,6 @@
 //! Pools that are steps of Slurm jobs.
 
-use prun_integration::{Inventory, Site, eventually, head, node, read, sh, write};
+use prun_integration::{Inventory, Site, eventually, head, node, read, sh, within, write};
 
 #[test]
 fn each_allocation_has_a_pool_of_one_step_that_ends_with_it() {
@@ -34,5 +34,39 @@ fn each_allocation_has_a_pool_of_one_step_that_ends_with_it() {
         assert_ne!(login.wait().status, 0);
         before.restored();
         assert!(head().processes().iter().all(|it| it.name != "prun-pool"));
+    });
+}
+
+/// The GPUs are made up: Slurm grants and names them, and no device is behind them.
+#[test]
+fn jobs_get_gpus_of_their_own_and_outlast_a_suspension() {
+    Site::cluster(2).slurm().as_user().run(|| {
+        write(
+            "script",
+            r#"#!/bin/bash -e
+            prunctl pool start --liveness-timeout 0.5 >/dev/null
+            stay='echo $(hostname) $CUDA_VISIBLE_DEVICES; until [ -e go ]; do sleep 0.02; done'
+            prun --pool -n 1 --gpus-per-rank 2 sh -c "$stay" >first &
+            until [ -s first ]; do sleep 0.02; done
+            cat first
+            prun --pool -n 2 --gpus-per-rank 1 -N 1 --liveness-timeout 0.5 sh -c "$stay"
+            wait $!
+            prunctl pool stop
+            "#,
+        );
+        let mut job = sh("salloc -Q -N2 --ntasks-per-node=2 --gpus-per-node=3 ./script").spawn();
+        assert_eq!(job.await_lines(3), ["n1 0,1", "n1 2", "n2 0"]);
+        let daemon = || {
+            node(2)
+                .processes()
+                .into_iter()
+                .find(|it| it.name == "prun-pool-node")
+        };
+        sh("scontrol suspend 1").as_root().ok();
+        eventually("the step is stopped", || daemon().unwrap().state == 'T');
+        assert!(!within(1, || !job.is_running()), "{}", job.so_far());
+        sh("scontrol resume 1").as_root().ok();
+        write("go", "");
+        job.wait().exits(0);
     });
 }

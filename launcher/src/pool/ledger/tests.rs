@@ -1,3 +1,5 @@
+use std::collections::HashSet;
+
 use prun_binding::Hardware;
 
 use super::*;
@@ -7,7 +9,7 @@ fn pool(shape: &str, slots: &[u32]) -> Ledger {
     let cores = cores_of(&topology);
     let hosts = slots
         .iter()
-        .map(|&slots| Account::new(cores.clone(), slots));
+        .map(|&slots| Account::new(cores.clone(), slots, &[0, 0, 1, 1]));
     Ledger {
         hosts: hosts.collect(),
     }
@@ -83,6 +85,21 @@ fn a_pattern_moves_only_to_like_hosts_and_only_if_it_names_none() {
 }
 
 #[test]
+fn gpus_come_with_the_cores_beside_them() {
+    let mut ledger = pool("numa:2 core:4 pu:1", &[8]);
+    let mut run = |ranks| {
+        let demand = Demand {
+            gpus_per_rank: 1,
+            ..plain(&ledger, &[ranks])
+        };
+        let seat = ledger.grant(&demand)?.pop()?;
+        Some(format!("{} {:?}", seat.cpus, seat.gpus))
+    };
+    let granted = [1, 2, 2, 1].map(|ranks| run(ranks).unwrap_or_default());
+    assert_eq!(granted, ["0 [0]", "4-5 [2, 3]", "", "1 [1]"]);
+}
+
+#[test]
 fn a_lost_host_is_never_given_out() {
     let mut ledger = pool("core:2 pu:1", &[2, 2]);
     ledger.hosts[0].lost = true;
@@ -101,6 +118,7 @@ fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
             let ranks = [random.u32(1..10), random.u32(0..3)];
             let demand = Demand {
                 cores_per_rank: random.u32(1..4),
+                gpus_per_rank: u32::from(ranks[0] < 3 && random.bool()),
                 may_crowd: random.bool(),
                 whole_hosts: random.u8(..8) == 0,
                 movable: random.bool(),
@@ -115,9 +133,13 @@ fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
                 }
             };
             running.push(seats);
-            let mut seen = std::collections::HashSet::new();
+            let (mut seen, mut gpus) = (HashSet::new(), HashSet::new());
             for seat in running.iter().flatten() {
                 assert!(!seat.cpus.is_empty(), "seed {seed}");
+                assert!(
+                    seat.gpus.iter().all(|&gpu| gpus.insert((seat.host, gpu))),
+                    "seed {seed}"
+                );
                 assert!(
                     seat.cpus.iter().all(|cpu| seen.insert((seat.host, cpu))),
                     "seed {seed}"

@@ -175,12 +175,13 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
     let hosts = status.hosts.iter().map(|host| {
         json!({
             "name": host.name, "slots": host.slots, "free_slots": host.free_slots,
-            "cores": host.cores, "free_cores": host.free_cores, "lost": host.lost,
+            "cores": host.cores, "free_cores": host.free_cores,
+            "gpus": host.gpus, "free_gpus": host.free_gpus, "lost": host.lost,
         })
     });
     let jobs = status.jobs.iter().map(|job| {
         let shares = job.shares.iter();
-        let shares = shares.map(|share| json!({"host": share.host, "slots": share.slots, "cpus": share.cpus.to_string()}));
+        let shares = shares.map(|share| json!({"host": share.host, "slots": share.slots, "cpus": share.cpus.to_string(), "gpus": share.gpus}));
         json!({
             "id": job.id, "pid": job.pid, "state": state_of(job), "program": job.program,
             "ranks": job.ranks, "seconds": job.age.as_secs_f64(), "shares": shares.collect::<Value>(),
@@ -213,12 +214,13 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
             host.name.clone(),
             format!("{}/{}", host.free_slots, host.slots),
             format!("{}/{}", host.free_cores, host.cores),
+            format!("{}/{}", host.free_gpus, host.gpus),
             lost.unwrap_or("up".into()),
         ]
     });
     table(
         &mut text,
-        ["HOST", "FREE SLOTS", "FREE CORES", "STATE"],
+        ["HOST", "FREE SLOTS", "FREE CORES", "FREE GPUS", "STATE"],
         hosts,
     );
     let jobs = status.jobs.iter().map(|job| {
