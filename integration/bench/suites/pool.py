@@ -68,7 +68,9 @@ def throughput() -> Table:
             contenders = {
                 "prun": rate([*ours, *job], 10 * at_once, at_once),
                 "PRRTE": rate([*theirs, *job], 4 * at_once, at_once, limit=2.5),
-                "PRRTE, no input": rate([*theirs, "--stdin", "none", *job], 4 * at_once, at_once, 2.5),
+                "PRRTE, no input": rate(
+                    [*theirs, "--stdin", "none", *job], 4 * at_once, at_once, 2.5
+                ),
             }
             results = interleave(contenders, rounds=7)
             for peer in list(results)[1:]:

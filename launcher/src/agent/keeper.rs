@@ -189,7 +189,8 @@ fn be_daemon(own: Inheritance) -> io::Result<()> {
     };
     unistd::dup2_stdout(&forked.stderr)?;
     unistd::dup2_stderr(forked.stderr)?;
-    unistd::setsid()?;
+    // A session would cost a scheduling group of its own.
+    unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     serve_under(daemon)?;
     pool::node::make(&forked.folders)?;
     let own = Inheritance {

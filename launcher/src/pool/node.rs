@@ -22,7 +22,7 @@ use super::ticket::Known;
 use crate::Exit;
 use crate::agent::folders::Folders;
 use crate::agent::{cannot, survey};
-use crate::remote::Connection;
+use crate::remote::{Connection, SAVED_LIBRARY_PATH};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
 use crate::sys::spawn::Mask;
@@ -473,11 +473,15 @@ pub(crate) fn remove_agents_folders(of_daemon: &Folders) {
 fn forget_founders_variables() {
     let stays = |name: &OsStr| {
         is_host_specific(name)
-            || ["PATH", "SLURM_*"].iter().any(|kept| matches(kept, name))
+            || ["PATH", "LD_LIBRARY_PATH", "SLURM_*"]
+                .iter()
+                .any(|kept| matches(kept, name))
             || name.as_encoded_bytes().contains(&b'=')
     };
     for (name, _) in std::env::vars_os().filter(|(name, _)| !stays(name)) {
         // SAFETY: the daemon has one thread.
         unsafe { std::env::remove_var(name) };
     }
+    // SAFETY: the same. Agents still look for libpmix on the founder's path, and ranks do not get it.
+    unsafe { std::env::set_var(SAVED_LIBRARY_PATH, "") };
 }

@@ -9,11 +9,11 @@ fn each_allocation_has_a_pool_of_one_step_that_ends_with_it() {
         write(
             "script",
             r#"#!/bin/bash -e
-            FOUNDERS=1 prunctl pool start
+            FOUNDERS=1 LD_LIBRARY_PATH=/founders prunctl pool start
             touch up.$SLURM_NNODES
             until [ -e up.1 ] && [ -e up.2 ]; do sleep 0.02; done
             for job in 1 2; do
-                prun --pool sh -c 'echo $(hostname) $SLURM_PROCID ${FOUNDERS-unset} step $SLURM_STEP_ID' | sort
+                prun --pool sh -c 'echo $(hostname) $SLURM_PROCID ${FOUNDERS-${LD_LIBRARY_PATH-unset}} step $SLURM_STEP_ID' | sort
             done
             prun --pool -n 1 sh -c 'touch busy.$SLURM_JOB_NUM_NODES; exec sleep 600'
             "#,
