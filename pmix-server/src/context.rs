@@ -1,15 +1,23 @@
 //! What the callers' threads, the server's thread and libpmix's thread share.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crate::collectives::{Collective, Gathered, Ticket};
 use crate::job::Jobs;
-use crate::{Config, Host, NamespaceId, Reply, lock, pmix};
+use crate::{Answer, Config, Host, NamespaceId, Notice, Reply, lock, pmix};
 
 /// Work for the server's thread.
 pub(crate) enum Command {
-    /// The host answered a PMI barrier.
-    PmiFence(NamespaceId, Option<Vec<u8>>),
+    /// This node's members are all in a collective.
+    Enter(Collective),
+    /// The host answered a fence.
+    Fenced(Ticket, Option<Vec<u8>>),
+    Announce(Notice),
+    PmiBarrier(NamespaceId, Option<Gathered>),
+    /// The host answered the PMI request with this number.
+    PmiAnswer(NamespaceId, u64, Option<Answer>),
     Pmix(pmix::Command),
     Stop,
 }
@@ -18,6 +26,8 @@ pub(crate) struct Context {
     pub(crate) config: Config,
     pub(crate) host: Arc<dyn Host>,
     pub(crate) jobs: Jobs,
+    /// The members of the PMIx groups that ranks of this node are in, by name.
+    pub(crate) groups: Mutex<BTreeMap<Vec<u8>, Vec<pmix::Proc>>>,
     /// `None` once the server has stopped.
     commands: Mutex<Option<Vec<Command>>>,
     waker: mio::Waker,
@@ -31,6 +41,7 @@ impl Context {
             config,
             host,
             jobs: Jobs::default(),
+            groups: Mutex::default(),
             commands: Mutex::new(Some(Vec::new())),
             waker,
             topology: OnceLock::new(),
@@ -61,10 +72,10 @@ impl Context {
     }
 
     /// A reply that becomes a command. It does not keep the server alive.
-    pub(crate) fn reply(
+    pub(crate) fn reply<T>(
         self: &Arc<Self>,
-        command: impl FnOnce(Option<Vec<u8>>) -> Command + Send + 'static,
-    ) -> Reply {
+        command: impl FnOnce(Option<T>) -> Command + Send + 'static,
+    ) -> Reply<T> {
         let context = Arc::downgrade(self);
         Reply::new(move |data| {
             if let Some(context) = context.upgrade() {

@@ -49,12 +49,12 @@ impl Variable {
 
 /// What a node's ranks need to reach a running server, but for libpmix's own variables.
 pub(crate) fn for_server(job: &Job, config: &Config, pmi: SocketAddr) -> Vec<Variable> {
-    let fabric_key = digest(job.spec.name.bytes()) as u64;
+    let fabric_key = digest(crate::namespace::family(&job.spec.name).bytes()) as u64;
     let mut variables = vec![
         // A port and not `PMI_FD`, which a wrapper such as Python's `subprocess` would close.
         Variable::number("PMI_PORT", pmi),
         Variable::forced("OMPI_FILE_LOCATION", &config.temp_dir),
-        // PSM2 and libfabric keep jobs apart by this key.
+        // PSM2 and libfabric keep jobs apart by this key, so spawned jobs share their parent's.
         Variable::default(
             "OMPI_MCA_orte_precondition_transports",
             format!("{fabric_key:016x}-{:016x}", !fabric_key),
@@ -115,6 +115,10 @@ pub(crate) fn for_node(job: &Job) -> Vec<Variable> {
         "OMPI_APP_CTX_NUM_PROCS",
         joined(spec.apps.iter().map(|app| app.ranks), " "),
     ));
+    // With this, MPI_Init looks in the store for the way to its parent.
+    if !spec.inherited.is_empty() {
+        variables.push(Variable::number("PMI_SPAWNED", 1));
+    }
     if spec.crowded {
         variables.extend(WHEN_CROWDED.map(|(name, value)| Variable::default(name, value)));
     }

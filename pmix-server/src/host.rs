@@ -5,7 +5,7 @@ use std::io::Write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Process;
+use crate::{Answer, Process, Refusal, Request};
 
 /// The launcher's side of a [`Server`](crate::Server).
 ///
@@ -35,7 +35,8 @@ pub trait Host: Send + Sync + 'static {
     ///
     /// Once every node in `fence.nodes` has made this call with the same key, each is answered
     /// with all their data, its own included, concatenated in any order. Successive fences with
-    /// one key are matched, and answered, in order.
+    /// one key are matched, and answered, in order. After a [loss](crate::Notice::RankLost), some
+    /// may never be entered by all their nodes.
     fn fence(&self, _fence: Fence, _reply: Reply) {}
 
     /// Carries `request` to [`Server::serve_fetch`](crate::Server::serve_fetch) on `node`, and
@@ -44,6 +45,11 @@ pub trait Host: Send + Sync + 'static {
 
     /// Carries `event` to [`Server::deliver`](crate::Server::deliver) on every other node.
     fn notify(&self, _event: Vec<u8>) {}
+
+    /// A rank wants to start a job, to use the name service, or to signal ranks.
+    fn ask(&self, _process: Process, _request: Request, reply: Reply<Answer>) {
+        reply.send(Answer::Refused(Refusal::Unsupported));
+    }
 
     /// This node's topology as hwloc XML, which spares each rank its own discovery.
     ///
@@ -68,33 +74,34 @@ pub struct Fence {
 /// A set of nodes, by their index in [`Namespace::hosts`](crate::Namespace::hosts).
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Nodes {
-    /// Every node that has a rank of the first namespace that the server was given.
+    /// Every node that has a rank of the first namespace that the server was given, unless that
+    /// has a [parent](crate::Namespace::parent).
     All,
     /// These nodes, in ascending order.
     Only(Vec<u32>),
 }
 
-type Answer = Box<dyn FnOnce(Option<Vec<u8>>) + Send>;
+type Callback<T> = Box<dyn FnOnce(Option<T>) + Send>;
 
 /// The answer to one request. Dropping it unsent fails the request, so nobody waits for ever.
-pub struct Reply(Option<Answer>);
+pub struct Reply<T = Vec<u8>>(Option<Callback<T>>);
 
-impl Reply {
-    /// A reply that calls `answer` once, with the bytes sent or with `None` for a failure.
+impl<T> Reply<T> {
+    /// A reply that calls `answer` once, with what is sent or with `None` for a failure.
     /// `answer` runs on the thread that sends or drops the reply, and must not block.
-    pub fn new(answer: impl FnOnce(Option<Vec<u8>>) + Send + 'static) -> Self {
+    pub fn new(answer: impl FnOnce(Option<T>) + Send + 'static) -> Self {
         Self(Some(Box::new(answer)))
     }
 
     /// Answers the request. It does not block, and is harmless after the server has gone.
-    pub fn send(mut self, data: Vec<u8>) {
+    pub fn send(mut self, data: T) {
         if let Some(answer) = self.0.take() {
             answer(Some(data));
         }
     }
 }
 
-impl Drop for Reply {
+impl<T> Drop for Reply<T> {
     fn drop(&mut self) {
         if let Some(answer) = self.0.take() {
             answer(None);
@@ -102,7 +109,7 @@ impl Drop for Reply {
     }
 }
 
-impl fmt::Debug for Reply {
+impl<T> fmt::Debug for Reply<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Reply")
     }

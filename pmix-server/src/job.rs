@@ -4,14 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
-use crate::{App, Host, Namespace, NamespaceId, Nodes, Stage, lock};
+use serde::{Deserialize, Serialize};
 
-/// A rank's script may run several programs, one after another or side by side.
-#[derive(Clone, Copy, Default)]
-struct Progress {
+use crate::{App, Host, Loss, Namespace, NamespaceId, Stage, lock};
+
+/// How far a rank has come. Its script may run several programs, in turn or side by side.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Condition {
+    /// 0 where the host has not said.
+    pub(crate) pid: u32,
     joined: bool,
-    unfinalized: u32,
-    exited: bool,
+    pub(crate) unfinalized: u32,
+    pub(crate) exited: bool,
 }
 
 pub(crate) struct Job {
@@ -25,7 +29,9 @@ pub(crate) struct Job {
     pub(crate) app_starts: Vec<u32>,
     /// Set during registration if libpmix is started before the ranks.
     pub(crate) needs_libpmix_variables: AtomicBool,
-    progress: Mutex<Vec<Progress>>,
+    progress: Mutex<Vec<Condition>>,
+    /// On all nodes, by rank.
+    lost: Mutex<BTreeMap<u32, Loss>>,
 }
 
 impl Job {
@@ -37,8 +43,9 @@ impl Job {
         });
         Self {
             id,
-            progress: Mutex::new(vec![Progress::default(); local.len()]),
+            progress: Mutex::new(vec![Condition::default(); local.len()]),
             local,
+            lost: Mutex::default(),
             nodes: spec.ranks.nodes(),
             app_starts: starts.collect(),
             needs_libpmix_variables: AtomicBool::new(false),
@@ -64,18 +71,48 @@ impl Job {
         (number, &self.spec.apps[number])
     }
 
-    /// Names a sorted set of nodes for the host; `None` if there is no other node in it.
-    pub(crate) fn participants(&self, nodes: Vec<u32>) -> Option<Nodes> {
-        if nodes.iter().all(|&node| node == self.spec.node) {
-            None
-        } else if self.id == NamespaceId(0) && nodes == self.nodes {
-            Some(Nodes::All)
-        } else {
-            Some(Nodes::Only(nodes))
+    /// Whether this is news.
+    pub(crate) fn lose(&self, rank: u32, loss: Loss) -> bool {
+        rank < self.size() && lock(&self.lost).insert(rank, loss).is_none()
+    }
+
+    pub(crate) fn loss(&self, rank: u32) -> Option<Loss> {
+        lock(&self.lost).get(&rank).copied()
+    }
+
+    pub(crate) fn losses(&self) -> usize {
+        lock(&self.lost).len()
+    }
+
+    /// The nodes with a rank that is not lost.
+    pub(crate) fn living_nodes(&self) -> Vec<u32> {
+        let lost = lock(&self.lost);
+        let mut nodes = self.nodes.clone();
+        if !lost.is_empty() {
+            nodes.retain(|&node| {
+                self.spec
+                    .ranks
+                    .ranks_on(node)
+                    .any(|rank| !lost.contains_key(&rank))
+            });
         }
+        nodes
+    }
+
+    /// The lost ranks, as MPICH reads them.
+    pub(crate) fn lost_list(&self) -> String {
+        crate::joined(lock(&self.lost).keys(), ",")
+    }
+
+    pub(crate) fn start(&self, rank: u32, pid: u32) {
+        self.update(rank, |progress| progress.pid = pid);
     }
 
     pub(crate) fn join(&self, rank: u32, host: &dyn Host) {
+        // What a rank has left behind, or what stands in for it, is not waited for.
+        if self.has_exited(rank) {
+            return;
+        }
         let joined = self.update(rank, |progress| {
             progress.joined = true;
             progress.unfinalized = progress.unfinalized.saturating_add(1);
@@ -106,17 +143,28 @@ impl Job {
 
     pub(crate) fn exit(&self, rank: u32) -> Stage {
         match self.update(rank, |progress| progress.exited = true) {
-            Some(Progress {
+            Some(Condition {
                 unfinalized: 1.., ..
             }) => Stage::Joined,
-            Some(Progress { joined: true, .. }) => Stage::Finalized,
+            Some(Condition { joined: true, .. }) => Stage::Finalized,
             _ => Stage::NeverJoined,
         }
     }
 
-    pub(crate) fn has_exited(&self, rank: u32) -> bool {
+    /// `None` for a rank of another node.
+    pub(crate) fn condition(&self, rank: u32) -> Option<Condition> {
         self.update(rank, |_| {})
-            .is_some_and(|progress| progress.exited)
+    }
+
+    /// This node's ranks with their conditions, for another node.
+    pub(crate) fn conditions(&self) -> Vec<u8> {
+        let progress = lock(&self.progress);
+        let rows: Vec<_> = self.local.iter().zip(&*progress).collect();
+        postcard::to_stdvec(&rows).expect("numbers always serialise")
+    }
+
+    pub(crate) fn has_exited(&self, rank: u32) -> bool {
+        self.condition(rank).is_some_and(|progress| progress.exited)
     }
 
     pub(crate) fn remove_stray_files(&self) {
@@ -130,7 +178,7 @@ impl Job {
         }
     }
 
-    fn update(&self, rank: u32, change: impl FnOnce(&mut Progress)) -> Option<Progress> {
+    fn update(&self, rank: u32, change: impl FnOnce(&mut Condition)) -> Option<Condition> {
         let progress = &mut lock(&self.progress)[self.local_rank(rank)?];
         change(progress);
         Some(*progress)
@@ -159,6 +207,12 @@ impl Jobs {
             .values()
             .find(|job| job.spec.name.as_bytes() == name)
             .cloned()
+    }
+
+    /// Whether there may be other nodes. Later jobs know at least the hosts that earlier ones do.
+    pub(crate) fn span_nodes(&self) -> bool {
+        let jobs = lock(&self.0);
+        jobs.values().any(|job| job.spec.hosts.len() > 1)
     }
 
     pub(crate) fn all(&self) -> Vec<Arc<Job>> {

@@ -3,8 +3,10 @@
 //! A launcher starts one [`Server`] on each node, [registers](Server::register) a [`Namespace`]
 //! with it, and starts the ranks itself with the [variables](Server::node_variables) that the
 //! server names. Each rank's MPI library then speaks whichever protocol it was built for.
-//! Whatever crosses nodes goes through the launcher's [`Host`] as opaque bytes.
+//! Whatever crosses nodes goes through the launcher's [`Host`] as opaque bytes, and what only
+//! a launcher can do, such as starting another job, as a [`Request`].
 
+mod collectives;
 mod context;
 mod environment;
 mod error;
@@ -15,14 +17,18 @@ mod namespace;
 mod pmi;
 mod pmix;
 mod rank_map;
+mod request;
 mod server;
 
 pub use environment::{Variable, belongs_to_enclosing_job, prepare_process};
 pub use error::Error;
 pub use host::{Fence, Host, Nodes, Reply};
-pub use namespace::{App, Namespace, NamespaceId, Process, Stage};
+pub use namespace::{App, Loss, Namespace, NamespaceId, Notice, Process, Stage};
 pub use pmix::pmix_version;
 pub use rank_map::RankMap;
+pub use request::{
+    Answer, Audience, Lifetime, Peer, Published, Refusal, Request, Spawn, SpawnProgram,
+};
 pub use server::{Config, Server};
 
 /// Locks a mutex even if its last holder panicked, so that the server can still be shut down.

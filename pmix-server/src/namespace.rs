@@ -5,13 +5,20 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::job::Job;
-use crate::{Error, RankMap, Variable, environment};
+use crate::{Error, Peer, RankMap, Variable, environment};
 
 /// PMIx counts the ranks of a node in 16 bits.
 const MAX_LOCAL_RANKS: usize = u16::MAX as usize;
 const MAX_NAME: usize = 200;
-const SETTINGS: [&str; 3] = ["PATH", "PMIX_MCA_gds", "I_MPI_PMI_LIBRARY"];
+const SETTINGS: [&str; 4] = [
+    "PATH",
+    "LD_LIBRARY_PATH",
+    "PMIX_MCA_gds",
+    "I_MPI_PMI_LIBRARY",
+];
 
 /// One job: what an MPI program sees as `MPI_COMM_WORLD`.
 #[derive(Clone, Debug)]
@@ -35,6 +42,12 @@ pub struct Namespace {
     pub cpus: Vec<Option<String>>,
     /// Whether this node's ranks outnumber its cores, and so should yield when idle.
     pub crowded: bool,
+    /// The name of each program's process set, without commas. Empty if there are none.
+    pub process_sets: Vec<String>,
+    /// The rank that spawned this job.
+    pub parent: Option<Peer>,
+    /// The keys and values that the parent has put in the job's PMI store.
+    pub inherited: Vec<(Vec<u8>, Vec<u8>)>,
     settings: Vec<(OsString, OsString)>,
 }
 
@@ -67,6 +80,9 @@ impl Namespace {
             apps,
             cpus: Vec::new(),
             crowded: false,
+            process_sets: Vec::new(),
+            parent: None,
+            inherited: Vec::new(),
             settings: Vec::new(),
         }
     }
@@ -104,6 +120,12 @@ impl Namespace {
             .map_err(Error::io("get random bytes"))?;
         // Open MPI reads the number after the `@` as the job's place in its family.
         Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))
+    }
+
+    /// The name of the `number`-th job, from 1, that descends from the job called `first`. Open MPI
+    /// tells up to 65,534 of them apart.
+    pub fn spawned_name(first: &str, number: u32) -> String {
+        format!("{}@{}", family(first), u64::from(number) + 1)
     }
 
     /// Those of a rank's variables that need no running server, for showing what a launch would
@@ -151,6 +173,16 @@ impl Namespace {
         {
             return invalid(format!("{host:?} is not a host's name"));
         }
+        let sets = &self.process_sets;
+        if let Some(set) = sets
+            .iter()
+            .find(|set| set.is_empty() || set.contains([',', '\0']))
+        {
+            return invalid(format!("{set:?} cannot name a process set"));
+        }
+        if !sets.is_empty() && sets.len() != self.apps.len() {
+            return invalid("some of its programs have no process set".into());
+        }
         self.validate_ranks()
     }
 
@@ -189,6 +221,11 @@ impl Namespace {
     }
 }
 
+/// What a job's name shares with those of its parent and its children.
+pub(crate) fn family(name: &str) -> &str {
+    name.rsplit_once('@').map_or(name, |(family, _)| family)
+}
+
 /// A registered namespace. It has meaning only for the server that returned it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct NamespaceId(pub(crate) u32);
@@ -213,7 +250,7 @@ pub struct Process {
 }
 
 /// How far a rank has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     /// It has not connected. Ranks that have will wait for it.
     NeverJoined,
@@ -221,6 +258,30 @@ pub enum Stage {
     Joined,
     /// It has finalised as often as it has connected.
     Finalized,
+}
+
+/// What the launcher [tells](crate::Server::announce) a node's ranks, as a PMIx event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// A rank has failed, and the others live on. Collectives go on without it.
+    ///
+    /// All nodes must hear of losses in one order, and all nodes of a fence must get its answer on
+    /// the same side of a loss. Both hold where the two come down one tree.
+    RankLost(Process, Loss),
+    /// All ranks of a job have ended, with this status.
+    JobEnded(NamespaceId, i32),
+}
+
+/// How a rank was lost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Loss {
+    /// Its exit status, as a shell shows it.
+    pub status: i32,
+    /// Whether a signal killed it.
+    pub signalled: bool,
+    /// How far it had come.
+    pub stage: Stage,
 }
 
 #[cfg(test)]

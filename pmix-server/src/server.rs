@@ -9,12 +9,13 @@ use std::time::Duration;
 
 use mio::{Events, Poll, Waker};
 
+use crate::collectives::{Collectives, Ticket};
 use crate::context::{Command, Context};
 use crate::job::Job;
 use crate::loopback::{self, Source};
 use crate::{
-    Error, Host, Namespace, NamespaceId, Process, Reply, Stage, Variable, environment, lock, pmi,
-    pmix,
+    Error, Fence, Host, Namespace, NamespaceId, Notice, Process, Reply, Stage, Variable,
+    environment, lock, pmi, pmix,
 };
 
 /// After this long without traffic, wire-up is taken to be over for now.
@@ -93,7 +94,8 @@ impl Server {
     }
 
     /// Adds a job. Call it before this node's ranks start, and before passing on any
-    /// [fetch](Self::serve_fetch) or [event](Self::deliver) of that job.
+    /// [fetch](Self::serve_fetch) or [event](Self::deliver) of that job. A node needs a job in which
+    /// it has no ranks, if ranks of its other jobs are to connect to that one.
     pub fn register(&self, namespace: Namespace) -> Result<NamespaceId, Error> {
         namespace.validate()?;
         let Parts { context, pmi, pmix } = &*self.parts;
@@ -102,7 +104,9 @@ impl Server {
         }
         let id = NamespaceId(self.next_id.fetch_add(1, Ordering::Relaxed));
         let job = Arc::new(Job::new(id, namespace));
-        lock(pmi).add(job.clone())?;
+        if !job.local.is_empty() {
+            lock(pmi).add(job.clone())?;
+        }
         // Under this lock, so that a libpmix that is starting does not register the job as well.
         let mut pmix = lock(pmix);
         context.jobs.insert(job.clone());
@@ -165,6 +169,13 @@ impl Server {
         variables
     }
 
+    /// Records a rank's process id, which other ranks may ask for.
+    pub fn rank_started(&self, process: Process, pid: u32) {
+        if let Some(job) = self.parts.context.jobs.get(process.namespace) {
+            job.start(process.rank, pid);
+        }
+    }
+
     /// Records that a rank's process has exited, and says how far it had come. Whatever the rank
     /// sent before it exited, an abort included, has reached the [`Host`] when this returns.
     pub fn rank_exited(&self, process: Process) -> Stage {
@@ -174,7 +185,7 @@ impl Server {
         };
         lock(&self.parts.pmi).drain(process);
         let stage = job.exit(process.rank);
-        if job.spec.hosts.len() > 1 {
+        if context.jobs.span_nodes() {
             context.post(Command::Pmix(pmix::Command::Exited(process)));
         }
         stage
@@ -209,6 +220,11 @@ impl Server {
             .collect()
     }
 
+    /// Tells this node's ranks. A lost rank of this node must [have exited](Self::rank_exited).
+    pub fn announce(&self, notice: Notice) {
+        self.parts.context.post(Command::Announce(notice));
+    }
+
     /// Takes in another node's [`Host::notify`].
     pub fn deliver(&self, event: Vec<u8>) {
         self.parts
@@ -236,6 +252,7 @@ impl Parts {
     fn serve(&self, mut poll: Poll) {
         let mut events = Events::with_capacity(256);
         let mut pmix_was_busy = false;
+        let mut collectives = Collectives::default();
         loop {
             match poll.poll(&mut events, pmix_was_busy.then_some(LULL)) {
                 Ok(()) if events.is_empty() => {
@@ -267,14 +284,41 @@ impl Parts {
             }
             for command in self.context.take_commands() {
                 match command {
-                    Command::PmiFence(namespace, data) => {
-                        lock(&self.pmi).fence_done(namespace, data.as_deref())
+                    Command::Enter(collective) => self.carry(collectives.enter(collective)),
+                    Command::Fenced(ticket, data) => collectives.handle_answer(ticket, data),
+                    Command::Announce(notice) => self.announce(notice, &mut collectives),
+                    Command::PmiBarrier(namespace, gathered) => {
+                        lock(&self.pmi).barrier_done(namespace, gathered)
+                    }
+                    Command::PmiAnswer(namespace, number, answer) => {
+                        lock(&self.pmi).answered(namespace, number, answer)
                     }
                     Command::Pmix(command) => lock(&self.pmix).handle(command),
                     Command::Stop => return,
                 }
             }
         }
+    }
+
+    fn carry(&self, fences: impl IntoIterator<Item = (Ticket, Fence)>) {
+        for (ticket, fence) in fences {
+            let reply = self
+                .context
+                .reply(move |data| Command::Fenced(ticket, data));
+            self.context.host.fence(fence, reply);
+        }
+    }
+
+    fn announce(&self, notice: Notice, collectives: &mut Collectives) {
+        if let Notice::RankLost(process, loss) = notice {
+            let job = self.context.jobs.get(process.namespace);
+            if !job.is_some_and(|job| job.lose(process.rank, loss)) {
+                return;
+            }
+            self.carry(collectives.handle_loss());
+            lock(&self.pmi).lose(process, loss);
+        }
+        lock(&self.pmix).handle(pmix::Command::Announce(notice));
     }
 }
 

@@ -5,9 +5,11 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
+use super::dynamic::{self, Translation};
 use super::mapping::process_mapping;
 use super::wire::{Request, Response, Version};
 use crate::job::Job;
+use crate::{Answer, Loss, Refusal, Spawn, Stage};
 
 /// What clients are told. Their buffers have these sizes, so the numbers cannot grow.
 const ADVERTISED: [(&str, u32); 3] = [
@@ -20,6 +22,8 @@ const MAX_STORED: usize = 1 << 30;
 const ENTRY_COST: usize = 96;
 /// The most requests of one client that may be waiting for others.
 const MAX_WAITING: usize = 1024;
+/// The most programs in one spawn.
+const MAX_PROGRAMS: usize = 4096;
 
 pub(super) type ClientId = usize;
 type Entry = (Vec<u8>, Vec<u8>);
@@ -37,6 +41,12 @@ pub(super) enum Output {
     },
     /// All local ranks are in a barrier: exchange this, and call [`Engine::handle_fence`].
     Fence(Vec<u8>),
+    /// Put this to the host, and call [`Engine::handle_answer`] with the number.
+    Ask {
+        number: u64,
+        rank: u32,
+        request: crate::Request,
+    },
     Problem(String),
 }
 
@@ -46,6 +56,8 @@ struct Client {
     local: Option<usize>,
     input: Vec<u8>,
     waiting: usize,
+    /// The part of a spawn that has come.
+    spawn: Spawn,
 }
 
 /// A request that is answered later.
@@ -65,7 +77,14 @@ pub(super) struct Engine {
     fresh: Vec<Entry>,
     /// By local rank: one rank can have several clients, such as an MPI and another library.
     arrived: Vec<VecDeque<Waiter>>,
-    ranks_arrived: usize,
+    /// How many of the ranks that are not lost are in no barrier.
+    missing: usize,
+    /// By local rank.
+    lost: Vec<bool>,
+    /// Whether a rank was lost before it joined, so that the others cannot wire up.
+    hopeless: bool,
+    asked: HashMap<u64, Waiter>,
+    last_asked: u64,
     /// Barriers that are complete here and wait for the other nodes, oldest first.
     exchanging: VecDeque<Vec<Waiter>>,
     programs_finished: Vec<u32>,
@@ -83,11 +102,20 @@ impl Engine {
         Self {
             topology_file,
             clients: HashMap::new(),
-            store: HashMap::new(),
-            stored: 0,
+            store: job.spec.inherited.iter().cloned().collect(),
+            stored: job
+                .spec
+                .inherited
+                .iter()
+                .map(|(key, value)| key.len() + value.len() + ENTRY_COST)
+                .sum(),
             fresh: Vec::new(),
             arrived: job.local.iter().map(|_| VecDeque::new()).collect(),
-            ranks_arrived: 0,
+            missing: job.local.len(),
+            lost: vec![false; job.local.len()],
+            hopeless: false,
+            asked: HashMap::new(),
+            last_asked: 0,
             exchanging: VecDeque::new(),
             programs_finished: vec![0; job.local.len()],
             attributes: HashMap::new(),
@@ -134,6 +162,7 @@ impl Engine {
                 local: None,
                 input: Vec::new(),
                 waiting: 0,
+                spawn: Spawn::default(),
             },
         );
     }
@@ -164,7 +193,8 @@ impl Engine {
                 .output
                 .range(first_new..)
                 .filter(|o| matches!(o, Output::Send(to, _) if *to == id));
-            client.waiting = (client.waiting + 1).saturating_sub(answered.count());
+            let expects = usize::from(client.spawn.programs.is_empty());
+            client.waiting = (client.waiting + expects).saturating_sub(answered.count());
             if client.waiting > MAX_WAITING {
                 break Some("too many requests without waiting for an answer");
             }
@@ -192,7 +222,7 @@ impl Engine {
         let Some(waiters) = self.exchanging.pop_front() else {
             return;
         };
-        let merged = data.is_some_and(|data| self.merge(data));
+        let merged = !self.hopeless && data.is_some_and(|data| self.merge(data));
         for Waiter(id, response) in waiters {
             self.release(
                 id,
@@ -202,6 +232,25 @@ impl Engine {
                     response.failure("barrier_failed")
                 },
             );
+        }
+    }
+
+    /// Takes the host's answer to an [`Output::Ask`], or `None` if it gave none.
+    pub(super) fn handle_answer(&mut self, number: u64, answer: Option<Answer>) {
+        if let Some(Waiter(id, response)) = self.asked.remove(&number) {
+            let answer = answer.unwrap_or(Answer::Refused(Refusal::Failed));
+            self.release(id, dynamic::respond(response, answer));
+        }
+    }
+
+    /// A rank of any node has failed, and barriers are to go on without it.
+    pub(super) fn handle_loss(&mut self, rank: u32, loss: Loss) {
+        self.hopeless |= loss.stage == Stage::NeverJoined;
+        if let Some(local) = self.job.local_rank(rank) {
+            self.lost[local] = true;
+            self.arrived[local].clear();
+            self.count_missing();
+            self.pass_barriers();
         }
     }
 
@@ -251,7 +300,10 @@ impl Engine {
                     .push_back(Output::Finalized(self.job.local[local]));
                 Some(response.success())
             }
-            (_, Some(local)) => self.serve(local, request, Waiter(id, response)),
+            (_, Some(_)) if client.spawn.programs.len() > MAX_PROGRAMS => {
+                return Err("a spawn of too many programs");
+            }
+            (_, Some(local)) => self.serve(local, request, &mut client.spawn, Waiter(id, response)),
         };
         self.output
             .extend(answer.map(|bytes| Output::Send(id, bytes)));
@@ -283,7 +335,14 @@ impl Engine {
                     format!("cmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n");
                 [response.finish(), settings.into_bytes()].concat()
             }
-            Version::Two => response
+            Version::Two => self
+                .job
+                .spec
+                .parent
+                .iter()
+                .fold(response, |response, parent| {
+                    response.field("spawner-jobid", &parent.job)
+                })
                 .field("pmi-version", 2)
                 .field("pmi-subversion", 0)
                 .field("rank", rank)
@@ -300,6 +359,7 @@ impl Engine {
         &mut self,
         local: usize,
         request: &Request,
+        spawn: &mut Spawn,
         Waiter(id, response): Waiter,
     ) -> Option<Vec<u8>> {
         let rank = self.job.local[local];
@@ -360,11 +420,21 @@ impl Engine {
                 });
                 return None;
             }
-            // PMI-1 sends a request for each program, and expects one answer after the last.
-            b"spawn" if request.number::<u32>("spawnssofar") < request.number("totspawns") => {
-                return None;
-            }
-            _ => response.failure("not_supported"),
+            _ => match dynamic::translate(request, spawn) {
+                Translation::Refuse(refusal) => dynamic::refuse(response, refusal),
+                Translation::Incomplete => return None,
+                Translation::Ask(request) => {
+                    self.last_asked += 1;
+                    let number = self.last_asked;
+                    self.asked.insert(number, Waiter(id, response));
+                    self.output.push_back(Output::Ask {
+                        number,
+                        rank,
+                        request,
+                    });
+                    return None;
+                }
+            },
         })
     }
 
@@ -417,6 +487,9 @@ impl Engine {
                     .get_or_insert_with(|| process_mapping(&self.job.spec.ranks));
                 mapping.clone().map(String::into_bytes)
             }
+            b"PMI_dead_processes" => {
+                Some(self.job.lost_list().into_bytes()).filter(|list| !list.is_empty())
+            }
             b"universeSize" => Some(self.job.spec.universe_size.to_string().into_bytes()),
             b"PMI_hwloc_xmlfile" => {
                 (self.topology_file)().filter(|path| path.iter().all(u8::is_ascii_graphic))
@@ -435,22 +508,31 @@ impl Engine {
     }
 
     fn barrier(&mut self, local: usize, waiter: Waiter) {
-        self.ranks_arrived += usize::from(self.arrived[local].is_empty());
-        self.arrived[local].push_back(waiter);
-        if self.ranks_arrived < self.arrived.len() {
-            return;
+        if self.lost[local] {
+            return self.release(waiter.0, waiter.1.failure("barrier_failed"));
         }
-        self.exchanging.push_back(
-            self.arrived
-                .iter_mut()
-                .filter_map(VecDeque::pop_front)
-                .collect(),
-        );
-        self.ranks_arrived = self
-            .arrived
-            .iter()
-            .filter(|queue| !queue.is_empty())
+        self.missing -= usize::from(self.arrived[local].is_empty());
+        self.arrived[local].push_back(waiter);
+        self.pass_barriers();
+    }
+
+    fn count_missing(&mut self) {
+        let ranks = self.arrived.iter().zip(&self.lost);
+        self.missing = ranks
+            .filter(|(queue, lost)| queue.is_empty() && !**lost)
             .count();
+    }
+
+    fn pass_barriers(&mut self) {
+        while self.missing == 0 && self.lost.contains(&false) {
+            let waiters = self.arrived.iter_mut().filter_map(VecDeque::pop_front);
+            self.exchanging.push_back(waiters.collect());
+            self.count_missing();
+            self.exchange();
+        }
+    }
+
+    fn exchange(&mut self) {
         if self.job.nodes.len() == 1 {
             return self.handle_fence(Some(&[]));
         }

@@ -3,6 +3,7 @@
 //! [`wire`] frames them, [`engine`] answers them without doing any I/O, and [`sockets`] joins the
 //! engines to their ports and to the host.
 
+mod dynamic;
 mod engine;
 mod mapping;
 mod sockets;

@@ -9,10 +9,11 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry};
 
 use super::engine::{ClientId, Engine, Output};
+use crate::collectives::{Collective, Gathered};
 use crate::context::{Command, Context};
 use crate::job::{Job, digest};
 use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
-use crate::{Error, Fence, NamespaceId, Process};
+use crate::{Answer, Error, Loss, NamespaceId, Process};
 
 struct Service {
     job: Arc<Job>,
@@ -136,9 +137,24 @@ impl Sockets {
         }
     }
 
-    pub(crate) fn fence_done(&mut self, namespace: NamespaceId, data: Option<&[u8]>) {
+    pub(crate) fn barrier_done(&mut self, namespace: NamespaceId, gathered: Option<Gathered>) {
+        let data = gathered.map(|gathered| gathered.data);
+        self.tell(namespace, |engine| engine.handle_fence(data.as_deref()));
+    }
+
+    pub(crate) fn answered(&mut self, namespace: NamespaceId, number: u64, answer: Option<Answer>) {
+        self.tell(namespace, |engine| engine.handle_answer(number, answer));
+    }
+
+    pub(crate) fn lose(&mut self, process: Process, loss: Loss) {
+        self.tell(process.namespace, |engine| {
+            engine.handle_loss(process.rank, loss)
+        });
+    }
+
+    fn tell(&mut self, namespace: NamespaceId, input: impl FnOnce(&mut Engine)) {
         if let Some(service) = self.services.get_mut(&namespace) {
-            service.engine.handle_fence(data);
+            input(&mut service.engine);
             self.act(namespace);
         }
     }
@@ -165,15 +181,30 @@ impl Sockets {
                     message,
                 } => job.abort(rank, code, &message, host),
                 Output::Problem(message) => host.problem(message),
-                Output::Fence(data) => {
-                    let key = [&b"pmi"[..], &digest(job.spec.name.bytes()).to_le_bytes()].concat();
+                Output::Ask {
+                    number,
+                    rank,
+                    request,
+                } => {
                     let reply = self
                         .context
-                        .reply(move |data| Command::PmiFence(namespace, data));
-                    match job.participants(job.nodes.clone()) {
-                        Some(nodes) => host.fence(Fence { key, nodes, data }, reply),
-                        None => reply.send(data),
-                    }
+                        .reply(move |answer| Command::PmiAnswer(namespace, number, answer));
+                    host.ask(namespace.rank(rank), request, reply);
+                }
+                Output::Fence(data) => {
+                    let reply = self
+                        .context
+                        .reply(move |gathered| Command::PmiBarrier(namespace, gathered));
+                    self.context.post(Command::Enter(Collective {
+                        key: [&b"pmi"[..], &digest(job.spec.name.bytes()).to_le_bytes()].concat(),
+                        members: vec![(job.clone(), None)],
+                        data,
+                        done: Box::new(|gathered| {
+                            if let Some(gathered) = gathered {
+                                reply.send(gathered)
+                            }
+                        }),
+                    }));
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 use super::engine::{ClientId, Engine, Output};
 use crate::job::sample;
+use crate::{Answer, Loss, Request, Spawn, SpawnProgram, Stage};
 
 fn engine(nodes: &[u32], node: u32) -> Engine {
     Engine::new(
@@ -72,12 +73,13 @@ fn a_pmi_1_conversation_survives_any_split() {
             "cmd=get_result rc=0 msg=success value=/dev/shm/topology.xml",
         ),
         (
-            "cmd=lookup_name service=s",
-            "cmd=lookup_result rc=-1 msg=not_supported",
+            "cmd=lookup_name",
+            "cmd=lookup_result rc=-1 msg=invalid_request",
         ),
+        ("cmd=dance", "cmd=dance_result rc=-1 msg=not_supported"),
         (
             "mcmd=spawn\ntotspawns=2\nspawnssofar=1\nendcmd\nmcmd=spawn\ntotspawns=2\nspawnssofar=2\nendcmd",
-            "cmd=spawn_result rc=-1 msg=not_supported",
+            "cmd=spawn_result rc=-1 msg=invalid_request",
         ),
     ];
     let all: String = dialogue
@@ -197,6 +199,76 @@ fn a_second_program_waits_for_its_own_node_attribute() {
 }
 
 #[test]
+fn a_spawn_means_the_same_in_both_versions() {
+    let program = |name: &str, ranks, args: &[&str]| SpawnProgram {
+        program: name.into(),
+        ranks: Some(ranks),
+        args: args.iter().map(Into::into).collect(),
+        ..SpawnProgram::default()
+    };
+    let mut programs = vec![program("./a b", 2, &[" x=y z", ""]), program("c", 1, &[])];
+    programs[1].hints.push(("host".into(), "n2".into()));
+    let request = Request::Spawn(Spawn {
+        programs,
+        inherited: vec![("PORT".into(), "p$q".into())],
+        awaited: true,
+        notify: false,
+    });
+    let preput = "preput_num=1\npreput_key_0=PORT\npreput_val_0=p$q";
+    let one = format!(
+        "mcmd=spawn\nnprocs=2\nexecname=./a b\ntotspawns=2\nspawnssofar=1\narg1= x=y z\narg2=\nargcnt=2\n{preput}\nendcmd\n\
+         mcmd=spawn\nnprocs=1\nexecname=c\ntotspawns=2\nspawnssofar=2\n{preput}\ninfo_num=1\ninfo_key_0=host\ninfo_val_0=n2\nendcmd\n"
+    );
+    let two = framed(
+        "cmd=spawn;ncmds=2;preputcount=1;ppkey0=PORT;ppval0=p$q;subcmd=./a b;maxprocs=2;argc=2;\
+         argv0= x=y z;argv1=;subcmd=c;maxprocs=1;argc=0;infokeycount=1;infokey0=host;infoval0=n2;",
+    );
+    let answers = [
+        "cmd=spawn_result jobid=job@2 rc=0\n".into(),
+        framed("cmd=spawn-response;jobid=job@2;rc=0;"),
+    ];
+    let mut engine = engine(&[0, 0], 0);
+    join(&mut engine, 0, 0);
+    join_two(&mut engine, 1, 1);
+    for (client, text) in [one, two].iter().enumerate() {
+        let (number, rank, request) = (client as u64 + 1, client as u32, request.clone());
+        assert_eq!(
+            say(&mut engine, client, text),
+            [Output::Ask {
+                number,
+                rank,
+                request
+            }]
+        );
+        engine.handle_answer(number, Some(Answer::Spawned("job@2".into())));
+        assert_eq!(outputs(&mut engine), [sent(client, &answers[client])]);
+    }
+}
+
+#[test]
+fn barriers_go_on_without_a_lost_rank_unless_it_never_joined() {
+    for (stage, outcome) in [
+        (Stage::Joined, "rc=0"),
+        (Stage::NeverJoined, "rc=-1 msg=barrier_failed"),
+    ] {
+        let mut engine = engine(&[0, 0], 0);
+        join(&mut engine, 0, 0);
+        assert_eq!(say(&mut engine, 0, "cmd=barrier_in\n"), []);
+        engine.handle_loss(
+            1,
+            Loss {
+                status: 1,
+                signalled: false,
+                stage,
+            },
+        );
+        let released = || [sent(0, &format!("cmd=barrier_out {outcome}\n"))];
+        assert_eq!(outputs(&mut engine), released());
+        assert_eq!(say(&mut engine, 0, "cmd=barrier_in\n"), released());
+    }
+}
+
+#[test]
 fn strangers_are_closed_and_broken_ranks_are_named() {
     let mut engine = engine(&[0, 0, 1], 0);
     for text in [
@@ -237,6 +309,8 @@ fn damaged_input_never_panics_and_every_answer_is_well_framed() {
         "info-getnodeattr key=k wait=TRUE",
         "info-putnodeattr key=k value=",
         "spawn totspawns=x",
+        "spawn subcmd=a maxprocs=1 argv0=b ppval0=c infoval0=d",
+        "publish_name service=s port=p",
     ];
     let mut random = fastrand::Rng::with_seed(3);
     let mut answers = 0;

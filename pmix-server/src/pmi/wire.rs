@@ -43,6 +43,12 @@ impl Request {
     fn parse_one(frame: &[u8]) -> Self {
         let mut fields = Vec::new();
         for line in frame.split(|&byte| byte == b'\n') {
+            // A spawn has a field to a line, so that arguments can hold spaces.
+            if frame.starts_with(b"mcmd=") {
+                let equals = line.iter().position(|&byte| byte == b'=');
+                fields.extend(equals.map(|at| (line[..at].to_vec(), line[at + 1..].to_vec())));
+                continue;
+            }
             let mut rest = line.trim_ascii();
             while let Some(equals) = rest.iter().position(|&byte| byte == b'=') {
                 let (key, tail) = (&rest[..equals], &rest[equals + 1..]);
@@ -88,6 +94,10 @@ impl Request {
     pub(super) fn get(&self, key: &str) -> Option<&[u8]> {
         let field = self.0.iter().find(|(name, _)| name == key.as_bytes());
         field.map(|(_, value)| &value[..])
+    }
+
+    pub(super) fn fields(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.0.iter().map(|(name, value)| (&name[..], &value[..]))
     }
 
     pub(super) fn number<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
@@ -200,6 +210,15 @@ impl Response {
                 self.field("found", "TRUE").bytes("value", value).success()
             }
             (Version::Two, None) => self.field("found", "FALSE").success(),
+        }
+    }
+
+    /// The response to a look-up in the name service. PMI-2's clients differ on the field's name.
+    pub(super) fn port(self, port: &[u8]) -> Vec<u8> {
+        let response = self.bytes("port", port);
+        match response.version {
+            Version::One => response.success(),
+            Version::Two => response.value(Some(port)),
         }
     }
 

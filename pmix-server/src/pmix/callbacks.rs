@@ -3,16 +3,16 @@
 //! Nothing here waits or takes the lock on the [`Service`](super::Service), whose holder may be
 //! waiting for this very thread.
 
-use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, OnceLock, Weak};
 
+use super::events::Event;
 use super::ffi::{self, Info, ModexFn, Module, OpFn, Opaque, Pmix, Proc, Status, key};
-use super::info;
-use super::running::{Command, Event, Fetch};
+use super::finish::Unfinished;
+use super::running::{Command, Fetch};
+use super::{gathering, info, queries, requests, spawn};
 use crate::context::{self, Context};
-use crate::job::{Job, digest};
-use crate::{Fence, Nodes, Reply};
+use crate::job::Job;
 
 /// libpmix passes no context to its callbacks, and can be started once in a process.
 static OWNER: OnceLock<(Weak<Context>, &'static Pmix)> = OnceLock::new();
@@ -21,15 +21,24 @@ pub(super) static MODULE: Module = Module {
     client_connected,
     client_finalized,
     abort,
-    fence_nb,
+    fence_nb: gathering::fence_nb,
     direct_modex,
-    publish_to_listener: [0; 9],
+    publish: requests::publish,
+    lookup: requests::lookup,
+    unpublish: requests::unpublish,
+    spawn: spawn::spawn,
+    connect: gathering::connection::<b'c'>,
+    disconnect: gathering::connection::<b'd'>,
+    register_events_to_listener: [0; 3],
     notify_event,
-    query_and_tool_connected: [0; 2],
+    query: queries::query,
+    tool_connected: 0,
     log,
     allocate: 0,
-    job_control,
-    later: [0; 108],
+    job_control: requests::job_control,
+    monitor_to_push_stdin: [0; 5],
+    group: gathering::group,
+    later: [0; 102],
 };
 
 /// Makes `context` the one that callbacks serve. False if libpmix already has, or had, an owner.
@@ -37,8 +46,13 @@ pub(super) fn claim(context: &Arc<Context>, pmix: &'static Pmix) -> bool {
     OWNER.set((Arc::downgrade(context), pmix)).is_ok()
 }
 
-fn context() -> Option<Arc<Context>> {
-    OWNER.get()?.0.upgrade()
+pub(super) fn owner() -> Option<(Arc<Context>, &'static Pmix)> {
+    let (context, pmix) = OWNER.get()?;
+    Some((context.upgrade()?, pmix))
+}
+
+pub(super) fn context() -> Option<Arc<Context>> {
+    owner().map(|(context, _)| context)
 }
 
 /// # Safety
@@ -53,7 +67,7 @@ pub(super) unsafe fn slice<'a, T>(items: *const T, count: usize) -> &'a [T] {
 
 /// # Safety
 /// `process` is null or valid.
-unsafe fn job_of(process: *const Proc) -> Option<(Arc<Context>, Arc<Job>, u32)> {
+pub(super) unsafe fn job_of(process: *const Proc) -> Option<(Arc<Context>, Arc<Job>, u32)> {
     // SAFETY: by this function's contract.
     let process = unsafe { process.as_ref() }?;
     let context = context()?;
@@ -71,6 +85,10 @@ pub(crate) struct Pending {
 unsafe impl Send for Pending {}
 
 impl Pending {
+    pub(super) fn new(callback: ModexFn, state: Opaque) -> Self {
+        Self { callback, state }
+    }
+
     /// libpmix must still be running.
     pub(super) fn answer(self, status: Status, data: Vec<u8>) {
         unsafe extern "C" fn release(data: Opaque) {
@@ -94,28 +112,6 @@ impl Pending {
                 owner.cast(),
             )
         };
-    }
-
-    /// A reply that answers with `status`, or with `failure` if it is dropped.
-    fn reply(self, context: &Arc<Context>, status: Status, failure: Status) -> Reply {
-        context.reply(move |data| {
-            let status = if data.is_some() { status } else { failure };
-            context::Command::Pmix(Command::Answer(self, status, data.unwrap_or_default()))
-        })
-    }
-}
-
-/// A request that libpmix wants only a status for.
-pub(crate) struct Unconfirmed(OpFn, Opaque);
-
-// SAFETY: as for `Pending`.
-unsafe impl Send for Unconfirmed {}
-
-impl Unconfirmed {
-    /// libpmix must still be running.
-    pub(super) fn confirm(self, status: Status) {
-        // SAFETY: the callback is called once with its own state.
-        unsafe { (self.0)(status, self.1) };
     }
 }
 
@@ -172,97 +168,6 @@ unsafe extern "C" fn abort(
     ffi::SUCCESS
 }
 
-/// The fence's key and its nodes; `None` for the nodes if this is the only one.
-fn participants(context: &Context, processes: &[Proc]) -> Option<(Vec<u8>, Option<Nodes>)> {
-    let names: BTreeSet<_> = processes
-        .iter()
-        .map(|process| (process.namespace(), process.rank))
-        .collect();
-    let mut nodes = BTreeSet::new();
-    let mut job: Option<Arc<Job>> = None;
-    for &(namespace, rank) in &names {
-        if job
-            .as_ref()
-            .is_none_or(|job| job.spec.name.as_bytes() != namespace)
-        {
-            job = context.jobs.named(namespace);
-        }
-        let job = job.as_ref()?;
-        match rank {
-            ffi::RANK_WILDCARD => nodes.extend(&job.nodes),
-            ffi::RANK_LOCAL_NODE | ffi::RANK_LOCAL_PEERS => nodes.extend([job.spec.node]),
-            rank => nodes.extend([job.spec.ranks.node_of(rank)?]),
-        }
-    }
-    let bytes = names.iter().flat_map(|(namespace, rank)| {
-        namespace
-            .iter()
-            .copied()
-            .chain([0])
-            .chain(rank.to_le_bytes())
-    });
-    let key = [&b"pmix"[..], &digest(bytes).to_le_bytes()].concat();
-    Some((key, job?.participants(nodes.into_iter().collect())))
-}
-
-/// Not a success if a local participant was lost on the way into the collective.
-fn local_status(infos: &[Info]) -> Status {
-    let reported =
-        |info: &&Info| info.is(key::LOCAL_COLLECTIVE_STATUS) && info.value.kind == ffi::STATUS;
-    // SAFETY: the value's kind says which member is set.
-    infos
-        .iter()
-        .find(reported)
-        .map_or(ffi::SUCCESS, |info| unsafe { info.value.data.status })
-}
-
-unsafe extern "C" fn fence_nb(
-    processes: *const Proc,
-    process_count: usize,
-    infos: *const Info,
-    info_count: usize,
-    data: *mut u8,
-    length: usize,
-    callback: ModexFn,
-    state: Opaque,
-) -> Status {
-    // SAFETY: libpmix's arguments are valid during the call.
-    let (processes, infos, bytes) = unsafe {
-        (
-            slice(processes, process_count),
-            slice(infos, info_count),
-            slice(data, length),
-        )
-    };
-    let Some(context) = context() else {
-        return ffi::ERR_UNREACH;
-    };
-    let contribution = bytes.to_vec();
-    if super::running::HOST_FREES_FENCE_DATA.get() == Some(&true) {
-        // SAFETY: these releases hand over a buffer from `malloc` and forget it.
-        unsafe { libc::free(data.cast()) };
-    }
-    let pending = Pending { callback, state };
-    let Some((key, nodes)) = participants(&context, processes) else {
-        // libpmix 4.2 answers all participants only if the refusal comes through the callback.
-        drop(pending.reply(&context, ffi::SUCCESS, ffi::ERR_BAD_PARAM));
-        return ffi::SUCCESS;
-    };
-    let reply = pending.reply(&context, local_status(infos), ffi::ERR_UNREACH);
-    match nodes {
-        Some(nodes) => context.host.fence(
-            Fence {
-                key,
-                nodes,
-                data: contribution,
-            },
-            reply,
-        ),
-        None => reply.send(contribution),
-    }
-    ffi::SUCCESS
-}
-
 unsafe extern "C" fn direct_modex(
     process: *const Proc,
     _: *const Info,
@@ -283,7 +188,15 @@ unsafe extern "C" fn direct_modex(
     else {
         return ffi::ERR_NOT_FOUND;
     };
-    let reply = Pending { callback, state }.reply(&context, ffi::SUCCESS, ffi::ERR_NOT_FOUND);
+    let pending = Pending { callback, state };
+    let reply = context.reply(|data: Option<Vec<u8>>| {
+        let status = if data.is_some() {
+            ffi::SUCCESS
+        } else {
+            ffi::ERR_NOT_FOUND
+        };
+        context::Command::Pmix(Command::Answer(pending, status, data.unwrap_or_default()))
+    });
     context.host.fetch(node, Fetch::request(&job, rank), reply);
     ffi::SUCCESS
 }
@@ -306,7 +219,7 @@ unsafe extern "C" fn notify_event(
     // An event of a remote rank came from its node, and must not go round again.
     if let (Some((context, job, rank)), Some((_, pmix))) = (source, OWNER.get())
         && travels
-        && job.spec.hosts.len() > 1
+        && context.jobs.span_nodes()
         && job.local_rank(rank).is_some()
     {
         let event = Event {
@@ -346,24 +259,7 @@ unsafe extern "C" fn log(
             status = ffi::SUCCESS;
         }
     }
-    // Not from this thread, on which libpmix holds the lock that `done` takes.
-    if let (Some(context), Some(done)) = (context(), done) {
-        context.post(context::Command::Pmix(Command::Confirm(
-            Unconfirmed(done, state),
-            status,
-        )));
+    if let Some(context) = context() {
+        Unfinished::new(&context, done, state).status(status);
     }
-}
-
-/// libpmix itself takes requests to clean up files, but only if this slot is filled.
-unsafe extern "C" fn job_control(
-    _: *const Proc,
-    _: *const Proc,
-    _: usize,
-    _: *const Info,
-    _: usize,
-    _: Opaque,
-    _: Opaque,
-) -> Status {
-    ffi::ERR_NOT_SUPPORTED
 }

@@ -3,11 +3,11 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::ffi::{Pmix, key};
+use super::ffi::{Pmix, Proc, RANK_WILDCARD, key};
 use super::info::InfoList;
 use super::topology;
 use crate::job::Job;
-use crate::joined;
+use crate::{Peer, joined};
 
 pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) -> InfoList {
     let spec = &job.spec;
@@ -22,6 +22,11 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
         .text(key::NSDIR, job_dir.as_os_str().as_bytes())
         .flag(key::TDIR_RMCLEAN, true)
         .u32(key::NODE_SIZE, job.local.len() as u32);
+    if let Some(Peer { job, rank }) = &spec.parent {
+        let parent = Proc::new(job.as_bytes(), rank.unwrap_or(RANK_WILDCARD));
+        list.flag(key::SPAWNED, true)
+            .process(key::PARENT_ID, parent);
+    }
     // Open MPI 5 yields if the key is there at all.
     if spec.crowded {
         list.flag(key::NODE_OVERSUBSCRIBED, true);
@@ -38,6 +43,10 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
             .rank(key::APPLDR, first)
             .text(key::APP_ARGV, argv.join(&b' '))
             .text(key::WDIR, app.wdir.as_os_str().as_bytes());
+        // libpmix 5 looks for it here, and libpmix 4 with each rank.
+        if let Some(set) = spec.process_sets.get(number) {
+            keys.text(key::PSET_NAME, set);
+        }
         list.list(key::APP_INFO_ARRAY, keys);
     }
 
@@ -71,6 +80,9 @@ fn process(pmix: &Pmix, job: &Job, rank: u32, node: usize, local_rank: usize) ->
         .u32(key::NODEID, node as u32)
         .u16(key::LOCAL_RANK, local_rank as u16)
         .u16(key::NODE_RANK, local_rank as u16);
+    if let Some(set) = job.spec.process_sets.get(app) {
+        keys.text(key::PSET_NAME, set);
+    }
     // Every client gets a copy of all this, so the rest is given only for its neighbours.
     if job.nodes[node] != job.spec.node {
         return keys;

@@ -17,26 +17,63 @@ macro_rules! constants {
 
 constants! {
     SUCCESS: Status = 0;
+    ERR_TIMEOUT: Status = -24;
     ERR_UNREACH: Status = -25;
     ERR_BAD_PARAM: Status = -27;
+    ERR_OUT_OF_RESOURCE: Status = -29;
     ERR_NOT_FOUND: Status = -46;
     ERR_NOT_SUPPORTED: Status = -47;
+    ERR_PARTIAL_SUCCESS: Status = -52;
+    ERR_DUPLICATE_KEY: Status = -53;
+    EVENT_JOB_END: Status = -145;
     OPERATION_SUCCEEDED: Status = -157;
+    ERR_JOB_FAILED_TO_LAUNCH: Status = -181;
+    ERR_JOB_NON_ZERO_TERM: Status = -187;
+    ERR_PROC_TERM_WO_SYNC: Status = -200;
+    ERR_PROC_ABORTED_BY_SIG: Status = -402;
+    ERR_EXIT_NONZERO_TERM: Status = -404;
 
+    UNDEF: u16 = 0;
     BOOL: u16 = 1;
     STRING: u16 = 3;
+    SIZE: u16 = 4;
+    INT: u16 = 6;
+    INT32: u16 = 9;
+    INT64: u16 = 10;
+    UINT: u16 = 11;
+    UINT8: u16 = 12;
     UINT16: u16 = 13;
     UINT32: u16 = 14;
+    UINT64: u16 = 15;
     STATUS: u16 = 20;
+    PROC: u16 = 22;
     INFO: u16 = 24;
+    BYTE_OBJECT: u16 = 27;
+    PERSIST: u16 = 30;
+    DATA_RANGE: u16 = 33;
+    PROC_INFO: u16 = 38;
     DATA_ARRAY: u16 = 39;
     PROC_RANK: u16 = 40;
+    ENVAR: u16 = 46;
     TOPO: u16 = 56;
 
+    RANGE_LOCAL: u8 = 2;
     RANGE_NAMESPACE: u8 = 3;
     RANGE_SESSION: u8 = 4;
     RANGE_GLOBAL: u8 = 5;
     RANGE_CUSTOM: u8 = 6;
+    RANGE_PROC_LOCAL: u8 = 7;
+    PERSIST_FIRST_READ: u8 = 1;
+    PERSIST_PROC: u8 = 2;
+    PERSIST_APP: u8 = 3;
+    PROC_STATE_RUNNING: u8 = 5;
+    PROC_STATE_CONNECTED: u8 = 6;
+    PROC_STATE_TERMINATED: u8 = 20;
+    PROC_STATE_ABORTED_BY_SIG: u8 = 54;
+    PROC_STATE_TERM_NON_ZERO: u8 = 62;
+    GROUP_CONSTRUCT: c_int = 0;
+    GROUP_DESTRUCT: c_int = 1;
+    INFO_REQD: u32 = 1;
 
     RANK_WILDCARD: u32 = u32::MAX - 1;
     RANK_LOCAL_NODE: u32 = u32::MAX - 2;
@@ -45,51 +82,7 @@ constants! {
     MAX_KEYLEN: usize = 511;
 }
 
-pub(super) mod key {
-    constants! {
-        APPLDR: &str = "pmix.aldr";
-        APPNUM: &str = "pmix.appnum";
-        APP_ARGV: &str = "pmix.app.argv";
-        APP_INFO_ARRAY: &str = "pmix.app.arr";
-        APP_RANK: &str = "pmix.apprank";
-        APP_SIZE: &str = "pmix.app.size";
-        CPUSET: &str = "pmix.cpuset";
-        GLOBAL_RANK: &str = "pmix.grank";
-        HOSTNAME: &str = "pmix.hname";
-        JOBID: &str = "pmix.jobid";
-        JOB_NUM_APPS: &str = "pmix.job.napps";
-        JOB_SIZE: &str = "pmix.job.size";
-        LOCALITY_STRING: &str = "pmix.locstr";
-        LOCAL_COLLECTIVE_STATUS: &str = "pmix.loc.col.st";
-        LOCAL_RANK: &str = "pmix.lrank";
-        LOG_STDERR: &str = "pmix.log.stderr";
-        LOG_STDOUT: &str = "pmix.log.stdout";
-        MAX_PROCS: &str = "pmix.max.size";
-        NODEID: &str = "pmix.nodeid";
-        NODE_MAP: &str = "pmix.nmap";
-        NODE_OVERSUBSCRIBED: &str = "pmix.ndosub";
-        NODE_RANK: &str = "pmix.nrank";
-        NODE_SIZE: &str = "pmix.node.size";
-        NPROC_OFFSET: &str = "pmix.offset";
-        NSDIR: &str = "pmix.nsdir";
-        PROC_INFO_ARRAY: &str = "pmix.pdata";
-        PROC_MAP: &str = "pmix.pmap";
-        RANK: &str = "pmix.rank";
-        SERVER_NSPACE: &str = "pmix.srv.nspace";
-        SERVER_RANK: &str = "pmix.srv.rank";
-        SERVER_REMOTE_CONNECTIONS: &str = "pmix.srvr.remote";
-        SERVER_SHARE_TOPOLOGY: &str = "pmix.srvr.share";
-        SERVER_TMPDIR: &str = "pmix.srvr.tmpdir";
-        SERVER_URI: &str = "pmix.srvr.uri";
-        SYSTEM_TMPDIR: &str = "pmix.sys.tmpdir";
-        TCP_DISABLE_IPV6: &str = "pmix.tcp.disipv6";
-        TDIR_RMCLEAN: &str = "pmix.tdir.rmclean";
-        TMPDIR: &str = "pmix.tmpdir";
-        TOPOLOGY2: &str = "pmix.topo2";
-        UNIV_SIZE: &str = "pmix.univ.size";
-        WDIR: &str = "pmix.wdir";
-    }
-}
+pub(super) mod key;
 
 /// Copies `text` into a fixed array, cut short if need be, with a NUL after it.
 pub(super) fn terminated<const N: usize>(text: &[u8]) -> [u8; N] {
@@ -103,8 +96,9 @@ fn until_nul(array: &[u8]) -> &[u8] {
     array.split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
+#[derive(Clone)]
 #[repr(C)]
-pub(super) struct Proc {
+pub(crate) struct Proc {
     pub(super) nspace: [u8; MAX_NSLEN + 1],
     pub(super) rank: u32,
 }
@@ -122,17 +116,39 @@ impl Proc {
     }
 }
 
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Bytes {
+    pub(super) start: *mut u8,
+    pub(super) length: usize,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Envar {
+    pub(super) name: *const c_char,
+    pub(super) value: *const c_char,
+    separator: c_char,
+}
+
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) union Data {
+    uint8: u8,
+    pub(super) size: usize,
+    int64: i64,
+    pub(super) bytes: Bytes,
+    pub(super) envar: Envar,
     pub(super) flag: bool,
     pub(super) uint16: u16,
     pub(super) uint32: u32,
-    pub(super) status: Status,
+    pub(super) int: c_int,
     pub(super) pointer: *const c_void,
     /// The size of the largest member, `pmix_envar_t`.
     pub(super) words: [usize; 3],
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub(super) struct Value {
     pub(super) kind: u16,
@@ -140,6 +156,43 @@ pub(super) struct Value {
 }
 
 impl Value {
+    pub(super) fn pointing(kind: u16, pointer: *const c_void) -> Self {
+        let mut data = Data { words: [0; 3] };
+        data.pointer = pointer;
+        Self { kind, data }
+    }
+
+    /// Clients choose among the integer types freely.
+    pub(super) fn number(&self) -> Option<i64> {
+        // SAFETY: the kind says which member is set.
+        Some(unsafe {
+            match self.kind {
+                UINT8 | PERSIST | DATA_RANGE => self.data.uint8.into(),
+                UINT16 => self.data.uint16.into(),
+                UINT | UINT32 => self.data.uint32.into(),
+                INT | INT32 | STATUS => self.data.int.into(),
+                SIZE => self.data.size as i64,
+                INT64 | UINT64 => self.data.int64,
+                _ => return None,
+            }
+        })
+    }
+
+    /// A directive without a value is a flag that is set.
+    pub(super) fn is_true(&self) -> bool {
+        // SAFETY: the kind says that the first byte is set.
+        self.kind == UNDEF || (self.kind == BOOL && unsafe { self.data.uint8 } != 0)
+    }
+
+    /// # Safety
+    /// The value is one that libpmix made.
+    pub(super) unsafe fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: the kind says which member is set.
+        (self.kind == BYTE_OBJECT).then(|| unsafe {
+            super::callbacks::slice(self.data.bytes.start, self.data.bytes.length)
+        })
+    }
+
     /// # Safety
     /// The value is one that libpmix made.
     pub(super) unsafe fn text(&self) -> Option<&CStr> {
@@ -159,9 +212,48 @@ pub(super) struct Info {
 }
 
 impl Info {
+    pub(super) fn name(&self) -> String {
+        String::from_utf8_lossy(until_nul(&self.key)).into()
+    }
+
     pub(super) fn is(&self, key: &str) -> bool {
         until_nul(&self.key) == key.as_bytes()
     }
+}
+
+#[repr(C)]
+pub(super) struct PData {
+    pub(super) process: Proc,
+    pub(super) key: [u8; MAX_KEYLEN + 1],
+    pub(super) value: Value,
+}
+
+#[repr(C)]
+pub(super) struct App {
+    pub(super) cmd: *const c_char,
+    pub(super) argv: Strings,
+    pub(super) env: Strings,
+    pub(super) cwd: *const c_char,
+    pub(super) maxprocs: c_int,
+    pub(super) info: *const Info,
+    pub(super) ninfo: usize,
+}
+
+#[repr(C)]
+pub(super) struct Query {
+    pub(super) keys: Strings,
+    pub(super) qualifiers: *const Info,
+    pub(super) nqual: usize,
+}
+
+#[repr(C)]
+pub(super) struct ProcInfo {
+    pub(super) process: Proc,
+    pub(super) hostname: *const c_char,
+    pub(super) executable: *const c_char,
+    pub(super) pid: libc::pid_t,
+    pub(super) exit_code: c_int,
+    pub(super) state: u8,
 }
 
 #[repr(C)]
@@ -187,11 +279,19 @@ pub(super) struct Sourced {
     pub(super) object: *mut c_void,
 }
 
+/// Null, or strings up to a null pointer.
+pub(super) type Strings = *const *const c_char;
 pub(super) type Opaque = *mut c_void;
 pub(super) type ReleaseFn = unsafe extern "C" fn(Opaque);
 pub(super) type OpFn = unsafe extern "C" fn(Status, Opaque);
 pub(super) type ModexFn =
     unsafe extern "C" fn(Status, *const u8, usize, Opaque, Option<ReleaseFn>, Opaque);
+pub(super) type InfoFn =
+    unsafe extern "C" fn(Status, *mut Info, usize, Opaque, Option<ReleaseFn>, Opaque);
+pub(super) type LookupFn = unsafe extern "C" fn(Status, *const PData, usize, Opaque);
+pub(super) type SpawnFn = unsafe extern "C" fn(Status, *const c_char, Opaque);
+type ConnectionFn =
+    unsafe extern "C" fn(*const Proc, usize, *const Info, usize, Option<OpFn>, Opaque) -> Status;
 pub(super) type DmodexFn = unsafe extern "C" fn(Status, *mut u8, usize, Opaque);
 
 /// `pmix_server_module_t`. libpmix answers "not supported" for each empty slot.
@@ -223,7 +323,30 @@ pub(super) struct Module {
     ) -> Status,
     pub(super) direct_modex:
         unsafe extern "C" fn(*const Proc, *const Info, usize, ModexFn, Opaque) -> Status,
-    pub(super) publish_to_listener: [usize; 9],
+    pub(super) publish:
+        unsafe extern "C" fn(*const Proc, *const Info, usize, Option<OpFn>, Opaque) -> Status,
+    pub(super) lookup:
+        unsafe extern "C" fn(*const Proc, Strings, *const Info, usize, LookupFn, Opaque) -> Status,
+    pub(super) unpublish: unsafe extern "C" fn(
+        *const Proc,
+        Strings,
+        *const Info,
+        usize,
+        Option<OpFn>,
+        Opaque,
+    ) -> Status,
+    pub(super) spawn: unsafe extern "C" fn(
+        *const Proc,
+        *const Info,
+        usize,
+        *const App,
+        usize,
+        SpawnFn,
+        Opaque,
+    ) -> Status,
+    pub(super) connect: ConnectionFn,
+    pub(super) disconnect: ConnectionFn,
+    pub(super) register_events_to_listener: [usize; 3],
     pub(super) notify_event: unsafe extern "C" fn(
         Status,
         *const Proc,
@@ -233,7 +356,9 @@ pub(super) struct Module {
         Option<OpFn>,
         Opaque,
     ) -> Status,
-    pub(super) query_and_tool_connected: [usize; 2],
+    pub(super) query:
+        unsafe extern "C" fn(*const Proc, *const Query, usize, InfoFn, Opaque) -> Status,
+    pub(super) tool_connected: usize,
     pub(super) log: unsafe extern "C" fn(
         *const Proc,
         *const Info,
@@ -250,11 +375,22 @@ pub(super) struct Module {
         usize,
         *const Info,
         usize,
+        InfoFn,
         Opaque,
+    ) -> Status,
+    pub(super) monitor_to_push_stdin: [usize; 5],
+    pub(super) group: unsafe extern "C" fn(
+        c_int,
+        *const c_char,
+        *const Proc,
+        usize,
+        *const Info,
+        usize,
+        InfoFn,
         Opaque,
     ) -> Status,
     /// libpmix copies as many slots as its version has: 28 in 4.2, and more in each release.
-    pub(super) later: [usize; 108],
+    pub(super) later: [usize; 102],
 }
 
 macro_rules! functions {
@@ -283,6 +419,7 @@ functions! {
         register_nspace = "PMIx_server_register_nspace": fn(*const u8, c_int, *const Info, usize, Option<OpFn>, Opaque) -> Status;
         deregister_nspace = "PMIx_server_deregister_nspace": fn(*const u8, Option<OpFn>, Opaque);
         register_client = "PMIx_server_register_client": fn(*const Proc, libc::uid_t, libc::gid_t, Opaque, Option<OpFn>, Opaque) -> Status;
+        deregister_client = "PMIx_server_deregister_client": fn(*const Proc, Option<OpFn>, Opaque);
         setup_fork = "PMIx_server_setup_fork": fn(*const Proc, *mut *mut *mut c_char) -> Status;
         dmodex_request = "PMIx_server_dmodex_request": fn(*const Proc, DmodexFn, Opaque) -> Status;
         get = "PMIx_Get": fn(*const Proc, *const c_char, *const Info, usize, *mut *mut Value) -> Status;

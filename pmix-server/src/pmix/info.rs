@@ -1,10 +1,13 @@
 //! Arrays of `pmix_info_t`: building ours, and carrying libpmix's between nodes.
 
 use std::any::Any;
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
-use super::ffi::{self, Data, DataArray, DataBuffer, Info, Pmix, Sourced, Value};
+use super::ffi::{
+    self, Bytes, Data, DataArray, DataBuffer, Info, Pmix, Proc, Sourced, Strings, Value,
+};
 
 /// An array for libpmix to copy from, with everything that it points to.
 #[derive(Default)]
@@ -17,6 +20,10 @@ pub(super) struct InfoList {
 impl InfoList {
     pub(super) fn as_ptr(&self) -> *const Info {
         self.infos.as_ptr()
+    }
+
+    pub(super) fn as_mut_ptr(&mut self) -> *mut Info {
+        self.infos.as_mut_ptr()
     }
 
     pub(super) fn len(&self) -> usize {
@@ -54,6 +61,55 @@ impl InfoList {
         self.push(key, ffi::PROC_RANK, |data| data.uint32 = value)
     }
 
+    pub(super) fn size(&mut self, key: &str, value: usize) -> &mut Self {
+        self.push(key, ffi::SIZE, |data| data.size = value)
+    }
+
+    pub(super) fn int(&mut self, key: &str, kind: u16, value: c_int) -> &mut Self {
+        self.push(key, kind, |data| data.int = value)
+    }
+
+    pub(super) fn process(&mut self, key: &str, process: Proc) -> &mut Self {
+        self.push_owned(key, ffi::PROC, vec![process])
+    }
+
+    /// Adds bytes, if there are any, that libpmix may take over and free.
+    pub(super) fn gift(&mut self, key: &str, bytes: &[u8]) -> &mut Self {
+        if bytes.is_empty() {
+            return self;
+        }
+        let length = bytes.len();
+        // SAFETY: the copy is made into a fresh block of that size.
+        let start = unsafe {
+            let start = libc::malloc(length).cast::<u8>();
+            assert!(!start.is_null(), "out of memory");
+            start.copy_from_nonoverlapping(bytes.as_ptr(), length);
+            start
+        };
+        self.push(key, ffi::BYTE_OBJECT, |data| {
+            data.bytes = Bytes { start, length }
+        })
+    }
+
+    /// A string that lives as long as this list.
+    pub(super) fn keep_text(&mut self, text: &[u8]) -> *const c_char {
+        let text = [text, b"\0"].concat();
+        let pointer = text.as_ptr().cast();
+        self.owned.push(Box::new(text));
+        pointer
+    }
+
+    /// `kind` is what libpmix calls a `T`.
+    pub(super) fn array<T: 'static>(&mut self, key: &str, kind: u16, items: Vec<T>) -> &mut Self {
+        let array = DataArray {
+            kind,
+            size: items.len(),
+            array: items.as_ptr().cast(),
+        };
+        self.owned.push(Box::new(items));
+        self.push_owned(key, ffi::DATA_ARRAY, vec![array])
+    }
+
     pub(super) fn text(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
         self.push_owned(key, ffi::STRING, [value.as_ref(), b"\0"].concat())
     }
@@ -79,6 +135,45 @@ impl InfoList {
         self.owned.push(Box::new(list));
         self.push_owned(key, ffi::DATA_ARRAY, vec![array])
     }
+}
+
+impl Drop for InfoList {
+    fn drop(&mut self) {
+        for gift in self
+            .infos
+            .iter()
+            .filter(|info| info.value.kind == ffi::BYTE_OBJECT)
+        {
+            // SAFETY: only `gift` makes these, and libpmix sets to null what it takes over.
+            unsafe { libc::free(gift.value.data.bytes.start.cast()) };
+        }
+    }
+}
+
+pub(super) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
+    infos
+        .iter()
+        .find(|info| info.is(key))
+        .map(|info| &info.value)
+}
+
+/// # Safety
+/// `text` is null, or a NUL-terminated string that outlives `'a`.
+pub(super) unsafe fn string<'a>(text: *const c_char) -> Option<&'a OsStr> {
+    // SAFETY: by this function's contract.
+    (!text.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes()))
+}
+
+/// # Safety
+/// `array` and its strings are valid, and outlive `'a`.
+pub(super) unsafe fn strings<'a>(array: Strings) -> Vec<&'a OsStr> {
+    if array.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: by this function's contract, and nothing is read beyond the null pointer.
+    (0..)
+        .map_while(|at| unsafe { string(*array.add(at)) })
+        .collect()
 }
 
 fn empty_info() -> Info {

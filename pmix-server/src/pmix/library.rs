@@ -11,6 +11,8 @@ const OLDEST: (u32, u32) = (4, 2);
 /// The files of the releases whose clients are known to need no more than the variables that we
 /// write without loading them: 4.2.2 and 5.0.8.
 const TESTED: [&str; 2] = ["libpmix.so.2.6.2", "libpmix.so.2.13.8"];
+/// The files of libpmix 5 are `libpmix.so.2.13.0` and up.
+const FIRST_OF_FIVE: u32 = 13;
 const ADVICE: &str = "install libpmix 4.2 or later (Debian, Ubuntu: libpmix2 or libpmix2t64; \
                       RHEL, Fedora: pmix), or add its folder to LD_LIBRARY_PATH";
 
@@ -33,10 +35,29 @@ pub(super) fn find_tested(chosen: Option<&Path>) -> Option<PathBuf> {
         }
     };
     // Not the link's target, which may be renamed by an upgrade while the job runs.
-    let file = path.canonicalize().ok()?;
-    TESTED
-        .contains(&file.file_name()?.to_str()?)
-        .then_some(path)
+    is_tested(&path).then_some(path)
+}
+
+fn file_name(path: &Path) -> Option<String> {
+    Some(path.canonicalize().ok()?.file_name()?.to_str()?.into())
+}
+
+pub(super) fn is_tested(path: &Path) -> bool {
+    file_name(path).is_some_and(|name| TESTED.contains(&name.as_str()))
+}
+
+/// Whether the ranks' own libpmix is to serve them in place of ours. libpmix 4 and 5 do not
+/// understand each other's groups, on which Open MPI's sessions are built.
+pub(super) fn serves_better(theirs: &Path, ours: &Path) -> bool {
+    let is_five = |path: &Path| {
+        let minor = file_name(path)?.split('.').nth(3)?.parse::<u32>().ok()?;
+        Some(minor >= FIRST_OF_FIVE)
+    };
+    match (is_five(theirs), is_five(ours)) {
+        (Some(true), Some(false)) => true,
+        (Some(false), Some(true)) => is_tested(theirs),
+        _ => false,
+    }
 }
 
 /// Loads the system's libpmix, and gives its version; or why it cannot serve and, after a semicolon,

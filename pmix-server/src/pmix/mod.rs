@@ -4,20 +4,28 @@
 //! need not be loaded until a rank speaks, and never sees another user's connection.
 
 mod callbacks;
+mod clients;
 mod describe;
+mod events;
 mod ffi;
+mod finish;
 mod gate;
+mod gathering;
 mod info;
 mod library;
+mod queries;
 mod relay;
+mod requests;
 mod running;
 mod service;
+mod spawn;
 mod store;
 #[cfg(test)]
 mod tests;
 mod topology;
 mod watch;
 
+pub(crate) use ffi::Proc;
 pub(crate) use library::SONAME;
 pub use library::pmix_version;
 pub(crate) use running::{Command, Fetch};

@@ -36,7 +36,7 @@ pub(super) struct Relay {
     /// libpmix's ends of links whose ranks have gone, oldest first. When libpmix sees one close, it
     /// counts that rank out of every fence under way. That would break the fences of the next
     /// program in the rank's script, and after a crash, fail other ranks before the culprit is named.
-    parked: VecDeque<UnixStream>,
+    parked: VecDeque<(UnixStream, Watch)>,
     next_link: usize,
     buffer: Vec<u8>,
 }
@@ -129,11 +129,12 @@ impl Relay {
         if let Some(Link {
             libpmix: Some(End { mut stream, .. }),
             answered: true,
+            watch,
             ..
         }) = self.links.remove(&id)
         {
             let _ = self.registry.deregister(&mut stream);
-            self.parked.push_back(stream);
+            self.parked.push_back((stream, watch));
             // SAFETY: sysconf has no preconditions.
             let descriptors = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) };
             // Each takes two descriptors, and together they may have a quarter of all.
@@ -145,6 +146,27 @@ impl Relay {
 
     pub(super) fn watches(&self) -> impl Iterator<Item = &Watch> {
         self.links.values().map(|link| &link.watch)
+    }
+
+    /// Every client that libpmix takes for connected.
+    pub(super) fn clients(&self) -> impl Iterator<Item = &Watch> {
+        self.watches()
+            .chain(self.parked.iter().map(|(_, watch)| watch))
+    }
+
+    /// Cuts these clients off, and gives libpmix's end of the newest one's link.
+    pub(super) fn take_last(
+        &mut self,
+        is_chosen: impl Fn(&Watch) -> bool,
+    ) -> Option<std::os::unix::net::UnixStream> {
+        let open = self.links.iter().filter(|(_, link)| is_chosen(&link.watch));
+        let open: Vec<_> = open.map(|(&id, _)| id).collect();
+        open.into_iter().for_each(|id| self.end(id));
+        let last = self
+            .parked
+            .iter()
+            .rposition(|(_, watch)| is_chosen(watch))?;
+        self.parked.remove(last).map(|(stream, _)| stream.into())
     }
 
     pub(super) fn close_links(&mut self) {

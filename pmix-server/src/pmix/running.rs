@@ -13,21 +13,20 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::callbacks::{self, Pending, Unconfirmed};
+use super::callbacks::{self, Pending};
 use super::ffi::{self, Opaque, Proc, Status, key};
-use super::gate;
-use super::info::{InfoList, Unpacked, take_string};
+use super::finish::Errand;
+use super::info::{InfoList, take_string};
 use super::library::Library;
-use super::{describe, topology};
+use super::{describe, events, gate, topology};
 use crate::context::{self, Context};
 use crate::job::Job;
-use crate::{Error, Process, Reply};
+use crate::{Error, Notice, Process, Reply};
 
 /// The server's own name; its rank is always 0.
 pub(super) const SERVER_NAMESPACE: &str = "prun-server";
 /// The standard does not say who frees a fence's data. On untested releases it is left alone.
 pub(super) static HOST_FREES_FENCE_DATA: OnceLock<bool> = OnceLock::new();
-const MAX_EVENT_INFOS: usize = 4096;
 
 /// A request for the data that a rank committed.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +36,15 @@ pub(crate) struct Fetch {
 }
 
 impl Fetch {
+    /// In place of a rank, asks how far each of the node's ranks has come.
+    pub(super) const CONDITIONS: u32 = ffi::RANK_WILDCARD;
+
+    /// The job and the rank that a request is for.
+    pub(super) fn read(context: &Context, request: &[u8]) -> Option<(Arc<Job>, u32)> {
+        let Self { namespace, rank } = postcard::from_bytes(request).ok()?;
+        Some((context.jobs.named(namespace.as_bytes())?, rank))
+    }
+
     pub(crate) fn request(job: &Job, rank: u32) -> Vec<u8> {
         let fetch = Self {
             namespace: job.spec.name.clone(),
@@ -46,21 +54,12 @@ impl Fetch {
     }
 }
 
-/// An event on its way to other nodes.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Event {
-    pub(super) code: Status,
-    pub(super) namespace: String,
-    pub(super) rank: u32,
-    pub(super) range: u8,
-    pub(super) infos: Vec<Vec<u8>>,
-}
-
 /// PMIx work for the server's thread.
 pub(crate) enum Command {
     /// The host answered a fence or a fetch.
     Answer(Pending, Status, Vec<u8>),
-    Confirm(Unconfirmed, Status),
+    Run(Errand),
+    Announce(Notice),
     /// Another node wants a rank's data.
     Fetch(Vec<u8>, Reply),
     /// libpmix has, or does not have, the data for the fetch with this number.
@@ -207,7 +206,7 @@ impl Running {
         variables.into_iter().filter_map(split).collect()
     }
 
-    pub(super) fn connect(&mut self) -> std::io::Result<UnixStream> {
+    pub(super) fn connect(&self) -> std::io::Result<UnixStream> {
         let stream = UnixStream::connect(&self.socket)?;
         stream.set_nonblocking(true)?;
         Ok(stream)
@@ -270,7 +269,10 @@ impl Running {
     pub(super) fn handle(&mut self, command: Command) {
         match command {
             Command::Answer(pending, status, data) => pending.answer(status, data),
-            Command::Confirm(request, status) => request.confirm(status),
+            Command::Run(errand) => self.run(errand),
+            Command::Announce(notice) => {
+                events::announce(&self.library.pmix, &self.context, notice);
+            }
             Command::Fetch(request, reply) => self.fetch(&request, reply),
             Command::Fetched(number, data) => {
                 if let (Some((_, reply)), Some(data)) = (self.fetches.remove(&number), data) {
@@ -278,7 +280,7 @@ impl Running {
                 }
             }
             Command::Deliver(event) => {
-                if self.deliver(&event).is_none() {
+                if events::deliver(&self.library.pmix, &event).is_none() {
                     tracing::warn!("dropped a malformed PMIx event from another node");
                 }
             }
@@ -294,22 +296,38 @@ impl Running {
         }
     }
 
-    fn fetch(&mut self, request: &[u8], reply: Reply) {
-        let Ok(Fetch { namespace, rank }) = postcard::from_bytes(request) else {
-            return;
+    /// Runs an errand on libpmix's thread, which calls back even when it had nobody to forget.
+    fn run(&self, errand: Errand) {
+        unsafe extern "C" fn arrived(_: Status, errand: Opaque) {
+            // SAFETY: it is the box made below, and libpmix calls back once.
+            let (pmix, errand) =
+                *unsafe { Box::from_raw(errand.cast::<(&'static ffi::Pmix, Errand)>()) };
+            (errand.0)(pmix);
+        }
+        let pmix = &self.library.pmix;
+        let errand = Box::into_raw(Box::new((pmix, errand)));
+        // SAFETY: libpmix copies the name.
+        unsafe {
+            (pmix.deregister_client)(&Proc::new(b"prun nobody", 0), Some(arrived), errand.cast())
         };
-        let Some(job) = self
-            .context
-            .jobs
-            .named(namespace.as_bytes())
-            .filter(|job| job.local_rank(rank).is_some())
-        else {
+    }
+
+    /// Has libpmix no longer count a rank among this node's, when a collective names it.
+    pub(super) fn forget(&self, job: &Job, rank: u32) {
+        let process = Proc::new(job.spec.name.as_bytes(), rank);
+        // SAFETY: without a callback, it returns when it is done.
+        unsafe { (self.library.pmix.deregister_client)(&process, None, ptr::null_mut()) };
+    }
+
+    fn fetch(&mut self, request: &[u8], reply: Reply) {
+        let wanted = Fetch::read(&self.context, request);
+        let Some((job, rank)) = wanted.filter(|(job, rank)| job.local_rank(*rank).is_some()) else {
             return;
         };
         let number = self.next_fetch;
         self.next_fetch += 1;
         self.fetches.insert(number, (job.id.rank(rank), reply));
-        self.ask(&Proc::new(namespace.as_bytes(), rank), number, true);
+        self.ask(&Proc::new(job.spec.name.as_bytes(), rank), number, true);
         if job.has_exited(rank) {
             self.give_up(number);
         }
@@ -349,39 +367,6 @@ impl Running {
                 drop(Box::from_raw(reply));
             }
         }
-    }
-
-    fn deliver(&self, event: &[u8]) -> Option<()> {
-        unsafe extern "C" fn delivered(_: Status, infos: Opaque) {
-            // SAFETY: it is the box made below, and libpmix calls back once.
-            drop(unsafe { Box::from_raw(infos.cast::<Unpacked>()) });
-        }
-        let event: Event = postcard::from_bytes(event)
-            .ok()
-            .filter(|event: &Event| event.infos.len() <= MAX_EVENT_INFOS)?;
-        let pmix = &self.library.pmix;
-        let unpacked = Box::new(Unpacked::new(pmix, event.infos)?);
-        let (infos, count) = (unpacked.infos.as_ptr(), unpacked.infos.len());
-        let (source, owner) = (
-            Proc::new(event.namespace.as_bytes(), event.rank),
-            Box::into_raw(unpacked),
-        );
-        // SAFETY: the infos live until the callback, which comes exactly if this reports success.
-        unsafe {
-            if (pmix.notify_event)(
-                event.code,
-                &source,
-                event.range,
-                infos,
-                count,
-                Some(delivered),
-                owner.cast(),
-            ) != ffi::SUCCESS
-            {
-                drop(Box::from_raw(owner));
-            }
-        }
-        Some(())
     }
 }
 

@@ -1,21 +1,24 @@
 //! When libpmix starts, and how ranks find it.
 
-use std::collections::HashSet;
+use std::collections::{HashSet, VecDeque};
 use std::ffi::OsString;
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use mio::Registry;
 
 use super::library::{self, Library};
 use super::relay::Relay;
-use super::running::{self, Command, Running, SERVER_NAMESPACE};
-use super::store;
-use crate::Error;
-use crate::NamespaceId;
+use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
+use super::{clients, store};
 use crate::context::Context;
 use crate::job::Job;
 use crate::loopback::connection_problem;
+use crate::{Error, NamespaceId, Notice, Process, Reply};
 
 /// Clients of each era look for the server under another name.
 const URI_VARIABLES: [&str; 5] = [
@@ -25,6 +28,11 @@ const URI_VARIABLES: [&str; 5] = [
     "PMIX_SERVER_URI21",
     "PMIX_SERVER_URI2",
 ];
+
+/// As many events as libpmix itself keeps for ranks that have yet to connect.
+const KEPT_EVENTS: usize = 512;
+/// libpmix closes a link at once, unless its thread is stuck.
+const CLOSING: Duration = Duration::from_secs(5);
 
 enum State {
     NotStarted,
@@ -41,6 +49,11 @@ pub(crate) struct Service {
     /// The jobs that use libpmix's shared stores.
     shared: HashSet<NamespaceId>,
     state: State,
+    /// What has come before libpmix was started.
+    early_fetches: Vec<(Vec<u8>, Reply)>,
+    early_events: VecDeque<Command>,
+    /// This node's lost ranks that libpmix still waits for.
+    mourned: Vec<Process>,
 }
 
 impl Service {
@@ -52,13 +65,20 @@ impl Service {
             tested,
             shared: HashSet::new(),
             state: State::NotStarted,
+            early_fetches: Vec::new(),
+            early_events: VecDeque::new(),
+            mourned: Vec::new(),
         })
     }
 
     /// `job` is already among the context's jobs. A failure matters only to ranks that use PMIx,
     /// so it is reported when one does.
     pub(crate) fn add(&mut self, job: &Job) {
-        if store::is_shared(job) {
+        let ours = self
+            .tested
+            .as_deref()
+            .filter(|_| self.context.config.libpmix.is_none());
+        if store::is_shared(job, ours) {
             self.shared.insert(job.id);
         }
         match &self.state {
@@ -73,6 +93,10 @@ impl Service {
     }
 
     pub(crate) fn remove(&mut self, job: &Job) {
+        self.mourned.retain(|process| process.namespace != job.id);
+        while let Some(link) = self.relay.take_last(|client| client.rank_in(job).is_some()) {
+            hang_up(link);
+        }
         if let State::Running(running) = &mut self.state {
             running.deregister(job);
         }
@@ -85,13 +109,27 @@ impl Service {
     fn start(&mut self) {
         let jobs = self.context.jobs.all();
         let Some(first) = jobs.first() else { return };
+        let chosen = self.context.config.libpmix.as_deref();
+        let theirs = self
+            .tested
+            .as_deref()
+            .filter(|_| chosen.is_none() && self.shared.is_empty())
+            .and_then(|ours| {
+                clients::mapped(&self.context, library::SONAME)
+                    .filter(|theirs| library::serves_better(theirs, ours))
+            });
         let start = || {
-            let library = Library::load(
-                self.tested
-                    .as_deref()
-                    .or(self.context.config.libpmix.as_deref()),
-            )?;
-            let running = Running::start(&self.context, library, self.tested.is_some(), first)?;
+            let (library, tested) = match theirs
+                .as_deref()
+                .map(|path| (Library::load(Some(path)), path))
+            {
+                Some((Ok(library), path)) => (library, library::is_tested(path)),
+                _ => (
+                    Library::load(self.tested.as_deref().or(chosen))?,
+                    self.tested.is_some(),
+                ),
+            };
+            let running = Running::start(&self.context, library, tested, first)?;
             jobs.iter().try_for_each(|job| running.register(job))?;
             Ok(running)
         };
@@ -99,6 +137,13 @@ impl Service {
             |error: Error| State::Failed(Some(error.to_string())),
             State::Running,
         );
+        let fetches = std::mem::take(&mut self.early_fetches).into_iter();
+        let early = fetches.map(|(request, reply)| Command::Fetch(request, reply));
+        for command in early.chain(std::mem::take(&mut self.early_events)) {
+            if let State::Running(running) = &mut self.state {
+                running.handle(command);
+            }
+        }
     }
 
     fn running(&mut self) -> Option<&mut Running> {
@@ -187,7 +232,7 @@ impl Service {
 
     pub(crate) fn pump(&mut self, link: usize) {
         if self.relay.needs_libpmix(link) {
-            match self.running().map(Running::connect) {
+            match self.running().map(|running| running.connect()) {
                 Some(stream) => {
                     if let Err(error) = stream.and_then(|stream| self.relay.attach(link, stream)) {
                         self.context.host.problem(connection_problem(&error));
@@ -204,16 +249,79 @@ impl Service {
             }
         }
         self.relay.pump(link);
+        self.count_out_the_lost();
     }
 
     pub(crate) fn handle(&mut self, command: Command) {
-        // libpmix keeps fetches and events for ranks that have yet to connect.
-        let needed = matches!(command, Command::Fetch(..) | Command::Deliver(_));
-        if (needed || self.is_running())
-            && let Some(running) = self.running()
-        {
-            running.handle(command);
+        let command = match command {
+            Command::Fetch(request, reply) => match Fetch::read(&self.context, &request) {
+                Some((job, Fetch::CONDITIONS)) => return reply.send(job.conditions()),
+                _ => Command::Fetch(request, reply),
+            },
+            other => other,
+        };
+        if let Command::Announce(Notice::RankLost(process, _)) = command {
+            let job = self.context.jobs.get(process.namespace);
+            self.mourned.extend(
+                job.and_then(|job| job.local_rank(process.rank))
+                    .map(|_| process),
+            );
+            self.count_out_the_lost();
         }
+        match &mut self.state {
+            State::Running(running) => running.handle(command),
+            State::NotStarted => self.keep_for_the_start(command),
+            State::Failed(_) => {}
+        }
+    }
+
+    /// Only a rank starts libpmix, since it may bring its own.
+    fn keep_for_the_start(&mut self, command: Command) {
+        match command {
+            Command::Fetch(request, reply) => self.early_fetches.push((request, reply)),
+            Command::Deliver(_) | Command::Announce(_) => {
+                self.early_events
+                    .drain(..self.early_events.len().saturating_sub(KEPT_EVENTS - 1));
+                return self.early_events.push_back(command);
+            }
+            _ => {}
+        }
+        self.early_fetches.retain(|(request, _)| {
+            Fetch::read(&self.context, request).is_some_and(|(job, rank)| !job.has_exited(rank))
+        });
+    }
+
+    /// libpmix stops waiting for a rank only when it sees its link end before it has finalised. For
+    /// one that has no such link, we greet in its name, with the words of another rank of its job.
+    fn count_out_the_lost(&mut self) {
+        let State::Running(running) = &self.state else {
+            return;
+        };
+        self.mourned.retain(|&Process { namespace, rank }| {
+            let Some(job) = self.context.jobs.get(namespace) else {
+                return false;
+            };
+            let is_its = |client: &super::watch::Watch| client.rank_in(&job) == Some(rank);
+            let is_unfinalized = job.condition(rank).is_some_and(|it| it.unfinalized > 0);
+            if is_unfinalized && self.relay.clients().any(is_its) {
+                self.relay.take_last(is_its).into_iter().for_each(hang_up);
+            } else {
+                let Some(greeting) = self
+                    .relay
+                    .clients()
+                    .find_map(|client| client.greeting_as(&job, rank))
+                else {
+                    return true;
+                };
+                if let Ok(mut link) = running.connect()
+                    && link.write_all(&greeting).is_ok()
+                {
+                    hang_up(link);
+                }
+            }
+            running.forget(&job, rank);
+            false
+        });
     }
 
     pub(crate) fn stop(&mut self) {
@@ -221,4 +329,15 @@ impl Service {
         self.relay.close_links();
         self.state = State::Failed(None);
     }
+}
+
+/// Ends a link, and waits until libpmix has seen that.
+fn hang_up(mut link: UnixStream) {
+    let mut wait = || {
+        link.shutdown(Shutdown::Write)?;
+        link.set_nonblocking(false)?;
+        link.set_read_timeout(Some(CLOSING))?;
+        io::copy(&mut link, &mut io::sink())
+    };
+    let _ = wait();
 }

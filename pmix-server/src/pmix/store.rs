@@ -5,11 +5,13 @@
 //! before the ranks start, and serve only one program a rank. So they are used where a job is
 //! large and its programs are themselves PMIx clients. A wrong guess costs only time.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use super::library::{SONAME, serves_better};
 use crate::App;
 use crate::job::Job;
 
@@ -24,22 +26,25 @@ const CLIENT_LIBRARIES: [&[u8]; 2] = [b"\0libpmix.so.", b"\0libmpi.so.40"];
 /// The names of a program's libraries follow its dynamic symbols, near the start of the file.
 const HEAD: u64 = 256 << 10;
 
-/// Whether the choice of store is left to libpmix and its settings.
-pub(super) fn is_shared(job: &Job) -> bool {
+/// Whether the choice of store is left to libpmix and its settings. `ours` is the libpmix that
+/// serves unless the ranks bring a better one, which can be known only once they run.
+pub(super) fn is_shared(job: &Job, ours: Option<&Path>) -> bool {
     match job.spec.setting("PMIX_MCA_gds") {
+        _ if job.local.is_empty() => false,
         Some(chosen) => chosen != PLAIN,
         None => {
             job.size() >= LARGE
+                && job.spec.parent.is_none()
                 && job
                     .spec
                     .apps
                     .iter()
-                    .all(|app| is_client(job, app) == Some(true))
+                    .all(|app| is_client(job, app, ours) == Some(true))
         }
     }
 }
 
-fn is_client(job: &Job, app: &App) -> Option<bool> {
+fn is_client(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool> {
     let program = Path::new(app.argv.first()?);
     let path = if program.as_os_str().as_bytes().contains(&b'/') {
         Some(app.wdir.join(program)).filter(|path| path.is_file())?
@@ -55,19 +60,38 @@ fn is_client(job: &Job, app: &App) -> Option<bool> {
         .take(HEAD)
         .read_to_end(&mut head)
         .ok()?;
-    let names = |library: &&[u8]| {
+    let find = |library: &&[u8]| {
         // SAFETY: both ranges are those of live slices.
-        !unsafe {
+        let found = unsafe {
             libc::memmem(
                 head.as_ptr().cast(),
                 head.len(),
                 library.as_ptr().cast(),
                 library.len(),
             )
-        }
-        .is_null()
+        };
+        found.addr().checked_sub(head.as_ptr().addr())
     };
-    Some(head.starts_with(b"\x7fELF") && CLIENT_LIBRARIES.iter().any(names))
+    let at = CLIENT_LIBRARIES
+        .iter()
+        .find_map(find)
+        .filter(|_| head.starts_with(b"\x7fELF"))?;
+    // The program's own search path is among the strings that follow.
+    let strings = head[at + 1..]
+        .split(|&byte| byte == 0)
+        .take_while(|text| !text.is_empty());
+    let search = job.spec.setting("LD_LIBRARY_PATH").unwrap_or_default();
+    let mut files = strings
+        .chain([search.as_bytes()])
+        .flat_map(|text| text.split(|&byte| byte == b':'))
+        .filter(|folder| folder.starts_with(b"/"))
+        .map(|folder| Path::new(OsStr::from_bytes(folder)).join(SONAME));
+    let theirs = files.find(|file| file.exists());
+    Some(
+        !theirs
+            .zip(ours)
+            .is_some_and(|(theirs, ours)| serves_better(&theirs, ours)),
+    )
 }
 
 #[cfg(test)]
@@ -77,15 +101,28 @@ mod tests {
     #[test]
     fn only_large_jobs_of_clients_share_a_store_unless_the_user_chooses() {
         let folder = tempfile::tempdir().unwrap();
+        let ours = folder.path().join("libpmix.so.2.6.2");
+        let five = folder.path().join("libpmix.so.2.13.8");
+        [&ours, &five]
+            .map(std::fs::File::create)
+            .into_iter()
+            .for_each(|made| drop(made.unwrap()));
+        std::os::unix::fs::symlink(five, folder.path().join(SONAME)).unwrap();
         let shared = |ranks: usize, program: &[u8], store: Option<&str>| {
             std::fs::write(folder.path().join("app"), program).unwrap();
             let mut spec = crate::job::sample(&vec![0; ranks], 0).spec.clone();
             spec.note_environment(&[("PATH".into(), folder.path().into())]);
             spec.note_environment(&store.map(|store| ("PMIX_MCA_gds".into(), store.into())));
-            is_shared(&Job::new(crate::NamespaceId(0), spec))
+            is_shared(&Job::new(crate::NamespaceId(0), spec), Some(&ours))
         };
         let client = b"\x7fELF\0libpmix.so.2\0";
         assert!(shared(16, client, None));
+        let with_its_own = [
+            client,
+            &b"libc.so.6\0/nowhere:"[..],
+            folder.path().as_os_str().as_bytes(),
+        ];
+        assert!(!shared(16, &with_its_own.concat(), None));
         assert!(!shared(15, client, None));
         assert!(!shared(16, b"\x7fELF\0libmpi.so.12\0", None));
         assert!(!shared(16, client, Some("hash")));

@@ -1,7 +1,8 @@
 //! Follows one client's requests just far enough to tell whether it waits in a collective.
 //!
 //! libpmix tells its host of a fence only when all the node's ranks are in it, so only their
-//! traffic shows who is missing. Nothing but that diagnosis depends on this reading.
+//! traffic shows who is missing. Only that diagnosis, and going on without a lost rank, depend on
+//! this reading.
 
 use std::sync::Arc;
 
@@ -10,8 +11,8 @@ use crate::job::Job;
 
 /// The sender's index, a tag, the body's length and padding, in four bytes each.
 const HEADER: usize = 16;
-/// The greeting has the client's name well within this, and a request its command.
-const GREETING: usize = 384;
+/// A greeting fits well within this, and a request has its command within that.
+const GREETING: usize = 2048;
 const COMMAND: usize = 5;
 /// Fence, connect, disconnect, and a group's construct and destruct.
 const COLLECTIVES: [u8; 5] = [3, 10, 11, 24, 28];
@@ -76,15 +77,35 @@ impl Watch {
             .take_if(|tag| bytes.windows(4).any(|word| word == tag));
     }
 
-    /// The client, if it waits. Its greeting has its job's name, a NUL and its rank.
+    /// Where the greeting has the rank, if the client is of this job: after the job's name and a NUL.
+    fn rank_at(&self, job: &Job) -> Option<usize> {
+        let name = [job.spec.name.as_bytes(), b"\0"].concat();
+        let mut texts = self.greeting.as_ref()?.windows(name.len());
+        Some(texts.position(|text| text == name)? + name.len())
+    }
+
+    /// The client's rank, if it is of this job.
+    pub(super) fn rank_in(&self, job: &Job) -> Option<u32> {
+        let rank = self.greeting.as_ref()?[self.rank_at(job)?..].first_chunk()?;
+        Some(u32::from_be_bytes(*rank))
+    }
+
+    /// How another rank of this client's job would greet.
+    pub(super) fn greeting_as(&self, job: &Job, rank: u32) -> Option<Vec<u8>> {
+        let whole = self
+            .greeting
+            .as_ref()
+            .filter(|greeting| greeting.len() < HEADER + GREETING);
+        let mut greeting = whole?.to_vec();
+        *greeting[self.rank_at(job)?..].first_chunk_mut()? = rank.to_be_bytes();
+        Some(greeting)
+    }
+
+    /// The client, if it waits.
     pub(super) fn waiter(&self, jobs: &[Arc<Job>]) -> Option<Process> {
-        let greeting = self.awaited.and(self.greeting.as_ref())?;
-        jobs.iter().find_map(|job| {
-            let name = [job.spec.name.as_bytes(), b"\0"].concat();
-            let at = greeting.windows(name.len()).position(|text| text == name)?;
-            let rank = u32::from_be_bytes(*greeting[at + name.len()..].first_chunk()?);
-            Some(job.id.rank(rank))
-        })
+        self.awaited?;
+        jobs.iter()
+            .find_map(|job| Some(job.id.rank(self.rank_in(job)?)))
     }
 }
 

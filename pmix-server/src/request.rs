@@ -1,0 +1,160 @@
+//! What ranks ask of the launcher that only it can do, in the same terms for PMIx and PMI.
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// A rank's request to [`Host::ask`](crate::Host::ask). Each may be [refused](Answer::Refused).
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Request {
+    /// Start a new job. Answer with [`Answer::Spawned`] once its ranks run, and it is
+    /// [registered](crate::Server::register) on every node whose ranks may meet them.
+    Spawn(Spawn),
+    /// Keep these values under these keys. Answer with [`Answer::Done`].
+    Publish {
+        /// The keys, each with its value as opaque bytes.
+        entries: Vec<(String, Vec<u8>)>,
+        /// Who can look them up.
+        audience: Audience,
+        /// When they go.
+        lifetime: Lifetime,
+    },
+    /// Answer with [`Answer::Found`].
+    Lookup {
+        /// What to look for.
+        keys: Vec<String>,
+        /// How many of them must have been published before the answer is given.
+        at_least: u32,
+        /// How long to wait for that.
+        timeout: Option<Duration>,
+    },
+    /// Withdraw these keys of the asking rank, or all its keys if none is named.
+    Unpublish(Vec<String>),
+    /// Send a signal. Answer with [`Answer::Done`].
+    Signal {
+        /// Who gets it.
+        targets: Vec<Peer>,
+        /// Its number.
+        signal: i32,
+        /// Whether the targets are meant to end, so that their ending is no failure.
+        dismiss: bool,
+    },
+}
+
+/// The launcher's answer to a [`Request`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Answer {
+    /// It is done.
+    Done,
+    /// The new job's [name](crate::Namespace::name).
+    Spawned(String),
+    /// Those of the keys that have been published, which may be none.
+    Found(Vec<Published>),
+    /// It was not done.
+    Refused(Refusal),
+}
+
+/// Why a request was refused, as far as the protocols can say it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// The launcher does not do that.
+    Unsupported,
+    /// The request makes no sense.
+    Invalid,
+    /// There is no such key, job or rank.
+    NotFound,
+    /// The key is taken.
+    Duplicate,
+    /// The time is up.
+    Timeout,
+    /// There is no room, for the ranks or for the data.
+    Full,
+    /// The ranks could not be started.
+    Failed,
+}
+
+/// A rank or a whole job, by a name that means the same on all nodes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peer {
+    /// The job's [name](crate::Namespace::name).
+    pub job: String,
+    /// `None` stands for all its ranks.
+    pub rank: Option<u32>,
+}
+
+/// A value that was looked up.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Published {
+    /// Its key.
+    pub key: String,
+    /// As it was published.
+    pub value: Vec<u8>,
+    /// Who published it.
+    pub owner: Peer,
+}
+
+/// Who can look up a published value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Audience {
+    /// Its owner.
+    Rank,
+    /// The ranks on its owner's node.
+    Node,
+    /// Its owner's job.
+    Job,
+    /// Every job.
+    All,
+}
+
+/// How long a published value stays, unless it is withdrawn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lifetime {
+    /// Until it is looked up. Such values may share a key, and are then read in turn.
+    FirstRead,
+    /// Until its owner ends.
+    Rank,
+    /// Until its owner's job ends.
+    Job,
+    /// Until all jobs have ended.
+    All,
+}
+
+/// A job that a rank wants started.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Spawn {
+    /// Its programs, in rank order. There is at least one.
+    pub programs: Vec<SpawnProgram>,
+    /// For [`Namespace::inherited`](crate::Namespace::inherited).
+    pub inherited: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Whether the parent will wait until the new ranks have called `MPI_Init`.
+    pub awaited: bool,
+    /// Whether the parent wants a [`Notice::JobEnded`](crate::Notice::JobEnded).
+    pub notify: bool,
+}
+
+/// One program of a [`Spawn`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SpawnProgram {
+    /// The file to run.
+    pub program: OsString,
+    /// The arguments after its name.
+    pub args: Vec<OsString>,
+    /// How many ranks run it; `None` fills the free slots.
+    pub ranks: Option<u32>,
+    /// Variables to set, on top of the parent job's.
+    pub variables: Vec<(OsString, OsString)>,
+    /// Keys and values as in an `MPI_Info`; of two with one key, the later counts. PMIx's
+    /// directives come as `host`, `hostfile`, `add-host`, `add-hostfile`, `wdir`, `path`, `map_by`,
+    /// `rank_by`, `bind_to` and `pset`, and any others under their own names.
+    pub hints: Vec<(String, OsString)>,
+}
+
+/// PMI's values are text, and so can be read through PMIx. Others are in libpmix's own format.
+pub(crate) const TEXT_VALUE: u8 = b't';
+pub(crate) const PACKED_VALUE: u8 = b'p';
