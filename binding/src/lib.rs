@@ -47,6 +47,7 @@ pub use hardware::Hardware;
 pub use hosts::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
+pub use plan::room::{Fit, Room, Tenants};
 pub use plan::sharing::Appetite;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};

@@ -1,5 +1,6 @@
 //! A checked request, and the hosts that it needs.
 
+pub(crate) mod room;
 pub(crate) mod roster;
 pub(crate) mod rules;
 pub(crate) mod sharing;

@@ -1,0 +1,506 @@
+//! Places a job that running ranks spawn, in the room that they leave on their hosts.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::roster::{Capacity, Roster, Site, Source, key};
+use super::rules::Rules;
+use crate::error::counted;
+use crate::hosts::{Entry, Extras, Slots, relative_index};
+use crate::policy::BindTarget;
+use crate::{
+    Binding, CpuSet, Error, Host, HostList, Inventory, Placement, Plan, Request, Result, Topology,
+};
+
+/// The hosts of a running job and of those that it spawns, with their slots.
+#[derive(Clone, Debug)]
+pub struct Room {
+    /// `None` for the slots of a host that is out of use.
+    hosts: Vec<(Site, Option<Capacity>)>,
+    /// The first job's.
+    rules: Rules,
+    heritage: Request,
+}
+
+/// What is known of one host of a [`Room`].
+#[derive(Clone, Debug, Default)]
+pub struct Tenants<'a> {
+    /// `None` if it has not been asked yet.
+    pub inventory: Option<&'a Inventory>,
+    /// Its running ranks, each with the number of CPUs that it is to have to itself.
+    pub ranks: Vec<(&'a Binding, u32)>,
+}
+
+/// What comes of [`Room::place`]. Hosts are named by their position in [`Room::hosts`].
+#[derive(Debug)]
+pub enum Fit {
+    /// The job fits.
+    Placed {
+        /// Where.
+        placement: Placement,
+        /// Which host each of the placement's is.
+        hosts: Vec<usize>,
+        /// The CPUs that each rank is to have to itself.
+        cpus_per_rank: u32,
+    },
+    /// It needs the inventories of these hosts.
+    Ask(Vec<usize>),
+    /// It would fit if there were more free slots.
+    Full(Error),
+}
+
+/// How far a placement goes beyond the free slots. Each is tried in turn.
+#[derive(Clone, Copy, PartialEq)]
+enum Stretch {
+    None,
+    /// Up to the free CPUs, where the slots are no limit.
+    FreeCpus,
+    /// As far as need be, where the slots are no limit.
+    Crowd,
+    /// Anywhere, only to tell a lack of slots from a policy that cannot be met.
+    Regardless,
+}
+
+impl Room {
+    /// The room of the job that `request` has led to `plan`.
+    pub fn new(request: &Request, plan: &Plan) -> Self {
+        let rules = plan.rules.clone();
+        let is_general =
+            |bind: &crate::BindTo| matches!(bind.target, BindTarget::None | BindTarget::Object(_));
+        let heritage = Request {
+            allocation: request.allocation.clone(),
+            local_host: request.local_host.clone(),
+            no_local: rules.no_local,
+            dialect: request.dialect,
+            bind_to: request.bind_to.clone().filter(is_general),
+            memory: request.memory.clone(),
+            hwthreads: rules.cpu == crate::Level::Thread,
+            nearest_nic: request.nearest_nic,
+            fixed_variables: request.fixed_variables.clone(),
+            ..Request::default()
+        };
+        let mut room = Self {
+            hosts: Vec::new(),
+            rules,
+            heritage,
+        };
+        room.add(plan);
+        room
+    }
+
+    /// Adds the hosts of a plan that are new.
+    fn add(&mut self, plan: &Plan) {
+        let mut slots = vec![Capacity::default(); plan.job.sites.len()];
+        for member in plan.job.pools.iter().flatten() {
+            slots[member.site as usize].add(member.slots);
+        }
+        let known = self.positions();
+        let new = plan
+            .job
+            .sites
+            .iter()
+            .cloned()
+            .zip(slots.into_iter().map(Some));
+        let local_host = &self.heritage.local_host;
+        self.hosts
+            .extend(new.filter(|(site, _)| !known.contains_key(&key(&site.host.name, local_host))));
+    }
+
+    fn positions(&self) -> FxHashMap<String, usize> {
+        let keys = self
+            .hosts()
+            .map(|host| key(&host.name, &self.heritage.local_host));
+        keys.zip(0..).collect()
+    }
+
+    /// Its hosts. Later ones are added at the end.
+    pub fn hosts(&self) -> impl ExactSizeIterator<Item = &Host> {
+        self.hosts.iter().map(|(site, _)| &site.host)
+    }
+
+    /// Adds the hosts of a list that are new, with their slots as in a hostfile. They must lie in
+    /// the job's allocation, if it has one.
+    pub fn admit(&mut self, list: &HostList) -> Result<()> {
+        let all = self.list(|_| Slots::Unstated);
+        let known = Roster::new(&all, Source::Allocation, None, &self.heritage.local_host)?;
+        let is_new = |entry: &&Entry| {
+            relative_index(&entry.name).is_none()
+                && !entry.extras().excluded
+                && known.find(&entry.name).is_err()
+        };
+        let entries: Vec<_> = list.entries.iter().filter(is_new).cloned().collect();
+        if !entries.is_empty() {
+            let request = Request {
+                hostfile: HostList { entries },
+                allocation: self.heritage.allocation.clone(),
+                local_host: self.heritage.local_host.clone(),
+                ..Request::default()
+            };
+            self.add(&request.plan_on_all_hosts()?);
+        }
+        Ok(())
+    }
+
+    /// Takes a host out of use.
+    pub fn close(&mut self, host: usize) {
+        self.hosts[host].1 = None;
+    }
+
+    /// A request with what a spawned job inherits: the dialect, the binding and the memory policy.
+    pub fn request(&self) -> Request {
+        Request {
+            allocation: HostList::default(),
+            ..self.heritage.clone()
+        }
+    }
+
+    /// Places a job beside the `tenants` of each host.
+    pub fn place(&self, request: &Request, tenants: &[Tenants]) -> Result<Fit> {
+        if tenants.len() != self.hosts.len() {
+            return Err(Error::Invalid(
+                "the tenants are not those of this room's hosts".into(),
+            ));
+        }
+        for stretch in [Stretch::None, Stretch::FreeCpus, Stretch::Crowd] {
+            if let Ok(fit) = self.attempt(request, tenants, stretch) {
+                return Ok(fit);
+            }
+        }
+        self.attempt(request, tenants, Stretch::Regardless)?;
+        let free: u64 = (0..self.hosts.len())
+            .map(|at| u64::from(self.free(at, &tenants[at]).0))
+            .sum();
+        let named = if names_hosts(request) {
+            " on certain hosts"
+        } else {
+            ""
+        };
+        Ok(Fit::Full(Error::unmet(
+            format!(
+                "room for {}{named} was asked for",
+                counted(wanted(request), "rank")
+            ),
+            format!("the job has {} in all", counted(free, "free slot")),
+            "start it with more slots, or with --oversubscribe",
+        )))
+    }
+
+    fn list(&self, slots: impl Fn(usize) -> Slots) -> HostList {
+        let entry = |(at, (site, _)): (usize, &(Site, _))| Entry {
+            name: site.host.name.clone(),
+            slots: slots(at),
+            extras: site.nic.clone().map(|nic| {
+                Extras {
+                    nic: Some(nic),
+                    ..Extras::default()
+                }
+                .into()
+            }),
+        };
+        let entries = self.hosts.iter().enumerate().map(entry).collect();
+        HostList { entries }
+    }
+
+    /// The threads of each CPU that the job may use.
+    fn cpus(&self, topology: &Topology) -> Vec<CpuSet> {
+        let all = topology.cpus_by(self.rules.cpu);
+        let is_listed = |at| {
+            self.rules
+                .cpu_list
+                .as_ref()
+                .is_none_or(|list| list.0.contains(&at))
+        };
+        (0..)
+            .zip(all)
+            .filter(|(at, _)| is_listed(*at))
+            .map(|(_, cpu)| cpu)
+            .collect()
+    }
+
+    /// A host's free slots and its free CPUs. One that has not been asked has at least one CPU.
+    fn free(&self, host: usize, tenants: &Tenants) -> (u32, u32) {
+        let (site, Some(slots)) = &self.hosts[host] else {
+            return (0, 0);
+        };
+        let count = |level| tenants.inventory.map_or(1, |it| it.topology.count(level));
+        let slots = [
+            Some(slots.on(count(self.rules.slot))),
+            site.ceiling,
+            site.max_slots,
+        ];
+        let cpus = count(self.rules.cpu).min(
+            self.rules
+                .cpu_list
+                .as_ref()
+                .map_or(usize::MAX, |list| list.0.len()),
+        );
+        (
+            slots
+                .into_iter()
+                .flatten()
+                .min()
+                .unwrap_or(0)
+                .saturating_sub(tenants.ranks.len() as u32),
+            (cpus as u32).saturating_sub(tenants.ranks.iter().map(|(_, cpus)| cpus).sum()),
+        )
+    }
+
+    /// The slots that each host offers.
+    fn offers(&self, request: &Request, tenants: &[Tenants], stretch: Stretch) -> Vec<Slots> {
+        let may_exceed = |at: usize| match self.hosts[at].1 {
+            _ if stretch == Stretch::Regardless => true,
+            Some(slots) if stretch != Stretch::None => request
+                .map_by
+                .oversubscribe
+                .unwrap_or(self.rules.may_exceed(slots.stated)),
+            _ => false,
+        };
+        let all = || 0..self.hosts.len();
+        let base = |at| match self.free(at, &tenants[at]) {
+            (slots, cpus) if may_exceed(at) => slots.max(cpus),
+            (slots, _) => slots,
+        };
+        let lacking = wanted(request).saturating_sub(all().map(base).fold(0, u32::saturating_add));
+        let extra = match stretch {
+            Stretch::None | Stretch::FreeCpus => 0,
+            Stretch::Crowd if !names_hosts(request) && request.map_by.per_target.is_none() => {
+                lacking.div_ceil(all().filter(|&at| may_exceed(at)).count().max(1) as u32)
+            }
+            _ => wanted(request),
+        };
+        let offer = |at: usize| {
+            let ((site, slots), Tenants { inventory, ranks }) = (&self.hosts[at], &tenants[at]);
+            let by_cpus = slots.is_some_and(|slots| slots.per_cpu > 0 || may_exceed(at));
+            let most = site.max_slots.filter(|_| stretch != Stretch::Regardless);
+            match inventory {
+                None if by_cpus && extra == 0 => Slots::PerCpu,
+                _ if !may_exceed(at) => Slots::Stated(base(at)),
+                _ => Slots::Stated(
+                    base(at)
+                        .saturating_add(extra)
+                        .min(most.unwrap_or(u32::MAX).saturating_sub(ranks.len() as u32)),
+                ),
+            }
+        };
+        all().map(offer).collect()
+    }
+
+    fn attempt(&self, request: &Request, tenants: &[Tenants], stretch: Stretch) -> Result<Fit> {
+        let offers = self.offers(request, tenants, stretch);
+        let mut request = request.clone();
+        request.allocation = self.list(|at| offers[at]);
+        (request.oversubscribe, request.map_by.oversubscribe) = (Some(false), None);
+        if request.dialect == crate::Dialect::Hydra {
+            // Hydra's order has no slot count for a host whose CPUs are unknown.
+            let entries = request.allocation.entries.iter_mut();
+            entries
+                .filter(|entry| entry.slots == Slots::PerCpu)
+                .for_each(|entry| entry.slots = Slots::Stated(1));
+        }
+        let plan = request.plan()?;
+        let positions = self.positions();
+        let position = |host: &Host| {
+            positions
+                .get(&key(&host.name, &request.local_host))
+                .copied()
+        };
+        let hosts: Vec<_> = plan.hosts().iter().filter_map(position).collect();
+        let unknown = hosts
+            .iter()
+            .copied()
+            .filter(|&at| tenants[at].inventory.is_none());
+        if let unknown @ [_, ..] = &unknown.collect::<Vec<_>>()[..] {
+            return Ok(Fit::Ask(unknown.into()));
+        }
+        let left = hosts
+            .iter()
+            .filter_map(|&at| self.what_is_left(&tenants[at]));
+        let mut placement = plan.place(&left.collect::<Result<Vec<_>>>()?)?;
+        let cpus_per_rank = plan.rules.cpus_per_rank as u32;
+        for (host, &at) in placement.hosts.iter_mut().zip(&hosts) {
+            let Some(Inventory { topology, .. }) = tenants[at].inventory else {
+                continue;
+            };
+            host.topology = topology.clone();
+            host.host = self.hosts[at].0.host.clone();
+            let (_, free) = self.free(at, &tenants[at]);
+            host.crowded |= host.ranks.len() as u64 * u64::from(cpus_per_rank) > free.into();
+            if host.crowded && !plan.rules.overload {
+                let listed = self.cpus(topology).iter().flat_map(CpuSet::iter).collect();
+                let cpus = self.rules.cpu_list.is_some().then_some(listed);
+                for &rank in &host.ranks {
+                    let binding = Arc::make_mut(&mut placement.ranks[rank as usize].binding);
+                    (binding.cpus, binding.memory) = (cpus.clone(), None);
+                }
+            }
+        }
+        // These would count only the CPUs that were left.
+        placement
+            .notes
+            .retain(|note| !note.contains("yield while they wait"));
+        if let Some(host) = placement.hosts.iter().find(|host| host.crowded) {
+            let name = &host.host.name;
+            placement.notes.push(format!(
+                "spawned ranks on {name} share CPUs with others, so they yield while they wait"
+            ));
+        }
+        Ok(Fit::Placed {
+            placement,
+            hosts,
+            cpus_per_rank,
+        })
+    }
+
+    /// A host without the CPUs that its ranks have to themselves; all of it if none would be left.
+    /// A rank that is bound more widely keeps the first CPUs of its binding, and shares the rest.
+    fn what_is_left(&self, tenants: &Tenants) -> Option<Result<Inventory>> {
+        let Inventory { topology, gpus } = tenants.inventory?;
+        let all = self.cpus(topology);
+        let mut free = all.clone();
+        let mut ranks = tenants.ranks.clone();
+        ranks.sort_by_key(|(binding, _)| binding.cpus.as_ref().map_or(usize::MAX, CpuSet::len));
+        for (binding, mut count) in ranks {
+            free.retain(|cpu| {
+                let is_its = |own: &CpuSet| cpu.iter().any(|thread| own.contains(thread));
+                let taken = count > 0 && binding.cpus.as_ref().is_none_or(is_its);
+                count -= u32::from(taken);
+                !taken
+            });
+        }
+        let left = if free.is_empty() { all } else { free };
+        let narrow = topology.only(&left.iter().flat_map(CpuSet::iter).collect());
+        Some(narrow.map(|topology| Inventory {
+            topology: topology.into(),
+            gpus: gpus.clone(),
+        }))
+    }
+}
+
+fn wanted(request: &Request) -> u32 {
+    let counts = request
+        .programs
+        .iter()
+        .map(|program| program.count.unwrap_or(1));
+    counts.fold(0, u32::saturating_add)
+}
+
+fn names_hosts(request: &Request) -> bool {
+    let mut programs = request.programs.iter();
+    programs.any(|program| !program.hosts.is_empty() || !program.hostfile.is_empty())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Dialect, Hardware, Program};
+
+    /// Starts one rank as `change` asks, on hosts of four cores, and spawns each job in turn.
+    fn spawns(hosts: &str, change: fn(&mut Request), jobs: &[(u32, &str)]) -> Vec<String> {
+        let model = Hardware::load("package:1 core:4 pu:1")
+            .unwrap()
+            .inventory()
+            .unwrap();
+        let mut request = Request {
+            programs: vec![Program::with_count(1)],
+            hosts: hosts.parse().unwrap(),
+            ..Request::default()
+        };
+        change(&mut request);
+        let plan = request.plan().unwrap();
+        let first = plan.place(&plan.all_like(&model)).unwrap();
+        let mut room = Room::new(&request, &request.plan_on_all_hosts().unwrap());
+        let mut running = vec![(0, first.ranks[0].binding.clone())];
+        let mut asked = vec![0];
+        let mut spawn = |&(count, host): &(u32, &str)| loop {
+            let mut request = room.request();
+            request.programs.push(Program::with_count(count));
+            if !host.is_empty() {
+                request.programs[0].hosts = host.parse().unwrap();
+                room.admit(&request.programs[0].hosts).unwrap();
+            }
+            let tenants = |at| Tenants {
+                inventory: asked.contains(&at).then_some(&model),
+                ranks: running
+                    .iter()
+                    .filter(|(host, _)| *host == at)
+                    .map(|(_, binding)| (&**binding, 1))
+                    .collect(),
+            };
+            match room
+                .place(
+                    &request,
+                    &(0..room.hosts().len()).map(tenants).collect::<Vec<_>>(),
+                )
+                .unwrap()
+            {
+                Fit::Ask(hosts) => asked.extend(hosts),
+                Fit::Full(error) => return error.to_string(),
+                Fit::Placed {
+                    placement, hosts, ..
+                } => {
+                    let describe = |rank: &crate::Rank| {
+                        running.push((hosts[rank.host as usize], rank.binding.clone()));
+                        let cpus = rank
+                            .binding
+                            .cpus
+                            .as_ref()
+                            .map_or("*".into(), ToString::to_string);
+                        format!("{}:{cpus}", placement.hosts[rank.host as usize].host.name)
+                    };
+                    return placement
+                        .ranks
+                        .iter()
+                        .map(describe)
+                        .collect::<Vec<_>>()
+                        .join(" ");
+                }
+            }
+        };
+        jobs.iter().map(&mut spawn).collect()
+    }
+
+    #[test]
+    fn spawned_ranks_take_free_slots_and_free_cores() {
+        assert_eq!(
+            spawns(
+                "a:3,b:2",
+                |_| {},
+                &[(1, ""), (2, ""), (2, ""), (1, "b"), (2, "c")]
+            ),
+            [
+                "a:1-3",
+                "a:2-3 b:0-3",
+                "room for 2 ranks was asked for, but the job has 1 free slot in all; \
+                 start it with more slots, or with --oversubscribe",
+                "b:1-3",
+                "c:0-1 c:2-3"
+            ]
+        );
+        let on_cores = |request: &mut Request| request.bind_to = "core".parse().ok();
+        assert_eq!(
+            spawns("a:4", on_cores, &[(2, ""), (1, "")]),
+            ["a:1 a:2", "a:3"]
+        );
+        let listed = |request: &mut Request| request.cpu_list = "1-2".parse().ok();
+        assert_eq!(spawns("a:4", listed, &[(1, ""), (1, "")]), ["a:2", "a:1-2"]);
+    }
+
+    #[test]
+    fn slots_that_are_no_limit_are_exceeded_as_little_as_may_be() {
+        assert_eq!(
+            spawns("a,b", |_| {}, &[(1, ""), (6, ""), (2, "")]),
+            ["b:0-3", "a:1 a:2 a:3 b:1 b:2 b:3", "a:* b:*"]
+        );
+        let lifted = |request: &mut Request| request.oversubscribe = Some(true);
+        assert_eq!(
+            spawns("a:1,b:1", lifted, &[(5, "a")]),
+            ["a:* a:* a:* a:* a:*"]
+        );
+        let hydra = |request: &mut Request| request.dialect = Dialect::Hydra;
+        assert_eq!(
+            spawns("a:1,b:1", hydra, &[(1, ""), (2, "")]),
+            ["b:*", "a:* a:*"]
+        );
+    }
+}
