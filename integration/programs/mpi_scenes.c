@@ -82,16 +82,6 @@ static void meet(const char *path)
         usleep(1000);
 }
 
-static void spawn(char *program)
-{
-    MPI_Comm children;
-
-    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
-    int status = MPI_Comm_spawn(program, MPI_ARGV_NULL, 1, MPI_INFO_NULL, 0, MPI_COMM_SELF,
-                                &children, MPI_ERRCODES_IGNORE);
-    puts(status == MPI_SUCCESS ? "spawned" : "refused");
-}
-
 int main(int argc, char **argv)
 {
     const char *scene = argc > 1 ? argv[1] : "";
@@ -105,8 +95,6 @@ int main(int argc, char **argv)
         printf("rank %d runs program %d\n", rank, attribute(MPI_APPNUM));
     if (!strcmp(scene, "neighbours"))
         neighbours();
-    if (!strcmp(scene, "spawn"))
-        spawn(argv[0]);
     if (!strcmp(scene, "abort") && rank == size - 1)
         MPI_Abort(MPI_COMM_WORLD, 42);
     if (!strcmp(scene, "leave") && rank == size - 1)

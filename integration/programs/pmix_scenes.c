@@ -163,21 +163,6 @@ static void absent(void)
     exit(0);
 }
 
-static void unsupported(void)
-{
-    char *argv[] = {"true", NULL};
-    pmix_app_t app = {.cmd = "/bin/true", .argv = argv, .maxprocs = 1};
-    pmix_nspace_t child;
-    pmix_info_t *results;
-    size_t count;
-
-    REQUIRE(PMIx_Spawn(NULL, 0, &app, 1, child) == PMIX_ERR_NOT_SUPPORTED);
-    REQUIRE(PMIx_Publish(&TEXT("name", "port"), 1) == PMIX_ERR_NOT_SUPPORTED);
-    REQUIRE(PMIx_Job_control(&job, 1, &FLAG(PMIX_JOB_CTRL_PAUSE), 1, &results, &count) == PMIX_ERR_NOT_SUPPORTED);
-    /* libpmix 5 builds a group within one node by itself; either way there is an answer. */
-    PMIx_Group_construct("group", &job, 1, NULL, 0, &results, &count);
-}
-
 /* Asks for the file named by $LITTER to be removed when the job ends. */
 static void cleanup(void)
 {
@@ -201,7 +186,7 @@ static const struct {
 } scenes[] = {
     {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
     {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
-    {"abort", abort_job},   {"unsupported", unsupported}, {"large", large},
+    {"abort", abort_job},   {"large", large},
     {NULL, NULL},
 };
 

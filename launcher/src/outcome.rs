@@ -123,7 +123,7 @@ pub enum FailureKind {
     /// A program could not be found or executed.
     Program,
     /// This rank failed or aborted the job.
-    Rank(u32),
+    Rank(RankId),
     /// The job ran past its time limit.
     Timeout,
     /// The job's owner, or Slurm, stopped it.

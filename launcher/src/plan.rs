@@ -91,6 +91,7 @@ impl Plan {
             report_bindings: spec.job.report_bindings,
             scrutiny: spec.scrutiny,
             files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
+            lineage: None,
         };
         let notes = placement.notes.clone();
         Ok(Self {

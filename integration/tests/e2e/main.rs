@@ -6,6 +6,7 @@ mod collectives;
 mod command_line;
 mod dialects;
 mod doctor;
+mod dynamic;
 mod embedding;
 mod harness;
 mod inside;

@@ -154,20 +154,6 @@ fn programs_know_their_number_whatever_tmpdir_is_with_only_loopback() {
 }
 
 #[test]
-fn a_spawn_is_refused_rather_than_left_waiting() {
-    Site::isolated().run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
-            with(mpi, format!("prun -n 1 {} spawn", scenes(mpi)))
-                .ok()
-                .prints(["refused"]);
-        }
-    });
-}
-
-#[test]
 fn a_rank_can_start_a_job_of_its_own() {
     Site::isolated().run(|| {
         for mpi in [Mpi::Ompi4, Mpi::Mpich4]
@@ -261,7 +247,7 @@ fn pmix_is_served_by_libpmix_4_and_5_started_late_or_early() {
         ];
         for setting in &settings {
             write("litter", "");
-            let scenes = "describe collect fetch subsets event unsupported cleanup";
+            let scenes = "describe collect fetch subsets event cleanup";
             let job = sh(format!(
                 "LITTER=$PWD/litter {setting} prun -n 2 {client} {scenes} : -n 1 {client} {scenes}"
             ));
@@ -452,13 +438,15 @@ fn nonsense_from_other_nodes_is_refused() {
             ranks: 2,
             ..App::default()
         };
-        let job = Namespace::new(
+        let mut job = Namespace::new(
             "job".into(),
             ["a".into(), "b".into()],
             [0, 1].into_iter().collect(),
             0,
             vec![app],
         );
+        // A choice of store has libpmix started at once.
+        job.note_environment(&[("PMIX_MCA_gds".into(), "ds21,hash".into())]);
         let job = server.register(job).unwrap();
         let (sender, answers) = mpsc::channel();
         let fetch = |request| {

@@ -49,7 +49,7 @@ extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, rank: Out<c_int>) 
         rank.put(-1);
         let kind = whole(outcome)?.failure.as_ref().map(prun::Failure::kind);
         if let Some(FailureKind::Rank(failed)) = kind {
-            rank.put(failed as c_int);
+            rank.put(failed.rank as c_int);
         }
         Ok(kind.map_or(0, status::code))
     })

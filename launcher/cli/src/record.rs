@@ -75,12 +75,13 @@ fn describe_failure(failure: &Failure) -> Value {
     let (kind, rank) = match failure.kind() {
         FailureKind::Request => ("request", None),
         FailureKind::Program => ("program", None),
-        FailureKind::Rank(rank) => ("rank", Some(rank)),
+        FailureKind::Rank(id) => ("rank", Some(id)),
         FailureKind::Timeout => ("timeout", None),
         FailureKind::Stopped => ("stopped", None),
         _ => ("host", None),
     };
-    json!({"kind": kind, "rank": rank, "status": failure.status(), "message": failure.to_string()})
+    let (job, rank) = rank.map(|id| (id.job, id.rank)).unzip();
+    json!({"kind": kind, "job": job, "rank": rank, "status": failure.status(), "message": failure.to_string()})
 }
 
 fn describe_rank(rank: &RankResult) -> Value {

@@ -23,9 +23,9 @@ use crate::inspect::lookout::{Lookout, Subject};
 use crate::inspect::messages::Answer;
 use crate::sys::poll::Wait;
 use crate::variables::Table;
-use crate::wire::launch::{InputRoute, Launch};
+use crate::wire::launch::{InputRoute, Introduction, JobInfo, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
-use crate::wire::{Down, Feed, Node, Proc, Settings, Start, Up};
+use crate::wire::{Down, FIRST, Feed, Node, Proc, Settings, Start, Tidings, Up};
 use crate::{Exit, Usage};
 
 /// How long ranks are started for before the agent looks at its links again.
@@ -65,6 +65,8 @@ pub(super) struct Local {
     cancellation: Cancellation,
     /// Whether the root sends this node files or input, and so waits for its answers.
     is_fed: bool,
+    /// Whether the root counts on it for spawned jobs.
+    stays: bool,
 }
 
 impl Local {
@@ -108,6 +110,7 @@ impl Local {
             out_of_memory_kills: None,
             cancellation: Cancellation::default(),
             is_fed: false,
+            stays: false,
         })
     }
 
@@ -126,7 +129,7 @@ impl Local {
     /// Whether no other node can need this one once its ranks have ended. They may need its PMIx
     /// data, the files that it put in a shared directory, or its word that it has taken input.
     pub(super) fn is_spent(&self) -> bool {
-        !self.is_fed && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
+        !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
     }
 
     /// The next message for the relay. The end of a launch comes after all its news and output.
@@ -169,6 +172,7 @@ impl Local {
         match message {
             Down::Launch(launch) => {
                 self.launches += 1;
+                self.stays |= launch.id != FIRST;
                 self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
                 self.outputs.set_discarding(false);
                 match self.prepare(launch) {
@@ -214,18 +218,24 @@ impl Local {
                 self.report(super::examination::answer(&self.site, question))
             }
             Down::Ask(id, question) => self.lookout.ask(now, id, question, self.subjects()),
-            Down::FenceDone { key, data, .. } => {
-                if let Some(wire_up) = &mut self.wire_up {
-                    wire_up.fence_done(&key, data.into_vec());
-                }
+            Down::RollCall => {
+                self.stays = true;
+                self.report(News::Present(self.node()));
             }
-            Down::Mail(mail) => {
+            Down::Introduce(_, introduction) => self.introduce(introduction),
+            Down::Tidings(Tidings::Signal(signal, targets)) => {
+                while !self.starters.is_empty() {
+                    self.start_one();
+                }
+                self.ranks.signal_chosen(signal, &targets);
+            }
+            Down::FenceDone { .. } | Down::Mail(_) | Down::Tidings(_) => {
                 if let Some(wire_up) = &mut self.wire_up {
-                    wire_up.deliver(mail);
+                    wire_up.handle_down(message);
                 }
             }
             Down::Credit(credit) => self.outputs.add_credit(credit),
-            Down::Start(_) | Down::Ping => {}
+            Down::Start(_) | Down::Recruit { .. } | Down::Ping => {}
         }
     }
 
@@ -244,15 +254,15 @@ impl Local {
             .collect()
     }
 
-    fn prepare(&mut self, launch: Launch) -> Result<Starter, Snag> {
+    /// Starts the server, unless it runs.
+    fn serve(&mut self, job: &JobInfo) -> Result<(&mut WireUp, &Site, &mut Vec<News>), Snag> {
         // The survey changes the environment, which is unsound once the server's threads run.
         self.settings = None;
 
-        let given = launch
-            .job
+        let given = job
             .forwarded
             .iter()
-            .chain(&launch.job.set)
+            .chain(&job.set)
             .map(|(name, value)| (name, value));
         let libpmix = self
             .site
@@ -270,7 +280,25 @@ impl Local {
                     .map_err(|error| (Step::WireUp, error.to_string()))?,
             ),
         };
-        Starter::new(launch, &self.site, wire_up, &mut self.news)
+        Ok((wire_up, &self.site, &mut self.news))
+    }
+
+    fn prepare(&mut self, launch: Launch) -> Result<Starter, Snag> {
+        let (wire_up, site, news) = self.serve(&launch.job)?;
+        Starter::new(launch, site, wire_up, news)
+    }
+
+    fn introduce(&mut self, introduction: Introduction) {
+        let (node, id) = (self.node(), introduction.id);
+        let known = self.serve(&introduction.job).and_then(|(wire_up, ..)| {
+            wire_up
+                .introduce(introduction)
+                .map_err(|error| (Step::WireUp, error.to_string()))
+        });
+        self.report(match known {
+            Ok(()) => News::Introduced(node, id),
+            Err((step, detail)) => News::trouble(node, step, detail),
+        });
     }
 
     fn start_one(&mut self) {
@@ -441,11 +469,7 @@ impl Local {
         if let Some(cause) = cause {
             self.fail(now, proc, rank, cause, buffer);
         }
-        self.report(News::Exited {
-            proc,
-            exit,
-            joined: stage != Stage::NeverJoined,
-        });
+        self.report(News::Exited { proc, exit, stage });
     }
 
     /// Slurm sent a signal to this node's task, or to every process here.

@@ -76,7 +76,9 @@ struct Agent {
     parent: Link,
     signals: SignalFd,
     task_signals: Option<PipeReader>,
-    srun: Option<Srun>,
+    /// The steps that the head has started; and for further ones, its own start and the secret.
+    srun: Vec<Srun>,
+    stepper: Option<(Start, Secret)>,
     relay: Relay,
     children: Children,
     local: Local,
@@ -99,32 +101,32 @@ fn serve(inheritance: Inheritance) -> Result<(), String> {
     let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
         return Ok(());
     };
-    let mut local = Local::new(&start, folders, input, task_signals.is_some())
+    let local = Local::new(&start, folders, input, task_signals.is_some())
         .map_err(|error| error.to_string())?;
-    let mut srun = None;
-    if !start.step.is_empty() {
-        match Secret::new()
-            .and_then(|new| Srun::start(&start, local.environment(), secret.insert(new)))
-        {
-            Ok(started) => srun = Some(started),
-            Err(error) => start.below.iter().for_each(|target| {
-                local.report(News::trouble(target.node, Step::Srun, error.to_string()))
-            }),
-        }
+    let steps = !start.step.is_empty();
+    if steps {
+        let failed = |error| cannot("make the job's secret", error).to_string();
+        secret = Some(Secret::new().map_err(failed)?);
     }
+    let stepper = secret
+        .clone()
+        .filter(|_| steps)
+        .map(|secret| (start.clone(), secret));
     let children = Children::new(&start, local.environment(), secret);
     let relay = Relay::new(Instant::now(), start);
     let mut agent = Agent {
         parent,
         signals,
         task_signals,
-        srun,
+        srun: Vec::new(),
+        stepper,
         relay,
         children,
         local,
         buffer,
         troubled: false,
     };
+    agent.start_step();
     early
         .into_iter()
         .for_each(|message| agent.relay.handle_down(message));
@@ -191,6 +193,19 @@ impl Agent {
                     source => self.handle_here(now, source),
                 }
             }
+        }
+    }
+
+    fn start_step(&mut self) {
+        let Some((start, secret)) = &self.stepper else {
+            return;
+        };
+        match Srun::start(start, self.local.environment(), secret) {
+            Ok(srun) => self.srun.push(srun),
+            Err(error) => start.below.iter().for_each(|target| {
+                self.local
+                    .report(News::trouble(target.node, Step::Srun, error.to_string()))
+            }),
         }
     }
 
@@ -263,6 +278,14 @@ impl Agent {
                     }
                 }
                 Some(Action::Connect(port, target)) => self.children.connect(now, port, target),
+                Some(Action::Step(step, targets)) => {
+                    let (start, _) = self
+                        .stepper
+                        .as_mut()
+                        .ok_or("its parent asked for srun outside Slurm")?;
+                    (start.step, start.below) = (step, targets);
+                    self.start_step();
+                }
                 Some(Action::Close(LOCAL)) => return Err("it broke its own protocol".into()),
                 Some(Action::Close(port)) => self.children.close(port),
                 Some(Action::CutOff(why)) => return Err(why),
@@ -288,7 +311,7 @@ impl Agent {
     fn read_signals(&mut self, now: Instant) {
         while let Ok(Some(info)) = self.signals.read_signal() {
             let signal = info.ssi_signo as i32;
-            let under_slurm = self.task_signals.is_some() || self.srun.is_some();
+            let under_slurm = self.task_signals.is_some() || !self.srun.is_empty();
             let why = match Signal::try_from(signal) {
                 Ok(Signal::SIGCHLD) => continue,
                 Ok(keeper::KEEPER_GONE) => "its agent's keeper was killed".into(),
@@ -315,8 +338,8 @@ impl Agent {
     /// Ends everything that this agent started.
     fn part(mut self) {
         let mut logins = self.children.hang_up();
-        logins.extend(self.srun.as_mut().and_then(Srun::hang_up));
-        let is_orderly_step = self.srun.is_some() && self.relay.is_done() && !self.troubled;
+        logins.extend(self.srun.iter_mut().filter_map(Srun::hang_up));
+        let is_orderly_step = !self.srun.is_empty() && self.relay.is_done() && !self.troubled;
         let deadline = Instant::now()
             + if is_orderly_step {
                 SRUN_PARTING

@@ -43,6 +43,11 @@ pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Re
     Ok(path)
 }
 
+/// That copy, if this host has made one.
+pub(super) fn kept_program(folders: &Folders, index: u32, file: &Preloaded) -> Option<PathBuf> {
+    Some(program_folder(folders, index).join(&file.name)).filter(|path| path.exists())
+}
+
 /// A program's layer as this host can load it: its own file if that equals the one that was sent.
 pub(super) fn layer(
     folders: &Folders,

@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 use super::echoes::Echoes;
 use super::starter::Started;
 use crate::sys::reap;
-use crate::wire::Proc;
+use crate::wire::{JobId, Proc, is_among};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
@@ -91,6 +91,13 @@ impl Ranks {
         match &mut self.echoes {
             Some(echoes) if may_echo => echoes.request(now, signal),
             _ => self.send(signal),
+        }
+    }
+
+    /// Signals some ranks at another's request.
+    pub(super) fn signal_chosen(&self, signal: i32, targets: &[(JobId, Option<u32>)]) {
+        for rank in self.running().filter(|rank| is_among(rank.proc, targets)) {
+            reap::signal_family(rank.pid, signal);
         }
     }
 

@@ -25,7 +25,7 @@ use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_variable}
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
 use crate::wire::news::{News, Step};
-use crate::wire::{JobId, Node, Proc};
+use crate::wire::{FIRST, JobId, Node, Proc};
 use crate::{Readers, Stream};
 
 /// What all ranks of this node start from.
@@ -145,7 +145,12 @@ impl Starter {
     fn preload(&self, app: &App, site: &Site, directory: &Path) -> Result<PathBuf, Snag> {
         let mut program = app.program.clone();
         for (index, file) in (0..).zip(&self.job.files) {
-            let done = if !file.is_program {
+            let done = if self.id != FIRST {
+                // Only the hosts of the first job were sent anything, and they have put it in place.
+                let copy = preload::kept_program(&site.folders, index, file);
+                program = copy.filter(|_| app.copy == Some(index)).unwrap_or(program);
+                Ok(())
+            } else if !file.is_program {
                 preload::install(&site.folders, index, file, directory)
             } else if app.copy == Some(index) && !site.head {
                 preload::program(&site.folders, index, file).map(|copy| program = copy)
@@ -262,6 +267,7 @@ impl Starter {
                 Err(error) => return Err(program.explain(rank, error)),
             }
         };
+        wire_up.rank_started(proc, pid);
         self.applied
             .extend(applied.map(|mask| mask.iter().collect::<CpuSet>()));
         Ok(Some(Started {
@@ -293,7 +299,7 @@ impl Starter {
             proc,
             stream: Stream::Stdout,
             terminal,
-            alone: debugged || self.job.ranks.size() == 1,
+            alone: debugged || (self.id == FIRST && self.job.ranks.size() == 1),
             keep_tail: merge,
         };
         let (out_id, stdout) = outputs.open(kind)?;

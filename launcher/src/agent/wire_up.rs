@@ -7,13 +7,16 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::unistd::Pid;
 use prun_pmix_server::{
-    Config, Fence, Host, Namespace, NamespaceId, Process, Reply, Server, Stage, Variable,
+    Answer, Config, Fence, Host, Namespace, NamespaceId, Notice, Process, Reply, Server, Stage,
+    Variable,
 };
 
 use super::folders::Folders;
-use crate::wire::news::{News, Step};
-use crate::wire::{JobId, Mail, Node, Proc, Up};
+use crate::wire::launch::{Introduction, Layout};
+use crate::wire::news::{Asker, News, Step};
+use crate::wire::{Down, FIRST, JobId, Mail, Node, Proc, Tidings, Up};
 
 enum Request {
     Abort(Process, i32, String),
@@ -23,6 +26,7 @@ enum Request {
     Finalized(Process),
     Fence(Fence, Reply),
     Fetch(Node, Vec<u8>, Reply),
+    Ask(Process, prun_pmix_server::Request, Reply<Answer>),
     Mail(Mail),
 }
 
@@ -82,6 +86,10 @@ impl Host for Inbox {
         self.push(Request::Mail(Mail::Event(event.into())));
     }
 
+    fn ask(&self, process: Process, request: prun_pmix_server::Request, reply: Reply<Answer>) {
+        self.push(Request::Ask(process, request, reply));
+    }
+
     fn topology_xml(&self) -> Option<String> {
         super::survey::topology_to_share()
     }
@@ -108,7 +116,9 @@ pub(crate) struct WireUp {
     namespaces: Vec<(JobId, NamespaceId)>,
     fences: HashMap<Vec<u8>, VecDeque<Reply>>,
     fetches: HashMap<u64, Reply>,
-    next_fetch: u64,
+    asked: HashMap<u64, Reply<Answer>>,
+    /// The number of the last fetch or request.
+    serial: u64,
     /// The ranks between init and finalize, and whether the root has been told that there are any.
     joined: HashSet<Process>,
     told_joined: bool,
@@ -138,7 +148,8 @@ impl WireUp {
             namespaces: Vec::new(),
             fences: HashMap::new(),
             fetches: HashMap::new(),
-            next_fetch: 0,
+            asked: HashMap::new(),
+            serial: 0,
             joined: HashSet::new(),
             told_joined: false,
             unjoined: HashMap::new(),
@@ -159,6 +170,31 @@ impl WireUp {
         self.unjoined.insert(id, namespace);
         self.namespaces.push((job, id));
         Ok(self.server.node_variables(id))
+    }
+
+    /// Adds a job that has no ranks here.
+    pub(crate) fn introduce(&mut self, introduction: Introduction) -> io::Result<()> {
+        let Introduction {
+            id,
+            job,
+            hosts,
+            losses,
+        } = introduction;
+        let mut namespace = job.namespace(self.node, &Layout::default());
+        namespace.hosts = hosts;
+        let known = self.server.register(namespace).map_err(io::Error::other)?;
+        self.namespaces.push((id, known));
+        for (rank, loss) in losses {
+            self.server
+                .announce(Notice::RankLost(known.rank(rank), loss));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn rank_started(&self, proc: Proc, pid: Pid) {
+        if let Some(process) = self.process(proc) {
+            self.server.rank_started(process, pid.as_raw() as u32);
+        }
     }
 
     fn process(&self, proc: Proc) -> Option<Process> {
@@ -267,16 +303,25 @@ impl WireUp {
                     .entry(fence.key.clone())
                     .or_default()
                     .push_back(reply);
-                // A fence that names no nodes is one of the family's first job.
-                Up::Fence(self.namespaces.first()?.0, fence)
+                Up::Fence(FIRST, fence)
+            }
+            Request::Ask(process, request, reply) => {
+                self.serial += 1;
+                let asker = Asker {
+                    node: self.node,
+                    id: self.serial,
+                    proc: self.proc(process)?,
+                };
+                self.asked.insert(asker.id, reply);
+                Up::News(vec![News::Asked(asker, request.into())])
             }
             Request::Fetch(to, request, reply) => {
-                self.next_fetch += 1;
-                self.fetches.insert(self.next_fetch, reply);
+                self.serial += 1;
+                self.fetches.insert(self.serial, reply);
                 Up::Mail(Mail::Fetch {
                     from: self.node,
                     to,
-                    id: self.next_fetch,
+                    id: self.serial,
                     request: request.into(),
                 })
             }
@@ -285,7 +330,35 @@ impl WireUp {
         Some(Demand::Send(message))
     }
 
-    pub(crate) fn fence_done(&mut self, key: &[u8], data: Vec<u8>) {
+    /// Takes what is meant for the server, and leaves the rest.
+    pub(crate) fn handle_down(&mut self, message: Down) {
+        let namespace = |job| Some(self.process(Proc { job, rank: 0 })?.namespace);
+        match message {
+            Down::FenceDone { key, data, .. } => self.fence_done(&key, data.into_vec()),
+            Down::Mail(mail) => self.deliver(mail),
+            Down::Tidings(Tidings::Lost(proc, loss)) => {
+                if let Some(process) = self.process(proc) {
+                    self.server.announce(Notice::RankLost(process, loss));
+                }
+            }
+            Down::Tidings(Tidings::Ended(job, status)) => {
+                if let Some(namespace) = namespace(job) {
+                    self.server
+                        .announce(Notice::JobEnded(namespace, status.into()));
+                }
+            }
+            Down::Tidings(Tidings::Forget(job)) => {
+                if let Some(namespace) = namespace(job) {
+                    self.server.deregister(namespace);
+                    self.namespaces.retain(|&(other, _)| other != job);
+                    self.unjoined.remove(&namespace);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn fence_done(&mut self, key: &[u8], data: Vec<u8>) {
         let Some(queue) = self.fences.get_mut(key) else {
             return;
         };
@@ -316,6 +389,11 @@ impl WireUp {
             Mail::Answer { id, data, .. } => {
                 if let Some((reply, data)) = self.fetches.remove(&id).zip(data) {
                     reply.send(data.into_vec());
+                }
+            }
+            Mail::Reply { id, answer, .. } => {
+                if let Some(reply) = self.asked.remove(&id) {
+                    reply.send(answer);
                 }
             }
             Mail::Event(event) => self.server.deliver(event.into_vec()),

@@ -7,18 +7,18 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use prun_pmix_server::{Fence, Nodes};
+use prun_pmix_server::{Answer, Fence, Nodes, Refusal, Request};
 use serde_bytes::ByteBuf;
 
 use super::messages::{GRACE, Hello, Options, Order, Report};
 use super::record::OWN_FAILURE;
 use super::roll;
 use crate::Exit;
-use crate::root::{DESERTION, describe_rank};
+use crate::root::{DESERTION, Names, describe_rank};
 use crate::tree::{Fences, PortId};
 use crate::wire::launch::JobInfo;
-use crate::wire::news::{Cause, News, RankFailure};
-use crate::wire::{Down, JobId, Mail, Node, PROTOCOL, Up};
+use crate::wire::news::{Asker, Cause, News, RankFailure};
+use crate::wire::{Down, FIRST, JobId, Mail, Node, PROTOCOL, Tidings, Up};
 use crate::words::{counted, list, seconds};
 
 /// A death that Slurm may have caused is judged only after this, since word of that comes later.
@@ -86,6 +86,8 @@ pub(super) struct Hub {
     open_fences: HashMap<(JobId, Vec<u8>), Nodes>,
     /// For each node, the fetches that it has yet to answer, by who asks and their number.
     fetches: HashMap<Node, HashMap<(Node, u64), ByteBuf>>,
+    names: Names,
+    spawn_refused: bool,
     departed: BTreeMap<Node, Legacy>,
     /// How many nodes have ranks between init and finalize.
     wired: i64,
@@ -120,6 +122,7 @@ impl Hub {
             suspicion,
             self.abort.as_ref().map(|(due, ..)| *due),
             self.kill_deadline,
+            self.names.deadline(),
         ]
         .into_iter()
         .flatten()
@@ -152,6 +155,9 @@ impl Hub {
         }
         if self.kill_deadline.take_if(is_due).is_some() {
             self.actions.push_back(Action::KillStep);
+        }
+        while let Some((asker, answer)) = self.names.poll(now) {
+            self.answer(asker, answer);
         }
         self.actions.pop_front()
     }
@@ -349,6 +355,9 @@ impl Hub {
                 for news in all {
                     match news {
                         News::Wired(change) => self.wired += i64::from(change),
+                        News::Asked(asker, request) => {
+                            self.serve(now, Asker { node, ..asker }, *request)
+                        }
                         News::Trouble(trouble) => {
                             let text = format!(
                                 "{}: cannot connect the ranks: {}",
@@ -364,6 +373,39 @@ impl Hub {
             }
             _ => {}
         }
+    }
+
+    fn serve(&mut self, now: Instant, asker: Asker, request: Request) {
+        let answer = match self.names.handle(now, asker, &self.name, request) {
+            None => return,
+            // Slurm takes any task's death for a failure, so none can be dismissed.
+            Some(Request::Signal {
+                targets, signal, ..
+            }) => {
+                let targets = targets.iter().map(|peer| (FIRST, peer.rank)).collect();
+                self.send(
+                    self.ports.clone(),
+                    Order::WireUp(Down::Tidings(Tidings::Signal(signal, targets))),
+                );
+                Answer::Done
+            }
+            Some(request) => {
+                if matches!(request, Request::Spawn(_))
+                    && !std::mem::replace(&mut self.spawn_refused, true)
+                {
+                    self.say("a step of srun cannot spawn; start the job with prun inside the allocation");
+                }
+                Answer::Refused(Refusal::Unsupported)
+            }
+        };
+        self.answer(asker, answer);
+    }
+
+    fn answer(&mut self, asker: Asker, answer: Answer) {
+        self.send(
+            [self.ports[asker.node as usize]],
+            Order::WireUp(asker.answer(answer)),
+        );
     }
 
     fn enter_fence(&mut self, now: Instant, node: Node, job: JobId, fence: Fence) {
@@ -452,6 +494,7 @@ impl Hub {
                 self.fetches.entry(sender).or_default().remove(&(*to, *id));
                 *to
             }
+            Mail::Reply { .. } => return,
             Mail::Event(_) => {
                 let own = self.ports[sender as usize];
                 let others: Vec<_> = self

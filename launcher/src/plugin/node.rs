@@ -30,7 +30,7 @@ use crate::wire::launch::{JobInfo, Layout};
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::news::{Cause, RankFailure};
 use crate::wire::secret::Proving;
-use crate::wire::{Down, Mail, Node, PROTOCOL, Proc, Up, gate};
+use crate::wire::{Down, JobId, Mail, Node, PROTOCOL, Proc, Tidings, Up, gate, is_among};
 
 /// How long the root gets to answer the call, unless the site allows the whole start less.
 const CALLING: Duration = Duration::from_secs(60);
@@ -291,13 +291,14 @@ impl Agent {
                         self.trouble(OWN_FAILURE, format!("cannot connect the ranks: {error}"));
                     }
                 }
-                Order::WireUp(message) => match (message, &mut self.wire_up) {
-                    (Down::FenceDone { key, data, .. }, Some(wire_up)) => {
-                        wire_up.fence_done(&key, data.into_vec())
+                Order::WireUp(Down::Tidings(Tidings::Signal(signal, targets))) => {
+                    self.signal_chosen(signal, &targets)
+                }
+                Order::WireUp(message) => {
+                    if let Some(wire_up) = &mut self.wire_up {
+                        wire_up.handle_down(message);
                     }
-                    (Down::Mail(mail), Some(wire_up)) => wire_up.deliver(mail),
-                    _ => {}
-                },
+                }
                 Order::Stop(status) => {
                     self.refusal = Some((Kind::EXIT, status.to_string()));
                     self.stop_tasks();
@@ -359,6 +360,7 @@ impl Agent {
             let app = job
                 .app_of(rank)
                 .ok_or_else(|| io::Error::other("a rank has no program"))?;
+            wire_up.rank_started(Proc { job: 0, rank }, task.pid);
             // If it has died meanwhile, slurmstepd tells us.
             let _ = task.start(|own| {
                 let mut ours: Table = variables::for_rank(&self.layout, rank, local_rank);
@@ -497,6 +499,24 @@ impl Agent {
         self.stopped = true;
         self.kill_deadline = Some(Instant::now() + GRACE);
         self.signal_tasks(Signal::SIGTERM);
+    }
+
+    /// Signals some tasks at another's request, each with what a wrapper script has started.
+    fn signal_chosen(&self, signal: i32, targets: &[(JobId, Option<u32>)]) {
+        let chosen = self.tasks.iter().filter(|task| {
+            !task.ended
+                && is_among(
+                    Proc {
+                        job: 0,
+                        rank: task.rank,
+                    },
+                    targets,
+                )
+        });
+        for pid in reap::families(chosen.map(|task| task.pid).collect()) {
+            // SAFETY: kill has no preconditions.
+            unsafe { libc::kill(pid.as_raw(), signal) };
+        }
     }
 
     /// Signals each task once, and with its group what a wrapper script has started.

@@ -4,16 +4,22 @@
 //! any of them for the last.
 
 pub(crate) mod driver;
+mod family;
 mod feeds;
 mod inquiries;
 mod muster;
+mod names;
+mod offspring;
 mod progress;
 mod report;
+mod requests;
 
 use std::collections::VecDeque;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use prun_pmix_server::Stage::NeverJoined;
 
 use crate::inspect::desk::Caller;
 use crate::inspect::messages::{Question, Reply};
@@ -22,13 +28,16 @@ use crate::tree::pulse::{Pulse, Silence};
 use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
 use crate::wire::{Down, Feed, Start, Up};
 use crate::{Event, Exit, Failure, Outcome, Phase, Plan, RankResult};
+use family::Family;
 use feeds::Feeds;
 pub(crate) use feeds::Want;
 use inquiries::{Asker, Inquiries};
 use muster::Muster;
-use progress::Progress;
+pub(crate) use names::Names;
+use progress::{Progress, Terms};
 use report::{Reason, Report};
 pub(crate) use report::{describe_rank, explain};
+use requests::Losses;
 
 /// How long the other hosts get to fail too, once one has failed to start.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);
@@ -51,7 +60,7 @@ pub(crate) enum Action {
 }
 
 enum Stage {
-    Agents(Muster),
+    Agents,
     Preload,
     Run,
     Over,
@@ -82,6 +91,9 @@ pub(crate) struct Root {
     plan: Option<Arc<Plan>>,
     progress: Progress,
     feeds: Feeds,
+    family: Family,
+    names: Names,
+    losses: Losses,
     report: Report,
     inquiries: Inquiries,
     began: Instant,
@@ -100,7 +112,10 @@ pub(crate) struct Root {
 impl Root {
     pub(crate) fn new(now: Instant, spec: Spec, start: Start) -> Self {
         let mut root = Self {
-            stage: Stage::Agents(Muster::new(spec.hosts().len())),
+            stage: Stage::Agents,
+            family: Family::new(Muster::new(spec.hosts().len())),
+            names: Names::default(),
+            losses: Losses::default(),
             plan: None,
             progress: Progress::default(),
             feeds: Feeds::default(),
@@ -140,6 +155,8 @@ impl Root {
             .flatten()
             .copied()
             .chain(self.inquiries.deadline())
+            .chain(self.names.deadline())
+            .chain(self.family.deadline())
             .fold(self.pulse.next(), Instant::min)
     }
 
@@ -157,14 +174,20 @@ impl Root {
             }
         }
         self.settle_inquiries(now);
+        self.advance_spawns(now);
+        while let Some((asker, answer)) = self.names.poll(now) {
+            self.answer(asker, answer);
+        }
         self.actions.pop_front()
     }
 
     fn ring(&mut self, now: Instant, timer: Timer) {
         match (timer, &self.stage) {
             (_, Stage::Over) => {}
-            (Timer::Progress, Stage::Agents(muster)) => {
-                let awaited = muster
+            (Timer::Progress, Stage::Agents) => {
+                let awaited = self
+                    .family
+                    .muster
                     .awaited()
                     .map(|node| self.spec.host_name(node).into())
                     .collect();
@@ -188,11 +211,18 @@ impl Root {
                 }
             }
             (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
-            (Timer::Desertion, _) => {
-                if let Some(rank) = self.progress.deserter() {
-                    self.fail(now, Reason::Deserted(rank));
+            (Timer::Desertion, _) => match self.progress.deserter() {
+                // A parent in `MPI_Comm_spawn` heeds no event.
+                Some(proc) if proc.job > 0 || !self.spec.job.keep_going => {
+                    self.fail(now, Reason::Deserted(proc))
                 }
-            }
+                Some(_) => {
+                    for (proc, exit) in self.progress.take_deserters() {
+                        self.lose(proc, exit, NeverJoined);
+                    }
+                }
+                None => {}
+            },
             (Timer::GiveUp, _) if self.progress.all_ended() || self.cancelled => {}
             (Timer::GiveUp, _) => {
                 self.report.unanswered = self.progress.unended().collect();
@@ -239,7 +269,7 @@ impl Root {
         match message {
             _ if matches!(self.stage, Stage::Over) => {}
             Up::News(all) => all.into_iter().for_each(|news| self.handle_news(now, news)),
-            Up::Output(chunk) if self.progress.has_rank(chunk.proc.rank) => {
+            Up::Output(chunk) if self.progress.has_rank(chunk.proc) => {
                 let event = Event::Output {
                     job: chunk.proc.job,
                     rank: chunk.proc.rank,
@@ -251,6 +281,8 @@ impl Root {
                     None => self.tell(event),
                 }
             }
+            // A further launch was on its way.
+            Up::Done(launches) if launches < self.progress.launches() => {}
             Up::Done(_) if matches!(self.stage, Stage::Run) => self.finish(now),
             Up::Ping => {}
             _ => self.handle_lost(
@@ -263,8 +295,8 @@ impl Root {
     fn handle_news(&mut self, now: Instant, news: News) {
         match (news, &mut self.stage) {
             (_, Stage::Over) => {}
-            (News::Ready { topology, nodes }, Stage::Agents(muster)) => {
-                let troubles = muster.add(&topology, nodes);
+            (News::Ready { topology, nodes }, _) => {
+                let troubles = self.family.muster.add(&topology, nodes);
                 troubles
                     .into_iter()
                     .for_each(|trouble| self.handle_trouble(now, trouble));
@@ -281,11 +313,13 @@ impl Root {
                     self.finish(now);
                 }
             }
-            (News::Log(node, line), _) => tracing::info!("{} to {line}", self.spec.host_name(node)),
+            (News::Log(node, line), _) => {
+                tracing::info!("{} to {line}", self.family.host_name(&self.spec, node))
+            }
             (News::Note(node, note), _) => self.progress.add_note(node, note),
             (News::Started { node, cpus }, Stage::Run) => {
                 let was_last = self.progress.started(node, cpus);
-                if was_last {
+                if was_last && self.progress.launches() == 1 {
                     self.all_started(now);
                 }
             }
@@ -295,19 +329,23 @@ impl Root {
                     self.end_phase(now, Phase::Run);
                 }
             }
-            (News::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc.rank) => {
+            (News::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc) => {
                 self.handle_failure(now, *failure)
             }
-            (News::Exited { proc, exit, joined }, Stage::Run) => {
-                tracing::debug!("rank {} {exit}", proc.rank);
-                self.progress.exited(proc.rank, exit, joined);
-                self.feeds.exited(proc.rank);
+            (News::Asked(asker, request), Stage::Run) => self.handle_request(now, asker, *request),
+            (News::Present(node), _) => self.family.handle_roll(&[node], true),
+            (News::Left(nodes), _) => self.family.handle_roll(&nodes, false),
+            (News::Introduced(node, job), _) => self.family.handle_introduced(node, job),
+            (News::Exited { proc, exit, stage }, Stage::Run) => {
+                tracing::debug!("rank {proc} {exit}");
+                self.handle_exit(proc, exit, stage);
                 self.watch_for_desertion(now);
             }
             (News::Used(proc, usage), _) => self.progress.used(proc, usage),
             (News::Answer(answer), _) => self.inquiries.add_answer(*answer),
             (News::Wired(change), Stage::Run) => {
                 self.progress.wired(change);
+                self.tell_losses(true);
                 self.watch_for_desertion(now);
             }
             _ => {}
@@ -316,17 +354,20 @@ impl Root {
 
     fn watch_for_desertion(&mut self, now: Instant) {
         match self.progress.deserter() {
-            Some(_) if !self.spec.job.keep_going => self.set(Timer::Desertion, now, DESERTION),
+            Some(_) => self.set(Timer::Desertion, now, DESERTION),
             _ => self.timers[Timer::Desertion as usize] = None,
         }
     }
 
     fn handle_trouble(&mut self, now: Instant, trouble: Trouble) {
+        let Some(trouble) = self.blame_spawn(trouble) else {
+            return;
+        };
         let (node, lost) = (trouble.node, trouble.step == Step::Lost);
         self.report.add_trouble(now, trouble);
-        match &mut self.stage {
-            Stage::Agents(muster) if !lost => {
-                muster.give_up(node);
+        match self.stage {
+            Stage::Agents if !lost => {
+                self.family.muster.give_up(node);
                 self.set(Timer::Stop, now, OTHER_HOSTS);
                 self.place_if_mustered(now);
             }
@@ -335,7 +376,12 @@ impl Root {
     }
 
     fn handle_failure(&mut self, now: Instant, failure: RankFailure) {
+        let dismissed = self.progress.is_dismissed(failure.proc);
+        if dismissed || self.spec.job.keep_going {
+            self.expect_loss(&failure);
+        }
         let pause = match failure.cause {
+            _ if dismissed => return,
             Cause::Abort { .. } => Some(Duration::ZERO),
             _ if self.spec.job.keep_going => None,
             // The loader's status for a missing library.
@@ -349,13 +395,11 @@ impl Root {
     }
 
     fn place_if_mustered(&mut self, now: Instant) {
-        let Stage::Agents(muster) = &mut self.stage else {
-            return;
-        };
-        if !muster.is_complete() {
+        let muster = &self.family.muster;
+        if !matches!(self.stage, Stage::Agents) || !muster.is_complete() {
             return;
         }
-        let Some((inventories, networks)) = muster.take().filter(|_| !self.report.has_failed())
+        let Some((inventories, networks)) = muster.all().filter(|_| !self.report.has_failed())
         else {
             return self.finish(now);
         };
@@ -385,7 +429,17 @@ impl Root {
     fn launch(&mut self) {
         if let Some(plan) = self.plan.clone() {
             self.stage = Stage::Run;
-            self.progress.begin(&plan);
+            let plans = self.spec.per_task.iter().chain([&self.spec.request]);
+            let terms = Terms {
+                awaited: true,
+                cpus_per_rank: plans
+                    .map(|plan| plan.appetite().cores_per_rank)
+                    .max()
+                    .unwrap_or(1),
+                ..Terms::default()
+            };
+            self.progress.lists_outsiders = self.spec.job.keep_going;
+            self.progress.begin(&plan, terms);
             self.send(Down::Launch(plan.launch()));
         }
     }
@@ -409,7 +463,11 @@ impl Root {
     /// Passes on what waited for all ranks to start.
     fn release(&mut self) {
         for (note, nodes) in self.progress.take_notes() {
-            let hosts = crate::words::list(nodes.iter().map(|&node| self.spec.host_name(node)));
+            let hosts = crate::words::list(
+                nodes
+                    .iter()
+                    .map(|&node| self.family.host_name(&self.spec, node)),
+            );
             self.tell(Event::Note(format!("{hosts}: {note}")));
         }
         self.actions
@@ -485,7 +543,7 @@ impl Root {
     fn finish(&mut self, now: Instant) {
         match std::mem::replace(&mut self.stage, Stage::Over) {
             Stage::Over => return,
-            Stage::Agents(muster) => self.report.awaited = muster.awaited().collect(),
+            Stage::Agents => self.report.awaited = self.family.muster.awaited().collect(),
             Stage::Run if !self.progress.all_ended() => self.end_phase(now, Phase::Run),
             Stage::Preload | Stage::Run => {}
         }
@@ -495,16 +553,17 @@ impl Root {
 
     /// Every rank so far, in order.
     fn results(&self) -> Vec<RankResult> {
-        self.plan
-            .as_ref()
-            .map(|plan| self.progress.results(plan))
-            .unwrap_or_default()
+        self.progress.results(&self.family.host_names(&self.spec))
     }
 
     /// How the job ended, once the head has; and the event for that last phase.
     pub(crate) fn conclude(self, now: Instant) -> (Event, Outcome) {
         let ranks = self.results();
-        let failure = self.report.write(&self.spec, self.plan.as_deref());
+        let failure = self
+            .report
+            .write(&self.spec, &self.family.host_names(&self.spec), |proc| {
+                self.progress.node_of(proc)
+            });
         let took = now.saturating_duration_since(self.phase_start);
         (
             Event::Phase {

@@ -1,4 +1,4 @@
-//! The roll of hosts while their agents come up.
+//! The roll of hosts, and what each has once its agent is up.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,8 +15,12 @@ enum Answer {
     Failed,
 }
 
+#[derive(Default)]
 pub(super) struct Muster {
+    /// The first job's hosts, then a head that is none of them, then the hosts of spawned jobs.
     answers: Vec<Answer>,
+    hosts: usize,
+    /// Of the first job's.
     awaited: usize,
     /// Equal hosts share one topology, which placement recognises.
     topologies: HashMap<Vec<u8>, Option<Arc<Topology>>>,
@@ -25,17 +29,17 @@ pub(super) struct Muster {
 impl Muster {
     pub(super) fn new(hosts: usize) -> Self {
         Self {
-            answers: vec![Answer::Awaited; hosts],
+            answers: vec![Answer::Awaited; hosts + 1],
+            hosts,
             awaited: hosts,
             topologies: HashMap::new(),
         }
     }
 
     fn set(&mut self, node: Node, answer: Answer) {
-        // A head that has no ranks is not on the roll.
         if let Some(slot @ Answer::Awaited) = self.answers.get_mut(node as usize) {
             *slot = answer;
-            self.awaited -= 1;
+            self.awaited -= usize::from((node as usize) < self.hosts);
         }
     }
 
@@ -83,17 +87,35 @@ impl Muster {
 
     pub(super) fn awaited(&self) -> impl Iterator<Item = Node> {
         (0..)
-            .zip(&self.answers)
+            .zip(&self.answers[..self.hosts])
             .filter(|(_, answer)| matches!(answer, Answer::Awaited))
             .map(|(node, _)| node)
     }
 
-    /// What every host has, unless one has failed.
-    pub(super) fn take(&mut self) -> Option<(Vec<Inventory>, Vec<Network>)> {
-        let ready = |answer| match answer {
-            Answer::Ready(facts) => Some(*facts),
+    pub(super) fn extend(&mut self, nodes: usize) {
+        self.answers
+            .resize(self.answers.len() + nodes, Answer::Awaited);
+    }
+
+    pub(super) fn facts(&self, node: Node) -> Option<&(Inventory, Network)> {
+        match self.answers.get(node as usize)? {
+            Answer::Ready(facts) => Some(facts),
             Answer::Awaited | Answer::Failed => None,
-        };
-        self.answers.drain(..).map(ready).collect()
+        }
+    }
+
+    /// Every node's, as far as they are known.
+    pub(super) fn networks(&self) -> Vec<Network> {
+        let network = |node| self.facts(node).map(|(_, network)| network.clone());
+        (0..self.answers.len() as Node)
+            .map(|node| network(node).unwrap_or_default())
+            .collect()
+    }
+
+    /// What every host of the first job has, unless one has failed.
+    pub(super) fn all(&self) -> Option<(Vec<Inventory>, Vec<Network>)> {
+        (0..self.hosts as Node)
+            .map(|node| self.facts(node).cloned())
+            .collect()
     }
 }

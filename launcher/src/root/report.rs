@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use crate::spec::Spec;
-use crate::wire::Node;
 use crate::wire::news::{Cause, RankFailure, Step, Trouble};
+use crate::wire::{Node, Proc};
 use crate::words::{counted, last_lines, list, seconds, signal_name};
-use crate::{Exit, Failure, FailureKind, Plan};
+use crate::{Exit, Failure, FailureKind};
 
 /// A host that is lost this soon after a rank has failed is taken for the cause of that.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ pub(super) enum Reason {
     /// See [`Report::troubles`].
     Hosts,
     Rank(RankFailure),
-    Deserted(u32),
+    Deserted(Proc),
     Timeout {
         running: usize,
     },
@@ -34,7 +34,7 @@ pub(super) struct Report {
     first: Option<(Instant, Reason)>,
     troubles: Vec<Trouble>,
     /// Every rank that failed of its own accord.
-    failed: BTreeSet<u32>,
+    failed: BTreeSet<Proc>,
     /// The hosts whose agents were not up when the job ended.
     pub(super) awaited: Vec<Node>,
     /// The hosts that never said that their ranks had ended.
@@ -68,26 +68,27 @@ impl Report {
     }
 
     pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
-        self.failed.insert(failure.proc.rank);
+        self.failed.insert(failure.proc);
         self.set(now, Reason::Rank(failure));
     }
 
-    pub(super) fn write(mut self, spec: &Spec, plan: Option<&Plan>) -> Option<Failure> {
+    /// `names` has each node's.
+    pub(super) fn write(
+        mut self,
+        spec: &Spec,
+        names: &[String],
+        node_of: impl Fn(Proc) -> Option<Node>,
+    ) -> Option<Failure> {
         // The first word from each host is the cause; its agent's end only follows from it.
         self.troubles.sort_by_key(|trouble| trouble.node);
         self.troubles.dedup_by_key(|trouble| trouble.node);
         let head = spec.head();
-        let host_of = |rank: u32| {
-            spec.host_name(
-                plan.and_then(|plan| plan.job().ranks.node_of(rank))
-                    .unwrap_or(head),
-            )
-        };
+        let host_of = |rank| name(names, node_of(rank).unwrap_or(head));
         let (kind, status, mut lines) = match self.first.take()?.1 {
             Reason::Own(failure) => return Some(failure),
-            Reason::Hosts => describe_hosts(&std::mem::take(&mut self.troubles), spec),
+            Reason::Hosts => describe_hosts(&std::mem::take(&mut self.troubles), spec, names),
             Reason::Rank(failure) => {
-                let rank = failure.proc.rank;
+                let rank = failure.proc;
                 let (status, mut lines) = describe_rank(&failure, host_of(rank));
                 self.failed.remove(&rank);
                 if !self.failed.is_empty() {
@@ -107,7 +108,8 @@ impl Report {
             }
             Reason::Deserted(rank) => {
                 let what = format!(
-                    "rank {rank} on {} exited without calling MPI_Init, and the other ranks would wait for it for ever",
+                    "{} on {} exited without calling MPI_Init, and the other ranks would wait for it for ever",
+                    title(rank),
                     host_of(rank)
                 );
                 (FailureKind::Rank(rank), 1, vec![what])
@@ -147,7 +149,7 @@ impl Report {
             }
         };
         lines.extend(self.stacks.lines().map(String::from));
-        lines.extend(host_lines(&self.troubles, spec));
+        lines.extend(host_lines(&self.troubles, names));
         lines.extend(
             self.srun_said
                 .iter()
@@ -161,11 +163,24 @@ impl Report {
             if !nodes.is_empty() {
                 lines.push(format!(
                     "{what} {}",
-                    list(nodes.iter().map(|&node| spec.host_name(node)))
+                    list(nodes.iter().map(|&node| name(names, node)))
                 ));
             }
         }
         Some(Failure::new(kind, status, lines.join("\n  ")))
+    }
+}
+
+fn name(names: &[String], node: Node) -> &str {
+    names
+        .get(node as usize)
+        .map_or("an unknown host", String::as_str)
+}
+
+pub(super) fn title(Proc { job, rank }: Proc) -> String {
+    match job {
+        0 => format!("rank {rank}"),
+        _ => format!("rank {rank} of spawned job {job}"),
     }
 }
 
@@ -200,8 +215,9 @@ pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<Strin
         }
     };
     let mut lines = vec![format!(
-        "rank {} on {host} (pid {}) {what}",
-        failure.proc.rank, failure.pid
+        "{} on {host} (pid {}) {what}",
+        title(failure.proc),
+        failure.pid
     )];
     lines.extend(
         last_lines(&failure.last_words, LAST_LINES)
@@ -243,14 +259,18 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
     }
 }
 
-fn describe_hosts(troubles: &[Trouble], spec: &Spec) -> (FailureKind, u8, Vec<String>) {
+fn describe_hosts(
+    troubles: &[Trouble],
+    spec: &Spec,
+    names: &[String],
+) -> (FailureKind, u8, Vec<String>) {
     let all = |steps: &[Step]| troubles.iter().all(|trouble| steps.contains(&trouble.step));
     let (kind, status) = match () {
         () if all(&[Step::FindProgram]) => (FailureKind::Program, 127),
         () if all(&[Step::FindProgram, Step::ExecProgram]) => (FailureKind::Program, 126),
         () => (FailureKind::Host, 125),
     };
-    let mut lines = host_lines(troubles, spec);
+    let mut lines = host_lines(troubles, names);
     if troubles.len() > 1 {
         lines.insert(
             0,
@@ -276,11 +296,11 @@ fn describe_hosts(troubles: &[Trouble], spec: &Spec) -> (FailureKind, u8, Vec<St
 }
 
 /// A line for each different trouble, with the hosts that have it.
-fn host_lines(troubles: &[Trouble], spec: &Spec) -> Vec<String> {
+pub(super) fn host_lines(troubles: &[Trouble], names: &[String]) -> Vec<String> {
     let mut groups: Vec<(Step, String, Vec<&str>)> = Vec::new();
     let mut known = std::collections::HashMap::new();
     for trouble in troubles {
-        let host = spec.host_name(trouble.node);
+        let host = name(names, trouble.node);
         let detail = if troubles.len() > FOLD_ABOVE {
             trouble.detail.replace(&format!(" {host}"), " HOST")
         } else {

@@ -4,12 +4,15 @@
 //! enter one fence, fetch from a neighbour, write some lines and exit.
 
 mod decoders;
+mod family;
 mod node;
 mod scale;
 mod stories;
 
+use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use prun_binding::{Hardware, Request};
@@ -72,6 +75,8 @@ struct World {
     /// Whether one host can log in to another.
     reaches: fn(Node, Node) -> bool,
     lines: u32,
+    /// What the ranks do in place of the usual.
+    story: Option<Rc<RefCell<family::Story>>>,
     topology: Vec<u8>,
     root: Root,
     root_wake: Option<Instant>,
@@ -103,6 +108,7 @@ impl World {
             jitter: 0,
             reaches: |_, _| true,
             lines: 0,
+            story: None,
             topology: postcard::to_stdvec(&inventory.topology).unwrap(),
             root: scale::in_root(|| {
                 let start = spec.start("prun".into());
@@ -218,7 +224,11 @@ impl World {
             (Some(_), Packet::Crash | Packet::ParentClosed) => self.end(node),
             (None, Packet::Down(frame)) => {
                 if let Down::Start(start) = decode(&frame) {
-                    let ranks = Ranks::new(node, &self.topology, self.lines);
+                    let mut ranks = Ranks::new(node, &self.topology, self.lines);
+                    ranks.kin = self
+                        .story
+                        .clone()
+                        .map(|story| family::Kin::new(node, story));
                     let relay = Relay::new(now, start);
                     self.agents.insert(
                         node,
@@ -261,6 +271,13 @@ impl World {
                 agent.relay.handle_up(self.now, LOCAL, message);
             }
             let Some(action) = agent.relay.poll(self.now) else {
+                if node != self.head
+                    && agent.relay.is_spent()
+                    && agent.ranks.kin.as_ref().is_some_and(family::Kin::leaves)
+                {
+                    self.send_up(node, &Up::Bye);
+                    return self.end(node);
+                }
                 let deadline = agent.relay.deadline();
                 if agent.wake.replace(deadline) != Some(deadline) {
                     self.at(deadline, node, Packet::Wake);
@@ -306,6 +323,7 @@ impl World {
                         .expect("only children are given up");
                     self.send(node, child, Packet::ParentClosed);
                 }
+                Action::Step(..) => unreachable!("there is no Slurm here"),
                 Action::CutOff(_) => self.end(node),
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use prun_pmix_server::{Fence, Nodes};
+use prun_pmix_server::{Fence, Nodes, Stage};
 
 use crate::wire::news::{Facts, News};
 use crate::wire::{Chunk, Down, Mail, Node, Proc, Up, WINDOW, chunk_cost};
@@ -15,6 +15,7 @@ pub(super) fn line(rank: u32, number: u32) -> Vec<u8> {
 
 pub(super) struct Ranks {
     node: Node,
+    pub(super) kin: Option<super::family::Kin>,
     /// The job's nodes, once it is launched.
     nodes: Vec<Node>,
     running: Vec<u32>,
@@ -36,6 +37,7 @@ impl Ranks {
         let messages = [Up::News(vec![ready])].into();
         Self {
             node,
+            kin: None,
             nodes: Vec::new(),
             running: Vec::new(),
             lines,
@@ -46,6 +48,9 @@ impl Ranks {
     }
 
     pub(super) fn handle(&mut self, message: Down) {
+        if let Some(kin) = &mut self.kin {
+            return kin.handle(message, &mut self.messages);
+        }
         let node = self.node;
         match message {
             Down::Launch(launch) => {
@@ -120,7 +125,7 @@ impl Ranks {
             let exits = self.running.drain(..).map(|rank| News::Exited {
                 proc: Proc { job: 0, rank },
                 exit,
-                joined: true,
+                stage: Stage::Finalized,
             });
             self.messages.extend([
                 Up::News(exits.chain([News::Ended(self.node)]).collect()),

@@ -17,7 +17,8 @@ use prun_pmix_server::{Fence, Nodes};
 use crate::wire::launch::Launch;
 use crate::wire::news::{News, Step};
 use crate::wire::{
-    Chunk, Down, JobId, Mail, Node, Settings, Start, Target, Up, WINDOW, chunk_cost,
+    Chunk, Component, Down, FIRST, JobId, Mail, Node, Settings, Start, Target, Up, WINDOW,
+    chunk_cost,
 };
 pub(crate) use fences::Fences;
 use outbox::Outbox;
@@ -36,6 +37,8 @@ pub(crate) enum Action {
     Down(Vec<PortId>, Down),
     /// Start an agent there, and answer with `handle_connected` or `handle_failed`.
     Connect(PortId, Target),
+    /// Have Slurm start agents there, and answer with `add_hosts`.
+    Step(Vec<Component>, Vec<Target>),
     /// Give this child up.
     Close(PortId),
     /// The parent is silent or talks nonsense: end everything.
@@ -88,8 +91,8 @@ pub(crate) struct Relay {
     settings: Arc<Settings>,
     ports: Vec<Port>,
     routes: HashMap<Node, PortId>,
-    /// For each job, the ports with ranks of it, and whether no others have any.
-    jobs: HashMap<JobId, (Vec<PortId>, bool)>,
+    /// The ports with ranks of the first job, and whether no others have any.
+    first: Option<(Vec<PortId>, bool)>,
     fences: Fences,
     outbox: Outbox,
     output: VecDeque<(PortId, Chunk)>,
@@ -97,6 +100,8 @@ pub(crate) struct Relay {
     credit: isize,
     launches: u32,
     done: u32,
+    /// Whether the roll was called, so that the root must hear of those who leave.
+    roll_called: bool,
     pulse: Pulse,
     parent: Silence,
     actions: VecDeque<Action>,
@@ -115,13 +120,14 @@ impl Relay {
             settings: start.settings,
             ports: vec![Port::new(me, State::Open)],
             routes: HashMap::from([(start.node, LOCAL)]),
-            jobs: HashMap::new(),
+            first: None,
             fences: Fences::default(),
             outbox: Outbox::awaiting(usize::from(!start.surveyed)),
             output: VecDeque::new(),
             credit: WINDOW as isize,
             launches: 0,
             done: 0,
+            roll_called: false,
             parent: Silence::default(),
             actions: VecDeque::new(),
         };
@@ -335,12 +341,29 @@ impl Relay {
     pub(crate) fn handle_down(&mut self, message: Down) {
         let outcome = match message {
             Down::Start(_) => Err("a second start"),
-            Down::Feed { ref nodes, .. } => {
+            Down::RollCall => {
+                self.roll_called = true;
+                let closed = |&id: &PortId| matches!(self.ports[id].state, State::Closed);
+                let (gone, here): (Vec<_>, _) = (0..self.ports.len()).partition(closed);
+                gone.into_iter().for_each(|id| self.report_leaving(id));
+                self.send(here, message);
+                Ok(())
+            }
+            Down::Recruit { .. } if !self.head => Err("hosts that only the head may start"),
+            Down::Recruit { targets, step } => {
+                if step.is_empty() {
+                    self.add_hosts(targets);
+                } else {
+                    self.actions.push_back(Action::Step(step, targets));
+                }
+                Ok(())
+            }
+            Down::Feed { ref nodes, .. } | Down::Introduce(ref nodes, _) => {
                 self.send(self.ports_to(nodes).0, message);
                 Ok(())
             }
             Down::Launch(launch) => self.launch(&launch),
-            Down::Signal(_) | Down::Stop { .. } | Down::Ask(..) => {
+            Down::Signal(_) | Down::Tidings(_) | Down::Stop { .. } | Down::Ask(..) => {
                 self.send(self.launched_ports(), message);
                 Ok(())
             }
@@ -371,6 +394,15 @@ impl Relay {
         }
     }
 
+    /// An agent leaves only when all below it have.
+    fn report_leaving(&mut self, id: PortId) {
+        if self.roll_called {
+            let nodes = self.routes.iter().filter(|&(_, &port)| port == id);
+            let left = News::Left(nodes.map(|(&node, _)| node).collect());
+            self.actions.push_back(Action::Up(Up::News(vec![left])));
+        }
+    }
+
     fn launch(&mut self, launch: &Launch) -> Result<(), &'static str> {
         let mut shares = BTreeMap::<PortId, Vec<_>>::new();
         for &share in &launch.shares {
@@ -383,8 +415,9 @@ impl Relay {
         self.launches += 1;
         self.outbox.await_more(launch.shares.len());
         let whole = launch.shares.len() == launch.job.ranks.nodes().len();
-        self.jobs
-            .insert(launch.id, (shares.keys().copied().collect(), whole));
+        if launch.id == FIRST {
+            self.first = Some((shares.keys().copied().collect(), whole));
+        }
         // Children first, so that they need not wait for this node's ranks to start.
         for (id, shares) in shares.into_iter().rev() {
             self.ports[id].launches += 1;
@@ -434,7 +467,10 @@ impl Relay {
             Up::Fence(job, fence) => self.fence(from, job, fence)?,
             Up::Mail(mail) => self.route(Some(from), mail),
             Up::Done(launches) => port.done = launches,
-            Up::Bye if port.done >= port.launches => port.state = State::Closed,
+            Up::Bye if port.done >= port.launches => {
+                port.state = State::Closed;
+                self.report_leaving(from);
+            }
             Up::Bye => return Err("a farewell while ranks were running"),
             Up::Ping => {}
         }
@@ -443,11 +479,7 @@ impl Relay {
 
     fn fence(&mut self, from: PortId, job: JobId, fence: Fence) -> Result<(), &'static str> {
         let (ports, whole) = match &fence.nodes {
-            Nodes::All => self
-                .jobs
-                .get(&job)
-                .cloned()
-                .ok_or("a fence of an unknown job")?,
+            Nodes::All => self.first.clone().ok_or("a fence of an unknown job")?,
             Nodes::Only(nodes) => self.ports_to(nodes),
         };
         if !ports.contains(&from) || (self.head && !whole) {
@@ -474,7 +506,8 @@ impl Relay {
 
     fn route(&mut self, from: Option<PortId>, mail: Mail) {
         let may_go_up = from.is_some() && !self.head;
-        let (Mail::Fetch { to, .. } | Mail::Answer { to, .. }) = mail else {
+        let (Mail::Fetch { to, .. } | Mail::Answer { to, .. } | Mail::Reply { to, .. }) = mail
+        else {
             let mut ports = self.launched_ports();
             ports.retain(|&id| Some(id) != from);
             if may_go_up {

@@ -36,7 +36,13 @@ impl Outbox {
             News::Examined(..) => (0, true),
             News::Unreached(targets) => (targets.len(), true),
             News::Trouble(trouble) => (usize::from(trouble.step == Step::Login), true),
+            // A spawn may wait for its slot.
+            News::Exited { proc, .. } if proc.job > 0 => (0, true),
             News::Failed(_)
+            | News::Asked(..)
+            | News::Present(_)
+            | News::Left(_)
+            | News::Introduced(..)
             | News::Answer(_)
             | News::Cancelled
             | News::SrunSaid(_)

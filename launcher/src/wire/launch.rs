@@ -3,13 +3,13 @@
 //! Its size does not grow with the number of ranks where the layout is regular: the rank map is in
 //! run-length blocks, and hosts that bind alike share one [`Layout`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use prun_binding::Binding;
-use prun_pmix_server::{Namespace, RankMap};
+use prun_pmix_server::{Loss, Namespace, Peer, RankMap};
 use serde::{Deserialize, Serialize};
 
 use super::{JobId, Node};
@@ -48,8 +48,18 @@ impl Launch {
     }
 }
 
+/// A job, for nodes that have none of its ranks but whose own may meet them.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Introduction {
+    pub(crate) id: JobId,
+    pub(crate) job: Arc<JobInfo>,
+    /// In place of the job's own, which lacks the nodes that came later.
+    pub(crate) hosts: Arc<[String]>,
+    pub(crate) losses: BTreeMap<u32, Loss>,
+}
+
 /// What every node knows of a job.
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct JobInfo {
     /// Its PMIx namespace, which is a secret.
     pub(crate) name: String,
@@ -68,6 +78,16 @@ pub(crate) struct JobInfo {
     pub(crate) scrutiny: Scrutiny,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
+    /// `None` for the job that was started.
+    pub(crate) lineage: Option<Lineage>,
+}
+
+/// Where a spawned job comes from.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Lineage {
+    pub(crate) parent: Peer,
+    /// What the parent put in its PMI store.
+    pub(crate) inherited: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
 impl JobInfo {
@@ -100,6 +120,18 @@ impl JobInfo {
         );
         namespace.universe_size = self.universe_size;
         namespace.crowded = layout.crowded;
+        if let Some(Lineage { parent, inherited }) = self.lineage.clone() {
+            (namespace.parent, namespace.inherited) = (Some(parent), inherited);
+        }
+        // Open MPI fails on a rank that is in no set, once there is one.
+        if self.apps.iter().any(|app| app.process_set.is_some()) {
+            let sets = self.apps.iter().enumerate().map(|(index, app)| {
+                app.process_set
+                    .clone()
+                    .unwrap_or_else(|| format!("prun://app/{index}"))
+            });
+            namespace.process_sets = sets.collect();
+        }
         namespace.note_environment(self.forwarded.iter().chain(&self.set));
         namespace.cpus = layout
             .bindings

@@ -16,17 +16,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prun_binding::Host;
-use prun_pmix_server::Fence;
+use prun_pmix_server::{Answer, Fence, Loss};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::inspect::messages::Question;
 use crate::{Remote, Stream};
-use launch::Launch;
+use launch::{Introduction, Launch};
 use news::News;
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+2");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;
@@ -36,6 +36,8 @@ pub(crate) type Node = u32;
 
 /// A job's index in its family.
 pub(crate) type JobId = u32;
+/// The job that was started. All fences go under its id: their keys tell the jobs apart.
+pub(crate) const FIRST: JobId = 0;
 
 pub(crate) use crate::RankId as Proc;
 
@@ -98,6 +100,17 @@ pub(crate) enum Down {
         feed: Feed,
     },
     Launch(Launch),
+    /// Each node is to stay for spawned jobs, and answers with [`News::Present`]. For those that
+    /// have gone, their parent answers with [`News::Left`].
+    RollCall,
+    /// For the head: start agents on these further hosts, in this step if Slurm is to.
+    Recruit {
+        targets: Vec<Target>,
+        step: Vec<Component>,
+    },
+    /// Each of these nodes answers with [`News::Introduced`].
+    Introduce(Vec<Node>, Introduction),
+    Tidings(Tidings),
     Signal(i32),
     /// Sends the signal, and SIGKILL after the grace period.
     Stop {
@@ -117,6 +130,26 @@ pub(crate) enum Down {
     /// This much more output may be sent.
     Credit(u32),
     Ping,
+}
+
+/// What every node that has had ranks hears of the family's jobs, all in one order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Tidings {
+    /// A rank wants this signal sent to these ranks, or whole jobs.
+    Signal(i32, Vec<(JobId, Option<u32>)>),
+    /// A rank has failed, and the others go on without it.
+    Lost(Proc, Loss),
+    /// A job has ended with this status, and its parent has asked to hear of that.
+    Ended(JobId, u8),
+    /// A job ended a while ago.
+    Forget(JobId),
+}
+
+/// Whether a rank is one of the targets of a [`Tidings::Signal`].
+pub(crate) fn is_among(proc: Proc, targets: &[(JobId, Option<u32>)]) -> bool {
+    [None, Some(proc.rank)]
+        .iter()
+        .any(|&rank| targets.contains(&(proc.job, rank)))
 }
 
 /// A block of the bulk data that goes from the root to nodes.
@@ -155,7 +188,7 @@ pub(crate) fn chunk_cost(length: usize) -> usize {
     length + 64
 }
 
-/// A message between the PMIx servers of two nodes.
+/// A message for a node's PMIx server, from another's or from the root.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Mail {
     Fetch {
@@ -169,6 +202,8 @@ pub(crate) enum Mail {
         id: u64,
         data: Option<ByteBuf>,
     },
+    /// The answer to a [`News::Asked`].
+    Reply { to: Node, id: u64, answer: Answer },
     /// For every other node.
     Event(ByteBuf),
 }

@@ -3,10 +3,11 @@
 use std::net::IpAddr;
 
 use prun_binding::{CpuSet, GpuGrant};
+use prun_pmix_server::{Request, Stage};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::{Node, Proc, Target};
+use super::{Down, JobId, Mail, Node, Proc, Target};
 use crate::inspect::messages::Answer;
 use crate::{Exit, Usage};
 
@@ -37,8 +38,13 @@ pub(crate) enum News {
     Exited {
         proc: Proc,
         exit: Exit,
-        joined: bool,
+        stage: Stage,
     },
+    /// A rank wants something that only the root can do.
+    Asked(Asker, Box<Request>),
+    Present(Node),
+    Left(Vec<Node>),
+    Introduced(Node, JobId),
     /// What a rank that has ended used, if that was asked.
     Used(Proc, Box<Usage>),
     Answer(Box<Answer>),
@@ -52,6 +58,24 @@ pub(crate) enum News {
     /// For the user; equal notes of many nodes are shown once.
     Note(Node, String),
     Log(Node, String),
+}
+
+/// A rank that waits for an answer, and its node's number for the request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Asker {
+    pub(crate) node: Node,
+    pub(crate) id: u64,
+    pub(crate) proc: Proc,
+}
+
+impl Asker {
+    pub(crate) fn answer(self, answer: prun_pmix_server::Answer) -> Down {
+        Down::Mail(Mail::Reply {
+            to: self.node,
+            id: self.id,
+            answer,
+        })
+    }
 }
 
 /// What tells one host from others of its topology.

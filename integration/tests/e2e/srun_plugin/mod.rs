@@ -1,6 +1,7 @@
 //! `srun --prun` on real Slurm, as the unprivileged user.
 
 mod accelerated;
+mod dynamic;
 mod endings;
 mod site;
 mod starts;
