@@ -56,6 +56,7 @@ fn use_every_part(prelude: &str, prefix: &str) {
         [ "$(realpath "$(command -v prun)")" = {prefix}/bin/prun ]
         {HELLO}
         srun -Q --prun -N 2 ./hello
+        prun -H n1:1,n2:1 --accelerate=report ./hello 2>&1 | grep -i allreduce >&2
         cc -o sort sample_sort.c $(pkg-config --cflags --libs prun-comm)
         readelf -d sort | grep -F '[libprun_comm.so.0]' >&2
         prun -H n1:1,n2:1 ./sort 1000 >&2
