@@ -223,7 +223,8 @@ impl Ledger {
 
     fn choose(&self, demand: &Demand, room: fn(&Account) -> Room) -> Option<Choice> {
         // Ranks beyond the slots, or beyond the cores, go where they would without a pool.
-        let splits = |&count: &u32| self.split(demand, count, Account::all).is_some();
+        let splits =
+            |&count: &u32| !demand.whole_hosts && self.split(demand, count, Account::all).is_some();
         let choice = match demand.any_split.filter(splits) {
             Some(count) => self.split(demand, count, room),
             None => self.match_parts(demand, room),
