@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sched::{CpuSet, sched_setaffinity};
 use prun_transport::{Builder, Worker};
 
-use crate::{Options, Result};
+use crate::{Options, Result, Test};
 
 const GREETING: &str = "prun-perftest 1";
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -19,6 +19,16 @@ pub(crate) fn join(options: &mut Options) -> Result<Worker> {
         .iter()
         .any(|name| std::env::var_os(name).is_some());
     bind(&options.cpus)?;
+    // Two ranks of one host would otherwise measure shared memory, and not the port that was named.
+    let is_port = |name: &str| name.contains(':') && !name.starts_with('^');
+    let is_chosen = ["PRUN_TLS", "UCX_TLS"].map(std::env::var_os) != [None, None];
+    let in_pairs = options
+        .tests
+        .iter()
+        .all(|test| matches!(test, Test::Pair(_)));
+    if options.devices.as_deref().is_some_and(is_port) && in_pairs && !options.tune && !is_chosen {
+        options.lanes.get_or_insert("ib".into());
+    }
     let settings = [
         ("PRUN_NET_DEVICES", &options.devices),
         ("PRUN_TLS", &options.lanes),

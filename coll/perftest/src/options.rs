@@ -80,7 +80,7 @@ fn command() -> Command {
         .arg(Arg::new("server").value_name("HOST").help("Run as the client of a prun-perftest that was started on HOST with no test"))
         .arg(Arg::new("port").long("port").short('p').value_name("PORT").value_parser(value_parser!(u16)).default_value("13337").help("The server's port"))
         .arg(list("cpus", 'c', "CPU").value_parser(value_parser!(usize)).help("Run on these CPUs; the ranks of a host take one each"))
-        .arg(Arg::new("devices").long("devices").short('d').value_name("NAMES").help("The network devices to use, as in PRUN_NET_DEVICES"))
+        .arg(Arg::new("devices").long("devices").short('d').value_name("NAMES").help("The network devices to use, as in PRUN_NET_DEVICES; with an RDMA port, such as mlx5_0:1, pairs use RDMA even within a host"))
         .arg(Arg::new("lanes").long("lanes").short('x').value_name("NAMES").help("The lanes to use, as in PRUN_TLS"))
         .arg(flag("fresh", "Have tag_lat send the bytes that it has just received, not an untouched buffer"))
         .arg(flag("verify", "Check every byte of the results"))
