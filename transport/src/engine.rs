@@ -256,13 +256,9 @@ impl Engine {
 
     /// Gives up on a peer that may be alive, and must not be writing to our buffers.
     pub(crate) fn sever(&mut self, rank: Rank, cause: &str) {
-        if self.protocol.peers[rank].loss.is_some() {
-            return;
+        if self.protocol.peers[rank].loss.is_none() {
+            self.lose(rank, Loss::failed(cause.into()));
         }
-        if let (Some(Lane::SharedMemory), Some(shm)) = (self.job.lane(rank), &mut self.shm) {
-            shm.sever(rank, &mut self.protocol);
-        }
-        self.lose(rank, Loss::failed(cause.into()));
     }
 
     /// Begins to connect, and returns whether there is nothing more to wait for.

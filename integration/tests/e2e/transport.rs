@@ -182,6 +182,25 @@ fn a_lost_peer_fails_every_operation_by_name() {
 }
 
 #[test]
+fn a_loss_is_noticed_while_a_process_lingers() {
+    Site::isolated().run(|| {
+        for (settings, scene, cause) in [
+            ("UCX_TLS=tcp", "bereavement", "died"),
+            (
+                "ulimit -n 64;",
+                "destitution",
+                "has disconnected from this rank",
+            ),
+        ] {
+            let [survivor, other] = start_pair(settings, scene);
+            survivor.wait().exits(1).says("rank 1 on ").says(cause);
+            write("go", "");
+            other.wait();
+        }
+    });
+}
+
+#[test]
 fn messages_outlive_their_sender() {
     Site::isolated().run(|| {
         for lane in ["UCX_TLS=sm", "UCX_TLS=tcp"] {

@@ -122,9 +122,10 @@ impl Worker {
                 .as_mut()
                 .map_or_else(Vec::new, |verbs| verbs.flush(protocol));
             if protocol.unflushed > 0 {
-                flushes.extend(ranks.filter_map(|rank| {
-                    protocol.peers[rank].unflushed.then(|| protocol.flush(rank))
-                }));
+                let ranks: Vec<_> = ranks
+                    .filter(|&rank| protocol.peers[rank].unflushed)
+                    .collect();
+                flushes.extend(ranks.into_iter().map(|rank| protocol.flush(rank)));
             }
             flushes
         };

@@ -111,6 +111,11 @@ impl Job {
         self.neighbours.iter().copied()
     }
 
+    /// How many ranks of this node come before `rank`.
+    pub(crate) fn place_on_node(&self, rank: Rank) -> usize {
+        self.neighbours.partition_point(|&other| other < rank)
+    }
+
     pub(crate) fn local_size(&self) -> usize {
         self.neighbours.len()
     }

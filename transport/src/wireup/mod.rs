@@ -95,24 +95,14 @@ impl Applicant {
                 _ => {}
             }
         }
-        // Opening a device takes long, which a job that its launcher has put on one host is spared.
-        let count = |name| {
-            settings
-                .variable(name)
-                .and_then(|count| count.parse::<usize>().ok())
-        };
-        let is_one_host = [
-            ("PRUN_LOCAL_SIZE", "PRUN_SIZE"),
-            ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
-        ]
-        .into_iter()
-        .any(|(here, all)| count(here) >= Some(size) && count(here) == count(all));
+        // Opening a device takes long, which a job on one host is spared.
+        let can_do_without = config.tcp && endpoints.mailbox.is_some();
+        let is_spared = is_near || (can_do_without && is_on_one_host(&settings, size));
         let mut lack = None;
-        if !is_near && !(is_one_host && config.tcp && endpoints.mailbox.is_some()) {
-            match verbs::Endpoint::open(&settings, &config, size) {
-                Ok(endpoint) => endpoints.rdma = Some(endpoint),
-                Err(found) => lack = Some(found),
-            }
+        match (!is_spared).then(|| verbs::Endpoint::open(&settings, &config, size)) {
+            Some(Ok(endpoint)) => endpoints.rdma = Some(endpoint),
+            Some(Err(found)) => lack = Some(found),
+            None => {}
         }
         // Its peers learn the reason only if it fails before it sends a card.
         let is_demanded = !config.tcp && (config.rdma.rc || config.rdma.ud);
@@ -193,6 +183,17 @@ impl Applicant {
         }
         Worker::new(job, self.endpoints, session)
     }
+}
+
+/// Whether the launcher says that all its ranks are on this host, and they are enough for `size`.
+fn is_on_one_host(settings: &Settings, size: usize) -> bool {
+    let count = |name| settings.variable(name)?.parse::<usize>().ok();
+    [
+        ("PRUN_LOCAL_SIZE", "PRUN_SIZE"),
+        ("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE"),
+    ]
+    .into_iter()
+    .any(|(here, all)| count(here) >= Some(size) && count(here) == count(all))
 }
 
 fn read_card(rank: Rank, bytes: &[u8]) -> Result<Card> {

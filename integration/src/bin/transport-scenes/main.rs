@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use conformance::{barrier, bytes};
-use prun_transport::{Pattern, RegionKey, Result, Worker};
+use prun_transport::{Lane, Pattern, RegionKey, Result, Worker};
 
 fn join() -> Result<Worker> {
     let Ok(place) = env::var("PLACE") else {
@@ -60,17 +60,23 @@ fn desertion(worker: &Worker) -> Result<()> {
     let remote = worker.remote(&RegionKey::from_bytes(&keys.as_chunks().0[1]))?;
     worker.send(1, 1, &[])?;
     worker.probe(Pattern::new(1, 1))?;
-    let pending = [
+    let mut pending = vec![
         worker.irecv(Pattern::new(1, 2), vec![0; 8])?,
         worker.irecv(Pattern::any_source(2), vec![0; 8])?,
         worker.isend(1, 2, vec![0; 8 << 20])?,
-        remote.iget(0, vec![0; 8])?,
         remote
             .iput(0, vec![0; 8])
             .and(worker.isend(1, 3, vec![0; 1 << 20]))?,
     ];
+    // An adapter would answer it.
+    if worker.lane(1) != Lane::Rc {
+        pending.push(remote.iget(0, vec![0; 8])?);
+    }
     println!("waiting");
-    let mut errors: Vec<_> = pending.map(|request| request.wait().0.unwrap_err()).into();
+    let mut errors: Vec<_> = pending
+        .into_iter()
+        .map(|request| request.wait().0.unwrap_err())
+        .collect();
     errors.push(worker.send(1, 2, &[1]).unwrap_err());
     errors.push(worker.recv(1, 2, &mut []).unwrap_err());
     errors.push(worker.probe(Pattern::new(1, 2)).unwrap_err());
@@ -92,6 +98,33 @@ fn stillbirth(worker: &Worker) -> Result<()> {
         unsafe { libc::raise(libc::SIGKILL) };
     }
     worker.recv(1, 0, &mut []).map(drop)
+}
+
+/// Rank 1 dies, and leaves a child that lives until its input ends.
+fn bereavement(worker: &Worker) -> Result<()> {
+    barrier(worker);
+    if worker.rank() == 1 {
+        // SAFETY: the process has one thread, and the byte is ours.
+        unsafe {
+            if libc::fork() == 0 {
+                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            }
+            libc::_exit(0);
+        }
+    }
+    worker.recv(1, 0, &mut []).map(drop)
+}
+
+/// Rank 1 gives up on rank 0 for lack of descriptors, and stays until its input ends.
+fn destitution(worker: &Worker) -> Result<()> {
+    if worker.rank() == 0 {
+        return worker.recv(1, 0, &mut []).map(drop);
+    }
+    let hoard: Vec<_> = std::iter::from_fn(|| fs::File::open("/dev/null").ok()).collect();
+    let sent = worker.send(0, 0, &[]);
+    let _ = std::io::stdin().read_line(&mut String::new());
+    drop(hoard);
+    sent
 }
 
 /// Rank 0 sends and leaves at once; rank 1 starts to receive only when its input ends.
@@ -169,6 +202,8 @@ fn play(scene: &str) -> Result<()> {
         "volley" => volley(&worker),
         "desertion" => desertion(&worker),
         "stillbirth" => stillbirth(&worker),
+        "bereavement" => bereavement(&worker),
+        "destitution" => destitution(&worker),
         "parting" => parting(&worker),
         "stream" => stream(&worker),
         "rdma" => rdma::run_all(worker),

@@ -349,6 +349,8 @@ pub(crate) fn posts() -> Result<()> {
 
 /// Prints by how many bytes a worker's heap grows for each further peer that it has talked with.
 pub(crate) fn peer_cost() -> Result<()> {
+    // SAFETY: this takes no pointer. An arena for each thread would blur the count.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     // This counts the provider's allocations, and the allocator's own overhead.
     let heap = || {
         // SAFETY: this takes no pointer.
@@ -377,7 +379,7 @@ pub(crate) fn peer_cost() -> Result<()> {
         Ok((heap() - before) / size)
     };
     // The first loads the library. From 9 ranks on, the buffers that all peers share grow no more.
-    let [_, few, many] = [cost(2)?, cost(10)?, cost(26)?];
-    println!("{}", (many - few) / 16);
+    let [_, few, many] = [cost(2)?, cost(10)?, cost(20)?];
+    println!("{}", (many - few) / 10);
     std::process::exit(0)
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{compiler_fence, fence};
+use std::sync::atomic::compiler_fence;
 
 use super::cpu::{copy_chunk, has_slow_string_moves, prefetch_for_writing};
 use super::mailbox::{CHUNK, CHUNKS, LINE, Neighbour, SLOT, Slot, View, lines_in};
@@ -146,14 +146,8 @@ impl Outbound {
         true
     }
 
-    /// Tells a peer that may be alive that nothing more will come. The chunks that it may still read
-    /// stay its own.
-    pub(super) fn sever(&mut self, neighbour: &Neighbour, pool: &mut Pool) {
-        self.slot.control().severed.store(1, SeqCst);
-        // As in `SharedMemory::close`.
-        fence(SeqCst);
-        self.knock(neighbour);
-        neighbour.wake();
+    /// Leaves a peer that may be alive the chunks that it may still read.
+    pub(super) fn sever(&mut self, pool: &mut Pool) {
         self.reclaim(pool);
         self.lent.clear();
     }

@@ -52,6 +52,9 @@ pub(super) struct Front {
     pub(super) claimed: AtomicU64,
     /// A bit for each slot with news that the owner does not poll.
     pub(super) knocks: [AtomicU64; MAX_SLOTS / 64],
+    /// A bit for each rank of the node that the owner has given up on, and whose offers it may so
+    /// have freed. It is here since an owner without descriptors cannot reach the other's mailbox.
+    pub(super) severed: Apart<[AtomicU64; MAX_SLOTS / 64]>,
 }
 
 /// The beginning of a slot. The ring's lines follow.
@@ -64,8 +67,6 @@ pub(super) struct Control {
     pub(super) polled: AtomicU32,
     /// Whether the owner has mapped the sender's pool.
     pub(super) attached: AtomicU32,
-    /// Whether the sender has given up on the owner, and so may have freed what it has offered.
-    pub(super) severed: AtomicU32,
     tail: Apart<AtomicU64>,
 }
 

@@ -148,28 +148,31 @@ impl SharedMemory {
         }
     }
 
-    /// Before `disconnect`, for a peer that may be alive.
-    pub(crate) fn sever(&mut self, rank: Rank, protocol: &mut Protocol) {
-        self.connect(rank, protocol);
-        if let Some(Link {
-            neighbour: Some(neighbour),
-            outbound: Some(outbound),
-            ..
-        }) = self.links[rank].as_deref_mut()
-        {
-            outbound.sever(neighbour, &mut self.pool);
-        }
-    }
-
+    /// Whether `rank` has given up on this one.
     fn is_severed(&self, rank: Rank) -> bool {
-        self.inbound(rank)
-            .is_some_and(|inbound| inbound.slot.control().severed.load(Acquire) != 0)
+        let place = self.job.place_on_node(self.job.rank);
+        let word = self
+            .neighbour(rank)
+            .and_then(|it| it.view.front().severed.0.get(place / 64));
+        word.is_some_and(|word| word.load(Acquire) >> (place % 64) & 1 == 1)
     }
 
+    /// Gives up on a peer, which learns of that if it is alive.
     pub(crate) fn disconnect(&mut self, rank: Rank) {
+        let place = self.job.place_on_node(rank);
+        if let Some(word) = self.mailbox.view.front().severed.0.get(place / 64) {
+            word.fetch_or(1 << (place % 64), SeqCst);
+        }
+        // As in `close`.
+        fence(SeqCst);
         self.polled.retain(|polled| polled.rank != rank);
         self.single_copy.forget(rank);
-        if let Some(outbound) = self.links[rank].take().and_then(|link| link.outbound) {
+        let is_gone = |it: &Neighbour| it.parting().is_some() || it.address.memory.is_gone();
+        let may_read = !self.neighbour(rank).is_some_and(is_gone);
+        if let Some(mut outbound) = self.links[rank].take().and_then(|link| link.outbound) {
+            if may_read {
+                outbound.sever(&mut self.pool);
+            }
             outbound.forfeit(&mut self.pool);
         }
     }

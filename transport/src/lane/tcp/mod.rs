@@ -4,6 +4,7 @@
 //! by the first large transfer and carry only its pieces.
 
 mod connect;
+mod forks;
 mod handshake;
 pub(crate) mod interfaces;
 mod stream;

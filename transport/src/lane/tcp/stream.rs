@@ -5,6 +5,7 @@ use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use super::forks::Unshared;
 use crate::Rank;
 use crate::protocol::decoder::Decoder;
 use crate::protocol::frame::Header;
@@ -28,6 +29,8 @@ pub(super) enum End {
 }
 
 pub(super) struct Stream {
+    // Dropped first, while the number is still the socket's.
+    _unshared: Unshared,
     pub(super) socket: TcpStream,
     decoder: Decoder,
     /// The frame being sent, and how much of its header and payload has gone.
@@ -53,6 +56,7 @@ fn outcome(result: libc::c_long) -> io::Result<Option<usize>> {
 impl Stream {
     pub(super) fn new(socket: TcpStream) -> Self {
         Stream {
+            _unshared: Unshared::new(&socket),
             socket,
             decoder: Decoder::new(),
             current: None,

@@ -32,7 +32,9 @@ impl Endpoint {
             .next()
             .expect("a choice is not empty")
             .map_err(failure)?;
-        let rc = config.rc && first.can_connect() && (size - 1 <= config.rc_peers || !config.ud);
+        // A peer may take a pair for messages, and two on a rail for reads and writes.
+        let most = config.rc_peers.min(first.limits.max_qp.max(0) as usize / 3);
+        let rc = config.rc && first.can_connect() && (size - 1 <= most || !config.ud);
         if !rc && !config.ud {
             let why = format!("{name} lacks the shared receive queues or reads that rc needs");
             return Err(Lack::surprise(why));

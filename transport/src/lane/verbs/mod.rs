@@ -202,7 +202,8 @@ impl Verbs {
     /// A step in leaving: tells each peer that it knows, after all else. Returns those that must
     /// still be waited for, and whether it would be polite to wait a little even without any.
     pub(crate) fn take_leave(&mut self, protocol: &mut Protocol) -> (Vec<Rank>, bool) {
-        let hub = self.steward.hub();
+        let mut hub = self.steward.hub();
+        hub.leaving = true;
         let known: Vec<_> = (0..self.job.size()).filter(|&it| hub.knows(it)).collect();
         let mut polite = hub.is_sending();
         drop(hub);

@@ -216,6 +216,8 @@ impl Qp {
         let (api, limits) = (device.api, &device.limits);
         let (depth, parts) = (clamp(sends, limits.max_qp_wr), clamp(2, limits.max_sge));
         let create = |inline: usize| {
+            // `sq_sig_all` must stay off. With it mlx5 has the CPU copy short reads to the address
+            // in the request, which for a region is not the real one.
             let mut attributes = ibv_qp_init_attr {
                 send_cq: completions.queue.as_ptr(),
                 recv_cq: completions.queue.as_ptr(),

@@ -67,6 +67,8 @@ pub(super) struct Hub {
     now: Time,
     /// Whether the worker has polled since the steward last looked.
     attended: bool,
+    /// Whether the worker is leaving, which a peer that turns up now is told at once.
+    pub(super) leaving: bool,
     broken: bool,
     pub(super) resent: u64,
     pub(super) rejected: u64,
@@ -91,6 +93,7 @@ impl Hub {
             batch: Batch::default(),
             now: now(),
             attended: false,
+            leaving: false,
             broken: false,
             resent: 0,
             rejected: 0,
@@ -314,6 +317,9 @@ impl Hub {
         let Some((rank, marks, packet)) = parsed.filter(|parsed| has_rdma(parsed.0)) else {
             return self.rejected += 1;
         };
+        if self.leaving && !self.knows(rank) {
+            self.send_other(rank, Kind::End, &[]);
+        }
         match (self.stir(rank).closed, marks.kind) {
             (true, Kind::Reset) => return,
             (true, _) => return self.reset(rank),

@@ -84,8 +84,10 @@ impl Shared {
             _ if attended || !hub.busy.is_empty() => Some(SOON),
             _ => Some(LATER),
         };
-        drop(hub);
         if sleeping && (moved || news) {
+            // An event loop never says that it is awake.
+            self.sleeping.store(false, Relaxed);
+            drop(hub);
             let _ = self.bell.write(1);
         }
         nap
