@@ -18,6 +18,7 @@ mod one_host;
 mod output_options;
 mod placement;
 mod pool;
+mod rdma;
 mod reruns;
 mod slurm;
 mod soak;
