@@ -247,3 +247,23 @@ fn a_host_that_cannot_be_reached_is_passed_over() {
         job.ok().prints(["n3"]).says("n2: cannot log in");
     });
 }
+
+#[test]
+fn a_job_in_the_shared_store_spawns_and_loses_a_rank() {
+    Site::isolated().run(|| {
+        let Some(client) = pmix_program("pmix_dynamic") else {
+            return;
+        };
+        let job = |options: &str| {
+            sh(format!("PMIX_MCA_gds=ds21,hash prun -q -n 3 {options}")).deadline(30)
+        };
+        assert_eq!(job(&format!("{client} spawn")).ok().lines().len(), 2);
+        assert_eq!(
+            job(&format!("--keep-going {client} survive"))
+                .exits(137)
+                .lines()
+                .len(),
+            2
+        );
+    });
+}

@@ -78,7 +78,9 @@ impl Service {
             .tested
             .as_deref()
             .filter(|_| self.context.config.libpmix.is_none());
-        if store::is_shared(job, ours) {
+        // When jobs connect, libpmix looks for each in the store of the other.
+        let follows = job.spec.parent.is_some() && !job.local.is_empty() && !self.shared.is_empty();
+        if follows || store::is_shared(job, ours) {
             self.shared.insert(job.id);
         }
         match &self.state {

@@ -23,6 +23,8 @@ pub(crate) const INDEX_SIZE: (&str, &str) = ("NS_META_SEG_SIZE", "262144");
 const LARGE: u32 = 16;
 /// libpmix, and Open MPI's libraries from 3.0 on.
 const CLIENT_LIBRARIES: [&[u8]; 2] = [b"\0libpmix.so.", b"\0libmpi.so.40"];
+/// A program that calls one of these will meet other jobs, which the shared store serves poorly.
+const SPAWNERS: [&[u8]; 3] = [b"\0MPI_Comm_spawn", b"\0mpi_comm_spawn", b"\0PMIx_Spawn"];
 /// The names of a program's libraries follow its dynamic symbols, near the start of the file.
 const HEAD: u64 = 256 << 10;
 
@@ -76,6 +78,9 @@ fn is_client(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool> {
         .iter()
         .find_map(find)
         .filter(|_| head.starts_with(b"\x7fELF"))?;
+    if SPAWNERS.iter().find_map(find).is_some() {
+        return Some(false);
+    }
     // The program's own search path is among the strings that follow.
     let strings = head[at + 1..]
         .split(|&byte| byte == 0)
@@ -123,6 +128,7 @@ mod tests {
             folder.path().as_os_str().as_bytes(),
         ];
         assert!(!shared(16, &with_its_own.concat(), None));
+        assert!(!shared(16, b"\x7fELF\0PMIx_Spawn\0libpmix.so.2\0", None));
         assert!(!shared(15, client, None));
         assert!(!shared(16, b"\x7fELF\0libmpi.so.12\0", None));
         assert!(!shared(16, client, Some("hash")));
