@@ -232,6 +232,9 @@ static void signals(void) {
     OK(prun_running_snapshot(running, &report));
     CHECK(strstr(report, "PID"));
     prun_report_free(report);
+    OK(prun_running_stacks(running, 0, &report));
+    CHECK(strstr(report, "0 on ") && strstr(report, "1 on ") && !strstr(report, "not started"));
+    prun_report_free(report);
     OK(prun_running_stop(running, SIGHUP));
     prun_outcome *outcome;
     OK(prun_running_wait(running, -1, &outcome));
@@ -418,6 +421,11 @@ static void forking(void) {
     OK(prun_input_write(in, "alive\n", 6, -1, NULL));
     SAME(line(running, NULL), "alive");
     prun_input_close(in);
+    prun_outcome *outcome;
+    char *report;
+    OK(prun_running_wait(running, -1, &outcome));
+    prun_outcome_free(outcome);
+    CHECK(prun_running_snapshot(running, &report) == PRUN_ENDED);
     OK(status_of(running));
     OK(kill(lasting, SIGKILL));
 }

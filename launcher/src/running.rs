@@ -204,6 +204,7 @@ pub struct Control {
 
 impl Control {
     /// Sends a signal to every rank's process group. SIGTSTP and SIGCONT suspend and resume the job.
+    /// Ranks that start later do not get it; all run once [`Phase::Spawn`](crate::Phase::Spawn) has ended.
     pub fn signal(&self, signal: i32) {
         self.order_and_wait(|sent| Order::Signal(signal, sent));
     }

@@ -108,6 +108,11 @@ fn a_healthy_cluster_passes_every_check_and_each_mpi_is_named() {
             };
             let command = sh(format!("prunctl doctor --json {}", mpi.program("hello")));
             examine(command.envs(mpi.env()), 0).has("ok mpi head", &[name, "/libmpi"]);
+            if mpi == Mpi::Ompi4 {
+                // As Python's modules are installed.
+                sh(format!("install -m 644 {} MPI.so", mpi.program("hello"))).ok();
+                doctor("./MPI.so", 0).has("ok mpi head", &[name]);
+            }
         }
         before.processes_ended();
     });

@@ -260,6 +260,19 @@ fn a_script_drives_gdb_on_another_host() {
 }
 
 #[test]
+fn a_rank_that_runs_under_gdb_is_said_to() {
+    Site::isolated().run(|| {
+        if !have_command("gdb") {
+            return;
+        }
+        let line = "exec prun -n 1 --gdb /bin/sh -c 'echo up; exec sleep 600'";
+        let mut job = sh(line).stdin("run\n").spawn();
+        job.until("it runs", |now| now.stdout.contains("up\n"));
+        assert_eq!(ask("stacks")["groups"][0]["error"], "it is in a debugger");
+    });
+}
+
+#[test]
 fn a_batch_job_is_seen_from_its_first_node() {
     Site::cluster(2).slurm().as_user().deadline(240).run(|| {
         write("job", format!("#!/bin/sh\nprun {SLEEPERS}\n"));

@@ -67,6 +67,25 @@ fn every_kind_of_end_is_reported() {
 }
 
 #[test]
+fn a_report_overwrites_neither_output_nor_a_program() {
+    Site::isolated().run(|| {
+        for name in ["-", "/dev/stdout", "/dev/fd/3"] {
+            sh(format!("prun --report {name} -n 1 echo kept >log 3>&1")).ok();
+            let log = read("log");
+            let json = log.strip_prefix("kept\n").expect(&log);
+            assert_eq!(serde_json::from_str::<Value>(json).unwrap()["status"], 0);
+        }
+        sh("cp /bin/true app; echo '#!/bin/sh' >script").ok();
+        for words in ["--report ./app", "--report-pid ./app", "--report script"] {
+            sh(format!("prun -n 1 {words} true"))
+                .exits(2)
+                .says("this is a program");
+        }
+        sh("cmp app /bin/true && grep -q bin/sh script").ok();
+    });
+}
+
+#[test]
 fn a_failed_job_is_run_again_with_its_input() {
     Site::isolated().run(|| {
         let before = Inventory::take();
@@ -78,13 +97,18 @@ fn a_failed_job_is_run_again_with_its_input() {
         .stdin("input")
         .ok()
         .prints(["0 input", "1 input", "2 input"])
-        .says("exited with status 7\nprun: restart 2 of 5\n");
+        .says("exited with status 7\nprun: restart 2 of 5\n")
+        .never_says("pipe");
         assert_eq!(read("out/1/rank.0/stdout"), "0 input\n1 input\n2 input\n");
         assert_eq!(report()["restarts"][1]["status"], 7);
         assert_eq!(report()["failure"], Value::Null);
         sh(format!("prun --max-restarts 1 {rank}"))
             .exits(7)
             .prints(["0", "1"]);
+        sh(format!("echo input | prun --max-restarts 1 {rank}"))
+            .exits(7)
+            .prints(["0 input", "1"])
+            .says("restart 1 of 1\n  the input is a pipe");
         sh("prun --max-restarts 3 -n 1 ./missing")
             .exits(127)
             .never_says("restart");

@@ -42,6 +42,7 @@ fn signal_number(signal: c_int) -> Result {
 fn asked(answer: io::Result<c_int>) -> Result {
     answer.or_else(|error| match error.kind() {
         ErrorKind::NotFound => Ok(ENDED),
+        ErrorKind::WouldBlock => Ok(NOT_YET),
         ErrorKind::InvalidInput => Err(Failure::argument(error)),
         _ => Err(Failure::other(format!("cannot ask the job: {error}"))),
     })

@@ -4,6 +4,7 @@
 //! `line` reads what was typed, by the table in `options`. `settings` adds variables and files,
 //! `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
+mod destination;
 mod display;
 pub mod doctor;
 mod dry_run;
@@ -30,11 +31,13 @@ pub use options::help::command;
 use error::{Error, Result};
 use line::Words;
 use options::Id;
-use output::{Raw, Style};
+use output::{Patient, Raw, Style};
 use prun::{Failure, FailureKind, Job, Plan, Stream};
 use report::Reports;
 use settings::{Given, Settings, Surroundings, values};
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Runs the command with this process's arguments and environment.
@@ -149,9 +152,6 @@ fn plan(job: &Job, topology: Option<&Given>) -> Result<std::result::Result<Plan,
 
 fn report_pid(given: &Given) -> Result<()> {
     let line = format!("{}\n", std::process::id());
-    match given.path()? {
-        path if path == Path::new("-") => Raw(Stream::Stdout).print(line),
-        path if path == Path::new("+") => Raw(Stream::Stderr).print(line),
-        path => std::fs::write(path, line).map_err(|why| given.error(why)),
-    }
+    let written = Patient(destination::open(given)?.as_fd()).write_all(line.as_bytes());
+    written.map_err(|error| Error::writing(given.value.display(), &error))
 }

@@ -1,11 +1,14 @@
 //! The file that `--report` writes.
 
+use crate::destination;
 use crate::error::{Error, Result};
+use crate::output::Patient;
 use crate::settings::Given;
 use prun::{Exit, Failure, FailureKind, Outcome, RankResult};
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{BufWriter, Write};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -22,11 +25,9 @@ impl Record {
     /// Makes the file at once, so that a bad path is refused before the job and not after it, and
     /// an earlier job's report is not taken for this one's.
     pub(crate) fn create(given: &Given) -> Result<Self> {
-        let path = given.path()?;
-        let refuse = |error| given.error(Error::writing(path.display(), &error).report);
         Ok(Self {
-            file: File::create(&path).map_err(refuse)?,
-            path,
+            file: destination::open(given)?,
+            path: given.path()?,
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             began: Instant::now(),
             restarts: Vec::new(),
@@ -57,7 +58,7 @@ impl Record {
         })
         .to_string();
         // A rank at a time and a line, since there may be a million.
-        let mut file = BufWriter::new(&self.file);
+        let mut file = BufWriter::new(Patient(self.file.as_fd()));
         let mut write = || {
             write!(file, "{},\"ranks\":[", &head[..head.len() - 1])?;
             for (index, rank) in ranks.iter().enumerate() {

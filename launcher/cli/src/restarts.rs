@@ -1,8 +1,8 @@
 //! When a failed job is run again, and how.
 
 use nix::unistd::{Whence, lseek};
-use prun::{Failure, FailureKind, Job};
-use std::io;
+use prun::{Failure, FailureKind, Job, Readers};
+use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 /// Tells the ranks how many runs came before theirs.
@@ -57,14 +57,19 @@ impl Restarts {
         }
         self.done += 1;
         self.set_count(job);
-        if let Some(start) = self.input_start {
-            let _ = lseek(io::stdin(), start, Whence::SeekSet);
-        }
+        let rewind = |start| lseek(io::stdin(), start, Whence::SeekSet).is_ok();
+        let is_read = job.input.readers != Readers::Ranks(Vec::new());
+        let input = match self.input_start.is_some_and(rewind) {
+            false if is_read && !io::stdin().is_terminal() => {
+                "\n  the input is a pipe, so what earlier runs took of it is not read again"
+            }
+            _ => "",
+        };
         let left = job
             .timeout
             .map(|left| format!(", with {:.1} s of the time limit left", left.as_secs_f64()));
         Some(format!(
-            "restart {} of {}{}",
+            "restart {} of {}{}{input}",
             self.done,
             self.most,
             left.unwrap_or_default()

@@ -2,11 +2,13 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use super::program::{self, Program};
 use super::starter::Site;
 use crate::doctor::host::Agent;
 use crate::doctor::messages::{Brief, Question};
+use crate::variables::matches_any;
 use crate::wire::news::News;
 
 pub(super) fn answer(site: &Site, question: Question) -> News {
@@ -18,14 +20,18 @@ pub(super) fn answer(site: &Site, question: Question) -> News {
         if let Some(prefix) = &prefix {
             program::add_prefix(&mut variables, prefix);
         }
-        let found = program::directory(app, &own).and_then(|(directory, _)| {
-            Program::new(app, &app.program, &brief.search_path, &directory, variables)
-        });
-        let file = |found: &Program| OsStr::from_bytes(found.path.as_bytes()).into();
-        Some(match found {
-            Ok(found) => Ok((file(&found), found.variables)),
-            Err((_, why)) => Err(why),
-        })
+        let find = |(directory, _): (PathBuf, _)| {
+            // A library, such as a module of Python's, need not be executable.
+            let file = directory.join(&app.program);
+            if is_library(&file) {
+                return Ok((file, variables));
+            }
+            let found = Program::new(app, &app.program, &brief.search_path, &directory, variables)?;
+            let file = OsStr::from_bytes(found.path.as_bytes()).into();
+            Ok((file, found.variables))
+        };
+        let found = program::directory(app, &own).and_then(find);
+        Some(found.map_err(|(_, why)| why))
     };
     let agent = Agent {
         node: site.node,
@@ -34,4 +40,9 @@ pub(super) fn answer(site: &Site, question: Question) -> News {
         find_program,
     };
     News::Examined(site.node, Box::new(agent.answer(question)))
+}
+
+fn is_library(file: &Path) -> bool {
+    let is_named = |name| matches_any(&["*.so", "*.so.*"], name);
+    file.file_name().is_some_and(is_named) && file.is_file()
 }

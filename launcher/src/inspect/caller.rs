@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -21,20 +22,24 @@ pub(super) const KIND: &str = "job";
 const OWN_TIME: Duration = Duration::from_secs(3);
 
 /// The way to one running job. Each call blocks until the job has answered: 8 seconds at most, and
-/// a minute more for stacks. Once the job is over, calls fail with [`io::ErrorKind::NotFound`].
+/// a minute more for stacks. Once the job is over, calls fail with [`io::ErrorKind::NotFound`];
+/// while it waits for room in a pool, with [`io::ErrorKind::WouldBlock`].
 #[derive(Clone, Debug)]
 pub struct Inspector {
     id: String,
     protocol: String,
     salt: String,
+    /// Alive while a job of this process has yet to open its socket.
+    unopened: Weak<()>,
 }
 
 impl Inspector {
-    pub(super) fn new(id: String, salt: u64) -> Self {
+    pub(super) fn new(id: String, salt: u64, unopened: Weak<()>) -> Self {
         Self {
             id,
             protocol: PROTOCOL.into(),
             salt: format!("{salt:x}"),
+            unopened,
         }
     }
 
@@ -51,6 +56,7 @@ impl Inspector {
             id: id.into(),
             protocol: protocol.into(),
             salt: salt.into(),
+            unopened: Weak::new(),
         })
     }
 
@@ -115,6 +121,10 @@ impl Inspector {
             let text = format!("it runs under prun {version}; use the prunctl of that version");
             return Err(io::Error::new(io::ErrorKind::Unsupported, text));
         }
+        if self.unopened.strong_count() > 0 {
+            let text = "it waits for room in its pool";
+            return Err(io::Error::new(io::ErrorKind::WouldBlock, text));
+        }
         let over = || io::Error::new(io::ErrorKind::NotFound, "it has ended");
         let pid = self.id.split('.').next().unwrap_or_default();
         if Stat::of(pid).is_some_and(|stat| matches!(stat.state(), Some('T' | 't'))) {
@@ -123,6 +133,8 @@ impl Inspector {
         }
         let stream = rendezvous::call(KIND, &self.name()).map_err(|error| match error.kind() {
             io::ErrorKind::ConnectionRefused => over(),
+            // Its calls have piled up.
+            io::ErrorKind::WouldBlock => silent(),
             _ => error,
         })?;
         stream.set_nonblocking(false)?;

@@ -1,9 +1,13 @@
 //! Where a job's root takes questions from this user's other processes.
 
 use std::collections::BTreeMap;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixListener;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
+
+use nix::sys::socket::{Shutdown, shutdown};
 
 use super::Inspector;
 use super::caller::KIND;
@@ -24,6 +28,8 @@ pub(crate) type Caller = u64;
 
 pub(crate) struct Desk {
     inspector: Inspector,
+    /// Held until the desk opens, which for a pool's job is when it has room.
+    unopened: Option<Arc<()>>,
     /// A job runs all the same where the kernel refuses one.
     listener: Option<UnixListener>,
     resting_until: Option<Instant>,
@@ -38,10 +44,11 @@ impl Desk {
             (pid, 0) => pid.to_string(),
             (pid, earlier) => format!("{pid}.{}", earlier + 1),
         };
-        let inspector = Inspector::new(id, getrandom::u64().unwrap_or_default());
+        let (salt, unopened) = (getrandom::u64().unwrap_or_default(), Arc::new(()));
         Self {
+            inspector: Inspector::new(id, salt, Arc::downgrade(&unopened)),
+            unopened: Some(unopened),
             listener: None,
-            inspector,
             resting_until: None,
             callers: BTreeMap::new(),
             next: 0,
@@ -50,6 +57,7 @@ impl Desk {
 
     pub(crate) fn open(&mut self) {
         self.listener = rendezvous::listen(KIND, &self.inspector.name()).ok();
+        self.unopened = None;
     }
 
     pub(crate) fn inspector(&self) -> Inspector {
@@ -100,5 +108,33 @@ impl Desk {
             link.send(reply);
             link.flush();
         }
+    }
+}
+
+impl Drop for Desk {
+    /// A forked copy of this process may hold the listener too, and would never answer.
+    fn drop(&mut self) {
+        if let Some(listener) = &self.listener {
+            let _ = shutdown(listener.as_raw_fd(), Shutdown::Both);
+            // Those who have called already are hung up on.
+            while rendezvous::accept(listener).is_some() {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn a_job_that_waits_is_not_taken_for_one_that_has_ended() {
+        let desk = Desk::new();
+        let inspector = desk.inspector();
+        let refusal = || inspector.summary().unwrap_err().kind();
+        assert_eq!(refusal(), ErrorKind::WouldBlock);
+        drop(desk);
+        assert_eq!(refusal(), ErrorKind::NotFound);
     }
 }

@@ -109,6 +109,8 @@ fn trim(frames: &mut Vec<Frame>) {
     }
 }
 
+/// Fortran's `mpi_barrier_` is not one: it leads to C's function, and a user's own subroutine
+/// `mpi_setup` would read the same.
 fn is_library_call(function: &str) -> bool {
     const LIBRARIES: [&str; 7] = [
         "MPI_",
@@ -119,10 +121,8 @@ fn is_library_call(function: &str) -> bool {
         "prun_transport",
         "prun_comm",
     ];
-    // Fortran's names, which the user's own `mpi_setup` is not among.
-    let is_fortran = function.starts_with("mpi_") && function.ends_with('_');
     let function = function.trim_start_matches('<');
-    is_fortran || LIBRARIES.iter().any(|start| function.starts_with(start))
+    LIBRARIES.iter().any(|start| function.starts_with(start))
 }
 
 /// Without the process's id, so that ranks with one cause fold.
@@ -173,6 +173,19 @@ mod tests {
             shown(Tool::EuStack, eu_stack, true)[0][5],
             "__libc_start_main"
         );
+    }
+
+    #[test]
+    fn a_fortran_subroutine_is_not_taken_for_mpi() {
+        let stack = |inner: &str| {
+            let said = format!("{inner}#7  0x1 mpi_setup_\n#8  0x2 main\n");
+            shown(Tool::EuStack, &said, false).concat()
+        };
+        assert_eq!(
+            stack("#0  0x3 opal_progress\n#1  0x4 PMPI_Barrier\n#2  0x5 mpi_barrier_\n"),
+            ["MPI_Barrier", "mpi_barrier_", "mpi_setup_", "main"]
+        );
+        assert_eq!(stack("#0  0x3 sleep\n"), ["sleep", "mpi_setup_", "main"]);
     }
 
     #[test]

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
-use super::State;
 use super::frames::{self, MOST_FRAMES, Tool};
 use super::messages::{Findings, TRACING, Trace};
+use crate::sys::processes::is_traced;
 use crate::sys::search::search;
 use crate::sys::spawn::{Role, Setup, Spawn, c_string};
 use crate::sys::{self, reap};
@@ -76,7 +76,8 @@ impl Tracer {
             let started = match find_tool(environment) {
                 None => Err("the host has neither eu-stack nor gdb; install elfutils".into()),
                 Some(_) if now >= self.deadline => Err("the host ran out of time".into()),
-                Some(_) if process.state == State::Traced => Err("it is in a debugger".into()),
+                // Asked now: when the question came, an earlier one's tool may have held it.
+                Some(_) if is_traced(process.pid) => Err("it is in a debugger".into()),
                 Some((tool, path)) => {
                     self.start(now, proc, process.pid, tool, &path)
                         .map_err(|error| {

@@ -38,6 +38,15 @@ impl Stat {
     }
 }
 
+/// Whether a debugger is attached to it, be it stopped or not.
+pub(crate) fn is_traced(pid: u32) -> bool {
+    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let mut lines = status.split(|&byte| byte == b'\n');
+    lines
+        .find_map(|line| line.strip_prefix(b"TracerPid:"))
+        .is_some_and(|tracer| tracer.trim_ascii() != b"0")
+}
+
 fn constant(name: SysconfVar) -> u64 {
     sysconf(name).ok().flatten().unwrap_or(1).max(1) as u64
 }

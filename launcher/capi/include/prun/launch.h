@@ -20,7 +20,7 @@ extern "C" {
 
 /* A status is 0 or one of these. The negative ones are failures; later versions may add more. */
 enum {
-    PRUN_NOT_YET = 1, /* The time limit of the call passed. */
+    PRUN_NOT_YET = 1, /* The time limit of the call passed, or the job waits for room in its pool. */
     PRUN_ENDED = 2,   /* The job is over. */
     PRUN_UNKNOWN = 3, /* There is no such result. */
     PRUN_FAILED_OTHER = -1,
@@ -141,17 +141,17 @@ int prun_running_wait(prun_running *running, double seconds, prun_outcome **outc
 
 /* Other threads may call the next five meanwhile. */
 
-/* Signals every running rank's process group. */
+/* Signals every running rank's process group. Ranks that start later do not get it. */
 int prun_running_signal(const prun_running *running, int signal);
 
-/* The same for these ranks of a job (0, unless it was spawned), or PRUN_ENDED. */
+/* The same for these ranks of a job (0, unless it was spawned), or PRUN_NOT_YET or PRUN_ENDED. */
 int prun_running_signal_ranks(const prun_running *running, int signal, int job, const int *ranks, size_t count);
 
 /* Ends the job with status 128 + `signal`: ranks get that signal, and SIGKILL after the "grace". */
 int prun_running_stop(const prun_running *running, int signal);
 
-/* Text for people, as `prunctl ps` and `prunctl stacks` print it, or PRUN_ENDED. With `full` 0 the
- * stacks are those of the main threads, down to their call of MPI. */
+/* Text for people, as `prunctl ps` and `prunctl stacks` print it, or PRUN_NOT_YET or PRUN_ENDED.
+ * With `full` 0 the stacks are those of the main threads, down to their call of MPI. */
 int prun_running_snapshot(const prun_running *running, char **report);
 int prun_running_stacks(const prun_running *running, int full, char **report);
 void prun_report_free(char *report);

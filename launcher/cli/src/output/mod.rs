@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use console::Console;
 use files::Files;
 use nix::unistd::{AccessFlags, access};
+pub(crate) use patient::Patient;
 use pattern::{Pattern, Piece, Writer};
 use prun::binding::Placement;
 use prun::{RankId, Stream};

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 
 /// A reader that is given up looks like one that has left.
-pub(super) struct Patient<'a>(pub(super) BorrowedFd<'a>);
+pub(crate) struct Patient<'a>(pub(crate) BorrowedFd<'a>);
 
 impl Write for Patient<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {

@@ -1,5 +1,7 @@
 //! `prunctl ps`, `stacks` and `signal`: the user's running jobs.
 
+use std::io::Write;
+
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use nix::sys::signal::Signal;
 use prun::inspect::{Inspector, RankView, Snapshot, StackGroup, Summary};
@@ -159,7 +161,7 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
         }
     }
     if jobs.is_empty() && !matches.get_flag("json") {
-        eprintln!("prunctl: {NO_JOBS}");
+        let _ = writeln!(std::io::stderr(), "prunctl: {NO_JOBS}");
     }
     let text = texts.join(if brief { "" } else { "\n" });
     print(matches, &text, json!({"schema": 1, "jobs": jobs}))
