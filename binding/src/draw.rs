@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::error::counted;
+use crate::text::counted;
 use crate::{Binding, CpuSet, Level, PlacedHost, Placement};
 
 /// How many kinds of host are drawn before the rest are only named.

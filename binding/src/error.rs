@@ -1,6 +1,7 @@
 //! Why a request was refused.
 
 use crate::text::FileError;
+pub(crate) use crate::text::counted;
 
 /// The result of this crate's functions.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -45,13 +46,5 @@ impl Error {
             found: found.into(),
             remedy: remedy.into(),
         }
-    }
-}
-
-/// A count with its noun: "1 core", "2 cores".
-pub(crate) fn counted(count: impl TryInto<u64>, noun: &str) -> String {
-    match count.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
     }
 }

@@ -64,6 +64,7 @@ impl Hardware {
     }
 
     /// Loads what `lstopo --of xml` wrote.
+    #[doc(hidden)]
     pub fn from_xml(file: &TextFile) -> Result<Self> {
         let builder = with_devices(TopologyBuilder::new())?.from_xml(file.text());
         Self::described(builder.ok()).ok_or_else(|| {

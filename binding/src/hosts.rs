@@ -92,6 +92,7 @@ impl HostList {
     }
 
     /// Parses a hostfile that has been read.
+    #[doc(hidden)]
     pub fn from_file(file: &TextFile) -> Result<Self> {
         let mut list = Self::default();
         let mut counted = std::collections::HashSet::new();

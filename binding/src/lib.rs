@@ -38,6 +38,7 @@ mod rankfile;
 mod request;
 #[cfg(test)]
 mod tests;
+#[doc(hidden)]
 pub mod text;
 mod topology;
 
@@ -47,8 +48,11 @@ pub use hardware::Hardware;
 pub use hosts::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
+#[doc(hidden)]
 pub use plan::room::{Fit, Room, Tenants};
+#[doc(hidden)]
 pub use plan::sharing::Appetite;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};
+pub use text::FileError;
 pub use topology::{GpuGrant, Inventory, Level, Topology};

@@ -17,10 +17,10 @@ use std::collections::HashMap;
 use self::map::Mapper;
 use self::seats::{Occupancy, Seat, Seats};
 use self::shape::Shape;
-use crate::error::counted;
 use crate::plan::rules::{Bind, Rules};
 use crate::plan::tasks::Member;
 use crate::policy::Target;
+use crate::text::counted;
 use crate::topology::Span;
 use crate::{Dialect, Error, Inventory, Placement, Plan, Result};
 

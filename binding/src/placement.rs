@@ -64,6 +64,7 @@ pub struct Binding {
 
 /// The arguments of `set_mempolicy`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct MemoryBinding {
     /// How the nodes are used.
     pub mode: MemoryMode,

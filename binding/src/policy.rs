@@ -327,6 +327,17 @@ pub enum MemoryMode {
     Preferred,
 }
 
+impl MemoryMode {
+    /// The `mode` that `set_mempolicy` takes for it.
+    pub fn number(self) -> i32 {
+        match self {
+            Self::Preferred => 1,
+            Self::Bind => 2,
+            Self::Interleave => 3,
+        }
+    }
+}
+
 /// Where ranks' memory comes from: `none`, `local`, `interleave` or `preferred`.
 ///
 /// `bind:LIST`, `interleave:LIST` and `preferred:N` name nodes by the kernel's numbers.

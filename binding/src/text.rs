@@ -224,6 +224,7 @@ struct Place {
 
 impl FileError {
     /// An error about a whole file.
+    #[doc(hidden)]
     pub fn new(path: impl AsRef<Path>, message: impl Into<String>) -> Self {
         Self {
             path: path.as_ref().to_owned(),
@@ -248,6 +249,14 @@ impl fmt::Display for FileError {
 }
 
 impl std::error::Error for FileError {}
+
+/// A count with its noun: "1 core", "2 cores".
+pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
+    match count.try_into().unwrap_or(u64::MAX) {
+        1 => format!("1 {noun}"),
+        count => format!("{count} {noun}s"),
+    }
+}
 
 /// The known word that `word` is most likely a slip for, whatever its case.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -284,3 +284,10 @@ pub struct Inventory {
     /// Its GPUs' names.
     pub gpus: GpuGrant,
 }
+
+impl Inventory {
+    /// A host of this topology, with these GPUs.
+    pub fn new(topology: Arc<Topology>, gpus: GpuGrant) -> Self {
+        Self { topology, gpus }
+    }
+}

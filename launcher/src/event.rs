@@ -13,6 +13,7 @@ use crate::Plan;
 #[non_exhaustive]
 pub enum Event {
     /// Some hosts' agents are not up yet. Comes a few times a second during a slow start.
+    #[non_exhaustive]
     Awaiting {
         /// How many hosts the job has.
         hosts: usize,
@@ -25,6 +26,7 @@ pub enum Event {
     /// [`Job::report_bindings`](crate::Job::report_bindings) is set, and before any output.
     Bound(Vec<Arc<CpuSet>>),
     /// A phase of the job ended.
+    #[non_exhaustive]
     Phase {
         /// Which.
         phase: Phase,

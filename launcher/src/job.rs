@@ -219,6 +219,7 @@ pub struct Input {
 
 /// The ranks that read the job's input, each all of it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum Readers {
     /// Every rank.
     All,

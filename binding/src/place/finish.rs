@@ -8,8 +8,8 @@ use super::devices::{self, Tenant, Variables};
 use super::seats::Seat;
 use super::shape::Shape;
 use super::{Berth, Work};
-use crate::error::counted;
 use crate::plan::rules::Bind;
+use crate::text::counted;
 use crate::topology::Span;
 use crate::{
     Binding, CpuSet, Error, Inventory, Level, MemoryBinding, MemoryMode, PlacedHost, Placement,

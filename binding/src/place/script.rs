@@ -5,9 +5,9 @@ use std::ops::Range;
 use super::map::Mapper;
 use super::seats::Seat;
 use super::shape::hull;
-use crate::error::counted;
 use crate::plan::rules::Bind;
 use crate::rankfile::{Field, Group, Rankfile};
+use crate::text::counted;
 use crate::{Dialect, Error, Level, Result, Topology};
 
 impl Mapper<'_, '_> {

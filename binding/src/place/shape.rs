@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::devices;
-use crate::error::counted;
 use crate::plan::rules::{Bind, Rules};
 use crate::policy::Target;
+use crate::text::counted;
 use crate::topology::{Attachment, Span};
 use crate::{Dialect, Error, Host, Inventory, Level, Result, Topology};
 

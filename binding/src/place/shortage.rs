@@ -1,9 +1,9 @@
 //! Says why a program does not fit: what was asked, what there is, and what would help.
 
 use super::map::Mapper;
-use crate::error::counted;
 use crate::plan::rules::{Bind, Rules};
 use crate::policy::Target;
+use crate::text::counted;
 use crate::topology::Span;
 use crate::{Dialect, Error, Level};
 

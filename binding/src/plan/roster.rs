@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
-use crate::error::counted;
 use crate::hosts::{Entry, Slots, relative_index};
-use crate::text::nearest;
+use crate::text::{counted, nearest};
 use crate::{Host, HostList};
 
 /// A number of slots that may depend on the host's CPUs.

@@ -6,10 +6,10 @@ use rustc_hash::FxHashMap;
 
 use super::roster::{Capacity, Roster, Site, Source, Stranger, key};
 use super::rules::Rules;
-use crate::error::counted;
 use crate::hosts::Slots;
 use crate::policy::Target;
 use crate::rankfile::{Field, Rankfile};
+use crate::text::counted;
 use crate::{Dialect, Error, HostList, Program, Request, Result, limits};
 
 /// A host of a [`Pool`], with the slots that the pool has there.

@@ -47,7 +47,7 @@ impl Event {
                 let lines: Vec<_> = cpus.iter().map(ToString::to_string).collect();
                 (BOUND, lines.join("\n").into())
             }
-            prun::Event::Phase { phase, took } => {
+            prun::Event::Phase { phase, took, .. } => {
                 made.seconds = took.as_secs_f64();
                 (PHASE, phase.to_string().into())
             }

@@ -15,7 +15,9 @@ pub(crate) fn open(given: &Given) -> Result<File> {
         "+" | "/dev/stderr" | "/dev/fd/2" => io::stderr().as_fd().try_clone_to_owned(),
         // Without its value, the option takes the program's name.
         _ if is_program(&path) => {
-            return Err(given.error("this is a program, and would be overwritten; name a file for the report before it"));
+            return Err(given.error(
+                "this is a program, and would be overwritten; name a file for the report before it",
+            ));
         }
         _ if path.starts_with("/dev/fd") => {
             (File::options().append(true).open(&path)).map(Into::into)

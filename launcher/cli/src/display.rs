@@ -6,7 +6,7 @@ use crate::report::{self, Reports};
 use crate::terminal::RawInput;
 use prun::{Event, NoEvent, Plan, RankId, Running};
 use std::collections::BTreeMap;
-use std::io::{self};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -97,7 +97,7 @@ impl<'a> Display<'a> {
                 Some(plan) => self.output.say(&report::bindings(plan.placement(), &cpus)),
                 None => Ok(()),
             },
-            Event::Awaiting { hosts, awaited } if self.shows_progress() => {
+            Event::Awaiting { hosts, awaited, .. } if self.shows_progress() => {
                 self.bar_shown = true;
                 self.output.say(&report::progress(
                     hosts,
@@ -105,7 +105,7 @@ impl<'a> Display<'a> {
                     report::width(&io::stderr()),
                 ))
             }
-            Event::Phase { phase, took } => {
+            Event::Phase { phase, took, .. } => {
                 self.phases.push((phase, took));
                 Ok(())
             }

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::output::Raw;
 use crate::report::{self, Reports};
 use crate::words::{self, quote};
+use prun::binding::text::counted;
 use prun::binding::{Binding, Placement};
 use prun::{Job, Plan, Stream};
 use std::collections::HashMap;
@@ -112,7 +113,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
         writeln!(
             out,
             "and {} (-v lists all)",
-            report::counted(ranks - listed, "more rank")
+            counted(ranks - listed, "more rank")
         )?;
     }
     Ok(())

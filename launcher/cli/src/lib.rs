@@ -1,4 +1,4 @@
-//! The `prun` command. This library serves its binary and the tools that document it; to start
+//! The `prun` command. This library serves its two binaries and is no interface; to start
 //! jobs from code, use the `prun` crate, as the command does.
 //!
 //! `line` reads what was typed, by the table in `options`. `settings` adds variables and files,
@@ -6,6 +6,7 @@
 
 mod destination;
 mod display;
+#[doc(hidden)]
 pub mod doctor;
 mod dry_run;
 mod error;
@@ -14,6 +15,7 @@ mod line;
 mod log;
 mod options;
 mod output;
+#[doc(hidden)]
 pub mod pool;
 mod record;
 mod report;
@@ -26,6 +28,7 @@ mod terminal;
 mod tests;
 mod words;
 
+#[doc(hidden)]
 pub use options::help::command;
 
 use error::{Error, Result};
@@ -35,12 +38,14 @@ use output::{Patient, Raw, Style};
 use prun::{Failure, FailureKind, Job, Plan, Stream};
 use report::Reports;
 use settings::{Given, Settings, Surroundings, values};
+use std::ffi::OsString;
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Runs the command with this process's arguments and environment.
+#[doc(hidden)]
 pub fn main() -> ExitCode {
     let status = execute().unwrap_or_else(|error| {
         if !error.report.is_empty() {
@@ -114,6 +119,22 @@ fn execute() -> Result<u8> {
     }
     settings.get(Id::ReportPid).map_or(Ok(()), report_pid)?;
     run::run(job, &settings, style, &reports, &explain)
+}
+
+/// What `make` makes of options that `prunctl` was given, with its notes; or the error's report.
+fn read_lent<T>(
+    mut options: Vec<OsString>,
+    make: impl FnOnce(&Settings, &Surroundings, &mut Vec<String>) -> Result<T>,
+) -> std::result::Result<(T, Vec<String>), String> {
+    options.push("true".into());
+    let around = Surroundings(std::env::vars_os().collect());
+    let read = || -> Result<_> {
+        let line = Words::of_command("prun".into(), options).read()?;
+        let mut settings = Settings::gather(line, &around)?;
+        let mut notes = std::mem::take(&mut settings.notes);
+        Ok((make(&settings, &around, &mut notes)?, notes))
+    };
+    read().map_err(|error| error.report)
 }
 
 /// Says where each setting came from, and never its value.

@@ -4,10 +4,7 @@ use std::ffi::OsString;
 
 use prun::pool::{Pool, PoolOptions};
 
-use crate::error::Result;
 use crate::job;
-use crate::line::Words;
-use crate::settings::{Settings, Surroundings};
 
 /// What some of prun's options say of a pool.
 #[derive(Debug)]
@@ -21,19 +18,13 @@ pub struct Wanted {
 }
 
 /// Reads these options. The error is the report of a bad option or file.
-pub fn read(options: Vec<OsString>) -> std::result::Result<Wanted, String> {
-    gather(options).map_err(|error| error.report)
-}
-
-fn gather(mut words: Vec<OsString>) -> Result<Wanted> {
-    words.push("true".into());
-    let line = Words::of_command("prun".into(), words).read()?;
-    let around = Surroundings(std::env::vars_os().collect());
-    let mut settings = Settings::gather(line, &around)?;
-    let mut notes = std::mem::take(&mut settings.notes);
-    let options = job::pool_options(&settings, &around, &mut notes)?;
+pub fn read(options: Vec<OsString>) -> Result<Wanted, String> {
+    let ((options, pool), notes) = crate::read_lent(options, |settings, around, notes| {
+        let options = job::pool_options(settings, around, notes)?;
+        Ok((options, job::named_pool(settings)?))
+    })?;
     Ok(Wanted {
-        pool: job::named_pool(&settings)?,
+        pool,
         options,
         notes,
     })

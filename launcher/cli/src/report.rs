@@ -3,6 +3,7 @@
 use crate::error::Result;
 use crate::options::Id;
 use crate::settings::{Settings, values};
+use prun::binding::text::counted;
 use prun::binding::{CpuSet, Placement};
 use prun::{Phase, RankResult};
 use std::io::IsTerminal;
@@ -84,12 +85,8 @@ pub(crate) fn width(fd: &impl AsFd) -> usize {
     }
 }
 
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 fn allocation(placement: &Placement) -> String {
-    let slots = placement
+    let slots: usize = placement
         .hosts
         .iter()
         .map(|placed| placed.slots as usize)

@@ -6,6 +6,7 @@ use std::fmt::Write as _;
 use std::io::{self, Write};
 
 use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
+use prun::binding::text::counted;
 use prun::doctor::{self, Finding, Level};
 use serde_json::{Value, json};
 
@@ -114,7 +115,6 @@ fn to_text(findings: &[Finding]) -> String {
         }
         text.push('\n');
     }
-    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let hosts = counted(all.len(), "host");
     let problems = counted(count(findings, Level::Problem), "problem");
     let warnings = counted(count(findings, Level::Warning), "warning");

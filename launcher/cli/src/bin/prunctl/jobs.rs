@@ -4,6 +4,7 @@ use std::io::Write;
 
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use nix::sys::signal::Signal;
+use prun::binding::text::counted;
 use prun::inspect::{Inspector, RankView, Snapshot, StackGroup, Summary};
 use prun::{Exit, RankId};
 use serde_json::{Value, json};
@@ -168,7 +169,6 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
 }
 
 fn headline(summary: &Summary) -> String {
-    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let commands: Vec<_> = summary
         .commands
         .iter()

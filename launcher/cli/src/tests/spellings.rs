@@ -1,0 +1,178 @@
+//! Every name of a setting, ours or another launcher's, means the same.
+
+use super::*;
+
+/// A value that the setting takes and that is not its default. `hosts` is a hostfile.
+fn sample(id: Id, hosts: &str) -> &str {
+    match id {
+        Id::Hostfile | Id::DefaultHostfile => hosts,
+        Id::MapBy | Id::BindTo | Id::RankBy => "numa",
+        Id::Membind => "local",
+        Id::Dialect => "hydra",
+        Id::Launcher => "ssh",
+        Id::Output => "tag",
+        Id::Color => "never",
+        Id::Export => "A=1",
+        _ if id.setting().takes == Takes::Pair => "A=1",
+        _ if matches!(id.setting().takes, Takes::Nothing | Takes::Optional(_)) => "yes",
+        _ => "7",
+    }
+}
+
+#[test]
+fn every_setting_acts_under_every_name_and_from_every_source() {
+    // These act before or after the job is built, and have end-to-end tests.
+    use Id::*;
+    let elsewhere = [
+        App,
+        Tune,
+        Config,
+        Help,
+        HelpAll,
+        Version,
+        DryRun,
+        Json,
+        Topology,
+        ReportPid,
+        Verbose,
+        MaxRestarts,
+    ];
+    let (_hosts, hosts) = file("a\nb\n");
+    let plain = build("app").whole;
+    for row in SETTINGS.iter().filter(|row| !elsewhere.contains(&row.id)) {
+        let (name, value) = (row.name, sample(row.id, &hosts));
+        let wanted = build(&format!("--{name}={value} app")).whole;
+        assert_ne!(wanted, plain, "--{name} does nothing");
+        let same = |line: &str, variables: &[(&str, &str)]| {
+            assert_eq!(
+                try_build(line, variables).unwrap().whole,
+                wanted,
+                "{line} {variables:?}"
+            );
+        };
+        let spaced = if matches!(row.takes, Takes::Nothing | Takes::Optional(_)) {
+            ""
+        } else {
+            value
+        };
+        for name in row.names() {
+            same(&format!("-{name} {spaced} app"), &[]);
+            same(&format!("--{name} {spaced} app"), &[]);
+            same(&format!("-{name}={value} app"), &[]);
+        }
+        // On the command line a hostfile belongs to its program, and elsewhere to the job.
+        if !row.stored || row.id == Hostfile {
+            continue;
+        }
+        for variable in row.variables.iter().copied().chain([&*row.variable()]) {
+            same("app", &[(variable, value)]);
+        }
+        for key in row.mca {
+            same(&format!("--mca {key} {value} app"), &[]);
+            same(&format!("--prtemca {key} {value} app"), &[]);
+            same("app", &[(&format!("OMPI_MCA_{key}"), value)]);
+            same("app", &[(&format!("PRTE_MCA_{key}"), value)]);
+        }
+        let (_config, path) = file(format!("{name} = '{value}'"));
+        same("app", &[("PRUN_CONFIG", &path)]);
+    }
+}
+
+#[test]
+fn foreign_spellings_mean_ours() {
+    for (theirs, ours) in [
+        ("-np4", "-n 4"),
+        ("-rmk user", "--no-allocation"),
+        ("-mca ras ^slurm", "--no-allocation"),
+        ("-pernode", "-N 1"),
+        ("-perhost allcores", "--map-by ppr:1:core"),
+        ("-perhost all", "--map-by ppr:1:hwthread"),
+        ("-mca rmaps seq", "--map-by seq"),
+        (
+            "-mca hwloc_base_mem_alloc_policy local_only",
+            "--membind local",
+        ),
+        (
+            "-npersocket 2 -map-by socket:PE=2",
+            "--map-by ppr:2:package:PE=2",
+        ),
+        ("-bynode -bind-to-socket", "--map-by node --bind-to socket"),
+        ("-s all", "--stdin all"),
+        ("-s 1,3-4", "--stdin 1,3,4"),
+        ("-s", "--preload-binary"),
+        ("-genv A 1 -genv B=2 -genv C -v", "-x A=1 -x B=2 -x C=-v"),
+        ("-genvnone", "--forward-env none"),
+        ("--display map,bind", "--display-map --report-bindings"),
+        ("-mca mpi_paffinity_alone 1", "--bind-to core"),
+        ("-mca mca_base_env_list 'A=1;B=2'", "-x A=1 -x B=2"),
+        (
+            "-mca plm_rsh_agent 'ssh : rsh' -mca plm_rsh_args '-p 22'",
+            "--ssh 'ssh -p 22'",
+        ),
+        ("-mca plm rsh", "--launcher ssh"),
+        ("-mca plm_rsh_args -x", "-disable-x"),
+        (
+            "-binding 'pin=1;domain=socket;order=compact'",
+            "--map-by socket",
+        ),
+        ("-binding 'domain=[0x3,c0]'", "--bind-to user:0+1,6+7"),
+        ("-binding map=4,0-1", "--bind-to user:4,0,1"),
+        ("-cpu-bind list:0-3:4,6", "--bind-to user:0-3,4+6"),
+        ("-nooversubscribe", "--no-oversubscribe"),
+    ] {
+        assert_eq!(
+            build(&format!("{theirs} app")).whole,
+            build(&format!("{ours} app")).whole,
+            "{theirs}"
+        );
+    }
+}
+
+#[test]
+fn intel_pinning_gives_way_to_options() {
+    let variables = [("I_MPI_PIN_DOMAIN", "omp"), ("OMP_NUM_THREADS", "4")];
+    let placement = |line| try_build(line, &variables).unwrap().job.placement;
+    assert_eq!(placement("app").cpus_per_rank, Some(4));
+    assert_eq!(
+        placement("-genv OMP_NUM_THREADS 2 app").cpus_per_rank,
+        Some(2)
+    );
+    assert_eq!(placement("--bind-to numa app").cpus_per_rank, None);
+    assert_eq!(
+        placement("-genv I_MPI_PIN off app").bind_to,
+        Some("none".parse().unwrap())
+    );
+}
+
+#[test]
+fn intel_pinning_acts_however_it_is_typed() {
+    for line in [
+        "-env I_MPI_PIN_DOMAIN omp -env OMP_NUM_THREADS 2 a",
+        "-binding domain=omp -genv OMP_NUM_THREADS 2 a",
+        "-env I_MPI_PIN_DOMAIN 2 a : -env I_MPI_PIN_DOMAIN 2 b",
+    ] {
+        let job = try_build(line, &[("PRUN_BIND_TO", "numa")]).unwrap().job;
+        assert_eq!(job.placement.cpus_per_rank, Some(2), "{line}");
+        assert_eq!(job.placement.bind_to, None, "{line}");
+    }
+    let unequal = build("-env I_MPI_PIN_DOMAIN 2 a : b");
+    assert_eq!(unequal.job.placement.cpus_per_rank, None);
+    assert!(unequal.notes[0].contains("unless all programs"));
+}
+
+#[test]
+fn a_list_in_the_mca_table_is_joined() {
+    let (_file, path) = file("[mca]\nbtl = ['self', 'vader']");
+    let job = build(&format!("--config {path} app")).job;
+    assert!(assignments(&job.environment).contains(&"OMPI_MCA_btl=self,vader".into()));
+}
+
+#[test]
+fn what_slurm_sets_for_hydra_never_reaches_ssh() {
+    let variables = [
+        ("HYDRA_BOOTSTRAP", "slurm"),
+        ("HYDRA_LAUNCHER_EXTRA_ARGS", "--external-launcher"),
+    ];
+    let built = try_build("app", &variables).unwrap();
+    assert_eq!((built.whole, built.notes), (build("app").whole, vec![]));
+}
