@@ -442,6 +442,24 @@ static void pooled(void) {
     OK(status_of(running));
 }
 
+/* SPAWNER names an MPI program whose child exits with 7. */
+static void spawning(void) {
+    prun_running *running = start(script(1, "exec $SPAWNER crash"), NULL);
+    prun_event *event;
+    int placed = 0, index, code;
+    for (; prun_running_next(running, -1, &event) == 0; prun_event_free(event)) {
+        if (prun_event_kind(event) != PRUN_EVENT_PLACED) continue;
+        CHECK(prun_event_job(event) == placed++ && prun_plan_size(prun_event_plan(event)) == 1);
+        CHECK(prun_plan_host(prun_event_plan(event), 0));
+    }
+    prun_outcome *outcome = outcome_of(running);
+    CHECK(placed == 2 && prun_outcome_count(outcome) == 2);
+    CHECK(prun_outcome_failure(outcome, &index) == PRUN_FAILED_RANK);
+    CHECK(prun_outcome_job(outcome, index) == 1 && prun_outcome_rank(outcome, index) == 0);
+    CHECK(prun_outcome_exit(outcome, index, &code, NULL) == 0 && code == 7);
+    prun_outcome_free(outcome);
+}
+
 /* Both libraries in one program, which starts itself. */
 static void both(void) {
     if (getenv("PRUN_RANK")) {
@@ -468,7 +486,7 @@ int main(int argc, char **argv) {
         SCENE(plans),   SCENE(refusals), SCENE(input),    SCENE(waits),    SCENE(results),
         SCENE(signals), SCENE(freeing),  SCENE(threads),  SCENE(host),     SCENE(reaping),
         SCENE(ignoring), SCENE(daemonic), SCENE(forking), SCENE(both),     SCENE(leaving),
-        SCENE(pooled),
+        SCENE(pooled),  SCENE(spawning),
     };
     hosts = argc > 2 ? argv[2] : NULL;
     for (size_t at = 0; argc > 1 && at < sizeof scenes / sizeof *scenes; at++)

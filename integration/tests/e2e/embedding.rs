@@ -6,6 +6,7 @@ use prun_integration::{
     Inventory, Mpi, Site, built, c_program, checkout, cmd, have_file, profile_dir, read, sh,
 };
 
+use crate::dynamic::script;
 use crate::jobs::{hello_lines, prun};
 
 /// A C program, built with what pkg-config says of these libraries.
@@ -56,6 +57,27 @@ fn many_threads_run_jobs_at_once() {
 #[test]
 fn the_host_process_is_untouched() {
     play(&["host", "reaping", "ignoring", "daemonic", "forking"]);
+}
+
+#[test]
+fn a_spawned_job_is_told_apart_in_events_outcomes_and_the_report() {
+    Site::isolated().run(|| {
+        let mpi = Mpi::Mpich5;
+        if !mpi.have() {
+            return;
+        }
+        let scene = format!("SPAWNER=@ {} spawning", scenes());
+        script(mpi, &scene).ok().quiet();
+        script(mpi, "prun --report report.json -n 1 @ crash").exits(7);
+        let report: serde_json::Value = serde_json::from_str(&read("report.json")).unwrap();
+        for failed in [&report["failure"], &report["ranks"][1]] {
+            assert_eq!(
+                [&failed["job"], &failed["rank"], &failed["status"]],
+                [1, 0, 7]
+            );
+        }
+        assert!(report["ranks"][1]["peak_memory_bytes"].is_u64());
+    });
 }
 
 #[test]

@@ -44,12 +44,14 @@ extern "C" fn prun_outcome_status(outcome: Option<&Outcome>) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, rank: Out<c_int>) -> c_int {
+extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, index: Out<c_int>) -> c_int {
     status(|| {
-        rank.put(-1);
-        let kind = whole(outcome)?.failure.as_ref().map(prun::Failure::kind);
+        index.put(-1);
+        let outcome = whole(outcome)?;
+        let kind = outcome.failure.as_ref().map(prun::Failure::kind);
         if let Some(FailureKind::Rank(failed)) = kind {
-            rank.put(failed.rank as c_int);
+            let entry = outcome.ranks.binary_search_by_key(&failed, |rank| rank.id);
+            index.put(entry.map_or(-1, |entry| entry as c_int));
         }
         Ok(kind.map_or(0, status::code))
     })

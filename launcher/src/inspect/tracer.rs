@@ -43,7 +43,9 @@ pub(super) struct Tracer {
 }
 
 impl Tracer {
-    pub(super) fn new(now: Instant, findings: Findings, full: bool) -> Self {
+    pub(super) fn new(now: Instant, mut findings: Findings, full: bool) -> Self {
+        // If time runs out, those that are left read as one range.
+        findings.processes.sort_unstable_by_key(|(proc, _)| *proc);
         Self {
             waiting: 0..findings.processes.len(),
             findings,
@@ -162,7 +164,10 @@ fn arguments(tool: Tool, pid: u32, full: bool) -> Vec<String> {
     match tool {
         Tool::EuStack => {
             words.extend(["--source", "--inlines", "-n", &most]);
-            words.extend((!full).then_some("-1"));
+            // Unpacking the system's debugging files, as libc's, would take most of the time.
+            if !full {
+                words.extend(["-1", "--debuginfo-path=:.debug"]);
+            }
         }
         Tool::Gdb => {
             words.extend(["-nx", "-batch"]);

@@ -207,8 +207,9 @@ void prun_event_free(prun_event *event);
 /* Returns the status with which the prun command would exit. */
 int prun_outcome_status(const prun_outcome *outcome);
 
-/* 0, or the kind of the job's first failure. `rank` receives the rank that failed, or -1. */
-int prun_outcome_failure(const prun_outcome *outcome, int *rank);
+/* 0, or the kind of the job's first failure. `index` receives the entry of the rank that failed,
+ * which is that rank unless it was spawned; or -1. */
+int prun_outcome_failure(const prun_outcome *outcome, int *index);
 
 /* What happened, for the user; "" if all went well. */
 const char *prun_outcome_report(const prun_outcome *outcome);

@@ -133,3 +133,14 @@ fn the_jobs_hosts_stand_beside_a_programs_own() {
     let request = build("-hosts a,b -host b one : two").job.placement;
     assert!(request.hosts.names().eq(["a", "b"]) && request.programs[0].hosts.names().eq(["b"]));
 }
+#[test]
+fn a_pools_name_in_a_variable_only_says_which() {
+    let pool = |line| {
+        try_build(line, &[("PRUN_POOL_NAME", "mine")])
+            .unwrap()
+            .job
+            .pool
+    };
+    assert!(pool("app").is_none());
+    assert_eq!(pool("--pool app").unwrap().name(), "mine");
+}

@@ -61,7 +61,8 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
             same(&format!("-{name}={value} app"), &[]);
         }
         // On the command line a hostfile belongs to its program, and elsewhere to the job.
-        if !row.stored || row.id == Hostfile {
+        // Only there does a pool's name also ask for a pool.
+        if !row.stored || [Hostfile, PoolName].contains(&row.id) {
             continue;
         }
         for variable in row.variables.iter().copied().chain([&*row.variable()]) {
