@@ -62,7 +62,8 @@ pub struct Job {
     /// Files to put in the ranks' working directory for as long as the job runs.
     pub preload_files: Vec<PathBuf>,
     /// The running pool whose hosts the job runs on, once it has room. The wait does not count
-    /// towards `timeout`. Of `remote`, only the prefix and the liveness then apply.
+    /// towards `timeout`. SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM end a job that waits, and
+    /// other signals are dropped. Of `remote`, only the prefix and the liveness apply.
     pub pool: Option<Pool>,
     /// How other hosts are reached.
     pub remote: Remote,

@@ -21,6 +21,15 @@ use crate::{Event, Exit, Failure, FailureKind, Outcome};
 /// A job that waits for longer says so.
 const SILENT_WAIT: Duration = Duration::from_secs(5);
 
+/// The signals by which an owner means to end a job.
+const ENDING: [i32; 5] = [
+    libc::SIGHUP,
+    libc::SIGINT,
+    libc::SIGQUIT,
+    libc::SIGKILL,
+    libc::SIGTERM,
+];
+
 pub(crate) enum Admission {
     Admitted(Box<Driver>, Option<Lease>),
     Waiting(Box<Waiting>),
@@ -125,6 +134,7 @@ impl Waiting {
             // No rank is there to take any other order.
             let stop = self.orders.try_iter().find_map(|order| match order {
                 Order::Stop(signal, _) => Some(signal),
+                Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
                 _ => None,
             });
             if let Some(signal) = stop {

@@ -30,6 +30,8 @@ pub(super) enum Role {
     /// With as much of its hello as has come.
     New(Vec<u8>),
     Asking,
+    /// It is of another version. If it came to stop the pool, it takes a close for the pool's end.
+    Foreign,
     /// It stands for a job, and has nothing to say but to hang up.
     Lease(JobNumber),
     /// It keeps a job's cores on this host.
@@ -138,7 +140,8 @@ impl Callers {
                 }
                 let hello = Hello::from_bytes(hello);
                 if hello.is_none() {
-                    self.dismiss(id, &Answer::OtherVersion(PROTOCOL.into()));
+                    self.set_role(id, Role::Foreign);
+                    self.send(id, &Answer::OtherVersion(PROTOCOL.into()));
                 }
                 return hello.map(Said::Hello);
             }

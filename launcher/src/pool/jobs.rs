@@ -53,6 +53,8 @@ pub(super) struct Jobs {
     running: BTreeMap<JobNumber, Job>,
     channels: HashMap<ChannelId, Channel>,
     last: JobNumber,
+    /// Mixed into the numbers that heads show, so that none from an earlier pool of this name fits.
+    salt: u64,
     ended: u64,
     since: Instant,
 }
@@ -79,6 +81,7 @@ impl Jobs {
             running: BTreeMap::new(),
             channels: HashMap::new(),
             last: 0,
+            salt: getrandom::u64().unwrap_or_default(),
             ended: 0,
             since: Instant::now(),
         }
@@ -142,7 +145,7 @@ impl Jobs {
             let home = seats.iter().find(is_home);
             let direct = job.ask.may_go_direct && seats.len() == 1 && home.is_none();
             let grant = Grant {
-                job: number,
+                job: number ^ self.salt,
                 network: self.networks[home.unwrap_or(&seats[0]).host as usize].clone(),
                 seats: seats.clone(),
                 direct,
@@ -166,6 +169,7 @@ impl Jobs {
         node: Node,
         links: &mut Links,
     ) {
+        let number = number ^ self.salt;
         let job = self.running.get_mut(&number);
         let Some((seat, job)) =
             job.and_then(|job| Some((job.seats.get(node as usize)?.clone(), job)))

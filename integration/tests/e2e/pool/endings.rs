@@ -1,6 +1,8 @@
 //! What fails in a pool takes no more along than it must, and leaves nothing.
 
-use prun_integration::{Inventory, Process, Running, Site, eventually, head, node, sh, write};
+use prun_integration::{
+    Inventory, Process, Running, Site, built, eventually, head, node, sh, write,
+};
 
 use super::{await_states, in_pool, named, status, stay};
 
@@ -122,5 +124,27 @@ fn a_start_that_fails_or_is_interrupted_leaves_nothing() {
         start.signal("INT");
         start.wait().exits(130);
         before.restored();
+    });
+}
+
+#[test]
+fn another_version_is_refused_and_can_still_stop_the_pool() {
+    in_pool(1, "-H n1", || {
+        let mut binary = std::fs::read(built("prunctl")).unwrap();
+        let protocol = concat!(env!("CARGO_PKG_VERSION"), "+");
+        let places = sh(format!("grep -aboF {protocol} {}", built("prunctl"))).ok();
+        for place in places.lines() {
+            let start: usize = place.split(':').next().unwrap().parse().unwrap();
+            binary[start + protocol.len()] = b'0';
+        }
+        write("other", binary);
+        sh("chmod a+rx other").as_root().ok();
+        sh("./other pool status")
+            .exits(125)
+            .says("stop it, and start it again");
+        sh("./other pool stop")
+            .ok()
+            .prints(["the pool default has stopped"]);
+        sh("prunctl pool status").exits(1);
     });
 }

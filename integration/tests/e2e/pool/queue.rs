@@ -3,7 +3,7 @@
 use std::fs;
 
 use prun_binding::CpuSet;
-use prun_integration::{eventually, head, node, read, sh, write};
+use prun_integration::{Mpi, eventually, head, node, read, sh, write};
 
 use super::{await_states, in_pool, named, status, stay};
 
@@ -133,5 +133,45 @@ fn a_pool_that_is_out_of_descriptors_refuses_jobs_and_runs_those_that_it_has() {
             .says("ulimit -Hn");
         write("go", "");
         jobs.into_iter().for_each(|job| drop(job.wait().exits(0)));
+    });
+}
+
+#[test]
+fn spawned_ranks_stay_on_the_cores_of_their_job() {
+    in_pool(2, "-H n1:2,n2:2", || {
+        if !Mpi::Ompi5.have() {
+            return;
+        }
+        let program = Mpi::Ompi5.program("mpi_dynamic");
+        let place =
+            "echo at $(hostname) $(awk '/^Cpus_allowed_list/ { print $2 }' /proc/self/status)";
+        write(
+            "placed",
+            format!("#!/bin/bash\n{place}\nexec -a $0 {program} \"$@\"\n"),
+        );
+        let mut other = stay("-n 1", "go");
+        let taken = format!("at {}", other.await_lines(1)[0]);
+        let run = |options, children| {
+            let job = sh(format!(
+                "prun --pool -n 1 {options} $PWD/placed spawn {children}"
+            ));
+            let job = job.envs(Mpi::Ompi5.env()).ok();
+            let places = job
+                .lines()
+                .into_iter()
+                .filter(|line| line.starts_with("at "));
+            places.map(str::to_owned).collect::<Vec<_>>()
+        };
+        let crowded = run("--oversubscribe", 1);
+        assert!(
+            crowded.len() == 2 && crowded[0] == crowded[1] && crowded[0] != taken,
+            "{crowded:?}"
+        );
+        let roomy = run("--usize 3", 2);
+        assert!(
+            roomy.len() == 3 && roomy.is_sorted_by(|a, b| a < b),
+            "{roomy:?}"
+        );
+        assert!(!roomy.contains(&taken), "{roomy:?}");
     });
 }
