@@ -24,9 +24,14 @@ pub(crate) fn listen(kind: &str, name: &str) -> io::Result<UnixListener> {
     Ok(listener)
 }
 
-/// The next caller that is this user. Others are hung up on.
+/// The next caller that is this user. Others are hung up on, but only so many at a time that a
+/// flood of them cannot hold this thread.
 pub(crate) fn accept(listener: &UnixListener) -> Option<UnixStream> {
-    listener.incoming().map_while(Result::ok).find(is_this_user)
+    listener
+        .incoming()
+        .take(32)
+        .map_while(Result::ok)
+        .find(is_this_user)
 }
 
 /// A non-blocking connection to a listener of this user.
