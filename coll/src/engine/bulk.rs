@@ -49,7 +49,7 @@ fn prefetch(data: *const u8, range: std::ops::Range<usize>, to_write: bool) {
     }
 }
 
-/// `to = left op right`, and a copy of that in `also` unless it is null.
+/// `to = left op right`, and a copy of that in `also` unless it is null. `seized` is as for `copy`.
 ///
 /// # Safety
 /// Each pointer holds `len` bytes, a whole number of elements.
@@ -59,6 +59,7 @@ pub(super) unsafe fn reduce(
     [to, also]: [*mut u8; 2],
     [left, right]: [*const u8; 2],
     len: usize,
+    seized: [bool; 2],
 ) {
     // A user's elements may be of any size, and its function may prefer long calls.
     let block = if matches!(reducer, Reducer::BuiltIn(_)) {
@@ -72,10 +73,13 @@ pub(super) unsafe fn reduce(
         let ahead = (at + AHEAD).min(len)..(at + AHEAD + BLOCK).min(len);
         prefetch(to, ahead.clone(), true);
         if left != to {
-            prefetch(left, ahead.clone(), false);
+            prefetch(left, ahead.clone(), seized[0]);
         }
         if right != to {
-            prefetch(right, ahead, false);
+            prefetch(right, ahead.clone(), seized[1]);
+        }
+        if !also.is_null() {
+            prefetch(also, ahead, true);
         }
         // SAFETY: `at + step` is within `len`, and `BLOCK` is a multiple of all built-in types.
         unsafe {
@@ -99,18 +103,20 @@ pub(super) fn is_cold(to: &Span, from: &Span, traded: bool, total: usize) -> boo
     }
 }
 
-/// Copies a run. `cold` says that a side is in another core's cache, or in none.
+/// Copies a run. `cold` says that a side is in another core's cache, or in none. `seized` says that
+/// this rank is the next to write where it now reads: taking those lines for its own at once saves
+/// a second trip to the other core.
 ///
 /// # Safety
 /// Both pointers hold `len` bytes.
 #[inline(never)]
-pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, cold: bool) {
+pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, cold: bool, seized: bool) {
     #[cfg(target_arch = "x86_64")]
     if cold && to.addr().abs_diff(from.addr()) >= len && *crate::processor::IS_SKYLAKE {
         // SAFETY: the runs are apart, and the processor has AVX2.
-        return unsafe { x86::copy(to, from, len) };
+        return unsafe { x86::copy(to, from, len, seized) };
     }
-    let _ = cold;
+    let _ = (cold, seized);
     // SAFETY: the caller's promise.
     unsafe { ptr::copy(from, to, len) }
 }
@@ -122,12 +128,12 @@ mod x86 {
     use super::{AHEAD, prefetch};
 
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+    pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, seized: bool) {
         let mut at = 0;
         while at + 64 <= len {
             if at + AHEAD < len {
                 prefetch(to, at + AHEAD..at + AHEAD + 1, true);
-                prefetch(from, at + AHEAD..at + AHEAD + 1, false);
+                prefetch(from, at + AHEAD..at + AHEAD + 1, seized);
             }
             // SAFETY: these 64 bytes are within both runs.
             unsafe {

@@ -101,6 +101,10 @@ impl Executor {
             };
             base.wrapping_add(span.offset)
         };
+        let seized = |span: &Span| {
+            plan.handed_over
+                && matches!(span.space, Space::Slot(_, owner) if owner as usize != node.me)
+        };
         let mut steps = plan.steps[self.next..].iter();
         while let Some(step) = steps.next() {
             let blocked = match step {
@@ -108,7 +112,7 @@ impl Executor {
                     let cold =
                         bulk::is_cold(to, from, plan.traded, memory.lens[0] + memory.lens[1]);
                     // SAFETY: as for a short copy.
-                    unsafe { bulk::copy(address(to), address(from), to.len, cold) };
+                    unsafe { bulk::copy(address(to), address(from), to.len, cold, seized(from)) };
                     continue;
                 }
                 Step::Copy { to, from } => {
@@ -135,6 +139,7 @@ impl Executor {
                             [address(to), also],
                             [address(left), address(right)],
                             to.len,
+                            [seized(left), seized(right)],
                         )
                     };
                     continue;

@@ -66,6 +66,8 @@ pub(crate) struct Members {
     /// Each member's rank in the worker's job.
     pub(crate) job_ranks: Vec<usize>,
     pub(crate) shape: Shape,
+    /// The name of the lane from the first member to its farthest. Other pairs may have others.
+    pub(crate) lane: String,
     pub(crate) config: Rc<Config>,
     /// The job's tuning table, for all shapes.
     pub(crate) table: Rc<Table>,

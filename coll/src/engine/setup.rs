@@ -30,8 +30,8 @@ static FORMED: AtomicU64 = AtomicU64::new(0);
 /// Another runtime's allgather among a team's members: from this one's part to all of them.
 pub(crate) type Gather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
-/// What a member tells the others: three numbers, and its node's segment if it made one.
-const CARD: usize = 3 * 8 + 1 + SegmentKey::LEN;
+/// What a member tells the others: three numbers, the name of a lane, and its node's segment if it made one.
+const CARD: usize = 4 * 8 + 1 + SegmentKey::LEN;
 
 fn number(card: &[u8], index: usize) -> u64 {
     u64::from_le_bytes(card.as_chunks().0[index])
@@ -73,11 +73,12 @@ impl Engine {
         outside: Option<Gather>,
     ) -> Result<Rc<Self>> {
         let mut shape = shape_of(&worker, &job_ranks, &config);
-        let members = |id, shape, node, config, table| Members {
+        let members = |id, shape, lane, node, config, table| Members {
             worker: worker.clone(),
             rank,
             job_ranks: job_ranks.clone(),
             shape,
+            lane,
             config,
             table,
             id,
@@ -93,6 +94,7 @@ impl Engine {
         let plain = members(
             name,
             shape.clone(),
+            String::new(),
             NodeMemory::none(),
             Rc::new(config.for_set_up()),
             Rc::default(),
@@ -130,6 +132,9 @@ impl Engine {
             stored.len() as u64,
         ];
         let mut card = numbers.map(u64::to_le_bytes).concat();
+        // On one node this is any other rank; on several, one that is elsewhere.
+        let far = (0..shape.size()).max_by_key(|&r| (shape.node[r] != shape.node[rank], r != rank));
+        card.extend(format!("{:8.8}", worker.lane(job_ranks[far.unwrap_or(0)])).bytes());
         card.extend(
             segment
                 .iter()
@@ -141,7 +146,7 @@ impl Engine {
         check_settings(&cards, &config)?;
         let id = (job_ranks[0] as u64) << SERIAL_BITS | number(cards[0], 0);
 
-        if let (None, [1, key @ ..]) = (&segment, &cards[locals[0]][3 * 8..]) {
+        if let (None, [1, key @ ..]) = (&segment, &cards[locals[0]][4 * 8..]) {
             let key = SegmentKey::from_bytes(key.try_into().expect("a card ends with a key"));
             segment = Segment::open(&key).map_err(warn).ok();
         }
@@ -160,7 +165,8 @@ impl Engine {
             Some(table) => table,
             None => Rc::new(provisional.share_table(stored, number(cards[0], 2) as usize)?),
         };
-        Ok(Self::new(members(id, shape, node, config, table)))
+        let lane = String::from_utf8_lossy(cards[0][3 * 8..4 * 8].trim_ascii()).into();
+        Ok(Self::new(members(id, shape, lane, node, config, table)))
     }
 
     fn share_table(self: &Rc<Self>, mut bytes: Vec<u8>, len: usize) -> Result<Table> {

@@ -43,6 +43,8 @@ pub(super) struct Builder<'a> {
     plan: Plan,
     scratch: usize,
     started: bool,
+    /// Whether the output already holds the result, so that what arrives for it is thrown away.
+    pub(super) has_result: bool,
     /// Copies out of packed messages, due after the next wait.
     unpack: Vec<(Span, Span)>,
 }
@@ -58,6 +60,7 @@ impl<'a> Builder<'a> {
             plan,
             scratch: 0,
             started: false,
+            has_result: false,
             unpack,
         }
     }
@@ -170,8 +173,11 @@ impl<'a> Builder<'a> {
         }
     }
 
-    pub(super) fn recv(&mut self, group: &Group, from: usize, data: Span) {
+    pub(super) fn recv(&mut self, group: &Group, from: usize, mut data: Span) {
         if data.len > 0 {
+            if self.has_result && data.space == Space::Output {
+                data = self.scratch(data.len);
+            }
             self.push(Step::Recv {
                 from: group.ranks[from] as u32,
                 data,
@@ -236,6 +242,7 @@ impl<'a> Builder<'a> {
         assert_eq!(to.len, from.len);
         match self.plan.steps.last_mut() {
             _ if to.len == 0 || to == from => {}
+            _ if self.has_result && to.space == Space::Output => {}
             Some(Step::Reduce { to: sum, also, .. })
                 if *sum == from && also.len == 0 && matches!(from.space, Space::Slot(..)) =>
             {
@@ -270,6 +277,12 @@ impl<'a> Builder<'a> {
     /// Notes that the whole plan is an exchange through shared slots: see `Plan::traded`.
     pub(super) fn trade_slots(&mut self) {
         self.plan.traded = self.shape.size() == 2;
+        self.hand_slots_over();
+    }
+
+    /// Notes that each of two ranks refills the slots that it has read: see `Plan::handed_over`.
+    pub(super) fn hand_slots_over(&mut self) {
+        self.plan.handed_over = self.shape.size() == 2;
     }
 
     /// Sets `count` rounds aside, and gives a way to name them.

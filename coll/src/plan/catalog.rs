@@ -88,6 +88,8 @@ impl Algorithm {
         let mut b = Builder::new(problem, shape, rank, radix.clamp(2, shape.size().max(2)));
         if problem.kind == Kind::Bcast && rank == problem.root {
             b.copy(problem.output(), problem.input());
+            // Its data may be read-only, or be read by other threads meanwhile.
+            b.has_result = true;
         }
         (self.build)(&mut b);
         b.finish()
@@ -329,6 +331,7 @@ const ALLREDUCE: &[Algorithm] = &[
         sliced(b, node_reduce::slices, None)
     }),
     sums("shm-ring", Any, OneNode, |b| {
+        b.hand_slots_over();
         sliced(b, node_reduce::ring, None)
     }),
     sums("shm-chain", Ranks, OneNode, |b| chain(b, true)),

@@ -173,4 +173,6 @@ pub(crate) struct Plan {
     /// Whether a node's two ranks trade slots on each lap. Where each reads all that the other
     /// wrote, it then writes to lines that are already in its own cache.
     pub(crate) traded: bool,
+    /// Whether this rank is the next to write the other's slots that it reads.
+    pub(crate) handed_over: bool,
 }

@@ -7,6 +7,9 @@ use super::{Ring, Round, Space, Span, Step};
 /// Ranks whose flags one rank reads at a step. More would queue on the same cache lines.
 pub(super) const FAN: usize = 8;
 
+/// What a rank does with one piece of the data, in that piece's round.
+type Stage<'a, B> = &'a dyn Fn(&mut B, usize, Round);
+
 pub(super) fn slot(round: Round, owner: usize, offset: usize, len: usize) -> Span {
     Span {
         space: Space::Slot(round, owner as u16),
@@ -79,13 +82,19 @@ impl Builder<'_> {
         } else {
             1
         };
-        let round = self.rounds(ring, count);
-        for i in 0..count + lag {
-            if i < count {
-                write(self, i, round(i));
+        self.stagger(ring, count, &[(0, write), (lag, read)]);
+    }
+
+    /// Takes `count` rounds through stages, each so many rounds behind the first.
+    pub(super) fn stagger(&mut self, ring: Ring, count: usize, stages: &[(usize, Stage<Self>)]) {
+        let (round, last) = (self.rounds(ring, count), stages[stages.len() - 1].0);
+        for turn in 0..count + last {
+            for &(lag, stage) in stages {
+                if let Some(i) = turn.checked_sub(lag).filter(|&i| i < count) {
+                    stage(self, i, round(i));
+                }
             }
-            if let Some(i) = i.checked_sub(lag) {
-                read(self, i, round(i));
+            if let Some(i) = turn.checked_sub(last) {
                 self.push(Step::Release(round(i)));
             }
         }

@@ -188,33 +188,42 @@ pub(super) fn ring(b: &mut Builder, group: &Group, inputs: &[Span], deliver: Del
         b.copy(sum, piece);
         b.publish(round, 1);
     };
-    b.pipeline(
-        ring,
-        longest(inputs).div_ceil(len),
-        &write,
-        &|b, i, round| {
-            for k in 2..size {
-                let (piece, sum) = operand(i, round, k);
-                b.await_flag(round, group.before(1), k - 1);
-                b.reduce(sum, sum, piece);
-                b.publish(round, k);
+    let count = longest(inputs).div_ceil(len);
+    let sum = |b: &mut Builder, i, round| {
+        for k in 2..size {
+            let (piece, sum) = operand(i, round, k);
+            b.await_flag(round, group.before(1), k - 1);
+            b.reduce(sum, sum, piece);
+            b.publish(round, k);
+        }
+        let (piece, shared) = operand(i, round, size);
+        let last = |b: &mut Builder, to| match size {
+            1 => b.copy(to, piece),
+            _ => {
+                b.await_flag(round, group.before(1), size - 1);
+                b.combine(to, piece, shared, group.me == 0);
             }
-            let (piece, shared) = operand(i, round, size);
-            let last = |b: &mut Builder, to| match size {
-                1 => b.copy(to, piece),
-                _ => {
-                    b.await_flag(round, group.before(1), size - 1);
-                    b.combine(to, piece, shared, group.me == 0);
-                }
-            };
-            finish_slice(b, group, deliver, shared, (i, len), &last);
-            if let Deliver::Whole(..) = deliver {
-                b.publish(round, size + 1);
-
-                fetch_slices(b, group, deliver, round, size + 1, (i, len), 0);
-            }
-        },
-    );
+        };
+        finish_slice(b, group, deliver, shared, (i, len), &last);
+        if let Deliver::Whole(..) = deliver {
+            b.publish(round, size + 1);
+        }
+    };
+    let fetch = |b: &mut Builder, i, round| {
+        if let Deliver::Whole(..) = deliver {
+            fetch_slices(b, group, deliver, round, size + 1, (i, len), 0);
+        }
+    };
+    // Fetching a round later, a member need not wait for the slowest to finish each sum.
+    match deliver {
+        Deliver::Whole(..) if !b.shape.crowded => {
+            b.stagger(ring, count, &[(0, &write), (1, &sum), (2, &fetch)])
+        }
+        _ => b.pipeline(ring, count, &write, &|b, i, round| {
+            sum(b, i, round);
+            fetch(b, i, round);
+        }),
+    }
 }
 
 /// A reduction by slices, as `slices` and `ring` are.

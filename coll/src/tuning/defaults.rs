@@ -83,6 +83,8 @@ fn on_shared_cores(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static
         Allreduce | Reduce if bytes < 96 * K => &["shm-slices"],
         ReduceScatter | ReduceScatterv if bytes * ranks < 256 * K => &["shm-slices"],
         Allreduce | Reduce | ReduceScatter | ReduceScatterv => &["shm-chain", "shm-slices"],
+        // Slots would take a turn of every rank for each few pieces; a message can be read at once.
+        Alltoall if bytes >= 512 * K => &["windowed", "shm-pairwise"],
         _ => on_one_node(kind, bytes, ranks),
     }
 }

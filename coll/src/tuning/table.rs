@@ -57,18 +57,12 @@ impl ShapeKey {
 
     pub(super) fn of(team: &Members) -> Self {
         let shape = &team.shape;
-        // On one node this is any other rank; on several, one that is elsewhere.
-        let far = (0..shape.size())
-            .max_by_key(|&r| (shape.node[r] != shape.node[team.rank], r != team.rank));
         Self {
             ranks: shape.size(),
             nodes: shape.nodes,
             most_per_node: shape.populations().into_iter().max().unwrap_or(0),
             crowded: shape.crowded,
-            lane: team
-                .worker
-                .lane(team.job_ranks[far.unwrap_or(0)])
-                .to_string(),
+            lane: team.lane.clone(),
         }
     }
 }

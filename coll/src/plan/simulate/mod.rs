@@ -178,6 +178,18 @@ fn simulate(rng: &mut fastrand::Rng, algorithm: &Algorithm, shape: &Shape, case:
             "scratch of {}",
             plan.scratch
         );
+        let only_gives = match base.kind {
+            Kind::Bcast | Kind::Scatter | Kind::Scatterv => rank == base.root,
+            Kind::Reduce | Kind::Gather | Kind::Gatherv => rank != base.root,
+            kind => kind == Kind::Exscan && rank == 0,
+        };
+        let writes = (plan.steps.iter().flat_map(super::Step::spans))
+            .any(|(it, written)| written && it.len > 0 && it.space == super::Space::Output);
+        assert!(
+            !(only_gives && base.in_place && writes),
+            "{} writes to the data of rank {rank}, which gets no result",
+            algorithm.name
+        );
         let (inputs, outputs) = (end(&case.sent[rank]), end(&case.received[rank]));
         let filled = |len| (0..len).map(|at| operand(rank, at)).collect();
         let memory = match base.in_place {
