@@ -15,7 +15,11 @@ static uint64_t common, own;
 static struct api usual, host;
 static int alike;
 
-#define WAITED(call, ...) MPI_Request request; return call(__VA_ARGS__, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE)
+/* On a duplicate: after one in which a rank has nothing to do, Open MPI 4.1 hangs in the next. */
+#define WAITED(call, ...)                                                                        \
+    MPI_Request request;                                                                         \
+    return MPI_Comm_dup(comm, &comm) || call(__VA_ARGS__, &request) ||                           \
+           MPI_Wait(&request, MPI_STATUS_IGNORE) || MPI_Comm_free(&comm)
 static int bcast(void *data, int count, MPI_Datatype type, int root, MPI_Comm comm) {
     WAITED(MPI_Ibcast, data, count, type, root, comm);
 }

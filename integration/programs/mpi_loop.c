@@ -10,7 +10,7 @@
 #include "mpi_host.h"
 #include <strings.h>
 
-enum { BATCHES = 9, MOST_RANKS = 4096 };
+enum { BATCHES = 15, MOST_RANKS = 4096 };
 static struct api apis[2];
 static int size;
 
@@ -45,7 +45,7 @@ static void measure(const char *name, int kind, size_t bytes, double microsecond
     double share = microseconds / BATCHES, times[3][BATCHES], each;
     for (int way = 0; way < ways; way++) batch(&apis[way], &c, 2);
     for (long calls = 2; calls * (each = batch(apis, &c, calls)) < share / 2;) calls *= 2;
-    int batches = each > 2 * share ? 3 : BATCHES, calls = ((int)(share / each) + 2) & ~1;
+    int batches = each > 16 * share ? 3 : each > 2 * share ? 7 : BATCHES, calls = ((int)(share / each) + 2) & ~1;
     for (int b = 0; b < batches; b++) {
         for (int k = 0; k < ways; k++) times[(b + k) % ways][b] = batch(&apis[(b + k) % ways], &c, calls);
         times[2][b] = times[ways - 1][b] / times[0][b];

@@ -37,7 +37,7 @@ pub(crate) enum Maker {
 
 macro_rules! functions {
     ($($field:ident = $name:literal($($argument:ty),*);)*) => {
-        /// The host's functions that we call for ourselves; none is one that we replace.
+        /// The host's functions that we call for ourselves. They are its own, also where we replace them.
         pub(crate) struct Functions {
             $(pub(crate) $field: unsafe extern "C" fn($($argument),*) -> c_int,)*
         }
@@ -58,6 +58,8 @@ macro_rules! functions {
 
 functions! {
     abort = c"PMPI_Abort"(Handle, c_int);
+    allgather = c"PMPI_Allgather"(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle);
+    allreduce = c"PMPI_Allreduce"(*const i64, *mut i64, c_int, Handle, Handle, Handle);
     call_errhandler = c"PMPI_Comm_call_errhandler"(Handle, c_int);
     comm_create_keyval = c"PMPI_Comm_create_keyval"(CopyAttribute, DeleteAttribute, &mut c_int, usize);
     comm_free = c"PMPI_Comm_free"(&mut Handle);
@@ -291,6 +293,38 @@ impl Host {
             (self.mpi.iallreduce)(own.as_ptr(), result, count, self.int64, op, comm, request)
         };
         self.complete(start, || {}).map(|()| all)
+    }
+
+    /// An allgather on a communicator of the program's. It blocks, as the call that it stands in does:
+    /// in Open MPI, a non-blocking one can be mistaken for a step of a pending `MPI_Comm_idup`.
+    pub(crate) fn gather_on(&self, comm: Handle, own: &[u8], all: &mut [u8]) -> io::Result<()> {
+        assert_eq!(all.len(), own.len() * self.place(comm)?.1);
+        let (len, byte) = (own.len() as c_int, self.byte);
+        // SAFETY: the lengths fit.
+        checked(unsafe {
+            (self.mpi.allgather)(own.as_ptr(), len, byte, all.as_mut_ptr(), len, byte, comm)
+        })
+    }
+
+    /// The greatest of each number, likewise.
+    pub(crate) fn greatest_on<const N: usize>(
+        &self,
+        comm: Handle,
+        own: [i64; N],
+    ) -> io::Result<[i64; N]> {
+        let (mut all, count) = ([0; N], N as c_int);
+        // SAFETY: both arrays hold `count` numbers.
+        checked(unsafe {
+            (self.mpi.allreduce)(
+                own.as_ptr(),
+                all.as_mut_ptr(),
+                count,
+                self.int64,
+                self.max,
+                comm,
+            )
+        })?;
+        Ok(all)
     }
 
     pub(crate) fn duplicate(&self, comm: Handle) -> io::Result<Handle> {

@@ -119,6 +119,7 @@ pub(crate) fn faster(kind: Kind, shape: Shape, maker: Maker) -> Sizes {
 fn across_nodes(kind: Kind) -> Sizes {
     match kind {
         Kind::Allreduce => Sizes::below(4096 * K),
+        Kind::Scan | Kind::Exscan => Sizes::NONE,
         _ => Sizes::below(16 * K),
     }
 }

@@ -93,16 +93,14 @@ pub(crate) fn lease(
     pool.names += 1;
     let offered = offer.as_ref().map_or(0, |lease| lease.name);
     let name = pool.names * i64::from(members[0] == world.rank());
-    let agree = |vote: &[i64]| {
-        // SAFETY: the caller has the turn, and the pool is not borrowed.
-        unsafe { turns::aside(|| host.allreduce(comm, host.max, vote)) }.ok()
-    };
-    let lease = match agree(&[full.into(), offered, -offered, name])?[..] {
+    let vote = [full.into(), offered, -offered, name];
+    // SAFETY: the caller has the turn, and the pool is not borrowed.
+    let lease = match unsafe { turns::aside(|| host.greatest_on(comm, vote)) }.ok()? {
         [0, most, least, _] if most == -least && most != 0 => offer?,
         [0, _, _, name] => {
             let formed = world.subset_over(members, |own, all| {
                 // SAFETY: as above; a team that is being formed borrows nothing of the worker's.
-                unsafe { turns::aside(|| host.allgather(comm, own, all, || {})) }
+                unsafe { turns::aside(|| host.gather_on(comm, own, all)) }
             });
             let team = formed.ok()?;
             team.set_idle_hook(Some(hook));
