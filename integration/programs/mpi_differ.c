@@ -27,9 +27,24 @@ static int allgatherv(const void *in, int count, MPI_Datatype from, void *out, c
                       MPI_Datatype to, MPI_Comm comm) {
     WAITED(MPI_Iallgatherv, in, count, from, out, counts, starts, to, comm);
 }
-static int alltoallv(const void *in, const int *sent, const int *sent_at, MPI_Datatype from, void *out,
+static int exchange(const void *in, const int *sent, const int *sent_at, MPI_Datatype from, void *out,
                      const int *counts, const int *starts, MPI_Datatype to, MPI_Comm comm) {
     WAITED(MPI_Ialltoallv, in, sent, sent_at, from, out, counts, starts, to, comm);
+}
+/* In place, Open MPI 5's gives wrong results for some derived types; so it is sent a packed copy. */
+static int alltoallv(const void *in, const int *sent, const int *sent_at, MPI_Datatype from, void *out,
+                     const int *counts, const int *starts, MPI_Datatype to, MPI_Comm comm) {
+    if (in != MPI_IN_PLACE) return exchange(in, sent, sent_at, from, out, counts, starts, to, comm);
+    static char packed[MOST_RANKS * 8192 * UNIT * sizeof(double)];
+    int bytes[MOST_RANKS], at[MOST_RANKS], ranks, end = 0;
+    MPI_Aint lower, extent;
+    MPI_Comm_size(comm, &ranks), MPI_Type_get_extent(to, &lower, &extent);
+    for (int i = 0; i < ranks; i++) {
+        at[i] = end;
+        MPI_Pack((char *)out + starts[i] * extent, counts[i], to, packed, sizeof packed, &end, comm);
+        bytes[i] = end - at[i];
+    }
+    return exchange(packed, bytes, at, MPI_PACKED, out, counts, starts, to, comm);
 }
 
 static unsigned draw(uint64_t *state, unsigned below) {

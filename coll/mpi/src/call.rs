@@ -105,6 +105,19 @@ impl Call {
         (!start.is_null()).then_some(Array { start, wide, len })
     }
 
+    /// The count and type of the vector or of a block, where all blocks are alike.
+    #[inline(always)]
+    pub(crate) fn block(&self, rank: usize) -> Option<(i64, Handle)> {
+        use Kind::*;
+        let is_root = self.root == rank as c_int;
+        match self.kind {
+            Barrier | Gatherv | Scatterv | Alltoallv | Allgatherv | ReduceScatterv => None,
+            Gather if !is_root => Some((self.sendcount, self.sendtype)),
+            Scatter if is_root => Some((self.sendcount, self.sendtype)),
+            _ => Some((self.recvcount, self.recvtype)),
+        }
+    }
+
     /// The size that all ranks know: the vector, or the mean block rounded up; 0 where they know none.
     /// `None` if the arguments are not valid.
     ///
@@ -117,17 +130,15 @@ impl Call {
         rank: usize,
         size: usize,
     ) -> Option<usize> {
-        let is_root = self.root == rank as c_int;
-        let (count, datatype, blocks) = match self.kind {
-            Kind::Barrier | Kind::Gatherv | Kind::Scatterv | Kind::Alltoallv => return Some(0),
-            Kind::Gather if !is_root => (self.sendcount.try_into().ok()?, self.sendtype, 1),
-            Kind::Scatter if is_root => (self.sendcount.try_into().ok()?, self.sendtype, 1),
-            Kind::Allgatherv | Kind::ReduceScatterv => {
-                // SAFETY: these have a count for each rank, on all of them.
-                let counts = unsafe { self.array(self.recvcounts, size) }?;
-                (counts.sum()?, self.recvtype, size)
-            }
-            _ => (self.recvcount.try_into().ok()?, self.recvtype, 1),
+        let (count, datatype, blocks) = match self.block(rank) {
+            Some((count, datatype)) => (count.try_into().ok()?, datatype, 1),
+            None if !self.kind.is_sized() => return Some(0),
+            // SAFETY: the others have a count for each rank, on all of them.
+            None => (
+                unsafe { self.array(self.recvcounts, size) }?.sum()?,
+                self.recvtype,
+                size,
+            ),
         };
         match count {
             0 => Some(0),

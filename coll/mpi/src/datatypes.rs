@@ -10,7 +10,7 @@ use crate::host::{Abi, Handle, Host, SUCCESS, checked, never_copy};
 use crate::rules::Why;
 
 /// Slots of the table of predefined handles; a power of two, and mostly empty.
-const SLOTS: usize = 512;
+const SLOTS: usize = 1024;
 /// The most bytes that are given to the host under one count.
 const PIECE: usize = 1 << 30;
 /// A derived type is tried for being plain bytes in calls of this size, if it is no larger than that.
@@ -131,6 +131,7 @@ pub(crate) struct Reduction {
 }
 
 #[derive(Clone, Copy)]
+#[repr(u8)]
 enum Meaning {
     Nothing,
     Type(Class, u8),
@@ -156,7 +157,10 @@ impl Type {
 
 pub(crate) struct Datatypes {
     host: &'static Host,
-    known: Box<[(Handle, Meaning); SLOTS]>,
+    known: [(Handle, Meaning); SLOTS],
+    factor: usize,
+    /// The host's, kept at hand.
+    pub(crate) handle_bits: usize,
     /// Of the attribute that says whether a derived type is plain bytes.
     key: c_int,
     /// A duplicate of `MPI_COMM_SELF`, and the tags that its messages have had.
@@ -165,8 +169,20 @@ pub(crate) struct Datatypes {
 }
 
 #[inline(always)]
-fn slot(handle: Handle) -> usize {
-    handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOTS.ilog2())
+fn slot(handle: Handle, factor: usize) -> usize {
+    handle.wrapping_mul(factor) >> (usize::BITS - SLOTS.ilog2())
+}
+
+/// A factor with which no two handles share a slot, so that one look settles a question.
+fn separate(entries: &[(Handle, Meaning)]) -> Option<usize> {
+    let mut factors = (1..10_000u32).map(|power| 0x9e37_79b9_7f4a_7c15usize.wrapping_pow(power));
+    factors.find(|&factor| {
+        let mut owners = [0; SLOTS];
+        entries.iter().all(|&(handle, _)| {
+            let earlier = std::mem::replace(&mut owners[slot(handle, factor)], handle);
+            earlier == 0 || earlier == handle
+        })
+    })
 }
 
 impl Datatypes {
@@ -174,7 +190,7 @@ impl Datatypes {
         extern "C" fn forget(_: Handle, _: c_int, _: usize, _: usize) -> c_int {
             SUCCESS
         }
-        let mut known = Box::new([(0, Meaning::Nothing); SLOTS]);
+        let mut known = [(0, Meaning::Nothing); SLOTS];
         let types = TYPES.iter().filter_map(|&(name, value, class)| {
             let (handle, mut size) = (host.predefined(name, value)?, 8);
             match host.abi {
@@ -190,9 +206,10 @@ impl Datatypes {
             .filter_map(|(value, (name, operation))| {
                 Some((host.predefined(name, value)?, Meaning::Op(operation)))
             });
-        for entry in types.chain(ops) {
-            let free = (slot(entry.0)..).find(|at| known[at % SLOTS].0 == 0);
-            known[free.unwrap_or(0) % SLOTS] = entry;
+        let entries: Vec<_> = types.chain(ops).collect();
+        let factor = separate(&entries).ok_or(io::Error::other("the MPI's handles collide"))?;
+        for entry in entries {
+            known[slot(entry.0, factor)] = entry;
         }
         let mut key = 0;
         // SAFETY: the callbacks have the standard's signatures.
@@ -200,6 +217,8 @@ impl Datatypes {
         Ok(Self {
             host,
             known,
+            factor,
+            handle_bits: host.handle_bits,
             key,
             alone: host.duplicate(host.comm_self)?,
             tags: AtomicU32::new(0),
@@ -208,14 +227,23 @@ impl Datatypes {
 
     #[inline(always)]
     fn meaning(&self, handle: Handle) -> Meaning {
-        let handle = handle & self.host.handle_bits;
-        let mut at = slot(handle);
-        loop {
-            let (known, meaning) = self.known[at % SLOTS];
-            if known == handle || known == 0 {
-                return meaning;
-            }
-            at += 1;
+        let handle = handle & self.handle_bits;
+        match self.known[slot(handle, self.factor)] {
+            (known, meaning) if known == handle => meaning,
+            _ => Meaning::Nothing,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_predefined_op(&self, handle: Handle) -> bool {
+        matches!(self.meaning(handle), Meaning::Op(_))
+    }
+
+    #[inline(always)]
+    pub(crate) fn predefined_size(&self, handle: Handle) -> Option<usize> {
+        match self.meaning(handle) {
+            Meaning::Type(_, size) => Some(size.into()),
+            _ => None,
         }
     }
 

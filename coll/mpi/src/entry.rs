@@ -6,18 +6,41 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
 use prun_coll::Kind;
 
 use crate::call::Call;
-use crate::symbols::Function;
+use crate::symbols::Name;
 use crate::{layer, narrow, start};
 
-/// Exports `$body` as `PMPI_$name` and `MPI_$name`. It can name `FUNCTION` and its `Signature`.
+/// Defines `$function`, which jumps to the address that `$find` gives at its first call.
+macro_rules! forward {
+    ($(#[$attribute:meta])* $function:ident($($argument:ident: $type:ty),*) => $find:expr) => {
+        $(#[$attribute])*
+        pub(super) unsafe extern "C" fn $function($($argument: $type),*) -> c_int {
+            type Signature = unsafe extern "C" fn($($type),*) -> c_int;
+            static TARGET: AtomicPtr<c_void> = AtomicPtr::new(find as *mut c_void);
+
+            unsafe extern "C" fn find($($argument: $type),*) -> c_int {
+                TARGET.store($find, Relaxed);
+                // SAFETY: the same call again.
+                unsafe { $function($($argument),*) }
+            }
+
+            // SAFETY: the program's own call, to a function with these parameters.
+            unsafe { transmute::<*mut c_void, Signature>(TARGET.load(Relaxed))($($argument),*) }
+        }
+    };
+}
+
+/// Exports `$body` as `PMPI_$name` and `MPI_$name`. It can call `host`, for which `$otherwise` stands
+/// in if the MPI lacks it.
 macro_rules! export {
-    ($name:expr, ($($argument:ident: $type:ty),*) $body:block) => {
-        pub(super) type Signature = unsafe extern "C" fn($($type),*) -> c_int;
-        pub(super) static FUNCTION: Function = Function::new(concat!("PMPI_", $name, "\0"));
+    ($name:expr, $otherwise:expr, ($($argument:ident: $type:ty),*) $body:block) => {
+        const NAME: Name = Name(concat!("PMPI_", $name, "\0"));
+
+        forward!(#[inline(always)] host($($argument: $type),*) => NAME.host($otherwise));
 
         unsafe extern "C" fn ours($($argument: $type),*) -> c_int $body
 
@@ -27,12 +50,10 @@ macro_rules! export {
             unsafe { ours($($argument),*) }
         }
 
-        #[unsafe(export_name = concat!("MPI_", $name))]
-        unsafe extern "C" fn plain($($argument: $type),*) -> c_int {
-            let first = FUNCTION.first(ours as *mut c_void);
-            // SAFETY: the program's own call, to a function of the same name.
-            unsafe { transmute::<*mut c_void, Signature>(first)($($argument),*) }
-        }
+        forward!(
+            #[unsafe(export_name = concat!("MPI_", $name))]
+            plain($($argument: $type),*) => NAME.first(ours as *mut c_void)
+        );
     };
 }
 
@@ -48,17 +69,29 @@ macro_rules! parameter {
     ($pointer:ident, $count:ty) => { *mut u8 };
 }
 
-/// One spelling of a collective. `$otherwise` stands in if the host lacks it.
+/// One spelling of a collective. Most calls that are passed on leave before `serve` has built its frame.
 macro_rules! spelling {
     ($name:expr, $kind:ident, $count:ty, $otherwise:expr, $($argument:ident)*) => {
-        export!($name, ($($argument: parameter!($argument, $count)),*) {
+        #[inline(always)]
+        fn describe($($argument: parameter!($argument, $count)),*) -> Call {
             let mut call = Call::new(Kind::$kind, size_of::<$count>() == 8);
             $(call.$argument = $argument.into();)*
-            // SAFETY: the program's own call, for us or else for a function of the same name.
+            call
+        }
+
+        #[inline(never)]
+        unsafe extern "C" fn serve($($argument: parameter!($argument, $count)),*) -> c_int {
+            // SAFETY: the program's own call.
+            unsafe { layer::serve(&describe($($argument),*), move || host($($argument),*)) }
+        }
+
+        export!($name, $otherwise, ($($argument: parameter!($argument, $count)),*) {
+            // SAFETY: the program's own call.
             unsafe {
-                layer::serve(&call, move || {
-                    transmute::<*mut c_void, Signature>(FUNCTION.host($otherwise))($($argument),*)
-                })
+                match layer::surely_passes(&describe($($argument),*)) {
+                    true => host($($argument),*),
+                    false => serve($($argument),*),
+                }
             }
         });
     };
@@ -80,13 +113,9 @@ macro_rules! collectives {
 
                 /// Programs such as mpi4py use this spelling if the process has it, as it now does.
                 unsafe extern "C" fn narrowed($($argument: parameter!($argument, i64)),*) -> c_int {
-                    let mut call = Call::new(Kind::$kind, true);
-                    $(call.$argument = $argument;)*
+                    let call = describe($($argument),*);
                     // SAFETY: the program's own call, with the same counts in ints.
-                    unsafe {
-                        let host = transmute::<*mut c_void, super::Signature>(super::FUNCTION.host(None));
-                        narrow::pass_on(call, &|call| host($(call.$argument as _),*))
-                    }
+                    unsafe { narrow::pass_on(call, &|call| super::host($(call.$argument as _),*)) }
                 }
             }
         }
@@ -118,18 +147,16 @@ collectives! {
 
 mod init {
     use super::*;
-    export!("Init", (count: *mut c_int, words: *mut c_void) {
-        // SAFETY: the program's own call, to a function of the same name.
-        start::after(|| unsafe { transmute::<*mut c_void, Signature>(FUNCTION.host(None))(count, words) })
+    export!("Init", None, (count: *mut c_int, words: *mut c_void) {
+        // SAFETY: the program's own call.
+        start::after(|| unsafe { host(count, words) })
     });
 }
 
 mod init_thread {
     use super::*;
-    export!("Init_thread", (count: *mut c_int, words: *mut c_void, wanted: c_int, given: *mut c_int) {
-        // SAFETY: the program's own call, to a function of the same name.
-        start::after(|| unsafe {
-            transmute::<*mut c_void, Signature>(FUNCTION.host(None))(count, words, wanted, given)
-        })
+    export!("Init_thread", None, (count: *mut c_int, words: *mut c_void, wanted: c_int, given: *mut c_int) {
+        // SAFETY: the program's own call.
+        start::after(|| unsafe { host(count, words, wanted, given) })
     });
 }

@@ -69,6 +69,30 @@ pub(crate) fn idle() {
     }
 }
 
+/// Whether `serve` would pass the call on, as far as that shows without a call or a loop.
+#[inline(always)]
+pub(crate) fn surely_passes(call: &Call) -> bool {
+    let Some(layer) = current() else {
+        return true;
+    };
+    let (types, reduces) = (&layer.types, call.kind.reduces());
+    let comm = comms::recent(call.comm & types.handle_bits);
+    let Some(comm) = comm.filter(|_| layer.mode == Mode::Quiet) else {
+        return false;
+    };
+    let sizes = comm.takes[call.kind as usize].get();
+    if sizes == Sizes::NONE || reduces && !types.is_predefined_op(call.op) {
+        return true;
+    }
+    call.block(comm.facts.get().rank)
+        .is_some_and(|(count, datatype)| {
+            let size = types.predefined_size(datatype);
+            size.map_or(reduces, |size| {
+                !sizes.has(size.wrapping_mul(count as usize))
+            })
+        })
+}
+
 /// Runs a collective of the program's, here or through `host`.
 ///
 /// # Safety
@@ -145,7 +169,7 @@ impl Layer {
         })
     }
 
-    /// Whether the call is one for us. This is all that a call which is passed on costs.
+    /// Whether the call is one for us.
     #[inline(always)]
     unsafe fn screen(&self, call: &Call) -> Result<(&'static Comm, Option<Reduction>), Why> {
         let comm = self.comm(call).ok_or(Why::Invalid)?;

@@ -1,8 +1,7 @@
 //! Finding the functions that this library stands in front of.
 
 use std::ffi::{CStr, CString, c_int, c_void};
-use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::ptr::NonNull;
 
 pub(crate) type Address = NonNull<c_void>;
 
@@ -79,65 +78,30 @@ pub(crate) fn next(name: &CStr) -> Option<Address> {
     })
 }
 
-/// The two names of a function, as in `PMPI_Bcast` and `MPI_Bcast`, and what they lead to.
-pub(crate) struct Function {
-    /// With the P, and a NUL at the end.
-    name: &'static str,
-    host: AtomicPtr<c_void>,
-    first: AtomicPtr<c_void>,
-}
+/// A function's name with the P, as in `PMPI_Bcast`, and with a NUL at the end.
+#[derive(Clone, Copy)]
+pub(crate) struct Name(pub(crate) &'static str);
 
-impl Function {
-    pub(crate) const fn new(name: &'static str) -> Self {
-        let (host, first) = (
-            AtomicPtr::new(ptr::null_mut()),
-            AtomicPtr::new(ptr::null_mut()),
-        );
-        Self { name, host, first }
-    }
-
-    fn find(&self, skip: usize) -> Option<Address> {
-        next(CStr::from_bytes_with_nul(&self.name.as_bytes()[skip..]).ok()?)
+impl Name {
+    fn find(self, skip: usize) -> Option<Address> {
+        next(CStr::from_bytes_with_nul(&self.0.as_bytes()[skip..]).ok()?)
     }
 
     /// The host's function, or `otherwise` if it has none.
-    #[inline(always)]
-    pub(crate) fn host(&self, otherwise: Option<*mut c_void>) -> *mut c_void {
-        let known = self.host.load(Relaxed);
-        if known.is_null() {
-            return self.find_host(otherwise);
-        }
-        known
-    }
-
-    #[cold]
-    fn find_host(&self, otherwise: Option<*mut c_void>) -> *mut c_void {
-        let Some(found) = self.find(0).map(Address::as_ptr).or(otherwise) else {
-            let name = self.name[1..].trim_end_matches('\0');
+    pub(crate) fn host(self, otherwise: Option<*mut c_void>) -> *mut c_void {
+        let found = self.find(0).map(Address::as_ptr).or(otherwise);
+        found.unwrap_or_else(|| {
+            let name = self.0[1..].trim_end_matches('\0');
             crate::say(format_args!("{name} was called, but no MPI is loaded"));
             std::process::exit(127)
-        };
-        self.host.store(found, Relaxed);
-        found
+        })
     }
 
     /// Where a call by the plain name goes: to `ours`, unless a library other than the MPI has that
     /// name. A profiler comes back to us by the other name, and a stub for serial runs does not.
-    #[inline(always)]
-    pub(crate) fn first(&self, ours: *mut c_void) -> *mut c_void {
-        let known = self.first.load(Relaxed);
-        if known.is_null() {
-            return self.find_first(ours);
-        }
-        known
-    }
-
-    #[cold]
-    fn find_first(&self, ours: *mut c_void) -> *mut c_void {
+    pub(crate) fn first(self, ours: *mut c_void) -> *mut c_void {
         let host = self.find(0).and_then(Object::of);
         let other = self.find(1).filter(|&plain| Object::of(plain) != host);
-        let first = other.map_or(ours, Address::as_ptr);
-        self.first.store(first, Relaxed);
-        first
+        other.map_or(ours, Address::as_ptr)
     }
 }

@@ -66,6 +66,7 @@ impl Kind {
     }
 
     /// Whether it combines elements with an operation.
+    #[inline]
     pub fn reduces(self) -> bool {
         use Kind::*;
         matches!(
@@ -75,6 +76,7 @@ impl Kind {
     }
 
     /// Whether every rank knows the size of the call, so that the algorithm may depend on it.
+    #[inline]
     pub fn is_sized(self) -> bool {
         !matches!(
             self,

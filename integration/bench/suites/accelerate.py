@@ -1,0 +1,215 @@
+"""MPI programs under --accelerate."""
+
+import re
+import shutil
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from measure import (
+    MPI_BUILDS,
+    BenchError,
+    Series,
+    built,
+    interleave,
+    launcher,
+    mpi_env,
+    program,
+    run,
+    settings,
+    timed,
+)
+from report import Table, figure, part, verdict
+
+K = 1024
+EVERY_SIZE = [1 << power for power in range(3, 25)]
+SOME_SIZES = [*EVERY_SIZE[::2], EVERY_SIZE[-1]]
+# The Intel MPI Benchmarks have all but the last two.
+OTHERS = """barrier bcast reduce gather gatherv scatter scatterv allgather allgatherv alltoall
+    alltoallv reduce_scatter_block reduce_scatter scan exscan""".split()  # noqa: SIM905
+
+Case = tuple[str, int]
+Times = dict[Case, float]
+
+
+def amount(size: int) -> str:
+    unit = min(max(size.bit_length() - 1, 0) // 10, 2)
+    return f"{size >> 10 * unit} {('B', 'KiB', 'MiB')[unit]}"
+
+
+def prun(accelerated: bool, *command: str) -> list[str]:
+    flag = ["--accelerate"] if accelerated else []
+    return ["taskset", "-c", "0,1", built("prun"), "-n", "2", *flag, *command]
+
+
+def environment(mpi: str) -> dict[str, str]:
+    built("libprun_mpi.so")
+    # Open MPI 5 sleeps for a second when it closes its libfabric component.
+    return {**mpi_env(mpi), "PRUN_COLL_TABLE": "none", "OMPI_MCA_btl": "^ofi,openib"}
+
+
+def cases_of(names: Sequence[str], sizes: Sequence[int]) -> list[Case]:
+    return [(name, size) for name in names for size in ([0] if name == "barrier" else sizes)]
+
+
+def loop(mpi: str, accelerated: bool, how: str, cases: Sequence[Case], time: float) -> list[Times]:
+    """The columns that mpi_loop prints."""
+    words = [f"{name}:{size}" for name, size in cases]
+    command = prun(accelerated, program(mpi, "mpi_loop"), how, str(time), *words)
+    lines = (line.split() for line in run(command, environment(mpi), 60).stdout.splitlines())
+    rows = [map(float, line[1:]) for line in lines if line and line[0] in words]
+    return [dict(zip(cases, column, strict=True)) for column in zip(*rows, strict=True)]
+
+
+def imb(mpi: str, accelerated: bool, names: Sequence[str], sizes: Sequence[int]) -> Times:
+    """The slowest rank's times. Away from its own libraries, the binary runs on any MPICH."""
+    home = Path(launcher("impi")).parents[1]
+    binary, libraries = Path("bin/IMB-MPI1"), Path(mpi).absolute()
+    if not libraries.exists():
+        binary.parent.mkdir(exist_ok=True)
+        shutil.copy(home / binary, binary)
+        libraries.mkdir()
+        needed = run(["ldd", program(mpi, "mpi_loop")], mpi_env(mpi)).stdout
+        library = Path(re.findall(r"libmpi(?:ch)?\.so\.12 => (\S+)", needed)[0])
+        (libraries / "libmpi.so.12").symlink_to(library.resolve())
+    Path("sizes").write_text("".join(f"{size}\n" for size in sizes))
+    options = [
+        "-msglog",
+        "3:24",
+        "-msglen",
+        "sizes",
+        "-iter",
+        "1000,32" if len(names) == 1 else "200,8",
+    ]
+    env = {"LD_LIBRARY_PATH": f"{libraries}:{Path(launcher(mpi)).parents[1]}/lib"}
+    command = prun(accelerated, str(binary), *options, *names)
+    times, name = {}, ""
+    for line in run(command, {**env, **environment(mpi)}, 60).stdout.splitlines():
+        if heading := re.match(r"# Benchmarking (\w+)", line):
+            name = heading[1].lower()
+        elif re.fullmatch(r"[\d. ]+", line) and len(words := line.split()) >= 4:
+            times[name, 0 if name == "barrier" else int(words[0])] = float(words[-2])
+    if missing := set(cases_of(names, sizes)) - set(times):
+        raise BenchError(f"IMB-MPI1 on {mpi} gave no time for {sorted(missing)[0]}")
+    return times
+
+
+def both_ways(mpi: str, names: Sequence[str], sizes: Sequence[int], rounds: int) -> list[Times]:
+    """Each case's best time with the flag, and without."""
+
+    def contender(accelerated: bool) -> Callable[[], Times]:
+        def measure() -> Times:
+            theirs = [name for name in names if "scan" not in name and "ompi" not in mpi]
+            cases = cases_of([name for name in names if name not in theirs], sizes)
+            times = imb(mpi, accelerated, theirs, sizes) if theirs else {}
+            return times | (loop(mpi, accelerated, "usual", cases, 3)[0] if cases else {})
+
+        return measure
+
+    def best(series: Series[Times]) -> Times:
+        if not series.values:
+            raise BenchError(f"{mpi} gave no result without the flag")
+        return {case: min(times[case] for times in series.values) for case in series.values[0]}
+
+    results = interleave({"with": contender(True), "without": contender(False)}, rounds)
+    return [best(series) for series in results.values()]
+
+
+@part("Allreduce, 2 ranks")
+def allreduce() -> str:
+    """The same binary under `prun -n 2`, with and without `--accelerate`: `IMB-MPI1` for the builds
+    with MPICH's ABI, and `integration/programs/mpi_loop.c` for Open MPI. Runs alternate, and each
+    size's best of seven counts. The mean is geometric, over every power of two from 8 B to
+    16 MiB."""
+    shown = [8, K, 64 * K, K * K, 16 * K * K]
+    table = Table("Case", *map(amount, shown), "Least", "Speed-up", "Target")
+    for mpi, title in MPI_BUILDS.items():
+        ours, theirs = both_ways(mpi, ["allreduce"], EVERY_SIZE, 7)
+        ratios = {case[1]: theirs[case] / ours[case] for case in ours}
+        mean, least = statistics.geometric_mean(ratios.values()), min(ratios.values())
+        cases = [("allreduce", size) for size in shown]
+        times = [f"{figure(theirs[case])} → {figure(ours[case])} µs" for case in cases]
+        goal = verdict("1.5x", mean >= 1.5 and least >= 0.95)
+        table.row(title, *times, f"{least:.2f}", f"{mean:.2f}x", goal)
+    return str(table)
+
+
+def others(*builds: str) -> str:
+    means = Table("Mean (least)", *(MPI_BUILDS[mpi] for mpi in builds))
+    worst = Table("Case", "Where", "Below 0.95", "Speed-up", "Target")
+    columns = []
+    for mpi in builds:
+        ours, theirs = both_ways(mpi, OTHERS, SOME_SIZES, 3)
+        apart = {case: theirs[case] / ours[case] for case in ours}
+        runs = [loop(mpi, True, "paired", list(apart), 2)[2] for _ in range(settings.rounds or 3)]
+        paired = {case: statistics.median(ratios[case] for ratios in runs) for case in apart}
+        for how, ratios in (("separate runs", apart), ("paired", paired)):
+            least, (name, size) = min((ratio, case) for case, ratio in ratios.items())
+            below = sum(ratio < 0.95 for ratio in ratios.values())
+            worst.row(
+                f"{MPI_BUILDS[mpi]}, least of {how}",
+                f"{name}, {amount(size)}",
+                f"{below} of {len(ratios)}",
+                f"{least:.2f}x",
+                verdict("0.95x", not below),
+            )
+        by_name = [[r for case, r in apart.items() if case[0] == name] for name in OTHERS]
+        columns.append([f"{statistics.geometric_mean(r):.2f} ({min(r):.2f})" for r in by_name])
+    for row in zip(OTHERS, *columns, strict=True):
+        means.row(*row)
+    return f"{means}\n\n{worst}"
+
+
+@part("Other collectives, Open MPI")
+def open_mpi() -> str:
+    """As for allreduce, at twelve sizes from 8 B to 16 MiB, with the best of three runs. Two runs
+    of one command differ by more than 5% on a virtual machine, so the least of 169 ratios is mostly
+    noise. The paired figure has less: one process alternates batches through the layer with batches
+    straight to the MPI, and the median ratio of neighbours counts."""
+    return others("ompi4", "ompi5")
+
+
+@part("Other collectives, MPICH")
+def mpich() -> str:
+    """As for Open MPI. `IMB-MPI1` has no scans, so those and the paired figures are the loop's."""
+    return others("mpich4", "mpich5")
+
+
+@part("Other collectives, Intel MPI")
+def intel() -> str:
+    """As for MPICH."""
+    return others("impi")
+
+
+@part("A call that is passed on")
+def passed_on() -> str:
+    """The paired loop on calls with no data. They meet every check of the layer before it passes
+    them on, and the MPI has least to do. Each side has its best of five runs."""
+    table = Table("Case", "Allreduce", "Bcast", "Target")
+    cases = [("allreduce", 0), ("bcast", 0)]
+    for mpi, title in MPI_BUILDS.items():
+        runs = [loop(mpi, True, "paired", cases, 5) for _ in range(5)]
+        ours, theirs = ([min(times[way][c] for times in runs) for c in cases] for way in (0, 1))
+        costs = [1000 * (mine - other) for mine, other in zip(ours, theirs, strict=True)]
+        cells = [f"{cost:+.1f} ns" for cost in costs]
+        table.row(title, *cells, verdict("under 20 ns", max(costs) < 20))
+    return str(table)
+
+
+@part("A conjugate-gradient solver")
+def solver() -> str:
+    """The wall time of `prun -n 2` on `integration/programs/mpi_cg.c`, start-up included, as the
+    median of three runs. An iteration has a halo exchange and two allreduces of one number. The
+    small grid leaves a rank a few microseconds of work between them, as at the limit of strong
+    scaling; the large one leaves it about a hundred."""
+    table = Table("Case", "Without", "With", "Speed-up")
+    for side, solves in ((32, 1500), (256, 4)):
+        for mpi, title in MPI_BUILDS.items():
+            command = [program(mpi, "mpi_cg", "-O3", "-lm"), str(side), str(solves)]
+            ways = {
+                str(on): timed(prun(on, *command), environment(mpi), 30) for on in (True, False)
+            }
+            ours, theirs = (series.median() or 0 for series in interleave(ways, 3).values())
+            times = [f"{figure(time)} ms" for time in (theirs, ours)]
+            table.row(f"{title}, {side} x {side}", *times, f"{theirs / ours:.2f}x")
+    return str(table)
