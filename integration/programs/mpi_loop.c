@@ -35,7 +35,10 @@ static void measure(const char *name, int kind, size_t bytes, double microsecond
     static int counts[MOST_RANKS], starts[MOST_RANKS];
     int count = bytes / 4, is_vector = kind <= Allreduce || kind >= Scan, rank;
     size_t room = (size_t)count * (is_vector ? 1 : size) + 1;
-    float *in = malloc(4 * room), *out = malloc(4 * room);
+    /* Kept between cases, since fresh pages take longer than the calls. */
+    static float *in, *out;
+    static size_t held;
+    if (room > held) in = realloc(in, 4 * room), out = realloc(out, 4 * room), held = room;
     REQUIRE(in && out);
     for (size_t i = 0; i < room; i++) in[i] = out[i] = i % 5;
     for (int i = 0; i < size; i++) counts[i] = count, starts[i] = i * count;
@@ -55,7 +58,6 @@ static void measure(const char *name, int kind, size_t bytes, double microsecond
     if (rank == 0 && ways == 1) printf("%s %.4f\n", name, median(times[0], batches));
     if (rank == 0 && ways == 2)
         printf("%s %.4f %.4f %.3f\n", name, median(times[0], batches), median(times[1], batches), median(times[2], batches));
-    free(in), free(out);
 }
 
 int main(int argc, char **argv) {

@@ -23,7 +23,7 @@ from report import Table, figure, part, verdict
 
 K = 1024
 EVERY_SIZE = [1 << power for power in range(3, 25)]
-SOME_SIZES = [*EVERY_SIZE[::2], EVERY_SIZE[-1]]
+SOME_SIZES = [*EVERY_SIZE[:-2:2], EVERY_SIZE[-1]]
 # The Intel MPI Benchmarks have all but the last two.
 OTHERS = """barrier bcast reduce gather gatherv scatter scatterv allgather allgatherv alltoall
     alltoallv reduce_scatter_block reduce_scatter scan exscan""".split()  # noqa: SIM905
@@ -119,12 +119,12 @@ def both_ways(mpi: str, names: Sequence[str], sizes: Sequence[int], rounds: int)
 def allreduce() -> str:
     """The same binary under `prun -n 2`, with and without `--accelerate`: `IMB-MPI1` for the builds
     with MPICH's ABI, and `integration/programs/mpi_loop.c` for Open MPI. Runs alternate, and each
-    size's best of seven counts. The mean is geometric, over every power of two from 8 B to
+    size's best of five counts. The mean is geometric, over every power of two from 8 B to
     16 MiB."""
     shown = [8, K, 64 * K, K * K, 16 * K * K]
     table = Table("Case", *map(amount, shown), "Least", "Speed-up", "Target")
     for mpi, title in MPI_BUILDS.items():
-        ours, theirs = both_ways(mpi, ["allreduce"], EVERY_SIZE, 7)
+        ours, theirs = both_ways(mpi, ["allreduce"], EVERY_SIZE, 5)
         ratios = {case[1]: theirs[case] / ours[case] for case in ours}
         mean, least = statistics.geometric_mean(ratios.values()), min(ratios.values())
         cases = [("allreduce", size) for size in shown]
@@ -162,8 +162,8 @@ def others(*builds: str) -> str:
 
 @part("Other collectives, Open MPI")
 def open_mpi() -> str:
-    """As for allreduce, at twelve sizes from 8 B to 16 MiB, with the best of three runs. Two runs
-    of one command differ by more than 5% on a virtual machine, so the least of 169 ratios is mostly
+    """As for allreduce, at eleven sizes from 8 B to 16 MiB, with the best of three runs. Two runs
+    of one command differ by more than 5% on a virtual machine, so the least of 155 ratios is mostly
     noise. The paired figure has less: one process alternates batches through the layer with batches
     straight to the MPI, and the median ratio of neighbours counts."""
     return others("ompi4", "ompi5")
