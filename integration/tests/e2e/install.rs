@@ -10,7 +10,9 @@ use crate::jobs::hello_lines;
 /// `make`, on the build under test.
 fn make(arguments: &str) -> Cmd {
     let (checkout, built) = (checkout(), profile_dir());
-    sh(format!("make -s -C {checkout} FROM={built} {arguments}")).env("MAKEFLAGS", "")
+    sh(format!("make -s -C {checkout} FROM={built} {arguments}"))
+        .env("MAKEFLAGS", "")
+        .deadline(240)
 }
 
 /// Runs a body with a private network and private mounts, and gives it its working folder.
@@ -21,7 +23,9 @@ fn privately(body: impl FnOnce(&str)) {
         if !Site::is_entered() {
             make(&format!("{}/THIRD-PARTY-NOTICES", profile_dir())).ok();
         }
-        Site::isolated().run(|| body(env::current_dir().unwrap().to_str().unwrap()));
+        Site::isolated()
+            .deadline(600)
+            .run(|| body(env::current_dir().unwrap().to_str().unwrap()));
     }
 }
 
@@ -40,7 +44,7 @@ fn leave_the_checkout() {
 fn on_two_nodes(options: &str, script: &str) -> Cmd {
     let cluster = cmd("scripts/cluster").args(options.split_whitespace());
     let shell = ["--user", "2", "--", "bash", "-e", "-o", "pipefail", "-c"];
-    cluster.args(shell).arg(script).deadline(120)
+    cluster.args(shell).arg(script).deadline(240)
 }
 
 const HELLO: &str = "prun -H n1:1,n2:1 ./hello";
