@@ -41,6 +41,8 @@ fn yields(mpi: Mpi) -> bool {
 fn differ(mpi: Mpi, options: &str, arguments: &str) -> Outcome {
     let program = mpi.program("mpi_differ");
     let job = with(mpi, format!("prun -q {options} {program} {arguments}"));
+    // Across nodes, this component of Open MPI 5 gathers some derived types wrongly.
+    let job = job.env("OMPI_MCA_coll", "^han");
     job.env("I_MPI_THREAD_YIELD", "2").deadline(120).ok()
 }
 
