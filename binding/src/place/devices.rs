@@ -3,11 +3,10 @@
 use std::cmp::Reverse;
 
 use super::shape::Shape;
-use crate::error::counted;
 use crate::plan::roster::Site;
 use crate::plan::rules::Rules;
 use crate::policy::Target;
-use crate::text::{is_number, quoted};
+use crate::text::{counted, is_number, quoted};
 use crate::topology::{Attachment, Nic, Span, Vendor, is_device_name};
 use crate::{Error, Inventory, Level, Result, Topology};
 
@@ -92,6 +91,7 @@ impl<'a> Fleet<'a> {
 
 impl Inventory {
     /// For each GPU that the job may use, the position of the first NUMA node near it.
+    #[doc(hidden)]
     pub fn gpu_nodes(&self) -> Vec<usize> {
         let gpus = granted_gpus("", self).unwrap_or_default();
         let node = |gpu: &Attachment| self.topology.within(Level::Numa, gpu.near).start;
@@ -99,6 +99,7 @@ impl Inventory {
     }
 
     /// Leaves the job only some of its GPUs, by their positions in [`gpu_nodes`](Self::gpu_nodes).
+    #[doc(hidden)]
     pub fn keep_gpus(&mut self, positions: &[u32]) {
         let fleet = Fleet::new(self);
         let (names, vendor) = (fleet.names(), fleet.vendor);

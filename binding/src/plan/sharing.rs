@@ -27,6 +27,7 @@ pub struct Appetite {
 
 impl Request {
     /// Like [`plan`](Self::plan), but keeps the hosts that the job needs only if others are taken.
+    #[doc(hidden)]
     pub fn plan_for_sharing(&self) -> Result<Plan> {
         self.plan_on_all_hosts()
     }
@@ -34,6 +35,7 @@ impl Request {
 
 impl Plan {
     /// What the job needs of hosts that it shares.
+    #[doc(hidden)]
     pub fn appetite(&self) -> Appetite {
         let rules = &self.rules;
         let small = |level: Level, group: usize| level <= Level::Core && group == 1;
@@ -72,6 +74,7 @@ impl Plan {
     /// `shares` has an entry for each of [`hosts`](Self::hosts): the host that stands in for it,
     /// which may be itself, and the slots that the job has there. A host without one is left out.
     #[must_use]
+    #[doc(hidden)]
     pub fn confined(&self, placement: &Placement, shares: &[Option<(Host, u32)>]) -> Self {
         let mut plan = self.clone();
         for (app, task) in (0..).zip(&mut plan.job.tasks) {
@@ -103,6 +106,7 @@ impl Plan {
 
 impl Topology {
     /// The threads of each object of a kind, in logical order.
+    #[doc(hidden)]
     pub fn cpus_by(&self, level: Level) -> Vec<CpuSet> {
         let objects = self.objects(level).iter();
         objects.map(|&span| self.threads(span).collect()).collect()
@@ -110,6 +114,7 @@ impl Topology {
 
     /// The same host, had the job been granted only these of its threads. In a part of a host, each
     /// device counts as near all threads, since some may have too few beside them.
+    #[doc(hidden)]
     pub fn only(&self, cpus: &CpuSet) -> Result<Self> {
         let mut parts = self.0.clone();
         // The new position of each old one, and of the end.

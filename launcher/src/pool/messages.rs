@@ -80,10 +80,10 @@ pub(super) struct Offer {
 impl Offer {
     pub(super) fn inventory(&self, host: u32) -> Option<Inventory> {
         let host = self.hosts.get(host as usize)?;
-        Some(Inventory {
-            topology: self.topologies.get(host.topology as usize)?.clone(),
-            gpus: host.gpus.clone(),
-        })
+        Some(Inventory::new(
+            self.topologies.get(host.topology as usize)?.clone(),
+            host.gpus.clone(),
+        ))
     }
 }
 

@@ -232,7 +232,7 @@ impl Daemon<'_> {
             && let (Ok(topology), [facts]) = (postcard::from_bytes(topology), &nodes[..])
         {
             let (gpus, network) = (facts.gpus.clone(), facts.network.clone());
-            let inventory = Inventory { topology, gpus };
+            let inventory = Inventory::new(topology, gpus);
             let _ = HOST.set(Known { inventory, network });
         }
         self.master.send(&FromNode::Surveyed(news));

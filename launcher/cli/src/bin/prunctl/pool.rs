@@ -5,6 +5,7 @@ use std::fmt::Write;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use prun::Failure;
+use prun::binding::text::counted;
 use prun::pool::{Pool, PoolJob, PoolStatus};
 use prun_cli::pool::Wanted;
 use serde_json::{Value, json};
@@ -116,7 +117,7 @@ fn start(matches: &ArgMatches, wanted: &Wanted) -> Result<(), Refusal> {
         .for_each(|note| eprintln!("prunctl: {note}"));
     let started = wanted.pool.start(&wanted.options);
     let status = started.map_err(|failure| Refusal::new(failure.status(), failure.to_string()))?;
-    let slots = status.hosts.iter().map(|host| u64::from(host.slots)).sum();
+    let slots: u64 = status.hosts.iter().map(|host| u64::from(host.slots)).sum();
     let (slots, hosts) = (
         counted(slots, "slot"),
         counted(status.hosts.len() as u64, "host"),
@@ -157,10 +158,6 @@ fn stop(pool: &Pool) -> Entry {
         value: json!({"name": pool.name(), "state": state}),
         refusal: None,
     }
-}
-
-fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn state_of(job: &PoolJob) -> &'static str {
