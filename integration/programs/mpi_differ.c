@@ -143,6 +143,9 @@ static void compare(struct call c, struct memory in, struct memory out, int rank
     memcpy(in.theirs, in.ours, in.bytes), memcpy(out.theirs, out.ours, out.bytes);
     if (c.in.buffer == USED) c.in.buffer = in.ours + in.origin, twin.in.buffer = in.theirs + in.origin;
     if (c.out.buffer == USED) c.out.buffer = out.ours + out.origin, twin.out.buffer = out.theirs + out.origin;
+    /* Intel MPI's can fail in place, so it gets the operands in the idle input buffer. */
+    if (c.kind == Reduce_scatter && c.in.buffer == MPI_IN_PLACE)
+        memcpy(in.ours, out.ours, in.bytes), twin.in.buffer = (char *)memcpy(in.theirs, out.ours, in.bytes) + in.origin;
     REQUIRE(!(draw(&own, 4) ? make(&usual, &c) : make_large(&c, ranks)));
     REQUIRE(!make(&host, &twin));
     size_t checked = defined < out.bytes ? out.origin + defined : out.bytes;
