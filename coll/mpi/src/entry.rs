@@ -73,6 +73,7 @@ macro_rules! parameter {
 macro_rules! spelling {
     ($name:expr, $kind:ident, $count:ty, $otherwise:expr, $($argument:ident)*) => {
         #[inline(always)]
+        #[allow(clippy::too_many_arguments, reason = "they are MPI's")]
         fn describe($($argument: parameter!($argument, $count)),*) -> Call {
             let mut call = Call::new(Kind::$kind, size_of::<$count>() == 8);
             $(call.$argument = $argument.into();)*
