@@ -3,7 +3,6 @@
  *   spawn COUNT [KEY=VALUE...]  starts COUNT children, and sums over both jobs
  *   multiple                    starts two programs as one job
  *   nested                      starts a child that starts a grandchild
- *   again TIMES                 starts one child after another
  *   crash                       starts a child that exits with 7
  *   missing                     tries to start a program that does not exist, and lives on
  *   names                       the two halves of the job meet through a published port
@@ -207,9 +206,6 @@ int main(int argc, char **argv)
         total = multiple();
     else if (!strcmp(argv[1], "nested"))
         total = spawn("middle", 1, NULL);
-    else if (!strcmp(argv[1], "again"))
-        for (int left = atoi(argv[2]); left > 0; left--)
-            total += spawn("child", 1, NULL);
     else if (!strcmp(argv[1], "crash"))
         spawn("doomed", 1, NULL);
     else if (!strcmp(argv[1], "missing"))

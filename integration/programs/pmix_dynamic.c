@@ -105,6 +105,10 @@ static void names(void)
     pmix_info_t briefly[] = {wait, INT(PMIX_TIMEOUT, 1)};
     pmix_pdata_t found[] = {{.key = "port"}, {.key = "answer"}}, absent = {.key = "absent"};
 
+    /* A directive is no value, and each rank has the keys of its own range. */
+    OK(PMIx_Publish((pmix_info_t[]){FLAG(PMIX_ACCESS_PERMISSIONS), INFO("once", PMIX_BOOL, flag, true),
+                                    INFO(PMIX_RANGE, PMIX_DATA_RANGE, range, PMIX_RANGE_PROC_LOCAL)}, 3));
+    GIVES(PMIX_ERR_NOT_FOUND, PMIx_Lookup(&(pmix_pdata_t){.key = PMIX_ACCESS_PERMISSIONS}, 1, NULL, 0));
     if (me.rank == size - 1) {
         OK(PMIx_Publish(both, 2));
         GIVES(PMIX_ERR_DUPLICATE_KEY, PMIx_Publish(both, 1));
@@ -117,7 +121,7 @@ static void names(void)
         OK(PMIx_Unpublish((char *[]){"port", "answer", NULL}, NULL, 0));
     barrier();
     GIVES(PMIX_ERR_NOT_FOUND, PMIx_Lookup(&(pmix_pdata_t){.key = "port"}, 1, NULL, 0));
-    if (getenv("PATIENT"))
+    if (me.rank == 0 && getenv("PATIENT"))
         GIVES(PMIX_ERR_TIMEOUT, PMIx_Lookup(&absent, 1, briefly, 2));
 }
 
@@ -303,6 +307,36 @@ static void fence_without_one(pmix_proc_t *members, size_t count)
         GIVES(PMIX_ERR_PARTIAL_SUCCESS, outcome);
 }
 
+/* Rank 0 connects to a child that runs $COMMAND and never joins. */
+static void stranger(void)
+{
+    pmix_proc_t both[] = {me, start((char *[]){"sh", "-c", getenv("COMMAND"), NULL}, 1, FLAG(PMIX_FWD_STDOUT))};
+
+    GIVES(PMIX_ERR_PARTIAL_SUCCESS, PMIx_Connect(both, 2, NULL, 0));
+    GIVES(PMIX_ERR_PARTIAL_SUCCESS, PMIx_Fence(both, 2, NULL, 0));
+    puts("went on");
+}
+
+/* Rank 0 has itself terminated, ignores that, and aborts. */
+static void stubborn(void)
+{
+    signal(SIGTERM, SIG_IGN);
+    OK(PMIx_Job_control(&me, 1, &FLAG(PMIX_JOB_CTRL_TERMINATE), 1, &results, &result_count));
+    PMIx_Abort(42, "not yet", NULL, 0);
+}
+
+/* The last rank publishes for as long as it lives, and ends. The others wait for the value to go. */
+static void legacy(void)
+{
+    pmix_info_t brief[] = {TEXT("brief", "x"), INFO(PMIX_PERSISTENCE, PMIX_PERSIST, persist, PMIX_PERSIST_PROC)};
+
+    if (me.rank == size - 1)
+        OK(PMIx_Publish(brief, 2));
+    barrier();
+    while (me.rank != size - 1 && PMIx_Lookup(&(pmix_pdata_t){.key = "brief"}, 1, NULL, 0) == PMIX_SUCCESS)
+        usleep(10000);
+}
+
 /* The last rank fails: here, unless a script has seen to that. The others go on without it. */
 static void survive(void)
 {
@@ -328,6 +362,7 @@ static const struct {
     {"names", names},     {"groups", groups},     {"queries", queries}, {"sets", sets},
     {"signals", signals}, {"spawn", spawn},       {"child", child},     {"commands", commands},
     {"dismiss", dismiss}, {"survive", survive},   {"unsupported", unsupported},
+    {"stranger", stranger}, {"stubborn", stubborn}, {"legacy", legacy},
     {NULL, NULL},
 };
 

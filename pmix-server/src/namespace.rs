@@ -264,7 +264,8 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
-    /// A rank has failed, and the others live on. Collectives go on without it.
+    /// A rank has failed, and the others live on. Collectives go on without it. So they do
+    /// without a spawned rank that exited with 0 and never joined, for which there is no event.
     ///
     /// All nodes must hear of losses in one order, and all nodes of a fence must get its answer on
     /// the same side of a loss. Both hold where the two come down one tree.

@@ -15,6 +15,7 @@ pub enum Request {
     /// Keep these values under these keys. Answer with [`Answer::Done`].
     Publish {
         /// The keys, each with its value as opaque bytes.
+        #[serde(with = "in_bulk")]
         entries: Vec<(String, Vec<u8>)>,
         /// Who can look them up.
         audience: Audience,
@@ -92,6 +93,7 @@ pub struct Published {
     /// Its key.
     pub key: String,
     /// As it was published.
+    #[serde(with = "serde_bytes")]
     pub value: Vec<u8>,
     /// Who published it.
     pub owner: Peer,
@@ -158,3 +160,22 @@ pub struct SpawnProgram {
 /// PMI's values are text, and so can be read through PMIx. Others are in libpmix's own format.
 pub(crate) const TEXT_VALUE: u8 = b't';
 pub(crate) const PACKED_VALUE: u8 = b'p';
+
+/// Serde would take the values byte by byte.
+mod in_bulk {
+    use serde::{Deserialize, Deserializer, Serializer};
+    use serde_bytes::{ByteBuf, Bytes};
+
+    type Entry = (String, Vec<u8>);
+
+    pub(super) fn serialize<S: Serializer>(entries: &[Entry], to: S) -> Result<S::Ok, S::Error> {
+        to.collect_seq(entries.iter().map(|(key, value)| (key, Bytes::new(value))))
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Entry>, D::Error> {
+        let entries = Vec::<(String, ByteBuf)>::deserialize(from)?.into_iter();
+        Ok(entries
+            .map(|(key, value)| (key, value.into_vec()))
+            .collect())
+    }
+}

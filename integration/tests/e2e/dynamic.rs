@@ -267,3 +267,30 @@ fn a_job_in_the_shared_store_spawns_and_loses_a_rank() {
         );
     });
 }
+
+#[test]
+fn no_request_waits_for_a_child_that_never_joins_or_a_name_that_never_comes() {
+    Site::cluster(2).run(|| {
+        let clients = clients();
+        for (client, hosts) in clients
+            .iter()
+            .flat_map(|it| [(it, "n1:2"), (it, "n1:1,n2:1")])
+        {
+            for (options, command, status) in [("", "true", 0), ("--keep-going", "exit 3", 3)] {
+                sh(format!("prun -H {hosts} -n 1 {options} {client} stranger"))
+                    .env("COMMAND", command)
+                    .deadline(20)
+                    .exits(status)
+                    .prints(["went on"]);
+            }
+        }
+        if let Some(client) = clients.first() {
+            sh(format!("PATIENT=1 prun -n 2 {client} names legacy"))
+                .deadline(20)
+                .ok();
+            sh(format!("prun -n 1 {client} stubborn"))
+                .deadline(20)
+                .exits(42);
+        }
+    });
+}

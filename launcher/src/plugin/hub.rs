@@ -358,6 +358,7 @@ impl Hub {
                         News::Asked(asker, request) => {
                             self.serve(now, Asker { node, ..asker }, *request)
                         }
+                        News::Exited { proc, .. } => self.names.handle_exit(proc),
                         News::Trouble(trouble) => {
                             let text = format!(
                                 "{}: cannot connect the ranks: {}",

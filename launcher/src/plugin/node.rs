@@ -28,7 +28,7 @@ use crate::sys::{self, poll::Wait, reap};
 use crate::variables::{self, Table};
 use crate::wire::launch::{JobInfo, Layout};
 use crate::wire::link::{Link, READ_SIZE};
-use crate::wire::news::{Cause, RankFailure};
+use crate::wire::news::{Cause, News, RankFailure};
 use crate::wire::secret::Proving;
 use crate::wire::{Down, JobId, Mail, Node, PROTOCOL, Proc, Tidings, Up, gate, is_among};
 
@@ -436,6 +436,14 @@ impl Agent {
             self.any_unfinalized |= stage == Stage::Joined;
             // An abort that it asked for is the cause, and must be heard first.
             self.serve_demands();
+            // What it has published may go with it.
+            if stage != Stage::NeverJoined {
+                self.report(Report::WireUp(Up::News(vec![News::Exited {
+                    proc,
+                    exit,
+                    stage,
+                }])));
+            }
             match (stage, exit) {
                 (Stage::Joined, Exit::Code(0)) => {
                     self.report(Report::Failed(self.failure(proc, Cause::Unfinalized)))

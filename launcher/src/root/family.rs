@@ -530,6 +530,12 @@ impl Root {
             self.note(format!("{hosts}: {note}"));
         }
         if troubles.is_empty() {
+            if self.spec.job.stop_on_exec {
+                let note = format!(
+                    "the ranks of spawned job {id} are stopped; `prunctl signal CONT` lets them run"
+                );
+                self.tell(Event::Note(note));
+            }
             return Ok(Some(Namespace::spawned_name(&self.spec.name, id)));
         }
         self.dismiss(id, None);

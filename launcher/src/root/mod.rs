@@ -376,7 +376,7 @@ impl Root {
     }
 
     fn handle_failure(&mut self, now: Instant, failure: RankFailure) {
-        let dismissed = self.progress.is_dismissed(failure.proc);
+        let dismissed = self.is_dismissal(&failure);
         if dismissed || self.spec.job.keep_going {
             self.expect_loss(&failure);
         }

@@ -113,11 +113,6 @@ impl Progress {
         job.is_some_and(|job| (proc.rank as usize) < job.exits.len())
     }
 
-    pub(super) fn is_dismissed(&self, proc: Proc) -> bool {
-        let job = self.jobs.get(proc.job as usize);
-        job.is_some_and(|job| job.dismissed.contains(&proc.rank))
-    }
-
     pub(super) fn is_starting(&self, node: Node) -> bool {
         self.unstarted.contains(&node)
     }

@@ -73,6 +73,21 @@ impl Root {
         }
     }
 
+    /// Whether a rank has ended as it was told to. One that lives on can still fail.
+    pub(super) fn is_dismissal(&mut self, failure: &RankFailure) -> bool {
+        let obeys = match failure.cause {
+            Cause::Exit(Exit::Signal(signal)) => {
+                [libc::SIGTERM, libc::SIGKILL].contains(&signal.into())
+            }
+            Cause::Abort { .. } => false,
+            _ => true,
+        };
+        self.progress.job(failure.proc.job).is_some_and(|job| {
+            let is_undone = job.running == 0;
+            job.dismissed.contains(&failure.proc.rank) && (obeys || is_undone)
+        })
+    }
+
     /// A rank has failed, and the others live on.
     pub(super) fn expect_loss(&mut self, failure: &RankFailure) {
         if !matches!(failure.cause, Cause::Abort { .. }) {
@@ -89,7 +104,14 @@ impl Root {
         if proc.job == 0 {
             self.feeds.exited(proc.rank);
         }
-        if self.losses.failing.remove(&proc) {
+        // No collective is to wait for a spawned program that turned out to be no client.
+        let is_outsider = stage == Stage::NeverJoined
+            && exit == Exit::Code(0)
+            && self
+                .progress
+                .job(proc.job)
+                .is_some_and(|job| !job.terms.awaited);
+        if self.losses.failing.remove(&proc) || is_outsider {
             self.lose(proc, exit, stage);
         }
         if was_last {

@@ -64,6 +64,19 @@ pub(super) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -
         }
     };
     let job = context.jobs.get(namespace)?;
+    // A spawned program need not be a client.
+    if let Notice::RankLost(
+        _,
+        Loss {
+            status: 0,
+            stage: Stage::NeverJoined,
+            ..
+        },
+    ) = notice
+        && job.spec.parent.is_some()
+    {
+        return None;
+    }
     let mut list = InfoList::default();
     list.process(
         key::EVENT_AFFECTED_PROC,

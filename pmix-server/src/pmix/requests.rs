@@ -56,10 +56,14 @@ unsafe fn publication(infos: &[Info]) -> Result<Request, Status> {
         key::GRPID,
     ];
     let mut entries = Vec::new();
-    for info in infos
-        .iter()
-        .filter(|info| !directives.iter().any(|key| info.is(key)))
-    {
+    for info in infos {
+        // The standard keeps this prefix for directives.
+        if info.key.starts_with(b"pmix.") {
+            if info.flags & ffi::INFO_REQD != 0 && !directives.iter().any(|key| info.is(key)) {
+                return Err(ffi::ERR_NOT_SUPPORTED);
+            }
+            continue;
+        }
         // SAFETY: by this function's contract.
         let value = match unsafe { info.value.text() } {
             Some(text) => [&[TEXT_VALUE], text.to_bytes()].concat(),

@@ -294,7 +294,7 @@ impl Service {
     }
 
     /// libpmix stops waiting for a rank only when it sees its link end before it has finalised. For
-    /// one that has no such link, we greet in its name, with the words of another rank of its job.
+    /// one that has no such link, we greet in its name, with the words of any other client.
     fn count_out_the_lost(&mut self) {
         let State::Running(running) = &self.state else {
             return;
@@ -308,11 +308,11 @@ impl Service {
             if is_unfinalized && self.relay.clients().any(is_its) {
                 self.relay.take_last(is_its).into_iter().for_each(hang_up);
             } else {
-                let Some(greeting) = self
-                    .relay
-                    .clients()
-                    .find_map(|client| client.greeting_as(&job, rank))
-                else {
+                let Some(greeting) = self.relay.clients().find_map(|client| {
+                    let jobs = self.context.jobs.all();
+                    jobs.iter()
+                        .find_map(|own| client.greeting_as(own, &job, rank))
+                }) else {
                     return true;
                 };
                 if let Ok(mut link) = running.connect()

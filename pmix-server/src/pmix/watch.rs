@@ -90,14 +90,24 @@ impl Watch {
         Some(u32::from_be_bytes(*rank))
     }
 
-    /// How another rank of this client's job would greet.
-    pub(super) fn greeting_as(&self, job: &Job, rank: u32) -> Option<Vec<u8>> {
+    /// How a rank of `job` would greet, if this client is of `own`.
+    pub(super) fn greeting_as(&self, own: &Job, job: &Job, rank: u32) -> Option<Vec<u8>> {
         let whole = self
             .greeting
             .as_ref()
-            .filter(|greeting| greeting.len() < HEADER + GREETING);
-        let mut greeting = whole?.to_vec();
-        *greeting[self.rank_at(job)?..].first_chunk_mut()? = rank.to_be_bytes();
+            .filter(|greeting| greeting.len() < HEADER + GREETING)?;
+        let at = self.rank_at(own)?;
+        let (before, after) = (&whole[..at - own.spec.name.len() - 1], whole.get(at + 4..)?);
+        let mut greeting = [
+            before,
+            job.spec.name.as_bytes(),
+            b"\0",
+            &rank.to_be_bytes(),
+            after,
+        ]
+        .concat();
+        let length = greeting.len().checked_sub(HEADER)? as u32;
+        greeting[8..12].copy_from_slice(&length.to_ne_bytes());
         Some(greeting)
     }
 

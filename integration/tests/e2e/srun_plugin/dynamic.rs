@@ -36,7 +36,7 @@ fn prun_spawns_in_a_further_step_and_the_plugin_serves_all_but_spawn() {
                 .says("a step of srun cannot spawn");
         }
         if let Some(client) = pmix_program("pmix_dynamic") {
-            let scenes = "names groups queries signals unsupported";
+            let scenes = "names groups queries signals unsupported legacy";
             job.sh(format!("srun --prun -N2 -n3 {client} {scenes}"))
                 .ok()
                 .quiet();
