@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 
 use super::roster::{Capacity, Roster, Site, Source, key};
 use super::rules::Rules;
-use crate::error::counted;
 use crate::hosts::{Entry, Extras, Slots, relative_index};
 use crate::policy::BindTarget;
+use crate::text::counted;
 use crate::{
     Binding, CpuSet, Error, Host, HostList, Inventory, Placement, Plan, Request, Result, Topology,
 };

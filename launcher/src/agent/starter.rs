@@ -12,7 +12,7 @@ use std::time::Instant;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
-use prun_binding::{CpuSet, MemoryMode};
+use prun_binding::CpuSet;
 use prun_pmix_server::Variable;
 
 use super::folders::Folders;
@@ -220,7 +220,7 @@ impl Starter {
         let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
         let memory = binding.memory.as_ref().map(|memory| {
             (
-                policy(memory.mode),
+                memory.mode.number(),
                 memory.nodes.iter().copied().collect::<Mask>(),
             )
         });
@@ -330,12 +330,4 @@ pub(super) struct Streams {
     pub(super) stdout: OwnedFd,
     pub(super) stderr: Option<OwnedFd>,
     pub(super) last_words: PipeId,
-}
-
-fn policy(mode: MemoryMode) -> libc::c_int {
-    match mode {
-        MemoryMode::Bind => libc::MPOL_BIND,
-        MemoryMode::Interleave => libc::MPOL_INTERLEAVE,
-        MemoryMode::Preferred => libc::MPOL_PREFERRED,
-    }
 }

@@ -65,13 +65,7 @@ impl Muster {
         {
             self.set(
                 node,
-                Answer::Ready(Box::new((
-                    Inventory {
-                        topology: topology.clone(),
-                        gpus,
-                    },
-                    network,
-                ))),
+                Answer::Ready(Box::new((Inventory::new(topology.clone(), gpus), network))),
             );
         }
         Vec::new()
