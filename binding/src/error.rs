@@ -1,7 +1,6 @@
 //! Why a request was refused.
 
 use crate::text::FileError;
-pub(crate) use crate::text::counted;
 
 /// The result of this crate's functions.
 pub type Result<T> = std::result::Result<T, Error>;

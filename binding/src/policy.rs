@@ -318,6 +318,7 @@ impl FromStr for BindTo {
 
 /// How a process uses the NUMA nodes of its memory policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
 pub enum MemoryMode {
     /// Only these nodes: `MPOL_BIND`.
     Bind,

@@ -278,6 +278,7 @@ pub struct GpuGrant {
 
 /// What one host has to offer.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Inventory {
     /// Its CPUs and devices. Equal hosts can share one, which saves memory and time.
     pub topology: Arc<Topology>,
