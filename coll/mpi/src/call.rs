@@ -105,17 +105,30 @@ impl Call {
         (!start.is_null()).then_some(Array { start, wide, len })
     }
 
-    /// The count and type of the vector or of a block, where all blocks are alike.
+    /// A count of elements, their type, and how many blocks they make. `None` where no rank knows
+    /// the size, or a count is not valid.
+    ///
+    /// # Safety
+    /// The program has kept MPI's rules for pointers.
     #[inline(always)]
-    pub(crate) fn block(&self, rank: usize) -> Option<(i64, Handle)> {
-        use Kind::*;
+    pub(crate) unsafe fn elements(
+        &self,
+        rank: usize,
+        size: usize,
+    ) -> Option<(usize, Handle, usize)> {
         let is_root = self.root == rank as c_int;
-        match self.kind {
-            Barrier | Gatherv | Scatterv | Alltoallv | Allgatherv | ReduceScatterv => None,
-            Gather if !is_root => Some((self.sendcount, self.sendtype)),
-            Scatter if is_root => Some((self.sendcount, self.sendtype)),
-            _ => Some((self.recvcount, self.recvtype)),
-        }
+        let (count, datatype) = match self.kind {
+            kind if !kind.is_sized() => return None,
+            Kind::Allgatherv | Kind::ReduceScatterv => {
+                // SAFETY: these have a count for each rank, on all of them.
+                let counts = unsafe { self.array(self.recvcounts, size) }?;
+                return Some((counts.sum()?, self.recvtype, size));
+            }
+            Kind::Gather if !is_root => (self.sendcount, self.sendtype),
+            Kind::Scatter if is_root => (self.sendcount, self.sendtype),
+            _ => (self.recvcount, self.recvtype),
+        };
+        Some((count.try_into().ok()?, datatype, 1))
     }
 
     /// The size that all ranks know: the vector, or the mean block rounded up; 0 where they know none.
@@ -130,16 +143,11 @@ impl Call {
         rank: usize,
         size: usize,
     ) -> Option<usize> {
-        let (count, datatype, blocks) = match self.block(rank) {
-            Some((count, datatype)) => (count.try_into().ok()?, datatype, 1),
-            None if !self.kind.is_sized() => return Some(0),
-            // SAFETY: the others have a count for each rank, on all of them.
-            None => (
-                unsafe { self.array(self.recvcounts, size) }?.sum()?,
-                self.recvtype,
-                size,
-            ),
-        };
+        if !self.kind.is_sized() {
+            return Some(0);
+        }
+        // SAFETY: the caller's promise.
+        let (count, datatype, blocks) = unsafe { self.elements(rank, size) }?;
         match count {
             0 => Some(0),
             _ => Some(

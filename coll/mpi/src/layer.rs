@@ -69,9 +69,12 @@ pub(crate) fn idle() {
     }
 }
 
-/// Whether `serve` would pass the call on, as far as that shows without a call or a loop.
+/// Whether `serve` would pass the call on, as far as that shows without asking the host.
+///
+/// # Safety
+/// The program has kept MPI's rules for pointers.
 #[inline(always)]
-pub(crate) fn surely_passes(call: &Call) -> bool {
+pub(crate) unsafe fn surely_passes(call: &Call) -> bool {
     let Some(layer) = current() else {
         return true;
     };
@@ -84,13 +87,12 @@ pub(crate) fn surely_passes(call: &Call) -> bool {
     if sizes == Sizes::NONE || reduces && !types.is_predefined_op(call.op) {
         return true;
     }
-    call.block(comm.facts.get().rank)
-        .is_some_and(|(count, datatype)| {
-            let size = types.predefined_size(datatype);
-            size.map_or(reduces, |size| {
-                !sizes.has(size.wrapping_mul(count as usize))
-            })
-        })
+    let Facts { rank, size, .. } = comm.facts.get();
+    // SAFETY: the caller's promise.
+    unsafe { call.elements(rank, size) }.is_some_and(|(count, datatype, blocks)| {
+        let bytes = |size: usize| size.wrapping_mul(count).div_ceil(blocks);
+        (types.predefined_size(datatype)).map_or(reduces, |size| !sizes.has(bytes(size)))
+    })
 }
 
 /// Runs a collective of the program's, here or through `host`.

@@ -100,17 +100,17 @@ pub(crate) fn faster(kind: Kind, shape: Shape, maker: Maker) -> Sizes {
         (Gatherv | Scatterv | Alltoallv, _) => Sizes::NONE,
         _ if shape.nodes > 1 => across_nodes(kind),
         (Scan | Exscan, OpenMpi) if shape.ranks > 2 => Sizes::below(8 * K),
-        // Open MPI passes a short message along a chain, and has special cases for two ranks.
-        (Scatter | Scan | Exscan, OpenMpi) if !shape.crowded => Sizes::from(K),
-        (ReduceScatterv, OpenMpi) if !shape.crowded => Sizes::from(K),
-        (Allgatherv, OpenMpi) if !shape.crowded => {
-            outside(64 * K, 2048 * K).less(Sizes::below(4 * K))
-        }
-        (Allgather, OpenMpi) if !shape.crowded => outside(64 * K, 2048 * K),
         (Alltoall, _) if shape.crowded => Sizes::below(64 * K),
         (Alltoall, _) => outside(64 * K, 2048 * K),
-        (Bcast, Intel) if !shape.crowded => outside(32 * K, 1024 * K),
-        (Gather, Intel) if !shape.crowded => Sizes::below(8 * K),
+        _ if shape.crowded => Sizes::SOME,
+        // Open MPI's shortest messages flow one way faster than our slots do.
+        (Scan | Exscan | ReduceScatterv, OpenMpi) => Sizes::from(512),
+        (Scatter, OpenMpi) => outside(128 * K, 1024 * K).less(Sizes::below(512)),
+        (Allgatherv, OpenMpi) => outside(64 * K, 2048 * K).less(Sizes::below(4 * K)),
+        (Allgather, OpenMpi) => outside(64 * K, 2048 * K),
+        (Allgather, Intel) => outside(32 * K, 512 * K),
+        (Bcast, Intel) => outside(32 * K, 1024 * K),
+        (Gather, Intel) => Sizes::below(8 * K),
         _ => Sizes::SOME,
     }
 }
