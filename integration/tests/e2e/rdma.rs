@@ -23,7 +23,7 @@ macro_rules! checks {
         let mut failed = Vec::new();
         $(
             let began = Instant::now();
-            if catch_unwind(|| _ = $check).is_err() {
+            if is_wanted(stringify!($check)) && catch_unwind(|| _ = $check).is_err() {
                 failed.push(stringify!($check));
             }
             println!("{}: {:.1?}", stringify!($check), began.elapsed());
@@ -32,9 +32,15 @@ macro_rules! checks {
     };
 }
 
+/// `RUST_TEST_CHECKS=links,costs` picks checks by parts of their text. The guest passes it on.
+fn is_wanted(check: &str) -> bool {
+    let wanted = std::env::var("RUST_TEST_CHECKS").unwrap_or_default();
+    wanted.split(',').any(|part| check.contains(part))
+}
+
 /// Emulated CPUs are too scarce to spin on.
 fn run(script: impl AsRef<str>) -> Cmd {
-    sh(script).env("PRUN_SLEEP_AFTER", "1ms").deadline(150)
+    sh(script).env("PRUN_SLEEP_AFTER", "1ms").deadline(300)
 }
 
 fn job(settings: &str, ranks: usize, scene: &str) -> Cmd {
@@ -163,9 +169,9 @@ fn atomics_are_done_by_one_party() {
 
 fn costs_are_counted() {
     let scene = |lane, scene| run(format!("UCX_TLS={lane} ./transport-scenes {scene}")).ok();
-    scene("rc", "posts").prints(["1 posts, 0 allocations, 0 bytes copied"]);
+    scene("rc", "posts").prints(["300 sends, 300 posts, 0 bytes copied"]);
     // The copy is what would be sent again.
-    scene("ud", "posts").prints(["1 posts, 0 allocations, 32 bytes copied"]);
+    scene("ud", "posts").prints(["300 sends, 300 posts, 9600 bytes copied"]);
     let bytes: usize = scene("ud", "peer-cost").stdout.trim().parse().unwrap();
     println!("a peer costs {bytes} bytes on UD");
     assert!((200..1024).contains(&bytes));

@@ -18,6 +18,8 @@ pub(crate) struct RdmaConfig {
     pub(crate) partition: Option<u16>,
     pub(crate) traffic_class: u8,
     pub(crate) service_level: u8,
+    /// As verbs count it: 1 for 256 bytes, up to 5 for 4096.
+    pub(crate) mtu: u8,
     timeout: Duration,
     pub(crate) retries: u8,
     /// Whether adapters may do atomics.
@@ -53,6 +55,11 @@ impl RdmaConfig {
             partition: settings.parse(&IB_PKEY, |text| number_or_auto(text, 0xffff))?,
             traffic_class: byte(&IB_TRAFFIC_CLASS, 255)?.unwrap_or(0),
             service_level: byte(&IB_SL, 15)?.unwrap_or(0),
+            mtu: settings.parse(&IB_PATH_MTU, |text| match parse_size(text) {
+                _ if text.eq_ignore_ascii_case("default") => Ok(5),
+                Ok(bytes @ (256 | 512 | 1024 | 2048 | 4096)) => Ok(bytes.ilog2() as u8 - 7),
+                _ => Err("expected default, 256, 512, 1024, 2048 or 4096".into()),
+            })?,
             timeout: settings.parse(&RC_TIMEOUT, parse_duration)?,
             retries: byte(&RC_RETRY_COUNT, 7)?.unwrap_or(7),
             atomics: settings.parse(&ATOMIC_MODE, |text| match &text.to_ascii_lowercase()[..] {

@@ -45,6 +45,8 @@ table! {
         "The traffic class of RDMA packets, which on RoCE holds the DSCP and ECN bits.";
     IB_SL ["UCX_IB_SL"] = "0",
         "The service level of RDMA packets, which on RoCE is the Ethernet priority.";
+    IB_PATH_MTU ["UCX_IB_PATH_MTU"] = "default",
+        "The most bytes in an RDMA packet, where the network carries less than the ports: 256, 512, 1024, 2048 or 4096.";
     RC_TIMEOUT ["UCX_RC_TIMEOUT"] = "1s",
         "How long an adapter waits for an acknowledgement before it sends again.";
     RC_RETRY_COUNT ["UCX_RC_RETRY_COUNT"] = "7",

@@ -137,6 +137,7 @@ fn rdma_settings_read_as_in_ucx() {
         assert_eq!([lanes.rc, lanes.ud], wanted, "{list}");
     }
     let codes = ["1s", "67ms", "0", "inf"].map(|text| rdma("UCX_RC_TIMEOUT", text).timeout_code());
+    assert_eq!(rdma("UCX_IB_PATH_MTU", "1024").mtu, 3);
     assert_eq!(codes, [18, 14, 1, 31]);
     assert_eq!(rdma("UCX_IB_TRAFFIC_CLASS", "0x6a").traffic_class, 106);
 }

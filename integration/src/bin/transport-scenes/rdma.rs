@@ -210,10 +210,8 @@ fn forking(worker: Worker) -> Result<()> {
     region.write(0, &vec![1; MIB])?;
     let mut status = 1;
     // SAFETY: the status is ours.
-    assert_eq!(
-        (unsafe { libc::waitpid(child, &mut status, 0) }, status),
-        (child, 0)
-    );
+    let ended = unsafe { libc::waitpid(child, &mut status, 0) };
+    assert_eq!((ended, status), (child, 0));
     barrier(&worker);
     let mut buffer = vec![0; MIB];
     remote.get(0, &mut buffer)?;
@@ -336,12 +334,17 @@ pub(crate) fn posts() -> Result<()> {
     let (after, later, written) = (sender.stats(), receiver.stats(), writes() - written);
     let (posts, copied) = (after.posts - before.posts, after.copied - before.copied);
     assert!((SENDS..=posts + later.posts - earlier.posts).contains(&written));
-    let each = |total| (total as f64 / SENDS as f64 * 10.0).round() / 10.0;
+    // On UD a late acknowledgement has the queue of packets grow, or one be set apart and repeated.
+    let resent = after.resent - before.resent;
+    let excused = if sender.lane(1) == Lane::Ud {
+        4 + 64 * resent
+    } else {
+        0
+    };
+    assert!(allocations as u64 <= excused, "{allocations} allocations");
     println!(
-        "{} posts, {} allocations, {} bytes copied",
-        each(posts),
-        each(allocations as u64),
-        each(copied)
+        "{SENDS} sends, {} posts, {copied} bytes copied",
+        posts - resent
     );
     // SAFETY: this takes no pointer.
     unsafe { libc::_exit(0) }

@@ -14,6 +14,18 @@ use crate::wireup::card::random;
 
 /// The fewest buffers of each kind.
 const FEWEST: usize = 16;
+/// A real adapter's queues are pinned too: about this much for a port, and for a peer on RC.
+const PORT_QUEUES: usize = 384 << 10;
+const PEER_QUEUES: usize = 96 << 10;
+
+/// How many bytes the rank may pin, unless nothing limits that.
+fn allowance() -> Option<usize> {
+    lock_limit().filter(|_| !nix::unistd::geteuid().is_root())
+}
+
+fn queue_cost(ports: usize, size: usize) -> usize {
+    ports * PORT_QUEUES + (size - 1) * PEER_QUEUES
+}
 
 pub(crate) struct Endpoint {
     pub(crate) address: Address,
@@ -25,6 +37,7 @@ pub(crate) struct Endpoint {
 impl Endpoint {
     pub(crate) fn open(settings: &Settings, config: &Config, size: usize) -> Result<Self, Lack> {
         let (ports, config) = (ports::choose(settings, config)?, &config.rdma);
+        let fits = allowance().is_none_or(|limit| queue_cost(ports.len(), size) <= limit / 2);
         let name = ports[0].to_string();
         let failure = |error| Lack::surprise(format!("cannot set up {name}: {}", explain(&error)));
         let mut opened = ports.into_iter().map(|port| Device::open(port, config));
@@ -34,7 +47,7 @@ impl Endpoint {
             .map_err(failure)?;
         // A peer may take a pair for messages, and two on a rail for reads and writes.
         let most = config.rc_peers.min(first.limits.max_qp.max(0) as usize / 3);
-        let rc = config.rc && first.can_connect() && (size - 1 <= most || !config.ud);
+        let rc = config.rc && first.can_connect() && ((size - 1 <= most && fits) || !config.ud);
         if !rc && !config.ud {
             let why = format!("{name} lacks the shared receive queues or reads that rc needs");
             return Err(Lack::surprise(why));
@@ -55,22 +68,28 @@ impl Endpoint {
             false => ([0, 0], [256, 2 * receives]),
         };
         // Half of the limit is left to queue pairs, messages, and other libraries.
-        let limit = lock_limit().filter(|_| !nix::unistd::geteuid().is_root());
-        let sum = |counts: [usize; 2]| counts[0] + counts[1];
+        let limit = allowance();
+        let cost = |[a, b]: [usize; 2], [c, d]: [usize; 2]| {
+            (a + b) * PACKET + Socket::cost(&devices[0], c + d)
+        };
         for _ in 0..8 {
-            let cost = sum(packets) * PACKET + Socket::cost(&devices[0], sum(datagrams));
-            if limit.is_some_and(|limit| cost > limit / 2) {
+            if limit.is_some_and(|limit| cost(packets, datagrams) > limit / 2) {
                 let halve = |count: usize| (count / 2).max(FEWEST).min(count);
                 (packets, datagrams) = (packets.map(halve), datagrams.map(halve));
             }
         }
+        // The caller's memory must leave room for the queue pairs that are made later.
+        let needed = cost(packets, datagrams) + queue_cost(devices.len(), size);
+        let pinnable = limit.map_or(usize::MAX, |limit| limit.saturating_sub(needed));
         // A key with the top bit set is reserved for the privileged.
         let (key, cookie) = (
             u32::from_ne_bytes(random()?) >> 1,
             u32::from_ne_bytes(random()?),
         );
         let socket = Socket::open(&devices[0], datagrams, key)?;
-        let rc = rc.then(|| Resources::new(&devices, packets)).transpose()?;
+        let rc = rc
+            .then(|| Resources::new(&devices, packets, pinnable))
+            .transpose()?;
         Ok(Endpoint {
             address: Address {
                 ports: devices.iter().map(|device| device.address).collect(),

@@ -87,8 +87,10 @@ impl Verbs {
                 (Event::Ready(rank), Some(rc), _) => rc.on_ready(rank, steward),
                 (Event::Opened(rank, answer), Some(rc), _) => rc.on_opened(rank, answer, protocol),
                 // A neighbour's mailbox tells of that too, and only after its last messages.
-                (Event::Lost(rank, loss), ..)
-                    if !loss.failed && self.job.lane(rank) == Some(Lane::SharedMemory) => {}
+                (Event::Lost(rank, loss), rc, _)
+                    if !loss.failed
+                        && self.job.lane(rank) == Some(Lane::SharedMemory)
+                        && !rc.as_ref().is_some_and(|rc| rc.is_moving(rank)) => {}
                 (Event::Lost(rank, loss), rc, _) => {
                     rc.iter_mut().for_each(|rc| rc.drain(steward, protocol));
                     protocol.report(rank, loss);

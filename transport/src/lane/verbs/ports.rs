@@ -125,7 +125,9 @@ fn partition(folder: &Path, wanted: Option<u16>) -> Option<(u16, u16)> {
         table.filter(|&(_, key)| key & !FULL_MEMBER != 0)
     };
     let found = match wanted {
-        Some(wanted) => keys().find(|&(_, key)| (key ^ wanted) & !FULL_MEMBER == 0),
+        Some(wanted) => keys()
+            .filter(|&(_, key)| (key ^ wanted) & !FULL_MEMBER == 0)
+            .max_by_key(|&(_, key)| key),
         None => keys().find(|&(_, key)| key & FULL_MEMBER != 0),
     };
     found.map(|(index, key)| (index, key & !FULL_MEMBER))
@@ -327,9 +329,14 @@ fn select(
 fn prefer_nearest(ports: &mut Vec<Port>) {
     ports.sort_by_key(|port| (port.fabric.is_roce(), Reverse(port.speed)));
     let (fabric, speed) = (ports[0].fabric, ports[0].speed);
+    // RoCE ports in different IP subnets may have no route between them.
+    let prefix = if fabric == Fabric::Roce2Ipv4 { 15 } else { 8 };
+    let subnet = ports[0].gid[..prefix].to_vec();
     ports.retain(|port| port.fabric.is_roce() == fabric.is_roce() && port.speed >= speed / 2);
     ports.sort_by_key(|port| port.distance);
-    let first = ports.iter().position(|port| port.fabric == fabric);
+    let first = ports
+        .iter()
+        .position(|port| port.fabric == fabric && port.gid.starts_with(&subnet));
     ports[..=first.unwrap_or(0)].rotate_right(1);
     let distance = ports[0].distance;
     ports.retain(|port| port.distance <= distance);
@@ -449,6 +456,21 @@ mod tests {
         host.plug("mlx5_1", "1", &[("gids/0", "fec0:0:0:1:2:c9ff:fe00:2")]);
         assert_eq!(host.names(&[], &[0]), "mlx5_0:1");
         assert_eq!(host.names(&[], &[4]), "mlx5_0:1,mlx5_1:1");
+        let roce = |gid| {
+            [
+                ("link_layer", "Ethernet"),
+                ("gid_attrs/types/0", "RoCE v2"),
+                ("gids/0", gid),
+            ]
+        };
+        host.plug("mlx5_0", "0", &roce("::ffff:10.0.0.1"));
+        for (gid, wanted) in [
+            ("::ffff:10.0.0.2", "mlx5_1:1"),
+            ("::ffff:10.0.1.1", "mlx5_0:1,mlx5_1:1"),
+        ] {
+            host.plug("mlx5_1", "1", &roce(gid));
+            assert_eq!(host.names(&[], &[4]), wanted);
+        }
     }
 
     #[test]
@@ -487,10 +509,11 @@ mod tests {
         let keys = [
             ("pkeys/0", "0x7fff"),
             ("pkeys/1", "0x8012"),
-            ("pkeys/2", "0x8034"),
+            ("pkeys/2", "0x0034"),
+            ("pkeys/3", "0x8034"),
         ];
         host.plug("mlx5_0", "0", &keys);
         let index = |variables| host.select(variables, &[0]).unwrap()[0].partition_index;
-        assert_eq!([index(&[]), index(&[("UCX_IB_PKEY", "0x34")])], [1, 2]);
+        assert_eq!([index(&[]), index(&[("UCX_IB_PKEY", "0x34")])], [1, 3]);
     }
 }

@@ -176,7 +176,7 @@ impl Device {
                 global: port.fabric.is_roce()
                     || state.flags & IBV_QPF_GRH_REQUIRED != 0
                     || config.gid_index.is_some(),
-                mtu: state.active_mtu.clamp(1, 5) as u8,
+                mtu: state.active_mtu.clamp(1, config.mtu.into()) as u8,
                 reads: limits.max_qp_rd_atom.clamp(0, READS) as u8,
             },
             port,

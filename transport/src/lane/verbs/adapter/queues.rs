@@ -335,7 +335,12 @@ impl Qp {
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
         let receiving = IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER;
-        self.enter(IBV_QPS_RTR, path | receiving, attributes)?;
+        // On RoCE the kernel looks for the neighbour, and gives up after a second.
+        let step = || self.enter(IBV_QPS_RTR, path | receiving, attributes);
+        (0..4).fold(step(), |so_far, _| match so_far {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => step(),
+            other => other,
+        })?;
         let retrying = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         let sending = IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC;
         self.enter(IBV_QPS_RTS, retrying | sending, attributes)
@@ -348,7 +353,13 @@ impl Qp {
 
     /// Lets a datagram pair send again after a send has failed.
     pub(crate) fn resume(&self) -> io::Result<()> {
-        self.enter(IBV_QPS_RTS, 0, ibv_qp_attr::default())
+        // The adapter has changed its state behind the driver's back. Not every driver can be told.
+        let attributes = ibv_qp_attr {
+            cur_qp_state: IBV_QPS_SQE,
+            ..Default::default()
+        };
+        self.enter(IBV_QPS_RTS, IBV_QP_CUR_STATE, attributes)
+            .or_else(|_| self.enter(IBV_QPS_RTS, 0, attributes))
     }
 
     /// Posts the pool's free buffers.

@@ -134,7 +134,7 @@ declare! {
         cap: ibv_qp_cap, qp_type: u32, _sq_sig_all: c_int,
     }
     struct ibv_qp_attr == {
-        qp_state: u32, _current: u32, path_mtu: u32, _migration: u32, qkey: u32, rq_psn: u32,
+        qp_state: u32, cur_qp_state: u32, path_mtu: u32, _migration: u32, qkey: u32, rq_psn: u32,
         sq_psn: u32, dest_qp_num: u32, qp_access_flags: u32, _cap: ibv_qp_cap,
         ah_attr: ibv_ah_attr, _alternative: ibv_ah_attr, pkey_index: u16, _first: [u8; 4],
         max_rd_atomic: u8, max_dest_rd_atomic: u8, min_rnr_timer: u8, port_num: u8, timeout: u8,
@@ -164,10 +164,12 @@ declare! {
         IBV_QPS_INIT: u32 = 1,
         IBV_QPS_RTR: u32 = 2,
         IBV_QPS_RTS: u32 = 3,
+        IBV_QPS_SQE: u32 = 5,
         IBV_QPS_ERR: u32 = 6,
         IBV_QPT_RC: u32 = 2,
         IBV_QPT_UD: u32 = 4,
         IBV_QP_STATE: c_int = 1,
+        IBV_QP_CUR_STATE: c_int = 1 << 1,
         IBV_QP_ACCESS_FLAGS: c_int = 1 << 3,
         IBV_QP_PKEY_INDEX: c_int = 1 << 4,
         IBV_QP_PORT: c_int = 1 << 5,

@@ -55,6 +55,8 @@ pub(super) struct Marks {
     urgent: bool,
     /// Says that later packets than `ack` have come.
     gap: bool,
+    /// Says that the sender has no room for packets, so that its not taking them is no fault.
+    full: bool,
     number: u32,
     /// The first packet that has not come.
     ack: u32,
@@ -65,7 +67,7 @@ impl Marks {
     #[inline]
     pub(super) fn encode(self) -> [u32; 3] {
         let flags = self.kind as u32 | u32::from(self.urgent) << 4 | u32::from(self.gap) << 5;
-        [flags, self.number, self.ack]
+        [flags | u32::from(self.full) << 6, self.number, self.ack]
     }
 
     #[inline]
@@ -74,6 +76,7 @@ impl Marks {
             kind: *Kind::ALL.get(flags as usize & 15)?,
             urgent: flags & 1 << 4 != 0,
             gap: flags & 1 << 5 != 0,
+            full: flags & 1 << 6 != 0,
             number,
             ack,
         })
@@ -102,6 +105,7 @@ pub(super) struct Channel<P> {
     early: Vec<(u32, Kind, Box<[u8]>)>,
     owed: u8,
     owes_at_once: bool,
+    full: bool,
 }
 
 impl<P> Channel<P> {
@@ -121,6 +125,7 @@ impl<P> Channel<P> {
             early: Vec::new(),
             owed: 0,
             owes_at_once: false,
+            full: false,
         }
     }
 
@@ -144,6 +149,7 @@ impl<P> Channel<P> {
             kind,
             urgent,
             gap: !self.early.is_empty(),
+            full: self.full,
             number,
             ack: self.expected,
         }
@@ -164,11 +170,15 @@ impl<P> Channel<P> {
     /// Takes a datagram's acknowledgement, and hands `release` the packets that have arrived.
     #[inline]
     pub(super) fn hear(&mut self, marks: Marks, now: Time, release: impl FnMut(P)) {
-        (self.heard, self.silence) = (Some(now), 0);
+        self.heard = Some(now);
         let count = marks.ack.wrapping_sub(self.first) as usize;
         if count > self.unacknowledged.len() {
             // A later one has overtaken it.
             return;
+        }
+        // A peer may well be heard, and not get our larger packets.
+        if count > 0 || marks.full || self.unacknowledged.is_empty() {
+            self.silence = 0;
         }
         if count > 0 {
             let arrived = self.unacknowledged.drain(..count);
@@ -211,6 +221,7 @@ impl<P> Channel<P> {
         self.owes_at_once |=
             marks.urgent || ahead != 0 || !self.early.is_empty() || self.owed >= ACK_PERIOD;
         if ahead == 0 {
+            self.full = false;
             deliver(marks.kind, bytes);
             self.expected = self.expected.wrapping_add(1);
             while let Some(place) = self.place_of_early(self.expected) {
@@ -234,6 +245,7 @@ impl<P> Channel<P> {
     /// Leaves a packet for which there is no room to be sent again, but shows that we are alive.
     pub(super) fn decline(&mut self, marks: Marks) {
         self.owes_at_once |= marks.urgent;
+        self.full = true;
     }
 
     /// Lets time pass. Returns whether the oldest packet has waited in vain.
@@ -444,6 +456,23 @@ mod tests {
         run.now = 0;
         run.ends[0].deadline = 0;
         assert_eq!(run.finish().ends[0].silence, 0);
+    }
+
+    #[test]
+    fn a_peer_that_is_heard_and_takes_nothing_is_silent_unless_it_is_full() {
+        for is_full in [false, true] {
+            let (mut ours, mut theirs) = (Channel::new(), Channel::<()>::new());
+            let marks = ours.send(Kind::Data, (), true, 0);
+            for now in 0..5000 {
+                ours.tick(now);
+                if is_full {
+                    theirs.decline(marks);
+                }
+                let words = theirs.mark(Kind::Ack, 0, false).encode();
+                ours.hear(Marks::decode(words).unwrap(), now, drop);
+            }
+            assert_eq!(ours.silence < 4000, is_full);
+        }
     }
 
     #[test]

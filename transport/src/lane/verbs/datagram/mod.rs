@@ -42,7 +42,8 @@ pub(super) type Reader<'a> = &'a mut dyn FnMut(Rank, &[u8]);
 
 struct Correspondent {
     channel: Channel<Stored>,
-    way: Option<AddressHandle>,
+    /// Or when to look for it again, since a search that fails holds everything up for a second.
+    way: Result<AddressHandle, Time>,
     /// Whether it is in `Hub::busy`.
     listed: bool,
     /// Whether we have sent our last packet.
@@ -111,7 +112,7 @@ impl Hub {
         let peer = self.peers[rank].get_or_insert_with(|| {
             Box::new(Correspondent {
                 channel: Channel::new(),
-                way: None,
+                way: Err(0),
                 listed: false,
                 ended: false,
                 closed: false,
@@ -128,19 +129,20 @@ impl Hub {
     #[inline]
     fn envelope(&mut self, rank: Rank, marks: Marks) -> Option<(Work, [u8; HEADER])> {
         let (peer, to) = (self.peers[rank].as_mut()?, self.job.rdma(rank));
-        if peer.way.is_none() {
+        if peer.way.as_ref().is_err_and(|&again| now() >= again) {
             let began = now();
             match AddressHandle::new(&self.device, &to.ports[0]) {
-                Ok(way) => peer.way = Some(way),
+                Ok(way) => peer.way = Ok(way),
                 Err(error) => {
                     peer.channel.silence += now() - began;
+                    peer.way = Err(now() + 4 * (now() - began));
                     let (device, cause) = (&self.device, explain(&error));
                     self.job
                         .debug(format_args!("{device} has no way to rank {rank}: {cause}"));
                 }
             }
         }
-        let work = Work::datagram(peer.way.as_ref()?, to.number, to.key);
+        let work = Work::datagram(peer.way.as_ref().ok()?, to.number, to.key);
         Some((work, socket::header(self.job.rank, marks, to.cookie)))
     }
 
@@ -183,14 +185,16 @@ impl Hub {
         }
     }
 
-    pub(super) fn call(&mut self, rank: Rank, call: &Call) {
+    /// Returns whether an answer, or else the peer's loss, can be expected.
+    pub(super) fn call(&mut self, rank: Rank, call: &Call) -> bool {
         self.send_other(rank, Kind::Call, &call.to_bytes());
+        !self.broken && !self.stir(rank).closed
     }
 
     /// Begins to make the connection for messages, unless either end has.
     pub(super) fn dial(&mut self, rank: Rank) {
         match self.switchboard.as_mut().map(|board| board.dial(rank)) {
-            Some(Ok(Some(call))) => self.call(rank, &call),
+            Some(Ok(Some(call))) => _ = self.call(rank, &call),
             Some(Err(loss)) => self.lose(rank, loss),
             _ => {}
         }
@@ -201,7 +205,7 @@ impl Hub {
             return;
         };
         match switchboard.answer(rank, call, &mut self.events) {
-            Ok(Some(reply)) => self.call(rank, &reply),
+            Ok(Some(reply)) => _ = self.call(rank, &reply),
             Ok(None) => {}
             Err(loss) => self.lose(rank, loss),
         }
@@ -397,12 +401,19 @@ impl Hub {
 
     fn silent(&self, rank: Rank) -> Loss {
         let (device, timeout) = (&self.device, self.job.config.peer_timeout);
+        let heard = self.peers[rank]
+            .as_ref()
+            .and_then(|peer| peer.channel.heard);
         let silence = format!("{device} got no answer for {timeout:?} (PRUN_PEER_TIMEOUT)");
         match () {
             _ if !device.port.is_active() => {
                 Loss::failed(format!("was cut off: the link of {device} is down"))
             }
-            _ if self.has_heard(rank) => Loss::failed(format!("died or was cut off: {silence}")),
+            _ if heard.is_some_and(|then| now() < then + 2 * PROBE_AFTER) => Loss::failed(format!(
+                "is heard, but packets from {device} do not reach it; if the network's MTU is \
+                 below the port's, set PRUN_IB_PATH_MTU"
+            )),
+            _ if heard.is_some() => Loss::failed(format!("died or was cut off: {silence}")),
             _ => Loss {
                 cause: format!(
                     "has left the job, died, or cannot be reached by RDMA, which PRUN_TLS=^ib \

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::movers::{Mover, STRIPE_FROM};
-use self::pins::{Pins, Use};
+use self::pins::{Pins, Place, Use};
 use self::switchboard::Switchboard;
 use super::adapter::sys::{IBV_WC_SUCCESS, ibv_sge, ibv_wc};
 use super::adapter::{
@@ -36,6 +36,9 @@ pub(super) const PACKET: usize = 8 << 10;
 const MAX_CREDITS: usize = 64;
 /// Room for a packet for each credit, for those that only return some, and for those unsignalled.
 const LINE_DEPTH: usize = MAX_CREDITS + 32;
+/// Buffers and completions that packets leave to the movers, since peers that do not receive may hold
+/// the others for long.
+const RESERVE: usize = 4;
 /// The entries of a completion queue. Drivers round up to one less than a power of two.
 const COMPLETIONS: usize = 4095;
 /// The bit of the immediate word that marks a peer's last packet. The credits lie below it.
@@ -50,10 +53,16 @@ pub(super) struct Resources {
     receives: Arc<ReceiveQueue>,
     arrivals: Pool,
     departures: Pool,
+    /// How many bytes of the caller's memory may be registered at once.
+    pinnable: usize,
 }
 
 impl Resources {
-    pub(super) fn new(devices: &[Arc<Device>], [sends, receives]: [usize; 2]) -> io::Result<Self> {
+    pub(super) fn new(
+        devices: &[Arc<Device>],
+        [sends, receives]: [usize; 2],
+        pinnable: usize,
+    ) -> io::Result<Self> {
         let queue = |device| CompletionQueue::new(device, COMPLETIONS);
         let queues: Vec<_> = devices.iter().map(queue).collect::<io::Result<_>>()?;
         let receives = ReceiveQueue::new(&devices[0], receives.min(least(&queues) / 2))?;
@@ -65,6 +74,7 @@ impl Resources {
             receives,
             arrivals,
             departures: Pool::new(&devices[0], sends, packet)?,
+            pinnable,
         })
     }
 
@@ -101,6 +111,8 @@ struct Peer {
     /// Whether it is in `Rc::stirred`, and in `Rc::unflushed`.
     stirred: bool,
     unflushed: bool,
+    /// Where the last put since then has begun.
+    last_put: Option<Place>,
     /// Whether its adapter has refused a write since the last flush.
     refused: bool,
     /// Whether it is lost, though the engine may not have acted on that yet.
@@ -141,7 +153,7 @@ impl Rc {
         let lane = Rc {
             peers: (0..job.size()).map(|_| None).collect(),
             closing: Vec::new(),
-            pins: Pins::new(devices.collect(), Arc::clone(&job)),
+            pins: Pins::new(devices.collect(), resources.pinnable, Arc::clone(&job)),
             room: least(queues) - receives.depth,
             stirred: Vec::new(),
             unflushed: Vec::new(),
@@ -239,7 +251,7 @@ impl Rc {
     fn has_room(&self, rank: Rank) -> bool {
         let peer = self.peers[rank].as_ref().filter(|peer| !peer.failed);
         let line = peer.and_then(|peer| peer.line.as_ref());
-        self.room > 0 && line.is_some_and(|line| line.ready && line.queue.has_room())
+        self.room > RESERVE && line.is_some_and(|line| line.ready && line.queue.has_room())
     }
 
     /// Posts a packet, which `has_room` has allowed: from the buffer `slot`, or else inline.
@@ -304,7 +316,10 @@ impl Rc {
             return true;
         }
         let pool = &mut self.resources.departures;
-        let Some(slot) = (len <= pool.slot_len).then(|| pool.free.pop()).flatten() else {
+        let Some(slot) = (len <= pool.slot_len && pool.free.len() > RESERVE)
+            .then(|| pool.free.pop())
+            .flatten()
+        else {
             return false;
         };
         let (room, part) = (pool.bytes(slot, len), pool.part(slot, len));
@@ -330,10 +345,11 @@ impl Rc {
             }
             // Peers that do not receive may hold all buffers. The others then go on inline.
             let (pool, inline) = (&mut self.resources.departures, line.queue.qp.inline);
-            if !has_room || line.credits == 0 || (pool.free.is_empty() && inline == 0) {
+            let has_buffer = pool.free.len() > RESERVE;
+            if !has_room || line.credits == 0 || (!has_buffer && inline == 0) {
                 return (went, true);
             }
-            let mut slot = pool.free.pop();
+            let mut slot = has_buffer.then(|| pool.free.pop()).flatten();
             let room = slot.map_or(&raw mut small[..inline], |it| pool.bytes(it, pool.slot_len));
             let next = |protocol: &mut Protocol| next_frame(to, &mut self.pins, protocol);
             // SAFETY: the room is ours.

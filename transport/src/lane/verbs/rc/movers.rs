@@ -1,7 +1,7 @@
 //! What the adapters do without the peer's CPU: reading offered messages, and one-sided access.
 //!
 //! A mover is a queue of such tasks to one peer on one rail, with a connection of its own. Accesses
-//! all take the first rail, which keeps them in order and has one adapter do a word's atomics.
+//! all take the first rail, so that one adapter does a word's atomics and a get sees earlier puts.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -50,6 +50,9 @@ pub(crate) enum Verb {
     Atomic(Atomic, bool),
     /// Reads the offer of the peer's with this number.
     Pull(RequestId),
+    /// Reads a byte that has been put, and drops it. An adapter may acknowledge a write that is still
+    /// on its way to memory, but cannot answer a read before that has arrived.
+    Confirm,
     Flush,
 }
 
@@ -195,15 +198,29 @@ impl Rc {
             Verb::Get => self.pins.pin(request, len, 1, Use::Target, protocol),
             _ => None,
         };
+        let remote = Place {
+            address: window.address.wrapping_add(offset as u64),
+            keys: [window.key, 0, 0, 0],
+        };
+        let last_put = &mut self.peer(owner).last_put;
+        if verb == Verb::Put && len > 0 {
+            *last_put = Some(remote);
+        } else if let Some(remote) = last_put.take_if(|_| verb == Verb::Flush) {
+            self.movers(owner)[0].waiting.push_back(Task {
+                verb: Verb::Confirm,
+                request,
+                offset: 0,
+                len: 1,
+                remote,
+                local: Local::Unstaged,
+            });
+        }
         self.movers(owner)[0].waiting.push_back(Task {
             verb,
             request,
             offset: 0,
             len,
-            remote: Place {
-                address: window.address.wrapping_add(offset as u64),
-                keys: [window.key, 0, 0, 0],
-            },
+            remote,
             local: pinned.map_or(Local::Unstaged, Local::Pinned),
         });
         self.advance(owner, 0, steward, protocol);
@@ -376,7 +393,9 @@ impl Rc {
                 let (ticket, from, to) = (qp.ticket, ours as u8, theirs as u8);
                 let tag = (rail as u32 + 1) << 24 | rank as u32;
                 self.movers(rank)[rail].queue = Some(SendQueue::new(Arc::new(qp), tag));
-                steward.with(|hub| hub.call(rank, &Call::Open { ticket, from, to }));
+                if !steward.with(|hub| hub.call(rank, &Call::Open { ticket, from, to })) {
+                    self.cannot_open(rank, rail, "earlier calls have failed", protocol);
+                }
             }
             Err(error) => self.cannot_open(rank, rail, &explain(&error), protocol),
         }
@@ -483,6 +502,7 @@ impl Rc {
             self.resources.departures.free.push(slot);
         }
         match task.verb {
+            Verb::Confirm => {}
             Verb::Pull(send) => protocol.read_piece(rank, send, task.request, task.len),
             Verb::Put | Verb::Atomic(_, false) => {
                 self.peer(rank).refused |= refused;

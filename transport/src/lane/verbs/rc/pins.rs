@@ -7,6 +7,8 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::lane::verbs::adapter::sys::*;
 use crate::lane::verbs::adapter::{Device, Registration, explain, is_over_limit};
@@ -36,8 +38,17 @@ struct Pin {
     start: usize,
     len: usize,
     address: u64,
+    /// `Pins::pinned`.
+    total: Arc<AtomicUsize>,
     /// Goes after the registrations.
     _memory: Option<Arc<Memory>>,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        self.total
+            .fetch_sub(self.len * self.registrations.len(), Relaxed);
+    }
 }
 
 impl Pin {
@@ -65,17 +76,22 @@ pub(super) struct Pins {
     regions: BTreeMap<(usize, u64), Arc<Pin>>,
     devices: Vec<Arc<Device>>,
     register_from: usize,
+    /// The bytes that are registered, once for each port, and how many may be.
+    pinned: Arc<AtomicUsize>,
+    pinnable: usize,
     pub(super) count: u64,
     has_warned: bool,
     job: Arc<Job>,
 }
 
 impl Pins {
-    pub(super) fn new(devices: Vec<Arc<Device>>, job: Arc<Job>) -> Self {
+    pub(super) fn new(devices: Vec<Arc<Device>>, pinnable: usize, job: Arc<Job>) -> Self {
         Pins {
             regions: BTreeMap::new(),
             devices,
             register_from: job.config.rdma.zero_copy_from.unwrap_or(REGISTER_FROM),
+            pinned: Arc::default(),
+            pinnable,
             count: 0,
             has_warned: false,
             job,
@@ -103,6 +119,11 @@ impl Pins {
             );
             return None;
         }
+        let cost = bytes.len() * ports.min(self.devices.len());
+        if self.pinned.load(Relaxed) + cost > self.pinnable {
+            self.warn(&explain(&io::Error::from_raw_os_error(libc::ENOMEM)));
+            return None;
+        }
         let devices = self.devices.iter().take(ports).enumerate();
         let registrations: io::Result<Vec<_>> = devices
             // SAFETY: passed on to the caller.
@@ -114,9 +135,12 @@ impl Pins {
             true => self.warn(&explain(error)),
             false => (self.job).debug(format_args!("cannot register memory: {error}")),
         });
-        self.count += registrations.as_ref().map_or(0, Vec::len) as u64;
+        let registrations = registrations.ok()?;
+        self.count += registrations.len() as u64;
+        self.pinned.fetch_add(cost, Relaxed);
         Some(Pin {
-            registrations: registrations.ok()?,
+            registrations,
+            total: Arc::clone(&self.pinned),
             start: bytes.addr(),
             len: bytes.len(),
             address,
