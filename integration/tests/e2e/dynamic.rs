@@ -16,7 +16,7 @@ pub(crate) fn script(mpi: Mpi, line: &str) -> Cmd {
         .env("I_MPI_THREAD_YIELD", "2")
         .env("I_MPI_SPIN_COUNT", "1")
         // With more transports, MPICH 5's port names outgrow MPI_MAX_PORT_NAME.
-        .env("UCX_TLS", "tcp")
+        .envs((mpi == Mpi::Mpich5).then_some(("UCX_TLS", "tcp")))
         .env("UCX_LOG_LEVEL", "error")
 }
 
@@ -91,7 +91,7 @@ fn ranks_meet_through_published_ports_and_process_sets() {
                 .prints(["names: 2 in all"]);
         }
         for mpi in installed([Mpi::Ompi5, Mpi::Mpich5, Mpi::Mpich4, Mpi::Impi]) {
-            // MPICH 4 may hang as it finalises across hosts.
+            // MPICH 4 may hang as it finalises over TCP.
             let hosts = if mpi == Mpi::Mpich4 {
                 "n1:3"
             } else {
