@@ -1,7 +1,7 @@
 //! A small workflow engine: `workflow RANKS VALUES PROGRAM [ARGUMENTS]` runs a job for each of the
 //! comma-separated values, side by side. Each job's rank 0 reads its value on standard input.
 //!
-//!     cargo run -p prun --example workflow -- 2 1,2,3 sed 's/^/got /'
+//!     cargo run -p prun-launcher --example workflow -- 2 1,2,3 sed 's/^/got /'
 
 use std::error::Error;
 use std::io::Write;

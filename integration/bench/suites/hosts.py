@@ -95,7 +95,7 @@ def simulated() -> Table:
     nodes with four bytes from each, a fence of pairs, a fetch and the exits. Bytes are the most on
     any one link between agents; memory is the peak of the root's heap."""
     test = ["--lib", "print_costs", "--", "--ignored", "--nocapture"]
-    command = ["cargo", "test", "--quiet", "--release", "--package", "prun", *test]
+    command = ["cargo", "test", "--quiet", "--release", "--package", "prun-launcher", *test]
     output = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
     table = Table("Nodes", "Rounds to start", "Rounds in all", "Down", "Up", "At the root")
     for line in re.findall(r"cost ([\d ]+)", output.stdout):
