@@ -3,6 +3,7 @@
 #include "mpi_host.h"
 #include <math.h>
 #include <pthread.h>
+#include <time.h>
 
 #define WORLD MPI_COMM_WORLD
 static int rank, size;
@@ -63,6 +64,31 @@ static void threads(void) {
     for (long i = 0; i < THREADS; i++) MPI_Comm_dup(WORLD, &thread_comms[i]), sum_on(thread_comms[i], 0);
     for (long i = 0; i < THREADS; i++) pthread_create(&all[i], NULL, work, (void *)i);
     for (long i = 0; i < THREADS; i++) pthread_join(all[i], NULL), MPI_Comm_free(&thread_comms[i]);
+}
+
+static void *flood(void *comm) {
+    static char data[8000];
+    for (int i = 0; i < 3000; i++) MPI_Bcast(data, sizeof data, MPI_BYTE, 0, *(MPI_Comm *)comm);
+    return NULL;
+}
+
+/* On two ranks: one thread's broadcasts fill the link, and are read only once the other thread has
+ * left a collective of its own. */
+static void backlog(void) {
+    MPI_Comm full;
+    pthread_t thread;
+    int word = 0;
+    MPI_Comm_dup(WORLD, &full), sum_on(full, 0), sum_on(WORLD, 0);
+    if (rank == 0) pthread_create(&thread, NULL, flood, &full);
+    /* Rank 1 reads nothing during these, since it is their root. */
+    for (int i = 0; i < 40; i++) {
+        MPI_Bcast(&word, 1, MPI_INT, 1, WORLD);
+        if (rank == 0) nanosleep(&(struct timespec){0, 10000000}, NULL), MPI_Send(&word, 1, MPI_INT, 1, 0, WORLD);
+        else MPI_Recv(&word, 1, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    }
+    if (rank == 0) pthread_join(thread, NULL);
+    else flood(&full);
+    MPI_Comm_free(&full);
 }
 
 /* Rank 1 cannot go on unless rank 0's MPI makes progress while that rank is in collectives. */
@@ -171,7 +197,7 @@ static void plain(void) {
 int main(int argc, char **argv) {
 #define SCENE(name) {#name, name}
     const struct { const char *name; void (*run)(void); } scenes[] = {
-        SCENE(many), SCENE(threads), SCENE(progress), SCENE(corners), SCENE(finalize),
+        SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
         SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(plain)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);

@@ -1,8 +1,8 @@
 //! The way of a call: to the host, or to us.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicPtr;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::time::Instant;
 use std::{io, ptr};
 
@@ -24,6 +24,8 @@ use crate::{report, teams};
 /// collectives, and never wait in one, until its message has been received.
 const PROGRESS_EVERY: u32 = 128;
 
+/// The threads that are in a collective of ours. It changes only during turns.
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
 /// Null outside `MPI_Init` and `MPI_Finalize`.
 static LAYER: AtomicPtr<Layer> = AtomicPtr::new(ptr::null_mut());
 
@@ -254,22 +256,25 @@ impl Layer {
             .get(turn)
             .as_mut()
             .ok_or(io::ErrorKind::NotConnected)?;
+        INSIDE.store(INSIDE.load(Relaxed) + 1, Relaxed);
         // SAFETY: the caller's promise.
-        if let Err(error) = unsafe { raw::run(&lease.team, collective, buffers) } {
-            if error.kind() != ErrorKind::Argument {
-                lease.spoil();
-            }
-            return Err(io::Error::other(error));
-        }
-        // The rank may next block in the host, where no peer could get an answer from it.
+        let outcome = unsafe { raw::run(&lease.team, collective, buffers) };
+        // The rank may next block in the host, where no peer could get an answer from it. That is
+        // for the last thread to see to: what is unsent may be another's, and wait for this one.
         let worker = lease.team.worker();
-        while !worker.is_settled() {
+        while outcome.is_ok() && INSIDE.load(Relaxed) == 1 && !worker.is_settled() {
             if !worker.progress() {
                 idle();
                 std::thread::yield_now();
             }
         }
-        Ok(())
+        INSIDE.store(INSIDE.load(Relaxed) - 1, Relaxed);
+        outcome.map_err(|error| {
+            if error.kind() != ErrorKind::Argument {
+                lease.spoil();
+            }
+            io::Error::other(error)
+        })
     }
 
     #[inline(always)]

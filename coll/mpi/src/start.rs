@@ -69,17 +69,23 @@ impl Card {
 
     fn here(mode: Mode, notes: &mut Vec<String>) -> Result<(Self, Builder), String> {
         let settings = Settings::load().map_err(|error| error.to_string())?;
-        for switch in SHADOWED {
+        let is_on = |switch: &str| {
             let value = settings.variable(&format!("OMPI_MCA_{switch}"));
-            if value.is_some_and(|value| settings::parse_bool(value) == Ok(true)) {
-                notes.push(format!(
-                    "{switch} applies only to the calls that --accelerate passes on"
-                ));
-            }
+            value.is_some_and(|value| settings::parse_bool(value) == Ok(true))
+        };
+        for switch in SHADOWED.into_iter().filter(|switch| is_on(switch)) {
+            notes.push(format!(
+                "{switch} applies only to the calls that --accelerate passes on"
+            ));
+        }
+        let mut chosen = Chosen::load(&settings, notes)?;
+        if is_on("mpi_ft_enable") {
+            chosen.kinds = 0;
+            notes.push("not accelerating: with mpi_ft_enable, only the MPI's own collectives notice a revoked communicator".into());
         }
         let card = Self {
             mode,
-            chosen: Chosen::load(&settings, notes)?,
+            chosen,
             fabric: machine::has_fabric(),
             gpu: if choice::may_use_devices(&settings) {
                 Gpu::loaded()

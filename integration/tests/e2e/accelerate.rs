@@ -43,14 +43,16 @@ fn differ(mpi: Mpi, options: &str, arguments: &str) -> Outcome {
     let job = with(mpi, format!("prun -q {options} {program} {arguments}"));
     // Across nodes, this component of Open MPI 5 gathers some derived types wrongly.
     let job = job.env("OMPI_MCA_coll", "^han");
-    job.env("I_MPI_THREAD_YIELD", "2").deadline(120).ok()
+    job.envs([("I_MPI_THREAD_YIELD", "2"), ("I_MPI_SPIN_COUNT", "1")])
+        .deadline(120)
+        .ok()
 }
 
 #[test]
 fn random_calls_give_the_hosts_results_on_one_node() {
     Site::isolated().run(|| {
         for (seed, mpi) in Mpi::installed().into_iter().enumerate() {
-            let ranks = [4, 5, 2, 2, 2][mpi as usize];
+            let ranks = [4, 5, 2, 2, 3][mpi as usize];
             let options = format!("--accelerate=report {ALL} -n {ranks}");
             let job = differ(mpi, &options, &format!("{seed} 306")).prints(vec!["same"; ranks]);
             took(&job, COLLECTIVES);
@@ -72,6 +74,38 @@ fn random_calls_give_the_hosts_results_across_nodes() {
             };
             let options = format!("--accelerate=report {ALL} {hosts}");
             took(&differ(mpi, &options, &format!("{seed} 170")), COLLECTIVES);
+        }
+    });
+}
+
+/// Without a report, calls take a shorter way; and a rank whose type is predefined decides at
+/// another point than one whose type is derived.
+#[test]
+fn ranks_with_unlike_types_agree_on_which_sizes_are_taken() {
+    Site::isolated().run(|| {
+        if Mpi::Ompi4.have() {
+            differ(
+                Mpi::Ompi4,
+                "--accelerate -x PRUN_LOG_LEVEL=info -n 2",
+                "20 680",
+            )
+            .says("prun: rank 0: alltoall of")
+            .says("prun: rank 0: scatter of")
+            .never_says("gatherv on");
+        }
+    });
+}
+
+#[test]
+fn a_thread_does_not_wait_for_anothers_messages_across_nodes() {
+    Site::cluster(2).run(|| {
+        let mpi = Mpi::Ompi4;
+        if mpi.have() {
+            let script = format!(
+                "{REPORT} -H n1:1,n2:1 --bind-to none {} threads backlog",
+                hazards(mpi)
+            );
+            took(&with(mpi, script).deadline(90).ok(), "bcast");
         }
     });
 }
@@ -155,6 +189,10 @@ fn settings_choose_the_collectives() {
             run("-x PRUN_COLL_ACCELERATE=^bcast -x UCX_TLS=self,cma,posix -x UCX_TM_THRESH=1k");
         assert_eq!(calls(&job, "bcast", "taken"), 0, "{job}");
         took(&job.exits(0).never_says("UCX_TM_THRESH:"), "allreduce");
+        let job = run("--mca mpi_ft_enable 1")
+            .exits(0)
+            .says("not accelerating");
+        assert_eq!(calls(&job, "allreduce", "taken"), 0, "{job}");
         run("-x PRUN_COLL_ACCELERATE=alreduce")
             .exits(2)
             .says("there is no collective \"alreduce\"");
