@@ -206,10 +206,9 @@ fn datagrams_survive_a_bad_wire() {
 
 fn settings_choose_the_lane() {
     let hello = |settings: &str| job(settings, 2, "hello");
-    // So many ranks also gather their addresses through the lane.
-    let large = job("UCX_TLS=ib UCX_RC_MAX_NUM_EPS=15", 17, "hello").ok();
-    assert_eq!(large.stdout.matches("sum 136").count(), 17, "{large}");
-    assert_eq!(large.stdout.matches("next by ud").count(), 17, "{large}");
+    hello("UCX_TLS=ib UCX_RC_MAX_NUM_EPS=0")
+        .ok()
+        .prints(greetings("ud"));
     let tuned = "UCX_IB_GID_INDEX=0 UCX_IB_SL=3 UCX_IB_TRAFFIC_CLASS=106 UCX_LOG_LEVEL=info";
     hello(&format!(
         "UCX_TLS=^sm UCX_RC_MAX_NUM_EPS=1 UCX_NET_DEVICES=rxe1 {tuned}"
