@@ -326,6 +326,8 @@ fn links_go_down() {
         survivor
             .wait()
             .exits(1)
-            .says("rank 1 on guest was cut off: the link of rxe0:1 is down");
+            // A send may fail a moment before the port says that it is down.
+            .says("rank 1 on guest was cut off: ")
+            .says("rxe0:1");
     }
 }

@@ -276,7 +276,10 @@ impl Hub {
     #[cold]
     pub(super) fn break_down(&mut self, device: &Device, cause: &io::Error) {
         if !std::mem::replace(&mut self.broken, true) {
-            let cause = format!("was cut off: {device} has failed: {cause}");
+            let cause = match device.port.is_active() {
+                true => format!("was cut off: {device} has failed: {cause}"),
+                false => format!("was cut off: the link of {device} is down"),
+            };
             self.events.push_back(Event::Broken(cause));
         }
     }
