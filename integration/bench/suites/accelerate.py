@@ -201,9 +201,9 @@ def solver() -> str:
     """The wall time of `prun -n 2` on `integration/programs/mpi_cg.c`, start-up included, as the
     median of three runs. An iteration has a halo exchange and two allreduces of one number. The
     small grid leaves a rank a few microseconds of work between them, as at the limit of strong
-    scaling; the large one leaves it about a hundred."""
+    scaling; the large one leaves it a few hundred."""
     table = Table("Case", "Without", "With", "Speed-up")
-    for side, solves in ((32, 1500), (256, 4)):
+    for side, solves in ((16, 2500), (256, 2)):
         for mpi, title in MPI_BUILDS.items():
             command = [program(mpi, "mpi_cg", "-O3", "-lm"), str(side), str(solves)]
             ways = {
