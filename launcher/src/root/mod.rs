@@ -41,7 +41,7 @@ use requests::Losses;
 
 /// How long the other hosts get to fail too, once one has failed to start.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);
-/// How long ranks on other hosts get to find a library missing too.
+/// How long ranks on other hosts get to find a library missing too, or a lost peer to be heard of.
 const OTHER_RANKS: Duration = Duration::from_millis(500);
 /// How long ranks may be in MPI when another has ended without joining, before that counts as a hang.
 pub(crate) const DESERTION: Duration = Duration::from_secs(2);
@@ -382,8 +382,10 @@ impl Root {
         }
         let pause = match failure.cause {
             _ if dismissed => return,
+            Cause::Abort { .. } if report::is_echo(&failure) => Some(OTHER_RANKS),
             Cause::Abort { .. } => Some(Duration::ZERO),
             _ if self.spec.job.keep_going => None,
+            _ if report::is_echo(&failure) => Some(OTHER_RANKS),
             // The loader's status for a missing library.
             Cause::Exit(Exit::Code(127)) if self.spec.hosts().len() > 1 => Some(OTHER_RANKS),
             _ => Some(Duration::ZERO),

@@ -68,7 +68,11 @@ impl Report {
     }
 
     pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
-        self.failed.insert(failure.proc);
+        if self.failed.insert(failure.proc) && !is_echo(&failure) {
+            self.first.take_if(|(at, first)| {
+                now <= *at + SAME_MOMENT && matches!(first, Reason::Rank(first) if is_echo(first))
+            });
+        }
         self.set(now, Reason::Rank(failure));
     }
 
@@ -182,6 +186,12 @@ pub(super) fn title(Proc { job, rank }: Proc) -> String {
         0 => format!("rank {rank}"),
         _ => format!("rank {rank} of spawned job {job}"),
     }
+}
+
+/// Whether a rank failed because it lost a peer. A dying process's sockets close before its agent
+/// hears of its end, so Open MPI's complaint of that may reach the root first.
+pub(super) fn is_echo(failure: &RankFailure) -> bool {
+    String::from_utf8_lossy(&failure.last_words).contains("An error occurred in Socket closed")
 }
 
 pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
@@ -323,4 +333,39 @@ pub(super) fn host_lines(troubles: &[Trouble], names: &[String]) -> Vec<String> 
         )
     };
     groups.into_iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The rank that is blamed, of those that fail at these milliseconds with these last words.
+    fn blamed(failures: &[(u64, u32, &str)]) -> u32 {
+        let (start, mut report) = (Instant::now(), Report::default());
+        for &(millis, rank, words) in failures {
+            let failure = RankFailure {
+                proc: Proc { job: 0, rank },
+                pid: 1,
+                cause: Cause::Exit(Exit::Code(1)),
+                last_words: words.as_bytes().to_vec().into(),
+            };
+            report.add_failure(start + Duration::from_millis(millis), failure);
+        }
+        match report.first {
+            Some((_, Reason::Rank(failure))) => failure.proc.rank,
+            _ => panic!("no rank is blamed"),
+        }
+    }
+
+    #[test]
+    fn a_rank_that_lost_its_peer_gives_way_to_that_peer() {
+        let echo = "[n3:00000] *** An error occurred in Socket closed\n";
+        assert_eq!(
+            blamed(&[(0, 1, echo), (1, 2, echo), (9, 8, ""), (10, 9, "")]),
+            8
+        );
+        assert_eq!(blamed(&[(0, 1, echo), (1, 2, echo), (2, 2, "")]), 1);
+        assert_eq!(blamed(&[(0, 1, echo), (5000, 8, "")]), 1);
+        assert_eq!(blamed(&[(0, 1, ""), (1, 8, "")]), 1);
+    }
 }
