@@ -193,10 +193,13 @@ fn hydra_orders_and_binds_as_hydra_does() {
             "-hosts a -n 4 -bind-to user:0+2,5,33",
         ] {
             let line = format!("{options} ./where");
+            let machine = [("HWLOC_XMLFILE", "machine.xml"), ("HYDRA_TOPO_DEBUG", "1")];
+            // hydra dies of SIGPIPE if its input ends just after its ranks, so the input stays open.
+            let (input, _writer) = std::io::pipe().unwrap();
             let peer = cmd(Mpi::Mpich4.launcher())
                 .args(["-launcher", "fork"])
-                .args(line.split(' '));
-            let machine = [("HWLOC_XMLFILE", "machine.xml"), ("HYDRA_TOPO_DEBUG", "1")];
+                .args(line.split(' '))
+                .with(|command| _ = command.stdin(input));
             let shown = peer.envs(machine).deadline(20).ok();
             let mut placed = BTreeMap::<u32, (String, CpuSet)>::new();
             for words in shown
