@@ -12,7 +12,7 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use conformance::{barrier, bytes};
-use prun_transport::{Lane, Pattern, RegionKey, Result, Worker};
+use prun_transport::{Error, Lane, Pattern, RegionKey, Result, Worker};
 
 fn join() -> Result<Worker> {
     let Ok(place) = env::var("PLACE") else {
@@ -60,7 +60,7 @@ fn desertion(worker: &Worker) -> Result<()> {
     let remote = worker.remote(&RegionKey::from_bytes(&keys.as_chunks().0[1]))?;
     worker.send(1, 1, &[])?;
     worker.probe(Pattern::new(1, 1))?;
-    let mut pending = vec![
+    let pending = vec![
         worker.irecv(Pattern::new(1, 2), vec![0; 8])?,
         worker.irecv(Pattern::any_source(2), vec![0; 8])?,
         worker.isend(1, 2, vec![0; 8 << 20])?,
@@ -69,14 +69,15 @@ fn desertion(worker: &Worker) -> Result<()> {
             .and(worker.isend(1, 3, vec![0; 1 << 20]))?,
     ];
     // An adapter would answer it.
-    if worker.lane(1) != Lane::Rc {
-        pending.push(remote.iget(0, vec![0; 8])?);
-    }
+    let get = (worker.lane(1) != Lane::Rc).then(|| remote.iget(0, vec![0; 8]));
     println!("waiting");
     let mut errors: Vec<_> = pending
         .into_iter()
         .map(|request| request.wait().0.unwrap_err())
         .collect();
+    // A rank that is leaving may still answer that its region is gone.
+    let unread = get.transpose()?.map(|get| get.wait().0.unwrap_err());
+    errors.extend(unread.filter(|error| !matches!(error, Error::Refused { .. })));
     errors.push(worker.send(1, 2, &[1]).unwrap_err());
     errors.push(worker.recv(1, 2, &mut []).unwrap_err());
     errors.push(worker.probe(Pattern::new(1, 2)).unwrap_err());

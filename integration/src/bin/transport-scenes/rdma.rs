@@ -243,6 +243,8 @@ pub(crate) fn contention(worker: &Worker) -> Result<()> {
         (true, _) => "the adapter",
         _ => "the CPU",
     };
+    // Or the owner would count the frames that it serves for a faster rank.
+    barrier(worker);
     (0..ROUNDS).try_for_each(|_| home.add(8, 1u32))?;
     worker.flush()?;
     barrier(worker);

@@ -181,10 +181,10 @@ fn the_grace_period_lasts_as_long_as_it_is_told_to() {
 
 #[test]
 fn only_the_out_of_memory_killers_work_is_blamed_on_it() {
-    // The guest has cgroups that a test may change.
+    // The guest has cgroups that a test may change. The limit leaves the rank far larger than prun.
     Site::guest().run(|| {
         let limited = "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control
-            mkdir -p small; echo 40M >small/memory.max; echo $$ >small/cgroup.procs; cd /";
+            mkdir -p small; echo 128M >small/memory.max; echo $$ >small/cgroup.procs; cd /";
         let job = |program: &str| sh(format!("{limited}; prun -n 1 {program}")).deadline(200);
         job("tail /dev/zero").exits(137).says("memory");
         job("sh -c 'kill -KILL $$'")
