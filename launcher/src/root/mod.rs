@@ -384,6 +384,8 @@ impl Root {
             _ if dismissed => return,
             Cause::Abort { .. } if report::is_echo(&failure) => Some(OTHER_RANKS),
             Cause::Abort { .. } => Some(Duration::ZERO),
+            // The exit that follows its abort, for which the end is already set.
+            _ if self.report.has_heard_of(failure.proc) => None,
             _ if self.spec.job.keep_going => None,
             _ if report::is_echo(&failure) => Some(OTHER_RANKS),
             // The loader's status for a missing library.

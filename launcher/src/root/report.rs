@@ -49,6 +49,10 @@ impl Report {
         self.first.is_some()
     }
 
+    pub(super) fn has_heard_of(&self, rank: Proc) -> bool {
+        self.failed.contains(&rank)
+    }
+
     pub(super) fn set(&mut self, now: Instant, reason: Reason) {
         self.first.get_or_insert((now, reason));
     }
@@ -191,7 +195,10 @@ pub(super) fn title(Proc { job, rank }: Proc) -> String {
 /// Whether a rank failed because it lost a peer. A dying process's sockets close before its agent
 /// hears of its end, so Open MPI's complaint of that may reach the root first.
 pub(super) fn is_echo(failure: &RankFailure) -> bool {
-    String::from_utf8_lossy(&failure.last_words).contains("An error occurred in Socket closed")
+    // It aborts with MPI_ERR_UNKNOWN, and of a node's ranks often only one gets to say why.
+    matches!(failure.cause, Cause::Abort { code: 14, .. })
+        || String::from_utf8_lossy(&failure.last_words)
+            .contains("An error occurred in Socket closed")
 }
 
 pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
@@ -346,7 +353,13 @@ mod tests {
             let failure = RankFailure {
                 proc: Proc { job: 0, rank },
                 pid: 1,
-                cause: Cause::Exit(Exit::Code(1)),
+                cause: match words {
+                    "silent" => Cause::Abort {
+                        code: 14,
+                        message: String::new(),
+                    },
+                    _ => Cause::Exit(Exit::Code(1)),
+                },
                 last_words: words.as_bytes().to_vec().into(),
             };
             report.add_failure(start + Duration::from_millis(millis), failure);
@@ -367,5 +380,6 @@ mod tests {
         assert_eq!(blamed(&[(0, 1, echo), (1, 2, echo), (2, 2, "")]), 1);
         assert_eq!(blamed(&[(0, 1, echo), (5000, 8, "")]), 1);
         assert_eq!(blamed(&[(0, 1, ""), (1, 8, "")]), 1);
+        assert_eq!(blamed(&[(0, 1, "silent"), (1, 1, ""), (2, 8, "")]), 8);
     }
 }
