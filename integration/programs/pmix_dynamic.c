@@ -8,13 +8,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#define REQUIRE(condition)                                                            \
-    do {                                                                              \
-        if (!(condition)) {                                                           \
-            fprintf(stderr, "rank %u, line %d: %s\n", me.rank, __LINE__, #condition); \
-            exit(1);                                                                  \
-        }                                                                             \
-    } while (0)
+#include "pmix_test.h"
+
 #define GIVES(expected, call)                                                                      \
     do {                                                                                           \
         pmix_status_t status = (call);                                                             \
@@ -24,10 +19,6 @@
         }                                                                                          \
     } while (0)
 #define OK(call) GIVES(PMIX_SUCCESS, call)
-#define INFO(name, kind, member, content) \
-    ((pmix_info_t){.key = name, .value = {.type = kind, .data.member = content}})
-#define FLAG(name) INFO(name, PMIX_BOOL, flag, true)
-#define TEXT(name, text) INFO(name, PMIX_STRING, string, text)
 #define INT(name, number) INFO(name, PMIX_INT, integer, number)
 
 static pmix_proc_t me, job;

@@ -5,16 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(condition)                                                            \
-    do {                                                                              \
-        if (!(condition)) {                                                           \
-            fprintf(stderr, "rank %u, line %d: %s\n", me.rank, __LINE__, #condition); \
-            exit(1);                                                                  \
-        }                                                                             \
-    } while (0)
+#include "pmix_test.h"
+
 #define OK(call) REQUIRE((call) == PMIX_SUCCESS)
-#define FLAG(name) ((pmix_info_t){.key = name, .value = {.type = PMIX_BOOL, .data.flag = true}})
-#define TEXT(name, text) ((pmix_info_t){.key = name, .value = {.type = PMIX_STRING, .data.string = text}})
 
 static pmix_proc_t me, job;
 static uint32_t size;
