@@ -21,7 +21,7 @@ use self::datagram::steward::Steward;
 use self::datagram::{Event, Hub};
 pub(crate) use self::endpoint::Endpoint;
 use self::rc::Rc;
-pub(crate) use self::rc::movers::{Atomics, Verb, Window};
+pub(crate) use self::rc::access::{Atomics, Verb, Window};
 use self::ud::Ud;
 use crate::memory::Memory;
 use crate::protocol::buffer::Buffer;

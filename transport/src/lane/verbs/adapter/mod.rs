@@ -3,6 +3,7 @@
 mod memory;
 mod queues;
 pub(super) mod sys;
+mod work;
 
 use std::ffi::{CStr, c_int};
 use std::os::fd::BorrowedFd;
@@ -15,10 +16,10 @@ use nix::sys::resource::{Resource, getrlimit};
 
 pub(super) use self::memory::{Pool, Registration, Slot};
 pub(super) use self::queues::{
-    AddressHandle, Batch, CompletionQueue, INLINE, Qp, RECEIVE, ReceiveQueue, SendQueue, Ticket,
-    Work,
+    AddressHandle, Batch, CompletionQueue, INLINE, Qp, RECEIVE, ReceiveQueue, Ticket,
 };
 use self::sys::*;
+pub(super) use self::work::{SendQueue, Work};
 use super::address::PortAddress;
 use super::ports::Port;
 use crate::settings::RdmaConfig;

@@ -1,63 +1,26 @@
-//! What the adapters do without the peer's CPU: reading offered messages, and one-sided access.
-//!
-//! A mover is a queue of such tasks to one peer on one rail, with a connection of its own. Accesses
-//! all take the first rail, so that one adapter does a word's atomics and a get sees earlier puts.
+//! A mover is a queue of reads, writes and atomics to one peer on one rail, with a connection of its
+//! own. It cuts them into work requests, and starts again when the connection or the rail fails.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::pins::{Place, Use};
+use super::access::Verb;
+use super::pins::Place;
 use super::switchboard::{Answer, Call};
 use super::{Closing, Rc};
+use crate::Rank;
 use crate::lane::verbs::adapter::sys::*;
 use crate::lane::verbs::adapter::{Qp, SendQueue, Slot, Work, explain};
 use crate::lane::verbs::datagram::steward::Steward;
-use crate::memory::Memory;
-use crate::protocol::buffer::Buffer;
-use crate::protocol::frame::{Atomic, RequestId};
-use crate::protocol::{Loss, Protocol, Pull};
-use crate::{Lane, Rank};
+use crate::protocol::frame::RequestId;
+use crate::protocol::{Loss, Protocol};
 
-/// A message from this size on is read over all rails.
-pub(super) const STRIPE_FROM: usize = 128 << 10;
 /// The most bytes in one work request, so that small ones do not wait long behind it.
 const LONGEST: usize = 1 << 20;
 const DEPTH: usize = 64;
 
-/// Who does the atomics on a region's words of 8 bytes. Those on 4 are always the CPUs'.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Atomics {
-    Cpus,
-    /// The adapter is atomic with the CPUs, so each rank takes the shorter way.
-    Either,
-    /// The adapter is atomic only with itself, so even the ranks that map the region go through it.
-    Adapter,
-}
-
-/// Where peers' adapters find a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Window {
-    pub(crate) address: u64,
-    pub(crate) key: u32,
-    pub(crate) atomics: Atomics,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verb {
-    Put,
-    Get,
-    /// An addition or a compare-and-swap, and whether its request waits for the old value.
-    Atomic(Atomic, bool),
-    /// Reads the offer of the peer's with this number.
-    Pull(RequestId),
-    /// Reads a byte that has been put, and drops it. An adapter may acknowledge a write that is still
-    /// on its way to memory, but cannot answer a read before that has arrived.
-    Confirm,
-    Flush,
-}
-
 #[derive(Clone, Copy)]
-enum Local {
+pub(super) enum Local {
     Pinned(Place),
     /// Each piece passes through a buffer of the pool.
     Unstaged,
@@ -66,13 +29,13 @@ enum Local {
 
 /// The bytes `offset..offset + len` of a request. The places are those of its first byte.
 #[derive(Clone, Copy)]
-struct Task {
-    verb: Verb,
-    request: RequestId,
-    offset: usize,
-    len: usize,
-    remote: Place,
-    local: Local,
+pub(super) struct Task {
+    pub(super) verb: Verb,
+    pub(super) request: RequestId,
+    pub(super) offset: usize,
+    pub(super) len: usize,
+    pub(super) remote: Place,
+    pub(super) local: Local,
 }
 
 impl Task {
@@ -95,13 +58,13 @@ impl Task {
 
 pub(super) struct Mover {
     /// Our port and the peer's.
-    ports: (usize, usize),
+    pub(super) ports: (usize, usize),
     queue: Option<SendQueue<Task>>,
     /// Whether the peer has answered the call for `queue`.
     is_open: bool,
-    waiting: VecDeque<Task>,
+    pub(super) waiting: VecDeque<Task>,
     /// Whether its rail has failed, so that the first carries its share.
-    is_retired: bool,
+    pub(super) is_retired: bool,
 }
 
 impl Mover {
@@ -111,7 +74,7 @@ impl Mover {
 }
 
 impl Rc {
-    fn movers(&mut self, rank: Rank) -> &mut [Mover] {
+    pub(super) fn movers(&mut self, rank: Rank) -> &mut [Mover] {
         let movers = &mut self.peers[rank].get_or_insert_default().movers;
         if movers.is_empty() {
             let rails = self.job.rdma(self.job.rank).rails_to(self.job.rdma(rank));
@@ -136,151 +99,6 @@ impl Rc {
         !movers.all(Mover::is_idle)
     }
 
-    /// Registers a region. None if it cannot be, and so is served by frames alone.
-    pub(crate) fn expose(&mut self, token: u64, memory: &Arc<Memory>) -> Option<Window> {
-        let (device, job) = (&self.resources.queues[0].device, &self.job);
-        let can_ask = |rank: Rank| {
-            let address = job.cards[rank].rdma.as_ref();
-            address.is_some_and(|address| address.atomics && address.credits > 0)
-        };
-        let atomics = match () {
-            _ if !job.config.rdma.atomics || !device.has_atomics() => Atomics::Cpus,
-            _ if device.has_global_atomics() => Atomics::Either,
-            _ if job.has_rdma && (0..job.size()).all(can_ask) => Atomics::Adapter,
-            _ => Atomics::Cpus,
-        };
-        let place = self.pins.expose(token, memory, atomics != Atomics::Cpus)?;
-        Some(Window {
-            address: place.address,
-            key: place.keys[0],
-            atomics,
-        })
-    }
-
-    pub(crate) fn conceal(&mut self, token: u64, memory: &Memory) {
-        self.pins.conceal(token, memory);
-    }
-
-    /// Whether this rank's atomics on a word of 8 bytes in such a region go through the adapters.
-    pub(crate) fn does_atomics(&self, owner: Rank, window: &Window) -> bool {
-        let can_ask = self.resources.queues[0].device.has_atomics();
-        match window.atomics {
-            Atomics::Cpus => false,
-            Atomics::Either => can_ask && self.job.lane(owner) == Some(Lane::Rc),
-            Atomics::Adapter => self.job.has_rdma,
-        }
-    }
-
-    /// Begins an access to the bytes of a region from `offset` on.
-    pub(crate) fn access(
-        &mut self,
-        (owner, window, offset): (Rank, &Window, usize),
-        verb: Verb,
-        buffer: Buffer,
-        steward: &Steward,
-        protocol: &mut Protocol,
-    ) -> RequestId {
-        let len = match verb {
-            Verb::Atomic(atomic, _) => atomic.width,
-            _ => buffer.len(),
-        };
-        if matches!(verb, Verb::Put | Verb::Atomic(_, false))
-            && !std::mem::replace(&mut self.peer(owner).unflushed, true)
-        {
-            self.unflushed.push(owner);
-        }
-        let request = match protocol.start_direct(owner, buffer, len) {
-            Ok(request) => request,
-            Err(failed) => return failed,
-        };
-        let pinned = match verb {
-            Verb::Put => self.pins.pin(request, len, 1, Use::Source, protocol),
-            Verb::Get => self.pins.pin(request, len, 1, Use::Target, protocol),
-            _ => None,
-        };
-        let remote = Place {
-            address: window.address.wrapping_add(offset as u64),
-            keys: [window.key, 0, 0, 0],
-        };
-        let last_put = &mut self.peer(owner).last_put;
-        if verb == Verb::Put && len > 0 {
-            *last_put = Some(remote);
-        } else if let Some(remote) = last_put.take_if(|_| verb == Verb::Flush) {
-            self.movers(owner)[0].waiting.push_back(Task {
-                verb: Verb::Confirm,
-                request,
-                offset: 0,
-                len: 1,
-                remote,
-                local: Local::Unstaged,
-            });
-        }
-        self.movers(owner)[0].waiting.push_back(Task {
-            verb,
-            request,
-            offset: 0,
-            len,
-            remote,
-            local: pinned.map_or(Local::Unstaged, Local::Pinned),
-        });
-        self.advance(owner, 0, steward, protocol);
-        request
-    }
-
-    /// Begins a flush of each peer that our adapter has written to.
-    pub(crate) fn flush(&mut self, steward: &Steward, protocol: &mut Protocol) -> Vec<RequestId> {
-        let nowhere = Window {
-            address: 0,
-            key: 0,
-            atomics: Atomics::Cpus,
-        };
-        let ranks = std::mem::take(&mut self.unflushed).into_iter();
-        let flush = |rank| {
-            self.peer(rank).unflushed = false;
-            self.access(
-                (rank, &nowhere, 0),
-                Verb::Flush,
-                Buffer::EMPTY,
-                steward,
-                protocol,
-            )
-        };
-        ranks.map(flush).collect()
-    }
-
-    /// Reads a matched offer, an equal share on each rail, or else asks for it in frames.
-    pub(crate) fn pull(&mut self, pull: &Pull, steward: &Steward, protocol: &mut Protocol) {
-        let (rank, len) = (pull.source, pull.len);
-        let movers = self.movers(rank).iter().enumerate();
-        let mut usable =
-            movers.filter(|(rail, it)| *rail == 0 || (len >= STRIPE_FROM && !it.is_retired));
-        let rails = usable.clone().count();
-        let ports = usable.next_back().map_or(1, |(_, mover)| mover.ports.0 + 1);
-        let Some(local) = self.pins.pin(pull.recv, len, ports, Use::Target, protocol) else {
-            return protocol.accept(pull, 0..len);
-        };
-        protocol.stats.single_copy += 1;
-        let share = len.div_ceil(rails).next_multiple_of(4096);
-        let movers = self
-            .movers(rank)
-            .iter_mut()
-            .filter(|mover| !mover.is_retired);
-        for (mover, offset) in movers.zip((0..len).step_by(share)) {
-            mover.waiting.push_back(Task {
-                verb: Verb::Pull(pull.send),
-                request: pull.recv,
-                offset,
-                len: share.min(len - offset),
-                remote: Place {
-                    address: pull.address,
-                    keys: pull.keys,
-                },
-                local: Local::Pinned(local),
-            });
-        }
-        self.advance_all(rank, steward, protocol);
-    }
-
     /// Returns whether anything was done.
     pub(super) fn advance_all(
         &mut self,
@@ -295,7 +113,7 @@ impl Rc {
     }
 
     /// Posts what there is room for.
-    fn advance(
+    pub(super) fn advance(
         &mut self,
         rank: Rank,
         rail: usize,

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::LINE_DEPTH;
+use super::line::LINE_DEPTH;
 use crate::lane::verbs::adapter::{CompletionQueue, Qp, ReceiveQueue, Ticket, explain};
 use crate::lane::verbs::datagram::Event;
 use crate::protocol::{Loss, Violation};
