@@ -59,7 +59,6 @@ unsafe impl Send for Engine {}
 
 impl Engine {
     pub(crate) fn new(job: Arc<Job>, endpoints: Endpoints) -> Result<Engine> {
-        let uses = |lane| job.uses(lane);
         let single_copy = |rank: Rank| {
             job.cards[rank]
                 .mailbox
@@ -75,17 +74,18 @@ impl Engine {
                 pulls: copies || lane == Lane::Rc,
             }
         });
-        let mailbox = endpoints.mailbox.filter(|_| uses(Lane::SharedMemory));
-        let tcp = uses(Lane::Tcp)
+        let mailbox = endpoints.mailbox.filter(|_| job.uses(Lane::SharedMemory));
+        let tcp = job
+            .uses(Lane::Tcp)
             .then(|| Tcp::new(endpoints.listeners, Arc::clone(&job)))
             .transpose();
-        let verbs = (endpoints.rdma.filter(|_| uses(Lane::Rc) || uses(Lane::Ud)))
-            .map(|endpoint| Verbs::new(endpoint, Arc::clone(&job)))
-            .transpose();
+        let verbs = (endpoints
+            .rdma
+            .filter(|_| job.uses(Lane::Rc) || job.uses(Lane::Ud)))
+        .map(|endpoint| Verbs::new(endpoint, Arc::clone(&job)))
+        .transpose();
         Ok(Engine {
-            shm: mailbox.map(|mailbox| {
-                SharedMemory::new(mailbox, Arc::clone(&job), job.config.single_copy_from)
-            }),
+            shm: mailbox.map(|mailbox| SharedMemory::new(mailbox, Arc::clone(&job))),
             tcp: tcp.map_err(|error| Error::system("set up the TCP lane", error))?,
             verbs: verbs.map_err(|error| Error::system("set up the RDMA lanes", error))?,
             protocol: Protocol::new(job.card().window, terms),
@@ -107,13 +107,7 @@ impl Engine {
         if self.rounds.is_multiple_of(FAR_PERIOD) {
             return self.poll_thoroughly();
         }
-        let mut moved = self
-            .shm
-            .as_mut()
-            .is_some_and(|shm| shm.poll(&mut self.protocol));
-        if let Some(verbs) = &mut self.verbs {
-            moved |= verbs.poll(&mut self.protocol);
-        }
+        let mut moved = self.poll_queues();
         if let Some(tcp) = &mut self.tcp
             && (self.protocol.requests.pending_far > 0 || self.shm.is_none())
         {
@@ -122,19 +116,21 @@ impl Engine {
         moved | self.do_chores()
     }
 
+    /// Polls the lanes that need no system call for it.
+    #[inline]
+    fn poll_queues(&mut self) -> bool {
+        let protocol = &mut self.protocol;
+        self.shm.as_mut().is_some_and(|shm| shm.poll(protocol))
+            | self.verbs.as_mut().is_some_and(|it| it.poll(protocol))
+    }
+
     /// A round that looks at every lane and at the clock.
     pub(crate) fn poll_thoroughly(&mut self) -> bool {
-        let mut moved = self
-            .shm
-            .as_mut()
-            .is_some_and(|shm| shm.poll(&mut self.protocol));
+        let mut moved = self.poll_queues();
         moved |= self
             .tcp
             .as_mut()
             .is_some_and(|tcp| tcp.poll(true, &mut self.protocol));
-        if let Some(verbs) = &mut self.verbs {
-            moved |= verbs.poll(&mut self.protocol);
-        }
         let now = coarse_now();
         if now.saturating_sub(self.last_tick) >= TICK {
             self.last_tick = now;

@@ -27,19 +27,16 @@ mod error;
 mod lane;
 mod memory;
 mod protocol;
-pub mod settings;
 mod stats;
 mod tag;
 mod wireup;
 mod worker;
 
 pub use error::{Error, Result};
-pub use lane::tcp::interfaces::{Interface, interfaces};
-pub use lane::{Lane, LaneInfo, lanes};
+pub use lane::Lane;
 pub use memory::heap::{Symmetric, SymmetricHeap};
 pub use memory::region::{Region, RegionKey};
 pub use memory::remote::{Remote, Word};
-pub use memory::segment::{Segment, SegmentKey};
 pub use stats::{Stats, Traffic};
 pub use tag::{Pattern, Rank, Status, Tag};
 pub use wireup::Builder;
@@ -48,3 +45,17 @@ pub use worker::active::ActiveMessage;
 pub use worker::pending::{Pending, Request, Scope};
 pub use worker::tagged::Operation;
 pub use worker::wait::Waiter;
+
+// What is hidden, here and on `Worker`, serves prun's own crates, and may change in any release.
+// The collectives declare their settings in the same way, and `prunctl info` lists them all.
+#[doc(hidden)]
+pub mod settings;
+// For `prunctl info`.
+#[doc(hidden)]
+pub use lane::{
+    LaneInfo, lanes,
+    tcp::interfaces::{Interface, interfaces},
+};
+// For the collectives, which keep rings of their own.
+#[doc(hidden)]
+pub use memory::segment::{Segment, SegmentKey};

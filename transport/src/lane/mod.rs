@@ -28,7 +28,7 @@ pub enum Lane {
 
 impl Lane {
     /// Whether it runs over InfiniBand or RoCE.
-    pub fn is_rdma(self) -> bool {
+    pub(crate) fn is_rdma(self) -> bool {
         matches!(self, Lane::Rc | Lane::Ud)
     }
 

@@ -8,7 +8,7 @@ use super::Memory;
 use super::segment::{Segment, SegmentKey};
 use crate::lane::verbs::{Atomics, Window};
 use crate::wireup::card::random;
-use crate::{Error, Rank, Remote, Result, Worker};
+use crate::{Error, Rank, Result, Worker};
 
 /// Memory of this rank that peers may read and write through its [`key`](Self::key), until it is
 /// dropped.
@@ -51,13 +51,15 @@ impl Mapped {
             .map_or(usize::MAX, |len| len.saturating_add(Self::TRAILER))
     }
 
+    fn trailer(segment: &Segment) -> *mut u32 {
+        let offset = segment.len() - Self::TRAILER;
+        segment.as_ptr().wrapping_add(offset).cast()
+    }
+
     /// None if the segment is not that of a region of `len` bytes.
     pub(super) fn new(segment: Segment, len: usize) -> Option<Mapped> {
         (segment.len() == Self::segment_len(len)).then(|| Mapped {
-            dropped: segment
-                .as_ptr()
-                .wrapping_add(segment.len() - Self::TRAILER)
-                .cast(),
+            dropped: Self::trailer(&segment),
             // SAFETY: the segment holds at least `len` bytes.
             memory: Arc::new(unsafe {
                 Memory::new(
@@ -159,8 +161,8 @@ impl Worker {
     }
 }
 
-impl<'w> Region<'w> {
-    /// The key to send to peers.
+impl Region<'_> {
+    /// The key to send to peers. For atomics on its own region, a rank opens it as they do.
     pub fn key(&self) -> RegionKey {
         self.key
     }
@@ -210,11 +212,6 @@ impl<'w> Region<'w> {
         Ok(unsafe { W::load(self.as_ptr().add(offset)) })
     }
 
-    /// This region as a peer would see it, for atomics on one's own memory.
-    pub fn as_remote(&self) -> Result<Remote<'w>> {
-        self.worker.remote(&self.key)
-    }
-
     /// Closes the region and returns its bytes.
     pub fn into_vec(self) -> Vec<u8> {
         let mut bytes = vec![0; self.len()];
@@ -232,11 +229,8 @@ impl<'w> Region<'w> {
         }
         drop(engine);
         if let Some(segment) = self.memory.owner.downcast_ref::<Segment>() {
-            let dropped = segment
-                .as_ptr()
-                .wrapping_add(segment.len() - Mapped::TRAILER);
             // SAFETY: as in `Mapped::dropped`.
-            unsafe { AtomicU32::from_ptr(dropped.cast()) }.store(1, Ordering::Release);
+            unsafe { AtomicU32::from_ptr(Mapped::trailer(segment)) }.store(1, Ordering::Release);
         }
         if wait {
             self.worker.wait_undisturbed(|engine| {

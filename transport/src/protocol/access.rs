@@ -38,6 +38,21 @@ impl Protocol {
         started.unwrap_or_else(|failed| failed)
     }
 
+    fn end_access(&mut self, id: RequestId, refused: bool) {
+        let failure = refused.then_some(Failure::Refused);
+        self.requests.complete(id, failure.map_or(Ok(()), Err));
+    }
+
+    /// Without a value, it is a refusal.
+    fn reply(&mut self, to: Rank, request: RequestId, value: Option<u64>) {
+        let frame = Frame::Reply {
+            request,
+            value: value.unwrap_or(0),
+            refused: value.is_none(),
+        };
+        self.queue_control(to, frame);
+    }
+
     pub(crate) fn put(
         &mut self,
         to: Rank,
@@ -136,14 +151,7 @@ impl Protocol {
     pub(crate) fn moved(&mut self, id: RequestId, len: usize, refused: bool) {
         self.requests[id].remaining -= len;
         if self.requests[id].remaining == 0 {
-            self.requests.complete(
-                id,
-                if refused {
-                    Err(Failure::Refused)
-                } else {
-                    Ok(())
-                },
-            );
+            self.end_access(id, refused);
         }
     }
 
@@ -188,14 +196,7 @@ impl Protocol {
                     },
                 );
             }
-            None => self.queue_control(
-                from,
-                Frame::Reply {
-                    request: recv,
-                    value: 0,
-                    refused: true,
-                },
-            ),
+            None => self.reply(from, recv, None),
         }
     }
 
@@ -212,30 +213,14 @@ impl Protocol {
             .get(&region)
             .and_then(|memory| memory.apply(offset, atomic));
         match reply {
-            Some(request) => {
-                self.queue_control(
-                    from,
-                    Frame::Reply {
-                        request,
-                        value: old.unwrap_or(0),
-                        refused: old.is_none(),
-                    },
-                );
-            }
+            Some(request) => self.reply(from, request, old),
             None => self.peers[from].refused |= old.is_none(),
         }
     }
 
     pub(super) fn on_flush(&mut self, from: Rank, request: RequestId) {
         let refused = std::mem::take(&mut self.peers[from].refused);
-        self.queue_control(
-            from,
-            Frame::Reply {
-                request,
-                value: 0,
-                refused,
-            },
-        );
+        self.reply(from, request, (!refused).then_some(0));
     }
 
     pub(super) fn on_reply(
@@ -253,14 +238,7 @@ impl Protocol {
             State::Receiving(expected) if refused && expected == request.remaining => {}
             _ => return Err(unasked),
         }
-        self.requests.complete(
-            id,
-            if refused {
-                Err(Failure::Refused)
-            } else {
-                Ok(())
-            },
-        );
+        self.end_access(id, refused);
         Ok(())
     }
 }

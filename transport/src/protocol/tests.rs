@@ -68,7 +68,7 @@ fn random_frame(rng: &mut Rng) -> Frame {
         operand: a as u64,
         expected: 0,
     };
-    match rng.u8(..15) {
+    match rng.u8(..16) {
         0 => Frame::Eager { envelope, len },
         1 => Frame::Offer {
             envelope,
@@ -116,6 +116,7 @@ fn random_frame(rng: &mut Rng) -> Frame {
             refused: rng.bool(),
         },
         13 => Frame::Placed { recv: id, len },
+        14 => Frame::Keys([id, a as u32, offset as u32, len as u32]),
         _ => Frame::Bye,
     }
 }

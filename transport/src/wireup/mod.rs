@@ -249,7 +249,7 @@ fn greet(worker: Worker) -> Result<Worker> {
     preconnect(worker)
 }
 
-pub(crate) fn sibling(elder: &Worker, session: Option<Arc<Session>>) -> Result<Worker> {
+pub(crate) fn sibling(elder: &Worker) -> Result<Worker> {
     let applicant = Applicant::new(
         elder.rank(),
         elder.size(),
@@ -260,11 +260,12 @@ pub(crate) fn sibling(elder: &Worker, session: Option<Arc<Session>>) -> Result<W
             Company::Unknown
         },
     );
+    let session = elder.session.clone();
     preconnect(gather(applicant, session, |part| elder.allgather(part))?)
 }
 
 impl Builder {
-    /// Sets a variable for this worker alone, above the environment's value.
+    /// Sets a variable, such as `PRUN_TLS`, for this worker alone and above the environment's value.
     #[must_use]
     pub fn set(mut self, name: &str, value: &str) -> Self {
         self.settings.push((name.into(), value.into()));

@@ -4,6 +4,7 @@
 //! between rounds. So they may call the worker again.
 
 pub(crate) mod active;
+mod leave;
 pub(crate) mod pending;
 pub(crate) mod tagged;
 pub(crate) mod wait;
@@ -11,21 +12,16 @@ pub(crate) mod wait;
 use std::cell::{Cell, OnceCell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 use std::{fmt, io};
 
 use self::active::Handlers;
 use self::wait::{Alarm, Hook};
 use crate::engine::Engine;
-use crate::lane::shm::mailbox::Parting;
 use crate::settings::{Level, Settings, Waiting};
 use crate::tag::{Envelope, Pattern};
 use crate::wireup::job::Job;
 use crate::wireup::{Endpoints, Session};
 use crate::{Builder, Error, Lane, Rank, Result, Stats};
-
-/// How long a leaving worker waits for room for acknowledgements that a peer may never ask for.
-const FAREWELL: Duration = Duration::from_secs(2);
 
 /// A rank's connection to its job.
 ///
@@ -109,7 +105,7 @@ impl Worker {
     /// Makes another worker of the same job, whose messages are apart from this one's. It talks to
     /// the workers that the same call makes on the other ranks, all of which must make it.
     pub fn sibling(&self) -> Result<Worker> {
-        crate::wireup::sibling(self, self.session.clone())
+        crate::wireup::sibling(self)
     }
 
     /// This rank's number.
@@ -127,22 +123,11 @@ impl Worker {
     /// How `rank` is reached. This connects nothing.
     ///
     /// # Panics
-    /// This and the other questions about a rank panic if the job has no such rank.
+    /// This and [`node_of`](Self::node_of) panic if the job has no such rank.
     pub fn lane(&self, rank: Rank) -> Lane {
         self.job
             .lane(rank)
             .expect("joining checks that every rank has a lane")
-    }
-
-    /// Whether the job has several nodes, and RDMA joins any two of them. All ranks get the same
-    /// answer.
-    pub fn has_rdma(&self) -> bool {
-        self.job.has_rdma
-    }
-
-    /// The name of the host that `rank` runs on.
-    pub fn host_of(&self, rank: Rank) -> &str {
-        &self.job.cards[rank].host
     }
 
     /// The node of `rank`, numbered from 0 in the order of their first ranks. A node is a set of
@@ -154,31 +139,6 @@ impl Worker {
     /// The number of nodes.
     pub fn node_count(&self) -> usize {
         self.job.node_count()
-    }
-
-    /// The processor socket that `rank` was bound to when it joined, if it was bound within one.
-    pub fn socket_of(&self, rank: Rank) -> Option<u32> {
-        self.job.cards[rank].socket
-    }
-
-    /// Whether the host of `rank` has ranks that share a core. All ranks get the same answer.
-    pub fn is_crowded(&self, rank: Rank) -> bool {
-        self.job.is_crowded(rank)
-    }
-
-    /// The settings that this worker was made with.
-    pub fn settings(&self) -> &Settings {
-        &self.job.settings
-    }
-
-    /// Whether `PRUN_LOG_LEVEL` asks for messages of this level.
-    pub fn logs(&self, level: Level) -> bool {
-        level <= self.job.config.log_level
-    }
-
-    /// Writes a line to stderr, if the log level asks for it.
-    pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
-        self.job.log(level, message);
     }
 
     /// What this worker has done so far.
@@ -287,71 +247,40 @@ impl Worker {
         }
         Ok(all)
     }
+}
 
-    /// Waits for neighbours that are writing to our buffers, which may be freed once we are gone.
-    fn await_invited(&self) {
-        self.wait_until(|engine| {
-            !engine
-                .protocol
-                .requests
-                .unfinished()
-                .any(|(_, request)| request.invited)
-        });
+/// What the collectives choose their algorithms by, and how they share the settings and the log.
+#[doc(hidden)]
+impl Worker {
+    /// Whether the job has several nodes, and RDMA joins any two of them. All ranks get the same
+    /// answer.
+    pub fn has_rdma(&self) -> bool {
+        self.job.has_rdma
     }
 
-    fn leave(&self) {
-        self.wait_until(|engine| {
-            // A peer that is leaving too may be waiting here for us.
-            engine.protocol.discard_active();
-            !engine.protocol.owes_messages()
-        });
-        let mut engine = self.engine.borrow_mut();
-        // What is still unfinished has been forgotten by the caller.
-        for id in engine
-            .protocol
-            .requests
-            .unfinished()
-            .map(|(id, _)| id)
-            .collect::<Vec<_>>()
-        {
-            engine.protocol.cancel(id);
-        }
-        let mut connected = engine
-            .tcp
-            .as_ref()
-            .map(|tcp| tcp.connected())
-            .unwrap_or_default();
-        connected
-            .iter()
-            .for_each(|&rank| engine.protocol.say_bye(rank));
-        engine.do_chores();
-        drop(engine);
-        let mut waiter = self.waiter();
-        loop {
-            let mut engine = self.engine.borrow_mut();
-            connected.retain(|&rank| {
-                engine
-                    .tcp
-                    .as_ref()
-                    .is_some_and(|tcp| tcp.has_undelivered(rank, &engine.protocol))
-            });
-            connected.iter().for_each(|&rank| engine.watch(rank));
-            let (awaited, polite) = engine.take_leave_by_rdma();
-            let is_settled = engine.protocol.backlog.is_empty() && !polite;
-            if connected.is_empty() && !awaited && (is_settled || waiter.elapsed() > FAREWELL) {
-                break;
-            }
-            drop(engine);
-            waiter.rest(false);
-        }
-        self.await_invited();
-        let mut engine = self.engine.borrow_mut();
-        engine
-            .shm
-            .iter()
-            .for_each(|shm| shm.close(Parting::Orderly));
-        let stats = engine.stats();
-        engine.reporter.write_at_exit(&self.job, &stats);
+    /// The processor socket that `rank` was bound to when it joined, if it was bound within one.
+    pub fn socket_of(&self, rank: Rank) -> Option<u32> {
+        self.job.cards[rank].socket
+    }
+
+    /// Whether the host of `rank` has ranks that share a core. All ranks get the same answer.
+    pub fn is_crowded(&self, rank: Rank) -> bool {
+        self.job.is_crowded(rank)
+    }
+
+    /// The settings that this worker was made with.
+    pub fn settings(&self) -> &Settings {
+        &self.job.settings
+    }
+
+    /// Whether `PRUN_LOG_LEVEL` asks for messages of this level.
+    pub fn logs(&self, level: Level) -> bool {
+        level <= self.job.config.log_level
+    }
+
+    /// Writes a line to stderr, if the log level asks for it.
+    pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        self.job.log(level, message);
     }
 }
 
@@ -370,27 +299,6 @@ pub(crate) fn tree(rank: Rank, size: usize) -> (Option<Edge>, Vec<Edge>) {
         (rank > 0).then(|| (rank - span, span)),
         children.filter(|&(child, _)| child < size).collect(),
     )
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        self.has_callbacks.set(false);
-        // A forked child is no rank.
-        if std::process::id() != self.job.pid {
-            return;
-        }
-        if std::thread::panicking() {
-            // This rank should look dead, to its peers and to its launcher.
-            self.await_invited();
-            self.engine
-                .borrow()
-                .shm
-                .iter()
-                .for_each(|shm| shm.close(Parting::Panic));
-        } else {
-            self.leave();
-        }
-    }
 }
 
 impl fmt::Debug for Worker {

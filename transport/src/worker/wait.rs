@@ -25,7 +25,7 @@ const HOOKED_NAP: Duration = Duration::from_micros(200);
 pub(super) type Hook = Box<dyn FnMut() + Send>;
 
 /// The worker's waiting policy, for a caller that waits for something of its own, such as a flag in
-/// a [`Segment`](crate::Segment).
+/// a [`Region`](crate::Region).
 ///
 /// ```
 /// # let worker = prun_transport::Worker::alone()?;
@@ -238,6 +238,8 @@ impl Worker {
 
     /// Sets a function that waits call every few microseconds, such as the progress call of
     /// another library. While it is set, the worker sleeps only for fractions of a millisecond.
+    // The layer under MPI programs keeps their MPI going with it.
+    #[doc(hidden)]
     pub fn set_idle_hook(&self, hook: Option<Box<dyn FnMut() + Send>>) {
         self.has_callbacks.set(true);
         self.hook.replace(hook);

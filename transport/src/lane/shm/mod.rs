@@ -21,7 +21,6 @@ use self::mailbox::{CHUNKS, Mailbox, Neighbour, Parting, SLOT, lines_in};
 use self::single_copy::SingleCopy;
 use crate::Lane;
 use crate::error::explain;
-
 use crate::protocol::{Loss, Protocol, Violation};
 use crate::tag::{Envelope, Pattern, Rank};
 use crate::wireup::job::Job;
@@ -60,7 +59,7 @@ pub(crate) struct SharedMemory {
 }
 
 impl SharedMemory {
-    pub(crate) fn new(mailbox: Mailbox, job: Arc<Job>, pull_from: usize) -> Self {
+    pub(crate) fn new(mailbox: Mailbox, job: Arc<Job>) -> Self {
         // Rings cost the square of the ranks on a node, so they shrink as it fills.
         let ring_bytes = (2 << 20) / job.local_size().next_power_of_two();
         SharedMemory {
@@ -74,7 +73,7 @@ impl SharedMemory {
                 CHUNKS / 4
             }),
             ring_lines: lines_in(ring_bytes.clamp(8 << 10, SLOT)),
-            single_copy: SingleCopy::new(pull_from),
+            single_copy: SingleCopy::new(job.config.single_copy_from),
             job,
             mailbox,
         }

@@ -4,7 +4,6 @@
 use std::rc::Rc;
 
 use loom::cell::UnsafeCell;
-
 use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
