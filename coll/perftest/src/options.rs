@@ -29,10 +29,10 @@ pub(crate) struct Options {
 }
 
 fn parse_test(name: &str) -> Result<Test, String> {
+    let name = name.trim();
     Test::all()
         .find(|test| {
-            test.name() == name.trim()
-                || matches!(test, Test::Pair(test) if test.ucx_name() == name)
+            test.name() == name || matches!(test, Test::Pair(test) if test.ucx_name() == name)
         })
         .ok_or_else(|| format!("the tests are {}", test_names()))
 }
@@ -130,22 +130,12 @@ impl Options {
     fn new(matches: &ArgMatches) -> Self {
         let server = matches.get_one::<String>("server").cloned();
         let tune = matches.get_flag("tune");
-        let usual = || {
-            Test::all()
-                .filter(|test| {
-                    if tune {
-                        crate::tune::covers(*test)
-                    } else {
-                        test.name()
-                            == if server.is_some() {
-                                "tag_lat"
-                            } else {
-                                "allreduce"
-                            }
-                    }
-                })
-                .collect()
+        let is_usual = |test: &Test| match (tune, &server) {
+            (true, _) => crate::tune::covers(*test),
+            (_, Some(_)) => test.name() == "tag_lat",
+            (_, None) => test.name() == "allreduce",
         };
+        let usual = || Test::all().filter(is_usual).collect();
         let sizes = || {
             if tune { TUNING_SIZES } else { SIZES }
                 .split(',')
