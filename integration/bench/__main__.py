@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import suites
@@ -17,6 +18,8 @@ from plots import redraw
 from report import Part
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
+# Far above any part's need, so that one which hangs costs only its own table.
+PART_SECONDS = 420
 
 
 def catalogue() -> dict[str, tuple[str, Part]]:
@@ -42,11 +45,19 @@ def measure_in_site(name: str, part: Part) -> str | None:
     """Start this program again in the part's site, and return the table that it writes."""
     site = [str(SCRIPTS / part.site[0]), *part.site[1:]] if part.site else []
     rounds = ["--rounds", str(settings.rounds)] if settings.rounds else []
-    with tempfile.TemporaryDirectory(prefix="b") as scratch:
+    # A part without a site may compile, and nobody can tell how long further rounds take.
+    limit = PART_SECONDS if site and not rounds else None
+    with tempfile.TemporaryDirectory(prefix="b", ignore_cleanup_errors=True) as scratch:
         result = Path(scratch, "result.md")
         again = [sys.executable, str(Path(__file__).resolve().parent), name, *rounds]
         again += ["--profile", str(settings.profile), "--result", str(result)]
-        done = subprocess.run([*site, *again], cwd=scratch, env={**os.environ, "TMPDIR": scratch})
+        env = {**os.environ, "TMPDIR": scratch}
+        try:
+            # A site dies with the script that made it.
+            done = subprocess.run([*site, *again], cwd=scratch, env=env, timeout=limit)
+        except subprocess.TimeoutExpired:
+            print(f"bench: {name} still ran after {limit} s", file=sys.stderr)
+            return None
         return result.read_text() if done.returncode == 0 else None
 
 
@@ -100,7 +111,10 @@ def main() -> int:
     for name in chosen:
         heading, part = parts[name]
         print(f"\n{name}: {part.title}", flush=True)
-        if (table := measure_in_site(name, part)) is None:
+        begun = time.monotonic()
+        table = measure_in_site(name, part)
+        print(f"{name} took {time.monotonic() - begun:.0f} s", flush=True)
+        if table is None:
             failed.append(name)
             continue
         print(table, flush=True)
@@ -108,9 +122,11 @@ def main() -> int:
             origin = f"`make bench SUITE={name}` on {hardware()}."
             body = f"### {part.title}\n\n{part.method}\n\n{table}\n\n{origin}\n"
             PAGE.write_text(rewritten(PAGE.read_text(), name, heading, body))
-            redraw(PAGE)
     if failed:
-        print(f"bench: not measured: {', '.join(failed)}", file=sys.stderr)
+        again = f"make bench SUITE='{' '.join(failed)}'"
+        print(f"bench: some tables are as they were; try those with {again}", file=sys.stderr)
+    if not arguments.no_write:
+        redraw(PAGE)
     return 1 if failed else 0
 
 

@@ -25,6 +25,12 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
+def amount(size: int) -> str:
+    """A power of two of bytes, such as `64 KiB`."""
+    unit = min(max(size.bit_length() - 1, 0) // 10, 2)
+    return f"{size >> 10 * unit} {('B', 'KiB', 'MiB')[unit]}"
+
+
 def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 

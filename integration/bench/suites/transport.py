@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from measure import RunError, Series, built, interleave, launcher, mpi_env, program, run
-from report import Comparison, Table, figure, part, verdict
+from report import Comparison, Table, amount, figure, part, verdict
 
 KIB = 1 << 10
 MIB = 1 << 20
@@ -88,11 +88,6 @@ def tuned(sizes: Sequence[int], buffers: str) -> dict[str, Contender]:
     }
 
 
-def name_of(size: int) -> str:
-    unit, scale = next(p for p in (("MiB", MIB), ("KiB", KIB), ("B", 1)) if size >= p[1])
-    return f"{size // scale} {unit}"
-
-
 def against_best(
     table: Comparison,
     case: str,
@@ -123,7 +118,7 @@ def small(buffers: str) -> Table:
     results = interleave({"prun": ours(sizes, buffers), **peers}, 5)
     table = Comparison("µs")
     for size in sizes:
-        against_best(table, name_of(size), size, results, list(peers), 1.2)
+        against_best(table, amount(size), size, results, list(peers), 1.2)
     return table
 
 
@@ -133,8 +128,8 @@ def large(buffers: str) -> Table:
     results = interleave({"prun": ours(sizes, buffers), **plain, **adjusted}, 3)
     table = Comparison("µs")
     for size in sizes:
-        against_best(table, f"{name_of(size)}, as it comes", size, results, list(plain), 2)
-        against_best(table, f"{name_of(size)}, tuned", size, results, [*plain, *adjusted], 1)
+        against_best(table, f"{amount(size)}, as it comes", size, results, list(plain), 2)
+        against_best(table, f"{amount(size)}, tuned", size, results, [*plain, *adjusted], 1)
     return table
 
 
@@ -182,7 +177,7 @@ def tcp() -> Table:
     results = interleave({"prun": perftest("tag_lat", sizes, "-x", "tcp"), **peers}, 5)
     table = Comparison("µs")
     for size, target in zip(sizes, (1.3, 1), strict=True):
-        against_best(table, name_of(size), size, results, list(peers), target)
+        against_best(table, amount(size), size, results, list(peers), target)
     return table
 
 
