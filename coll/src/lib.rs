@@ -28,6 +28,8 @@ mod processor;
 mod reduce;
 #[cfg(test)]
 mod tests;
+// For `prunctl info` and `prun-perftest --tune`; users tune through settings and tables.
+#[doc(hidden)]
 pub mod tuning;
 
 pub use api::collective::{Blocks, Collective};
@@ -35,6 +37,7 @@ pub use api::raw;
 pub use api::request::Request;
 pub use api::team::Team;
 pub use error::{Error, ErrorKind, Result};
-pub use plan::Kind;
 pub use reduce::{Bf16, Complex, Datatype, Element, F16, Indexed, Op, UserOp};
-pub use tuning::settings::SETTINGS;
+// For the layer for MPI programs and the commands.
+#[doc(hidden)]
+pub use {plan::Kind, tuning::settings::SETTINGS};

@@ -8,10 +8,10 @@ use std::ptr;
 use prun_transport::{Operation, Region, RegionKey, Remote, SymmetricHeap, Word, Worker};
 
 use crate::WorkerHandle;
+use crate::arguments::{Out, bytes, deliver, given, natural, release};
 use crate::messages::{Slot, SlotOut};
 use crate::status::{Result, status};
-use crate::team::{Out, deliver, given, natural};
-use crate::worker::{Handle, bytes, release, worker};
+use crate::worker::{Handle, worker};
 
 type Key = [u8; 64];
 

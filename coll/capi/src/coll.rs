@@ -6,8 +6,9 @@ use std::ffi::c_int;
 use prun_coll::raw::{self, Buffers};
 use prun_coll::{Blocks, Collective, Datatype, Op, Team};
 
+use crate::arguments::{Out, deliver, given, natural};
 use crate::status::{Failure, Result, status};
-use crate::team::{Out, deliver, given, natural, operation};
+use crate::team::operation;
 
 const IN_PLACE: usize = usize::MAX;
 

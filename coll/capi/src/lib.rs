@@ -2,6 +2,7 @@
 //! the reference, and state what each function asks of its pointers.
 
 mod access;
+mod arguments;
 mod coll;
 mod messages;
 mod status;

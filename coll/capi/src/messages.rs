@@ -5,9 +5,9 @@ use std::mem::MaybeUninit;
 
 use prun_transport::{Error, Operation, Pattern, Status, Tag};
 
-use crate::status::{Failure, Result, status};
-use crate::team::{given, natural};
-use crate::worker::{Handle, answer, bytes, worker};
+use crate::arguments::{bytes, given, natural};
+use crate::status::{Failure, Result, answer, status};
+use crate::worker::{Handle, worker};
 
 #[repr(C)]
 struct Wanted {

@@ -82,6 +82,16 @@ pub(crate) fn status(body: impl FnOnce() -> Result) -> c_int {
     }
 }
 
+/// As `status`, for a function that returns a number when it succeeds.
+#[inline]
+pub(crate) fn answer(body: impl FnOnce() -> Result<usize>) -> c_int {
+    let mut number = 0;
+    match status(|| body().map(|answer| number = answer as c_int)) {
+        0 => number,
+        code => code,
+    }
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn prun_last_error() -> *const c_char {
     LAST.try_with(|last| last.borrow().as_ptr())

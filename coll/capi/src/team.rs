@@ -1,38 +1,13 @@
 //! Teams, operations and requests: the handles of `prun/coll.h`.
-//!
-//! A handle that C passes is null or one that we gave out, which is what `Option<&T>` and
-//! `Option<Box<T>>` mean in these signatures.
 
 use std::ffi::{c_int, c_void};
-use std::io;
 use std::mem::MaybeUninit;
 
 use prun_coll::{Op, Team, raw};
 
 use crate::WorkerHandle;
-use crate::status::{Failure, Result, status};
-
-/// Where C wants a new handle.
-pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<Option<Box<T>>>>;
-
-/// Stores what `make` gives; null if it fails.
-pub(crate) fn deliver<T>(out: Out<T>, make: impl FnOnce() -> Result<Option<T>>) -> Result {
-    let out = out
-        .ok_or_else(|| Failure::null("the place for the result"))?
-        .write(None);
-    *out = make()?.map(Box::new);
-    Ok(())
-}
-
-pub(crate) fn given<T>(handle: Option<T>, what: &str) -> Result<T> {
-    handle.ok_or_else(|| Failure::null(what))
-}
-
-pub(crate) fn natural(number: c_int, what: &str) -> Result<usize> {
-    number
-        .try_into()
-        .map_err(|_| Failure::argument(format!("{what} is {number}")))
-}
+use crate::arguments::{Allgather, Out, deliver, exchange, given, natural, release};
+use crate::status::{Result, answer, status};
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_team_world(out: Out<Team>) -> c_int {
@@ -45,27 +20,6 @@ extern "C" fn prun_team_of_worker(worker: Option<&WorkerHandle>, out: Out<Team>)
         deliver(out, || {
             Ok(Some(Team::new(given(worker, "the worker")?.clone())?))
         })
-    })
-}
-
-pub(crate) type Allgather = unsafe extern "C" fn(*const u8, *mut u8, usize, *mut c_void) -> c_int;
-
-/// The caller's allgather as a closure. Its errors call it `subject`.
-///
-/// # Safety
-/// It must take `context`, and keep to buffers of the lengths that the header gives.
-pub(crate) unsafe fn exchange(
-    allgather: Option<Allgather>,
-    context: *mut c_void,
-    subject: &'static str,
-) -> Result<impl Fn(&[u8], &mut [u8]) -> io::Result<()>> {
-    let allgather = given(allgather, "the allgather")?;
-    Ok(move |own: &[u8], all: &mut [u8]| {
-        // SAFETY: by this function's contract.
-        match unsafe { allgather(own.as_ptr(), all.as_mut_ptr(), own.len(), context) } {
-            0 => Ok(()),
-            code => Err(io::Error::other(format!("{subject} returned {code}"))),
-        }
     })
 }
 
@@ -123,33 +77,19 @@ unsafe extern "C" fn prun_team_subset(
     status(|| deliver(out, make))
 }
 
-fn number(team: Option<&Team>, of: fn(&Team) -> usize) -> c_int {
-    team.map_or_else(
-        || status(|| Err(Failure::null("the team"))),
-        |team| of(team) as c_int,
-    )
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn prun_team_rank(team: Option<&Team>) -> c_int {
-    number(team, Team::rank)
+    answer(|| Ok(given(team, "the team")?.rank()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_team_size(team: Option<&Team>) -> c_int {
-    number(team, Team::size)
-}
-
-fn free<T>(handle: Option<Box<T>>) {
-    status(|| {
-        drop(handle);
-        Ok(())
-    });
+    answer(|| Ok(given(team, "the team")?.size()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_team_free(team: Option<Box<Team>>) {
-    free(team);
+    release(team);
 }
 
 type Combine = unsafe extern "C" fn(*mut u8, *const u8, *const u8, usize, *mut c_void);
@@ -201,7 +141,7 @@ pub(crate) unsafe fn operation(op: *const Op) -> Result<Op> {
 unsafe extern "C" fn prun_op_free(op: *mut Op) {
     if !op.is_null() && built_in(op).is_none() {
         // SAFETY: it came from `prun_op_create`.
-        free(Some(unsafe { Box::from_raw(op) }));
+        release(Some(unsafe { Box::from_raw(op) }));
     }
 }
 
@@ -234,5 +174,5 @@ extern "C" fn prun_coll_wait(request: Option<&mut raw::Request>) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_coll_free(request: Option<Box<raw::Request>>) {
-    free(request);
+    release(request);
 }

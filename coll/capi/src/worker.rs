@@ -8,44 +8,14 @@ use std::rc::Rc;
 use prun_transport::Worker;
 
 use crate::WorkerHandle;
-use crate::status::{Failure, Result, status};
-use crate::team::{Allgather, Out, deliver, exchange, given, natural};
+use crate::arguments::{Allgather, Out, bytes, deliver, exchange, given, natural, release};
+use crate::status::{Result, answer, status};
 
 pub(crate) type Handle<'a> = Option<&'a WorkerHandle>;
 
 #[inline]
 pub(crate) fn worker(handle: Handle<'_>) -> Result<&Worker> {
     Ok(given(handle, "the worker")?)
-}
-
-/// C's pointer and length as a slice's, which is never null.
-#[inline]
-pub(crate) fn bytes(start: *const c_void, len: usize) -> Result<*mut [u8]> {
-    match (start.is_null(), len) {
-        (_, 0) => Ok(ptr::slice_from_raw_parts_mut(ptr::dangling_mut(), 0)),
-        (true, _) => Err(Failure::null("the buffer")),
-        _ if len > isize::MAX as usize => {
-            Err(Failure::argument(format!("the length is {}", len as isize)))
-        }
-        _ => Ok(ptr::slice_from_raw_parts_mut(start.cast_mut().cast(), len)),
-    }
-}
-
-/// As `status`, for a function that returns a number when it succeeds.
-#[inline]
-pub(crate) fn answer(body: impl FnOnce() -> Result<usize>) -> c_int {
-    let mut number = 0;
-    match status(|| body().map(|answer| number = answer as c_int)) {
-        0 => number,
-        code => code,
-    }
-}
-
-pub(crate) fn release<T>(handle: Option<Box<T>>) {
-    status(|| {
-        drop(handle);
-        Ok(())
-    });
 }
 
 #[unsafe(no_mangle)]

@@ -7,17 +7,6 @@ use prun_coll::Kind;
 use crate::datatypes::Datatypes;
 use crate::host::Handle;
 
-pub(crate) const KINDS: usize = 16;
-
-/// A collective's name in MPI, less the prefix and in lower case.
-pub(crate) fn name(kind: Kind) -> &'static str {
-    match kind {
-        Kind::ReduceScatter => "reduce_scatter_block",
-        Kind::ReduceScatterv => "reduce_scatter",
-        _ => kind.name(),
-    }
-}
-
 /// The fields have the standard's names. Where a call has one count and one type, they are the
 /// receiving side's. Those that do not matter on this rank may be garbage.
 #[derive(Clone, Copy)]

@@ -3,8 +3,6 @@
 use prun_coll::Kind;
 use prun_transport::settings::{Setting, Settings, parse_bool};
 
-use crate::call::name;
-
 /// Set by the launcher.
 const MODE: &str = "PRUN_ACCELERATE";
 
@@ -77,7 +75,7 @@ impl Chosen {
                 .strip_prefix('^')
                 .map_or((text, false), |list| (list, true)),
         };
-        let named = |word: &str| Kind::all().find(|&kind| name(kind) == word);
+        let named = |word: &str| Kind::all().find(|&kind| kind.mpi_name() == word);
         let mut kinds = 0;
         for word in list.split([',', ' ']).filter(|word| !word.is_empty()) {
             let word = word.strip_prefix("mpi_").unwrap_or(word);
@@ -89,7 +87,7 @@ impl Chosen {
                     notes.push(format!("{word} is always left to the MPI"))
                 }
                 _ => {
-                    let all: Vec<_> = Kind::all().map(name).collect();
+                    let all: Vec<_> = Kind::all().map(Kind::mpi_name).collect();
                     return Err(format!(
                         "there is no collective {word:?}; write auto, all, none, or some of {}",
                         all.join(", ")
@@ -114,7 +112,7 @@ mod tests {
         let mut parse = |text| Chosen::parse(text, &mut notes);
         let names = |chosen: Chosen| {
             let kinds = Kind::all().filter(|&kind| chosen.has(kind));
-            (kinds.map(name).collect::<Vec<_>>(), chosen.always)
+            (kinds.map(Kind::mpi_name).collect::<Vec<_>>(), chosen.always)
         };
         assert_eq!(
             names(parse("MPI_Reduce_scatter, bcast,ibarrier").unwrap()),
@@ -123,7 +121,7 @@ mod tests {
         let (rest, always) = names(parse("^allreduce").unwrap());
         assert!(rest.len() == 15 && !rest.contains(&"allreduce") && !always);
         assert_eq!(parse("auto"), parse("^none"));
-        assert_eq!(names(parse("all").unwrap()).0.len(), crate::call::KINDS);
+        assert_eq!(names(parse("all").unwrap()).0.len(), Kind::COUNT);
         assert!(parse("alreduce").unwrap_err().contains("\"alreduce\""));
         assert_eq!(notes, ["ibarrier is always left to the MPI"]);
     }

@@ -12,7 +12,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{io, ptr};
 
-use crate::call::KINDS;
+use prun_coll::Kind;
+
 use crate::host::{Handle, Host, SUCCESS, checked};
 use crate::rules::{Sizes, Why};
 use crate::teams::Lease;
@@ -54,7 +55,7 @@ pub(crate) struct Comm {
     handle: AtomicUsize,
     pub(crate) facts: Cell<Facts>,
     /// The sizes at which each collective is ours.
-    pub(crate) takes: [Cell<Sizes>; KINDS],
+    pub(crate) takes: [Cell<Sizes>; Kind::COUNT],
     /// Calls that would have been ours had there been a team; `None` once there is one.
     pub(crate) wanted: Cell<Option<u32>>,
     /// Calls that were ours.
@@ -123,7 +124,7 @@ impl Comms {
     pub(crate) fn find(
         &self,
         comm: Handle,
-        describe: impl FnOnce() -> io::Result<(Facts, [Sizes; KINDS])>,
+        describe: impl FnOnce() -> io::Result<(Facts, [Sizes; Kind::COUNT])>,
     ) -> io::Result<&'static Comm> {
         let (mpi, mut address, mut found) = (&self.host.mpi, 0, 0);
         // SAFETY: the program's communicator, our key, and two results.

@@ -9,7 +9,7 @@ use std::{io, ptr};
 use prun_coll::raw::{self, Buffers};
 use prun_coll::{Collective, ErrorKind, Kind};
 
-use crate::call::{Call, KINDS, name};
+use crate::call::Call;
 use crate::choice::{Chosen, Mode};
 use crate::comms::{self, Comm, Comms, Facts};
 use crate::datatypes::{Datatypes, Reduction};
@@ -133,7 +133,7 @@ impl Layer {
         self.host.may_be_comm(handle).then(find)?
     }
 
-    fn describe(&self, comm: Handle) -> io::Result<(Facts, [Sizes; KINDS])> {
+    fn describe(&self, comm: Handle) -> io::Result<(Facts, [Sizes; Kind::COUNT])> {
         let (rank, size, remote) = self.host.place(comm)?;
         let shape = match (remote, self.barred) {
             (Some(_), _) => Err(Why::Intercommunicator),
@@ -141,7 +141,7 @@ impl Layer {
             (_, Some(why)) => Err(why),
             _ => self.shape(comm, size),
         };
-        let mut takes = [Sizes::NONE; KINDS];
+        let mut takes = [Sizes::NONE; Kind::COUNT];
         for kind in Kind::all().filter(|&kind| self.chosen.has(kind)) {
             takes[kind as usize] = match shape {
                 Err(_) => Sizes::NONE,
@@ -284,7 +284,7 @@ impl Layer {
 
     #[cold]
     fn fail(&self, call: &Call, error: &io::Error) -> c_int {
-        let (rank, name) = (self.rank, name(call.kind));
+        let (rank, name) = (self.rank, call.kind.mpi_name());
         crate::say(format_args!(
             "rank {rank}: MPI's {name} under --accelerate: {error}"
         ));
@@ -345,7 +345,7 @@ impl Layer {
                 && let Some(how) = expected.difference(&work, &self.types, ranks)?
                 && report::count_difference()
             {
-                let (rank, name) = (self.rank, name(call.kind));
+                let (rank, name) = (self.rank, call.kind.mpi_name());
                 crate::say(format_args!(
                     "rank {rank}: {name} on {ranks} ranks differs: {how}"
                 ));

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use prun_coll::Kind;
 
-use crate::call::{KINDS, name};
 use crate::rules::Why;
 
 /// A call is taken, or passed on for some reason.
@@ -16,8 +15,8 @@ const FIGURES: usize = 3;
 /// The differences that each rank describes.
 const MOST_DESCRIBED: i64 = 5;
 
-static TALLY: [[[AtomicI64; FIGURES]; ROUTES]; KINDS] =
-    [const { [const { [const { AtomicI64::new(0) }; FIGURES] }; ROUTES] }; KINDS];
+static TALLY: [[[AtomicI64; FIGURES]; ROUTES]; Kind::COUNT] =
+    [const { [const { [const { AtomicI64::new(0) }; FIGURES] }; ROUTES] }; Kind::COUNT];
 static DIFFERENCES: AtomicI64 = AtomicI64::new(0);
 
 pub(crate) fn count(kind: Kind, passed: Option<Why>, bytes: usize, time: Duration) {
@@ -68,7 +67,7 @@ pub(crate) fn table(sums: &[i64], ranks: usize, verified: bool) -> String {
         for (route, &[calls, bytes, time]) in routes.iter().enumerate().filter(|it| it.1[0] > 0) {
             let passed = |why| format!("passed on: {}", Why::WORDS[why]);
             line([
-                name(kind),
+                kind.mpi_name(),
                 &calls.to_string(),
                 &scaled(
                     bytes as f64,

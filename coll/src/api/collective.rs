@@ -120,12 +120,6 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// Which collective it is.
-    #[inline(always)]
-    pub fn kind(&self) -> Kind {
-        self.parts().0
-    }
-
     #[inline(always)]
     fn parts(&self) -> (Kind, usize, Option<&Op>) {
         match self {

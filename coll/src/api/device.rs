@@ -160,7 +160,6 @@ impl Mirror {
         let host = self.host();
         self.in_context(|| {
             // SAFETY: both sides hold `len` bytes.
-
             checked("copy from the device", unsafe {
                 (self.driver.to_host)(host, self.address, self.len)
             })

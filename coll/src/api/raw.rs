@@ -107,6 +107,7 @@ pub(super) unsafe fn run_on_host(
 ///
 /// # Safety
 /// Both hold `len` bytes, and nothing else touches them meanwhile.
+#[doc(hidden)] // For the layer for MPI programs, which packs buffers.
 pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe { super::device::copy(to, from, len) }

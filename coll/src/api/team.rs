@@ -32,10 +32,7 @@ impl Team {
 
     /// All ranks of a worker's job.
     pub fn new(worker: impl Into<Rc<Worker>>) -> Result<Team> {
-        Team::of_job(worker.into())
-    }
-
-    fn of_job(worker: Rc<Worker>) -> Result<Team> {
+        let worker = worker.into();
         let config = Rc::new(Config::load(&worker)?);
         let (ranks, rank) = ((0..worker.size()).collect(), worker.rank());
         Engine::form(worker, ranks, rank, config, None, None).map(Team)

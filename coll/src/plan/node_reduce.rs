@@ -167,7 +167,6 @@ pub(super) fn slices(b: &mut Builder, group: &Group, inputs: &[Span], deliver: D
             finish_slice(b, group, deliver, shared, (i, len), &sum);
             if let Deliver::Whole(..) = deliver {
                 b.publish(round, 2);
-
                 fetch_slices(b, group, deliver, round, 2, (i, len), len);
             }
         },

@@ -48,7 +48,8 @@ const KINDS: [(Kind, &str); Kind::COUNT] = [
 ];
 
 impl Kind {
-    pub(crate) const COUNT: usize = 16;
+    /// How many there are.
+    pub const COUNT: usize = 16;
 
     /// Every collective.
     pub fn all() -> impl Iterator<Item = Kind> {
@@ -60,9 +61,13 @@ impl Kind {
         KINDS[self as usize].1
     }
 
-    /// The collective of that name.
-    pub fn from_name(name: &str) -> Option<Kind> {
-        Kind::all().find(|kind| kind.name() == name)
+    /// MPI's name for it, less the prefix and in lower case. Its reduce_scatter has counts.
+    pub fn mpi_name(self) -> &'static str {
+        match self {
+            Kind::ReduceScatter => "reduce_scatter_block",
+            Kind::ReduceScatterv => "reduce_scatter",
+            _ => self.name(),
+        }
     }
 
     /// Whether it combines elements with an operation.

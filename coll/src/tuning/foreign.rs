@@ -178,15 +178,6 @@ pub(super) fn ucg_numbers(kind: Kind, name: &str) -> Vec<u8> {
     numbers(ucg(kind).iter().copied(), name)
 }
 
-/// MPI's name for the collective; its reduce_scatter is the one with counts.
-pub(super) fn mpi_name(kind: Kind) -> &'static str {
-    match kind {
-        Kind::ReduceScatter => "reduce_scatter_block",
-        Kind::ReduceScatterv => "reduce_scatter",
-        _ => kind.name(),
-    }
-}
-
 /// Our name for a value of `coll_tuned_*_algorithm`; `None` leaves the choice open.
 pub(super) fn parse_open_mpi(kind: Kind, text: &str) -> Result<Option<&'static str>, String> {
     let (known, text) = (open_mpi(kind), text.trim());

@@ -68,6 +68,8 @@ impl std::fmt::Display for Candidate {
     }
 }
 
+// For `prun-perftest --tune`.
+#[doc(hidden)]
 impl Team {
     /// The algorithms that can run a collective on this team, with a few radixes each.
     pub fn candidates(&self, kind: Kind) -> Vec<Candidate> {

@@ -127,13 +127,16 @@ pub(crate) struct Config {
 }
 
 pub(super) fn collective_named(name: &str) -> Result<Kind, String> {
-    Kind::from_name(&name.trim().to_ascii_lowercase().replace('-', "_")).ok_or_else(|| {
-        let all: Vec<_> = Kind::all().map(Kind::name).collect();
-        format!(
-            "there is no collective {name:?}; there are {}",
-            all.join(", ")
-        )
-    })
+    let wanted = name.trim().to_ascii_lowercase().replace('-', "_");
+    Kind::all()
+        .find(|kind| kind.name() == wanted)
+        .ok_or_else(|| {
+            let all: Vec<_> = Kind::all().map(Kind::name).collect();
+            format!(
+                "there is no collective {name:?}; there are {}",
+                all.join(", ")
+            )
+        })
 }
 
 pub(super) fn algorithm_named(kind: Kind, name: &str) -> Result<&'static Algorithm, String> {
@@ -280,11 +283,8 @@ impl Config {
             parse_bool(value).map_err(|e| bad(&origin, e))
         })?;
         for kind in Kind::all() {
-            let tuned = format!("OMPI_MCA_coll_tuned_{}_algorithm", foreign::mpi_name(kind));
-            let ucg = format!(
-                "UCG_PLANC_UCX_{}",
-                foreign::mpi_name(kind).to_ascii_uppercase()
-            );
+            let tuned = format!("OMPI_MCA_coll_tuned_{}_algorithm", kind.mpi_name());
+            let ucg = format!("UCG_PLANC_UCX_{}", kind.mpi_name().to_ascii_uppercase());
             if let Some((origin, value)) = get(tuned.clone()) {
                 match foreign::parse_open_mpi(kind, value).map_err(|e| bad(&origin, e))? {
                     Some(name) if switched_on => {
