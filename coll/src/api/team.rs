@@ -134,7 +134,7 @@ impl Team {
 
     /// Sets a function that this team's waits call every few microseconds once they have stood
     /// still for a moment, such as the progress call of another library. It may use other teams.
-    /// Unlike the [worker's](Worker::set_idle_hook), it does not shorten the worker's sleeps.
+    /// It does not shorten the worker's sleeps.
     pub fn set_idle_hook(&self, hook: Option<fn()>) {
         self.0.members.idle_hook.set(hook);
     }

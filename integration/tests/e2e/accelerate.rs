@@ -2,7 +2,9 @@
 
 use prun_integration::*;
 
-use crate::wire_up::with;
+use crate::collectives::mock_driver;
+use crate::jobs::installed;
+use crate::wire_up::{home, with};
 
 const ALL: &str = "-x PRUN_COLL_ACCELERATE=all";
 const REPORT: &str = "prun -q --accelerate=report";
@@ -130,7 +132,7 @@ fn threads_progress_errors_and_finalizing_hang_nothing() {
 #[test]
 fn thousands_of_communicators_leave_room_for_a_busy_one() {
     Site::isolated().run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich4].into_iter().filter(|it| it.have()) {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
             let script = format!("ulimit -n 256; {REPORT} -n 2 {} many", hazards(mpi));
             let job = with(mpi, script).deadline(120).ok().prints(["done"; 2]);
             // One split in seven leaves each rank alone. The first 64 duplicates get teams at once,
@@ -210,10 +212,7 @@ fn device_buffers_are_staged_or_left_to_the_mpi() {
         if !mpi.have() {
             return;
         }
-        let mock = c_program(
-            "mock_cuda",
-            &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
-        );
+        let mock = mock_driver();
         sh(format!(
             "cp {mock} libcuda.so.1; cp {mock} libamdhip64.so.6"
         ))
@@ -336,12 +335,6 @@ fn hpcc_succeeds() {
             );
         }
     });
-}
-
-/// The folder of a conda-forge build.
-fn home(mpi: Mpi) -> String {
-    let launcher = mpi.launcher();
-    launcher.rsplitn(3, '/').last().unwrap().into()
 }
 
 #[test]

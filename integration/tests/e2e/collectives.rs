@@ -30,7 +30,7 @@ fn cases() -> String {
     with_library("coll_cases", &["-ldl"])
 }
 
-fn mock_driver() -> String {
+pub(crate) fn mock_driver() -> String {
     c_program(
         "mock_cuda",
         &["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"],
@@ -220,6 +220,8 @@ fn perftest_verifies_every_collective_and_prints_json() {
             ))
             .ok();
             assert_eq!(outcome.lines().len(), Kind::all().count(), "{outcome}");
+            let verified = |line: &str| line.contains(r#""verified":true"#);
+            assert!(outcome.stdout.lines().all(verified), "{outcome}");
             assert!(
                 outcome
                     .stdout

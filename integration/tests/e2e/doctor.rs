@@ -169,7 +169,7 @@ fn missing_and_differing_software_is_found() {
         node(1).hide("app");
         let mut settings = String::new();
         if Mpi::Ompi5.have() {
-            let library = Mpi::Ompi5.launcher().replace("bin/mpirun", "lib");
+            let library = crate::wire_up::home(Mpi::Ompi5) + "/lib";
             settings = format!("LD_LIBRARY_PATH={library}");
             set_variables(&node(4), &settings);
         }

@@ -2,6 +2,7 @@
 
 use prun_integration::*;
 
+use crate::jobs::installed;
 use crate::wire_up::with;
 
 fn play(mpi: Mpi, options: &str) -> Cmd {
@@ -18,10 +19,6 @@ pub(crate) fn script(mpi: Mpi, line: &str) -> Cmd {
         // With more transports, MPICH 5's port names outgrow MPI_MAX_PORT_NAME.
         .envs((mpi == Mpi::Mpich5).then_some(("UCX_TLS", "tcp")))
         .env("UCX_LOG_LEVEL", "error")
-}
-
-pub(crate) fn installed<const N: usize>(builds: [Mpi; N]) -> impl Iterator<Item = Mpi> {
-    builds.into_iter().filter(|mpi| mpi.have())
 }
 
 /// Debian's MPICH 4 has no dynamic processes under its own launcher either.

@@ -99,24 +99,33 @@ fn jobs_on_other_hosts_are_the_same() {
     });
 }
 
+fn exported(library: &str) -> BTreeSet<String> {
+    let listing = sh(format!("nm -D --defined-only -j {}", built(library))).ok();
+    listing.stdout.lines().map(String::from).collect()
+}
+
+/// The functions in a header.
+fn declared(header: &str) -> BTreeSet<String> {
+    let lines = header
+        .lines()
+        .filter(|line| !line.starts_with("typedef") && !line.starts_with("#define"));
+    let before_brackets = lines.flat_map(|line| line.rsplit('(').skip(1));
+    let names = before_brackets.filter_map(|text| text.rsplit([' ', '*']).next());
+    let ours = names.filter(|name| name.starts_with("prun_"));
+    ours.map(String::from).collect()
+}
+
 #[test]
-fn the_header_and_the_library_agree() {
+fn the_headers_and_the_libraries_agree() {
     let header = read(format!(
         "{}/launcher/capi/include/prun/launch.h",
         checkout()
     ));
-    let exported = |library| {
-        let listing = sh(format!("nm -D --defined-only -j {}", built(library))).ok();
-        let names = listing.stdout.lines().map(String::from);
-        names.collect::<BTreeSet<_>>()
-    };
-    let before_brackets = header.split('(').filter_map(|text| {
-        let name = text.rsplit([' ', '*']).next()?;
-        name.starts_with("prun_").then(|| name.to_owned())
-    });
-    let ours = exported("libprun.so");
-    assert_eq!(ours, before_brackets.collect());
-    assert!(ours.is_disjoint(&exported("libprun_comm.so")));
+    let (launch, comm) = (exported("libprun.so"), exported("libprun_comm.so"));
+    assert_eq!(launch, declared(&header));
+    let headers = sh(format!("cat {}/coll/capi/include/prun/*.h", checkout()));
+    assert_eq!(comm, declared(&headers.ok().stdout));
+    assert!(launch.is_disjoint(&comm));
 
     let (_, listed) = header.split_once(r#""yes" or "no":"#).unwrap();
     let (listed, _) = listed.split_once("prun_job_set_input").unwrap();

@@ -144,8 +144,7 @@ fn the_debian_package_works_and_clashes_with_nothing() {
             .env("DPKG_DEB_COMPRESSOR_TYPE", "none")
             .ok();
         // conda's Open MPI 5 holds PRRTE, whose files a distribution would put under /usr.
-        let launcher = Mpi::Ompi5.launcher();
-        let prrte = launcher.trim_end_matches("/bin/mpirun");
+        let prrte = crate::wire_up::home(Mpi::Ompi5);
         assert!(Path::new(&format!("{prrte}/bin/prun")).exists());
         let files = sh("dpkg-deb --fsys-tarfile prun_*.deb | tar -t | grep '[^/]$'").ok();
         for file in files

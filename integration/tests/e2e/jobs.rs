@@ -1,6 +1,6 @@
 //! Short ways to write the jobs that the launcher's tests run.
 
-use prun_integration::{Cmd, Process, Running, cmd};
+use prun_integration::{Cmd, Mpi, Process, Running, cmd};
 
 /// A rank that prints its process id and waits to be ended.
 pub(crate) const IDLE: &str = "echo $$; exec sleep 600";
@@ -32,6 +32,11 @@ pub(crate) fn prun(arguments: &str) -> Cmd {
 /// A job whose ranks run a shell script.
 pub(crate) fn ranks(options: &str, script: &str) -> Cmd {
     prun(options).args(["sh", "-c", script])
+}
+
+/// Those of these builds that are installed; the others are skipped.
+pub(crate) fn installed<const N: usize>(builds: [Mpi; N]) -> impl Iterator<Item = Mpi> {
+    builds.into_iter().filter(|mpi| mpi.have())
 }
 
 /// Shell code that waits until a file exists.

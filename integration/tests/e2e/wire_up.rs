@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crate::jobs::hello_lines;
+use crate::jobs::{hello_lines, installed};
 use prun_integration::*;
 use prun_pmix_server::{App, Config, Host, Namespace, Reply, Server};
 
@@ -22,7 +22,7 @@ pub(crate) fn scenes(mpi: Mpi) -> String {
 }
 
 /// The folder of a conda-forge build.
-fn home(mpi: Mpi) -> String {
+pub(crate) fn home(mpi: Mpi) -> String {
     let launcher = mpi.launcher();
     Path::new(&launcher)
         .ancestors()
@@ -156,10 +156,7 @@ fn programs_know_their_number_whatever_tmpdir_is_with_only_loopback() {
 #[test]
 fn a_rank_can_start_a_job_of_its_own() {
     Site::isolated().run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich4]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
             let job = with(mpi, format!("prun -n 2 prun -n 1 {}", mpi.program("hello"))).ok();
             job.prints([hello_lines(&[1]), hello_lines(&[1])].concat());
         }
@@ -173,10 +170,7 @@ fn mpi4py_finds_the_launcher_that_it_expects() {
             "sum.py",
             "from mpi4py import MPI\nprint(MPI.COMM_WORLD.allreduce(MPI.COMM_WORLD.rank + 1))\n",
         );
-        for mpi in [Mpi::Ompi5, Mpi::Mpich5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi5, Mpi::Mpich5]) {
             let python = format!("{}/../mpi4py/bin/python", home(mpi));
             if have_file(&python) {
                 // It only warns of a launcher that seems to be another MPI's.
@@ -263,10 +257,7 @@ fn pmix_is_served_by_libpmix_4_and_5_started_late_or_early() {
                 .exits(42)
                 .says("out of ideas");
         }
-        for mpi in [Mpi::Ompi4, Mpi::Ompi5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Ompi5]) {
             with(
                 mpi,
                 format!("PRUN_LIBPMIX={five} prun -n 2 {}", mpi.program("hello")),
@@ -336,10 +327,7 @@ fn without_libpmix_only_pmix_programs_fail() {
 #[test]
 fn the_embedding_example_starts_an_mpi_job() {
     Site::isolated().run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich4]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
             with(
                 mpi,
                 format!("{} 2 {}", built("examples/embed"), mpi.program("hello")),

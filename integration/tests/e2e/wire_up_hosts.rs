@@ -2,7 +2,7 @@
 
 use prun_integration::*;
 
-use crate::jobs::hello_lines;
+use crate::jobs::{hello_lines, installed};
 use crate::wire_up::{hpcc_succeeds, libpmi2_program, libpmix_5, scenes, with};
 
 /// Ranks 0 and 3 on n1, 1 on n2, and 2 on n3.
@@ -22,10 +22,7 @@ fn every_mpi_runs_with_uneven_counts_ranked_by_node() {
 #[test]
 fn a_script_runs_two_programs_in_turn_across_nodes() {
     Site::cluster(2).run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich5]) {
             let job = with(
                 mpi,
                 format!("prun -H n1:1,n2:1 sh -ec '{0}; {0}'", mpi.program("hello")),
@@ -39,10 +36,7 @@ fn a_script_runs_two_programs_in_turn_across_nodes() {
 #[test]
 fn an_abort_on_one_node_ends_the_others() {
     Site::cluster(2).run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Mpich4]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
             with(mpi, format!("prun -H n1:1,n2:1 -n 2 {} abort", scenes(mpi)))
                 .exits(42)
                 .says("n2");

@@ -10,7 +10,7 @@ use crate::jobs::{await_file, prun, ranks};
 fn a_report_names_the_first_rank_its_host_the_cause_and_its_last_words() {
     Site::isolated().run(|| {
         sh("hostname alder").ok();
-        for (end, status, cause) in [("exit 7", 7, "7"), ("kill -SEGV $$", 139, "SIGSEGV")] {
+        for (end, status, cause) in [("exit 7", 7, "status 7"), ("kill -SEGV $$", 139, "SIGSEGV")] {
             // The ranks' own stderr goes to files, which leaves only the report.
             let script = format!(
                 "ulimit -c 0; [ $PRUN_RANK = 5 ] || exec sleep 600

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use prun_integration::{Inventory, Mpi, Site, built, cmd, pmix_program, sh, write};
 
-use crate::jobs::{IDLE, hello_lines, prun};
+use crate::jobs::{IDLE, hello_lines, installed, prun};
 
 #[test]
 fn a_prun_started_by_a_rank_is_a_new_job() {
@@ -68,10 +68,7 @@ fn jobs_that_start_together_stay_apart() {
 #[test]
 fn jobs_with_the_same_process_ids_stay_apart() {
     Site::isolated().run(|| {
-        for mpi in [Mpi::Ompi4, Mpi::Ompi5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
+        for mpi in installed([Mpi::Ompi4, Mpi::Ompi5]) {
             let contained = |program| {
                 let unshare = ["--pid", "--fork", "--kill-child", "--mount-proc"];
                 cmd("unshare")

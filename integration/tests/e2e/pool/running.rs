@@ -3,6 +3,7 @@
 use prun_integration::{Mpi, built, eventually, node, pmix_program, read, sh, write};
 
 use super::{in_pool, status};
+use crate::jobs::{hello_lines, installed};
 
 /// A job on one other host, on this host, and on both.
 const PLACES: [&str; 3] = ["-H n1 -n 2", "-H head -n 2", "-H n1:1,head:1"];
@@ -70,11 +71,10 @@ fn mpi_and_pmix_jobs_wire_up_one_after_another() {
                 job.prints([format!("exchanged among {ranks}")]);
             }
         }
-        let mpis = [Mpi::Ompi5, Mpi::Mpich5].into_iter();
-        for mpi in mpis.filter(|mpi| mpi.have()) {
+        for mpi in installed([Mpi::Ompi5, Mpi::Mpich5]) {
             let hello = mpi.program("hello");
             let job = sh(format!("prun --pool -N 1 {hello}")).envs(mpi.env()).ok();
-            job.prints([0, 1].map(|rank| format!("rank {rank} of 2, sum 1, 1 on this node")));
+            job.prints(hello_lines(&[1, 1]));
         }
     });
 }

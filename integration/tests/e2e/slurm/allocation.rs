@@ -3,6 +3,8 @@
 use prun_integration::{Inventory, Mpi, built, node, sh, write};
 
 use super::{finished, on_slurm, submit};
+use crate::jobs::hello_lines;
+use crate::wire_up::scenes;
 
 const WHERE: &str =
     "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURMD_NODENAME $(hostname)'";
@@ -33,12 +35,9 @@ fn the_allocation_gives_hosts_counts_and_cpus() {
         sh("salloc -Q -N1 -c2 prun printenv SLURM_CPUS_PER_TASK")
             .ok()
             .prints(["2"]);
-        sh("salloc -Q -N2 prun env")
-            .ok()
-            .never_says("PRUN_AGENT_SECRET")
-            .lines()
-            .iter()
-            .for_each(|line| assert!(!line.contains("PRUN_AGENT")));
+        let env = sh("salloc -Q -N2 prun env").ok().never_says("PRUN_AGENT");
+        assert_eq!(env.stdout.matches("PRUN_SIZE=2").count(), 2, "{env}");
+        assert!(!env.stdout.contains("PRUN_AGENT"), "{env}");
         sh("echo typed | salloc -Q -N2 prun cat")
             .ok()
             .prints(["typed"]);
@@ -147,22 +146,22 @@ fn several_jobs_run_side_by_side_as_steps() {
 #[test]
 fn every_mpi_and_our_own_transport_run() {
     on_slurm(2, || {
-        let hello = (0..4).map(|rank| format!("rank {rank} of 4, sum 6, 2 on this node"));
+        let hello = hello_lines(&[2; 4]);
         for mpi in Mpi::installed() {
-            let program = mpi.program_with("mpi_scenes", &["-rdynamic"]);
+            let program = scenes(mpi);
             sh(format!(
                 "salloc -Q -N2 --ntasks-per-node=2 prun {program} greet met.{mpi:?}"
             ))
             .envs(mpi.env())
             .ok()
-            .prints(hello.clone());
+            .prints(&hello);
             if matches!(mpi, Mpi::Impi) {
                 sh(format!(
                     "salloc -Q -N2 --ntasks-per-node=2 prun --map-by node {program} greet cyclic"
                 ))
                 .envs(mpi.env())
                 .ok()
-                .prints(hello.clone());
+                .prints(&hello);
             }
         }
         let ours = sh(format!(

@@ -3,7 +3,8 @@
 use prun_integration::{Mpi, pmix_program};
 
 use super::{Allocation, with_plugin};
-use crate::dynamic::{NEWEST, installed, script};
+use crate::dynamic::{NEWEST, script};
+use crate::jobs::installed;
 
 #[test]
 fn prun_spawns_in_a_further_step_and_the_plugin_serves_all_but_spawn() {

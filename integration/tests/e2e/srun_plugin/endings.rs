@@ -3,16 +3,15 @@
 use prun_integration::{Inventory, Mpi, built, head, node, pmix_program, write};
 
 use super::{Allocation, named, plug_in, with_plugin};
+use crate::jobs::installed;
+use crate::wire_up::scenes;
 
 #[test]
 fn a_rank_that_others_would_wait_for_ends_the_step() {
     with_plugin(2, || {
         let job = Allocation::new(2);
-        for mpi in [Mpi::Ompi5, Mpi::Mpich5]
-            .into_iter()
-            .filter(|mpi| mpi.have())
-        {
-            let scenes = mpi.program_with("mpi_scenes", &["-rdynamic"]);
+        for mpi in installed([Mpi::Ompi5, Mpi::Mpich5]) {
+            let scenes = scenes(mpi);
             job.sh(format!("srun --prun -N2 -n2 {scenes} abort"))
                 .exits(42)
                 .says("prun: rank 1 on n2")

@@ -9,6 +9,7 @@ use prun_integration::{
 };
 
 use super::{Allocation, named, plug_in, with_plugin};
+use crate::jobs::hello_lines;
 
 #[test]
 fn as_the_default_it_serves_all_steps_but_those_that_opt_out() {
@@ -68,7 +69,7 @@ fn as_the_default_it_serves_all_steps_but_those_that_opt_out() {
                 mpi.program("hello")
             ))
             .ok()
-            .prints((0..2).map(|rank| format!("rank {rank} of 2, sum 1, 1 on this node")));
+            .prints(hello_lines(&[1, 1]));
         }
     });
 }

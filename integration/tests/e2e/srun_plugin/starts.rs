@@ -3,19 +3,21 @@
 use prun_integration::{Mpi, built, eventually, have_command, node, pmix_program, sh, skip, write};
 
 use super::{Allocation, named, with_plugin};
+use crate::jobs::hello_lines;
+use crate::wire_up;
 
 #[test]
 fn one_flag_starts_every_mpi_and_our_own_programs() {
     with_plugin(2, || {
         let job = Allocation::new(2);
         for mpi in Mpi::installed() {
-            let scenes = mpi.program_with("mpi_scenes", &["-rdynamic"]);
+            let scenes = wire_up::scenes(mpi);
             job.sh(format!(
                 "srun --prun -N2 -n4 -m cyclic {scenes} greet met-{mpi}"
             ))
             .envs(mpi.env())
             .ok()
-            .prints((0..4).map(|rank| format!("rank {rank} of 4, sum 6, 2 on this node")));
+            .prints(hello_lines(&[2; 4]));
         }
         let allreduce = built("examples/allreduce");
         for flags in ["--prun", "--prun --export=NONE", "--prun --mpi=pmi2"] {
@@ -125,7 +127,7 @@ fn ranks_are_told_every_layout_as_slurm_made_it() {
         drop(job);
         let mpi = Mpi::Mpich5;
         if mpi.have() {
-            let apps = format!("{} apps", mpi.program_with("mpi_scenes", &["-rdynamic"]));
+            let apps = format!("{} apps", wire_up::scenes(mpi));
             sh(format!(
                 "srun --export=NONE -w n1 -n1 {apps} : --prun -w n2 -n2 {apps}"
             ))

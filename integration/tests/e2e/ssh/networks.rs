@@ -50,7 +50,7 @@ fn iface_by_name_steers_every_library() {
         second_network(["fast0", "fast0"]);
         everything_communicates("--iface fast0");
         prun("-H n1 --iface ib9 true")
-            .run()
+            .exits(2)
             .says("ib9")
             .says("n1")
             .says("fast0");

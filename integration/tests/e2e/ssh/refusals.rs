@@ -144,16 +144,11 @@ fn every_host_that_lacks_the_program_or_folder_is_listed() {
         let before = Inventory::take();
         one_message(prun("-H n1,n2,n3,n4 --fanout 2 project/deep/app").exits(127))
             .says("project/deep/app")
-            .says("2")
-            .says("4")
+            .says("n2, n4")
             .never_says("n1");
         let outcome = one_message(prun("-H n1,n2,n3,n4 --wdir project/deep sleep 600").run());
         assert_ne!(outcome.status, 0);
-        outcome
-            .says("project/deep")
-            .says("2")
-            .says("4")
-            .never_says("n1");
+        outcome.says("project/deep").says("n2, n4").never_says("n1");
         before.restored();
     });
 }

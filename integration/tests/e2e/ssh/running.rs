@@ -140,7 +140,13 @@ fn a_far_rank_prompts_and_is_answered() {
             .ok()
             .prints(["700000"; 3]);
         // One host's ranks end while the other's still read.
-        sh("seq 300000 | prun -H n1,n2 --stdin all sh -c '[ $PRUN_RANK = 1 ] || { sleep 0.5; wc -l; }'").ok().prints(["300000"]);
+        let late = "[ $PRUN_RANK = 0 ] || exec echo $$ >pid
+            until [ -s pid ] && [ ! -e /proc/$(cat pid) ]; do sleep 0.02; done; wc -l";
+        sh(format!(
+            "seq 300000 | prun -H n1,n2 --stdin all bash -c '{late}'"
+        ))
+        .ok()
+        .prints(["300000"]);
         let each = "seq 2 | while read -r item; do prun -H head,n1 true; echo $item; done";
         sh(each).ok().prints(["1", "2"]);
     });
