@@ -1,7 +1,8 @@
 //! The files that an agent and its ranks make, and their removal.
 //!
-//! The keeper makes the folders before it forks, so either process can remove them. Files that lie
-//! elsewhere are listed in a ledger inside, for the same reason.
+//! The keeper names the folders before it forks, so either process can remove them. Files that lie
+//! elsewhere are listed in a ledger inside, for the same reason. The agent makes them only once it
+//! has a job: until then it may not notice that the job is over, and Slurm may kill both processes.
 
 use std::ffi::OsStr;
 use std::fs::{self, DirBuilder, OpenOptions};
@@ -10,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, geteuid};
 
 use crate::sys::reap;
 
@@ -41,23 +42,76 @@ pub(crate) struct Folders {
     pub(crate) shm: PathBuf,
 }
 
+/// The names of folders that may be made later. They differ, so that one gives the other away to nobody.
+pub(crate) struct Names {
+    /// In order of preference.
+    temp: Vec<PathBuf>,
+    shm: PathBuf,
+}
+
+impl Names {
+    pub(crate) fn draw() -> io::Result<Self> {
+        let tmpdir = std::env::var_os("TMPDIR").and_then(|dir| std::path::absolute(dir).ok());
+        let (name, parents) = (random_name()?, tmpdir.into_iter().chain(["/tmp".into()]));
+        Ok(Self {
+            temp: parents.map(|parent| parent.join(&name)).collect(),
+            shm: Path::new(SHM).join(random_name()?),
+        })
+    }
+
+    pub(crate) fn make(&self) -> io::Result<Folders> {
+        self.choose(make_private)
+            .map_err(|error| super::cannot("make a folder in $TMPDIR, /tmp or /dev/shm", error))
+    }
+
+    /// The folders, if they were made and are still there.
+    pub(crate) fn find(&self) -> Option<Folders> {
+        let is_ours = |path: &Path| match fs::symlink_metadata(path)? {
+            folder if folder.is_dir() && folder.uid() == geteuid().as_raw() => Ok(()),
+            _ => Err(io::ErrorKind::NotFound.into()),
+        };
+        self.choose(is_ours).ok()
+    }
+
+    fn choose(&self, take: impl Fn(&Path) -> io::Result<()>) -> io::Result<Folders> {
+        let temp = self.temp.iter().find(|path| take(path).is_ok());
+        let (temp, shm) = match (temp, take(&self.shm)) {
+            (temp, Ok(())) => (temp.unwrap_or(&self.shm), &self.shm),
+            (Some(temp), Err(_)) => (temp, temp),
+            (None, Err(error)) => return Err(error),
+        };
+        Ok(Folders {
+            temp: temp.clone(),
+            shm: shm.clone(),
+        })
+    }
+}
+
 impl Folders {
     pub(crate) fn create() -> io::Result<Self> {
-        let tmpdir = std::env::var_os("TMPDIR").and_then(|dir| std::path::absolute(dir).ok());
-        let temp = tmpdir
-            .and_then(|parent| make_private(&parent).ok())
-            .map_or_else(|| make_private("/tmp".as_ref()), Ok);
-        let (temp, shm) = match (temp, make_private(SHM.as_ref())) {
-            (Ok(temp), Ok(shm)) => (temp, shm),
-            (Ok(only), Err(_)) | (Err(_), Ok(only)) => (only.clone(), only),
-            (Err(error), Err(_)) => {
-                return Err(super::cannot(
-                    "make a folder in $TMPDIR, /tmp or /dev/shm",
-                    error,
-                ));
-            }
-        };
-        Ok(Self { temp, shm })
+        Names::draw()?.make()
+    }
+
+    /// A pair inside these, yet to be made.
+    pub(crate) fn within(&self, name: impl AsRef<Path>) -> Self {
+        Self {
+            temp: self.temp.join(&name),
+            shm: self.shm.join(&name),
+        }
+    }
+
+    pub(crate) fn make(&self) -> io::Result<()> {
+        let made = make_private(&self.temp).and_then(|()| match self.shm == self.temp {
+            true => Ok(()),
+            false => make_private(&self.shm),
+        });
+        made.map_err(|error| super::cannot(&format!("make {}", self.temp.display()), error))
+    }
+
+    /// Removes the pairs inside these, and what is noted in them.
+    pub(crate) fn remove_inner(&self) {
+        let inner = super::survey::entries(&self.temp).filter(|entry| entry.path().is_dir());
+        inner.for_each(|entry| self.within(entry.file_name()).remove());
     }
 
     /// Has a file or an empty folder removed at the end. With `unless_changed`, a file that the job
@@ -133,13 +187,14 @@ impl Folders {
     }
 }
 
-fn make_private(parent: &Path) -> io::Result<PathBuf> {
-    let path = parent.join(format!(
-        "prun.{:016x}",
-        getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?
-    ));
-    DirBuilder::new().mode(0o700).create(&path)?;
-    Ok(path)
+/// A name that no other file has.
+pub(super) fn random_name() -> io::Result<String> {
+    let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    Ok(format!("prun.{number:016x}"))
+}
+
+fn make_private(path: &Path) -> io::Result<()> {
+    DirBuilder::new().mode(0o700).create(path)
 }
 
 fn stamp(path: &Path) -> String {

@@ -14,7 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
-use super::folders::Folders;
+use super::folders::{Folders, Names};
 use super::{Inheritance, cannot, step};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
@@ -30,7 +30,7 @@ pub(crate) const GREETING: &str = "@prun agent";
 /// The status with which a login's agent ends. No other program is likely to.
 pub(crate) const SERVED: i32 = 86;
 /// What the agent gets when its keeper is gone.
-pub(super) const KEEPER_GONE: Signal = Signal::SIGPWR;
+pub(crate) const KEEPER_GONE: Signal = Signal::SIGPWR;
 /// How long an agent that is stopped may outlive its link, and one that runs.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_PARTING: Duration = super::SRUN_PARTING.saturating_add(PATIENCE);
@@ -138,18 +138,15 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
     let _ = unistd::setsid();
     prctl::set_child_subreaper(true)?;
     let (heard, passed_on) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
-    let folders = Folders::create()?;
+    let names = Names::draw()?;
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
         Ok(ForkResult::Child) => {
-            match become_agent(mode, keeper, folders, heard)? {
-                Some(own) if mode == Mode::POOL => {
-                    pool::master::serve(own.parent, own.signals)?;
-                    own.folders.remove();
-                }
-                Some(own) if is_daemon => be_daemon(own)?,
-                Some(own) => super::serve(own).map_err(io::Error::other)?,
+            match become_agent(mode, keeper, heard)? {
+                Some(own) if mode == Mode::POOL => pool::master::serve(own.parent, own.signals)?,
+                Some(own) if is_daemon => be_daemon(own, &names.make()?)?,
+                Some(own) => super::serve(own, || names.make()).map_err(io::Error::other)?,
                 None => {}
             }
             Ok(0)
@@ -160,12 +157,7 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
                 let _ = unistd::chdir("/");
             }
             let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
-            folders.note_shared_memory();
-            reap::kill_descendants();
-            if is_daemon {
-                pool::node::remove_agents_folders(&folders);
-            }
-            folders.remove();
+            clean_up(&names, is_daemon);
             match exit {
                 Some(Exit::Code(_)) => {}
                 Some(exit) => say(&format!("its agent {exit}")),
@@ -173,18 +165,28 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
             }
             Ok(if mode == Mode::LOGIN { SERVED } else { 0 })
         }
-        Err(errno) => {
-            folders.remove();
-            Err(cannot("start a process", errno))
+        Err(errno) => Err(cannot("start a process", errno)),
+    }
+}
+
+/// Ends whatever is left of an agent, which may itself be alive and stuck.
+fn clean_up(names: &Names, is_daemon: bool) {
+    if reap::has_children() {
+        names.find().iter().for_each(Folders::note_shared_memory);
+        reap::kill_descendants();
+    }
+    if let Some(folders) = names.find() {
+        if is_daemon {
+            folders.remove_inner();
         }
+        folders.remove();
     }
 }
 
 /// The life of a pool's daemon, and that of each agent that it forks.
-fn be_daemon(own: Inheritance) -> io::Result<()> {
+fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
     let daemon = unistd::getpid();
-    let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, &own.folders)
-    else {
+    let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, folders) else {
         return Ok(());
     };
     unistd::dup2_stdout(&forked.stderr)?;
@@ -192,13 +194,13 @@ fn be_daemon(own: Inheritance) -> io::Result<()> {
     // A session would cost a scheduling group of its own.
     unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     serve_under(daemon)?;
-    pool::node::make(&forked.folders)?;
+    forked.folders.make()?;
     let own = Inheritance {
         parent: Link::new(forked.link, None)?,
         signals: agents_signals()?,
         task_signals: None,
         secret: None,
-        folders: forked.folders,
+
         input: None,
     };
     // A job may be long in coming.
@@ -208,7 +210,7 @@ fn be_daemon(own: Inheritance) -> io::Result<()> {
         own.parent.watch(&mut wait, ());
         ready = wait.run().next();
     }
-    super::serve(own).map_err(io::Error::other)
+    super::serve(own, || Ok(forked.folders)).map_err(io::Error::other)
 }
 
 fn serve_under(keeper: Pid) -> io::Result<()> {
@@ -284,7 +286,6 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
 fn become_agent(
     mode: &str,
     keeper: Pid,
-    folders: Folders,
     task_signals: Option<PipeReader>,
 ) -> io::Result<Option<Inheritance>> {
     let input = (mode == Mode::HEAD)
@@ -315,7 +316,6 @@ fn become_agent(
         signals,
         task_signals,
         secret,
-        folders,
         input,
     }))
 }

@@ -37,9 +37,9 @@ use crate::wire::secret::Secret;
 use crate::wire::{Down, Start, Up};
 use folders::Folders;
 pub use keeper::run_agent_if_asked;
-pub(crate) use keeper::run_forked_head;
-pub(crate) use keeper::{AGENT_FLAG, GREETING, Mode, SERVED};
-pub(crate) use keeper::{serves_as_agent, signal_fd};
+pub(crate) use keeper::{
+    AGENT_FLAG, GREETING, KEEPER_GONE, Mode, SERVED, run_forked_head, serves_as_agent, signal_fd,
+};
 pub(crate) use lines::Tail;
 use local::Local;
 pub(crate) use starter::raise_open_files;
@@ -67,7 +67,6 @@ struct Inheritance {
     /// For an agent that Slurm started: the signals that its keeper gets, and the job's secret.
     task_signals: Option<PipeReader>,
     secret: Option<Secret>,
-    folders: Folders,
     /// The standard input of the process that launched the job; only the head has it.
     input: Option<OwnedFd>,
 }
@@ -88,20 +87,23 @@ struct Agent {
 }
 
 /// Serves until the job is over or the parent is gone. The error is for the parent's report.
-fn serve(inheritance: Inheritance) -> Result<(), String> {
+fn serve(
+    inheritance: Inheritance,
+    make_folders: impl FnOnce() -> io::Result<Folders>,
+) -> Result<(), String> {
     let Inheritance {
         mut parent,
         signals,
         task_signals,
         mut secret,
-        folders,
         input,
     } = inheritance;
     let mut buffer = vec![0; READ_SIZE];
     let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
         return Ok(());
     };
-    let local = Local::new(&start, folders, input, task_signals.is_some())
+    let local = make_folders()
+        .and_then(|folders| Local::new(&start, folders, input, task_signals.is_some()))
         .map_err(|error| error.to_string())?;
     let steps = !start.step.is_empty();
     if steps {
@@ -314,7 +316,7 @@ impl Agent {
             let under_slurm = self.task_signals.is_some() || !self.srun.is_empty();
             let why = match Signal::try_from(signal) {
                 Ok(Signal::SIGCHLD) => continue,
-                Ok(keeper::KEEPER_GONE) => "its agent's keeper was killed".into(),
+                Ok(KEEPER_GONE) => "its agent's keeper was killed".into(),
                 _ if under_slurm && step::sent_by_slurm(&info) => {
                     self.local.handle_slurm_signal(now, signal, true);
                     continue;

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::folders::Folders;
+use super::folders::{self, Folders};
 use crate::accelerate::{Layer, is_nameable};
 use crate::wire::launch::{App, Preloaded};
 
@@ -106,9 +106,8 @@ pub(super) fn install(
             }
         }
         // Hosts that share the directory race to make the file, so it must appear whole or not at all.
-        let mut part = path.clone().into_os_string();
-        part.extend([".".as_ref(), folders.temp.file_name().unwrap_or_default()]);
-        folders.note(part.as_ref(), false);
+        let part = path.with_file_name(folders::random_name()?);
+        folders.note(&part, false);
         fs::copy(&source, &part)?;
         fs::set_permissions(&part, fs::Permissions::from_mode(file.mode & 0o777))?;
         let linked = fs::hard_link(&part, &path);

@@ -21,7 +21,7 @@ use super::output::{Kind, Outputs, PipeId};
 use super::program::{self, Program, Snag};
 use super::wire_up::WireUp;
 use super::{debugger, preload};
-use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_variable};
+use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
 use crate::wire::news::{News, Step};
@@ -212,10 +212,7 @@ impl Starter {
 
         let mut own = variables::for_rank(&self.layout, rank, local);
         variables::add_wire_up(&mut own, &program.variables, wire_up.rank_variables(proc));
-        let entries: Vec<_> = own
-            .iter()
-            .filter_map(|(name, value)| c_variable(name, value).ok())
-            .collect();
+        let entries = c_environment(&own);
         let binding = &self.layout.bindings[local];
         let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
         let memory = binding.memory.as_ref().map(|memory| {

@@ -14,7 +14,7 @@ use crate::remote::Connection;
 use crate::root::{Action, Root};
 use crate::spec::{Goal, Spec};
 use crate::sys::poll::Wait;
-use crate::sys::spawn::{Role, c_variable};
+use crate::sys::spawn::{Role, c_environment};
 use crate::wire::link::READ_SIZE;
 use crate::wire::{PROTOCOL, Up};
 use crate::{Event, Failure, Job, Program, sys};
@@ -37,10 +37,7 @@ impl Pool {
     fn found(&self, spec: Spec) -> Result<(), Failure> {
         let cannot = |error| self.failure(format!("cannot start: {}", sys::reason(&error)));
         let agent = spec.agent().map_err(cannot)?;
-        let environment = spec.environment.iter();
-        let environment: Vec<_> = environment
-            .filter_map(|(name, value)| c_variable(name, value).ok())
-            .collect();
+        let environment = c_environment(&spec.environment);
         let args = [AGENT_FLAG, PROTOCOL, Mode::POOL].map(Into::into);
         let mut master = Connection::start(&agent, &args, &environment, Role::Keeper, None)
             .map_err(|error| {

@@ -72,7 +72,7 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
         libc::SIGTERM | libc::SIGINT | libc::SIGHUP => {
             Some(format!("its daemon got {}", signal_name(signal)))
         }
-        libc::SIGPWR => Some("its daemon's keeper was killed".into()),
+        _ if signal == agent::KEEPER_GONE as i32 => Some("its daemon's keeper was killed".into()),
         _ => None,
     }
 }

@@ -5,10 +5,9 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::DirBuilderExt;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
@@ -254,11 +253,7 @@ impl Daemon<'_> {
     /// An agent that waits for its job. In the agent itself, this ends the daemon's loop.
     fn fork(&mut self) -> Result<io::Result<Agent>, End> {
         self.forks += 1;
-        let name = self.forks.to_string();
-        let folders = || Folders {
-            temp: self.folders.temp.join(&name),
-            shm: self.folders.shm.join(&name),
-        };
+        let folders = self.folders.within(self.forks.to_string());
         let mut own = None;
         let connection = Connection::with_child(None, |fds| {
             // SAFETY: the daemon has one thread.
@@ -272,7 +267,6 @@ impl Daemon<'_> {
         });
         match own {
             Some([Ok(link), Ok(stderr)]) => {
-                let folders = folders();
                 return Err(End::Forked(Forked {
                     link,
                     stderr,
@@ -286,7 +280,7 @@ impl Daemon<'_> {
         let agent = |connection: Connection| Agent {
             pid: connection.pid.unwrap_or(Pid::from_raw(0)),
             connection,
-            folders: folders(),
+            folders,
             talking: true,
             deadline: None,
             exit: None,
@@ -447,26 +441,6 @@ impl Agent {
 
 fn heed(signal: i32) -> Result<(), End> {
     super::master::reason_to_end(signal).map_or(Ok(()), |why| Err(End::Over(Some(why))))
-}
-
-/// Makes a forked agent's folders.
-pub(crate) fn make(folders: &Folders) -> io::Result<()> {
-    let make = |path| DirBuilder::new().mode(0o700).create(path);
-    let made = make(&folders.temp).and_then(|()| match folders.shm == folders.temp {
-        true => Ok(()),
-        false => make(&folders.shm),
-    });
-    made.map_err(|error| cannot(&format!("make {}", folders.temp.display()), error))
-}
-
-/// Removes the folders of a daemon's agents, and what is noted in them.
-pub(crate) fn remove_agents_folders(of_daemon: &Folders) {
-    for entry in of_daemon.temp.read_dir().into_iter().flatten().flatten() {
-        if entry.path().is_dir() {
-            let (temp, shm) = (entry.path(), of_daemon.shm.join(entry.file_name()));
-            Folders { temp, shm }.remove();
-        }
-    }
 }
 
 /// A variable that a job's launcher lacks must not reach the ranks from whoever started the pool.

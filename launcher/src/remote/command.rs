@@ -12,7 +12,7 @@ use super::Connection;
 use crate::Launcher;
 use crate::agent::{AGENT_FLAG, Mode};
 use crate::sys::search::search;
-use crate::sys::spawn::{Role, c_variable};
+use crate::sys::spawn::{Role, c_environment};
 use crate::variables::Table;
 use crate::wire::{PROTOCOL, Settings, Start};
 
@@ -39,9 +39,7 @@ impl Logins {
                 .clone()
                 .find(|(name, _)| *name == "PATH")
                 .map(|(_, path)| path.clone()),
-            environment: environment
-                .filter_map(|(name, value)| c_variable(name, value).ok())
-                .collect(),
+            environment: c_environment(environment),
         }
     }
 

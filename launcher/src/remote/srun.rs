@@ -15,7 +15,7 @@ use super::{Connection, Parent};
 use crate::agent::{AGENT_FLAG, Mode, Source};
 use crate::sys::poll::Wait;
 use crate::sys::search::search;
-use crate::sys::spawn::{Role, c_variable};
+use crate::sys::spawn::{Role, c_environment, c_variable};
 use crate::variables::{Table, matches_any};
 use crate::wire::news::{News, Step};
 use crate::wire::secret::{SECRET_VARIABLE, Secret};
@@ -170,9 +170,7 @@ impl Srun {
         let kept = environment
             .iter()
             .filter(|(name, _)| !matches_any(CLEARED, name));
-        let mut variables: Vec<_> = kept
-            .filter_map(|(name, value)| c_variable(name, value).ok())
-            .collect();
+        let mut variables = c_environment(kept);
         variables.push(c_variable(SECRET_VARIABLE, secret.to_text())?);
         let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
         let nodes = components.iter().flat_map(|component| &component.nodes);

@@ -352,3 +352,11 @@ pub(crate) fn c_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> i
         [name.as_ref().as_bytes(), b"=", value.as_ref().as_bytes()].concat(),
     )?)
 }
+
+/// An environment, less any entry that holds a NUL.
+pub(crate) fn c_environment<N: AsRef<OsStr>, V: AsRef<OsStr>>(
+    variables: impl IntoIterator<Item = (N, V)>,
+) -> Vec<CString> {
+    let entry = |(name, value)| c_variable(name, value).ok();
+    variables.into_iter().filter_map(entry).collect()
+}

@@ -63,6 +63,19 @@ fn bulk_data_passes_unchanged_and_a_stalled_reader_holds_up_no_other_job() {
 }
 
 #[test]
+fn preloading_spares_the_files_beside_its_own() {
+    in_pool(1, "-H n1:2", || {
+        // A daemon numbers its agents' folders, and these names must not follow from that.
+        sh(
+            "echo new >data; mkdir sub; echo one >sub/data.1; echo two >sub/data.2
+            prun --pool -n 1 --wdir sub --preload-files data cat data; ls sub; cat sub/*",
+        )
+        .ok()
+        .prints(["new", "data.1", "data.2", "one", "two"]);
+    });
+}
+
+#[test]
 fn mpi_and_pmix_jobs_wire_up_one_after_another() {
     in_pool(2, "-H n1:2,n2:2", || {
         if let Some(exchange) = pmix_program("pmix_exchange") {

@@ -4,33 +4,42 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use prun_integration::{eventually, head, node, sh, write};
+use prun_integration::{Running, eventually, head, node, sh, write};
 
 use super::on_slurm;
+
+/// The agent of n2 is held back until the file `go` exists, so that of n1 listens, at this address,
+/// while the head waits.
+fn job_with_uncalled_agent() -> (Running, String) {
+    write(
+        "prefix/bin/prun",
+        "#!/bin/sh\n[ $SLURMD_NODENAME = n1 ] || until [ -e \"$SLURM_SUBMIT_DIR/go\" ]; do sleep 0.05; done\nexec prun \"$@\"\n",
+    );
+    sh("chmod -R a+rx prefix").as_root().ok();
+    let job = sh("salloc -Q -N2 prun --prefix $PWD/prefix hostname").spawn();
+    let address = || {
+        let sockets = node(1).administer("ss -Hltnp");
+        let agent = sockets.lines().find(|line| line.contains("prun-agent"))?;
+        Some(agent.split_whitespace().nth(3)?.to_owned())
+    };
+    eventually("the agent listens", || address().is_some());
+    (job, address().unwrap())
+}
+
+#[test]
+fn an_uncalled_agent_that_slurm_kills_with_its_keeper_leaves_no_file() {
+    on_slurm(2, || {
+        let (job, _) = job_with_uncalled_agent();
+        sh("scancel --signal=KILL $(squeue -hs -o %i | grep '[.]0$')").ok();
+        job.wait().exits(125);
+        assert_eq!(node(1).administer("find /dev/shm -name 'prun.*'"), "");
+    });
+}
 
 #[test]
 fn strangers_and_silent_connections_neither_join_nor_delay() {
     on_slurm(2, || {
-        // The agent of n2 is held back, so that of n1 listens while the head waits.
-        write(
-            "prefix/bin/prun",
-            "#!/bin/sh\n[ $SLURMD_NODENAME = n1 ] || until [ -e \"$SLURM_SUBMIT_DIR/go\" ]; do sleep 0.05; done\nexec prun \"$@\"\n",
-        );
-        sh("chmod -R a+rx prefix").as_root().ok();
-        let job = sh("salloc -Q -N2 prun --prefix $PWD/prefix hostname").spawn();
-        let port = || {
-            let sockets = node(1).administer("ss -Hltnp");
-            Some(
-                sockets
-                    .lines()
-                    .find(|line| line.contains("prun-agent"))?
-                    .split_whitespace()
-                    .nth(3)?
-                    .to_owned(),
-            )
-        };
-        eventually("the agent listens", || port().is_some());
-        let address = port().unwrap();
+        let (job, address) = job_with_uncalled_agent();
         let _silent: Vec<_> = (0..600)
             .map(|_| TcpStream::connect(&address).unwrap())
             .collect();
