@@ -163,6 +163,13 @@ impl Job {
         postcard::to_stdvec(&rows).expect("numbers always serialise")
     }
 
+    /// The process ids of this node's ranks that have not exited, as far as the host has said.
+    pub(crate) fn running_pids(&self) -> Vec<u32> {
+        let progress = lock(&self.progress);
+        let running = progress.iter().filter(|it| it.pid != 0 && !it.exited);
+        running.map(|it| it.pid).collect()
+    }
+
     pub(crate) fn has_exited(&self, rank: u32) -> bool {
         self.condition(rank).is_some_and(|progress| progress.exited)
     }

@@ -5,6 +5,9 @@
 //! server names. Each rank's MPI library then speaks whichever protocol it was built for.
 //! Whatever crosses nodes goes through the launcher's [`Host`] as opaque bytes, and what only
 //! a launcher can do, such as starting another job, as a [`Request`].
+//!
+//! Those bytes, and the serialised form of this crate's types, are understood only by the same
+//! version of it.
 
 mod collectives;
 mod context;

@@ -130,6 +130,7 @@ impl Namespace {
 
     /// Those of a rank's variables that need no running server, for showing what a launch would
     /// do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
+    #[doc(hidden)] // For prun's dry run.
     pub fn variables(&self, rank: u32) -> Vec<Variable> {
         if self.validate_ranks().is_err() {
             return Vec::new();
@@ -148,6 +149,7 @@ impl Namespace {
     /// The files that an MPI may create on this node outside the job's folders, and leave behind
     /// if its ranks are killed. The server removes them; a launcher that has a way to clean up
     /// after its own death should too.
+    #[doc(hidden)] // For prun's keeper; it rests on how MPICH names its files.
     pub fn stray_files(&self) -> Vec<PathBuf> {
         // MPICH 5 names its segments after a 32-bit FNV-1a of the job's name, and the node.
         let fnv = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);

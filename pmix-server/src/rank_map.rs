@@ -47,7 +47,7 @@ impl RankMap {
     }
 
     /// One more than the highest node index that has a rank.
-    pub fn node_count(&self) -> u32 {
+    pub(crate) fn node_count(&self) -> u32 {
         let ends = self
             .blocks
             .iter()

@@ -193,6 +193,7 @@ impl Server {
 
     /// This node's ranks that wait in a fence, or another collective of PMIx or PMI. It is meant
     /// for people who ask why a job hangs, and may miss a client of an unknown PMIx release.
+    #[doc(hidden)] // For prunctl; it rests on libpmix's wire format.
     pub fn in_fence(&self) -> Vec<Process> {
         let mut waiting = lock(&self.parts.pmi).in_barrier();
         waiting.extend(lock(&self.parts.pmix).in_fence());
@@ -209,6 +210,7 @@ impl Server {
     /// The requests by which other nodes would fetch the data of this node's ranks, byte for byte
     /// as their [`Host::fetch`] gets them; none if libpmix never started here. A host whose node
     /// leaves before the job ends [serves](Self::serve_fetch) each, and keeps the answers elsewhere.
+    #[doc(hidden)] // For the srun plugin, whose nodes leave with their ranks.
     pub fn fetch_requests(&self, namespace: NamespaceId) -> Vec<Vec<u8>> {
         let job = self.parts.context.jobs.get(namespace);
         let Some(job) = job.filter(|_| lock(&self.parts.pmix).is_running()) else {
@@ -256,6 +258,7 @@ impl Parts {
         loop {
             match poll.poll(&mut events, pmix_was_busy.then_some(LULL)) {
                 Ok(()) if events.is_empty() => {
+                    lock(&self.pmix).rest();
                     release_free_memory();
                     pmix_was_busy = false;
                 }

@@ -96,6 +96,8 @@ fn a_healthy_cluster_passes_every_check_and_each_mpi_is_named() {
         let text = sh("prunctl doctor -f hosts").ok().stdout;
         assert!(text.starts_with("ok      login     all 3 hosts: reached by ssh\n"));
         assert!(text.ends_with("\n3 hosts: 0 problems, 0 warnings\n"));
+        let chosen = sh("PRUN_LIBPMIX=/no/libpmix.so.2 prunctl doctor -H n1").ok();
+        assert!(chosen.stdout.contains("cannot be loaded (/no/libpmix.so.2"));
         sh("prunctl doctor -f absent").exits(2).says("absent");
 
         for mpi in Mpi::installed() {

@@ -16,6 +16,7 @@ use super::command::{self, first_line};
 use super::messages::{
     Answer, Brief, Facts, Linkage, OnPath, OtherPrun, Port, Question, Rdma, Slurm,
 };
+use super::{LIBPMIX, PRUN};
 use crate::agent::survey::{RDMA_DEVICES, entries};
 use crate::sys::{self, search::search};
 use crate::variables::Table;
@@ -83,14 +84,17 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
         });
         let on_path = on_path(own);
         begin("loading libpmix");
-        let pmix = prun_pmix_server::pmix_version();
+        let given = brief.variables.iter().rfind(|(name, _)| name == LIBPMIX);
+        let chosen = given.map(|(_, path)| path).or(own.get(OsStr::new(LIBPMIX)));
+        let chosen = chosen.filter(|path| !path.is_empty());
+        let pmix = prun_pmix_server::pmix_version(chosen.map(Path::new));
         begin("looking at the program");
         let program = (self.find_program)(brief).map(|found| match found {
             Ok((file, variables)) => super::program::linkage(&file, &variables),
             Err(why) => Linkage::Missing(why),
         });
         begin("looking up its own name");
-        let loopback_name = loopback_name();
+        let name_is_loopback = name_is_loopback();
         begin("looking at its RDMA devices");
         let rdma = rdma();
         begin("running srun");
@@ -110,9 +114,9 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
                 || limit(Resource::RLIMIT_NOFILE),
                 |given| (given.rlim_cur, given.rlim_max),
             ),
-            locked_memory: limit(Resource::RLIMIT_MEMLOCK),
+            locked_memory: limit(Resource::RLIMIT_MEMLOCK).0,
             call: brief.calls.get(&self.node).and_then(failed_call),
-            loopback_name,
+            name_is_loopback,
             rdma,
             slurm,
         }
@@ -143,9 +147,7 @@ fn on_path(variables: &Table) -> OnPath {
         None => OnPath::Nothing,
         Some(path) if is_agent(&path) => OnPath::Ours(path),
         Some(path) => match other_prun(&path, variables) {
-            other if other.says == concat!("prun ", env!("CARGO_PKG_VERSION")) => {
-                OnPath::Ours(path)
-            }
+            other if other.says == PRUN => OnPath::Ours(path),
             other => OnPath::Other(other),
         },
     }
@@ -168,10 +170,10 @@ fn system() -> (String, String) {
     )
 }
 
-fn loopback_name() -> Option<String> {
-    let name = nix::unistd::gethostname().ok()?.into_string().ok()?;
-    let mut addresses = (&*name, 0).to_socket_addrs().ok()?;
-    (addresses.all(|address| address.ip().is_loopback())).then_some(name)
+fn name_is_loopback() -> bool {
+    let name = nix::unistd::gethostname().unwrap_or_default();
+    let addresses = (&*name.to_string_lossy(), 0).to_socket_addrs();
+    addresses.is_ok_and(|mut all| all.all(|address| address.ip().is_loopback()))
 }
 
 fn failed_call(address: &SocketAddr) -> Option<String> {

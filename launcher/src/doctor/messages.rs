@@ -54,11 +54,12 @@ pub(crate) struct Facts {
     pub(crate) program: Option<Linkage>,
     /// Soft and hard, as ranks get them.
     pub(crate) open_files: (u64, u64),
-    pub(crate) locked_memory: (u64, u64),
+    /// The soft limit.
+    pub(crate) locked_memory: u64,
     /// Why the call to the next host failed.
     pub(crate) call: Option<String>,
-    /// The host's own name, if that leads only to its loopback interface.
-    pub(crate) loopback_name: Option<String>,
+    /// Whether the host's own name leads only to its loopback interface.
+    pub(crate) name_is_loopback: bool,
     pub(crate) rdma: Rdma,
     /// None without srun.
     pub(crate) slurm: Option<Slurm>,

@@ -11,6 +11,11 @@ mod visit;
 use crate::spec::{Goal, Spec};
 use crate::{Failure, Job, Program};
 
+/// What `prun --version` says.
+const PRUN: &str = concat!("prun ", env!("CARGO_PKG_VERSION"));
+/// Names the libpmix that a job loads in place of the system's.
+const LIBPMIX: &str = "PRUN_LIBPMIX";
+
 /// What one check says of some hosts.
 #[derive(Clone, Debug)]
 #[non_exhaustive]

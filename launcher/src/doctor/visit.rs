@@ -3,6 +3,7 @@
 //! This stands in for a job's root, which gives up at the first host that fails.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::thread;
@@ -141,9 +142,9 @@ impl<'a> Round<'a> {
     fn brief(&mut self, has_program: bool) -> Result<Arc<Brief>, Failure> {
         let calls = self.form_ring()?;
         let (spec, app) = (self.spec, &self.spec.apps[0]);
-        let is_forwarded = |name| {
+        let is_forwarded = |name: &OsStr| {
             let is_listed = |only: &Vec<_>| variables::matches_any(only, name);
-            has_program
+            (has_program || name == super::LIBPMIX)
                 && !variables::is_host_specific(name)
                 && app.only.as_ref().is_none_or(is_listed)
         };

@@ -16,13 +16,10 @@ pub(super) fn mapped(context: &Context, name: &str) -> Option<PathBuf> {
         .map(|job| format!("PMIX_NAMESPACE={}", job.spec.name).into_bytes())
         .collect();
     let user = std::fs::metadata("/proc/self").ok()?.uid();
-    let entries = std::fs::read_dir("/proc").ok()?.flatten();
-    let mut pids: Vec<u32> = entries
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-        .collect();
-    // Ranks start at about the time that this process does.
-    pids.sort_unstable_by_key(|pid| pid.abs_diff(std::process::id()));
-    pids.into_iter().find_map(|pid| {
+    // Without a wrapper the ranks themselves have it, and the host's processes need not be listed.
+    let ranks = jobs.iter().flat_map(|job| job.running_pids());
+    let mut pids = ranks.chain(std::iter::once_with(all_pids).flatten());
+    pids.find_map(|pid| {
         let folder = PathBuf::from(format!("/proc/{pid}"));
         folder.metadata().ok().filter(|it| it.uid() == user)?;
         let environment = std::fs::read(folder.join("environ")).ok()?;
@@ -36,4 +33,15 @@ pub(super) fn mapped(context: &Context, name: &str) -> Option<PathBuf> {
                 .then(|| OsStr::from_bytes(path).into())
         })
     })
+}
+
+/// The nearest to this process's own come first, since ranks start at about the time that it does.
+fn all_pids() -> Vec<u32> {
+    let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    let mut pids: Vec<u32> = entries
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+        .collect();
+    let own = std::process::id();
+    pids.sort_unstable_by_key(|pid| pid.abs_diff(own));
+    pids
 }

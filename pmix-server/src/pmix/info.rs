@@ -1,7 +1,7 @@
 //! Arrays of `pmix_info_t`: building ours, and carrying libpmix's between nodes.
 
 use std::any::Any;
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
@@ -174,6 +174,16 @@ pub(super) unsafe fn strings<'a>(array: Strings) -> Vec<&'a OsStr> {
     (0..)
         .map_while(|at| unsafe { string(*array.add(at)) })
         .collect()
+}
+
+/// The name and the value of a `NAME=value`.
+pub(super) fn variable(entry: &OsStr) -> Option<(OsString, OsString)> {
+    let bytes = entry.as_bytes();
+    let (name, value) = bytes.split_at(bytes.iter().position(|&byte| byte == b'=')?);
+    Some((
+        OsStr::from_bytes(name).into(),
+        OsStr::from_bytes(&value[1..]).into(),
+    ))
 }
 
 fn empty_info() -> Info {

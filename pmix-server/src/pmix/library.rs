@@ -60,13 +60,17 @@ pub(super) fn serves_better(theirs: &Path, ours: &Path) -> bool {
     }
 }
 
-/// Loads the system's libpmix, and gives its version; or why it cannot serve and, after a semicolon,
-/// the way out.
-pub fn pmix_version() -> Result<String, String> {
-    let library = Library::open(None)?;
+/// Loads this libpmix or the system's, and gives its version; or why it cannot serve and, after a
+/// semicolon, the way out.
+#[doc(hidden)] // For prun's doctor.
+pub fn pmix_version(path: Option<&Path>) -> Result<String, String> {
+    Ok(version(&Library::open(path)?.pmix))
+}
+
+fn version(pmix: &Pmix) -> String {
     // SAFETY: it returns a static string.
-    let version = unsafe { CStr::from_ptr((library.pmix.version)()) };
-    Ok(version.to_string_lossy().into())
+    let version = unsafe { CStr::from_ptr((pmix.version)()) };
+    version.to_string_lossy().into()
 }
 
 pub(super) struct Library {
@@ -90,8 +94,7 @@ impl Library {
         let library = Box::leak(Box::new(library));
         let pmix = Pmix::find(library)
             .map_err(|error| unusable(format!("libpmix is too old ({error})")))?;
-        // SAFETY: it returns a static string.
-        let version = unsafe { CStr::from_ptr((pmix.version)()) }.to_string_lossy();
+        let version = version(&pmix);
         if release(&version).is_some_and(|release| release < OLDEST) {
             return Err(unusable(format!("libpmix is too old ({version})")));
         }

@@ -17,6 +17,7 @@ mod queries;
 mod relay;
 mod requests;
 mod running;
+mod segments;
 mod service;
 mod spawn;
 mod store;

@@ -1,9 +1,9 @@
 //! libpmix while it runs as a server: every call into it, behind a safe type.
 
-use std::collections::HashMap;
-use std::ffi::{CString, OsString, c_char};
+use std::collections::{HashMap, HashSet};
+use std::ffi::{CString, OsStr, OsString, c_char};
 use std::net::SocketAddr;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -16,9 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::callbacks::{self, Pending};
 use super::ffi::{self, Opaque, Proc, Status, key};
 use super::finish::Errand;
-use super::info::{InfoList, take_string};
+use super::info::{InfoList, take_string, variable};
 use super::library::Library;
-use super::{describe, events, gate, topology};
+use super::{describe, events, gate, segments, topology};
 use crate::context::{self, Context};
 use crate::job::Job;
 use crate::{Error, Notice, Process, Reply};
@@ -76,6 +76,8 @@ pub(super) struct Running {
     /// Other nodes' fetches that libpmix holds until the rank commits.
     fetches: HashMap<u64, (Process, Reply)>,
     next_fetch: u64,
+    /// The shared store's files that have been tidied; `None` where they are left alone.
+    segments: Option<HashSet<PathBuf>>,
 }
 
 pub(super) fn server_dir(context: &Context) -> PathBuf {
@@ -96,11 +98,13 @@ fn create_dir(path: &Path) -> Result<(), Error> {
 }
 
 impl Running {
-    /// Starts libpmix on the node that `job` calls this one.
+    /// Starts libpmix on the node that `job` calls this one. `shares` says whether a job is to
+    /// use a shared store.
     pub(super) fn start(
         context: &Arc<Context>,
         library: &'static Library,
         tested: bool,
+        shares: bool,
         job: &Job,
     ) -> Result<Self, Error> {
         if !callbacks::claim(context, &library.pmix) {
@@ -121,6 +125,10 @@ impl Running {
             .flag(key::SERVER_REMOTE_CONNECTIONS, false)
             .flag(key::TCP_DISABLE_IPV6, true)
             .flag(key::SERVER_SHARE_TOPOLOGY, true);
+        // libpmix 4 makes files for its shared stores even so, which costs less in memory than on disk.
+        if !shares {
+            settings.text(key::DSTPATH, context.config.shm_dir.as_os_str().as_bytes());
+        }
         // Without one from the host, libpmix discovers the topology itself, I/O devices and all.
         let given = library
             .hwloc
@@ -141,6 +149,7 @@ impl Running {
             socket: context.config.shm_dir.join("pmix"),
             fetches: HashMap::new(),
             next_fetch: 0,
+            segments: (tested && shares).then(HashSet::new),
         };
         gate::move_listener(running.address()?, &running.socket)
             .map_err(Error::io("close libpmix's port to other users"))?;
@@ -196,14 +205,11 @@ impl Running {
             }
             libc::free(array.cast());
         }
-        let split = |entry: Vec<u8>| {
-            let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
-            Some((
-                String::from_utf8_lossy(name).into(),
-                OsString::from_vec(value[1..].to_vec()),
-            ))
+        let split = |entry: &Vec<u8>| {
+            let (name, value) = variable(OsStr::from_bytes(entry))?;
+            Some((name.to_string_lossy().into(), value))
         };
-        variables.into_iter().filter_map(split).collect()
+        variables.iter().filter_map(split).collect()
     }
 
     pub(super) fn connect(&self) -> std::io::Result<UnixStream> {
@@ -310,6 +316,18 @@ impl Running {
         unsafe {
             (pmix.deregister_client)(&Proc::new(b"prun nobody", 0), Some(arrived), errand.cast())
         };
+    }
+
+    /// Frees what the shared store has taken and not used.
+    pub(super) fn tidy(&mut self) {
+        let Some(seen) = &mut self.segments else {
+            return;
+        };
+        for path in segments::new_in(&server_dir(&self.context), seen) {
+            self.run(Errand(Box::new(move |_| {
+                let _ = segments::free_zeroes(&path);
+            })));
+        }
     }
 
     /// Has libpmix no longer count a rank among this node's, when a collective names it.

@@ -131,7 +131,8 @@ impl Service {
                     self.tested.is_some(),
                 ),
             };
-            let running = Running::start(&self.context, library, tested, first)?;
+            let shares = !self.shared.is_empty();
+            let running = Running::start(&self.context, library, tested, shares, first)?;
             jobs.iter().try_for_each(|job| running.register(job))?;
             Ok(running)
         };
@@ -220,7 +221,7 @@ impl Service {
         variables
     }
 
-    pub(crate) fn in_fence(&self) -> Vec<crate::Process> {
+    pub(crate) fn in_fence(&self) -> Vec<Process> {
         let jobs = self.context.jobs.all();
         self.relay
             .watches()
@@ -324,6 +325,13 @@ impl Service {
             running.forget(&job, rank);
             false
         });
+    }
+
+    /// Wire-up is over for now.
+    pub(crate) fn rest(&mut self) {
+        if let State::Running(running) = &mut self.state {
+            running.tidy();
+        }
     }
 
     pub(crate) fn stop(&mut self) {

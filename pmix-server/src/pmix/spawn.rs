@@ -1,13 +1,13 @@
 //! `PMIx_Spawn`, in the launcher's terms.
 
-use std::ffi::{CString, OsStr, OsString};
+use std::ffi::{CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::callbacks::{context, slice};
 use super::ffi::{self, App, Envar, Info, Opaque, Proc, SpawnFn, Status, key};
 use super::finish::status_of;
-use super::info::{find, string, strings};
+use super::info::{find, string, strings, variable};
 use super::requests::ask;
 use crate::{Answer, Request, Spawn, SpawnProgram, belongs_to_enclosing_job};
 
@@ -114,15 +114,6 @@ unsafe fn program(app: &App, of_job: &[Info]) -> Result<SpawnProgram, Status> {
         name == PARENT_PORT || !(belongs_to_enclosing_job(name) || Some(value) == shm_dir.as_ref())
     });
     Ok(program)
-}
-
-fn variable(entry: &OsStr) -> Option<(OsString, OsString)> {
-    let bytes = entry.as_bytes();
-    let (name, value) = bytes.split_at(bytes.iter().position(|&byte| byte == b'=')?);
-    Some((
-        OsStr::from_bytes(name).into(),
-        OsStr::from_bytes(&value[1..]).into(),
-    ))
 }
 
 /// # Safety

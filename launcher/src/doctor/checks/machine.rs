@@ -54,7 +54,7 @@ pub(super) fn limits(case: &Case, findings: &mut Findings) {
         } else {
             findings.ok(visit, format!("{soft} open files, at most {hard}"));
         }
-        let locked = facts.locked_memory.0;
+        let locked = facts.locked_memory;
         let text = format!("locked memory: {}", bytes(locked));
         if locked == libc::RLIM_INFINITY {
             findings.ok(visit, text);

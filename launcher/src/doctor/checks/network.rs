@@ -45,7 +45,7 @@ pub(super) fn interfaces(case: &Case, findings: &mut Findings) {
             let remedy = "prun keeps ranks off it unless you choose interfaces yourself; then leave it out, or take it down";
             findings.add(Level::Note, visit, text, remedy);
         }
-        if facts.loopback_name.is_some() && case.is_on_several_machines() {
+        if facts.name_is_loopback && case.is_on_several_machines() {
             findings.add(
                 Level::Warning,
                 visit,

@@ -1,10 +1,9 @@
 //! What is installed: prun, the system, libpmix, the program's MPI and Slurm.
 
 use super::{Case, Findings, Host, Level};
+use crate::doctor::PRUN;
 use crate::doctor::messages::{Linkage, OnPath, OtherPrun, Slurm};
 use crate::words::list;
-
-const PRUN: &str = concat!("prun ", env!("CARGO_PKG_VERSION"));
 
 fn describe(other: &OtherPrun) -> String {
     match &*other.says {

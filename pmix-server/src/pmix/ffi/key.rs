@@ -11,6 +11,7 @@ constants! {
     APP_SIZE: &str = "pmix.app.size";
     BINDTO: &str = "pmix.bindto";
     CPUSET: &str = "pmix.cpuset";
+    DSTPATH: &str = "pmix.dstpath";
     EVENT_AFFECTED_PROC: &str = "pmix.evproc";
     EVENT_NON_DEFAULT: &str = "pmix.evnondef";
     EXIT_CODE: &str = "pmix.exit.code";
