@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Fault, FileError, TextFile, first_word, is_number, number, quoted};
+use crate::text::{Fault, FileError, Parsed, TextFile, first_word, is_number, number, quoted};
 use crate::topology::is_device_name;
 use crate::{Error, Result, limits};
 
@@ -207,8 +207,6 @@ impl FromStr for HostList {
         Ok(list)
     }
 }
-
-type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
 
 /// Where a line's hosts end: at the first space that does not adjoin a comma or a colon.
 fn end_of_hosts(line: &str) -> usize {

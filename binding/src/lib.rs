@@ -4,6 +4,8 @@
 //! contact. Each host reports an [`Inventory`], and [`Plan::place`] turns those into a
 //! [`Placement`]. Only [`Hardware`] and the reading of files touch the machine.
 //!
+//! The serialised form of these types is understood only by the same version of this crate.
+//!
 //! ```
 //! use prun_binding::{Hardware, Program, Request};
 //!
@@ -38,7 +40,7 @@ mod rankfile;
 mod request;
 #[cfg(test)]
 mod tests;
-#[doc(hidden)]
+#[doc(hidden)] // For the launcher, whose files and messages are to read alike.
 pub mod text;
 mod topology;
 
@@ -48,9 +50,9 @@ pub use hardware::Hardware;
 pub use hosts::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
-#[doc(hidden)]
+#[doc(hidden)] // For the launcher's spawned jobs.
 pub use plan::room::{Fit, Room, Tenants};
-#[doc(hidden)]
+#[doc(hidden)] // For the launcher's pools.
 pub use plan::sharing::Appetite;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cpuset::parse_runs;
 use crate::hosts::{Entry, parse_single};
-use crate::text::{Fault, FileError, TextFile, first_word, number};
+use crate::text::{Fault, FileError, Parsed, TextFile, first_word, number};
 use crate::{Error, HostList, Result, limits};
 
 /// Some CPUs of a `slot=` list.
@@ -114,8 +114,6 @@ impl Rankfile {
         self.file.error_at(span, message).into()
     }
 }
-
-type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
 
 fn intern<'a, T>(
     seen: &mut FxHashMap<&'a str, u32>,

@@ -284,6 +284,8 @@ pub(crate) struct Fault<'a> {
     message: String,
 }
 
+pub(crate) type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
+
 impl<'a> Fault<'a> {
     pub(crate) fn new(part: &'a str, message: impl Into<String>) -> Self {
         let message = message.into();

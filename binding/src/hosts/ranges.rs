@@ -2,9 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use super::{Parsed, check_name};
+use super::check_name;
 use crate::limits;
-use crate::text::{Fault, number, quoted};
+use crate::text::{Fault, Parsed, number, quoted};
 
 /// Numbers, and the width to pad them to.
 type Run = (RangeInclusive<u32>, usize);

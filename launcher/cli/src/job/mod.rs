@@ -8,7 +8,7 @@ mod remote;
 use crate::error::Result;
 use crate::line;
 use crate::options::Id;
-use crate::settings::{Place, Settings, Surroundings, values};
+use crate::settings::{Settings, Surroundings, values};
 use prun::{Job, Program};
 
 pub(crate) use placement::unseen;
@@ -88,13 +88,8 @@ pub(crate) fn build(
     job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     job.remote = remote::build(settings, notes)?;
     job.pool = pool::chosen(settings, notes)?;
-    let in_slurm = !job.ignore_allocation && around.raw("SLURM_JOB_NODELIST").is_some();
     if job.pool.is_none() {
-        notes.extend(remote::idle_options(
-            settings,
-            job.remote.launcher,
-            in_slurm,
-        ));
+        notes.extend(remote::idle_options(settings, around, job.remote.launcher)?);
     }
     Ok(job)
 }
@@ -127,9 +122,7 @@ fn idle_debugging(settings: &Settings, job: &Job) -> impl Iterator<Item = String
     ];
     cases.into_iter().filter_map(|(id, idle, why)| {
         // A config file may well ask for stacks whenever there is a timeout.
-        let given = settings
-            .get(id)
-            .filter(|given| idle && matches!(given.origin.place, Place::CommandLine))?;
+        let given = settings.get(id).filter(|given| idle && given.is_typed())?;
         Some(format!("{} has no effect: {why}", given.origin))
     })
 }

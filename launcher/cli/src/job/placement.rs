@@ -49,8 +49,7 @@ pub(super) fn request(settings: &Settings) -> Result<Request> {
 /// The placement settings that the command line does not show, for the report of a refusal.
 pub(crate) fn unseen(settings: &Settings) -> impl Iterator<Item = String> {
     let bears_on_it = |given: &&Given| {
-        ["Ranks and hosts", "Placement"].contains(&given.id.setting().heading)
-            && !matches!(given.origin.place, Place::CommandLine)
+        ["Ranks and hosts", "Placement"].contains(&given.id.setting().heading) && !given.is_typed()
     };
     settings.iter().filter(bears_on_it).map(|given| {
         let (name, value) = (given.id.setting().name, crate::words::quote(&given.value));

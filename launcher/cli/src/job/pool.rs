@@ -3,7 +3,7 @@
 use super::{placement, remote};
 use crate::error::Result;
 use crate::options::Id;
-use crate::settings::{Given, Place, Settings, Surroundings};
+use crate::settings::{Given, Settings, Surroundings};
 use prun::pool::{Pool, PoolOptions};
 
 /// The options that a pool was given at its start, and that its jobs have no use for.
@@ -18,10 +18,6 @@ const OF_THE_POOL: [Id; 8] = [
     Id::NoAllocation,
 ];
 
-fn is_typed(given: &&Given) -> bool {
-    matches!(given.origin.place, Place::CommandLine)
-}
-
 pub(crate) fn named_pool(settings: &Settings) -> Result<Pool> {
     let named = |given: &Given| Pool::named(given.text()?).map_err(|why| given.error(why));
     let given = settings.get(Id::PoolName);
@@ -30,7 +26,7 @@ pub(crate) fn named_pool(settings: &Settings) -> Result<Pool> {
 
 /// The job's pool, if it has one. A name in a variable or a file only says which `--pool` means.
 pub(super) fn chosen(settings: &Settings, notes: &mut Vec<String>) -> Result<Option<Pool>> {
-    let typed = |id| settings.get(id).filter(is_typed);
+    let typed = |id| settings.get(id).filter(|given| given.is_typed());
     if !settings.is_on(Id::Pool)? && (typed(Id::PoolName).is_none() || typed(Id::Pool).is_some()) {
         return Ok(None);
     }
@@ -58,11 +54,10 @@ pub(crate) fn pool_options(
     options.no_local = request.no_local;
     options.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     options.remote = remote::build(settings, notes)?;
-    let in_slurm = !options.ignore_allocation && around.raw("SLURM_JOB_NODELIST").is_some();
     notes.extend(remote::idle_options(
         settings,
+        around,
         options.remote.launcher,
-        in_slurm,
-    ));
+    )?);
     Ok(options)
 }

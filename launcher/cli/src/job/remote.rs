@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::options::Id;
-use crate::settings::{Given, Place, Settings, values};
+use crate::settings::{Given, Settings, Surroundings, values};
 use crate::words;
 use prun::{Launcher, Remote};
 use std::ffi::OsString;
@@ -106,22 +106,22 @@ pub(super) fn build(settings: &Settings, notes: &mut Vec<String>) -> Result<Remo
 /// Notes for typed ssh options where no ssh will run. Variables and files serve other jobs too.
 pub(super) fn idle_options(
     settings: &Settings,
+    around: &Surroundings,
     launcher: Launcher,
-    in_slurm: bool,
-) -> Option<String> {
+) -> Result<Option<String>> {
+    let in_slurm = !settings.is_on(Id::NoAllocation)? && around.raw("SLURM_JOB_NODELIST").is_some();
     let instead = match launcher {
         Launcher::Auto if in_slurm => "inside Slurm, srun starts the agents",
         Launcher::Slurm => "srun starts the agents",
         Launcher::BuiltinSsh => "the built-in client runs no command",
         Launcher::Local => "every agent runs on this host",
-        _ => return None,
+        _ => return Ok(None),
     };
     let mut given = settings.all(Id::Ssh).chain(settings.all(Id::SshArgs));
-    let typed = given.find(|given| matches!(given.origin.place, Place::CommandLine))?;
-    Some(format!(
-        "{} has no effect: {instead} (--launcher ssh overrides that)",
-        typed.origin
-    ))
+    Ok(given.find(|given| given.is_typed()).map(|typed| {
+        let origin = &typed.origin;
+        format!("{origin} has no effect: {instead} (--launcher ssh overrides that)")
+    }))
 }
 
 fn command(given: &Given) -> Result<Vec<OsString>> {

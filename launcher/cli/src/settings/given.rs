@@ -99,6 +99,11 @@ impl std::fmt::Display for Origin {
 }
 
 impl Given {
+    /// Whether it stands on the command line.
+    pub(crate) fn is_typed(&self) -> bool {
+        matches!(self.origin.place, Place::CommandLine)
+    }
+
     /// Says what is wrong with the value, and where it stands.
     pub(crate) fn error(&self, message: impl std::fmt::Display) -> Error {
         let (name, value) = (&self.origin.name, quote(&self.value));

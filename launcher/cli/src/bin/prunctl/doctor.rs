@@ -2,15 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fmt::Write as _;
-use std::io::{self, Write};
+use std::fmt::Write;
 
 use clap::{Arg, ArgMatches, Command, ValueHint, value_parser};
 use prun::binding::text::counted;
 use prun::doctor::{self, Finding, Level};
 use serde_json::{Value, json};
 
-use crate::{Refusal, options, print};
+use crate::{Refusal, options, print, say};
 
 /// The options of prun that say which hosts a job has, how they are reached and what it finds there.
 const OPTIONS: &[&str] = &[
@@ -51,11 +50,8 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
     let words = options::words(matches, OPTIONS);
     let read = prun_cli::doctor::read(words, matches.get_one("PROGRAM"));
     let (job, notes) = read.map_err(Refusal::usage)?;
-    for note in notes {
-        let _ = writeln!(io::stderr(), "prunctl: {note}");
-    }
-    let findings = doctor::examine(&job)
-        .map_err(|failure| Refusal::new(failure.status(), failure.to_string()))?;
+    notes.iter().for_each(|note| say(note));
+    let findings = doctor::examine(&job)?;
     print(matches, &to_text(&findings), to_json(&findings))?;
     match count(&findings, Level::Problem) {
         0 => Ok(()),

@@ -5,6 +5,8 @@ use prun_transport::settings::{self, Setting, Settings};
 use prun_transport::{Interface, LaneInfo, Result};
 use serde_json::{Value, json};
 
+use crate::columns::lined_up;
+
 pub(crate) struct Report {
     settings: Settings,
     /// An error if the settings would keep a rank from starting.
@@ -26,18 +28,7 @@ fn addresses(interface: &Interface) -> Vec<String> {
 
 /// A heading, and rows whose cells line up.
 fn section<const N: usize>(heading: &str, rows: impl Iterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.collect();
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0));
-    let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("  {cell:width$}"))
-            .collect::<String>()
-    };
-    rows.iter().fold(format!("\n{heading}\n"), |text, row| {
-        text + line(row).trim_end() + "\n"
-    })
+    format!("\n{heading}\n{}", lined_up("  ", rows))
 }
 
 impl Report {

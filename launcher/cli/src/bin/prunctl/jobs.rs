@@ -1,7 +1,5 @@
 //! `prunctl ps`, `stacks` and `signal`: the user's running jobs.
 
-use std::io::Write;
-
 use clap::{Arg, ArgAction, ArgMatches, Command};
 use nix::sys::signal::Signal;
 use prun::binding::text::counted;
@@ -9,7 +7,7 @@ use prun::inspect::{Inspector, RankView, Snapshot, StackGroup, Summary};
 use prun::{Exit, RankId};
 use serde_json::{Value, json};
 
-use crate::{Refusal, print};
+use crate::{Refusal, print, say};
 
 fn job_argument(help: &'static str) -> Arg {
     Arg::new("job")
@@ -162,7 +160,7 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
         }
     }
     if jobs.is_empty() && !matches.get_flag("json") {
-        let _ = writeln!(std::io::stderr(), "prunctl: {NO_JOBS}");
+        say(NO_JOBS);
     }
     let text = texts.join(if brief { "" } else { "\n" });
     print(matches, &text, json!({"schema": 1, "jobs": jobs}))

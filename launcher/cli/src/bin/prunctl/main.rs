@@ -1,5 +1,6 @@
 //! Looks after prun's jobs, and lists and checks what prun finds.
 
+mod columns;
 mod doctor;
 mod generate;
 mod info;
@@ -47,6 +48,17 @@ impl Refusal {
     fn own(text: impl Into<String>) -> Self {
         Self::new(125, text)
     }
+}
+
+impl From<prun::Failure> for Refusal {
+    fn from(failure: prun::Failure) -> Self {
+        Self::new(failure.status(), failure.to_string())
+    }
+}
+
+/// With stderr gone there is nowhere to complain.
+fn say(text: &str) {
+    let _ = writeln!(io::stderr(), "prunctl: {text}");
 }
 
 fn command() -> Command {
@@ -100,7 +112,7 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     };
     if !text.is_empty() {
-        let _ = writeln!(io::stderr(), "prunctl: {text}");
+        say(&text);
     }
     status.into()
 }

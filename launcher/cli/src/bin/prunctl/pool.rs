@@ -1,7 +1,6 @@
 //! `prunctl pool start`, `status` and `stop`.
 
 use std::ffi::OsString;
-use std::fmt::Write;
 
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
 use prun::Failure;
@@ -10,7 +9,8 @@ use prun::pool::{Pool, PoolJob, PoolStatus};
 use prun_cli::pool::Wanted;
 use serde_json::{Value, json};
 
-use crate::{Refusal, options, print};
+use crate::columns::lined_up;
+use crate::{Refusal, options, print, say};
 
 /// The options of prun that describe a pool.
 const START_OPTIONS: [&str; 13] = [
@@ -111,12 +111,8 @@ fn report(matches: &ArgMatches, entries: Vec<Entry>) -> Result<(), Refusal> {
 }
 
 fn start(matches: &ArgMatches, wanted: &Wanted) -> Result<(), Refusal> {
-    wanted
-        .notes
-        .iter()
-        .for_each(|note| eprintln!("prunctl: {note}"));
-    let started = wanted.pool.start(&wanted.options);
-    let status = started.map_err(|failure| Refusal::new(failure.status(), failure.to_string()))?;
+    wanted.notes.iter().for_each(|note| say(note));
+    let status = wanted.pool.start(&wanted.options)?;
     let slots: u64 = status.hosts.iter().map(|host| u64::from(host.slots)).sum();
     let (slots, hosts) = (
         counted(slots, "slot"),
@@ -181,11 +177,11 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
         let shares = shares.map(|share| json!({"host": share.host, "slots": share.slots, "cpus": share.cpus.to_string(), "gpus": share.gpus}));
         json!({
             "id": job.id, "pid": job.pid, "state": state_of(job), "program": job.program,
-            "ranks": job.ranks, "seconds": job.age.as_secs_f64(), "shares": shares.collect::<Value>(),
+            "ranks": job.ranks, "age_seconds": job.age.as_secs_f64(), "shares": shares.collect::<Value>(),
         })
     });
     json!({
-        "name": pool.name(), "state": "running", "pid": status.pid, "seconds": status.age.as_secs_f64(),
+        "name": pool.name(), "state": "running", "pid": status.pid, "age_seconds": status.age.as_secs_f64(),
         "jobs_ended": status.jobs_ended, "hosts": hosts.collect::<Value>(), "jobs": jobs.collect::<Value>(),
     })
 }
@@ -215,8 +211,7 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
             lost.unwrap_or("up".into()),
         ]
     });
-    table(
-        &mut text,
+    text += &table(
         ["HOST", "FREE SLOTS", "FREE CORES", "FREE GPUS", "STATE"],
         hosts,
     );
@@ -237,8 +232,7 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
     });
     if !status.jobs.is_empty() {
         text.push('\n');
-        table(
-            &mut text,
+        text += &table(
             ["JOB", "PID", "STATE", "FOR", "RANKS", "PROGRAM", "CPUS"],
             jobs,
         );
@@ -246,27 +240,6 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
     text
 }
 
-fn table<const N: usize>(
-    text: &mut String,
-    header: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) {
-    let rows: Vec<_> = [header.map(String::from)].into_iter().chain(rows).collect();
-    let widths: [usize; N] = std::array::from_fn(|at| {
-        rows.iter()
-            .map(|row| row[at].chars().count())
-            .max()
-            .unwrap_or(0)
-    });
-    for row in &rows {
-        let cells = row[..N - 1]
-            .iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "));
-        let _ = writeln!(
-            text,
-            "{}",
-            (cells.collect::<String>() + &row[N - 1]).trim_end()
-        );
-    }
+fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
+    lined_up("", [header.map(String::from)].into_iter().chain(rows))
 }
