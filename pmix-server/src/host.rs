@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Answer, Process, Refusal, Request};
 
+/// How long `PMIx_Abort` waits before it returns, and so before the rank exits. Its peers cannot
+/// fail of its exit meanwhile, so a [`Host`] that hears of a death has found the abort's cause.
+pub const ABORT_PAUSE: std::time::Duration = std::time::Duration::from_millis(500);
+
 /// The launcher's side of a [`Server`](crate::Server).
 ///
 /// Methods are called from the server's threads, and from inside the server's own methods. They

@@ -25,7 +25,7 @@ mod server;
 
 pub use environment::{Variable, belongs_to_enclosing_job, prepare_process};
 pub use error::Error;
-pub use host::{Fence, Host, Nodes, Reply};
+pub use host::{ABORT_PAUSE, Fence, Host, Nodes, Reply};
 pub use namespace::{App, Loss, Namespace, NamespaceId, Notice, Process, Stage};
 pub use pmix::pmix_version;
 pub use rank_map::RankMap;

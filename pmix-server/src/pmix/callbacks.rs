@@ -161,9 +161,12 @@ unsafe extern "C" fn abort(
             .as_ref()
             .map(|message| CStr::from_ptr(message).to_string_lossy());
         job.abort(rank, code, &message.unwrap_or_default(), &*context.host);
-        if let Some(done) = done {
-            done(ffi::SUCCESS, state);
-        }
+        let unfinished = Unfinished::new(&context, done, state);
+        // Without a thread the rank waits until the host ends it.
+        let _ = std::thread::Builder::new().spawn(move || {
+            std::thread::sleep(crate::ABORT_PAUSE);
+            unfinished.status(ffi::SUCCESS);
+        });
     }
     ffi::SUCCESS
 }
