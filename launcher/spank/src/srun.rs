@@ -2,7 +2,7 @@
 //!
 //! srun has one thread until it has read its options, so the environment may be changed till then.
 
-use std::ffi::{CStr, OsString, c_char, c_int};
+use std::ffi::{CStr, OsString, c_char, c_int, c_void};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
@@ -77,7 +77,8 @@ static STATE: Mutex<State> = Mutex::new(State {
     accelerate: None,
     root: None,
 });
-/// What srun is to exit with, in place of its own status.
+/// What srun exits with by itself, once it does; and what it is to exit with instead.
+static OWN_STATUS: AtomicU8 = AtomicU8::new(0);
 static STATUS: AtomicU8 = AtomicU8::new(0);
 
 fn state() -> MutexGuard<'static, State> {
@@ -257,7 +258,16 @@ pub(crate) fn prepare(config: &Config) {
 }
 
 pub(crate) fn launch() {
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), state: *mut c_void) -> c_int;
+    }
+    extern "C" fn note_status(status: c_int, _: *mut c_void) {
+        OWN_STATUS.store(status as u8, Ordering::Relaxed);
+    }
     if let Some(root) = &state().root {
+        // SAFETY: the library is never unloaded. Coming after srun's own handler, this runs before
+        // it, and so before `end`.
+        unsafe { on_exit(note_status, std::ptr::null_mut()) };
         let _ = sys::send(&root.socket, &record::encode(Kind::LAUNCH, [""; 0]));
     }
 }
@@ -266,7 +276,8 @@ pub(crate) fn end() {
     let Some(root) = state().root.take_if(|root| root.owner == process::id()) else {
         return;
     };
-    match root.ask(Kind::OVER, &[]) {
+    let own = OWN_STATUS.load(Ordering::Relaxed).to_string();
+    match root.ask(Kind::OVER, &[own.into()]) {
         Ok((kind, status)) if kind == Kind::EXIT => {
             STATUS.store(
                 record::number(&status).unwrap_or(OWN_FAILURE),

@@ -1,7 +1,7 @@
 //! The root of a step, as a state machine without I/O.
 //!
-//! It musters the nodes, carries their fences and fetches, and ends a step that would hang. A step
-//! in which no task joins is Slurm's affair, however its tasks end.
+//! It musters the nodes, carries their fences and fetches, and ends the step when the [`Judge`]
+//! says so.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
@@ -10,21 +10,16 @@ use std::time::{Duration, Instant};
 use prun_pmix_server::{Answer, Fence, Nodes, Refusal, Request};
 use serde_bytes::ByteBuf;
 
+use super::judge::{Judge, Verdict};
 use super::messages::{GRACE, Hello, Options, Order, Report};
 use super::record::OWN_FAILURE;
 use super::roll;
-use crate::Exit;
-use crate::root::{DESERTION, Names, describe_rank};
+use crate::root::Names;
 use crate::tree::{Fences, PortId};
-use crate::wire::launch::JobInfo;
-use crate::wire::news::{Asker, Cause, News, RankFailure};
+use crate::wire::news::{Asker, News};
 use crate::wire::{Down, FIRST, JobId, Mail, Node, PROTOCOL, Tidings, Up};
 use crate::words::{counted, list, seconds};
 
-/// A death that Slurm may have caused is judged only after this, since word of that comes later.
-pub(super) const SETTLE: Duration = Duration::from_secs(1);
-/// An abort waits this long for word of its cause. slurmstepd itself holds that back for 0.1 s.
-pub(super) const CAUSE: Duration = Duration::from_millis(300);
 /// How long the agents get to end their tasks, after the grace period.
 pub(super) const AFTER_KILL: Duration = Duration::from_secs(3);
 
@@ -35,33 +30,6 @@ pub(super) enum Action {
     Say(Vec<u8>),
     /// Have srun kill the step, where the agents cannot.
     KillStep,
-}
-
-/// Why a step ends.
-#[derive(Clone)]
-struct Verdict {
-    status: u8,
-    text: String,
-    /// Whether every task has an agent that can end it, or will end by itself.
-    in_reach: bool,
-}
-
-impl Verdict {
-    fn new(status: u8, text: String) -> Self {
-        Self {
-            status,
-            text,
-            in_reach: true,
-        }
-    }
-
-    fn out_of_reach(text: String) -> Self {
-        Self {
-            status: OWN_FAILURE,
-            text,
-            in_reach: false,
-        }
-    }
 }
 
 /// What a node has left for those that ask later.
@@ -77,7 +45,6 @@ pub(super) struct Hub {
     hellos: BTreeMap<PortId, Hello>,
     mustered: usize,
     muster_deadline: Option<Instant>,
-    job: Option<Arc<JobInfo>>,
     /// By node.
     ports: Vec<PortId>,
     nodes: HashMap<PortId, Node>,
@@ -89,16 +56,7 @@ pub(super) struct Hub {
     names: Names,
     spawn_refused: bool,
     departed: BTreeMap<Node, Legacy>,
-    /// How many nodes have ranks between init and finalize.
-    wired: i64,
-    /// The first rank or node to go missing, which those ranks would wait for; and until when.
-    absence: Option<Verdict>,
-    absence_deadline: Option<Instant>,
-    suspicion: Option<(Instant, Verdict)>,
-    /// The first abort, with its rank.
-    abort: Option<(Instant, u32, Verdict)>,
-    /// Slurm is ending the step, and chooses how long tasks have to save their work.
-    terminated: bool,
+    judge: Judge,
     status: Option<u8>,
     kill_deadline: Option<Instant>,
     actions: VecDeque<Action>,
@@ -115,12 +73,9 @@ impl Hub {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let suspicion = self.suspicion.as_ref().map(|(due, _)| *due);
         [
             self.muster_deadline,
-            self.absence_deadline,
-            suspicion,
-            self.abort.as_ref().map(|(due, ..)| *due),
+            self.judge.deadline(),
             self.kill_deadline,
             self.names.deadline(),
         ]
@@ -132,17 +87,7 @@ impl Hub {
     /// The next thing to do. Call it until it has nothing, after every input and deadline.
     pub(super) fn poll(&mut self, now: Instant) -> Option<Action> {
         let is_due = |due: &mut Instant| *due <= now;
-        if let Some((.., verdict)) = self.abort.take_if(|(due, ..)| is_due(due)) {
-            self.fail(now, verdict);
-        }
-        if let Some((_, verdict)) = self.suspicion.take_if(|(due, _)| is_due(due)) {
-            self.fail(now, verdict);
-        }
-        if let Some(verdict) = self
-            .absence_deadline
-            .take_if(is_due)
-            .and_then(|_| self.absence.take())
-        {
+        if let Some(verdict) = self.judge.poll(now) {
             self.fail(now, verdict);
         }
         if self.muster_deadline.take_if(is_due).is_some() {
@@ -182,15 +127,12 @@ impl Hub {
             .push_back(Action::Say(format!("prun: {text}\n").into()));
     }
 
-    /// Ends the step. An earlier suspicion is the likelier cause.
+    /// Ends the step.
     fn fail(&mut self, now: Instant, verdict: Verdict) {
         if self.status.is_some() {
             return;
         }
-        let verdict = self
-            .suspicion
-            .take()
-            .map_or(verdict, |(_, earlier)| earlier);
+        let verdict = self.judge.cause().unwrap_or(verdict);
         self.status = Some(verdict.status);
         self.say(&verdict.text);
         self.send(self.links.clone(), Order::Stop(verdict.status));
@@ -201,24 +143,16 @@ impl Hub {
         });
     }
 
-    fn suspect(&mut self, now: Instant, verdict: Verdict) {
-        if !self.terminated {
-            self.suspicion.get_or_insert((now + SETTLE, verdict));
-        }
-    }
-
-    fn watch_absence(&mut self, now: Instant) {
-        let matters = self.absence.is_some() && self.wired > 0 && !self.terminated;
-        self.absence_deadline = matters.then(|| self.absence_deadline.unwrap_or(now + DESERTION));
-    }
-
     pub(super) fn handle_options(&mut self, options: Options) {
         self.options = options;
     }
 
     /// srun is about to start the tasks. Until now it may have waited in the queue.
     pub(super) fn handle_launch(&mut self, now: Instant) {
-        self.muster_deadline = self.job.is_none().then(|| crate::after(now, self.timeout));
+        self.muster_deadline = self
+            .ports
+            .is_empty()
+            .then(|| crate::after(now, self.timeout));
     }
 
     /// A task got no agent, and exits.
@@ -239,27 +173,18 @@ impl Hub {
     /// A link has ended, or carried nonsense.
     pub(super) fn handle_lost(&mut self, now: Instant, port: PortId) {
         self.links.remove(&port);
-        let lost = |host: &str| {
-            Verdict::out_of_reach(format!(
-                "{host}: lost: its agent was killed, or the node is down"
-            ))
+        let host = match (self.nodes.get(&port), self.hellos.get(&port)) {
+            (Some(node), _) if !self.departed.contains_key(node) => self.host(*node),
+            (None, Some(hello)) => &hello.host,
+            _ => return,
         };
-        match (self.nodes.get(&port), self.hellos.get(&port)) {
-            (Some(node), _) if self.departed.contains_key(node) => {}
-            (Some(&node), _) => {
-                let verdict = lost(self.host(node));
-                self.absence.get_or_insert(verdict);
-                self.watch_absence(now);
-            }
-            (None, Some(hello)) => self.suspect(now, lost(&hello.host)),
-            (None, None) => {}
-        }
+        let host = host.to_owned();
+        self.judge.handle_lost(now, &host);
     }
 
     fn host(&self, node: Node) -> &str {
-        self.job
-            .as_ref()
-            .map_or("", |job| &job.hosts[node as usize])
+        let job = self.judge.job.as_ref();
+        job.map_or("", |job| &job.hosts[node as usize])
     }
 
     pub(super) fn handle_report(&mut self, now: Instant, port: PortId, report: Report) {
@@ -272,10 +197,7 @@ impl Hub {
                 },
                 _,
             ) => self.fail(now, Verdict::new(status, format!("{host}: {detail}"))),
-            (Report::Terminated, _) => {
-                (self.terminated, self.suspicion) = (true, None);
-                self.watch_absence(now);
-            }
+            (Report::Terminated, _) => self.judge.handle_terminated(now),
             (Report::Log(text), _) => self.actions.push_back(Action::Say(text.into_vec())),
             (Report::Farewell(legacy), node) => {
                 self.send([port], Order::Dismissed);
@@ -285,17 +207,8 @@ impl Hub {
             }
             (Report::Hello(hello), None) if self.status.is_none() => self.muster(now, port, *hello),
             (Report::WireUp(message), Some(node)) => self.wire_up(now, node, message),
-            (Report::Failed(failure), Some(node)) => self.judge(now, node, &failure),
-            (Report::Outsider(failure), Some(node)) => {
-                let (status, lines) = describe_rank(&failure, self.host(node));
-                let text = format!(
-                    "{} without calling MPI_Init, and the other ranks would wait for it for ever",
-                    lines.concat()
-                );
-                self.absence
-                    .get_or_insert(Verdict::new(status.max(1), text));
-                self.watch_absence(now);
-            }
+            (Report::Failed(failure), Some(_)) => self.judge.handle_failure(now, failure),
+            (Report::Outsider(failure), Some(_)) => self.judge.handle_outsider(now, &failure),
             _ => {}
         }
     }
@@ -326,25 +239,7 @@ impl Hub {
         }
         let job = Arc::new(job);
         self.send(ports.clone(), Order::Start(job.clone()));
-        (self.job, self.ports, self.muster_deadline) = (Some(job), ports, None);
-    }
-
-    fn judge(&mut self, now: Instant, node: Node, failure: &RankFailure) {
-        let (status, lines) = describe_rank(failure, self.host(node));
-        let verdict = Verdict::new(status, lines.concat());
-        let by_slurm =
-            [libc::SIGINT, libc::SIGKILL, libc::SIGTERM].contains(&(i32::from(status) - 128));
-        let rank = failure.proc.rank;
-        match (&failure.cause, &self.abort) {
-            (Cause::Abort { .. }, None) => self.abort = Some((now + CAUSE, rank, verdict)),
-            // Libraries abort when a peer has vanished, and end in these ways when one has aborted.
-            (Cause::Abort { .. } | Cause::Exit(Exit::Code(_)), Some(_)) => {}
-            (Cause::Exit(Exit::Signal(signal)), Some(_))
-                if [libc::SIGABRT, libc::SIGPIPE].contains(&i32::from(*signal)) => {}
-            (_, Some((_, aborter, _))) if *aborter == rank || self.terminated => {}
-            (_, None) if by_slurm || self.terminated => self.suspect(now, verdict),
-            _ => self.fail(now, verdict),
-        }
+        (self.judge.job, self.ports, self.muster_deadline) = (Some(job), ports, None);
     }
 
     fn wire_up(&mut self, now: Instant, node: Node, message: Up) {
@@ -354,7 +249,7 @@ impl Hub {
             Up::News(all) => {
                 for news in all {
                     match news {
-                        News::Wired(change) => self.wired += i64::from(change),
+                        News::Wired(change) => self.judge.handle_wired(now, change),
                         News::Asked(asker, request) => {
                             self.serve(now, Asker { node, ..asker }, *request)
                         }
@@ -370,7 +265,6 @@ impl Hub {
                         _ => {}
                     }
                 }
-                self.watch_absence(now);
             }
             _ => {}
         }
@@ -461,8 +355,7 @@ impl Hub {
                 "ranks wait for those of {}, which have all ended",
                 self.host(node)
             );
-            self.absence.get_or_insert(Verdict::new(1, text));
-            self.watch_absence(now);
+            self.judge.handle_absence(now, Verdict::new(1, text));
         }
     }
 
@@ -529,21 +422,15 @@ impl Hub {
         self.watch_fences(now);
     }
 
-    /// srun is about to exit: gives the status that is to replace its own. What was only suspected
-    /// was Slurm's doing, or is in its report.
-    pub(super) fn handle_over(&mut self, now: Instant) -> Option<u8> {
-        if let Some((.., verdict)) = self.abort.take() {
+    /// srun is about to exit with this status: gives the one that is to replace it.
+    pub(super) fn handle_over(&mut self, now: Instant, status: u8) -> Option<u8> {
+        if let Some(verdict) = self.judge.handle_over(status) {
             self.fail(now, verdict);
         }
-        if self.muster_deadline.is_some() && self.status.is_none() && !self.terminated {
+        if self.muster_deadline.is_some() && self.status.is_none() && !self.judge.is_terminated() {
             self.say("no task of the step was served; if any ran, its node lacks the plugin");
         }
-        (
-            self.muster_deadline,
-            self.absence_deadline,
-            self.kill_deadline,
-            self.suspicion,
-        ) = (None, None, None, None);
+        (self.muster_deadline, self.kill_deadline) = (None, None);
         self.status
     }
 }

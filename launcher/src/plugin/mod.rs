@@ -6,6 +6,7 @@
 mod bind;
 mod door;
 mod hub;
+mod judge;
 mod messages;
 mod node;
 #[allow(dead_code, reason = "the plugin uses the rest")]

@@ -39,14 +39,15 @@ impl Role {
 pub(crate) struct Kind;
 
 impl Kind {
-    /// srun to the root: the `--prun-map-by` and `--prun-bind-to` values, and whether to report.
+    /// srun to the root: the `--prun-map-by` and `--prun-bind-to` values, whether to report, and
+    /// the mode of `--prun-accelerate`.
     pub(crate) const OPTIONS: &str = "options";
     /// The answer: how to reach the root, as the words `ALARM-PORT ALARM-WORD PORT SECRET`. A task
     /// that gets no agent sends that word and its trouble to that UDP port, and is answered.
     pub(crate) const TICKET: &str = "ticket";
     /// srun to the root: the tasks are about to start.
     pub(crate) const LAUNCH: &str = "launch";
-    /// srun to the root: the step is over.
+    /// srun to the root: the step is over, and srun is about to exit with this status.
     pub(crate) const OVER: &str = "over";
     /// A task to its agent: the ticket, the seconds to wait for nodes, its pid, local id and rank
     /// within its component, the node's count of tasks, the step's cores, the count of its

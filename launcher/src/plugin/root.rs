@@ -242,7 +242,8 @@ impl Root {
                 return true;
             }
             _ => {
-                let status = self.hub.handle_over(now);
+                let own = fields.first().and_then(|own| record::number(own));
+                let status = self.hub.handle_over(now, own.unwrap_or(0));
                 self.act();
                 status.map_or((Kind::GO, String::new()), |status| {
                     (Kind::EXIT, status.to_string())

@@ -6,11 +6,12 @@ use prun_binding::Hardware;
 use prun_pmix_server::{Fence, Nodes};
 use serde_bytes::ByteBuf;
 
-use super::hub::{AFTER_KILL, Action, CAUSE, Hub, SETTLE};
+use super::hub::{AFTER_KILL, Action, Hub};
+use super::judge::SETTLE;
 use super::messages::{GRACE, Hello, Order, Report};
 use super::{bind, record, roll};
 use crate::Exit;
-use crate::root::DESERTION;
+use crate::root::{DESERTION, blame::DOUBT};
 use crate::wire::news::{Cause, News, RankFailure};
 use crate::wire::{Down, Mail, Proc, Up};
 
@@ -96,6 +97,14 @@ fn ended(rank: u32, exit: Exit) -> RankFailure {
     }
 }
 
+fn aborted(rank: u32) -> Report {
+    let (code, message) = (42, String::new());
+    Report::Failed(RankFailure {
+        cause: Cause::Abort { code, message },
+        ..ended(rank, Exit::Code(0))
+    })
+}
+
 #[test]
 fn any_layout_is_put_together_in_any_order() {
     let mut random = fastrand::Rng::with_seed(5);
@@ -152,7 +161,7 @@ fn ranks_that_make_no_job_are_refused() {
     for nodes in [[&[0, 1][..], &[1]], [&[0], &[1, 3]], [&[0], &[1, 2, 3]]] {
         let mut step = Step::new(3, &nodes);
         assert!(step.said.contains("are not ranks 0 to 2"), "{nodes:?}");
-        assert_eq!(step.hub.handle_over(step.now), Some(125));
+        assert_eq!(step.hub.handle_over(step.now, 0), Some(125));
     }
 }
 
@@ -250,7 +259,7 @@ fn a_missing_rank_or_node_matters_only_once_others_join() {
         step.pass(GRACE + AFTER_KILL);
         assert!(step.killed);
         assert_eq!(
-            step.hub.handle_over(step.now),
+            step.hub.handle_over(step.now, 0),
             Some(if lost { 125 } else { 3 })
         );
     }
@@ -268,43 +277,66 @@ fn deaths_that_slurm_causes_are_left_to_it() {
         }
         step.pass(SETTLE);
         assert_eq!(step.sent.is_empty(), by_slurm);
-        assert_eq!(step.hub.handle_over(step.now), (!by_slurm).then_some(143));
+        assert_eq!(
+            step.hub.handle_over(step.now, 0),
+            (!by_slurm).then_some(143)
+        );
     }
 }
 
 #[test]
 fn an_abort_gives_way_only_to_its_cause() {
-    let cases = [
-        (0, Cause::Exit(Exit::Signal(11)), 42),
-        (1, Cause::Exit(Exit::Code(1)), 42),
-        (1, Cause::Exit(Exit::Signal(6)), 42),
-        (1, Cause::Exit(Exit::Signal(11)), 139),
-        (1, Cause::Unfinalized, 1),
-    ];
-    for (rank, cause, status) in cases {
-        for wait in [Duration::ZERO, CAUSE] {
+    let crash = Exit::Signal(11);
+    for (ends, status) in [
+        (&[][..], 42),
+        (&[(0, crash)], 42),
+        (&[(0, Exit::Code(42)), (1, crash)], 42),
+        (&[(1, crash)], 139),
+        (&[(1, Exit::Code(7)), (2, crash)], 7),
+        (&[(1, Exit::Signal(9))], 137),
+    ] {
+        for wait in [Duration::ZERO, DOUBT] {
             let mut step = Step::running();
-            let failed = |rank, cause| {
-                Report::Failed(RankFailure {
-                    cause,
-                    ..ended(rank, Exit::Code(0))
-                })
-            };
-            step.report(
-                0,
-                failed(
-                    0,
-                    Cause::Abort {
-                        code: 42,
-                        message: String::new(),
-                    },
-                ),
-            );
-            step.report(rank as usize, failed(rank, cause.clone()));
+            step.report(0, aborted(0));
+            assert!(step.sent.is_empty());
+            for &(rank, exit) in ends {
+                step.report(rank as usize, Report::Failed(ended(rank, exit)));
+            }
             step.pass(wait);
             assert!(wait.is_zero() || step.sent.len() == 3);
-            assert_eq!(step.hub.handle_over(step.now), Some(status), "{cause:?}");
+            assert_eq!(step.hub.handle_over(step.now, 0), Some(status), "{ends:?}");
         }
+    }
+}
+
+#[test]
+fn an_abort_ends_a_step_that_slurm_is_ending() {
+    let mut step = Step::running();
+    step.report(1, Report::Failed(ended(1, Exit::Signal(15))));
+    step.report(1, Report::Terminated);
+    step.report(0, aborted(0));
+    step.pass(DOUBT);
+    assert_eq!(
+        (step.sent.len(), step.hub.handle_over(step.now, 143)),
+        (3, Some(42))
+    );
+}
+
+#[test]
+fn what_fails_after_a_node_is_lost_is_laid_at_its_door() {
+    let lose = || {
+        let mut step = Step::running();
+        step.join(1);
+        step.hub.handle_lost(step.now, 1);
+        step
+    };
+    let mut step = lose();
+    step.report(0, Report::Failed(ended(0, Exit::Signal(11))));
+    assert!(step.killed && step.said.contains("n1: lost"));
+    // Slurm's own SIGKILL takes the agents too.
+    for (own, ours) in [(139, Some(125)), (1, Some(125)), (137, None), (0, None)] {
+        let mut step = lose();
+        assert_eq!(step.hub.handle_over(step.now, own), ours);
     }
 }
 

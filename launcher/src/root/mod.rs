@@ -3,6 +3,7 @@
 //! The root has one link, to the head agent. A job goes through [`Stage`]s in order, and may leave
 //! any of them for the last.
 
+pub(crate) mod blame;
 pub(crate) mod driver;
 mod family;
 mod feeds;
@@ -15,7 +16,6 @@ mod report;
 mod requests;
 
 use std::collections::VecDeque;
-
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -28,6 +28,7 @@ use crate::tree::pulse::{Pulse, Silence};
 use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
 use crate::wire::{Down, Feed, Start, Up};
 use crate::{Event, Exit, Failure, Outcome, Phase, Plan, RankResult};
+pub(crate) use blame::Blame;
 use family::Family;
 use feeds::Feeds;
 pub(crate) use feeds::Want;
@@ -41,7 +42,7 @@ use requests::Losses;
 
 /// How long the other hosts get to fail too, once one has failed to start.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);
-/// How long ranks on other hosts get to find a library missing too, or a lost peer to be heard of.
+/// How long ranks on other hosts get to find a library missing too.
 const OTHER_RANKS: Duration = Duration::from_millis(500);
 /// How long ranks may be in MPI when another has ended without joining, before that counts as a hang.
 pub(crate) const DESERTION: Duration = Duration::from_secs(2);
@@ -380,20 +381,20 @@ impl Root {
         if dismissed || self.spec.job.keep_going {
             self.expect_loss(&failure);
         }
-        let pause = match failure.cause {
-            _ if dismissed => return,
-            Cause::Abort { .. } if report::is_echo(&failure) => Some(OTHER_RANKS),
-            Cause::Abort { .. } => Some(Duration::ZERO),
-            // The exit that follows its abort, for which the end is already set.
-            _ if self.report.has_heard_of(failure.proc) => None,
-            _ if self.spec.job.keep_going => None,
-            _ if report::is_echo(&failure) => Some(OTHER_RANKS),
-            // The loader's status for a missing library.
-            Cause::Exit(Exit::Code(127)) if self.spec.hosts().len() > 1 => Some(OTHER_RANKS),
-            _ => Some(Duration::ZERO),
-        };
+        if dismissed {
+            return;
+        }
+        // The loader's status for a missing library.
+        let lacks_library =
+            matches!(failure.cause, Cause::Exit(Exit::Code(127))) && self.spec.hosts().len() > 1;
         self.report.add_failure(now, failure);
-        if let Some(pause) = pause {
+        let blame = &self.report.blame;
+        if blame.any_aborted() || !self.spec.job.keep_going {
+            let pause = if lacks_library {
+                OTHER_RANKS
+            } else {
+                blame.patience()
+            };
             self.set(Timer::Stop, now, pause);
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use super::Blame;
 use crate::spec::Spec;
 use crate::wire::news::{Cause, RankFailure, Step, Trouble};
 use crate::wire::{Node, Proc};
@@ -20,7 +21,8 @@ pub(super) enum Reason {
     Own(Failure),
     /// See [`Report::troubles`].
     Hosts,
-    Rank(RankFailure),
+    /// See [`Report::blame`].
+    Rank,
     Deserted(Proc),
     Timeout {
         running: usize,
@@ -33,8 +35,7 @@ pub(super) enum Reason {
 pub(super) struct Report {
     first: Option<(Instant, Reason)>,
     troubles: Vec<Trouble>,
-    /// Every rank that failed of its own accord.
-    failed: BTreeSet<Proc>,
+    pub(super) blame: Blame,
     /// The hosts whose agents were not up when the job ended.
     pub(super) awaited: Vec<Node>,
     /// The hosts that never said that their ranks had ended.
@@ -49,16 +50,12 @@ impl Report {
         self.first.is_some()
     }
 
-    pub(super) fn has_heard_of(&self, rank: Proc) -> bool {
-        self.failed.contains(&rank)
-    }
-
     pub(super) fn set(&mut self, now: Instant, reason: Reason) {
         self.first.get_or_insert((now, reason));
     }
 
     pub(super) fn add_trouble(&mut self, now: Instant, trouble: Trouble) {
-        if matches!(self.first, Some((at, Reason::Rank(_))) if now <= at + SAME_MOMENT) {
+        if matches!(self.first, Some((at, Reason::Rank)) if now <= at + SAME_MOMENT) {
             self.first = None;
         }
         self.set(now, Reason::Hosts);
@@ -72,12 +69,8 @@ impl Report {
     }
 
     pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
-        if self.failed.insert(failure.proc) && !is_echo(&failure) {
-            self.first.take_if(|(at, first)| {
-                now <= *at + SAME_MOMENT && matches!(first, Reason::Rank(first) if is_echo(first))
-            });
-        }
-        self.set(now, Reason::Rank(failure));
+        self.blame.add(now, failure);
+        self.set(now, Reason::Rank);
     }
 
     /// `names` has each node's.
@@ -95,20 +88,20 @@ impl Report {
         let (kind, status, mut lines) = match self.first.take()?.1 {
             Reason::Own(failure) => return Some(failure),
             Reason::Hosts => describe_hosts(&std::mem::take(&mut self.troubles), spec, names),
-            Reason::Rank(failure) => {
+            Reason::Rank => {
+                let failure = self.blame.culprit()?;
                 let rank = failure.proc;
-                let (status, mut lines) = describe_rank(&failure, host_of(rank));
-                self.failed.remove(&rank);
-                if !self.failed.is_empty() {
+                let (status, mut lines) = describe_rank(failure, host_of(rank));
+                let others: Vec<_> = self.blame.others().collect();
+                if !others.is_empty() {
                     let mut seen = BTreeSet::new();
-                    let hosts = self
-                        .failed
+                    let hosts = others
                         .iter()
                         .map(|&rank| host_of(rank))
                         .filter(|&host| seen.insert(host));
                     lines.push(format!(
                         "{} failed too, on {}",
-                        counted(self.failed.len(), "other rank"),
+                        counted(others.len(), "other rank"),
                         list(hosts)
                     ));
                 }
@@ -190,15 +183,6 @@ pub(super) fn title(Proc { job, rank }: Proc) -> String {
         0 => format!("rank {rank}"),
         _ => format!("rank {rank} of spawned job {job}"),
     }
-}
-
-/// Whether a rank failed because it lost a peer. A dying process's sockets close before its agent
-/// hears of its end, so Open MPI's complaint of that may reach the root first.
-pub(super) fn is_echo(failure: &RankFailure) -> bool {
-    // It aborts with MPI_ERR_UNKNOWN, and of a node's ranks often only one gets to say why.
-    matches!(failure.cause, Cause::Abort { code: 14, .. })
-        || String::from_utf8_lossy(&failure.last_words)
-            .contains("An error occurred in Socket closed")
 }
 
 pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
@@ -340,46 +324,4 @@ pub(super) fn host_lines(troubles: &[Trouble], names: &[String]) -> Vec<String> 
         )
     };
     groups.into_iter().map(line).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// The rank that is blamed, of those that fail at these milliseconds with these last words.
-    fn blamed(failures: &[(u64, u32, &str)]) -> u32 {
-        let (start, mut report) = (Instant::now(), Report::default());
-        for &(millis, rank, words) in failures {
-            let failure = RankFailure {
-                proc: Proc { job: 0, rank },
-                pid: 1,
-                cause: match words {
-                    "silent" => Cause::Abort {
-                        code: 14,
-                        message: String::new(),
-                    },
-                    _ => Cause::Exit(Exit::Code(1)),
-                },
-                last_words: words.as_bytes().to_vec().into(),
-            };
-            report.add_failure(start + Duration::from_millis(millis), failure);
-        }
-        match report.first {
-            Some((_, Reason::Rank(failure))) => failure.proc.rank,
-            _ => panic!("no rank is blamed"),
-        }
-    }
-
-    #[test]
-    fn a_rank_that_lost_its_peer_gives_way_to_that_peer() {
-        let echo = "[n3:00000] *** An error occurred in Socket closed\n";
-        assert_eq!(
-            blamed(&[(0, 1, echo), (1, 2, echo), (9, 8, ""), (10, 9, "")]),
-            8
-        );
-        assert_eq!(blamed(&[(0, 1, echo), (1, 2, echo), (2, 2, "")]), 1);
-        assert_eq!(blamed(&[(0, 1, echo), (5000, 8, "")]), 1);
-        assert_eq!(blamed(&[(0, 1, ""), (1, 8, "")]), 1);
-        assert_eq!(blamed(&[(0, 1, "silent"), (1, 1, ""), (2, 8, "")]), 8);
-    }
 }
