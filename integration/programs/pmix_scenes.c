@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "pmix_test.h"
 
@@ -173,13 +174,25 @@ static void abort_job(void)
         PMIx_Abort(42, "out of ideas", NULL, 0);
 }
 
+/* The last rank aborts as over a lost peer, and that peer's death is heard of only afterwards. */
+static void overtake(void)
+{
+    OK(PMIx_Fence(NULL, 0, NULL, 0));
+    if (me.rank == size - 1) {
+        PMIx_Abort(14, "a peer is gone", NULL, 0);
+        _exit(14);
+    }
+    usleep(50000);
+    _exit(7);
+}
+
 static const struct {
     const char *name;
     void (*play)(void);
 } scenes[] = {
     {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
     {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
-    {"abort", abort_job},   {"large", large},
+    {"abort", abort_job},   {"large", large},       {"overtake", overtake},
     {NULL, NULL},
 };
 

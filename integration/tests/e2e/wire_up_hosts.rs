@@ -57,6 +57,9 @@ fn pmix_fences_fetches_and_events_cross_nodes() {
         sh(format!("prun {BY_NODE} {client} abort"))
             .exits(42)
             .says("out of ideas");
+        sh(format!("prun -H n1:1,n2:1 -n 2 {client} overtake"))
+            .exits(7)
+            .says("rank 0 on n1");
         sh(format!("prun -H n1:1,n2:1,n3:1 -n 3 {client} absent"))
             .deadline(20)
             .ok();
