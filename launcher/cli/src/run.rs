@@ -52,12 +52,13 @@ pub(crate) fn run(
         let _ = display.finish(&outcome);
         let goes_on = unwritten.is_none() && !signals::told_to_end();
         let failure = outcome.failure.as_ref().filter(|_| goes_on);
-        match failure.and_then(|failure| Some((failure, restarts.prepare(failure, &mut job)?))) {
+        match failure.and_then(|failure| Some((failure, restarts.prepare(&outcome, &mut job)?))) {
             Some((failure, line)) => {
                 display.say(&format!("{failure}\nprun: {line}"));
                 record
                     .iter_mut()
                     .for_each(|record| record.add_restart(failure));
+                restarts.wait();
             }
             None => break (Ok(outcome), unwritten),
         }
