@@ -11,29 +11,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::geteuid;
 
-use crate::sys::reap;
-
-const SHM: &str = "/dev/shm";
+pub(super) const SHM: &str = "/dev/shm";
 const LEDGER: &str = "ledger";
-
-/// What libraries call the segments that they would have unlinked, had they not been killed.
-/// Other files in /dev/shm may be the user's data.
-const SEGMENTS: &[&str] = &[
-    "Intel_MPI_*",
-    "ib_pool-*",
-    "ib_shmem-*",
-    "mpich_sh*",
-    "nccl-*",
-    "open_mpi.*",
-    "osc_sm.*",
-    "psm2_shm*",
-    "psm3_shm*",
-    "sm_segment.*",
-    "ucx_shm_posix_*",
-    "vader_segment.*",
-];
 
 /// Two folders that only this user can enter. They are one where /dev/shm is missing.
 #[derive(Debug)]
@@ -130,43 +111,9 @@ impl Folders {
         let _ = ledger.and_then(|mut ledger| ledger.write_all(&entry));
     }
 
-    /// Notes the segments of the processes that are about to be killed.
-    pub(crate) fn note_shared_memory(&self) {
-        if reap::has_children() {
-            self.note_shared_memory_of(reap::descendants);
-        }
-    }
-
-    /// The same for processes that are not this one's descendants.
-    pub(crate) fn note_shared_memory_of(&self, processes: impl FnOnce() -> Vec<Pid>) {
-        let is_segment = |name: &OsStr| crate::variables::matches_any(SEGMENTS, name);
-        let any_segment = || {
-            fs::read_dir(SHM)
-                .into_iter()
-                .flatten()
-                .flatten()
-                .any(|entry| is_segment(&entry.file_name()))
-        };
-        if !any_segment() {
-            return;
-        }
-        let mut paths = std::collections::BTreeSet::new();
-        for pid in processes() {
-            let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
-            let mapped = maps
-                .split(|&byte| byte == b'\n')
-                .filter_map(|line| line.rsplit(|&byte| byte == b' ').next());
-            let mapped = mapped.map(|word| PathBuf::from(OsStr::from_bytes(word)));
-            let open = fs::read_dir(format!("/proc/{pid}/fd"))
-                .into_iter()
-                .flatten()
-                .flatten();
-            let all = mapped.chain(open.filter_map(|fd| fs::read_link(fd.path()).ok()));
-            paths.extend(all.filter(|path| {
-                path.parent() == Some(SHM.as_ref()) && path.file_name().is_some_and(is_segment)
-            }));
-        }
-        paths.iter().for_each(|path| self.note(path, false));
+    /// Removes what killed ranks have left elsewhere in /dev/shm. Call it before [`Self::remove`].
+    pub(crate) fn remove_segments(&self) {
+        super::segments::remove_abandoned(&self.shm);
     }
 
     /// Removes all of it. No process of the job may be left.

@@ -171,11 +171,9 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
 
 /// Ends whatever is left of an agent, which may itself be alive and stuck.
 fn clean_up(names: &Names, is_daemon: bool) {
-    if reap::has_children() {
-        names.find().iter().for_each(Folders::note_shared_memory);
-        reap::kill_descendants();
-    }
+    reap::kill_descendants();
     if let Some(folders) = names.find() {
+        folders.remove_segments();
         if is_daemon {
             folders.remove_inner();
         }

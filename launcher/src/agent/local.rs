@@ -67,6 +67,8 @@ pub(super) struct Local {
     is_fed: bool,
     /// Whether the root counts on it for spawned jobs.
     stays: bool,
+    /// Whether a rank has ended without the time to tidy up.
+    any_cut_short: bool,
 }
 
 impl Local {
@@ -111,6 +113,7 @@ impl Local {
             cancellation: Cancellation::default(),
             is_fed: false,
             stays: false,
+            any_cut_short: false,
         })
     }
 
@@ -211,7 +214,6 @@ impl Local {
                 while self.starters.pop_front().is_some() {
                     self.finish_start(None, None);
                 }
-                self.site.folders.note_shared_memory();
                 self.ranks.stop(now, signal, grace);
             }
             Down::Examine(question) => {
@@ -445,6 +447,7 @@ impl Local {
             return;
         };
         let stage = wire_up.rank_exited(proc);
+        self.any_cut_short |= exit != Exit::Code(0) || stage == Stage::Joined;
         // An abort that it asked for is the cause, and must be heard first.
         self.serve_demands(now, buffer);
         let rank = self.ranks.remove(pid);
@@ -475,7 +478,6 @@ impl Local {
     /// Slurm sent a signal to this node's task, or to every process here.
     pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
         if self.cancellation.is_shown_by(now, signal) {
-            self.site.folders.note_shared_memory();
             self.ranks.leave_to_slurm();
             self.report(News::Cancelled);
         }
@@ -489,6 +491,9 @@ impl Local {
 
     pub(super) fn remove_files(self) {
         drop(self.wire_up);
+        if self.any_cut_short || self.ranks.any_running() {
+            self.site.folders.remove_segments();
+        }
         self.site.folders.remove();
     }
 }

@@ -15,6 +15,7 @@ mod output;
 mod preload;
 mod program;
 mod ranks;
+mod segments;
 mod starter;
 mod step;
 pub(crate) mod survey;

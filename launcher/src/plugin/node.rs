@@ -36,6 +36,8 @@ use crate::wire::{Down, JobId, Mail, Node, PROTOCOL, Proc, Tidings, Up, gate, is
 const CALLING: Duration = Duration::from_secs(60);
 /// How long the root gets to take the farewell. slurmstepd waits a little longer.
 const PARTING: Duration = Duration::from_secs(8);
+/// How long killed processes get to let go of their shared memory.
+const DYING: Duration = Duration::from_millis(500);
 /// Stands for the root in the fetches whose answers it is to keep.
 const HEIR: Node = Node::MAX;
 
@@ -130,7 +132,8 @@ pub(super) fn run() -> io::Result<()> {
     }
     agent.serve();
     if agent.stopped || agent.any_unfinalized {
-        agent.signal_tasks(Signal::SIGKILL);
+        agent.kill_stragglers();
+        agent.folders.remove_segments();
     }
     drop(agent.wire_up);
     agent.folders.remove();
@@ -144,11 +147,12 @@ pub(super) fn sweep() -> io::Result<()> {
     let mut note = File::from(sys::inherited(0)?);
     note.rewind()?;
     if let [temp, shm] = &record::read(note)?.1[..] {
-        Folders {
+        let folders = Folders {
             temp: temp.into(),
             shm: shm.into(),
-        }
-        .remove();
+        };
+        folders.remove_segments();
+        folders.remove();
     }
     Ok(())
 }
@@ -502,11 +506,20 @@ impl Agent {
         if self.stopped || self.wire_up.is_none() {
             return;
         }
-        self.folders
-            .note_shared_memory_of(|| reap::families(self.running()));
         self.stopped = true;
         self.kill_deadline = Some(Instant::now() + GRACE);
         self.signal_tasks(Signal::SIGTERM);
+    }
+
+    /// Kills what the tasks have left in their group, and waits a moment until that is gone.
+    fn kill_stragglers(&self) {
+        self.signal_tasks(Signal::SIGKILL);
+        let deadline = Instant::now() + DYING;
+        while self.group.is_some_and(|group| killpg(group, None).is_ok())
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(DYING / 100);
+        }
     }
 
     /// Signals some tasks at another's request, each with what a wrapper script has started.

@@ -373,13 +373,16 @@ impl Daemon<'_> {
         }
         for (id, exit) in ended {
             let orderly = exit == Exit::Code(0);
-            if !orderly && self.kill_orphans(id) && self.agents[&id].deadline > Some(now) {
+            if !orderly && self.kill_orphans() && self.agents[&id].deadline > Some(now) {
                 continue;
             }
             while self.read_agent(id, buffer) {}
             let Some(mut agent) = self.agents.remove(&id) else {
                 continue;
             };
+            if !orderly {
+                agent.folders.remove_segments();
+            }
             // An agent that never heard of its job leaves them.
             agent.folders.remove();
             let why = (!orderly).then(|| {
@@ -394,7 +397,7 @@ impl Daemon<'_> {
     }
 
     /// Kills the processes that are below no agent, and says whether there were any.
-    fn kill_orphans(&self, id: ChannelId) -> bool {
+    fn kill_orphans(&self) -> bool {
         let agents = self.agents.values().chain(&self.spare);
         let living = agents.filter(|agent| agent.exit.is_none());
         let mut orphans = reap::descendants();
@@ -402,7 +405,6 @@ impl Daemon<'_> {
             .into_iter()
             .collect();
         orphans.retain(|pid| !kept.contains(pid));
-        (self.agents[&id].folders).note_shared_memory_of(|| orphans.clone());
         for &pid in &orphans {
             reap::signal_family(pid, libc::SIGKILL);
         }

@@ -19,10 +19,10 @@ use crate::inspect::desk::{Caller, Desk};
 use crate::remote::Connection;
 use crate::running::EventSender;
 use crate::spec::Spec;
+use crate::sys;
 use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
-use crate::sys::spawn::{Role, c_variable};
-use crate::sys::{self};
+use crate::sys::spawn::{Role, c_environment};
 use crate::wire::link::READ_SIZE;
 use crate::wire::{PROTOCOL, Start, Up};
 use crate::{Failure, Outcome};
@@ -280,11 +280,7 @@ pub(crate) fn start_head(
         return Connection::with_child(input, |fds| process.run(fds, &title, run_forked_head));
     }
 
-    let environment: Vec<_> = spec
-        .environment
-        .iter()
-        .filter_map(|(name, value)| c_variable(name, value).ok())
-        .collect();
+    let environment = c_environment(&spec.environment);
     let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
     Connection::start(agent, &args, &environment, Role::Keeper, input)
 }

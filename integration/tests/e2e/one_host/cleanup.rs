@@ -146,6 +146,26 @@ fn stopped_ranks_are_ended_too() {
 }
 
 #[test]
+fn a_segment_that_a_dead_rank_abandoned_goes_and_others_stay() {
+    Site::isolated().run(|| {
+        let segment = |name: &str| format!("/dev/shm/mpich_shar_tmp{name}");
+        let [old, held, abandoned] = ["old", "held", "abandoned"].map(segment);
+        sh(format!("touch -d yesterday {old}")).ok();
+        let script = format!(
+            "[ $PRUN_RANK = 0 ] || {{ {IDLE}; }}; {}; : >{abandoned}; kill -9 $$",
+            await_file("go")
+        );
+        let mut job = ranks("-n 2", &script).spawn();
+        job.await_lines(1);
+        let _holder = std::fs::File::create(&held).unwrap();
+        write("go", "");
+        job.wait().exits(137);
+        let exists = |path| std::fs::exists(path).unwrap();
+        assert_eq!([old, held, abandoned].map(exists), [true, true, false]);
+    });
+}
+
+#[test]
 fn a_killed_job_spares_another_jobs_files() {
     Site::isolated().run(|| {
         if !Mpi::Ompi4.have() {
