@@ -2,6 +2,11 @@
 
 use std::ptr;
 
+/// A caller's buffer with this much still to go is taken not to be in the cache.
+const LONG: usize = 128 << 10;
+/// How far ahead of the copy such a buffer is fetched. The processor stops at each page by itself.
+const AHEAD: usize = 4 << 10;
+
 /// Asks for a cache line in order to write it.
 #[inline(always)]
 pub(super) fn prefetch_for_writing(line: *const u8) {
@@ -33,24 +38,35 @@ pub(super) fn has_slow_string_moves() -> bool {
     false
 }
 
-/// Copies to or from a chunk of a pool.
+/// Copies to or from a chunk of a pool. `rest` is the caller's side, with all that is still to go.
 ///
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
 #[inline]
-pub(super) unsafe fn copy_chunk(from: *const u8, to: *mut u8, len: usize) {
-    let whole_lines = if has_slow_string_moves() {
-        len / 64 * 64
-    } else {
-        0
-    };
-    // SAFETY: the loop covers the first `whole_lines` bytes, and `memcpy` the rest.
+pub(super) unsafe fn copy_chunk(from: *const u8, to: *mut u8, len: usize, rest: *const [u8]) {
+    let coming = (rest.len() >= LONG).then(|| rest.cast::<u8>().wrapping_add(AHEAD));
+    // SAFETY: passed on to the caller.
     unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if whole_lines > 0 {
-            // In assembly, since the compiler would turn a loop back into `memcpy`.
+        let done = copy_lines(from, to, len, coming);
+        ptr::copy_nonoverlapping(from.add(done), to.add(done), len - done);
+    }
+}
+
+/// Copies the whole lines where a loop beats `memcpy`, and fetches as many from `coming` on.
+/// Returns how many bytes it has copied.
+///
+/// # Safety
+/// As for `ptr::copy_nonoverlapping`.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+unsafe fn copy_lines(from: *const u8, to: *mut u8, len: usize, coming: Option<*const u8>) -> usize {
+    let whole = len / 64 * 64;
+    // In assembly, since the compiler would turn a loop back into `memcpy`.
+    macro_rules! copy {
+        ($fetch:literal, $coming:expr) => {
             std::arch::asm!(
                 "2:",
+                $fetch,
                 "vmovdqu ymm0, [rsi + rax]",
                 "vmovdqu [rdi + rax], ymm0",
                 "vmovdqu ymm1, [rsi + rax + 32]",
@@ -59,14 +75,24 @@ pub(super) unsafe fn copy_chunk(from: *const u8, to: *mut u8, len: usize) {
                 "cmp rax, rdx",
                 "jb 2b",
                 "vzeroupper",
-                in("rsi") from, in("rdi") to, in("rdx") whole_lines, inout("rax") 0usize => _,
-                clobber_abi("C"), options(nostack),
-            );
-        }
-        ptr::copy_nonoverlapping(
-            from.add(whole_lines),
-            to.add(whole_lines),
-            len - whole_lines,
-        );
+                in("rsi") from, in("rdi") to, in("rdx") whole, in("rcx") $coming,
+                inout("rax") 0usize => _, clobber_abi("C"), options(nostack),
+            )
+        };
     }
+    // SAFETY: the processor has AVX2, the loop covers `whole` bytes, and a prefetch never faults.
+    unsafe {
+        match coming {
+            _ if whole == 0 || !has_slow_string_moves() => return 0,
+            Some(coming) => copy!("prefetcht1 [rcx + rax]", coming),
+            None => copy!("", 0usize),
+        }
+    }
+    whole
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline]
+unsafe fn copy_lines(_: *const u8, _: *mut u8, _: usize, _: Option<*const u8>) -> usize {
+    0
 }

@@ -22,6 +22,8 @@ const STAMP: usize = 8;
 const INLINE: usize = 4096;
 /// How many lines ahead of a stream of one-line records the producer fetches.
 const AHEAD: usize = 8;
+/// How much of the pool a sender fetches in the time that an answer takes to begin.
+const WARM: usize = 2 * CHUNK;
 /// The payload of one data frame; other frames can pass between two of them.
 const PIECE: usize = 4 << 20;
 
@@ -194,10 +196,11 @@ impl Outbound {
             protocol.sent(frame);
         }
         if last_len > INLINE && has_slow_string_moves() && protocol.peers[to].converses {
-            // As in `send_whole`: fetch the chunk that the next message will begin in.
+            // As in `send_whole`: fetch the chunks that the next message will begin in.
             self.reclaim(pool);
-            if let Some(&chunk) = pool.free.last() {
-                (0..last_len.min(CHUNK))
+            let starts = (0..last_len.min(WARM)).step_by(CHUNK);
+            for (start, &chunk) in starts.zip(pool.free.iter().rev()) {
+                (0..(last_len - start).min(CHUNK))
                     .step_by(LINE)
                     .for_each(|at| prefetch_for_writing(own.chunk(chunk.into()).wrapping_add(at)));
             }
@@ -255,8 +258,8 @@ impl Outbound {
         // SAFETY: the lines and the chunk are ours until they are published, and hold `size` bytes.
         unsafe {
             let offset = frame.offset + done.unwrap_or(0);
-            match frame.buffer.run(offset, size) {
-                run if pooled && run.len() == size => copy_chunk(run.cast(), payload, size),
+            match frame.buffer.run(offset, left) {
+                run if pooled && run.len() >= size => copy_chunk(run.cast(), payload, size, run),
                 _ => frame
                     .buffer
                     .read(offset, ptr::slice_from_raw_parts_mut(payload, size)),
@@ -398,8 +401,11 @@ impl Inbound {
         }
         // SAFETY: the payload lies within the ring or the chunk, and is ours until it is released.
         unsafe {
-            if pooled && landing.window().len() >= size {
-                copy_chunk(payload, landing.window().cast(), size);
+            if pooled
+                && let window = landing.window()
+                && window.len() >= size
+            {
+                copy_chunk(payload, window.cast(), size, window);
                 landing.advance(size);
             } else {
                 landing.fill(ptr::slice_from_raw_parts(payload, size));
