@@ -125,7 +125,7 @@ def small(buffers: str) -> Table:
 def large(buffers: str) -> Table:
     sizes = [MIB, 16 * MIB]
     plain, adjusted = as_they_come(sizes, buffers), tuned(sizes, buffers)
-    results = interleave({"prun": ours(sizes, buffers), **plain, **adjusted}, 3)
+    results = interleave({"prun": ours(sizes, buffers), **plain, **adjusted}, 5)
     table = Comparison("µs")
     for size in sizes:
         against_best(table, f"{amount(size)}, as it comes", size, results, list(plain), 2)
