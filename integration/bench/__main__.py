@@ -19,7 +19,7 @@ from report import Part
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
 # Far above any part's need, so that one which hangs costs only its own table.
-PART_SECONDS = 420
+PART_SECONDS = 600
 
 
 def catalogue() -> dict[str, tuple[str, Part]]:
