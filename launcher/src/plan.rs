@@ -23,7 +23,6 @@ pub struct Plan {
     network: Choices,
     torch: bool,
     slurm: bool,
-    notes: Vec<String>,
 }
 
 impl Plan {
@@ -54,36 +53,21 @@ impl Plan {
             .map(|networks| network::choose(spec, &placement, networks))
             .transpose()?
             .unwrap_or_default();
-        let mut apps = spec.apps.clone();
-        for (index, app) in (0..).zip(&mut apps) {
-            app.end = placement.ranks.partition_point(|rank| rank.app <= index) as u32;
-        }
         let is_wanted = |name: &OsString| {
             let takes = |only: &Option<Vec<_>>| {
                 only.as_ref()
                     .is_none_or(|only| variables::matches_any(only, name))
             };
-            !variables::is_host_specific(name) && apps.iter().any(|app| takes(&app.only))
+            !variables::is_host_specific(name) && spec.apps.iter().any(|app| takes(&app.only))
         };
         let forwarded = spec.environment.iter().filter(|(name, _)| is_wanted(name));
-        let size = placement.ranks.len() as u32;
         let job = JobInfo {
             name: spec.name.clone(),
-            hosts: placement
-                .hosts
-                .iter()
-                .map(|placed| placed.host.name.clone())
-                .collect(),
-            ranks: placement.ranks.iter().map(|rank| rank.host).collect(),
-            universe_size: spec
-                .job
-                .universe_size
-                .unwrap_or(placement.total_slots)
-                .max(size),
+            universe_size: spec.job.universe_size.unwrap_or(placement.total_slots),
             forwarded: forwarded
                 .map(|(name, value)| (name.clone(), value.clone()))
                 .collect(),
-            apps,
+            apps: spec.apps.clone(),
             set: spec.set.clone(),
             search_path: spec.job.search_path.clone(),
             input: route_input(spec, &placement)?,
@@ -91,25 +75,22 @@ impl Plan {
             report_bindings: spec.job.report_bindings,
             scrutiny: spec.scrutiny,
             files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
-            lineage: None,
+            ..JobInfo::default()
         };
-        let notes = placement.notes.clone();
         Ok(Self {
+            job: seat(job, &placement),
             placement,
-            job: Arc::new(job),
             network,
             torch: spec.job.torch,
             slurm: spec.in_slurm,
-            notes,
         })
     }
 
     /// The plan of a job that a rank of this one, or of its descendants, has spawned.
     pub(crate) fn spawned(&self, placement: Placement, job: JobInfo, network: Choices) -> Self {
         Self {
-            notes: placement.notes.clone(),
+            job: seat(job, &placement),
             placement,
-            job: Arc::new(job),
             network,
             torch: false,
             slurm: self.slurm,
@@ -149,7 +130,7 @@ impl Plan {
 
     /// Lines that the user should read. A running job also sends them as events.
     pub fn notes(&self) -> &[String] {
-        &self.notes
+        &self.placement.notes
     }
 
     pub(crate) fn job(&self) -> &JobInfo {
@@ -207,6 +188,18 @@ impl std::fmt::Debug for Plan {
             .field("placement", &self.placement)
             .finish_non_exhaustive()
     }
+}
+
+/// Adds to a job what its placement says of its hosts and ranks.
+fn seat(mut job: JobInfo, placement: &Placement) -> Arc<JobInfo> {
+    let Placement { hosts, ranks, .. } = placement;
+    job.hosts = hosts.iter().map(|it| it.host.name.clone()).collect();
+    job.ranks = ranks.iter().map(|rank| rank.host).collect();
+    job.universe_size = job.universe_size.max(ranks.len() as u32);
+    for (index, app) in (0..).zip(&mut job.apps) {
+        app.end = ranks.partition_point(|rank| rank.app <= index) as u32;
+    }
+    Arc::new(job)
 }
 
 fn route_input(spec: &Spec, placement: &Placement) -> Result<InputRoute, Failure> {

@@ -15,7 +15,6 @@ use prun_binding::{Host, Request};
 use crate::accelerate::Layer;
 use crate::pool::Lease;
 use crate::scheduler::{self, Allocation, Slurm};
-
 use crate::sys::search::search;
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, Preloaded, Scrutiny, Variables};

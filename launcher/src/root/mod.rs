@@ -5,12 +5,12 @@
 
 pub(crate) mod blame;
 pub(crate) mod driver;
+mod ending;
 mod family;
 mod feeds;
 mod inquiries;
 mod muster;
 mod names;
-mod offspring;
 mod progress;
 mod report;
 mod requests;
@@ -25,10 +25,12 @@ use crate::inspect::desk::Caller;
 use crate::inspect::messages::{Question, Reply};
 use crate::spec::{Goal, Spec};
 use crate::tree::pulse::{Pulse, Silence};
-use crate::wire::news::{Cause, News, RankFailure, Step, Trouble};
+use crate::wire::news::News;
 use crate::wire::{Down, Feed, Start, Up};
-use crate::{Event, Exit, Failure, Outcome, Phase, Plan, RankResult};
+use crate::words::list;
+use crate::{Event, Outcome, Phase, Plan, RankResult};
 pub(crate) use blame::Blame;
+pub(crate) use ending::DESERTION;
 use family::Family;
 use feeds::Feeds;
 pub(crate) use feeds::Want;
@@ -40,14 +42,6 @@ use report::{Reason, Report};
 pub(crate) use report::{describe_rank, explain};
 use requests::Losses;
 
-/// How long the other hosts get to fail too, once one has failed to start.
-const OTHER_HOSTS: Duration = Duration::from_secs(5);
-/// How long ranks on other hosts get to find a library missing too.
-const OTHER_RANKS: Duration = Duration::from_millis(500);
-/// How long ranks may be in MPI when another has ended without joining, before that counts as a hang.
-pub(crate) const DESERTION: Duration = Duration::from_secs(2);
-/// How long after SIGKILL the ranks of a host are waited for.
-const AFTER_KILL: Duration = Duration::from_secs(5);
 const PROGRESS: Duration = Duration::from_millis(250);
 
 /// What the driver is to do.
@@ -251,21 +245,6 @@ impl Root {
         self.head.heard();
     }
 
-    /// The link to the head has ended or is of no more use.
-    pub(crate) fn handle_lost(&mut self, now: Instant, detail: String) {
-        if !matches!(self.stage, Stage::Over) {
-            self.report.add_trouble(
-                now,
-                Trouble {
-                    node: self.spec.head(),
-                    step: Step::Lost,
-                    detail,
-                },
-            );
-            self.finish(now);
-        }
-    }
-
     pub(crate) fn handle_up(&mut self, now: Instant, message: Up) {
         match message {
             _ if matches!(self.stage, Stage::Over) => {}
@@ -353,52 +332,6 @@ impl Root {
         }
     }
 
-    fn watch_for_desertion(&mut self, now: Instant) {
-        match self.progress.deserter() {
-            Some(_) => self.set(Timer::Desertion, now, DESERTION),
-            _ => self.timers[Timer::Desertion as usize] = None,
-        }
-    }
-
-    fn handle_trouble(&mut self, now: Instant, trouble: Trouble) {
-        let Some(trouble) = self.blame_spawn(trouble) else {
-            return;
-        };
-        let (node, lost) = (trouble.node, trouble.step == Step::Lost);
-        self.report.add_trouble(now, trouble);
-        match self.stage {
-            Stage::Agents if !lost => {
-                self.family.muster.give_up(node);
-                self.set(Timer::Stop, now, OTHER_HOSTS);
-                self.place_if_mustered(now);
-            }
-            _ => self.stop(now, libc::SIGTERM),
-        }
-    }
-
-    fn handle_failure(&mut self, now: Instant, failure: RankFailure) {
-        let dismissed = self.is_dismissal(&failure);
-        if dismissed || self.spec.job.keep_going {
-            self.expect_loss(&failure);
-        }
-        if dismissed {
-            return;
-        }
-        // The loader's status for a missing library.
-        let lacks_library =
-            matches!(failure.cause, Cause::Exit(Exit::Code(127))) && self.spec.hosts().len() > 1;
-        self.report.add_failure(now, failure);
-        let blame = &self.report.blame;
-        if blame.any_aborted() || !self.spec.job.keep_going {
-            let pause = if lacks_library {
-                OTHER_RANKS
-            } else {
-                blame.patience()
-            };
-            self.set(Timer::Stop, now, pause);
-        }
-    }
-
     fn place_if_mustered(&mut self, now: Instant) {
         let muster = &self.family.muster;
         if !matches!(self.stage, Stage::Agents) || !muster.is_complete() {
@@ -465,15 +398,19 @@ impl Root {
         }
     }
 
+    /// What the nodes have noted, each line with the hosts that said it.
+    fn take_notes(&mut self) -> Vec<String> {
+        let notes = self.progress.take_notes().into_iter();
+        let name = |node| self.family.host_name(&self.spec, node);
+        notes
+            .map(|(note, nodes)| format!("{}: {note}", list(nodes.into_iter().map(name))))
+            .collect()
+    }
+
     /// Passes on what waited for all ranks to start.
     fn release(&mut self) {
-        for (note, nodes) in self.progress.take_notes() {
-            let hosts = crate::words::list(
-                nodes
-                    .iter()
-                    .map(|&node| self.family.host_name(&self.spec, node)),
-            );
-            self.tell(Event::Note(format!("{hosts}: {note}")));
+        for note in self.take_notes() {
+            self.tell(Event::Note(note));
         }
         self.actions
             .extend(self.held.take().into_iter().flatten().map(Action::Event));
@@ -510,50 +447,6 @@ impl Root {
         if matches!(self.stage, Stage::Run) {
             self.send(Down::Signal(signal));
         }
-    }
-
-    pub(crate) fn handle_stop(&mut self, now: Instant, signal: i32) {
-        if !matches!(self.stage, Stage::Over) {
-            self.report.set(now, Reason::Stopped(signal));
-            self.stop(now, signal);
-        }
-    }
-
-    /// Something went wrong in this process.
-    pub(crate) fn handle_error(&mut self, now: Instant, failure: Failure) {
-        self.fail(now, Reason::Own(failure));
-    }
-
-    fn fail(&mut self, now: Instant, reason: Reason) {
-        self.report.set(now, reason);
-        self.stop(now, libc::SIGTERM);
-    }
-
-    fn stop(&mut self, now: Instant, signal: i32) {
-        if !matches!(self.stage, Stage::Run) {
-            return self.finish(now);
-        }
-        if !std::mem::replace(&mut self.stopping, true) || signal == libc::SIGKILL {
-            let grace = if signal == libc::SIGKILL {
-                Duration::ZERO
-            } else {
-                self.spec.job.grace
-            };
-            tracing::info!("sending {} to the ranks", crate::words::signal_name(signal));
-            self.send(Down::Stop { signal, grace });
-            self.set(Timer::GiveUp, now, grace.saturating_add(AFTER_KILL));
-        }
-    }
-
-    fn finish(&mut self, now: Instant) {
-        match std::mem::replace(&mut self.stage, Stage::Over) {
-            Stage::Over => return,
-            Stage::Agents => self.report.awaited = self.family.muster.awaited().collect(),
-            Stage::Run if !self.progress.all_ended() => self.end_phase(now, Phase::Run),
-            Stage::Preload | Stage::Run => {}
-        }
-        self.release();
-        self.actions.push_back(Action::HangUp);
     }
 
     /// Every rank so far, in order.

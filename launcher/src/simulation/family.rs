@@ -228,13 +228,7 @@ fn spawns_wait_for_slots_and_reach_hosts_that_have_no_agent_or_have_lost_it() {
             Answer::Refused(Refusal::Full),
             "seed {seed}"
         );
-        assert!(
-            outcome
-                .ranks
-                .iter()
-                .all(|rank| rank.exit == Some(Exit::Code(0))),
-            "seed {seed}"
-        );
+        assert!(World::all_succeeded(&outcome), "seed {seed}");
         assert_eq!(
             [1, 2, 3, 4].map(|job| ranks_of(&outcome, job).count()),
             [3, 22, 22, 1],

@@ -178,6 +178,11 @@ impl World {
         outcome.ranks.iter().map(|rank| rank.exit).collect()
     }
 
+    fn all_succeeded(outcome: &Outcome) -> bool {
+        let success = Some(crate::Exit::Code(0));
+        outcome.ranks.iter().all(|rank| rank.exit == success)
+    }
+
     fn deliver_to_root(&mut self, packet: Packet) {
         scale::in_root(|| match &packet {
             Packet::Up(_, frame) => {

@@ -86,13 +86,7 @@ fn a_host_that_fails_at_any_moment_is_named_in_time_and_no_agent_stays() {
         let outcome = world.outcome();
         // Otherwise the blow came before the agent, or after the job.
         let Some(failure) = outcome.failure else {
-            assert!(
-                outcome
-                    .ranks
-                    .iter()
-                    .all(|rank| rank.exit == Some(Exit::Code(0))),
-                "seed {seed}"
-            );
+            assert!(World::all_succeeded(&outcome), "seed {seed}");
             continue;
         };
         let report = failure.to_string();

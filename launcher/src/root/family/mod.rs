@@ -4,27 +4,24 @@
 //! is then placed, for which further hosts may need an agent; launched; and introduced to the
 //! nodes of the other jobs. Only when all of those know it does its parent get the answer.
 
+mod offspring;
+mod place;
+
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use prun_binding::{Fit, Host, PlacedHost, Placement, Room, Tenants};
-use prun_pmix_server::{Answer, Namespace, Peer, Refusal, Spawn};
+use prun_binding::{Host, Room};
+use prun_pmix_server::{Answer, Namespace, Refusal, Spawn};
 
 use super::muster::Muster;
-use super::offspring::{Ancestry, Offspring};
 use super::progress::Terms;
 use super::{Root, Stage, report};
 use crate::spec::Spec;
-use crate::wire::launch::{InputRoute, Introduction, JobInfo, Launch, Lineage};
+use crate::wire::launch::{Introduction, Launch};
 use crate::wire::news::{Asker, Step, Trouble};
 use crate::wire::{Down, JobId, Node, Target, Tidings};
-use crate::{Event, Plan, network};
-
-/// How long a spawn waits for the slots of spawned ranks, which may be on their way out.
-const VACATING: Duration = Duration::from_secs(3);
-/// Open MPI counts a family's jobs in 16 bits.
-const MAX_JOBS: JobId = u16::MAX as JobId - 1;
+use crate::{Event, Plan};
 
 /// What the spawn at the front of the queue waits for.
 #[derive(Default)]
@@ -225,128 +222,6 @@ impl Root {
         self.send(Down::RollCall);
     }
 
-    /// Leaves the spawn in a state in which it waits for something.
-    fn place_spawn(&mut self, now: Instant) -> Result<(), Refused> {
-        let invalid = |why: String| (Refusal::Invalid, Some(why));
-        let (Some((asker, spawn)), Some(room)) = (self.family.queue.front(), &mut self.family.room)
-        else {
-            return Err((Refusal::Failed, None));
-        };
-        if self.progress.launches() > MAX_JOBS {
-            return Err((
-                Refusal::Full,
-                Some(format!("a job can spawn at most {MAX_JOBS} others")),
-            ));
-        }
-        let parent = self
-            .progress
-            .job(asker.proc.job)
-            .and_then(|job| Some((job.plan.clone()?, job.terms)));
-        let (first, (parent, terms)) = self
-            .plan
-            .clone()
-            .zip(parent)
-            .ok_or((Refusal::NotFound, None))?;
-        let app = parent.job().app_of(asker.proc.rank).unwrap_or(0);
-        let origin = terms.origin.unwrap_or(app);
-        let ancestry = Ancestry {
-            first: first.job(),
-            origin: &first.job().apps[origin],
-            parent: &parent.job().apps[app],
-            chosen: parent.environment(asker.proc.rank),
-        };
-        let offspring = Offspring::new(spawn, room, &ancestry).map_err(invalid)?;
-        if may_grow(&self.spec) {
-            room.admit(&offspring.hosts)
-                .map_err(|error| invalid(error.to_string()))?;
-        }
-        let lineage = Lineage {
-            parent: Peer {
-                job: parent.job().name.clone(),
-                rank: Some(asker.proc.rank),
-            },
-            inherited: spawn.inherited.clone(),
-        };
-        let terms = Terms {
-            awaited: spawn.awaited,
-            notify: spawn.notify,
-            origin: Some(origin),
-            ..terms
-        };
-        match self
-            .fit(&offspring)
-            .map_err(|error| invalid(error.to_string()))?
-        {
-            Fit::Ask(hosts) => self.recruit(&hosts),
-            Fit::Full(error) => {
-                let any_spawned = self
-                    .progress
-                    .known()
-                    .any(|(id, job, _)| id > 0 && job.running > 0);
-                if !any_spawned || *self.family.patience.get_or_insert(now + VACATING) <= now {
-                    return Err((Refusal::Full, Some(error.to_string())));
-                }
-                self.family.state = State::Vacancy;
-            }
-            Fit::Placed {
-                placement,
-                hosts,
-                cpus_per_rank,
-            } => {
-                let placement = self.by_node(placement, &hosts);
-                let plan = self
-                    .describe(&first, placement, offspring, lineage)
-                    .map_err(invalid)?;
-                self.launch_spawn(
-                    plan.into(),
-                    Terms {
-                        cpus_per_rank,
-                        ..terms
-                    },
-                );
-            }
-        }
-        Ok(())
-    }
-
-    fn fit(&self, offspring: &Offspring) -> prun_binding::Result<Fit> {
-        let Family {
-            room: Some(room),
-            agents,
-            muster,
-            ..
-        } = &self.family
-        else {
-            unreachable!("the roll is called before a spawn is placed");
-        };
-        let mut by_node = HashMap::<Node, Vec<_>>::new();
-        for (_, job, plan) in self.progress.known().filter(|(_, job, _)| job.running > 0) {
-            for (rank, _) in plan
-                .placement()
-                .ranks
-                .iter()
-                .zip(&job.exits)
-                .filter(|(_, exit)| exit.is_none())
-            {
-                by_node
-                    .entry(rank.host)
-                    .or_default()
-                    .push((&*rank.binding, job.terms.cpus_per_rank));
-            }
-        }
-        let tenants = |host| match agents.get(&host) {
-            Some(node) => Tenants {
-                inventory: muster.facts(*node).map(|(inventory, _)| inventory),
-                ranks: by_node.remove(node).unwrap_or_default(),
-            },
-            None => Tenants::default(),
-        };
-        room.place(
-            &offspring.request,
-            &(0..room.hosts().len()).map(tenants).collect::<Vec<_>>(),
-        )
-    }
-
     /// Has agents started on these hosts of the room.
     fn recruit(&mut self, hosts: &[usize]) {
         let (family, spec) = (&mut self.family, &self.spec);
@@ -380,97 +255,6 @@ impl Root {
             .flat_map(|part| &mut part.nodes)
             .for_each(|(node, _)| *node += first);
         self.send(Down::Recruit { targets, step });
-    }
-
-    /// The same placement with a host for every node, as in the first job.
-    fn by_node(&self, mut placement: Placement, hosts: &[usize]) -> Placement {
-        let nodes: Vec<_> = hosts.iter().map(|host| self.family.agents[host]).collect();
-        let idle = |name| {
-            let mut idle = PlacedHost::clone(&placement.hosts[0]);
-            (idle.ranks, idle.slots, idle.crowded) = (Vec::new(), 0, false);
-            idle.host = Host::default();
-            idle.host.name = name;
-            idle
-        };
-        let mut all: Vec<_> = self
-            .family
-            .host_names(&self.spec)
-            .into_iter()
-            .map(idle)
-            .collect();
-        for (placed, &node) in placement.hosts.drain(..).zip(&nodes) {
-            all[node as usize] = placed;
-        }
-        placement.hosts = all;
-        placement
-            .ranks
-            .iter_mut()
-            .for_each(|rank| rank.host = nodes[rank.host as usize]);
-        placement
-    }
-
-    fn describe(
-        &mut self,
-        first: &Plan,
-        placement: Placement,
-        offspring: Offspring,
-        lineage: Lineage,
-    ) -> Result<Plan, String> {
-        let Offspring {
-            mut apps,
-            search_path,
-            ignored,
-            ..
-        } = offspring;
-        for key in ignored {
-            self.note(format!("the info key {key} has no effect on a spawn"));
-        }
-        let (id, old) = (self.progress.launches(), first.job());
-        for (index, app) in (0..).zip(&mut apps) {
-            app.end = placement.ranks.partition_point(|rank| rank.app <= index) as u32;
-            // Open MPI lists the sets of all jobs, and fails on a rank that is in none.
-            if old.apps.iter().any(|app| app.process_set.is_some()) {
-                app.process_set
-                    .get_or_insert_with(|| format!("prun://job/{id}"));
-            }
-        }
-        let networks = self.family.muster.networks();
-        let choices = match self.spec.job.interface {
-            Some(_) => network::choose(&self.spec, &placement, &networks)
-                .map_err(|failure| failure.to_string())?,
-            None => {
-                // A host whose agent has left and come back is in here twice.
-                let mut nodes: Vec<_> = self
-                    .family
-                    .agents
-                    .values()
-                    .map(|&node| node as usize)
-                    .collect();
-                nodes.sort_unstable();
-                let used: Vec<_> = nodes.iter().map(|&node| &networks[node]).collect();
-                let mut choices = vec![Vec::new(); networks.len()];
-                (nodes.iter().zip(network::avoid_shared_addresses(&used)))
-                    .for_each(|(&node, own)| choices[node] = own);
-                choices
-            }
-        };
-        let job = JobInfo {
-            name: Namespace::spawned_name(&old.name, id),
-            hosts: placement
-                .hosts
-                .iter()
-                .map(|placed| placed.host.name.clone())
-                .collect(),
-            ranks: placement.ranks.iter().map(|rank| rank.host).collect(),
-            universe_size: old.universe_size.max(placement.ranks.len() as u32),
-            apps,
-            search_path,
-            input: InputRoute::Nowhere,
-            report_bindings: false,
-            lineage: Some(lineage),
-            ..old.clone()
-        };
-        Ok(first.spawned(placement, job, choices))
     }
 
     fn launch_spawn(&mut self, plan: Arc<Plan>, terms: Terms) {
@@ -521,14 +305,9 @@ impl Root {
         id: JobId,
         troubles: &[Trouble],
     ) -> Result<Option<String>, Refused> {
-        for (note, nodes) in self.progress.take_notes() {
-            let hosts = crate::words::list(
-                nodes
-                    .iter()
-                    .map(|&node| self.family.host_name(&self.spec, node)),
-            );
-            self.note(format!("{hosts}: {note}"));
-        }
+        self.take_notes()
+            .into_iter()
+            .for_each(|note| self.note(note));
         if troubles.is_empty() {
             if self.spec.job.stop_on_exec {
                 let note = format!(
