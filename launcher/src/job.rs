@@ -19,7 +19,7 @@ use crate::{Event, Failure, InputWriter, Plan, Running};
 pub struct Job {
     /// The programs, in the order of their ranks.
     pub programs: Vec<Program>,
-    /// Hosts, counts and policies. Its apps match `programs` one to one.
+    /// Hosts, counts and policies. Its programs match `programs` one to one.
     pub placement: Request,
     /// Takes no hosts from the Slurm, PBS, LSF or Grid Engine job that this process runs in.
     pub ignore_allocation: bool,
@@ -70,9 +70,10 @@ pub struct Job {
     /// The `prun` binary that serves as agent. By default this process's own executable if it
     /// called [`run_agent_if_asked`](crate::run_agent_if_asked), else the `prun` beside it.
     pub agent: Option<PathBuf>,
-    /// Says that this process is small and exists only to run the job, as the `prun` command does.
+    /// For the `prun` command alone: says that this process is small and exists only to run the job.
     /// If it has one thread, the library then starts sooner: it forks this host's agent from it,
     /// reads the topology in it meanwhile, and changes its allocator's settings and its variables.
+    #[doc(hidden)]
     pub owns_process: bool,
 }
 

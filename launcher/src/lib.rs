@@ -18,6 +18,9 @@
 //!
 //! A job costs this process one thread and one child, the head agent, which starts all the rest.
 //! The library installs no signal handler, prints nothing and never loads libpmix.
+//!
+//! Types that implement serde's traits do so for prun's own links. Their encoding may change in any
+//! release.
 
 mod accelerate;
 mod agent;

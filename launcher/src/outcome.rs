@@ -13,7 +13,7 @@ use crate::words::signal_name;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outcome {
-    /// The first thing that went wrong, if anything did.
+    /// What went wrong, if anything did. Of several failures it is the likeliest cause.
     pub failure: Option<Failure>,
     /// The job's ranks, so that a rank is its own index, and then those of the jobs that it spawned.
     /// Empty if the job ended before it was launched.

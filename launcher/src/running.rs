@@ -58,11 +58,13 @@ impl Owner {
 }
 
 /// Why [`Running::next_event_within`] has no event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum NoEvent {
     /// None came in time.
+    #[error("no event came in time")]
     Yet,
     /// The job is over; [`Running::wait`] says how it ended.
+    #[error("the job is over")]
     Ended,
 }
 
