@@ -14,6 +14,9 @@ use crate::wire::news::{Cause, RankFailure};
 /// A death that Slurm may have caused is judged only after this, since word of that comes later.
 pub(super) const SETTLE: Duration = Duration::from_secs(1);
 
+/// The verdict is given once, so even a clear one waits this long for word of an earlier kill.
+pub(super) const LAG: Duration = Duration::from_millis(200);
+
 /// Why a step ends.
 #[derive(Clone)]
 pub(super) struct Verdict {
@@ -150,7 +153,7 @@ impl Judge {
         let wait = if is_doubtful {
             SETTLE
         } else {
-            self.blame.patience()
+            self.blame.patience().max(LAG)
         };
         self.end_by(now + wait);
     }

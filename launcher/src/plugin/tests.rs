@@ -7,7 +7,7 @@ use prun_pmix_server::{Fence, Nodes};
 use serde_bytes::ByteBuf;
 
 use super::hub::{AFTER_KILL, Action, Hub};
-use super::judge::SETTLE;
+use super::judge::{LAG, SETTLE};
 use super::messages::{GRACE, Hello, Order, Report};
 use super::{bind, record, roll};
 use crate::Exit;
@@ -293,7 +293,7 @@ fn an_abort_gives_way_only_to_its_cause() {
         (&[(0, Exit::Code(42)), (1, crash)], 42),
         (&[(1, crash)], 139),
         (&[(1, Exit::Code(7)), (2, crash)], 7),
-        (&[(1, Exit::Signal(9))], 137),
+        (&[(1, crash), (2, Exit::Signal(9))], 137),
     ] {
         for wait in [Duration::ZERO, DOUBT] {
             let mut step = Step::running();
@@ -332,6 +332,7 @@ fn what_fails_after_a_node_is_lost_is_laid_at_its_door() {
     };
     let mut step = lose();
     step.report(0, Report::Failed(ended(0, Exit::Signal(11))));
+    step.pass(LAG);
     assert!(step.killed && step.said.contains("n1: lost"));
     // Slurm's own SIGKILL takes the agents too.
     for (own, ours) in [(139, Some(125)), (1, Some(125)), (137, None), (0, None)] {
