@@ -1,7 +1,7 @@
 //! Starts a helper as a copy of this process, which saves loading the program again.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
 
@@ -9,7 +9,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::{ForkResult, Pid};
 
 use super::processes::Stat;
-use super::spawn::arrange_descriptors;
+use super::spawn::{Mask, arrange_descriptors};
 
 /// Proof that this process had one thread a moment ago, and so still has.
 pub(crate) struct Forkable {
@@ -37,12 +37,20 @@ impl Forkable {
         title: &str,
         body: fn() -> i32,
     ) -> io::Result<Pid> {
+        let (mut sent_off, sending) = io::pipe()?;
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
         // SAFETY: there is no other thread, so the copy holds no lock and may do anything.
         let child = match unsafe { nix::unistd::fork() } {
-            Ok(ForkResult::Parent { child }) => Ok(child),
+            Ok(ForkResult::Parent { child }) => {
+                send_to_another_cpu(child);
+                Ok(child)
+            }
             Err(errno) => Err(errno.into()),
             Ok(ForkResult::Child) => {
+                // Until then it may lack a CPU, and so would all that it starts.
+                drop(sending);
+                let _ = sent_off.read(&mut [0]);
+
                 // SAFETY: the copy never returns or unwinds to the owners of the closed descriptors.
                 let arranged = unsafe { arrange_descriptors(fds) };
                 // Or whoever kills the command by a pattern would kill those who clean up after it.
@@ -66,5 +74,16 @@ impl Forkable {
             .write(true)
             .open("/proc/self/mem")?
             .write_all_at(&bytes, self.arguments.start)
+    }
+}
+
+/// A kernel that packs work onto few CPUs leaves a new child waiting behind its parent for
+/// milliseconds, though both have work to do. The child keeps all its CPUs.
+fn send_to_another_cpu(child: Pid) {
+    if let (Ok(all), Ok(here)) = (Mask::of(child), nix::sched::sched_getcpu()) {
+        let others: Mask = all.iter().filter(|&cpu| cpu as usize != here).collect();
+        if others.apply(child).is_ok() {
+            let _ = all.apply(child);
+        }
     }
 }

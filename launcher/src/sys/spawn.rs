@@ -56,10 +56,11 @@ impl Mask {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        let set = |&bit: &usize| self.0[bit / WORD_BITS] >> (bit % WORD_BITS) & 1 == 1;
-        (0..self.0.len() * WORD_BITS)
-            .filter(set)
-            .map(|bit| bit as u32)
+        let words = self.0.iter().enumerate().filter(|&(_, &word)| word != 0);
+        words.flat_map(|(at, word)| {
+            let bits = (0..WORD_BITS).filter(move |bit| word >> bit & 1 == 1);
+            bits.map(move |bit| (at * WORD_BITS + bit) as u32)
+        })
     }
 
     fn bytes(&self) -> usize {
