@@ -342,13 +342,13 @@ impl Agent {
     fn part(mut self) {
         let mut logins = self.children.hang_up();
         logins.extend(self.srun.iter_mut().filter_map(Srun::hang_up));
-        let is_orderly_step = !self.srun.is_empty() && self.relay.is_done() && !self.troubled;
-        let deadline = Instant::now()
-            + if is_orderly_step {
-                SRUN_PARTING
-            } else {
-                PARTING
-            };
+        let patience = match self.relay.is_done() {
+            _ if self.srun.is_empty() || self.troubled || !self.relay.is_launched() => PARTING,
+            true => SRUN_PARTING,
+            // srun's death kills each keeper with its agent, so these must have had their own time.
+            false => 3 * PARTING,
+        };
+        let deadline = Instant::now() + patience;
         self.local.handle_down(
             Instant::now(),
             Down::Stop {

@@ -2,6 +2,7 @@
 //!
 //! The socket has no file, so it goes with its master, and a name means a pool on one host only.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -17,7 +18,7 @@ use crate::Failure;
 use crate::sys::poll::Wait;
 use crate::sys::{self, rendezvous};
 use crate::wire::PROTOCOL;
-use crate::wire::frame::{self, Decoder};
+use crate::wire::frame::{self, Decoder, FrameError};
 use crate::words::{list, seconds};
 
 const KIND: &str = "pool";
@@ -42,6 +43,7 @@ impl Pool {
                 pool: self.clone(),
                 stream,
                 decoder: Decoder::default(),
+                heard: VecDeque::new(),
             })),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(self.failure(TAKEN)),
@@ -124,6 +126,7 @@ pub(super) struct Line {
     pub(super) pool: Pool,
     pub(super) stream: UnixStream,
     decoder: Decoder,
+    heard: VecDeque<Result<Answer, FrameError>>,
 }
 
 impl Line {
@@ -140,7 +143,7 @@ impl Line {
     ) -> Result<Option<Answer>, Failure> {
         let mut buffer = [0; 16 << 10];
         loop {
-            match self.decoder.next() {
+            match self.heard.pop_front().transpose() {
                 Ok(None) => {}
                 Ok(Some(Answer::Refused(what))) => return Err(self.pool.failure(what)),
                 Ok(Some(Answer::OtherVersion(version))) => {
@@ -157,7 +160,7 @@ impl Line {
             wait.until(deadline);
             match wait.run().next() {
                 Some(true) => match self.stream.read(&mut buffer) {
-                    Ok(count @ 1..) => self.decoder.push(&buffer[..count]),
+                    Ok(count @ 1..) => self.heard.extend(self.decoder.feed(&buffer[..count])),
                     Err(error) if sys::is_transient(&error) => {}
                     _ => return Err(self.pool.failure("has ended")),
                 },

@@ -11,9 +11,11 @@ use crate::wire::news::{News, Step};
 use crate::wire::{Chunk, Down, Proc, Up, WINDOW};
 
 fn try_decode<M: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<Option<M>, FrameError> {
-    let mut decoder = Decoder::default();
-    decoder.push(bytes);
-    decoder.next()
+    Decoder::default()
+        .feed(bytes)
+        .into_iter()
+        .next()
+        .transpose()
 }
 
 /// The head of a job on four hosts, with two children that are up.
@@ -43,6 +45,19 @@ fn text_a_huge_length_and_a_bad_body_are_each_refused() {
         try_decode::<Up>(&encode(&Up::Done(300))[..6]),
         Ok(None)
     ));
+}
+
+#[test]
+fn a_stream_reads_the_same_however_it_is_cut() {
+    let messages = [0, 1, 300, 4, 0, 70].map(|length| vec![0xA7u8; length]);
+    let stream: Vec<_> = messages.iter().flat_map(encode).collect();
+    for size in 1..=stream.len() {
+        let mut decoder = Decoder::default();
+        let read = stream
+            .chunks(size)
+            .flat_map(|piece| decoder.feed::<Vec<u8>>(piece));
+        assert!(read.eq(messages.clone().map(Ok)), "pieces of {size}");
+    }
 }
 
 #[test]

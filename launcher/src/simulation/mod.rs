@@ -354,7 +354,5 @@ impl World {
 }
 
 fn decode<M: DeserializeOwned>(frame: &[u8]) -> M {
-    let mut decoder = Decoder::default();
-    decoder.push(frame);
-    decoder.next().unwrap().unwrap()
+    Decoder::default().feed(frame).remove(0).unwrap()
 }

@@ -211,9 +211,13 @@ impl Relay {
         now >= self.pulse.next()
     }
 
+    pub(crate) fn is_launched(&self) -> bool {
+        self.launches > 0
+    }
+
     /// Whether all ranks below have ended, and the parent knows it.
     pub(crate) fn is_done(&self) -> bool {
-        self.launches > 0 && self.done == self.launches
+        self.is_launched() && self.done == self.launches
     }
 
     /// Whether that is so, and no child is left.

@@ -29,44 +29,66 @@ pub(crate) fn encode(message: &impl Serialize) -> Vec<u8> {
     frame
 }
 
-/// Cuts a stream into messages. It holds only bytes that have arrived, whatever a header claims.
+/// The size of the frame that starts these bytes, or that of a header until one is whole.
+fn extent(bytes: &[u8]) -> Result<usize, FrameError> {
+    match *bytes {
+        [MARKER, a, b, c, d, ..] => match u32::from_le_bytes([a, b, c, d]) as usize {
+            length @ 0..=MAX_FRAME => Ok(HEADER + length),
+            length => Err(FrameError::Oversized(length)),
+        },
+        [] | [MARKER, ..] => Ok(HEADER),
+        _ => {
+            let sample = String::from_utf8_lossy(&bytes[..bytes.len().min(60)]);
+            Err(FrameError::Stray(sample.into_owned()))
+        }
+    }
+}
+
+fn decode<M: DeserializeOwned>(frame: &[u8]) -> Result<M, FrameError> {
+    match postcard::take_from_bytes(&frame[HEADER..]) {
+        Ok((message, [])) => Ok(message),
+        _ => Err(FrameError::Malformed),
+    }
+}
+
+/// Cuts a stream into messages. It copies only a frame that comes in pieces, and holds only bytes
+/// that have arrived, whatever a header claims.
 #[derive(Debug, Default)]
 pub(crate) struct Decoder {
-    buffer: Vec<u8>,
-    start: usize,
+    partial: Vec<u8>,
 }
 
 impl Decoder {
-    pub(crate) fn push(&mut self, bytes: &[u8]) {
-        if self.start > 0 {
-            self.buffer.drain(..self.start);
-            self.start = 0;
-            // One large fence must not cost memory for the rest of the job.
-            self.buffer.shrink_to(1 << 20);
+    /// The messages that these bytes complete. Nothing follows an error.
+    pub(crate) fn feed<M: DeserializeOwned>(
+        &mut self,
+        mut bytes: &[u8],
+    ) -> Vec<Result<M, FrameError>> {
+        let mut messages = Vec::new();
+        while !bytes.is_empty() && !matches!(messages.last(), Some(Err(_))) {
+            messages.extend(self.take(&mut bytes).transpose());
         }
-        self.buffer.extend_from_slice(bytes);
+        messages
     }
 
-    pub(crate) fn next<M: DeserializeOwned>(&mut self) -> Result<Option<M>, FrameError> {
-        let bytes = &self.buffer[self.start..];
-        if bytes.first().is_some_and(|&byte| byte != MARKER) {
-            let sample = String::from_utf8_lossy(&bytes[..bytes.len().min(60)]);
-            return Err(FrameError::Stray(sample.into_owned()));
+    /// Takes bytes up to the end of a header or a frame.
+    fn take<M: DeserializeOwned>(&mut self, bytes: &mut &[u8]) -> Result<Option<M>, FrameError> {
+        if self.partial.is_empty()
+            && let Some(frame) = bytes.split_off(..extent(bytes)?)
+        {
+            return decode(frame).map(Some);
         }
-        let Some(([_, length @ ..], rest)) = bytes.split_first_chunk::<HEADER>() else {
+        let missing = extent(&self.partial)? - self.partial.len();
+        let piece;
+        (piece, *bytes) = bytes.split_at(missing.min(bytes.len()));
+        self.partial.extend_from_slice(piece);
+        if self.partial.len() < extent(&self.partial)? {
             return Ok(None);
-        };
-        let length = u32::from_le_bytes(*length) as usize;
-        if length > MAX_FRAME {
-            return Err(FrameError::Oversized(length));
         }
-        let Some(body) = rest.get(..length) else {
-            return Ok(None);
-        };
-        self.start += HEADER + length;
-        match postcard::take_from_bytes(body) {
-            Ok((message, [])) => Ok(Some(message)),
-            _ => Err(FrameError::Malformed),
-        }
+        let message = decode(&self.partial);
+        self.partial.clear();
+        // One large fence must not cost memory for the rest of the job.
+        self.partial.shrink_to(1 << 20);
+        message.map(Some)
     }
 }

@@ -142,14 +142,7 @@ impl Link {
         &mut self,
         bytes: &[u8],
     ) -> Vec<Result<M, FrameError>> {
-        self.decoder.push(bytes);
-        let mut messages = Vec::new();
-        while !matches!(messages.last(), Some(Err(_)))
-            && let Some(message) = self.decoder.next().transpose()
-        {
-            messages.push(message);
-        }
-        messages
+        self.decoder.feed(bytes)
     }
 
     /// Tells the other end of a socket that nothing more will come, and keeps reading.
