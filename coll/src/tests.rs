@@ -241,6 +241,42 @@ fn a_collective_works_while_its_thread_ends() {
 }
 
 #[test]
+fn a_remembered_call_is_not_taken_for_one_that_differs_little() {
+    job(2, |team| {
+        let (rank, mut rng) = (team.rank(), fastrand::Rng::with_seed(5));
+        let own = [10 * rank as u32, 10 * rank as u32 + 1];
+        let blocks = |swap: usize| Blocks::at([(swap, 1), (1 - swap, 1)]);
+        for _ in 0..300 {
+            let (from, to, mut got) = (rng.usize(..2), rng.usize(..2), [99; 2]);
+            let (sent, received) = (blocks(from), blocks(to));
+            team.run(&Collective::Alltoallv { sent, received }, &own, &mut got)
+                .unwrap();
+            let wanted = [to, 1 - to].map(|sender| (10 * sender + (rank ^ from)) as u32);
+            assert_eq!(got, wanted);
+
+            let gather = Collective::Allgatherv { blocks: blocks(to) };
+            team.run(&gather, &own[..1], &mut got).unwrap();
+            assert_eq!(got, [[0, 10], [10, 0]][to]);
+
+            let (op, blocks) = (Op::Sum, blocks(from));
+            team.run(
+                &Collective::ReduceScatterv { op, blocks },
+                &own,
+                &mut got[..1],
+            )
+            .unwrap();
+            assert_eq!(got[0], [10, 12][rank ^ from]);
+
+            let (op, wanted) = rng
+                .choice([(Op::Sum, 12), (Op::Max, 11), (Op::Min, 1)])
+                .unwrap();
+            team.allreduce(&own, &mut got, op).unwrap();
+            assert_eq!(got[1], wanted);
+        }
+    });
+}
+
+#[test]
 fn many_calls_wrap_the_rings() {
     job(3, |team| {
         let mut rng = fastrand::Rng::with_seed(7);

@@ -65,11 +65,14 @@ impl Region {
 
     /// The first element of any block, and one past the last. Blocks may start before the buffer.
     fn bounds(&self) -> (isize, isize) {
-        let ends = self
-            .runs()
-            .map(|(start, count)| (start, start + count as isize));
-        ends.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))
-            .unwrap_or((0, 0))
+        let Some((counts, starts)) = self.counts.zip(self.starts).filter(|_| self.count > 0) else {
+            return (0, self.count as isize);
+        };
+        let (mut first, mut end) = (isize::MAX, isize::MIN);
+        for (start, count) in starts.iter().zip(counts.iter()).filter(|run| run.1 > 0) {
+            (first, end) = (first.min(start as isize), end.max((start + count) as isize));
+        }
+        (first, end)
     }
 
     /// The program's own memory, if that needs no packing.

@@ -1,5 +1,6 @@
 //! Describing a collective, and checking it against its buffers.
 
+use std::borrow::Cow;
 use std::rc::Rc;
 
 use super::raw::Buffers;
@@ -31,10 +32,12 @@ impl Blocks {
     pub fn at(blocks: impl IntoIterator<Item = (usize, usize)>) -> Self {
         let placed = |(offset, count)| (if count == 0 { 0 } else { offset }, count);
         let extents: Rc<[_]> = blocks.into_iter().map(placed).collect();
-        let mut sorted = extents.to_vec();
-        sorted.sort_unstable();
+        let mut sorted = Cow::Borrowed(&extents[..]);
+        if !sorted.is_sorted() {
+            sorted.to_mut().sort_unstable();
+        }
         let (mut end, mut overlap) = (0, false);
-        for (offset, count) in sorted {
+        for &(offset, count) in sorted.iter() {
             overlap |= offset < end;
             end = offset.saturating_add(count).max(end);
         }
@@ -48,6 +51,13 @@ impl Blocks {
     /// The elements that a buffer needs to hold them all.
     pub fn end(&self) -> usize {
         self.end
+    }
+
+    /// Whether `within` gave these extents for them. `None` is for blocks that the call ignores.
+    fn gave(&self, extents: &Option<Extents>, element: usize) -> bool {
+        let bytes = |elements: usize| elements.saturating_mul(element);
+        let own = self.extents.iter().map(|it| (bytes(it.0), bytes(it.1)));
+        extents.as_ref().is_none_or(|it| own.eq(it.iter().copied()))
     }
 
     /// Checks them against a buffer of `len` elements, and counts them in bytes.
@@ -142,15 +152,10 @@ impl Collective {
         }
     }
 
-    /// What the engine can recognise this call by, unless it has blocks or a user's operation.
+    /// What the engine can recognise this call by, unless it has a user's operation.
     #[inline(always)]
     pub(super) fn signature(&self, buffers: &Buffers) -> Option<Signature> {
-        use Kind::*;
         let (kind, root, op) = self.parts();
-        let uneven = matches!(
-            kind,
-            Gatherv | Scatterv | Allgatherv | Alltoallv | ReduceScatterv
-        );
         let Buffers {
             datatype,
             input_len,
@@ -166,7 +171,26 @@ impl Collective {
             op: op.map(std::mem::discriminant),
             datatype,
         };
-        (!uneven && !matches!(op, Some(Op::User(_)))).then_some(signature)
+        (!matches!(op, Some(Op::User(_)))).then_some(signature)
+    }
+
+    /// Whether an earlier call with the same signature also had the same blocks.
+    #[inline(always)]
+    pub(super) fn repeats(&self, earlier: &Call) -> bool {
+        let (problem, element) = (&earlier.problem, || earlier.datatype.size());
+        match self {
+            Self::Gatherv { blocks, .. } | Self::Allgatherv { blocks } => {
+                blocks.gave(&problem.received, element())
+            }
+            Self::Scatterv { blocks, .. } | Self::ReduceScatterv { blocks, .. } => {
+                blocks.gave(&problem.sent, element())
+            }
+            Self::Alltoallv { sent, received } => {
+                received.gave(&problem.received, element())
+                    && (problem.in_place || sent.gave(&problem.sent, element()))
+            }
+            _ => true,
+        }
     }
 
     /// Checks the call, and puts it in the engine's terms.

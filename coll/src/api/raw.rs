@@ -87,7 +87,9 @@ pub(super) unsafe fn run_on_host(
     buffers: &Buffers,
 ) -> Result<()> {
     let (engine, signature) = (&team.0, collective.signature(buffers));
-    if let Some(known) = signature.and_then(|signature| engine.recall(&signature)) {
+    if let Some(known) = signature.and_then(|signature| engine.recall(&signature))
+        && collective.repeats(&known.call)
+    {
         let memory = Memory {
             input: buffers.input,
             output: buffers.output,

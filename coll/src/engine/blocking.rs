@@ -11,7 +11,7 @@ use crate::{Datatype, Kind, Op, Result};
 /// Calls that a team remembers; a power of two.
 pub(super) const REMEMBERED: usize = 32;
 
-/// All that distinguishes a call with even counts and a built-in operation, but its addresses.
+/// All that distinguishes a call with a built-in operation, but its addresses and its blocks.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Signature {
     pub(crate) kind: Kind,
@@ -23,12 +23,15 @@ pub(crate) struct Signature {
 }
 
 impl Signature {
+    /// It has two places, since a program often alternates a sum with a maximum of the same size.
     #[inline(always)]
-    fn place(&self) -> usize {
+    fn places(&self) -> [usize; 2] {
         let size = self.lens[1].wrapping_mul(0x9e37_79b9) >> 24;
-        size.wrapping_add(self.root)
+        let first = size
+            .wrapping_add(self.root)
             .wrapping_add(self.kind as usize * 7)
-            % REMEMBERED
+            % REMEMBERED;
+        [first, first ^ (REMEMBERED / 2)]
     }
 }
 
@@ -43,8 +46,14 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn recall(&self, signature: &Signature) -> Option<Rc<Known>> {
         let state = self.state.try_borrow().ok()?;
-        let known = state.known[signature.place()].as_ref()?;
-        (known.signature == *signature && state.queue.is_empty()).then(|| known.clone())
+        let at = |place: usize| {
+            state.known[place]
+                .as_ref()
+                .filter(|known| known.signature == *signature)
+        };
+        let [first, second] = signature.places();
+        let known = at(first).or_else(|| at(second))?;
+        state.queue.is_empty().then(|| known.clone())
     }
 
     /// Runs a call that `recall` has just given, on other memory of the same lengths.
@@ -79,7 +88,11 @@ impl Engine {
                 call: call.clone(),
                 plan: plan.clone(),
             };
-            state.known[signature.place()] = Some(Rc::new(known));
+            let [first, second] = signature.places();
+            let earlier = state.known[first].replace(Rc::new(known));
+            if earlier.as_ref().is_some_and(|it| it.signature != signature) {
+                state.known[second] = earlier;
+            }
         }
         drop(state);
         if let Some(plan) = plan {

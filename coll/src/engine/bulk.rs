@@ -20,7 +20,7 @@ const LAST_CACHE: usize = 8 << 20;
 
 /// Asks for the lines of `data[range]`.
 #[inline(always)]
-fn prefetch(data: *const u8, range: std::ops::Range<usize>, to_write: bool) {
+pub(super) fn prefetch(data: *const u8, range: std::ops::Range<usize>, to_write: bool) {
     let mut at = range.start;
     while at < range.end {
         let line = data.wrapping_add(at);

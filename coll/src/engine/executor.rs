@@ -161,6 +161,10 @@ impl Executor {
                     released.store(number(*round) + 1, Release);
                     continue;
                 }
+                Step::Warm(span) => {
+                    bulk::prefetch(address(span), 0..span.len, true);
+                    continue;
+                }
                 Step::Claim(round) => self.claim(team, round.ring, number(*round)),
                 Step::Await {
                     round,

@@ -2,6 +2,10 @@
 
 use super::{Order, Plan, Problem, Ring, Round, Shape, Space, Span, Step};
 
+/// The bytes of a slot that are asked for ahead. The first share a line with the flag, which a
+/// reader would take back; beyond the last, asking takes as long as it saves.
+const WARMED: std::ops::Range<usize> = 48..4 << 10;
+
 /// Some ranks of the team, which an algorithm sees as 0, 1, 2 and so on.
 #[derive(Clone, Debug)]
 pub(super) struct Group {
@@ -67,7 +71,10 @@ impl<'a> Builder<'a> {
 
     pub(super) fn finish(mut self) -> Plan {
         self.wait();
+        self.warm_next_slot();
         let mut plan = self.plan;
+        // Short slots are written sooner when warmed than when traded.
+        plan.traded &= plan.rounds[Ring::Bulk as usize] > 0;
         // The executor's raw pointers rely on these bounds, whatever an algorithm got wrong.
         let mut note = |span: &Span, written: bool| {
             let end = span.offset + span.len;
@@ -87,6 +94,31 @@ impl<'a> Builder<'a> {
                 .for_each(|(span, written)| note(span, written));
         }
         plan
+    }
+
+    /// A short exchange is likely to come again. While it waits, a rank can take the next round's
+    /// lines from their last readers, which the next call would otherwise do before its flag rises.
+    fn warm_next_slot(&mut self) {
+        let Plan { steps, rounds, .. } = &mut self.plan;
+        if let [
+            Step::Claim(_),
+            Step::Copy { to, .. },
+            Step::Publish { .. },
+            rest @ ..,
+        ] = &steps[..]
+            && let Space::Slot(round, owner) = to.space
+            && rounds[round.ring as usize] == 1
+            && (WARMED.start + 1..=WARMED.end).contains(&to.len)
+            && rest.iter().any(|step| matches!(step, Step::Await { .. }))
+            && !self.shape.crowded
+        {
+            let space = Space::Slot(Round { index: 1, ..round }, owner);
+            let lines = Span {
+                space,
+                ..to.part(WARMED.start, to.len)
+            };
+            steps.insert(3, Step::Warm(lines));
+        }
     }
 
     pub(super) fn team(&self) -> Group {

@@ -134,6 +134,9 @@ pub(crate) enum Step {
     },
     /// This rank has finished with this round and all before it.
     Release(Round),
+    /// Asks for the cache lines of a slot that is likely to be written soon. It touches no data,
+    /// so the slot need not be claimed.
+    Warm(Span),
 }
 
 impl Step {

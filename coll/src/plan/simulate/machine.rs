@@ -240,7 +240,7 @@ impl Machine<'_> {
                 assert!(*flag < (round.index + 1, phase), "a flag fell");
                 *flag = (round.index + 1, phase);
             }
-            Step::Await { .. } => {}
+            Step::Await { .. } | Step::Warm(_) => {}
             Step::Release(round) => me.released[round.ring as usize] = round.index + 1,
         }
         true
