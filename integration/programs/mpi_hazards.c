@@ -153,6 +153,16 @@ static void corners(void) {
     MPI_Comm_free(&lenient);
 }
 
+/* Rank 0 alone makes a call that is passed on, and then all make it on the same handle's next owner. */
+static void reborn(void) {
+    MPI_Comm comm;
+    for (int i = 0; i < 4; i++) {
+        MPI_Comm_split(WORLD, i % 2 ? 0 : rank, rank, &comm);
+        if (i % 2 || rank == 0) sum_on(comm, i), sum_on(comm, i), MPI_Barrier(comm);
+        MPI_Comm_free(&comm);
+    }
+}
+
 /* Rank 0 makes its last call from inside MPI_Finalize, and the others before it. */
 static int farewell(MPI_Comm comm, int key, void *value, void *extra) { return sum_on(WORLD, 9), MPI_SUCCESS; }
 static void finalize(void) {
@@ -198,7 +208,7 @@ int main(int argc, char **argv) {
 #define SCENE(name) {#name, name}
     const struct { const char *name; void (*run)(void); } scenes[] = {
         SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
-        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(plain)};
+        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(plain)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);
     REQUIRE(given >= wanted);

@@ -16,11 +16,12 @@ use prun_coll::Kind;
 
 use crate::host::{Handle, Host, SUCCESS, checked};
 use crate::rules::{Sizes, Why};
+use crate::shortcut;
 use crate::teams::Lease;
 use crate::turns::{Guarded, Turn};
 
 const SLOTS: usize = 1 << 10;
-const VACANT: Handle = Handle::MAX;
+pub(crate) const VACANT: Handle = Handle::MAX;
 
 static TABLE: [AtomicPtr<Comm>; SLOTS] = [const { AtomicPtr::new(ptr::null_mut()) }; SLOTS];
 static RECORDS: Mutex<Records> = Mutex::new(Records {
@@ -83,6 +84,7 @@ extern "C" fn forget(_: Handle, _: c_int, record: usize, _: usize) -> c_int {
     // SAFETY: the attribute's value is a record.
     let record: &'static Comm = unsafe { &*ptr::with_exposed_provenance(record) };
     record.handle.store(VACANT, Release);
+    shortcut::clear();
     // The host may call this from a thread of its own, which must leave teams alone.
     match record.wanted.get() {
         Some(_) => records().spare.push(record),

@@ -6,13 +6,13 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
-use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
 use prun_coll::Kind;
 
 use crate::call::Call;
 use crate::symbols::Name;
-use crate::{layer, narrow, start};
+use crate::{layer, narrow, shortcut, start};
 
 /// Defines `$function`, which jumps to the address that `$find` gives at its first call.
 macro_rules! forward {
@@ -42,6 +42,7 @@ macro_rules! export {
 
         forward!(#[inline(always)] host($($argument: $type),*) => NAME.host($otherwise));
 
+        #[inline(always)]
         unsafe extern "C" fn ours($($argument: $type),*) -> c_int $body
 
         #[unsafe(export_name = concat!("PMPI_", $name))]
@@ -50,10 +51,24 @@ macro_rules! export {
             unsafe { ours($($argument),*) }
         }
 
-        forward!(
-            #[unsafe(export_name = concat!("MPI_", $name))]
-            plain($($argument: $type),*) => NAME.first(ours as *mut c_void)
-        );
+        /// Whether no other library has the plain name. A test is cheaper than a further jump.
+        static IS_ALONE: AtomicBool = AtomicBool::new(false);
+
+        forward!(#[inline(never)] first($($argument: $type),*) => NAME.other().unwrap_or_else(|| {
+            IS_ALONE.store(true, Relaxed);
+            ours as *mut c_void
+        }));
+
+        #[unsafe(export_name = concat!("MPI_", $name))]
+        unsafe extern "C" fn plain($($argument: $type),*) -> c_int {
+            // SAFETY: the program's own call.
+            unsafe {
+                match IS_ALONE.load(Relaxed) {
+                    true => ours($($argument),*),
+                    false => first($($argument),*),
+                }
+            }
+        }
     };
 }
 
@@ -69,7 +84,8 @@ macro_rules! parameter {
     ($pointer:ident, $count:ty) => { *mut u8 };
 }
 
-/// One spelling of a collective. Most calls that are passed on leave before `serve` has built its frame.
+/// One spelling of a collective. A call that is passed on leaves as early as it can, since `look`
+/// and then `serve` each need a larger frame.
 macro_rules! spelling {
     ($name:expr, $kind:ident, $count:ty, $otherwise:expr, $($argument:ident)*) => {
         #[inline(always)]
@@ -86,12 +102,23 @@ macro_rules! spelling {
             unsafe { layer::serve(&describe($($argument),*), move || host($($argument),*)) }
         }
 
-        export!($name, $otherwise, ($($argument: parameter!($argument, $count)),*) {
+        #[inline(never)]
+        unsafe extern "C" fn look($($argument: parameter!($argument, $count)),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe {
                 match layer::surely_passes(&describe($($argument),*)) {
                     true => host($($argument),*),
                     false => serve($($argument),*),
+                }
+            }
+        }
+
+        export!($name, $otherwise, ($($argument: parameter!($argument, $count)),*) {
+            // SAFETY: the program's own call.
+            unsafe {
+                match shortcut::is_noted(&describe($($argument),*)) {
+                    true => host($($argument),*),
+                    false => look($($argument),*),
                 }
             }
         });

@@ -18,7 +18,7 @@ use crate::rules::{self, Shape, Sizes, Why};
 use crate::turns::{self, Turn};
 use crate::verify::Expected;
 use crate::work::Work;
-use crate::{report, teams};
+use crate::{report, shortcut, teams};
 
 /// The host makes progress once in so many calls that are ours, since a rank may poll with
 /// collectives, and never wait in one, until its message has been received.
@@ -85,16 +85,19 @@ pub(crate) unsafe fn surely_passes(call: &Call) -> bool {
     let Some(comm) = comm.filter(|_| layer.mode == Mode::Quiet) else {
         return false;
     };
-    let sizes = comm.takes[call.kind as usize].get();
-    if sizes == Sizes::NONE || reduces && !types.is_predefined_op(call.op) {
-        return true;
-    }
-    let Facts { rank, size, .. } = comm.facts.get();
+    let (sizes, facts) = (comm.takes[call.kind as usize].get(), comm.facts.get());
     // SAFETY: the caller's promise.
-    unsafe { call.elements(rank, size) }.is_some_and(|(count, datatype, blocks)| {
-        let bytes = |size: usize| size.wrapping_mul(count).div_ceil(blocks);
-        (types.predefined_size(datatype)).map_or(reduces, |size| !sizes.has(bytes(size)))
-    })
+    let elements = unsafe { call.elements(facts.rank, facts.size) };
+    let passes = sizes == Sizes::NONE
+        || elements.is_some_and(|(count, datatype, blocks)| {
+            let bytes = |size: usize| size.wrapping_mul(count).div_ceil(blocks);
+            (types.predefined_size(datatype)).map_or(reduces, |size| !sizes.has(bytes(size)))
+        });
+    if passes && (elements.is_some() || !call.kind.is_sized()) {
+        let (count, datatype, _) = elements.unwrap_or_default();
+        shortcut::note(call, facts, count, datatype);
+    }
+    passes || reduces && !types.is_predefined_op(call.op)
 }
 
 /// Runs a collective of the program's, here or through `host`.

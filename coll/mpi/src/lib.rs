@@ -26,6 +26,7 @@ mod narrow;
 mod region;
 mod report;
 mod rules;
+mod shortcut;
 mod start;
 mod symbols;
 mod teams;

@@ -97,11 +97,11 @@ impl Name {
         })
     }
 
-    /// Where a call by the plain name goes: to `ours`, unless a library other than the MPI has that
-    /// name. A profiler comes back to us by the other name, and a stub for serial runs does not.
-    pub(crate) fn first(self, ours: *mut c_void) -> *mut c_void {
+    /// The function of the plain name in a library other than the MPI, which then gets those calls.
+    /// A profiler comes back to us by the other name, and a stub for serial runs does not.
+    pub(crate) fn other(self) -> Option<*mut c_void> {
         let host = self.find(0).and_then(Object::of);
         let other = self.find(1).filter(|&plain| Object::of(plain) != host);
-        other.map_or(ours, Address::as_ptr)
+        other.map(Address::as_ptr)
     }
 }

@@ -22,9 +22,15 @@ pub(crate) unsafe fn trust_the_program() {
     CONTENDED.store(false, Relaxed);
 }
 
+/// Whether several threads may be in MPI at once.
+#[inline(always)]
+pub(crate) fn are_contended() -> bool {
+    CONTENDED.load(Relaxed)
+}
+
 #[inline(always)]
 fn begin() {
-    if !CONTENDED.load(Relaxed) {
+    if !are_contended() {
         return;
     }
     let ticket = NEXT.fetch_add(1, Relaxed);
@@ -35,7 +41,7 @@ fn begin() {
 
 #[inline(always)]
 fn end() {
-    if CONTENDED.load(Relaxed) {
+    if are_contended() {
         SERVING.store(SERVING.load(Relaxed).wrapping_add(1), Release);
     }
 }

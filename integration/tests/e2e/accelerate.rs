@@ -1,4 +1,4 @@
-//! `prun --accelerate` under real MPIs. Every test checks in the report that calls were really taken.
+//! `prun --accelerate` under real MPIs. The report or the log shows that calls were really taken.
 
 use prun_integration::*;
 
@@ -94,6 +94,19 @@ fn ranks_with_unlike_types_agree_on_which_sizes_are_taken() {
             .says("prun: rank 0: alltoall of")
             .says("prun: rank 0: scatter of")
             .never_says("gatherv on");
+        }
+    });
+}
+
+#[test]
+fn a_freed_communicators_route_is_forgotten() {
+    Site::isolated().run(|| {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
+            let options = "--accelerate -x PRUN_LOG_LEVEL=info -n 2";
+            with(mpi, format!("prun -q {options} {} reborn", hazards(mpi)))
+                .ok()
+                .prints(["done"; 2])
+                .says("prun: rank 0: allreduce of 4 bytes on 2 ranks");
         }
     });
 }
