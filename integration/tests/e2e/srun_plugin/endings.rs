@@ -142,6 +142,32 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
 }
 
 #[test]
+fn a_task_that_fails_after_its_agent_was_killed_gives_125() {
+    with_plugin(2, || {
+        let Some(exchange) = pmix_program("pmix_exchange") else {
+            return;
+        };
+        let job = Allocation::new(2);
+        for (code, status) in [(3, 125), (0, 0)] {
+            let wait = format!("until [ -e go.{code} ]; do sleep 0.02; done");
+            let task = format!("{exchange} >/dev/null; echo; {wait}; exit {code}");
+            let mut step = job
+                .sh(format!("srun --prun -N2 -n2 sh -c '{task}'"))
+                .spawn();
+            step.await_lines(2);
+            named("prun-agent", node(2).processes())[0].signal("KILL");
+            write(format!("go.{code}"), "");
+            let ended = step.wait().exits(status);
+            assert_eq!(
+                ended.stderr.contains("prun: n2: lost"),
+                code != 0,
+                "{ended}"
+            );
+        }
+    });
+}
+
+#[test]
 fn slurms_own_signals_and_endings_are_left_to_it() {
     with_plugin(2, || {
         let Some(idle) = pmix_program("pmix_idle") else {
