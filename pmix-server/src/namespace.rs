@@ -116,7 +116,7 @@ impl Namespace {
     pub fn unique_name() -> Result<String, Error> {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes)
-            .map_err(|error| std::io::Error::other(error.to_string()))
+            .map_err(std::io::Error::from)
             .map_err(Error::io("get random bytes"))?;
         // Open MPI reads the number after the `@` as the job's place in its family.
         Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))

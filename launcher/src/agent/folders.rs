@@ -136,7 +136,7 @@ impl Folders {
 
 /// A name that no other file has.
 pub(super) fn random_name() -> io::Result<String> {
-    let number = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
+    let number = getrandom::u64()?;
     Ok(format!("prun.{number:016x}"))
 }
 

@@ -17,7 +17,7 @@ const PROOF: usize = 32;
 
 fn random() -> io::Result<[u8; NONCE]> {
     let mut bytes = [0; NONCE];
-    getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
+    getrandom::fill(&mut bytes)?;
     Ok(bytes)
 }
 
