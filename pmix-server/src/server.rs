@@ -25,10 +25,11 @@ const LULL: Duration = Duration::from_millis(50);
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// A folder for session files that only this user can enter. The caller creates it before a
-    /// rank starts, and removes it once the server is dropped.
+    /// A folder for session files that only this user can enter. If it is missing, the server makes
+    /// it when the first rank needs it, so nobody else must know its name. The caller removes it
+    /// once the server is dropped.
     pub temp_dir: PathBuf,
-    /// The same for shared-memory files; best under `/dev/shm`.
+    /// A folder as private for shared-memory files, best under `/dev/shm`. The caller makes and removes it.
     pub shm_dir: PathBuf,
     /// The libpmix to load, in place of the system's.
     pub libpmix: Option<PathBuf>,

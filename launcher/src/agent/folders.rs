@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use nix::unistd::geteuid;
+use nix::unistd::{AccessFlags, access, geteuid};
 
 pub(super) const SHM: &str = "/dev/shm";
 const LEDGER: &str = "ledger";
@@ -23,54 +23,24 @@ pub(crate) struct Folders {
     pub(crate) shm: PathBuf,
 }
 
-/// The names of folders that may be made later. They differ, so that one gives the other away to nobody.
-pub(crate) struct Names {
-    /// In order of preference.
-    temp: Vec<PathBuf>,
-    shm: PathBuf,
-}
-
-impl Names {
-    pub(crate) fn draw() -> io::Result<Self> {
-        let tmpdir = std::env::var_os("TMPDIR").and_then(|dir| std::path::absolute(dir).ok());
-        let (name, parents) = (random_name()?, tmpdir.into_iter().chain(["/tmp".into()]));
-        Ok(Self {
-            temp: parents.map(|parent| parent.join(&name)).collect(),
-            shm: Path::new(SHM).join(random_name()?),
-        })
-    }
-
-    pub(crate) fn make(&self) -> io::Result<Folders> {
-        self.choose(make_private)
-            .map_err(|error| super::cannot("make a folder in $TMPDIR, /tmp or /dev/shm", error))
-    }
-
-    /// The folders, if they were made and are still there.
-    pub(crate) fn find(&self) -> Option<Folders> {
-        let is_ours = |path: &Path| match fs::symlink_metadata(path)? {
-            folder if folder.is_dir() && folder.uid() == geteuid().as_raw() => Ok(()),
-            _ => Err(io::ErrorKind::NotFound.into()),
-        };
-        self.choose(is_ours).ok()
-    }
-
-    fn choose(&self, take: impl Fn(&Path) -> io::Result<()>) -> io::Result<Folders> {
-        let temp = self.temp.iter().find(|path| take(path).is_ok());
-        let (temp, shm) = match (temp, take(&self.shm)) {
-            (temp, Ok(())) => (temp.unwrap_or(&self.shm), &self.shm),
-            (Some(temp), Err(_)) => (temp, temp),
-            (None, Err(error)) => return Err(error),
-        };
-        Ok(Folders {
-            temp: temp.clone(),
-            shm: shm.clone(),
-        })
-    }
-}
-
 impl Folders {
-    pub(crate) fn create() -> io::Result<Self> {
-        Names::draw()?.make()
+    /// Names the two, and makes neither. The names differ, so that one does not give the other away.
+    pub(crate) fn choose() -> io::Result<Self> {
+        let usable = |parent: &PathBuf| {
+            access(&parent.join("."), AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
+        };
+        let tmpdir = std::env::var_os("TMPDIR").and_then(|dir| std::path::absolute(dir).ok());
+        let temp = tmpdir.into_iter().chain(["/tmp".into()]).find(usable);
+        let name = |parent: PathBuf| random_name().map(|name| parent.join(name));
+        let (temp, shm) = match (temp, Some(SHM.into()).filter(usable)) {
+            (Some(temp), Some(shm)) => (name(temp)?, name(shm)?),
+            (Some(only), None) | (None, Some(only)) => name(only).map(|it| (it.clone(), it))?,
+            (None, None) => {
+                let places = "cannot write in $TMPDIR, /tmp or /dev/shm; set TMPDIR to a folder that allows it";
+                return Err(io::Error::other(places));
+            }
+        };
+        Ok(Self { temp, shm })
     }
 
     /// A pair inside these, yet to be made.
@@ -81,17 +51,20 @@ impl Folders {
         }
     }
 
+    /// Makes the folder for shared memory.
     pub(crate) fn make(&self) -> io::Result<()> {
-        let made = make_private(&self.temp).and_then(|()| match self.shm == self.temp {
-            true => Ok(()),
-            false => make_private(&self.shm),
-        });
-        made.map_err(|error| super::cannot(&format!("make {}", self.temp.display()), error))
+        make_private(&self.shm, false)
+    }
+
+    /// The other is made only when it is needed, here or by the PMIx server: many jobs have no use
+    /// for it, and $TMPDIR may be a slow or a shared file system.
+    pub(crate) fn make_temp(&self) -> io::Result<()> {
+        make_private(&self.temp, true)
     }
 
     /// Removes the pairs inside these, and what is noted in them.
     pub(crate) fn remove_inner(&self) {
-        let inner = super::survey::entries(&self.temp).filter(|entry| entry.path().is_dir());
+        let inner = super::survey::entries(&self.shm).filter(|entry| entry.path().is_dir());
         inner.for_each(|entry| self.within(entry.file_name()).remove());
     }
 
@@ -107,18 +80,21 @@ impl Folders {
         let ledger = OpenOptions::new()
             .append(true)
             .create(true)
-            .open(self.temp.join(LEDGER));
+            .open(self.shm.join(LEDGER));
         let _ = ledger.and_then(|mut ledger| ledger.write_all(&entry));
     }
 
     /// Removes what killed ranks have left elsewhere in /dev/shm. Call it before [`Self::remove`].
     pub(crate) fn remove_segments(&self) {
-        super::segments::remove_abandoned(&self.shm);
+        if is_ours(&self.shm) {
+            super::segments::remove_abandoned(&self.shm);
+        }
     }
 
     /// Removes all of it. No process of the job may be left.
     pub(crate) fn remove(&self) {
-        let ledger = fs::read(self.temp.join(LEDGER)).unwrap_or_default();
+        let ledger = is_ours(&self.shm).then(|| fs::read(self.shm.join(LEDGER)).ok());
+        let ledger = ledger.flatten().unwrap_or_default();
         let fields: Vec<_> = ledger.split(|&byte| byte == 0).collect();
         for entry in fields.chunks_exact(2).rev() {
             let path = Path::new(OsStr::from_bytes(entry[1]));
@@ -127,11 +103,16 @@ impl Folders {
             }
         }
         for folder in [&self.temp, &self.shm] {
-            if fs::remove_dir(folder).is_err_and(|error| error.kind() != io::ErrorKind::NotFound) {
+            if is_ours(folder) && fs::remove_dir(folder).is_err() {
                 let _ = fs::remove_dir_all(folder);
             }
         }
     }
+}
+
+/// Once a folder has been removed, another user may make one of its name.
+fn is_ours(folder: &Path) -> bool {
+    fs::symlink_metadata(folder).is_ok_and(|it| it.is_dir() && it.uid() == geteuid().as_raw())
 }
 
 /// A name that no other file has.
@@ -140,8 +121,12 @@ pub(super) fn random_name() -> io::Result<String> {
     Ok(format!("prun.{number:016x}"))
 }
 
-fn make_private(path: &Path) -> io::Result<()> {
-    DirBuilder::new().mode(0o700).create(path)
+fn make_private(path: &Path, may_exist: bool) -> io::Result<()> {
+    let made = DirBuilder::new()
+        .recursive(may_exist)
+        .mode(0o700)
+        .create(path);
+    made.map_err(|error| super::cannot(&format!("make {}", path.display()), error))
 }
 
 fn stamp(path: &Path) -> String {

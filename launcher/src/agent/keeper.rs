@@ -14,7 +14,7 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
-use super::folders::{Folders, Names};
+use super::folders::Folders;
 use super::{Inheritance, cannot, step};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
@@ -138,15 +138,15 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
     let _ = unistd::setsid();
     prctl::set_child_subreaper(true)?;
     let (heard, passed_on) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
-    let names = Names::draw()?;
+    let folders = Folders::choose()?;
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
         Ok(ForkResult::Child) => {
             match become_agent(mode, keeper, heard)? {
                 Some(own) if mode == Mode::POOL => pool::master::serve(own.parent, own.signals)?,
-                Some(own) if is_daemon => be_daemon(own, &names.make()?)?,
-                Some(own) => super::serve(own, || names.make()).map_err(io::Error::other)?,
+                Some(own) if is_daemon => be_daemon(own, &folders)?,
+                Some(own) => super::serve(own, folders).map_err(io::Error::other)?,
                 None => {}
             }
             Ok(0)
@@ -157,7 +157,12 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
                 let _ = unistd::chdir("/");
             }
             let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
-            clean_up(&names, is_daemon);
+            reap::kill_descendants();
+            folders.remove_segments();
+            if is_daemon {
+                folders.remove_inner();
+            }
+            folders.remove();
             match exit {
                 Some(Exit::Code(_)) => {}
                 Some(exit) => say(&format!("its agent {exit}")),
@@ -169,21 +174,10 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
     }
 }
 
-/// Ends whatever is left of an agent, which may itself be alive and stuck.
-fn clean_up(names: &Names, is_daemon: bool) {
-    reap::kill_descendants();
-    if let Some(folders) = names.find() {
-        folders.remove_segments();
-        if is_daemon {
-            folders.remove_inner();
-        }
-        folders.remove();
-    }
-}
-
 /// The life of a pool's daemon, and that of each agent that it forks.
 fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
     let daemon = unistd::getpid();
+    folders.make().and_then(|()| folders.make_temp())?;
     let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, folders) else {
         return Ok(());
     };
@@ -192,7 +186,7 @@ fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
     // A session would cost a scheduling group of its own.
     unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     serve_under(daemon)?;
-    forked.folders.make()?;
+
     let own = Inheritance {
         parent: Link::new(forked.link, None)?,
         signals: agents_signals()?,
@@ -208,7 +202,7 @@ fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
         own.parent.watch(&mut wait, ());
         ready = wait.run().next();
     }
-    super::serve(own, || Ok(forked.folders)).map_err(io::Error::other)
+    super::serve(own, forked.folders).map_err(io::Error::other)
 }
 
 fn serve_under(keeper: Pid) -> io::Result<()> {

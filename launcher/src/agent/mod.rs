@@ -88,10 +88,7 @@ struct Agent {
 }
 
 /// Serves until the job is over or the parent is gone. The error is for the parent's report.
-fn serve(
-    inheritance: Inheritance,
-    make_folders: impl FnOnce() -> io::Result<Folders>,
-) -> Result<(), String> {
+fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
     let Inheritance {
         mut parent,
         signals,
@@ -103,8 +100,9 @@ fn serve(
     let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
         return Ok(());
     };
-    let local = make_folders()
-        .and_then(|folders| Local::new(&start, folders, input, task_signals.is_some()))
+    let local = folders
+        .make()
+        .and_then(|()| Local::new(&start, folders, input, task_signals.is_some()))
         .map_err(|error| error.to_string())?;
     let steps = !start.step.is_empty();
     if steps {

@@ -18,6 +18,7 @@ fn program_folder(folders: &Folders, index: u32) -> PathBuf {
 }
 
 pub(super) fn append(folders: &Folders, index: u32, block: &[u8]) -> io::Result<()> {
+    folders.make_temp()?;
     OpenOptions::new()
         .append(true)
         .create(true)
@@ -78,6 +79,7 @@ pub(super) fn layer(
         }
         let link = folders.temp.join(path.file_name().unwrap_or_default());
         if !link.exists() {
+            folders.make_temp()?;
             std::os::unix::fs::symlink(path, &link)?;
         }
         io::Result::Ok(link)

@@ -99,8 +99,9 @@ pub(super) fn run() -> io::Result<()> {
         ));
     };
     let signals = signal_fd(Signal::SIGTERM.into())?;
-    let folders = Folders::create()?;
+    let folders = Folders::choose()?;
     let _ = note.write_all(&record::encode("folders", [&folders.temp, &folders.shm]));
+    folders.make()?;
     // It is one task's, and srun waits until it is closed.
     let _ = File::open("/dev/null").map(unistd::dup2_stderr);
     let (root, proving) = gate::call(step.root, &step.secret).ok().unzip();

@@ -383,7 +383,7 @@ impl Daemon<'_> {
             if !orderly {
                 agent.folders.remove_segments();
             }
-            // An agent that never heard of its job leaves them.
+
             agent.folders.remove();
             let why = (!orderly).then(|| {
                 match exit {

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 
 use prun_integration::{Inventory, Mpi, Site, built, cmd, pmix_program, sh, write};
 
-use crate::jobs::{IDLE, hello_lines, installed, prun};
+use crate::jobs::{IDLE, hello_lines, installed, prun, ranks};
 
 #[test]
 fn a_prun_started_by_a_rank_is_a_new_job() {
@@ -123,6 +123,19 @@ fn any_tmpdir_will_do() {
             .args([&long, &odd, "relative", "-mindepth", "1"])
             .ok()
             .prints([""; 0]);
+    });
+}
+
+#[test]
+fn tmpdir_is_used_only_for_libpmix_and_privately() {
+    Site::isolated().run(|| {
+        let modes = "find $TMPDIR -maxdepth 1 -name 'prun.*' -printf '%m\\n'";
+        ranks("-n 1", modes).ok().prints([""; 0]);
+        if let Some(exchange) = pmix_program("pmix_exchange") {
+            ranks("-n 1", &format!("{exchange}; {modes}"))
+                .ok()
+                .prints(["exchanged among 1", "700"]);
+        }
     });
 }
 

@@ -5,7 +5,8 @@ use std::net::{TcpStream, UdpSocket};
 use std::time::Duration;
 
 use prun_integration::{
-    Mpi, Process, built, checkout, cmd, eventually, have_command, pmix_program, read, sh, write,
+    Mpi, Process, built, checkout, cmd, eventually, have_command, node, pmix_program, read, sh,
+    write,
 };
 
 use super::{Allocation, named, plug_in, with_plugin};
@@ -130,9 +131,10 @@ fn strangers_cannot_join_delay_or_end_a_step_and_no_secret_shows() {
                 "{status}"
             );
         }
-        sh("stat -c '%a %U' $TMPDIR/prun.*")
-            .ok()
-            .prints(["700 user", "700 user"]);
+        for number in [1, 2] {
+            let folder = node(number).administer("stat -c '%a %U' /dev/shm/prun.*");
+            assert_eq!(folder, "700 user\n");
+        }
         let arguments: String = Process::all()
             .into_iter()
             .map(|process| process.command)
