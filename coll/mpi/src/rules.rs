@@ -109,7 +109,9 @@ pub(crate) fn faster(kind: Kind, shape: Shape, maker: Maker) -> Sizes {
         (Allgatherv, OpenMpi) => outside(64 * K, 2048 * K).less(Sizes::below(4 * K)),
         (Allgather, OpenMpi) => outside(64 * K, 2048 * K),
         (Allgather, Intel) => outside(32 * K, 512 * K),
-        (Bcast | Scatter, Intel) => outside(32 * K, 1024 * K),
+        (Bcast, Intel) => outside(32 * K, 1024 * K),
+        (Scatter, Intel) => outside(32 * K, 1024 * K).less(Sizes::below(512)),
+        (Scatter, Mpich) => outside(256 * K, 1024 * K),
         (Gather, Intel) => Sizes::below(8 * K),
         _ => Sizes::SOME,
     }

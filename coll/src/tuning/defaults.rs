@@ -45,9 +45,13 @@ fn slices_stay_brief(kind: Kind, bytes: usize, ranks: usize) -> bool {
 }
 
 /// Between two ranks the transport can move a message with one copy, where slots need two. That
-/// pays where the sender would otherwise be idle.
+/// pays where the sender would otherwise be idle, or has a copy of its own to make meanwhile.
 fn single_copy_pays(kind: Kind, bytes: usize) -> bool {
-    kind == Kind::Bcast && (128 * K..=4096 * K).contains(&bytes)
+    match kind {
+        Kind::Bcast => (128 * K..=4096 * K).contains(&bytes),
+        Kind::Scatter => (256 * K..=2048 * K).contains(&bytes),
+        _ => false,
+    }
 }
 
 fn on_one_node(kind: Kind, bytes: usize, ranks: usize) -> &'static [&'static str] {
