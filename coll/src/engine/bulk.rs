@@ -18,33 +18,35 @@ const AHEAD: usize = 1536;
 const CORE_CACHE: usize = 1 << 20;
 const LAST_CACHE: usize = 8 << 20;
 
-/// Asks for the lines of `data[range]`.
 #[inline(always)]
-pub(super) fn prefetch(data: *const u8, range: std::ops::Range<usize>, to_write: bool) {
-    let mut at = range.start;
-    while at < range.end {
-        let line = data.wrapping_add(at);
-        // SAFETY: a prefetch changes no state that a program can see, and cannot fault.
-        unsafe {
-            #[cfg(target_arch = "x86_64")]
-            match to_write {
-                true => {
-                    std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-                false => {
-                    std::arch::asm!("prefetcht1 [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
+fn prefetch_line(line: *const u8, to_write: bool) {
+    macro_rules! ask {
+        ($instruction:literal) => {
+            // SAFETY: a prefetch changes no state that a program can see, and cannot fault.
+            unsafe {
+                std::arch::asm!($instruction, in(reg) line, options(nostack, preserves_flags, readonly))
             }
-            #[cfg(target_arch = "aarch64")]
-            match to_write {
-                true => {
-                    std::arch::asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-                false => {
-                    std::arch::asm!("prfm pldl2keep, [{}]", in(reg) line, options(nostack, preserves_flags, readonly))
-                }
-            }
-        }
+        };
+    }
+    #[cfg(target_arch = "x86_64")]
+    match to_write {
+        true => ask!("prefetchw [{}]"),
+        false => ask!("prefetcht1 [{}]"),
+    }
+    #[cfg(target_arch = "aarch64")]
+    match to_write {
+        true => ask!("prfm pstl1keep, [{}]"),
+        false => ask!("prfm pldl2keep, [{}]"),
+    }
+}
+
+/// Asks for the lines of `len` bytes. A constant length leaves no loop, which matters where a core
+/// is shared with another hardware thread: there the count of instructions sets the speed.
+#[inline(always)]
+pub(super) fn prefetch(data: *const u8, len: usize, to_write: bool) {
+    let mut at = 0;
+    while at < len {
+        prefetch_line(data.wrapping_add(at), to_write);
         at += 64;
     }
 }
@@ -67,19 +69,27 @@ pub(super) unsafe fn reduce(
     } else {
         len
     };
+    for (operand, seized) in [(left, seized[0]), (right, seized[1])] {
+        if seized || operand == to {
+            prefetch(operand, AHEAD.min(len), true);
+        }
+    }
     let mut at = 0;
     while at < len {
         let step = block.min(len - at);
-        let ahead = (at + AHEAD).min(len)..(at + AHEAD + BLOCK).min(len);
-        prefetch(to, ahead.clone(), true);
-        if left != to {
-            prefetch(left, ahead.clone(), seized[0]);
-        }
-        if right != to {
-            prefetch(right, ahead.clone(), seized[1]);
-        }
-        if !also.is_null() {
-            prefetch(also, ahead, true);
+        if at + AHEAD + BLOCK <= len {
+            let ahead = |data: *const u8| data.wrapping_add(at + AHEAD);
+            prefetch(ahead(to), BLOCK, true);
+            for (operand, seized) in [(left, seized[0]), (right, seized[1])] {
+                match seized {
+                    _ if operand == to => {}
+                    true => prefetch(ahead(operand), BLOCK, true),
+                    false => prefetch(ahead(operand), BLOCK, false),
+                }
+            }
+            if !also.is_null() {
+                prefetch(ahead(also), BLOCK, true);
+            }
         }
         // SAFETY: `at + step` is within `len`, and `BLOCK` is a multiple of all built-in types.
         unsafe {
@@ -114,7 +124,12 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, cold: bool, 
     #[cfg(target_arch = "x86_64")]
     if cold && to.addr().abs_diff(from.addr()) >= len && *crate::processor::IS_SKYLAKE {
         // SAFETY: the runs are apart, and the processor has AVX2.
-        return unsafe { x86::copy(to, from, len, seized) };
+        return unsafe {
+            match seized {
+                true => x86::copy::<true>(to, from, len),
+                false => x86::copy::<false>(to, from, len),
+            }
+        };
     }
     let _ = (cold, seized);
     // SAFETY: the caller's promise.
@@ -123,25 +138,31 @@ pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, cold: bool, 
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::__m256i;
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_storeu_si256};
 
     use super::{AHEAD, prefetch};
 
+    /// What is copied between two looks at the length.
+    const STEP: usize = 256;
+
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize, seized: bool) {
+    pub(super) unsafe fn copy<const SEIZED: bool>(to: *mut u8, from: *const u8, len: usize) {
+        if SEIZED {
+            prefetch(from, AHEAD.min(len), true);
+        }
         let mut at = 0;
-        while at + 64 <= len {
-            if at + AHEAD < len {
-                prefetch(to, at + AHEAD..at + AHEAD + 1, true);
-                prefetch(from, at + AHEAD..at + AHEAD + 1, seized);
+        while at + STEP <= len {
+            if at + AHEAD + STEP <= len {
+                prefetch(to.wrapping_add(at + AHEAD), STEP, true);
+                prefetch(from.wrapping_add(at + AHEAD), STEP, SEIZED);
             }
-            // SAFETY: these 64 bytes are within both runs.
-            unsafe {
-                to.add(at)
-                    .cast::<[__m256i; 2]>()
-                    .write_unaligned(from.add(at).cast::<[__m256i; 2]>().read_unaligned())
-            };
-            at += 64;
+            for at in (0..STEP / 32).map(|vector| at + 32 * vector) {
+                // SAFETY: these 32 bytes are within both runs.
+                unsafe {
+                    _mm256_storeu_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast()))
+                };
+            }
+            at += STEP;
         }
         // SAFETY: the rest of both runs.
         unsafe { std::ptr::copy_nonoverlapping(from.add(at), to.add(at), len - at) };

@@ -162,7 +162,7 @@ impl Executor {
                     continue;
                 }
                 Step::Warm(span) => {
-                    bulk::prefetch(address(span), 0..span.len, true);
+                    bulk::prefetch(address(span), span.len, true);
                     continue;
                 }
                 Step::Claim(round) => self.claim(team, round.ring, number(*round)),
