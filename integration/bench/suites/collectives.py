@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from measure import CHECKOUT, Series, built, interleave, launcher, mpi_env, program, run
-from report import Table, cluster, figure, part, verdict
+from report import Table, amount, cluster, figure, part, verdict
 
 K = 1024
-SIZES = {8: "8 B", K: "1 KiB", 64 * K: "64 KiB", K * K: "1 MiB", 16 * K * K: "16 MiB"}
+SIZES = [8, K, 64 * K, K * K, 16 * K * K]
 NODES = ["n1", "n2", "n3", "n4"]
 
 Case = tuple[str, int]
@@ -96,7 +96,7 @@ def compare(job: Job, rounds: int, each: float | None, mean: float | None) -> st
         best, peer = min((time, peer) for time, peer in times if time)
         mine = median(ours, case) or 0
         ratios.append(best / mine)
-        name = case[0] if case[0] == "barrier" else f"{case[0]}, {SIZES[case[1]]}"
+        name = case[0] if case[0] == "barrier" else f"{case[0]}, {amount(case[1])}"
         goal = verdict(f"{each}x", best / mine >= each) if each else ""
         table.row(
             name, f"{figure(mine)} µs", peer, f"{figure(best)} µs", f"{best / mine:.2f}x", goal
