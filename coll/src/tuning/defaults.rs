@@ -102,7 +102,10 @@ fn across_nodes(kind: Kind, bytes: usize, shape: &Shape) -> &'static [&'static s
         Bcast => &["node-scatter-ring"],
         Reduce if bytes < 256 * K || shape.nodes <= 4 => &["node-knomial"],
         Allreduce if bytes <= 16 * K => &["node-doubling"],
-        Allreduce if bytes < 1024 * K || shape.crowded => &["node-rabenseifner"],
+        // Where ranks share cores, the further turns of lanes pay only for very long data.
+        Allreduce if bytes < 1024 * K || shape.crowded && bytes < 8192 * K => {
+            &["node-rabenseifner"]
+        }
         Allreduce => &["node-lanes", "node-rabenseifner"],
         Gather | Scatter if bytes <= 8 * K => &["node-knomial"],
         Allgather | Allgatherv if total <= 256 * K => &["node-bruck"],
