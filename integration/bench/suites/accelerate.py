@@ -16,7 +16,6 @@ from measure import (
     mpi_env,
     program,
     run,
-    settings,
     timed,
 )
 from report import Table, amount, figure, part, verdict
@@ -27,8 +26,8 @@ SOME_SIZES = [*EVERY_SIZE[:-2:2], EVERY_SIZE[-1]]
 # The Intel MPI Benchmarks have all but the last two.
 OTHERS = """barrier bcast reduce gather gatherv scatter scatterv allgather allgatherv alltoall
     alltoallv reduce_scatter_block reduce_scatter scan exscan""".split()  # noqa: SIM905
-# How many more rounds a case may get while it seems to miss its target.
-RETRIES = 8
+# What a case may get while it seems to miss its target.
+MOST_ROUNDS = 11
 
 Case = tuple[str, int]
 Times = dict[Case, float]
@@ -132,26 +131,22 @@ def allreduce() -> str:
 
 
 def ratios_apart(mpi: str, cases: Sequence[Case]) -> Times:
-    """A loss of the layer's stays in further rounds, while each side's best run sheds noise."""
-    ours, theirs = both_ways(mpi, cases, 2)
-    for _ in range(RETRIES):
-        if low := [case for case in cases if theirs[case] < 0.95 * ours[case]]:
-            for best, times in zip((ours, theirs), both_ways(mpi, low, 1), strict=True):
-                best.update({case: min(best[case], times[case]) for case in low})
+    ours, theirs = both_ways(mpi, cases, 1)
     return {case: theirs[case] / ours[case] for case in cases}
 
 
 def ratios_paired(mpi: str, cases: Sequence[Case]) -> Times:
-    runs: dict[Case, list[float]] = {case: [] for case in cases}
+    return loop(mpi, True, "paired", cases, 2)[2]
 
-    def measure(some: Sequence[Case], rounds: int) -> None:
-        for _ in range(rounds if some else 0):
-            for case, ratio in loop(mpi, True, "paired", some, 2)[2].items():
-                runs[case].append(ratio)
 
-    measure(cases, settings.rounds or 2)
-    measure([case for case in cases if min(runs[case]) < 0.95], RETRIES - 1)
-    return {case: statistics.median(ratios) for case, ratios in runs.items()}
+def settled(measure: Callable[[str, Sequence[Case]], Times], mpi: str) -> Times:
+    """Each case's median ratio. A loss stays in further rounds, and noise does not."""
+    ratios: dict[Case, list[float]] = {case: [] for case in cases_of(OTHERS, SOME_SIZES)}
+    for turn in range(MOST_ROUNDS):
+        cases = [case for case, r in ratios.items() if turn < 2 or statistics.median(r) < 0.95]
+        for case, ratio in (measure(mpi, cases) if cases else {}).items():
+            ratios[case].append(ratio)
+    return {case: statistics.median(values) for case, values in ratios.items()}
 
 
 def others(*builds: str) -> str:
@@ -159,8 +154,7 @@ def others(*builds: str) -> str:
     worst = Table("Case", "Where", "Below 0.95", "Speed-up", "Target")
     columns = []
     for mpi in builds:
-        cases = cases_of(OTHERS, SOME_SIZES)
-        apart, paired = ratios_apart(mpi, cases), ratios_paired(mpi, cases)
+        apart, paired = settled(ratios_apart, mpi), settled(ratios_paired, mpi)
         for how, ratios in (("separate runs", apart), ("paired", paired)):
             least, (name, size) = min((ratio, case) for case, ratio in ratios.items())
             below = sum(ratio < 0.95 for ratio in ratios.values())
@@ -180,11 +174,11 @@ def others(*builds: str) -> str:
 
 @part("Other collectives, Open MPI")
 def open_mpi() -> str:
-    """As for allreduce, at eleven sizes from 8 B to 16 MiB, with the best of two runs. Two runs
-    of one command can differ twofold on a virtual machine, so a case below 0.95x gets up to eight
-    more on each side. The paired figure has less noise: one process alternates batches through the
-    layer with batches straight to the MPI, and the median ratio of neighbours counts. It is the
-    median of two runs, or of nine if one of those is below 0.95x."""
+    """As for allreduce, at eleven sizes from 8 B to 16 MiB. A case's figure is the median ratio of
+    two rounds, and of up to eleven while that is below 0.95x, since two runs of one command can
+    differ twofold on a virtual machine. The paired figure has far less noise: one process
+    alternates batches through the layer with batches straight to the MPI, and a round's ratio is
+    the median of neighbours."""
     return others("ompi4", "ompi5")
 
 
