@@ -20,7 +20,7 @@ static double batch(const struct api *api, struct call *c, long calls) {
     double start = MPI_Wtime();
     for (long i = 0; i < calls; i++) {
         /* Empty calls time the passing on, which is slowest for a call unlike the last. */
-        if (c->out.count == 0) c->out.type = i % 2 ? MPI_FLOAT : MPI_INT;
+        if (c->out.count == 0 && c->kind == Allreduce) c->out.type = i % 2 ? MPI_FLOAT : MPI_INT;
         make(api, c);
         c->root = c->root + 1 < size ? c->root + 1 : 0;
     }

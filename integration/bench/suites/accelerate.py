@@ -196,10 +196,10 @@ def intel() -> str:
 
 @part("A call that is passed on")
 def passed_on() -> str:
-    """The paired loop on calls with no data, for which the MPI has least to do. Their type
-    alternates, so they miss the shortcut for a repeated call and are looked up in full. Each side
-    has its best of five runs."""
-    table = Table("Case", "Allreduce", "Bcast", "Target")
+    """The paired loop on calls with no data, for which the MPI has least to do. The
+    allreduces alternate between two types, so each is looked up in full; the broadcasts take the
+    shortcut for a repeated call. Each side has its best of five runs."""
+    table = Table("Case", "Allreduce, changing", "Bcast, repeated", "Target")
     cases = [("allreduce", 0), ("bcast", 0)]
     for mpi, title in MPI_BUILDS.items():
         runs = [loop(mpi, True, "paired", cases, 5) for _ in range(5)]
