@@ -26,9 +26,6 @@ SOME_SIZES = [*EVERY_SIZE[:-2:2], EVERY_SIZE[-1]]
 # The Intel MPI Benchmarks have all but the last two.
 OTHERS = """barrier bcast reduce gather gatherv scatter scatterv allgather allgatherv alltoall
     alltoallv reduce_scatter_block reduce_scatter scan exscan""".split()  # noqa: SIM905
-# What a case may get while it seems to miss its target.
-MOST_ROUNDS = 11
-
 Case = tuple[str, int]
 Times = dict[Case, float]
 
@@ -140,13 +137,14 @@ def ratios_paired(mpi: str, cases: Sequence[Case]) -> Times:
 
 
 def settled(measure: Callable[[str, Sequence[Case]], Times], mpi: str) -> Times:
-    """Each case's median ratio. A loss stays in further rounds, and noise does not."""
-    ratios: dict[Case, list[float]] = {case: [] for case in cases_of(OTHERS, SOME_SIZES)}
-    for turn in range(MOST_ROUNDS):
-        cases = [case for case, r in ratios.items() if turn < 2 or statistics.median(r) < 0.95]
-        for case, ratio in (measure(mpi, cases) if cases else {}).items():
-            ratios[case].append(ratio)
-    return {case: statistics.median(values) for case, values in ratios.items()}
+    """Each case's median ratio. A suspect's comes from fresh rounds alone, whatever they show."""
+
+    def medians(cases: Sequence[Case], rounds: int) -> Times:
+        runs = [measure(mpi, cases) for _ in range(rounds if cases else 0)]
+        return {case: statistics.median(run[case] for run in runs) for case in cases}
+
+    first = medians(cases_of(OTHERS, SOME_SIZES), 2)
+    return first | medians([case for case, ratio in first.items() if ratio < 0.95], 7)
 
 
 def others(*builds: str) -> str:
@@ -174,11 +172,11 @@ def others(*builds: str) -> str:
 
 @part("Other collectives, Open MPI")
 def open_mpi() -> str:
-    """As for allreduce, at eleven sizes from 8 B to 16 MiB. A case's figure is the median ratio of
-    two rounds, and of up to eleven while that is below 0.95x, since two runs of one command can
-    differ twofold on a virtual machine. The paired figure has far less noise: one process
-    alternates batches through the layer with batches straight to the MPI, and a round's ratio is
-    the median of neighbours."""
+    """As for allreduce, at eleven sizes from 8 B to 16 MiB. Two runs of one command can differ
+    twofold on a virtual machine. So two rounds screen the cases, each one below 0.95x gets seven
+    more, and the median ratio of those seven alone is its figure. The paired figure is screened
+    likewise and has far less noise: one process alternates batches through the layer with batches
+    straight to the MPI, and a round's ratio is the median of neighbours."""
     return others("ompi4", "ompi5")
 
 
