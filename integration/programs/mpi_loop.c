@@ -15,12 +15,13 @@ static struct api apis[2];
 static int size;
 
 static double batch(const struct api *api, struct call *c, long calls) {
+    const MPI_Datatype types[8] = {MPI_FLOAT, MPI_DOUBLE, MPI_SHORT, MPI_INT, MPI_LONG, MPI_UNSIGNED, MPI_INT8_T, MPI_UINT64_T};
     /* The same barrier for both, and one that gives way where ranks share cores. */
     apis[0].Barrier(c->comm);
     double start = MPI_Wtime();
     for (long i = 0; i < calls; i++) {
         /* Empty calls time the passing on, which is slowest for a call unlike the last. */
-        if (c->out.count == 0 && c->kind == Allreduce) c->out.type = i % 2 ? MPI_FLOAT : MPI_INT;
+        if (c->out.count == 0 && c->kind == Allreduce) c->out.type = types[i % 8];
         make(api, c);
         c->root = c->root + 1 < size ? c->root + 1 : 0;
     }

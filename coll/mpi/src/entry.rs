@@ -102,11 +102,22 @@ macro_rules! spelling {
             unsafe { layer::serve(&describe($($argument),*), move || host($($argument),*)) }
         }
 
+        #[cold]
+        #[inline(never)]
+        unsafe extern "C" fn remember($($argument: parameter!($argument, $count)),*) -> c_int {
+            // SAFETY: the program's own call.
+            unsafe {
+                layer::remember(&describe($($argument),*));
+                host($($argument),*)
+            }
+        }
+
         #[inline(never)]
         unsafe extern "C" fn look($($argument: parameter!($argument, $count)),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe {
                 match layer::surely_passes(&describe($($argument),*)) {
+                    true if shortcut::is_due(Kind::$kind) => remember($($argument),*),
                     true => host($($argument),*),
                     false => serve($($argument),*),
                 }

@@ -85,19 +85,36 @@ pub(crate) unsafe fn surely_passes(call: &Call) -> bool {
     let Some(comm) = comm.filter(|_| layer.mode == Mode::Quiet) else {
         return false;
     };
-    let (sizes, facts) = (comm.takes[call.kind as usize].get(), comm.facts.get());
     // SAFETY: the caller's promise.
-    let elements = unsafe { call.elements(facts.rank, facts.size) };
-    let passes = sizes == Sizes::NONE
-        || elements.is_some_and(|(count, datatype, blocks)| {
+    unsafe { passes_with_any_op(call, comm, types) || reduces && !types.is_predefined_op(call.op) }
+}
+
+#[inline(always)]
+unsafe fn passes_with_any_op(call: &Call, comm: &Comm, types: &Datatypes) -> bool {
+    let (sizes, Facts { rank, size, .. }) =
+        (comm.takes[call.kind as usize].get(), comm.facts.get());
+    sizes == Sizes::NONE
+        // SAFETY: the program has kept MPI's rules.
+        || unsafe { call.elements(rank, size) }.is_some_and(|(count, datatype, blocks)| {
             let bytes = |size: usize| size.wrapping_mul(count).div_ceil(blocks);
-            (types.predefined_size(datatype)).map_or(reduces, |size| !sizes.has(bytes(size)))
-        });
-    if passes && (elements.is_some() || !call.kind.is_sized()) {
-        let (count, datatype, _) = elements.unwrap_or_default();
-        shortcut::note(call, facts, count, datatype);
+            (types.predefined_size(datatype)).map_or(call.kind.reduces(), |size| !sizes.has(bytes(size)))
+        })
+}
+
+/// Gives a call that surely passes the shortcut, unless only its operation makes it pass.
+///
+/// # Safety
+/// The program has kept MPI's rules for pointers.
+pub(crate) unsafe fn remember(call: &Call) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(Layer { types, .. }) = current()
+            && let Some(comm) = comms::recent(call.comm & types.handle_bits)
+            && passes_with_any_op(call, comm, types)
+        {
+            shortcut::note(call, comm.facts.get());
+        }
     }
-    passes || reduces && !types.is_predefined_op(call.op)
 }
 
 /// Runs a collective of the program's, here or through `host`.

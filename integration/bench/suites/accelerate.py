@@ -195,7 +195,7 @@ def intel() -> str:
 @part("A call that is passed on")
 def passed_on() -> str:
     """The paired loop on calls with no data, for which the MPI has least to do. The
-    allreduces alternate between two types, so each is looked up in full; the broadcasts take the
+    allreduces go round eight types, so nearly all are looked up in full; the broadcasts take the
     shortcut for a repeated call. Each side has its best of five runs."""
     table = Table("Case", "Allreduce, changing", "Bcast, repeated", "Target")
     cases = [("allreduce", 0), ("bcast", 0)]
