@@ -88,6 +88,13 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),
     (&["dvm", "hnp", "ompi-server", "nameserver"],
         Refused("prun joins no other launcher's server")),
+    // srun's, whose values mean something else than those of the nearest option here.
+    (&["mpi"], Refused("prun serves every MPI at once, so leave it out")),
+    (&["export"], Refused("use -x NAME=VALUE for each variable, or --forward-env none")),
+    (&["distribution"], Refused("use --map-by slot for block, and --map-by node for cyclic")),
+    (&["multi-prog"], Refused("join the programs with a lone :, or list them in an --app file")),
+    (&["nodes"], Refused("name the hosts with -H; -N is the number of ranks on each")),
+    (&["time"], Refused("use --timeout with a unit, such as 10m; a bare number is seconds")),
 ];
 
 /// Open MPI 5's `--display map,bind`.

@@ -109,6 +109,9 @@ fn refusals_name_the_option_and_the_cause() {
         ("app : : app", "each side of `:`"),
         ("''", "name is empty"),
         ("--xterm 0 app", "not supported"),
+        ("--mpi=pmix app", "leave it out"),
+        ("--export ALL,A=1 app", "use -x NAME=VALUE"),
+        ("--time=10 app", "--timeout with a unit"),
         ("-trace app", "LD_PRELOAD"),
     ] {
         let report = refusal(line);
