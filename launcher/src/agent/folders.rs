@@ -60,12 +60,16 @@ impl Folders {
     /// for it, and $TMPDIR may be a slow or a shared file system.
     pub(crate) fn make_temp(&self) -> io::Result<()> {
         make_private(&self.temp, true)
+            .map_err(|error| io::Error::other(format!("{error}; set another TMPDIR on that host")))
     }
 
-    /// Removes the pairs inside these, and what is noted in them.
+    /// Removes the pairs that killed agents have left inside these, and what their ranks have left.
     pub(crate) fn remove_inner(&self) {
         let inner = super::survey::entries(&self.shm).filter(|entry| entry.path().is_dir());
-        inner.for_each(|entry| self.within(entry.file_name()).remove());
+        for folders in inner.map(|entry| self.within(entry.file_name())) {
+            folders.remove_segments();
+            folders.remove();
+        }
     }
 
     /// Has a file or an empty folder removed at the end. With `unless_changed`, a file that the job

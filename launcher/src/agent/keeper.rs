@@ -158,9 +158,9 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
             }
             let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
             reap::kill_descendants();
-            folders.remove_segments();
-            if is_daemon {
-                folders.remove_inner();
+            match is_daemon {
+                true => folders.remove_inner(),
+                false => folders.remove_segments(),
             }
             folders.remove();
             match exit {

@@ -87,6 +87,16 @@ impl Judge {
         self.lost.clone().or_else(culprit)
     }
 
+    fn may_be_slurms_doing(&self, failure: &RankFailure) -> bool {
+        !matches!(failure.cause, Cause::Abort { .. })
+            && may_be_slurms(self.describe(failure).status)
+    }
+
+    /// A failure that stands, whatever Slurm does about it.
+    fn own_failure(&self) -> Option<&RankFailure> {
+        (self.blame.culprit()).filter(|failure| !self.may_be_slurms_doing(failure))
+    }
+
     pub(super) fn is_terminated(&self) -> bool {
         self.terminated
     }
@@ -126,7 +136,15 @@ impl Judge {
             return;
         }
         let text = format!("{host}: lost: its agent was killed, or the node is down");
-        let verdict = self.lost.get_or_insert(Verdict::out_of_reach(text)).clone();
+        // Slurm may answer a task's failure by killing the step, agents and all.
+        let verdict = match self.own_failure() {
+            Some(failure) => Verdict {
+                in_reach: false,
+                ..self.describe(failure)
+            },
+            None => Verdict::out_of_reach(text),
+        };
+        let verdict = self.lost.get_or_insert(verdict).clone();
         match self.job {
             Some(_) => self.handle_absence(now, verdict),
             None => self.end_by(now + SETTLE),
@@ -148,7 +166,7 @@ impl Judge {
         if self.terminated && !is_abort {
             return;
         }
-        let is_doubtful = !is_abort && may_be_slurms(self.describe(&failure).status);
+        let is_doubtful = self.may_be_slurms_doing(&failure);
         self.blame.add(now, failure);
         let wait = if is_doubtful {
             SETTLE
@@ -161,8 +179,10 @@ impl Judge {
     /// Slurm has sent SIGTERM.
     pub(super) fn handle_terminated(&mut self, now: Instant) {
         (self.terminated, self.lost) = (true, None);
-        self.blame.excuse_deaths();
-        self.due.take_if(|_| !self.blame.any_aborted());
+        if self.own_failure().is_none() {
+            self.blame.excuse_deaths();
+        }
+        self.due = self.due.filter(|_| self.blame.culprit().is_some());
         self.watch_absence(now);
     }
 
@@ -173,7 +193,56 @@ impl Judge {
         // Tasks that lose their server may crash of it, and only their agent could have told us.
         let orphans_failed =
             self.lost.is_some() && self.any_joined && status != 0 && !may_be_slurms(status);
-        self.cause()
-            .filter(|_| orphans_failed || self.blame.any_aborted())
+        let has_failed = self.own_failure().is_some() || self.blame.any_aborted();
+        self.cause().filter(|_| orphans_failed || has_failed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Exit;
+    use crate::wire::Proc;
+
+    fn after(cause: Cause) -> (Judge, Instant) {
+        let (mut judge, now) = (Judge::default(), Instant::now());
+        judge.handle_wired(now, 1);
+        let failure = RankFailure {
+            proc: Proc { job: 0, rank: 1 },
+            pid: 1,
+            cause,
+            last_words: Default::default(),
+        };
+        judge.handle_failure(now, failure);
+        (judge, now)
+    }
+
+    fn status(verdict: Option<Verdict>) -> Option<u8> {
+        verdict.map(|verdict| verdict.status)
+    }
+
+    #[test]
+    fn a_failure_stands_though_srun_ends_before_it_is_judged() {
+        assert_eq!(status(after(Cause::Unfinalized).0.handle_over(0)), Some(1));
+        let mut exited = after(Cause::Exit(Exit::Code(7))).0;
+        assert_eq!(status(exited.handle_over(139)), Some(7));
+        let mut terminated = after(Cause::Exit(Exit::Signal(15))).0;
+        assert_eq!(status(terminated.handle_over(143)), None);
+    }
+
+    #[test]
+    fn slurms_answer_to_a_failure_does_not_replace_it() {
+        for (exit, on_sigterm, on_sigkill) in
+            [(Exit::Code(7), Some(7), 7), (Exit::Signal(9), None, 125)]
+        {
+            let (mut judge, now) = after(Cause::Exit(exit));
+            judge.handle_terminated(now);
+            assert_eq!(status(judge.poll(now + SETTLE)), on_sigterm);
+
+            let (mut judge, now) = after(Cause::Exit(exit));
+            judge.handle_lost(now, "n1");
+            let verdict = judge.poll(now + SETTLE).unwrap();
+            assert_eq!((verdict.status, verdict.in_reach), (on_sigkill, false));
+        }
     }
 }

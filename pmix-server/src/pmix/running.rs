@@ -91,7 +91,7 @@ fn create_dir(path: &Path) -> Result<(), Error> {
         .create(path);
     created.map_err(|error| {
         Error::Pmix(format!(
-            "cannot create the folder {}: {error}",
+            "cannot create the folder {}: {error}; make room there, or set another TMPDIR",
             path.display()
         ))
     })

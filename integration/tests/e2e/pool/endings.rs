@@ -22,6 +22,17 @@ fn sleepers() -> usize {
 }
 
 #[test]
+fn a_pool_that_stops_in_order_leaves_the_users_segments_alone() {
+    in_pool(1, "-H n1:2", || {
+        let segment = "/dev/shm/nccl-Ab3xYz";
+        sh(format!(
+            "prun --pool -n 1 touch {segment}; prunctl pool stop; ssh n1 rm {segment}"
+        ))
+        .ok();
+    });
+}
+
+#[test]
 fn a_killed_launcher_or_agent_costs_its_own_job_alone() {
     in_pool(1, "-H n1:2,head:2", || {
         let mut bystander = stay("-H n1 -n 1", "go");

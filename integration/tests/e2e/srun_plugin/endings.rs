@@ -30,6 +30,16 @@ fn a_rank_that_others_would_wait_for_ends_the_step() {
         .exits(1)
         .says("prun: rank 1 on n2")
         .says("without calling MPI_Finalize");
+        // Also where the step is over at once, or Slurm ends it for that failure.
+        let joined = format!("read < <({idle} 2>&-)");
+        job.sh(format!("srun --prun -N2 -n2 bash -c '{joined}; true'"))
+            .exits(1)
+            .says("without calling MPI_Finalize");
+        job.sh(format!(
+            "srun --prun -K -N2 -n2 bash -c '{joined}; [ $PRUN_RANK = 1 ] || sleep 600; exit 7'"
+        ))
+        .exits(7)
+        .says("prun: rank 1 on n2");
         let Some(exchange) = pmix_program("pmix_exchange") else {
             return;
         };
