@@ -155,12 +155,39 @@ static void corners(void) {
 
 /* Rank 0 alone makes a call that is passed on, and then all make it on the same handle's next owner. */
 static void reborn(void) {
-    MPI_Comm comm;
-    for (int i = 0; i < 4; i++) {
-        MPI_Comm_split(WORLD, i % 2 ? 0 : rank, rank, &comm);
-        if (i % 2 || rank == 0) sum_on(comm, i), sum_on(comm, i), MPI_Barrier(comm);
-        MPI_Comm_free(&comm);
+    int returns = 0;
+    for (int i = 0; i < 16; i++) {
+        MPI_Comm alone, all;
+        MPI_Comm_split(WORLD, rank, 0, &alone);
+        MPI_Comm handle = alone;
+        /* The first call makes the communicator's record, and the second notes it as passed on. */
+        for (int k = 0; rank == 0 && k < 3; k++) sum_on(alone, k), MPI_Barrier(alone);
+        MPI_Comm_free(&alone);
+        MPI_Comm_split(WORLD, 0, rank, &all);
+        returns += !memcmp(&all, &handle, sizeof all);
+        for (int k = 0; k < 3; k++) sum_on(all, i), MPI_Barrier(all);
+        MPI_Comm_free(&all);
     }
+    /* Otherwise nothing was tested. */
+    REQUIRE(rank != 0 || returns > 0);
+}
+
+/* On two ranks, of which rank 0 gives ints and rank 1 a derived type: short scatters, which Open MPI
+ * keeps, and then a long one. What a rank is to ignore says the opposite about the size. */
+static void growing(void) {
+    enum { FEW = 2, MANY = 1024 };
+    static int blocks[2 * MANY], own[MANY];
+    MPI_Datatype pair;
+    MPI_Type_contiguous(2, MPI_INT, &pair), MPI_Type_commit(&pair);
+    MPI_Datatype type = rank ? pair : MPI_INT;
+    for (int i = 0; i < 24; i++) {
+        int ints = i % 6 < 5 ? FEW : MANY, count = rank ? ints / 2 : ints, other = FEW + MANY - ints, root = i / 6 % 2;
+        for (int k = 0; k < 2 * ints; k++) blocks[k] = rank == root ? i + k : -1;
+        if (rank == root) MPI_Scatter(blocks, count, type, MPI_IN_PLACE, other, MPI_INT, root, WORLD);
+        else MPI_Scatter(NULL, other, MPI_INT, own, count, type, root, WORLD);
+        for (int k = 0; rank != root && k < ints; k++) REQUIRE(own[k] == i + rank * ints + k);
+    }
+    MPI_Type_free(&pair);
 }
 
 /* Rank 0 makes its last call from inside MPI_Finalize, and the others before it. */
@@ -208,7 +235,7 @@ int main(int argc, char **argv) {
 #define SCENE(name) {#name, name}
     const struct { const char *name; void (*run)(void); } scenes[] = {
         SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
-        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(plain)};
+        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(growing), SCENE(plain)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);
     REQUIRE(given >= wanted);

@@ -51,6 +51,15 @@ pub(crate) struct Facts {
     pub(crate) barred: Option<Why>,
 }
 
+/// What settles, beside its own arguments, whether a call of one collective is passed on.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    /// Those at which it is ours.
+    pub(crate) sizes: Sizes,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+}
+
 pub(crate) struct Comm {
     /// Stored with `Release` once the rest is filled in, and loaded with `Acquire`.
     handle: AtomicUsize,

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::io;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use prun_coll::{Datatype, Op};
@@ -155,10 +156,19 @@ impl Type {
     };
 }
 
-pub(crate) struct Datatypes {
-    host: &'static Host,
+/// What the host's predefined handles mean.
+pub(crate) struct Predefined {
     known: [(Handle, Meaning); SLOTS],
     factor: usize,
+    handle_bits: usize,
+}
+
+/// A static, so that a call that is passed on follows no pointer to it.
+static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
+
+pub(crate) struct Datatypes {
+    host: &'static Host,
+    predefined: &'static Predefined,
     /// The host's, kept at hand.
     pub(crate) handle_bits: usize,
     /// Of the attribute that says whether a derived type is plain bytes.
@@ -185,11 +195,8 @@ fn separate(entries: &[(Handle, Meaning)]) -> Option<usize> {
     })
 }
 
-impl Datatypes {
-    pub(crate) fn new(host: &'static Host) -> io::Result<Self> {
-        extern "C" fn forget(_: Handle, _: c_int, _: usize, _: usize) -> c_int {
-            SUCCESS
-        }
+impl Predefined {
+    fn of(host: &Host) -> io::Result<Self> {
         let mut known = [(0, Meaning::Nothing); SLOTS];
         let types = TYPES.iter().filter_map(|&(name, value, class)| {
             let (handle, mut size) = (host.predefined(name, value)?, 8);
@@ -211,18 +218,17 @@ impl Datatypes {
         for entry in entries {
             known[slot(entry.0, factor)] = entry;
         }
-        let mut key = 0;
-        // SAFETY: the callbacks have the standard's signatures.
-        checked(unsafe { (host.mpi.type_create_keyval)(never_copy, forget, &mut key, 0) })?;
         Ok(Self {
-            host,
             known,
             factor,
             handle_bits: host.handle_bits,
-            key,
-            alone: host.duplicate(host.comm_self)?,
-            tags: AtomicU32::new(0),
         })
+    }
+
+    /// `None` until the layer starts.
+    #[inline(always)]
+    pub(crate) fn get() -> Option<&'static Self> {
+        PREDEFINED.get()
     }
 
     #[inline(always)]
@@ -235,22 +241,41 @@ impl Datatypes {
     }
 
     #[inline(always)]
-    pub(crate) fn is_predefined_op(&self, handle: Handle) -> bool {
+    pub(crate) fn is_op(&self, handle: Handle) -> bool {
         matches!(self.meaning(handle), Meaning::Op(_))
     }
 
     #[inline(always)]
-    pub(crate) fn predefined_size(&self, handle: Handle) -> Option<usize> {
+    pub(crate) fn size(&self, handle: Handle) -> Option<usize> {
         match self.meaning(handle) {
             Meaning::Type(_, size) => Some(size.into()),
             _ => None,
         }
     }
+}
+
+impl Datatypes {
+    pub(crate) fn new(host: &'static Host) -> io::Result<Self> {
+        extern "C" fn forget(_: Handle, _: c_int, _: usize, _: usize) -> c_int {
+            SUCCESS
+        }
+        let (predefined, mut key) = (Predefined::of(host)?, 0);
+        // SAFETY: the callbacks have the standard's signatures.
+        checked(unsafe { (host.mpi.type_create_keyval)(never_copy, forget, &mut key, 0) })?;
+        Ok(Self {
+            host,
+            predefined: PREDEFINED.get_or_init(|| predefined),
+            handle_bits: host.handle_bits,
+            key,
+            alone: host.duplicate(host.comm_self)?,
+            tags: AtomicU32::new(0),
+        })
+    }
 
     /// `None` for what is no datatype.
     #[inline(always)]
     pub(crate) fn get(&self, handle: Handle) -> Option<Type> {
-        match self.meaning(handle) {
+        match self.predefined.meaning(handle) {
             Meaning::Type(_, size) => Some(Type {
                 handle,
                 size: size.into(),
@@ -278,10 +303,10 @@ impl Datatypes {
     #[inline(always)]
     pub(crate) fn reduction(&self, datatype: Handle, op: Handle) -> Result<Reduction, Why> {
         use {Datatype as D, Operation as O};
-        let Meaning::Op(operation) = self.meaning(op) else {
+        let Meaning::Op(operation) = self.predefined.meaning(op) else {
             return Err(Why::UserOperation);
         };
-        let Meaning::Type(class, size) = self.meaning(datatype) else {
+        let Meaning::Type(class, size) = self.predefined.meaning(datatype) else {
             return Err(Why::Datatype);
         };
         let locates = matches!(operation, O::MinLoc | O::MaxLoc);

@@ -84,8 +84,8 @@ macro_rules! parameter {
     ($pointer:ident, $count:ty) => { *mut u8 };
 }
 
-/// One spelling of a collective. A call that is passed on leaves as early as it can, since `look`
-/// and then `serve` each need a larger frame.
+/// One spelling of a collective. A call that is passed on leaves as early as it can, since `judge`
+/// or `look`, and then `serve`, each need a larger frame.
 macro_rules! spelling {
     ($name:expr, $kind:ident, $count:ty, $otherwise:expr, $($argument:ident)*) => {
         #[inline(always)]
@@ -102,22 +102,22 @@ macro_rules! spelling {
             unsafe { layer::serve(&describe($($argument),*), move || host($($argument),*)) }
         }
 
-        #[cold]
-        #[inline(never)]
-        unsafe extern "C" fn remember($($argument: parameter!($argument, $count)),*) -> c_int {
-            // SAFETY: the program's own call.
-            unsafe {
-                layer::remember(&describe($($argument),*));
-                host($($argument),*)
-            }
-        }
-
         #[inline(never)]
         unsafe extern "C" fn look($($argument: parameter!($argument, $count)),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe {
                 match layer::surely_passes(&describe($($argument),*)) {
-                    true if shortcut::is_due(Kind::$kind) => remember($($argument),*),
+                    true => host($($argument),*),
+                    false => serve($($argument),*),
+                }
+            }
+        }
+
+        #[inline(never)]
+        unsafe extern "C" fn judge($($argument: parameter!($argument, $count)),*) -> c_int {
+            // SAFETY: the program's own call, on the noted communicator.
+            unsafe {
+                match layer::surely_passes_on_noted(&describe($($argument),*)) {
                     true => host($($argument),*),
                     false => serve($($argument),*),
                 }
@@ -125,10 +125,12 @@ macro_rules! spelling {
         }
 
         export!($name, $otherwise, ($($argument: parameter!($argument, $count)),*) {
+            let call = describe($($argument),*);
             // SAFETY: the program's own call.
             unsafe {
-                match shortcut::is_noted(&describe($($argument),*)) {
-                    true => host($($argument),*),
+                match shortcut::knows_comm(&call) {
+                    true if shortcut::passes(&call) => host($($argument),*),
+                    true => judge($($argument),*),
                     false => look($($argument),*),
                 }
             }

@@ -11,8 +11,8 @@ use prun_coll::{Collective, ErrorKind, Kind};
 
 use crate::call::Call;
 use crate::choice::{Chosen, Mode};
-use crate::comms::{self, Comm, Comms, Facts};
-use crate::datatypes::{Datatypes, Reduction};
+use crate::comms::{self, Comm, Comms, Facts, Terms};
+use crate::datatypes::{Datatypes, Predefined, Reduction};
 use crate::host::{Handle, Host, Maker, SUCCESS};
 use crate::rules::{self, Shape, Sizes, Why};
 use crate::turns::{self, Turn};
@@ -71,50 +71,55 @@ pub(crate) fn idle() {
     }
 }
 
-/// Whether `serve` would pass the call on, as far as that shows without asking the host.
+/// Whether `serve` would pass the call on, as far as that shows without asking the host. Its
+/// communicator is noted for the next call.
 ///
 /// # Safety
 /// The program has kept MPI's rules for pointers.
 #[inline(always)]
 pub(crate) unsafe fn surely_passes(call: &Call) -> bool {
-    let Some(layer) = current() else {
-        return true;
-    };
-    let (types, reduces) = (&layer.types, call.kind.reduces());
-    let comm = comms::recent(call.comm & types.handle_bits);
-    let Some(comm) = comm.filter(|_| layer.mode == Mode::Quiet) else {
+    let layer = current().filter(|layer| layer.mode == Mode::Quiet);
+    let Some(comm) = layer.and_then(|it| comms::recent(call.comm & it.types.handle_bits)) else {
         return false;
     };
-    // SAFETY: the caller's promise.
-    unsafe { passes_with_any_op(call, comm, types) || reduces && !types.is_predefined_op(call.op) }
-}
-
-#[inline(always)]
-unsafe fn passes_with_any_op(call: &Call, comm: &Comm, types: &Datatypes) -> bool {
     let (sizes, Facts { rank, size, .. }) =
         (comm.takes[call.kind as usize].get(), comm.facts.get());
-    sizes == Sizes::NONE
-        // SAFETY: the program has kept MPI's rules.
-        || unsafe { call.elements(rank, size) }.is_some_and(|(count, datatype, blocks)| {
-            let bytes = |size: usize| size.wrapping_mul(count).div_ceil(blocks);
-            (types.predefined_size(datatype)).map_or(call.kind.reduces(), |size| !sizes.has(bytes(size)))
-        })
+    let terms = Terms { sizes, rank, size };
+    shortcut::note_comm(call, terms);
+    // SAFETY: the caller's promise.
+    sizes == Sizes::NONE || unsafe { passes_by_arguments(call, terms, |_, _| {}) }
 }
 
-/// Gives a call that surely passes the shortcut, unless only its operation makes it pass.
+/// As `surely_passes`, without looking up the communicator.
 ///
 /// # Safety
-/// The program has kept MPI's rules for pointers.
-pub(crate) unsafe fn remember(call: &Call) {
+/// The program has kept MPI's rules for pointers, and the call has the noted communicator.
+#[inline(always)]
+pub(crate) unsafe fn surely_passes_on_noted(call: &Call) -> bool {
+    let note = |count, datatype| shortcut::note_passed(call.kind, count, datatype);
     // SAFETY: the caller's promise.
-    unsafe {
-        if let Some(Layer { types, .. }) = current()
-            && let Some(comm) = comms::recent(call.comm & types.handle_bits)
-            && passes_with_any_op(call, comm, types)
-        {
-            shortcut::note(call, comm.facts.get());
-        }
+    unsafe { passes_by_arguments(call, shortcut::terms(call), note) }
+}
+
+/// `note` is given the count and the type, if they alone make the call pass.
+#[inline(always)]
+unsafe fn passes_by_arguments(
+    call: &Call,
+    Terms { sizes, rank, size }: Terms,
+    note: impl FnOnce(usize, Handle),
+) -> bool {
+    // SAFETY: the program has kept MPI's rules, and the terms are those of the call's communicator.
+    let elements = unsafe { call.elements(rank, size) };
+    let (Some(known), Some((count, datatype, blocks))) = (Predefined::get(), elements) else {
+        return false;
+    };
+    let reduces = call.kind.reduces();
+    let is_left = |each: usize| !sizes.has(each.wrapping_mul(count).div_ceil(blocks));
+    if known.size(datatype).map_or(reduces, is_left) {
+        note(count, datatype);
+        return true;
     }
+    reduces && !known.is_op(call.op)
 }
 
 /// Runs a collective of the program's, here or through `host`.

@@ -45,7 +45,7 @@ impl Why {
 
 /// A set of sizes in bytes: a bit for 0, and one for each power of two up to the next.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(crate) struct Sizes(u64);
+pub(crate) struct Sizes(pub(crate) u64);
 
 impl Sizes {
     pub(crate) const NONE: Self = Self(0);
@@ -73,7 +73,8 @@ impl Sizes {
 
     #[inline(always)]
     pub(crate) fn has(self, bytes: usize) -> bool {
-        self.0 >> (usize::BITS - bytes.leading_zeros()).min(63) & 1 != 0
+        // The added bit saves a test for 0; the one that is lost belongs to no buffer's size.
+        self.0 >> (bytes << 1 | 1).ilog2() & 1 != 0
     }
 }
 
@@ -90,7 +91,7 @@ pub(crate) struct Shape {
 ///
 /// They are fixed rather than timed in the run, so that a rerun gives the same bits. A tie goes to
 /// the host: between some tens of KiB and a MiB, moving data is a matter of copying, which the hosts
-/// do once through the kernel and we do twice through the cache.
+/// do once through the kernel, so that we gain nothing whether we copy once or twice.
 pub(crate) fn faster(kind: Kind, shape: Shape, maker: Maker) -> Sizes {
     use {Kind::*, Maker::*};
     let outside = |from, to| Sizes::below(from).and_from(to);

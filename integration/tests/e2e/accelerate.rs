@@ -112,6 +112,21 @@ fn a_freed_communicators_route_is_forgotten() {
 }
 
 #[test]
+fn a_long_scatter_is_taken_after_short_ones_were_passed_on() {
+    Site::isolated().run(|| {
+        let mpi = Mpi::Ompi4;
+        if mpi.have() {
+            let options = "--accelerate -x PRUN_LOG_LEVEL=info -n 2";
+            with(mpi, format!("prun -q {options} {} growing", hazards(mpi)))
+                .ok()
+                .prints(["done"; 2])
+                .says("prun: rank 0: scatter of 4096 bytes on 2 ranks")
+                .never_says("scatter of 8 bytes");
+        }
+    });
+}
+
+#[test]
 fn a_thread_does_not_wait_for_anothers_messages_across_nodes() {
     Site::cluster(2).run(|| {
         let mpi = Mpi::Ompi4;
