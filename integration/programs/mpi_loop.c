@@ -1,10 +1,11 @@
 /* Times an MPI's blocking collectives on float32:
  *
- *     mpi_loop usual|paired MILLISECONDS COLLECTIVE:BYTES...
+ *     mpi_loop usual|paired|alternating MILLISECONDS COLLECTIVE:BYTES...
  *
  * prints "COLLECTIVE:BYTES MICROSECONDS" for each: the median of batches that share the time, each as
  * slow as its slowest rank. `paired` alternates them with batches that go straight to the MPI, past
- * anything preloaded, and adds their median and the median ratio of neighbours.
+ * anything preloaded, and adds their median and the median ratio of neighbours. `alternating` is
+ * `paired` with calls that use two communicators in turn.
  *
  * BYTES is the vector, or one rank's block. A root goes round the ranks. */
 #include "mpi_host.h"
@@ -12,22 +13,24 @@
 
 enum { BATCHES = 15, MOST_RANKS = 4096 };
 static struct api apis[2];
+static MPI_Comm comms[2];
 static int size;
 
 static double batch(const struct api *api, struct call *c, long calls) {
     const MPI_Datatype types[8] = {MPI_FLOAT, MPI_DOUBLE, MPI_SHORT, MPI_INT, MPI_LONG, MPI_UNSIGNED, MPI_INT8_T, MPI_UINT64_T};
     /* The same barrier for both, and one that gives way where ranks share cores. */
-    apis[0].Barrier(c->comm);
+    apis[0].Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
     for (long i = 0; i < calls; i++) {
-        /* Empty calls time the passing on, which is slowest for a call unlike the last. */
+        /* Empty calls time the passing on, which must be quick also for a call unlike the last. */
         if (c->out.count == 0 && c->kind == Allreduce) c->out.type = types[i % 8];
+        c->comm = comms[i % 2];
         make(api, c);
         c->root = c->root + 1 < size ? c->root + 1 : 0;
     }
-    apis[0].Barrier(c->comm);
+    apis[0].Barrier(MPI_COMM_WORLD);
     double each = (MPI_Wtime() - start) * 1e6 / calls;
-    apis[0].Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, c->comm);
+    apis[0].Allreduce(MPI_IN_PLACE, &each, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return each;
 }
 
@@ -68,13 +71,15 @@ int main(int argc, char **argv) {
     MPI_Comm_size(MPI_COMM_WORLD, &size);
     REQUIRE(argc > 3 && size <= MOST_RANKS);
     apis[0] = (struct api){COLLECTIVES(AS_USUAL)}, apis[1] = (struct api){COLLECTIVES(AS_HOST)};
+    comms[0] = comms[1] = MPI_COMM_WORLD;
+    if (!strcmp(argv[1], "alternating")) MPI_Comm_dup(MPI_COMM_WORLD, &comms[1]);
     for (int a = 3; a < argc; a++) {
         char name[32];
         size_t bytes;
         int kind = 0;
         REQUIRE(sscanf(argv[a], "%31[^:]:%zu", name, &bytes) == 2);
         while (strcasecmp(name, kind_names[kind])) REQUIRE(++kind < KINDS);
-        measure(argv[a], kind, bytes, atof(argv[2]) * 1000, strcmp(argv[1], "paired") ? 1 : 2);
+        measure(argv[a], kind, bytes, atof(argv[2]) * 1000, strcmp(argv[1], "usual") ? 2 : 1);
     }
     MPI_Finalize();
 }

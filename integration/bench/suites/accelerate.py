@@ -1,14 +1,19 @@
 """MPI programs under --accelerate."""
 
+import math
 import re
 import shutil
 import statistics
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from time import monotonic
 
 from measure import (
     MPI_BUILDS,
     BenchError,
+    RunError,
     Series,
     built,
     interleave,
@@ -16,6 +21,7 @@ from measure import (
     mpi_env,
     program,
     run,
+    settings,
     timed,
 )
 from report import Table, amount, figure, part, verdict
@@ -28,6 +34,8 @@ OTHERS = """barrier bcast reduce gather gatherv scatter scatterv allgather allga
     alltoallv reduce_scatter_block reduce_scatter scan exscan""".split()  # noqa: SIM905
 Case = tuple[str, int]
 Times = dict[Case, float]
+# One round's speed-ups, from the build, the cases and the round's number; none if the MPI failed.
+Round = Callable[[str, Sequence[Case], int], Times | None]
 
 
 def prun(accelerated: bool, *command: str) -> list[str]:
@@ -82,29 +90,34 @@ def imb(mpi: str, accelerated: bool, cases: Sequence[Case]) -> Times:
         elif re.fullmatch(r"[\d. ]+", line) and len(words := line.split()) >= 4:
             times[name, 0 if name == "barrier" else int(words[0])] = float(words[-2])
     if missing := set(cases) - set(times):
-        raise BenchError(f"IMB-MPI1 on {mpi} gave no time for {sorted(missing)[0]}")
+        raise RunError(f"IMB-MPI1 on {mpi} gave no time for {sorted(missing)[0]}")
     return {case: times[case] for case in cases}
 
 
-def both_ways(mpi: str, cases: Sequence[Case], rounds: int) -> list[Times]:
-    """Each case's best time with the flag, and without."""
+def one_way(mpi: str, accelerated: bool, cases: Sequence[Case]) -> Times:
+    theirs = [case for case in cases if "scan" not in case[0] and "ompi" not in mpi]
+    rest = [case for case in cases if case not in theirs]
+    # IMB runs each name at each size, so of scattered cases the long ones run a size at a time.
+    is_whole = theirs == cases_of(
+        list(dict.fromkeys(name for name, _ in theirs)), sorted({s for _, s in theirs if s})
+    )
+    groups: dict[int, list[Case]] = {}
+    for name, size in theirs:
+        groups.setdefault(0 if is_whole or size < K * K else size, []).append((name, size))
+    times: Times = {}
+    for group in groups.values():
+        times |= imb(mpi, accelerated, group)
+    return times | (loop(mpi, accelerated, "usual", rest, 3)[0] if rest else {})
 
-    def contender(accelerated: bool) -> Callable[[], Times]:
-        def measure() -> Times:
-            theirs = [case for case in cases if "scan" not in case[0] and "ompi" not in mpi]
-            rest = [case for case in cases if case not in theirs]
-            times = imb(mpi, accelerated, theirs) if theirs else {}
-            return times | (loop(mpi, accelerated, "usual", rest, 3)[0] if rest else {})
 
-        return measure
+def failures(count: int) -> str:
+    return f" ({count} failed without the flag)" if count else ""
 
-    def best(series: Series[Times]) -> Times:
-        if not series.values:
-            raise BenchError(f"{mpi} gave no result without the flag")
-        return {case: min(times[case] for times in series.values) for case in series.values[0]}
 
-    results = interleave({"with": contender(True), "without": contender(False)}, rounds)
-    return [best(series) for series in results.values()]
+def best(mpi: str, series: Series[Times]) -> Times:
+    if not series.values:
+        raise BenchError(f"{mpi} gave no result without the flag")
+    return {case: min(times[case] for times in series.values) for case in series.values[0]}
 
 
 @part("Allreduce, 2 ranks")
@@ -117,54 +130,97 @@ def allreduce() -> str:
     shown = [8, K, 64 * K, K * K, 16 * K * K]
     table = Table("Case", *map(amount, shown), "Least", "Speed-up", "Target")
     for mpi, title in MPI_BUILDS.items():
-        ours, theirs = both_ways(mpi, cases_of(["allreduce"], EVERY_SIZE), 5)
+        every = cases_of(["allreduce"], EVERY_SIZE)
+        ways = {"with": True, "without": False}
+        runs = interleave({way: partial(one_way, mpi, on, every) for way, on in ways.items()}, 5)
+        ours, theirs = (best(mpi, series) for series in runs.values())
         ratios = {case[1]: theirs[case] / ours[case] for case in ours}
         mean, least = statistics.geometric_mean(ratios.values()), min(ratios.values())
         cases = [("allreduce", size) for size in shown]
         times = [f"{figure(theirs[case])} → {figure(ours[case])} µs" for case in cases]
         goal = verdict("1.5x", mean >= 1.5 and least >= 0.95)
-        table.row(title, *times, f"{least:.2f}", f"{mean:.2f}x", goal)
+        lost = failures(runs["without"].hung + runs["without"].failed)
+        table.row(title + lost, *times, f"{least:.2f}", f"{mean:.2f}x", goal)
     return str(table)
 
 
-def ratios_apart(mpi: str, cases: Sequence[Case]) -> Times:
-    ours, theirs = both_ways(mpi, cases, 1)
-    return {case: theirs[case] / ours[case] for case in cases}
+def round_apart(mpi: str, cases: Sequence[Case], turn: int) -> Times | None:
+    times = {}
+    for accelerated in (False, True) if turn % 2 else (True, False):
+        try:
+            times[accelerated] = one_way(mpi, accelerated, cases)
+        except RunError as error:
+            if accelerated:
+                raise
+            print(f"without: {error}", file=sys.stderr)
+            return None
+    return {case: times[False][case] / times[True][case] for case in cases}
 
 
-def ratios_paired(mpi: str, cases: Sequence[Case]) -> Times:
+def round_paired(mpi: str, cases: Sequence[Case], _turn: int) -> Times:
     return loop(mpi, True, "paired", cases, 2)[2]
 
 
-def settled(measure: Callable[[str, Sequence[Case]], Times], mpi: str) -> Times:
-    """Each case's median ratio. A suspect's comes from fresh rounds alone, whatever they show."""
+def middle(rounds: Sequence[Times]) -> Times:
+    """Each case's median. Between two it is their geometric mean, which favours neither side."""
+    return {
+        case: math.exp(statistics.median(math.log(ratios[case]) for ratios in rounds))
+        for case in rounds[0]
+    }
 
-    def medians(cases: Sequence[Case], rounds: int) -> Times:
-        runs = [measure(mpi, cases) for _ in range(rounds if cases else 0)]
-        return {case: statistics.median(run[case] for run in runs) for case in cases}
 
-    first = medians(cases_of(OTHERS, SOME_SIZES), 2)
-    return first | medians([case for case, ratio in first.items() if ratio < 0.95], 7)
+def settled(measure: Round, mpi: str) -> tuple[Times, Times, str]:
+    """Each case's speed-up in the screening, the same with the suspects' from fresh rounds alone,
+    and how many those were."""
+    turns = failed = 0
+
+    def rounds(cases: Sequence[Case], least: int, most: int) -> list[Times]:
+        nonlocal turns, failed
+        least, most = settings.rounds or least, settings.rounds or most
+        found: list[Times] = []
+        # Only the clock cuts rounds short, never what they show.
+        deadline = monotonic() + 12
+        while len(found) < least or (len(found) < most and monotonic() < deadline):
+            if ratios := measure(mpi, cases, turns):
+                found.append(ratios)
+                turns += 1
+            elif (failed := failed + 1) > 3:
+                raise BenchError(f"{mpi} keeps failing without the flag")
+        return found
+
+    screening = rounds(cases_of(OTHERS, SOME_SIZES), 2, 2)
+    first = middle(screening)
+    suspects = [case for case in first if any(ratios[case] < 0.95 for ratios in screening)]
+    if not suspects:
+        return first, first, "none" + failures(failed)
+    fresh = rounds(suspects, 3, 7)
+    return first, first | middle(fresh), f"{len(suspects)}, {len(fresh)} rounds{failures(failed)}"
 
 
 def others(*builds: str) -> str:
     means = Table("Mean (least)", *(MPI_BUILDS[mpi] for mpi in builds))
-    worst = Table("Case", "Where", "Below 0.95", "Speed-up", "Target")
+    worst = Table("Case", "Where", "Suspects", "Below 0.95", "Speed-up", "Target")
     columns = []
     for mpi in builds:
-        apart, paired = settled(ratios_apart, mpi), settled(ratios_paired, mpi)
-        for how, ratios in (("separate runs", apart), ("paired", paired)):
+        apart, paired = settled(round_apart, mpi), settled(round_paired, mpi)
+        for how, (_, ratios, suspects) in (("separate runs", apart), ("paired", paired)):
             least, (name, size) = min((ratio, case) for case, ratio in ratios.items())
             below = sum(ratio < 0.95 for ratio in ratios.values())
             worst.row(
                 f"{MPI_BUILDS[mpi]}, least of {how}",
                 f"{name}, {amount(size)}",
+                suspects,
                 f"{below} of {len(ratios)}",
                 f"{least:.2f}x",
                 verdict("0.95x", not below),
             )
-        by_name = [[r for case, r in apart.items() if case[0] == name] for name in OTHERS]
-        columns.append([f"{statistics.geometric_mean(r):.2f} ({min(r):.2f})" for r in by_name])
+        screened, ratios, _ = apart
+        column = []
+        for name in OTHERS:
+            cases = cases_of([name], SOME_SIZES)
+            mean = statistics.geometric_mean(screened[case] for case in cases)
+            column.append(f"{mean:.2f} ({min(ratios[case] for case in cases):.2f})")
+        columns.append(column)
     for row in zip(OTHERS, *columns, strict=True):
         means.row(*row)
     return f"{means}\n\n{worst}"
@@ -172,11 +228,13 @@ def others(*builds: str) -> str:
 
 @part("Other collectives, Open MPI")
 def open_mpi() -> str:
-    """As for allreduce, at eleven sizes from 8 B to 16 MiB. Two runs of one command can differ
-    twofold on a virtual machine. So two rounds screen the cases, each one below 0.95x gets seven
-    more, and the median ratio of those seven alone is its figure. The paired figure is screened
-    likewise and has far less noise: one process alternates batches through the layer with batches
-    straight to the MPI, and a round's ratio is the median of neighbours."""
+    """The programs are those for allreduce, at eleven sizes from 8 B to 16 MiB. Two runs of one
+    command can differ twofold on a virtual machine. So two rounds screen the cases, and the mean
+    is the geometric one of those rounds alone. A case below 0.95x in either is a suspect. It gets
+    three fresh rounds, and up to seven as long as 12 s have not passed; their median ratio alone
+    is its figure for the least and the target. The paired figure is screened likewise and has far
+    less noise: one process alternates batches through the layer with batches straight to the MPI,
+    and a round's ratio is the median of neighbours."""
     return others("ompi4", "ompi5")
 
 
@@ -194,15 +252,25 @@ def intel() -> str:
 
 @part("A call that is passed on")
 def passed_on() -> str:
-    """The paired loop on calls with no data, for which the MPI has least to do. The
-    allreduces go round eight types, so nearly all are looked up in full; the broadcasts take the
-    shortcut for a repeated call. Each side has its best of five runs."""
-    table = Table("Case", "Allreduce, changing", "Bcast, repeated", "Target")
+    """The paired loop on calls with no data, for which the MPI has least to do. The layer remembers
+    each collective's last communicator, count and type. The allreduces go round eight types, so
+    each has its type looked up; the broadcasts repeat, and need no look-up. On two communicators in
+    turn, every call is looked up in full. Each side has its best of five runs."""
     cases = [("allreduce", 0), ("bcast", 0)]
+    heads = [
+        "Allreduce, changing",
+        "Bcast, repeated",
+        "Allreduce, two in turn",
+        "Bcast, two in turn",
+    ]
+    table = Table("Case", *heads, "Target")
     for mpi, title in MPI_BUILDS.items():
-        runs = [loop(mpi, True, "paired", cases, 5) for _ in range(5)]
-        ours, theirs = ([min(times[way][c] for times in runs) for c in cases] for way in (0, 1))
-        costs = [1000 * (mine - other) for mine, other in zip(ours, theirs, strict=True)]
+        costs = []
+        for how in ("paired", "alternating"):
+            runs = [loop(mpi, True, how, cases, 5) for _ in range(settings.rounds or 5)]
+            for case in cases:
+                ours, theirs = (min(times[side][case] for times in runs) for side in (0, 1))
+                costs.append(1000 * (ours - theirs))
         cells = [f"{cost:+.1f} ns" for cost in costs]
         table.row(title, *cells, verdict("under 20 ns", max(costs) < 20))
     return str(table)
@@ -221,7 +289,9 @@ def solver() -> str:
             ways = {
                 str(on): timed(prun(on, *command), environment(mpi), 30) for on in (True, False)
             }
-            ours, theirs = (series.median() or 0 for series in interleave(ways, 3).values())
+            runs = interleave(ways, 3)
+            ours, theirs = (series.median() or 0 for series in runs.values())
+            lost = failures(runs["False"].hung + runs["False"].failed)
             times = [f"{figure(time)} ms" for time in (theirs, ours)]
-            table.row(f"{title}, {side} x {side}", *times, f"{theirs / ours:.2f}x")
+            table.row(f"{title}, {side} x {side}{lost}", *times, f"{theirs / ours:.2f}x")
     return str(table)
