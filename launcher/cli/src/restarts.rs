@@ -1,7 +1,8 @@
 //! When a failed job is run again, and how.
 
+use crate::error::Error;
 use nix::unistd::{Whence, lseek};
-use prun::{FailureKind, Job, Outcome, Readers};
+use prun::{Failure, FailureKind, Job, Outcome, Readers};
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
@@ -13,6 +14,8 @@ const STRAGGLERS: Duration = Duration::from_secs(5);
 pub(crate) struct Restarts {
     most: u32,
     done: u32,
+    /// That of the run which the last restart follows.
+    status: Option<u8>,
     began: Instant,
     /// When the next run may begin.
     next: Instant,
@@ -26,6 +29,7 @@ impl Restarts {
         let restarts = Self {
             most,
             done: 0,
+            status: None,
             began: Instant::now(),
             next: Instant::now(),
             timeout: job.timeout,
@@ -70,6 +74,7 @@ impl Restarts {
             return None;
         }
         self.done += 1;
+        self.status = Some(failure.status());
         self.set_count(job);
         let rewind = |start| lseek(io::stdin(), start, Whence::SeekSet).is_ok();
         let is_read = job.input.readers != Readers::Ranks(Vec::new());
@@ -95,6 +100,15 @@ impl Restarts {
             self.most,
             left.unwrap_or_default()
         ))
+    }
+
+    /// A request that was good for an earlier run is refused for what became of that run.
+    pub(crate) fn refusal(&self, failure: &Failure) -> Option<Error> {
+        let status = self.status?;
+        (failure.kind() == FailureKind::Request).then(|| Error {
+            status,
+            report: format!("cannot restart: {failure}"),
+        })
     }
 
     /// Waits until the run that was prepared may begin, or a signal has ended the job.

@@ -64,7 +64,12 @@ pub(crate) fn run(
         }
     };
 
-    let error = verdict(&outcome, unwritten, explain);
+    let explain = |failure: Failure| {
+        restarts
+            .refusal(&failure)
+            .unwrap_or_else(|| explain(failure))
+    };
+    let error = verdict(&outcome, unwritten, &explain);
     let status = error.as_ref().map_or(0, |error| error.status);
     let unrecorded = record.and_then(|record| record.write(status, outcome.as_ref()).err());
     let errors: Vec<_> = error.into_iter().chain(unrecorded).collect();

@@ -60,16 +60,21 @@ fn a_killed_launcher_or_agent_costs_its_own_job_alone() {
 #[test]
 fn a_lost_node_costs_the_jobs_that_need_it() {
     in_pool(3, "-H n1:2,n2:2,n3:2 --liveness-timeout 3", || {
-        let [bystander, crashed, cut_off] = ["n1:1", "n1:1,n2:2", "n3:2"].map(|hosts| {
-            let mut job = stay(&format!("-H {hosts}"), "go");
-            job.await_lines(1);
-            job
-        });
+        let [bystander, crashed, cut_off] =
+            ["n1:1", "n1:1,n2:2 --max-restarts 1", "n3:2"].map(|hosts| {
+                let mut job = stay(&format!("-H {hosts}"), "go");
+                job.await_lines(1);
+                job
+            });
         let too_large = stay("-n 5", "go");
         await_states(&["running", "running", "running", "waiting"]);
         node(3).plug(false);
         named(&node(2), "prun-pool-node").signal("KILL");
-        crashed.wait().exits(125).says("n2: lost");
+        crashed
+            .wait()
+            .exits(125)
+            .says("n2: lost")
+            .says("cannot restart");
         too_large.wait().exits(125).says("has lost n2");
         cut_off.wait().exits(125).says("n3: lost: no answer");
         assert!(status()["hosts"][2]["lost"].is_string());

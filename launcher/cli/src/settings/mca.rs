@@ -77,7 +77,9 @@ pub(super) fn why_idle(id: Id, key: &str) -> Option<String> {
         return None;
     }
     if part == "oob" || key.starts_with("prte_if_") {
-        return Some("prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')".into());
+        return Some(
+            "prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')".into(),
+        );
     }
     let known = SETTINGS.iter().flat_map(|row| row.mca.iter().copied());
     let near = values::nearest(key, known).filter(|near| near.len().abs_diff(key.len()) <= 2);
