@@ -217,14 +217,13 @@ fn held_ranks_wait_for_a_debugger() {
         };
         let mut job = start();
         let attach = format!(
-            "gdb -nx -batch -p {} -ex bt -ex 'info inferiors'",
+            "gdb -nx -batch -p {} -ex 'info proc mappings'",
             column("pid")[1]
         );
         let seen = sh(attach).ok().stdout;
-        assert!(
-            seen.contains("_start") && seen.contains("printenv"),
-            "{seen}"
-        );
+        // The loader has not begun. Its symbols would show that too, but need a debug package.
+        let mapped = ["printenv", "ld-linux", "libc.so"].map(|file| seen.contains(file));
+        assert_eq!(mapped, [true, true, false], "{seen}");
         assert_eq!(job.so_far().stdout, "");
         sh("prunctl signal CONT").ok();
         job.wait().exits(0).prints(["0", "1"]);
