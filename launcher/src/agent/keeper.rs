@@ -43,7 +43,7 @@ pub(crate) struct Mode;
 impl Mode {
     /// As the root's child, with the link on descriptors 0 and 1 and the job's input on 3.
     pub(crate) const HEAD: &str = "head";
-    /// At the far end of a login: it greets first.
+    /// At the far end of a login: it greets first. The milliseconds that it waits for an answer follow.
     pub(crate) const LOGIN: &str = "login";
     /// As a task of a Slurm step: it waits for its parent's call.
     pub(crate) const STEP: &str = "step";
@@ -82,7 +82,7 @@ pub(crate) fn run_forked_head() -> i32 {
         // SAFETY: a forked process has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    status_of(keep(Mode::HEAD, false))
+    status_of(keep(Mode::HEAD, &[]))
 }
 
 fn status_of(result: io::Result<i32>) -> i32 {
@@ -117,10 +117,10 @@ fn run(args: &[OsString]) -> io::Result<i32> {
         Some(Mode::PROBE) => Ok(0),
         Some(Mode::MPI_VERSION) => crate::doctor::program::print_mpi_version(rest),
         Some(Mode::SSH) => crate::remote::builtin_ssh(rest),
-        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode, rest == [Mode::POOL]),
+        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode, rest),
         // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
         Some(Mode::POOL) => match unsafe { unistd::fork() }? {
-            ForkResult::Child => keep(Mode::POOL, false),
+            ForkResult::Child => keep(Mode::POOL, &[]),
             // The pool outlives its founder, and is no child of it.
             ForkResult::Parent { .. } => Ok(0),
         },
@@ -131,7 +131,8 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     }
 }
 
-fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
+fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
+    let is_daemon = arguments.last().is_some_and(|last| last == Mode::POOL);
     SigSet::all().thread_set_mask()?;
     sys::reset_signal_handlers();
     // A login's shell may have made us a group leader, and then its session does as well.
@@ -143,7 +144,7 @@ fn keep(mode: &str, is_daemon: bool) -> io::Result<i32> {
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
         Ok(ForkResult::Child) => {
-            match become_agent(mode, keeper, heard)? {
+            match become_agent(mode, arguments, keeper, heard)? {
                 Some(own) if mode == Mode::POOL => pool::master::serve(own.parent, own.signals)?,
                 Some(own) if is_daemon => be_daemon(own, &folders)?,
                 Some(own) => super::serve(own, folders).map_err(io::Error::other)?,
@@ -274,9 +275,10 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
     }
 }
 
-/// There is nothing to inherit if the job was given up before the parent called.
+/// There is nothing to inherit if the job was given up before the parent called or answered.
 fn become_agent(
     mode: &str,
+    arguments: &[OsString],
     keeper: Pid,
     task_signals: Option<PipeReader>,
 ) -> io::Result<Option<Inheritance>> {
@@ -298,9 +300,8 @@ fn become_agent(
     // Whatever a library prints must not get into the link.
     unistd::dup2_stdin(File::open("/dev/null")?)?;
     unistd::dup2_stdout(io::stderr())?;
-    if mode == Mode::LOGIN {
-        parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
-        parent.flush();
+    if mode == Mode::LOGIN && !greet(&mut parent, arguments) {
+        return Ok(None);
     }
     let signals = agents_signals()?;
     Ok(Some(Inheritance {
@@ -310,4 +311,23 @@ fn become_agent(
         secret,
         input,
     }))
+}
+
+/// Whether the parent answers in time. One that is cut off now would leave us no way to tell.
+fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
+    parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
+    parent.flush();
+    let millis = arguments
+        .first()
+        .and_then(|text| text.to_str()?.parse().ok());
+    let deadline = millis.map(|millis| crate::after(Instant::now(), Duration::from_millis(millis)));
+    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
+        let mut wait = Wait::new();
+        parent.watch(&mut wait, ());
+        wait.until(deadline);
+        if wait.run().next().is_some() {
+            return true;
+        }
+    }
+    false
 }

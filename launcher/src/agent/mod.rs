@@ -138,7 +138,7 @@ fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
 
 /// The first message, and any that came with it.
 fn await_start(parent: &mut Link, buffer: &mut [u8]) -> Result<Option<(Start, Vec<Down>)>, String> {
-    // A parent that was cut off just after our greeting would otherwise keep us for ever.
+    // A parent that was cut off in the middle of it would otherwise keep us for ever.
     let deadline = Instant::now() + Duration::from_secs(300);
     while Instant::now() < deadline {
         let Ok(bytes) = parent.read(buffer) else {

@@ -110,10 +110,11 @@ pub(super) fn opening(settings: &Settings) -> Vec<u8> {
     // With any status but these two, no agent has served, and the link is still the shell's.
     let mut script = format!(
         "{{ printf '\\n@prun shell\\n'\n\
-         run() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {} {}; case $? in {SERVED} | 137) exit 0 ;; esac; }}\n\
+         run() {{ \"$1\" {AGENT_FLAG} {PROTOCOL} {} {} {}; case $? in {SERVED} | 137) exit 0 ;; esac; }}\n\
          for prun in",
         Mode::LOGIN,
-settings.remote.route.argument().unwrap_or_default()
+        settings.remote.start_timeout.as_millis(),
+        settings.remote.route.argument().unwrap_or_default()
     )
     .into_bytes();
     let installed = settings

@@ -26,7 +26,7 @@ use launch::{Introduction, Launch};
 use news::News;
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;

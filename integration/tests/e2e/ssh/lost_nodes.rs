@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use prun_integration::{Inventory, Node, Running, node, pmix_program, write};
+use prun_integration::{Inventory, Node, Running, eventually, node, pmix_program, write};
 
 use super::{agent_on, on_cluster};
-use crate::jobs::{IDLE, ranks};
+use crate::jobs::{IDLE, prun, ranks};
 
 #[derive(Clone, Copy)]
 enum Fault {
@@ -179,4 +179,22 @@ fn a_garbled_link_ends_the_job_with_a_message() {
             before.restored();
         });
     }
+}
+
+#[test]
+fn an_agent_that_is_cut_off_before_its_start_leaves_by_itself() {
+    on_cluster(1, || {
+        // prun never hears the agent's greeting, and so sends no start.
+        write("deaf", "#!/bin/sh\nssh \"$@\" >/dev/null\n");
+        let has_agent = || {
+            let mut all = node(1).processes().into_iter();
+            all.any(|process| process.command.contains("--prun-agent"))
+        };
+        let job = prun("--ssh ./deaf --start-timeout 4 -H n1 true").spawn();
+        eventually("the agent runs", has_agent);
+        node(1).plug(false);
+        job.wait().exits(125).says("n1");
+        eventually("the agent has left", || !has_agent());
+        node(1).plug(true);
+    });
 }
