@@ -6,12 +6,19 @@ use std::os::unix::ffi::OsStrExt;
 
 const DRY: &str = "prun --dry-run --topology 'package:2 numa:2 core:38 pu:1'";
 
-/// The host and CPUs of each rank in a dry run's JSON, as Python's parser reads it.
+/// The host and CPUs of each rank in a dry run's JSON.
 fn places(line: &str) -> Vec<String> {
-    let show = "import json, sys\nplan = json.load(sys.stdin)\nassert plan['schema'] == 1\n\
-                for rank in plan['ranks']: print(rank['host'], rank['cpus'])";
-    let run = sh(format!("{DRY} --json {line} | python3 -c \"{show}\"")).ok();
-    run.stdout.lines().map(str::to_owned).collect()
+    let run = sh(format!("{DRY} --json {line}")).ok();
+    let plan: serde_json::Value = serde_json::from_str(&run.stdout).unwrap();
+    assert_eq!(plan["schema"], 1);
+    let ranks = plan["ranks"].as_array().unwrap().iter();
+    ranks
+        .map(|rank| {
+            ["host", "cpus"]
+                .map(|key| rank[key].as_str().unwrap())
+                .join(" ")
+        })
+        .collect()
 }
 
 #[test]
