@@ -186,9 +186,11 @@ fn cargo_installs_the_commands_from_git() {
     // The build needs the network, which the site lacks.
     if !Site::is_entered() {
         let source = format!("--git file://{} prun-cli prun-perftest", checkout());
-        sh(format!("cargo install --debug --locked --force --root {root} --target-dir {root}/build {source}"))
-            .deadline(1800)
-            .ok();
+        sh(format!(
+            "cargo install --debug --locked --force --root {root} {source}"
+        ))
+        .deadline(1800)
+        .ok();
     }
     privately(|_| {
         sh(format!("cp -r {root}/bin .")).ok();
