@@ -1,5 +1,7 @@
 """Launching on one host."""
 
+import time
+
 from footprint import idle_job, memory_mib, running
 from measure import (
     MPI_BUILDS,
@@ -91,8 +93,9 @@ def hello() -> Table:
 @part("Memory")
 def memory() -> Table:
     """prun, its keeper and its agent together, with 512 idle ranks. The resident size counts a
-    shared page once for each process; the proportional size divides it among them."""
-    table = Table("Ranks", "Resident", "Proportional", "Target")
+    shared page once for each process; the proportional size divides it among them. The agent frees
+    what libpmix has not used once the ranks have been quiet for a moment."""
+    table = Table("Ranks", "When", "Resident", "Proportional", "Target")
     prun = built("prun")
     kinds = {
         "Plain programs": ["sh", "-c", "echo; exec sleep 600"],
@@ -100,9 +103,11 @@ def memory() -> Table:
     }
     for kind, command in kinds.items():
         with idle_job([prun], 512, command):
-            resident, proportional = (memory_mib(running(prun), size) for size in ("Rss", "Pss"))
-        goal = verdict("under 30 MiB resident", resident < 30)
-        table.row(kind, f"{figure(resident)} MiB", f"{figure(proportional)} MiB", goal)
+            for when, pause in (("At once", 0), ("A second later", 1)):
+                time.sleep(pause)
+                resident, shared = (memory_mib(running(prun), size) for size in ("Rss", "Pss"))
+                goal = verdict("under 30 MiB resident", resident < 30)
+                table.row(kind, when, f"{figure(resident)} MiB", f"{figure(shared)} MiB", goal)
     return table
 
 
