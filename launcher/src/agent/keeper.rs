@@ -197,12 +197,7 @@ fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
         input: None,
     };
     // A job may be long in coming.
-    let mut ready = None;
-    while ready.is_none() {
-        let mut wait = Wait::new();
-        own.parent.watch(&mut wait, ());
-        ready = wait.run().next();
-    }
+    hears_from(&own.parent, None);
     super::serve(own, forked.folders).map_err(io::Error::other)
 }
 
@@ -321,6 +316,11 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
         .first()
         .and_then(|text| text.to_str()?.parse().ok());
     let deadline = millis.map(|millis| crate::after(Instant::now(), Duration::from_millis(millis)));
+    hears_from(parent, deadline)
+}
+
+/// Waits for bytes or the link's end, and reads nothing.
+fn hears_from(parent: &Link, deadline: Option<Instant>) -> bool {
     while deadline.is_none_or(|deadline| Instant::now() < deadline) {
         let mut wait = Wait::new();
         parent.watch(&mut wait, ());

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::sys::poll::Wait;
-use crate::sys::spawn::{Role, Setup, Spawn, c_string, c_variable};
+use crate::sys::spawn::{Role, Setup, Spawn, c_environment, c_string};
 use crate::sys::{self, reap};
 use crate::variables::Table;
 use crate::words::seconds;
@@ -30,10 +30,8 @@ fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
     let argv = [path.as_os_str()].into_iter().chain(args.iter().copied());
     let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
     let entries = variables.iter().filter(|(name, _)| *name != "LC_ALL");
-    let entries: Vec<_> = entries
-        .filter_map(|(name, value)| c_variable(name, value).ok())
-        .chain([c"LC_ALL=C".into()])
-        .collect();
+    let mut entries = c_environment(entries);
+    entries.push(c"LC_ALL=C".into());
     let (null, (mut reader, writer)) = (File::open("/dev/null")?, io::pipe()?);
     let child = Spawn {
         path: &argv[0],
