@@ -276,7 +276,7 @@ impl Default for Remote {
             concurrent_logins: 128,
             prefix: None,
             start_timeout: Duration::from_secs(60),
-            liveness: Duration::from_secs(30),
+            liveness: Duration::from_secs(300),
             route: Route::default(),
         }
     }

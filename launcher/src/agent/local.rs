@@ -89,9 +89,8 @@ impl Local {
             null: File::open("/dev/null").map_err(|error| cannot("open /dev/null", error))?,
             open_files: starter::raise_open_files(),
         };
-        if start.surveyed {
-            survey::prepare_process(start.settings.devices);
-        }
+        // An agent keeps these settings for its libraries. Its ranks start from the table above.
+        std::mem::forget(survey::prepare_process(start.settings.devices));
         Ok(Self {
             site,
             settings: (!start.surveyed).then(|| start.settings.clone()),

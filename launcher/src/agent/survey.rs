@@ -42,8 +42,29 @@ pub(crate) fn own_environment() -> Table {
     table
 }
 
-/// Sets this process's environment up for hwloc and libpmix. No other thread may exist yet.
-pub(crate) fn prepare_process(devices: bool) {
+/// Puts this process's environment back when it is dropped, since later jobs start from it.
+#[must_use]
+pub(crate) struct SavedEnvironment(Table);
+
+impl Drop for SavedEnvironment {
+    fn drop(&mut self) {
+        for (name, value) in std::env::vars_os() {
+            // SAFETY: this process has one thread, as `prepare_process` demands.
+            unsafe {
+                match self.0.get(&name) {
+                    Some(saved) if *saved == value => {}
+                    Some(saved) => std::env::set_var(name, saved),
+                    None => std::env::remove_var(name),
+                }
+            }
+        }
+    }
+}
+
+/// Sets this process's environment up for hwloc and libpmix. No other thread may exist, now or when
+/// the result is dropped.
+pub(crate) fn prepare_process(devices: bool) -> SavedEnvironment {
+    let saved = SavedEnvironment(std::env::vars_os().collect());
     // SAFETY: this process has one thread.
     unsafe { prun_pmix_server::prepare_process() };
     if !devices {
@@ -51,6 +72,7 @@ pub(crate) fn prepare_process(devices: bool) {
         // takes longer than all else in a small job.
         unsafe { std::env::set_var("HWLOC_PLUGINS_PATH", "/dev/null") };
     }
+    saved
 }
 
 /// This host's interfaces.
@@ -73,9 +95,7 @@ pub(crate) fn survey(
 ) -> (News, Option<OwnedFd>) {
     let route = &settings.remote.route;
     // A root with no head on its host may be in any process, and leaves that alone.
-    if !route.is_direct() {
-        prepare_process(settings.devices);
-    }
+    let _saved = (!route.is_direct()).then(|| prepare_process(settings.devices));
     let known = route.ticket().map(|ticket| Ok(ticket.known(node)));
     let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
         Ok(Known { inventory, network }) => (inventory, network),

@@ -71,7 +71,7 @@ pub(super) struct Bound {
 pub(super) fn bind(options: &Options, cores: &str, tasks: &[Pid]) -> Result<Bound, String> {
     let plan = plan(options, tasks.len())?;
     let devices = plan.as_ref().is_some_and(Plan::needs_devices);
-    survey::prepare_process(devices);
+    std::mem::forget(survey::prepare_process(devices));
     let mut masks = tasks
         .iter()
         .map(|&task| cpus_of(task))

@@ -236,8 +236,9 @@ impl Daemon<'_> {
         }
         self.master.send(&FromNode::Surveyed(news));
         self.master.flush();
-        survey::prepare_process(false);
+        let prepared = survey::prepare_process(false);
         survey::topology_to_share();
+        drop(prepared);
         if inherits {
             forget_founders_variables();
         }

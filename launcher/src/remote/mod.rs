@@ -144,6 +144,11 @@ impl Children {
         }
     }
 
+    /// The logins that run on this host.
+    pub(crate) fn processes(&self) -> impl Iterator<Item = Pid> {
+        (self.children.iter()).filter_map(|child| child.connection.as_ref()?.pid)
+    }
+
     /// Closes every link, and gives the processes that will end once their agents have.
     pub(crate) fn hang_up(&mut self) -> Vec<Pid> {
         let mut leaving = Vec::new();

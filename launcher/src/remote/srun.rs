@@ -266,6 +266,10 @@ impl Srun {
     /// Ends the input of the agents that nobody has called, and gives srun's process.
     pub(crate) fn hang_up(&mut self) -> Option<Pid> {
         self.connection.link.hang_up();
+        self.process()
+    }
+
+    pub(crate) fn process(&self) -> Option<Pid> {
         self.connection.pid
     }
 }

@@ -26,7 +26,7 @@ use crate::inspect::messages::{Question, Reply};
 use crate::spec::{Goal, Spec};
 use crate::tree::pulse::{Pulse, Silence};
 use crate::wire::news::News;
-use crate::wire::{Down, Feed, Start, Up};
+use crate::wire::{Down, Feed, Start, Tidings, Up};
 use crate::words::list;
 use crate::{Event, Outcome, Phase, Plan, RankResult};
 pub(crate) use blame::Blame;
@@ -192,6 +192,11 @@ impl Root {
                 });
                 self.set(Timer::Progress, now, PROGRESS);
             }
+            (Timer::Progress, Stage::Run) if self.progress.all_started() => {
+                for note in self.take_notes() {
+                    self.tell(Event::Note(note));
+                }
+            }
             (Timer::Progress, _) => {}
             // With all ranks ended in time, only the reader of their output is slow.
             (Timer::Timeout, Stage::Run) if self.progress.all_ended() => {}
@@ -296,7 +301,11 @@ impl Root {
             (News::Log(node, line), _) => {
                 tracing::info!("{} to {line}", self.family.host_name(&self.spec, node))
             }
-            (News::Note(node, note), _) => self.progress.add_note(node, note),
+            (News::Note(node, note), _) => {
+                // Equal notes of other nodes may follow, and are shown with this one.
+                self.progress.add_note(node, note);
+                self.set(Timer::Progress, now, PROGRESS);
+            }
             (News::Started { node, cpus }, Stage::Run) => {
                 let was_last = self.progress.started(node, cpus);
                 if was_last && self.progress.launches() == 1 {
@@ -307,6 +316,8 @@ impl Root {
                 let was_last = self.progress.ended(node);
                 if was_last {
                     self.end_phase(now, Phase::Run);
+                    let succeeded = !self.report.has_failed();
+                    self.send(Down::Tidings(Tidings::AllEnded { succeeded }));
                 }
             }
             (News::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc) => {

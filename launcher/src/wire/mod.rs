@@ -26,7 +26,7 @@ use launch::{Introduction, Launch};
 use news::News;
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;
@@ -143,6 +143,8 @@ pub(crate) enum Tidings {
     Ended(JobId, u8),
     /// A job ended a while ago.
     Forget(JobId),
+    /// Every rank has ended, so the processes that they left behind are to be released or ended.
+    AllEnded { succeeded: bool },
 }
 
 /// Whether a rank is one of the targets of a [`Tidings::Signal`].
