@@ -88,12 +88,13 @@ pub struct HostList {
 impl HostList {
     /// Reads a hostfile in the form of Open MPI, hydra, Intel MPI or MVAPICH.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        Self::from_file(&TextFile::read(path)?)
+        Self::from_file(TextFile::read(path)?)
     }
 
     /// Parses a hostfile that has been read.
     #[doc(hidden)]
-    pub fn from_file(file: &TextFile) -> Result<Self> {
+    pub fn from_file(file: TextFile) -> Result<Self> {
+        let file = file.with_plain_spaces();
         let mut list = Self::default();
         let mut counted = std::collections::HashSet::new();
         for line in file.statements() {

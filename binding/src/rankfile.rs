@@ -50,6 +50,7 @@ pub(crate) struct Rankfile {
 
 impl Rankfile {
     pub(crate) fn parse(file: TextFile) -> Result<Self> {
+        let file = file.with_plain_spaces();
         let (mut lines, mut hosts, mut slots) = (Vec::new(), Vec::new(), Vec::new());
         let (mut host_texts, mut slot_texts) = (FxHashMap::default(), FxHashMap::default());
         for statement in file.statements() {

@@ -27,7 +27,7 @@ fn text(contents: impl AsRef<[u8]>) -> Result<TextFile> {
 }
 
 fn hostfile(contents: impl AsRef<[u8]>) -> Result<HostList> {
-    HostList::from_file(&text(contents)?)
+    HostList::from_file(text(contents)?)
 }
 
 fn saved(contents: &str) -> tempfile::NamedTempFile {

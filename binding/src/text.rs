@@ -1,29 +1,42 @@
 //! Text files as people save them, and errors that point into them.
 
-use std::borrow::Cow;
+use std::ffi::OsString;
 use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::UTF_8;
 
 use crate::{Error, limits};
 
 /// How many characters of a line or a word an error shows.
 const SHOWN: usize = 72;
 
-/// A text file, decoded and cleaned.
+/// What stands in the text for bytes that could not be decoded.
+const REPLACEMENT: char = char::REPLACEMENT_CHARACTER;
+/// A file with more undecodable sequences than this is not text.
+const MOST_STRAYS: usize = 4 << 20;
+
+/// A text file in UTF-8, or in UTF-16 with a byte-order mark.
 ///
-/// It may be UTF-8, UTF-16 or UTF-32, or hold lines in a legacy encoding. In [`text`](Self::text)
-/// every line ends with `\n` alone. Outside quotes, unusual spaces have become plain ones and
-/// invisible marks are gone.
+/// In [`text`](Self::text) every line ends with `\n` alone. Bytes that cannot be decoded appear
+/// there as U+FFFD, and [`exact`](Self::exact) puts them back into a value.
 #[derive(Clone, Debug)]
 pub struct TextFile {
     path: PathBuf,
     text: String,
+    /// Each U+FFFD of the text, by its offset.
+    strays: Vec<(usize, Stray)>,
 }
+
+/// The file's bytes behind one U+FFFD, padded with zeros. It is all zeros for damaged UTF-16.
+type Stray = [u8; 3];
+
+/// A U+FFFD that the file itself holds.
+const GENUINE: Stray = [0xef, 0xbf, 0xbd];
 
 impl TextFile {
     /// Reads a file or a pipe of at most [`limits::FILE_BYTES`].
@@ -49,17 +62,110 @@ impl TextFile {
 
     /// Decodes a file's contents. `path` is used only in errors.
     pub fn from_bytes(path: impl AsRef<Path>, bytes: &[u8]) -> Result<Self, FileError> {
-        let path = path.as_ref().to_owned();
-        let text = clean(decode(bytes));
-        if text.contains('\0') {
-            return Err(FileError::new(path, "is not a text file"));
+        let (text, encoding, damaged) = UTF_8.decode(bytes);
+        let offsets = || text.match_indices(REPLACEMENT).map(|(at, _)| at);
+        if text.contains('\0') || offsets().nth(MOST_STRAYS).is_some() {
+            let message = "is not a text file in UTF-8, or in UTF-16 with a byte-order mark";
+            return Err(FileError::new(path, message));
         }
-        Ok(Self { path, text })
+        let strays = match (encoding == UTF_8, damaged) {
+            (true, _) => offsets().zip(strays_of_utf8(bytes)).collect(),
+            (false, true) => offsets().map(|at| (at, Stray::default())).collect(),
+            (false, false) => offsets().map(|at| (at, GENUINE)).collect(),
+        };
+        let file = Self {
+            path: path.as_ref().to_owned(),
+            text: text.into_owned(),
+            strays,
+        };
+        Ok(file.with_plain_line_ends())
     }
 
-    /// The cleaned text.
+    fn with_plain_line_ends(self) -> Self {
+        const DOS_END_OF_FILE: char = '\x1a';
+        let text = self.text();
+        if !text.contains('\r') && !text.contains(DOS_END_OF_FILE) {
+            return self;
+        }
+        let end = text.trim_end_matches([DOS_END_OF_FILE, '\r', '\n']).len();
+        self.edited(|at, c| match c {
+            '\r' if text[at + 1..].starts_with('\n') => None,
+            '\r' => Some('\n'),
+            DOS_END_OF_FILE if at >= end => None,
+            _ => Some(c),
+        })
+    }
+
+    /// The same file with each character, given with its offset, replaced or left out.
+    pub fn edited(&self, mut edit: impl FnMut(usize, char) -> Option<char>) -> Self {
+        let (mut text, mut strays) = (String::with_capacity(self.text.len()), Vec::new());
+        for (at, old) in self.text.char_indices() {
+            let new = edit(at, old);
+            if new == Some(REPLACEMENT) {
+                strays.push((text.len(), self.stray_at(at).unwrap_or(GENUINE)));
+            }
+            text.extend(new);
+        }
+        let path = self.path.clone();
+        Self { path, text, strays }
+    }
+
+    fn stray_at(&self, offset: usize) -> Option<Stray> {
+        let found = self.strays.binary_search_by_key(&offset, |&(at, _)| at);
+        found.ok().map(|index| self.strays[index].1)
+    }
+
+    /// Whether the character at this offset looks like a space, as Latin-1's no-break space does.
+    pub fn is_blank(&self, at: usize, c: char) -> bool {
+        (c.is_whitespace() && c != '\n')
+            || (c == REPLACEMENT && self.stray_at(at) == Some([0xa0, 0, 0]))
+    }
+
+    /// For a file of only names and numbers: makes its blanks plain spaces, and drops invisible
+    /// marks at the ends of words. One inside a word stays, so that the word is refused.
+    #[must_use]
+    pub fn with_plain_spaces(self) -> Self {
+        if self.text.is_ascii() {
+            return self;
+        }
+        let is_word = |c: char| c.is_alphanumeric() || "-_.".contains(c);
+        let mut in_word = false;
+        self.edited(|at, c| {
+            if is_invisible(c) {
+                let goes_on = self.text[at + c.len_utf8()..].starts_with(is_word);
+                return (in_word && goes_on).then_some(c);
+            }
+            in_word = is_word(c);
+            Some(if self.is_blank(at, c) { ' ' } else { c })
+        })
+    }
+
+    /// The decoded text.
     pub fn text(&self) -> &str {
         &self.text
+    }
+
+    /// `value`, which was parsed from this range of [`text`](Self::text), with the file's own bytes
+    /// where those could not be decoded.
+    pub fn exact(&self, span: Range<usize>, value: &str) -> Result<OsString, FileError> {
+        let before = |offset| self.strays.partition_point(|&(at, _)| at < offset);
+        let strays = &self.strays[before(span.start)..before(span.end)];
+        if strays.iter().all(|&(_, stray)| stray == GENUINE) {
+            return Ok(value.into());
+        }
+        if value.matches(REPLACEMENT).count() != strays.len()
+            || strays.iter().any(|&(_, stray)| stray == Stray::default())
+        {
+            let message = "this holds bytes that are not text; save the file as UTF-8";
+            return Err(self.error_at(span, message));
+        }
+        let (mut bytes, mut strays) = (Vec::new(), strays.iter());
+        for part in value.split(REPLACEMENT) {
+            bytes.extend(part.bytes());
+            let stray = strays.next().into_iter().flat_map(|&(_, stray)| stray);
+            bytes.extend(stray.filter(|&byte| byte != 0));
+        }
+        Ok(OsString::from_vec(bytes))
     }
 
     /// An error with a caret under this byte range of [`text`](Self::text).
@@ -127,74 +233,29 @@ impl TextFile {
     }
 }
 
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let utf32 = |rest: &[u8], unit: fn([u8; 4]) -> u32| {
-        let units = rest.as_chunks().0.iter().map(|bytes| unit(*bytes));
-        let decoded = units.map(|unit| char::from_u32(unit).unwrap_or(char::REPLACEMENT_CHARACTER));
-        Cow::Owned(decoded.collect())
-    };
-    let (encoding, mark) = match bytes {
-        [0xff, 0xfe, 0, 0, rest @ ..] => return utf32(rest, u32::from_le_bytes),
-        [0, 0, 0xfe, 0xff, rest @ ..] => return utf32(rest, u32::from_be_bytes),
-        [1..0x80, 0, ..] => (UTF_16LE, 0),
-        [0, 1..0x80, ..] => (UTF_16BE, 0),
-        _ => Encoding::for_bom(bytes).unwrap_or((UTF_8, 0)),
-    };
-    let bytes = &bytes[mark..];
-    if encoding != UTF_8 {
-        return encoding.decode_without_bom_handling(bytes).0;
-    }
-    // Line by line, so that one comment in a legacy encoding does not garble the others.
-    let decode_line = |line| match str::from_utf8(line) {
-        Ok(line) => Cow::Borrowed(line),
-        Err(_) => WINDOWS_1252.decode_without_bom_handling(line).0,
-    };
-    str::from_utf8(bytes)
-        .map(Cow::Borrowed)
-        .unwrap_or_else(|_| {
-            let lines = bytes.split_inclusive(|&byte| byte == b'\n');
-            Cow::Owned(lines.map(decode_line).collect())
-        })
+/// What is behind each U+FFFD that `bytes` decode to, in order.
+fn strays_of_utf8(bytes: &[u8]) -> impl Iterator<Item = Stray> {
+    bytes.utf8_chunks().flat_map(|chunk| {
+        let invalid = chunk.invalid();
+        let stray = std::array::from_fn(|at| invalid.get(at).copied().unwrap_or(0));
+        let genuine = chunk.valid().matches(REPLACEMENT).map(|_| GENUINE);
+        genuine.chain((!invalid.is_empty()).then_some(stray))
+    })
 }
 
-fn clean(text: Cow<'_, str>) -> String {
-    const DOS_END_OF_FILE: char = '\x1a';
-    let holds = |c: char| text.as_bytes().contains(&(c as u8));
-    if text.is_ascii() && !holds('\r') && !holds(DOS_END_OF_FILE) {
-        return text.into_owned();
-    }
-    let mut cleaned = String::with_capacity(text.len());
-    let mut quote = None;
-    let mut chars = text.chars().peekable();
-    while let Some(c) = chars.next() {
-        match c {
-            '\r' if matches!(chars.peek(), Some('\n')) => {}
-            '\r' | '\n' => {
-                quote = None;
-                cleaned.push('\n');
-            }
-            _ if quote.is_some() => {
-                quote = quote.filter(|&opening| opening != c);
-                cleaned.push(c);
-            }
-            '"' | '\'' => {
-                quote = Some(c);
-                cleaned.push(c);
-            }
-            '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' => {}
-            '\u{2060}'..='\u{2069}' | '\u{feff}' | DOS_END_OF_FILE => {}
-            _ if c.is_whitespace() && c != '\t' => cleaned.push(' '),
-            _ => cleaned.push(c),
-        }
-    }
-    cleaned
+/// Whether a character takes no room, as the marks that come with text copied from a web page.
+pub fn is_invisible(c: char) -> bool {
+    matches!(
+        c,
+        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2060}'..='\u{2069}' | '\u{feff}'
+    )
 }
 
 /// Keeps a file's control characters from reaching the terminal.
 fn printable(c: char) -> char {
     match c {
         '\t' => ' ',
-        _ if c.is_control() => char::REPLACEMENT_CHARACTER,
+        _ if c.is_control() => REPLACEMENT,
         _ => c,
     }
 }
@@ -334,7 +395,7 @@ pub(crate) fn number<'a>(text: &'a str, what: &str, limit: u32) -> Result<u32, F
     value.ok_or_else(|| Fault::expected(&format!("{what} up to the limit of {limit}"), text))
 }
 
-/// Splits off a cleaned line's first word, which ends at a space or at the ASCII `stop`.
+/// Splits off a line's first word, which ends at a space or at the ASCII `stop`.
 pub(crate) fn first_word(text: &str, stop: Option<u8>) -> (&str, &str) {
     let text = text.trim_ascii_start();
     let end = text

@@ -114,7 +114,7 @@ impl Allocation {
             let file =
                 TextFile::read(&environment[OsStr::new(name)]).map_err(|error| bad(name, error))?;
             allocation
-                .read_node_file(&file, name == "PE_HOSTFILE")
+                .read_node_file(&file.with_plain_spaces(), name == "PE_HOSTFILE")
                 .map_err(|why| bad(name, why))?;
         } else if let Some(pairs) = get(environment, "LSB_MCPU_HOSTS") {
             let mut words = pairs.split_whitespace();

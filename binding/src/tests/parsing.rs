@@ -72,17 +72,11 @@ fn a_file_reads_the_same_however_it_was_saved() {
     let clean = "# rack 1\na slots=2\nb:3\n";
     let typed = "\u{feff}# 机架 — it's Ü\r\na\u{a0}slots\u{3000}=\t2\u{200b}\r\n\r\nb:3\u{1a}";
     let utf16 = |text: &str, unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect();
-    let forms: [Vec<u8>; 8] = [
+    let forms: [Vec<u8>; 5] = [
         typed.into(),
         clean.replace('\n', "\r").into(),
         utf16(typed, u16::to_le_bytes),
         utf16(typed, u16::to_be_bytes),
-        utf16(clean, u16::to_le_bytes),
-        utf16(clean, u16::to_be_bytes),
-        typed
-            .chars()
-            .flat_map(|c| u32::from(c).to_le_bytes())
-            .collect(),
         b"# \xbb\xfa\xbc\xdc\x85 x\na\xa0slots=2\nb:3".into(),
     ];
     for bytes in forms {
@@ -91,11 +85,22 @@ fn a_file_reads_the_same_however_it_was_saved() {
 }
 
 #[test]
-fn quoted_text_keeps_its_spaces() {
-    assert_eq!(
-        text("a\u{a0}= \"b\u{a0}c\"\r\n").unwrap().text(),
-        "a = \"b\u{a0}c\"\n"
-    );
+fn a_value_has_the_bytes_of_the_file() {
+    use std::os::unix::ffi::OsStrExt;
+    let mut rng = fastrand::Rng::with_seed(1);
+    let alphabet = b"a \xa0\xc2\xe9\xe2\x80\x8c\xef\xbf\xbd\xf0\x9f\xed";
+    for _ in 0..5000 {
+        let value: Vec<u8> = (0..8).filter_map(|_| rng.choice(*alphabet)).collect();
+        let file = text([b"\xef\xbb\xbf# \xfc\r\n", &value[..]].concat()).unwrap();
+        let line = file.text().lines().nth(1).unwrap();
+        let exact = file.exact(file.span_of(line).unwrap(), line).unwrap();
+        assert_eq!(exact.as_bytes(), value);
+    }
+    let half_a_pair = text(b"\xff\xfe\n\0\x00\xd8a\0").unwrap();
+    let error = half_a_pair
+        .exact(1..5, &half_a_pair.text()[1..])
+        .unwrap_err();
+    assert!(error.to_string().starts_with("file:2:1: "), "{error}");
 }
 
 #[test]
@@ -120,6 +125,8 @@ fn a_mistake_shows_its_file_line_and_a_caret() {
         ("a b", ":1:3: expected a setting"),
         ("a[3-1]", ":1:3: the range '3-1' runs backwards"),
         ("a[1-2", ":1:2: this '[' is never closed"),
+        ("a\nb\u{200c}c", ":2:1: 'b\u{200c}c' is not a host name"),
+        ("a\0\n\0", "UTF-16 with a byte-order mark"),
         ("# only this", "file: names no host"),
         ("\x7fELF\x02\0\0\0", "not a text file"),
     ] {

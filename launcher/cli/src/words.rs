@@ -7,19 +7,25 @@ use std::ops::Range;
 /// A word, and the bytes of the text that it was made from.
 pub(crate) type Spanned = (String, Range<usize>);
 
+/// Whether a character parts words. No-break spaces do, as they come with lines copied from web
+/// pages. Other unusual spaces belong to their word, as they do for a shell.
+pub(crate) fn is_separator(c: char) -> bool {
+    c.is_ascii_whitespace() || matches!(c, '\u{a0}' | '\u{2007}' | '\u{202f}')
+}
+
 /// Splits `text` up to a `#` that starts a word. The error is where an unclosed quote opens.
 pub(crate) fn split(text: &str) -> Result<Vec<Spanned>, usize> {
     let mut words = Vec::new();
     let mut chars = text.char_indices().peekable();
     loop {
-        while chars.next_if(|(_, c)| c.is_whitespace()).is_some() {}
+        while chars.next_if(|(_, c)| is_separator(*c)).is_some() {}
         let start = match chars.peek() {
             None | Some((_, '#')) => return Ok(words),
             Some(&(at, _)) => at,
         };
         let mut word = String::new();
         let mut quote: Option<(usize, char)> = None;
-        while let Some((at, c)) = chars.next_if(|(_, c)| quote.is_some() || !c.is_whitespace()) {
+        while let Some((at, c)) = chars.next_if(|(_, c)| quote.is_some() || !is_separator(*c)) {
             match (c, quote.map(|(_, mark)| mark)) {
                 (c, Some(mark)) if c == mark => quote = None,
                 ('\'' | '"', None) => quote = Some((at, c)),
@@ -49,6 +55,14 @@ pub(crate) fn quote(word: impl AsRef<OsStr>) -> String {
             format!("'{}'", text.replace('\'', r"'\''"))
         }
         _ => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
+    }
+}
+
+/// `word` in the form from which [`split`] gives it back, whatever it holds.
+pub(crate) fn escape(word: &str) -> String {
+    match quote(word) {
+        quoted if quoted.starts_with('$') => format!("'{}'", word.replace('\'', r"'\''")),
+        quoted => quoted,
     }
 }
 

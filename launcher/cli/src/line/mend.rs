@@ -5,6 +5,7 @@ use crate::options::{self, Id};
 use crate::settings::values::nearest;
 use crate::words::{self, quote};
 use nix::unistd::{AccessFlags, access};
+use prun::binding::text::is_invisible;
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -48,13 +49,6 @@ fn is_fancy_dash(c: char) -> bool {
     matches!(
         c,
         '\u{2010}'..='\u{2015}' | '\u{2212}' | '\u{fe58}' | '\u{fe63}' | '\u{ff0d}'
-    )
-}
-
-fn is_invisible(c: char) -> bool {
-    matches!(
-        c,
-        '\u{ad}' | '\u{200b}'..='\u{200f}' | '\u{2060}' | '\u{feff}'
     )
 }
 

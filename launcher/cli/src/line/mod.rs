@@ -72,8 +72,9 @@ impl Words {
             let unclosed =
                 |at| file.error(start + at..start + at + 1, "this quote is never closed");
             for (word, span) in words::split(text).map_err(unclosed)? {
-                self.words.push(word.into());
-                spans.push(start + span.start..start + span.end);
+                let span = start + span.start..start + span.end;
+                self.words.push(file.exact(span.clone(), &word)?);
+                spans.push(span);
             }
         }
         Ok(())
@@ -299,10 +300,7 @@ fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
     let file = File::read(path)?;
     let mut words = Words::of_file(&file);
     for (start, text) in file.lines().chain([(0, "")]) {
-        let continued = text
-            .trim_end()
-            .strip_suffix('\\')
-            .filter(|_| !text.trim_start().starts_with('#'));
+        let continued = without_continuation(text);
         words.push_line(start, continued.unwrap_or(text))?;
         if continued.is_none() {
             // hydra's files often end each line with the colon of the command line.
@@ -318,4 +316,15 @@ fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+/// The line less its final backslash, if it has one that is neither escaped nor in a comment.
+fn without_continuation(line: &str) -> Option<&str> {
+    let line = line.trim_end_matches(words::is_separator);
+    let is_unescaped = (line.len() - line.trim_end_matches('\\').len()) % 2 == 1;
+    let ends_a_word = || {
+        let words = words::split(line).unwrap_or_default();
+        words.last().is_some_and(|(_, span)| span.end == line.len())
+    };
+    (is_unescaped && ends_a_word()).then(|| &line[..line.len() - 1])
 }

@@ -5,6 +5,8 @@ use super::values::nearest;
 use crate::error::Result;
 use crate::options::{Id, SETTINGS, Setting};
 use crate::words;
+use prun::binding::text::{TextFile, is_invisible};
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::rc::Rc;
 use toml::Spanned;
@@ -19,7 +21,11 @@ const OTHER_KEYS: [&str; 4] = ["version", "env", "mca", "settings"];
 type Key<'a> = Spanned<DeString<'a>>;
 type Value<'a> = Spanned<DeValue<'a>>;
 
-pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
+pub(super) fn read(file: &File) -> Result<Vec<Given>> {
+    let file = &Rc::new(File {
+        path: file.path.clone(),
+        contents: with_plain_syntax(&file.contents),
+    });
     let table = DeTable::parse(file.contents.text()).map_err(|error| {
         let span = error.span().unwrap_or_default();
         let parts = file.contents.text().split_at_checked(span.start);
@@ -41,7 +47,7 @@ pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
         .collect();
     // The version first: a later format may have keys that this release does not know.
     entries.sort_by_key(|(name, key, _)| (name != "version", key.span().start));
-    let mut found: Vec<Given> = Vec::new();
+    let (mut found, mut variables) = (Vec::<Given>::new(), Vec::new());
     for (name, key, value) in entries {
         match name.as_str() {
             "version" if scalar(file, value)? == VERSION => {}
@@ -49,8 +55,8 @@ pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
                 let message = format!("this prun reads config files of version {VERSION} only");
                 return Err(file.error(value.span(), message));
             }
-            "env" => found.extend(pairs(file, Id::GlobalEnv, value)?),
-            "mca" => found.extend(pairs(file, Id::Mca, value)?),
+            "env" => variables.extend(pairs(file, Id::GlobalEnv, value)?),
+            "mca" => variables.extend(pairs(file, Id::Mca, value)?),
             "settings" => {}
             _ => {
                 let row = setting(file, &name, key, value)?;
@@ -62,7 +68,44 @@ pub(super) fn read(file: &Rc<File>) -> Result<Vec<Given>> {
             }
         }
     }
+    found.extend(variables);
     Ok(found)
+}
+
+/// The file without the unusual spaces and invisible marks that TOML refuses between its words.
+/// Strings stay as they are.
+fn with_plain_syntax(file: &TextFile) -> TextFile {
+    let text = file.text();
+    let (mut string_end, mut in_comment) = (0, false);
+    file.edited(|at, c| {
+        match c {
+            _ if at < string_end => {}
+            '\n' => in_comment = false,
+            '#' => in_comment = true,
+            '"' | '\'' if !in_comment => string_end = at + string_length(&text[at..]),
+            _ if is_invisible(c) => return None,
+            _ if file.is_blank(at, c) || (in_comment && c.is_control()) => return Some(' '),
+            _ => {}
+        }
+        Some(c)
+    })
+}
+
+/// The length in bytes of the TOML string that `text` starts with.
+fn string_length(text: &str) -> usize {
+    let (bytes, mark) = (text.as_bytes(), text.as_bytes()[0]);
+    let width = if bytes.starts_with(&[mark; 3]) { 3 } else { 1 };
+    let mut at = width;
+    while at < bytes.len() && !bytes[at..].starts_with(&bytes[..width]) {
+        at += if bytes[at] == b'\\' && mark == b'"' {
+            2
+        } else {
+            1
+        };
+    }
+    // A multi-line string may end with quotes of its own.
+    let closing = bytes.iter().skip(at).take_while(|&&byte| byte == mark);
+    at + closing.count()
 }
 
 fn plain(key: &Key<'_>) -> String {
@@ -116,28 +159,29 @@ fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
         }
         let text = match id {
             Id::Mca => text(file, id.setting(), value)?,
-            _ => scalar(file, value)?,
+            _ => file.exact(value.span(), &scalar(file, value)?)?,
         };
-        let pair = format!("{}={text}", key.get_ref());
+        let pair = [file.exact(key.span(), key.get_ref())?, text].join(OsStr::new("="));
         Ok(origin(file, key, value.span()).gives(id, pair))
     };
     entries.iter().map(pair).collect()
 }
 
 /// A value as it would be typed after the option.
-fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<String> {
+fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<OsString> {
     let DeValue::Array(items) = value.get_ref() else {
-        return scalar(file, value);
+        return file.exact(value.span(), &scalar(file, value)?);
+    };
+    let (separator, spell): (_, fn(&str) -> String) = match row.id {
+        Id::Ssh | Id::SshArgs => (" ", words::escape),
+        Id::Path => (":", str::to_owned),
+        _ => (",", str::to_owned),
     };
     let items: Vec<_> = items
         .iter()
-        .map(|item| scalar(file, item))
+        .map(|item| file.exact(item.span(), &spell(&scalar(file, item)?)))
         .collect::<Result<_>>()?;
-    Ok(match row.id {
-        Id::Ssh | Id::SshArgs => words::join(items),
-        Id::Path => items.join(":"),
-        _ => items.join(","),
-    })
+    Ok(items.join(OsStr::new(separator)))
 }
 
 fn scalar(file: &File, value: &Value<'_>) -> Result<String> {
@@ -153,7 +197,7 @@ fn scalar(file: &File, value: &Value<'_>) -> Result<String> {
         DeValue::Float(number) => number.as_str().to_owned(),
         DeValue::Boolean(truth) => truth.to_string(),
         // `timeout = 01:30:00`
-        DeValue::Datetime(time) => time.to_string(),
+        DeValue::Datetime(_) => file.contents.text()[value.span()].to_owned(),
         _ => return Err(file.error(value.span(), "expected text, a number, true or false")),
     })
 }

@@ -63,10 +63,18 @@ impl File {
         self.contents.error_at(span, message).into()
     }
 
-    /// Each line, and the byte at which it starts.
+    /// A value that was parsed from this part of the file, with the bytes that the file has.
+    pub(crate) fn exact(&self, span: Range<usize>, value: &str) -> Result<OsString> {
+        Ok(self.contents.exact(span, value)?)
+    }
+
+    /// Each line, and the byte at which it starts. Where files were joined, a line may follow a
+    /// byte-order mark.
     pub(crate) fn lines(&self) -> impl Iterator<Item = (usize, &str)> {
         self.contents.text().split('\n').scan(0, |next, line| {
-            Some((std::mem::replace(next, *next + line.len() + 1), line))
+            let bare = line.trim_start_matches('\u{feff}');
+            *next += line.len() + 1;
+            Some((*next - 1 - bare.len(), bare))
         })
     }
 }

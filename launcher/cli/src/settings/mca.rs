@@ -5,7 +5,9 @@ use super::values;
 use crate::error::Result;
 use crate::line;
 use crate::options::{Id, SETTINGS};
-use std::ffi::OsStr;
+use crate::words::is_separator;
+use prun::binding::text::is_invisible;
+use std::ffi::{OsStr, OsString};
 use std::rc::Rc;
 
 /// What the keys of Open MPI's own launcher start with.
@@ -47,7 +49,8 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
         {
             // `ssh : rsh` lists fallbacks.
             Some(Id::Ssh) => {
-                let text = value.to_string_lossy();
+                let given = give(Id::Ssh);
+                let text = given.text()?;
                 let first = if text == "ssh:rsh" {
                     "ssh"
                 } else {
@@ -92,9 +95,9 @@ pub(super) fn why_idle(id: Id, key: &str) -> Option<String> {
 }
 
 /// `NAME = VALUE`, the one form in `mca-params.conf`.
-pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Given> {
+pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Result<Given>> {
     let (key, value) = line.split_once('=')?;
-    let key = key.trim();
+    let key = key.trim_matches(|c: char| c.is_whitespace() || is_invisible(c));
     if key.is_empty()
         || !key
             .bytes()
@@ -104,16 +107,18 @@ pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Giv
     }
     let comment = value
         .match_indices('#')
-        .find(|(at, _)| value[..*at].ends_with([' ', '\t']));
-    let bare = value[..comment.map_or(value.len(), |(at, _)| at)].trim();
-    let at = start + line.len() - value.trim_start().len();
+        .find(|(at, _)| value[..*at].ends_with(is_separator));
+    let bare = value[..comment.map_or(value.len(), |(at, _)| at)].trim_matches(is_separator);
+    let at = start + line.len() - value.trim_start_matches(is_separator).len();
+    let span = at..at + bare.len();
     let origin = Origin {
         name: key.into(),
-        place: Place::File(file.clone(), at..at + bare.len()),
+        place: Place::File(file.clone(), span.clone()),
     };
     let unquoted = |mark| bare.strip_prefix(mark)?.strip_suffix(mark);
     let bare = unquoted('"').or_else(|| unquoted('\'')).unwrap_or(bare);
-    Some(origin.gives(Id::Mca, format!("{key}={bare}")))
+    let pair = |value: OsString| [key.as_ref(), &*value].join(OsStr::new("="));
+    Some((file.exact(span, bare)).map(|value| origin.gives(Id::Mca, pair(value))))
 }
 
 /// The parameters and variables of a `--tune` file.
@@ -123,7 +128,7 @@ pub(super) fn tune_file(file: &Rc<File>) -> Result<Vec<Given>> {
     let mut found = Vec::new();
     for (start, text) in file.lines() {
         if let Some(given) = parameter(file, start, text) {
-            found.push(given);
+            found.push(given?);
             continue;
         }
         let mut words = line::Words::of_file(file);

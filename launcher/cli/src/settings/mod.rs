@@ -199,7 +199,7 @@ impl Settings {
         if let Some(Ok(file)) = parameters.map(|path| File::read(&path)) {
             let found = file
                 .lines()
-                .filter_map(|(start, line)| mca::parameter(&file, start, line));
+                .filter_map(|(start, line)| mca::parameter(&file, start, line)?.ok());
             let steering = Self::default().sort(found.collect())?.steering;
             self.add(steering);
         }
@@ -215,7 +215,7 @@ impl Settings {
         };
         let site = around.file("PRUN_SITE_CONFIG", Some("/etc/prun/config.toml".into()));
         for path in user.iter().chain(&site) {
-            self.add_file(config::read(&File::read(path)?)?, around)?;
+            self.add_file(config::read(&*File::read(path)?)?, around)?;
         }
         Ok(())
     }

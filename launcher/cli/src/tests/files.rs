@@ -105,3 +105,57 @@ fn files_read_the_same_however_they_were_saved() {
         }
     }
 }
+
+#[test]
+fn an_app_file_s_arguments_keep_their_bytes() {
+    let arguments = |text: &[u8]| -> Vec<Vec<Vec<u8>>> {
+        let (_file, path) = file(text);
+        let programs = build(&format!("--app {path}")).job.programs.into_iter();
+        let bytes = |args: Vec<OsString>| args.into_iter().map(OsString::into_vec).collect();
+        programs.map(|program| bytes(program.args)).collect()
+    };
+    for word in [
+        &b"caf\xe9"[..],
+        b"\xbb\xa0\xbc",
+        "a\u{200c}b".as_bytes(),
+        "\u{200f}a\u{ad}".as_bytes(),
+        "a\u{3000}b\u{fffd}\x1a.".as_bytes(),
+    ] {
+        let text = [b"# \xfc\r\n-n 1 app ", word, b" '", word, b"' # \xe9\r\n"].concat();
+        assert_eq!(arguments(&text), [[word, word]], "{}", word.escape_ascii());
+    }
+    assert_eq!(
+        arguments(b"-n 1 a x # C:\\\n\xef\xbb\xbf-n 1 b y\\\\\n-n 1 c \\\nz"),
+        [[b"x".to_vec()], [b"y\\".to_vec()], [b"z".to_vec()]]
+    );
+}
+
+#[test]
+fn values_in_config_and_tune_files_keep_their_bytes() {
+    let values = |option: &str, text: &[u8]| -> Vec<Vec<u8>> {
+        let (_file, path) = file(text);
+        let set = build(&format!("{option} {path} app")).job.environment.set;
+        let own = set.into_iter().filter(|(name, _)| name != "PRUN_CONFIG");
+        own.map(|(_, value)| value.into_vec()).collect()
+    };
+    for value in [&b"caf\xe9 \xa0."[..], "a\u{200c}\u{a0}\u{3000}b".as_bytes()] {
+        let fill = |form: &[u8]| {
+            form.split(|&byte| byte == b'@')
+                .collect::<Vec<_>>()
+                .join(value)
+        };
+        let config = b"# it's \xfc\x1b\n[env]\xe2\x80\x8b\nA\xa0=\xc2\xa0'@'\n\
+            B = \"\"\"\n@\"\"\"\nC = \"\\\"@\"\n[mca]\nd = [ # \xe9\n'@']";
+        let wanted = [value, value, &fill(b"\"@"), value];
+        assert_eq!(values("--config", &fill(config)), wanted);
+        assert_eq!(
+            values("--tune", &fill(b"-x 'A=@'\nb = @ # \xe9")),
+            [value; 2]
+        );
+    }
+    let time = values("--config", b"[env]\nA = 2020-01-02 03:04:05.10");
+    assert_eq!(time, [b"2020-01-02 03:04:05.10"]);
+    let (_file, path) = file(r#"ssh = ["ssh", "a\tb'"]"#);
+    let job = build(&format!("--config {path} app")).job;
+    assert_eq!(job.remote.ssh, ["ssh", "a\tb'"]);
+}
