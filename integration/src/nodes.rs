@@ -124,6 +124,14 @@ impl Node {
             .ok();
     }
 
+    /// Lets it send no faster than this many kilobits a second.
+    #[track_caller]
+    pub fn throttle(&self, rate: u32) {
+        self.administer(&format!(
+            "tc qdisc add dev eth0 root tbf rate {rate}kbit burst 8k latency 400ms"
+        ));
+    }
+
     /// Kills everything on it. All is stopped first, so that nothing has last words.
     pub fn crash(&self) {
         for signal in ["STOP", "KILL"] {

@@ -65,8 +65,8 @@ pub fn examine(job: &Job) -> Result<Vec<Finding>, Failure> {
         job.programs.push(Program::default());
     }
     job.pool = None;
-    // An agent is silent while it examines its host.
-    job.remote.liveness = job.remote.liveness.max(2 * host::PATIENCE);
+    // An agent is silent while it examines its host. A longer silence is a finding.
+    job.remote.liveness = 2 * host::PATIENCE;
     let spec = Spec::resolve(&job, Goal::Plan)?;
     let visits = visit::all(&spec, has_program)?;
     Ok(checks::judge(&spec, &visits))

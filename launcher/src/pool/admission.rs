@@ -92,7 +92,7 @@ impl Admission {
         match self {
             Self::Admitted(driver, lease) => {
                 let outcome = driver.run();
-                lease.into_iter().for_each(Lease::end);
+                lease.into_iter().for_each(|lease| lease.end(&outcome));
                 outcome
             }
             Self::Waiting(mut waiting) => {

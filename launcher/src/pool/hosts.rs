@@ -12,9 +12,9 @@ use crate::agent::Source;
 use crate::remote::{Children, Parent, Srun};
 use crate::sys::poll::Wait;
 use crate::tree::PortId;
-use crate::tree::pulse::{Pulse, Silence};
+use crate::tree::pulse::{BULK, Pulse, Silence};
 use crate::variables::Table;
-use crate::wire::news::{News, Step};
+use crate::wire::news::{NODE_FAILURE, News, Step, failed_nodes};
 use crate::wire::secret::Secret;
 use crate::wire::{Node, Settings, Start, Target};
 
@@ -24,14 +24,21 @@ pub(super) enum Heard {
     /// A host could not be reached, or is lost.
     Failed(Node, Step, String),
     News(Vec<News>),
+    /// A host has become overdue, or has been heard again.
+    Silent(Node, bool),
+    /// Data has been arriving from a host.
+    Busy(Node),
 }
 
 struct Port {
     node: Node,
+    name: String,
     /// Whether its daemon has the founder's variables.
     inherits: bool,
     /// Only while it is linked.
     silence: Option<Silence>,
+    /// Whether data has come from it since the last tick.
+    busy: bool,
     failed: bool,
 }
 
@@ -64,11 +71,17 @@ impl Parent for Roll {
         }
     }
 
-    fn handle_heard(&mut self, port: PortId) {
-        self.ports[port - 1]
-            .silence
-            .iter_mut()
-            .for_each(Silence::heard);
+    fn handle_heard(&mut self, port: PortId, count: usize) {
+        let port = &mut self.ports[port - 1];
+        port.busy |= count >= BULK;
+        if port.silence.as_mut().and_then(Silence::heard).is_some() {
+            self.heard.push_back(Heard::Silent(port.node, false));
+        }
+    }
+
+    fn handle_acknowledged(&mut self, port: PortId) {
+        let silence = &mut self.ports[port - 1].silence;
+        silence.iter_mut().for_each(Silence::acknowledged);
     }
 
     fn handle_message(&mut self, now: Instant, port: PortId, message: FromNode) {
@@ -80,7 +93,15 @@ impl Parent for Roll {
         }
     }
 
-    fn handle_news(&mut self, _: Instant, news: Vec<News>) {
+    fn handle_news(&mut self, now: Instant, news: Vec<News>) {
+        if let [News::SrunSaid(said)] = &news[..] {
+            let failed = failed_nodes(said);
+            for port in 1..=self.ports.len() {
+                if failed.contains(&self.ports[port - 1].name) {
+                    self.handle_failed(now, port, Step::Lost, NODE_FAILURE.into());
+                }
+            }
+        }
         self.heard.push_back(Heard::News(news));
     }
 }
@@ -160,8 +181,10 @@ impl Hosts {
         for target in std::mem::take(&mut self.roll.to_reach) {
             self.roll.ports.push(Port {
                 node: target.node,
+                name: target.host.name.clone(),
                 inherits: self.srun.is_some() || self.settings.remote.launcher == Launcher::Local,
                 silence: None,
+                busy: false,
                 failed: false,
             });
             self.port_of[target.node as usize] = Some(self.roll.ports.len());
@@ -194,17 +217,28 @@ impl Hosts {
     fn beat(&mut self, now: Instant) {
         self.children.check_acknowledged(&mut self.roll);
         for port in 1..=self.roll.ports.len() {
-            match self.roll.ports[port - 1]
-                .silence
-                .as_mut()
-                .map(Silence::too_long)
-            {
-                Some(true) => {
-                    (self.roll).handle_failed(now, port, Step::Lost, self.pulse.verdict())
-                }
-                Some(false) => self.children.send_to(port, &ToNode::Ping),
-                None => {}
+            let Port {
+                node,
+                silence: Some(silence),
+                busy,
+                ..
+            } = &mut self.roll.ports[port - 1]
+            else {
+                continue;
+            };
+            silence.count(&self.pulse);
+            if silence.is_too_long(&self.pulse) {
+                let verdict = silence.verdict(&self.pulse);
+                self.roll.handle_failed(now, port, Step::Lost, verdict);
+                continue;
             }
+            if silence.take_report().is_some() {
+                self.roll.heard.push_back(Heard::Silent(*node, true));
+            }
+            if std::mem::take(busy) {
+                self.roll.heard.push_back(Heard::Busy(*node));
+            }
+            self.children.send_to(port, &ToNode::Ping);
         }
     }
 

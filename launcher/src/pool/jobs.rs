@@ -11,7 +11,7 @@ use super::hosts::Hosts;
 use super::ledger::{Account, Ledger, cores_of};
 use super::messages::{Answer, Ask, ChannelId, Grant, JobNumber, Offer, Seat, ToNode};
 use super::{PoolHost, PoolJob, PoolShare, PoolStatus};
-use crate::wire::link::{Boundary, Shared};
+use crate::wire::link::Shared;
 use crate::wire::news::{Network, News, Step};
 use crate::wire::{Node, Up, frame};
 use crate::words::{counted, list};
@@ -38,8 +38,8 @@ struct Channel {
     host: Node,
     /// What the job calls that host.
     node: Node,
-    /// How far the agent's stream has come, so that the master can add a message to it.
-    boundary: Boundary,
+    /// Whether the caller has sent anything, and so expects an agent's messages.
+    started: bool,
     hung_up: bool,
 }
 
@@ -195,23 +195,36 @@ impl Jobs {
             job,
             host: seat.host,
             node,
-            boundary: Boundary::default(),
+            started: false,
             hung_up: false,
         };
         self.channels.insert(id, channel);
     }
 
-    pub(super) fn pass_down(&self, id: ChannelId, bytes: &[u8], hosts: &mut Hosts) {
-        if let Some(channel) = self.channels.get(&id) {
+    pub(super) fn pass_down(&mut self, id: ChannelId, bytes: &[u8], hosts: &mut Hosts) {
+        if let Some(channel) = self.channels.get_mut(&id) {
+            channel.started = true;
             hosts.send(channel.host, &ToNode::Data(id, bytes.to_vec().into()));
         }
     }
 
     pub(super) fn pass_up(&mut self, id: ChannelId, bytes: Vec<u8>, callers: &mut Callers) {
-        if let Some(channel) = self.channels.get_mut(&id).filter(|it| !it.hung_up) {
-            channel.boundary.pass(&bytes);
+        if self.channels.get(&id).is_some_and(|it| !it.hung_up) {
             callers.send_bytes(id, bytes.into());
         }
+    }
+
+    /// The jobs on a host share its link, and none must take another's data for silence.
+    pub(super) fn tell_busy(&self, host: Node, callers: &mut Callers) {
+        let there =
+            (self.channels.iter()).filter(|(_, it)| it.host == host && it.started && !it.hung_up);
+        there.for_each(|(&id, _)| callers.send(id, &Up::News(vec![News::Busy])));
+    }
+
+    /// A silent host keeps its jobs, and is given no new one.
+    pub(super) fn set_silent(&mut self, host: Node, silent: bool, links: &mut Links) {
+        self.ledger.hosts[host as usize].silent = silent;
+        self.admit(links);
     }
 
     /// A caller has hung up.
@@ -237,7 +250,7 @@ impl Jobs {
         let Some(channel) = self.channels.remove(&id) else {
             return;
         };
-        if let Some(why) = why.filter(|_| channel.boundary.is_reached()) {
+        if let Some(why) = why {
             links.callers.send(id, &lost(channel.node, why));
         }
         links.callers.close(id);
@@ -300,6 +313,7 @@ impl Jobs {
             free_cores: if host.lost { 0 } else { account.free.cores },
             gpus: account.all().gpus,
             free_gpus: if host.lost { 0 } else { account.free.gpus },
+            silent: account.silent && !host.lost,
             lost: self.losses.get(&node).cloned(),
         });
         let share = |seat: &Seat| PoolShare {

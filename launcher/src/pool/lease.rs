@@ -14,10 +14,12 @@ use super::ticket::{Known, Ticket};
 use super::{Pool, Route};
 use crate::spec::Spec;
 use crate::words::{counted, list};
-use crate::{Failure, Launcher, Plan};
+use crate::{Exit, Failure, Launcher, Outcome, Plan};
 
 /// Agents are gone well within this once their links have closed.
 const PARTING: Duration = Duration::from_secs(15);
+/// The wait after a job that was killed or has left a host behind, whose word may be long in coming.
+const SHORT_PARTING: Duration = Duration::from_secs(2);
 /// The time for which a job in a Slurm step bears silence. Its pool knows a suspended host from a
 /// lost one, and the job does not.
 const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 86_400);
@@ -193,9 +195,13 @@ impl Lease {
     }
 
     /// Waits until the job's agents are gone and its cores are free.
-    pub(super) fn end(mut self) {
+    pub(super) fn end(mut self, outcome: &Outcome) {
+        let ranks = &outcome.ranks;
+        let all_heard = !ranks.is_empty() && ranks.iter().all(|rank| rank.exit.is_some());
+        let is_prompt = all_heard && outcome.status() != Exit::Signal(libc::SIGKILL as u8).status();
+        let patience = if is_prompt { PARTING } else { SHORT_PARTING };
         let _ = self.line.stream.shutdown(Shutdown::Write);
-        self.line.closes_within(PARTING);
+        self.line.closes_within(patience);
     }
 }
 

@@ -52,13 +52,14 @@ pub(super) struct Account {
     pub(super) cores: Cores,
     pub(super) slots: u32,
     pub(super) lost: bool,
+    pub(super) silent: bool,
     pub(super) free: Room,
     taken: Vec<bool>,
     /// The NUMA node of each GPU, and whether a job has it.
     gpus: Vec<(usize, bool)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Room {
     pub(super) slots: u32,
     pub(super) cores: u32,
@@ -76,6 +77,7 @@ impl Account {
             gpus: gpu_nodes.iter().map(|&node| (node, false)).collect(),
             taken: vec![false; cores.len()],
             lost: false,
+            silent: false,
             cores,
             slots,
         }
@@ -86,6 +88,15 @@ impl Account {
             slots: self.slots,
             cores: self.cores.len() as u32,
             gpus: self.gpus.len() as u32,
+        }
+    }
+
+    /// What a job can be given now.
+    fn available(&self) -> Room {
+        if self.silent {
+            Room::default()
+        } else {
+            self.free
         }
     }
 
@@ -186,7 +197,7 @@ impl Ledger {
 
     /// The job's seats, in its order of hosts, if there is room now.
     pub(super) fn grant(&mut self, demand: &Demand) -> Option<Vec<Seat>> {
-        let mut choice = self.choose(demand, |account| account.free)?;
+        let mut choice = self.choose(demand, Account::available)?;
         choice.sort_unstable();
         let seat = |(wish, stand_in, ranks): (usize, usize, u32)| {
             let host = demand.among[stand_in].host;

@@ -247,6 +247,10 @@ impl Master {
             (Stage::Open(jobs), Heard::Message(FromNode::Closed(id, why))) => {
                 jobs.closed(id, why.as_deref(), &mut self.links);
             }
+            (Stage::Open(jobs), Heard::Silent(node, silent)) => {
+                jobs.set_silent(node, silent, &mut self.links);
+            }
+            (Stage::Open(jobs), Heard::Busy(node)) => jobs.tell_busy(node, &mut self.links.callers),
             (Stage::Open(_), Heard::Failed(node, _, detail)) => self.lose(node, detail),
             _ => {}
         }

@@ -172,6 +172,7 @@ pub(super) enum ToNode {
 pub(super) enum FromNode {
     /// What the survey found.
     Surveyed(News),
+    /// Whole frames.
     Data(ChannelId, ByteBuf),
     /// The agent and all that it started are gone; and why, if that is not in order.
     Closed(ChannelId, Option<String>),

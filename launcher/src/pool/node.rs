@@ -28,7 +28,7 @@ use crate::sys::spawn::Mask;
 use crate::tree::pulse::{Pulse, Silence};
 use crate::variables::{is_host_specific, matches};
 use crate::wire::Settings;
-use crate::wire::link::{Link, READ_SIZE};
+use crate::wire::link::{Link, READ_SIZE, WholeFrames};
 use crate::wire::news::News;
 
 /// How long an agent may outlive its link.
@@ -64,6 +64,8 @@ struct Agent {
     pid: Pid,
     connection: Connection,
     folders: Folders,
+    /// The master adds messages of its own to the agent's.
+    frames: WholeFrames,
     /// Whether its link may bring more.
     talking: bool,
     /// When it is killed; or once it has ended, when its orphans are given up.
@@ -180,8 +182,9 @@ impl Daemon<'_> {
             if self.master.is_acknowledged() {
                 self.silence.heard();
             }
-            if self.silence.too_long() {
-                return Err(End::Over(Some(pulse.verdict())));
+            self.silence.count(pulse);
+            if self.silence.is_too_long(pulse) {
+                return Err(End::Over(Some(self.silence.verdict(pulse))));
             }
             if !self.master.has_backlog() {
                 self.master.send(&FromNode::Ping);
@@ -282,6 +285,7 @@ impl Daemon<'_> {
             pid: connection.pid.unwrap_or(Pid::from_raw(0)),
             connection,
             folders,
+            frames: WholeFrames::default(),
             talking: true,
             deadline: None,
             exit: None,
@@ -316,7 +320,9 @@ impl Daemon<'_> {
         match agent.connection.link.read(buffer) {
             Ok([]) => agent.connection.read_stderr(),
             Ok(bytes) => {
-                self.master.send(&FromNode::Data(id, bytes.to_vec().into()));
+                if let Some(frames) = agent.frames.push(bytes) {
+                    self.master.send(&FromNode::Data(id, frames.into()));
+                }
                 return true;
             }
             Err(_) => {

@@ -39,6 +39,8 @@ pub struct PoolHost {
     pub gpus: u32,
     /// Those that no job has.
     pub free_gpus: u32,
+    /// Whether it has stopped answering, and is waited for. No job is started on it meanwhile.
+    pub silent: bool,
     /// Why it was given up, if it was. It then has nothing free.
     pub lost: Option<String>,
 }

@@ -60,7 +60,10 @@ fn dial(host: &str, port: u16, timeout: Duration) -> io::Result<TcpStream> {
     let mut last = io::Error::other("it has no address");
     for address in addresses {
         match TcpStream::connect_timeout(&address, timeout) {
-            Ok(socket) => return socket.set_nodelay(true).map(|()| socket),
+            Ok(socket) => {
+                sys::make_tcp_persistent(&socket);
+                return socket.set_nodelay(true).map(|()| socket);
+            }
             Err(error) => last = error,
         }
     }

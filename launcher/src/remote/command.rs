@@ -29,8 +29,9 @@ pub(super) struct Logins {
 
 impl Logins {
     pub(super) fn new(start: &Start, environment: &Table) -> Self {
-        // Most agents start no other.
-        let logs_in = !start.below.is_empty() && start.settings.remote.route.ticket().is_none();
+        // Most agents start no other. The head may be given further hosts for a spawn.
+        let has_hosts = start.head || !start.below.is_empty();
+        let logs_in = has_hosts && start.settings.remote.route.ticket().is_none();
         let environment = environment.iter().filter(|_| logs_in);
         Self {
             settings: start.settings.clone(),
@@ -95,9 +96,11 @@ impl Logins {
         })
     }
 
-    /// In seconds. A firewall that drops packets costs this much before the head tries.
+    /// In seconds. A firewall that drops packets costs this much before the head tries. The head's
+    /// attempt is the last, so it outlasts a short outage, and still leaves ssh time to say why.
     fn connect_timeout(&self) -> u64 {
-        (self.patience().as_secs() / 6).clamp(1, 3600)
+        let sixths = if self.head { 5 } else { 1 };
+        (self.patience().as_secs().min(86_400) * sixths / 6).clamp(1, 3600)
     }
 
     fn ssh(&self, host: &Host) -> io::Result<(PathBuf, Vec<OsString>)> {
@@ -119,7 +122,8 @@ impl Logins {
         // option, so the user's own come first.
         if Path::new(program).file_name() == Some(OsStr::new("ssh")) {
             let timeout = format!("-oConnectTimeout={}", self.connect_timeout());
-            // A new master would be ended with this job, and take other sessions along.
+            // A new master would be ended with this job, and take other sessions along. The agents
+            // have heartbeats of their own, and ssh's would end a job that is still waited for.
             args.extend(
                 [
                     "-T",
@@ -128,6 +132,7 @@ impl Logins {
                     "-oControlMaster=no",
                     "-oRemoteCommand=none",
                     "-oClearAllForwardings=yes",
+                    "-oServerAliveInterval=0",
                     &timeout,
                 ]
                 .map(OsString::from),

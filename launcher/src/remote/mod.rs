@@ -336,7 +336,7 @@ impl Children {
                 .as_ref()
                 .is_some_and(|connection| connection.link.is_acknowledged())
             {
-                parent.handle_heard(port);
+                parent.handle_acknowledged(port);
             }
         }
     }
@@ -416,6 +416,10 @@ impl Children {
             return;
         };
         connection.read_stderr();
+        if matches!(child.state, State::Login(_)) && connection.link.flush_some() {
+            // A copy of prun may take any time, as long as it is moving.
+            child.deadline = Some(crate::after(now, self.logins.patience()));
+        }
         match (&mut child.state, connection.link.read(buffer)) {
             (State::Login(handshake), Err(_)) => {
                 if connection.said().is_none() {
@@ -506,7 +510,7 @@ impl Children {
         else {
             return;
         };
-        parent.handle_heard(port);
+        parent.handle_heard(port, bytes.len());
         for message in connection.link.decode(bytes) {
             match message {
                 Ok(message) => parent.handle_message(now, port, message),

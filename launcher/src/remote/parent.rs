@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 
+use crate::tree::pulse::BULK;
 use crate::tree::{LOCAL, PortId, Relay};
 use crate::wire::news::{News, Step};
 use crate::wire::{Down, Target, Up};
@@ -17,7 +18,10 @@ pub(crate) trait Parent {
     fn add_hosts(&mut self, hosts: Vec<Target>);
     fn handle_connected(&mut self, port: PortId);
     fn handle_failed(&mut self, now: Instant, port: PortId, step: Step, detail: String);
-    fn handle_heard(&mut self, port: PortId);
+    /// This many bytes came from a child.
+    fn handle_heard(&mut self, port: PortId, count: usize);
+    /// The kernel of a child's host has acknowledged all that was sent to it.
+    fn handle_acknowledged(&mut self, port: PortId);
     fn handle_message(&mut self, now: Instant, port: PortId, message: Self::Message);
     /// News that arose on this host.
     fn handle_news(&mut self, now: Instant, news: Vec<News>);
@@ -40,8 +44,15 @@ impl Parent for Relay {
         self.handle_failed(now, port, step, detail);
     }
 
-    fn handle_heard(&mut self, port: PortId) {
+    fn handle_heard(&mut self, port: PortId, count: usize) {
         self.handle_heard(Some(port));
+        if count >= BULK {
+            self.handle_busy();
+        }
+    }
+
+    fn handle_acknowledged(&mut self, port: PortId) {
+        self.handle_acknowledged(port);
     }
 
     fn handle_message(&mut self, now: Instant, port: PortId, message: Up) {

@@ -4,9 +4,11 @@ use std::time::{Duration, Instant};
 
 use super::report::Reason;
 use super::{Action, Root, Stage, Timer};
+use crate::tree::pulse::{LONGEST_TICK, NOTABLE, OVERDUE};
 use crate::wire::Down;
-use crate::wire::news::{Cause, RankFailure, Step, Trouble};
-use crate::{Exit, Failure, Phase};
+use crate::wire::news::{Cause, NODE_FAILURE, RankFailure, Step, Trouble, failed_nodes};
+use crate::words::{list, seconds};
+use crate::{Event, Exit, Failure, Phase};
 
 /// How long the other hosts get to fail too, once one has failed to start.
 const OTHER_HOSTS: Duration = Duration::from_secs(5);
@@ -16,8 +18,58 @@ const OTHER_RANKS: Duration = Duration::from_millis(500);
 pub(crate) const DESERTION: Duration = Duration::from_secs(2);
 /// How long after SIGKILL the ranks of a host are waited for.
 const AFTER_KILL: Duration = Duration::from_secs(5);
+/// The same where SIGKILL cuts short an ending that was under way, as a second Ctrl-C does.
+const AFTER_SECOND_ORDER: Duration = Duration::from_secs(1);
+/// How long an ending job waits at least, from its start and from any output. A host that is silent
+/// is found out within that time, and so named as such.
+const LEAST_WAIT: Duration = OVERDUE.saturating_add(LONGEST_TICK.saturating_mul(2));
 
 impl Root {
+    /// Counts the head's silence, as an agent counts a child's. A pool's job may have its head on
+    /// another host.
+    pub(super) fn watch_head(&mut self, now: Instant) {
+        self.head.count(&self.pulse);
+        let is_dropped = self.stopping && self.head.is_overdue();
+        let is_lost = is_dropped || self.head.is_too_long(&self.pulse);
+        if self.head.take_report().is_some() || is_lost {
+            let (head, length) = (self.spec.head(), self.head.length());
+            self.report.silences.handle_silent(now, head, length);
+        }
+        if is_lost {
+            self.handle_lost(now, self.head.verdict(&self.pulse));
+        }
+    }
+
+    /// Tells the user of the hosts that have fallen silent or are back. Of a job that has failed,
+    /// the report does.
+    pub(super) fn tell_silences(&mut self, now: Instant, anyway: bool) {
+        let changes = self.report.silences.take_changes(now, anyway);
+        let Some(changes) = changes.filter(|_| !self.report.has_failed()) else {
+            return;
+        };
+        let name = |node| self.family.host_name(&self.spec, node);
+        let mut notes = Vec::new();
+        if !changes.silent.is_empty() {
+            let hosts = list(changes.silent.into_iter().map(name));
+            notes.push(format!(
+                "{hosts}: silent for {}; the job goes on, and waits for an answer",
+                seconds(NOTABLE)
+            ));
+        }
+        if let Some(longest) = changes.back.iter().map(|&(_, length)| length).max() {
+            let hosts = list(changes.back.into_iter().map(|(node, _)| name(node)));
+            notes.push(format!("{hosts}: back after about {}", seconds(longest)));
+        }
+        (notes.into_iter()).for_each(|note| self.tell(Event::Note(note)));
+    }
+
+    /// The word that ranks have ended may be behind output that is still moving.
+    pub(super) fn postpone_giving_up(&mut self, now: Instant) {
+        if let (Some(due), false) = (&mut self.timers[Timer::GiveUp as usize], self.killed) {
+            *due = crate::after(now, LEAST_WAIT).max(*due);
+        }
+    }
+
     /// The link to the head has ended or is of no more use.
     pub(crate) fn handle_lost(&mut self, now: Instant, detail: String) {
         if !matches!(self.stage, Stage::Over) {
@@ -53,6 +105,17 @@ impl Root {
                 self.place_if_mustered(now);
             }
             _ => self.stop(now, libc::SIGTERM),
+        }
+    }
+
+    /// Slurm's word that a node has failed is proof, so its silence is not waited out.
+    pub(super) fn handle_srun_said(&mut self, now: Instant, said: String) {
+        let failed = failed_nodes(&said);
+        self.report.srun_said = Some(said);
+        let hosts = (0..).zip(self.family.host_names(&self.spec));
+        for (node, _) in hosts.filter(|(_, name)| failed.contains(name)) {
+            let (step, detail) = (Step::Lost, NODE_FAILURE.into());
+            self.handle_trouble(now, Trouble { node, step, detail });
         }
     }
 
@@ -100,6 +163,12 @@ impl Root {
         if !matches!(self.stage, Stage::Run) {
             return self.finish(now);
         }
+        if signal == libc::SIGKILL {
+            self.killed = true;
+            if self.stopping {
+                self.set(Timer::GiveUp, now, AFTER_SECOND_ORDER);
+            }
+        }
         if !std::mem::replace(&mut self.stopping, true) || signal == libc::SIGKILL {
             let grace = if signal == libc::SIGKILL {
                 Duration::ZERO
@@ -109,6 +178,7 @@ impl Root {
             tracing::info!("sending {} to the ranks", crate::words::signal_name(signal));
             self.send(Down::Stop { signal, grace });
             self.set(Timer::GiveUp, now, grace.saturating_add(AFTER_KILL));
+            self.postpone_giving_up(now);
         }
     }
 
@@ -120,6 +190,7 @@ impl Root {
             Stage::Preload | Stage::Run => {}
         }
         self.release();
+        self.tell_silences(now, true);
         self.actions.push_back(Action::HangUp);
     }
 }

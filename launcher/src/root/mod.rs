@@ -14,6 +14,7 @@ mod names;
 mod progress;
 mod report;
 mod requests;
+mod silences;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,9 +25,9 @@ use prun_pmix_server::Stage::NeverJoined;
 use crate::inspect::desk::Caller;
 use crate::inspect::messages::{Question, Reply};
 use crate::spec::{Goal, Spec};
-use crate::tree::pulse::{Pulse, Silence};
+use crate::tree::pulse::{LONGEST_TICK, Pulse, Silence};
 use crate::wire::news::News;
-use crate::wire::{Down, Feed, Start, Tidings, Up};
+use crate::wire::{Down, Feed, Start, Tidings, Up, WINDOW, chunk_cost};
 use crate::words::list;
 use crate::{Event, Outcome, Phase, Plan, RankResult};
 pub(crate) use blame::Blame;
@@ -93,6 +94,12 @@ pub(crate) struct Root {
     inquiries: Inquiries,
     began: Instant,
     stopping: bool,
+    /// Whether the owner has ordered SIGKILL, so that no output is waited for.
+    killed: bool,
+    /// The cost of the output for which the head has no new credit yet.
+    untaken: usize,
+    /// Whether that had filled the window at the last output or the last [`Timer::GiveUp`].
+    is_held_back: bool,
     /// Whether Slurm is ending the job, and so decides how long that may take.
     cancelled: bool,
     timers: [Option<Instant>; TIMERS.len()],
@@ -101,6 +108,8 @@ pub(crate) struct Root {
     held: Option<Vec<Event>>,
     pulse: Pulse,
     head: Silence,
+    /// The length of the head's silence, from its end until the next message.
+    head_back: Option<Duration>,
     actions: VecDeque<Action>,
 }
 
@@ -118,12 +127,16 @@ impl Root {
             inquiries: Inquiries::default(),
             began: now,
             stopping: false,
+            killed: false,
+            untaken: 0,
+            is_held_back: false,
             cancelled: false,
             timers: Default::default(),
             phase_start: now,
             held: spec.job.report_bindings.then(Vec::new),
             pulse: Pulse::new(now, spec.job.remote.liveness),
             head: Silence::default(),
+            head_back: None,
             actions: [Action::Send(Down::Start(start))].into(),
             spec,
         };
@@ -152,14 +165,16 @@ impl Root {
             .chain(self.inquiries.deadline())
             .chain(self.names.deadline())
             .chain(self.family.deadline())
+            .chain(self.report.silences.deadline())
             .fold(self.pulse.next(), Instant::min)
     }
 
     /// The next thing to do. Call it until it has nothing, after every input and deadline.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<Action> {
-        if self.pulse.tick(now) && self.head.too_long() {
-            self.handle_lost(now, self.pulse.verdict());
+        if self.pulse.tick(now) && !matches!(self.stage, Stage::Over) {
+            self.watch_head(now);
         }
+        self.tell_silences(now, false);
         for timer in TIMERS {
             if self.timers[timer as usize]
                 .take_if(|due| *due <= now)
@@ -199,7 +214,11 @@ impl Root {
             }
             (Timer::Progress, _) => {}
             // With all ranks ended in time, only the reader of their output is slow.
-            (Timer::Timeout, Stage::Run) if self.progress.all_ended() => {}
+            (Timer::Timeout, Stage::Run)
+                if self.progress.all_ended() && !self.report.silences.any_now() =>
+            {
+                self.set(Timer::Timeout, now, LONGEST_TICK)
+            }
             (Timer::Timeout, stage) => {
                 let looks = self.spec.job.stacks_on_timeout && matches!(stage, Stage::Run);
                 let running = self.progress.running();
@@ -223,7 +242,13 @@ impl Root {
                 }
                 None => {}
             },
-            (Timer::GiveUp, _) if self.progress.all_ended() || self.cancelled => {}
+            (Timer::GiveUp, _) if !self.killed && (self.progress.all_ended() || self.cancelled) => {
+            }
+            // What a host has yet to say may be waiting for the reader.
+            (Timer::GiveUp, _) if !self.killed && self.is_held_back => {
+                self.is_held_back = self.untaken >= WINDOW;
+                self.set(Timer::GiveUp, now, LONGEST_TICK)
+            }
             (Timer::GiveUp, _) => {
                 self.report.unanswered = self.progress.unended().collect();
                 self.finish(now);
@@ -247,14 +272,20 @@ impl Root {
 
     /// Bytes came from the head.
     pub(crate) fn handle_heard(&mut self) {
-        self.head.heard();
+        self.head_back = self.head.heard().or(self.head_back);
     }
 
     pub(crate) fn handle_up(&mut self, now: Instant, message: Up) {
+        if let Some(length) = self.head_back.take() {
+            self.handle_news(now, News::Back(self.spec.head(), length));
+        }
         match message {
             _ if matches!(self.stage, Stage::Over) => {}
             Up::News(all) => all.into_iter().for_each(|news| self.handle_news(now, news)),
             Up::Output(chunk) if self.progress.has_rank(chunk.proc) => {
+                self.untaken += chunk_cost(chunk.bytes.len());
+                self.is_held_back = self.untaken >= WINDOW;
+                self.postpone_giving_up(now);
                 let event = Event::Output {
                     job: chunk.proc.job,
                     rank: chunk.proc.rank,
@@ -289,7 +320,12 @@ impl Root {
             }
             (News::Trouble(trouble), _) => self.handle_trouble(now, *trouble),
             (News::Taken { nodes, more }, _) => self.feeds.taken(nodes, more),
-            (News::SrunSaid(said), _) => self.report.srun_said = Some(said),
+            (News::SrunSaid(said), _) => self.handle_srun_said(now, said),
+            (News::Silent(node, length), _) => {
+                self.report.silences.handle_silent(now, node, length)
+            }
+            (News::Back(node, length), _) => self.report.silences.handle_back(now, node, length),
+            (News::Busy, _) => self.postpone_giving_up(now),
             (News::Cancelled, stage) => {
                 let running = matches!(stage, Stage::Run);
                 self.report.cancelled(now);
@@ -451,6 +487,7 @@ impl Root {
 
     /// The owner has taken output of this cost.
     pub(crate) fn handle_taken(&mut self, cost: usize) {
+        self.untaken = self.untaken.saturating_sub(cost);
         self.send(Down::Credit(cost as u32));
     }
 

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use super::Blame;
+use super::silences::Silences;
 use crate::spec::Spec;
-use crate::wire::news::{Cause, RankFailure, Step, Trouble};
+use crate::wire::news::{Cause, NODE_FAILURE, RankFailure, Step, Trouble};
 use crate::wire::{Node, Proc};
 use crate::words::{counted, last_lines, list, seconds, signal_name};
 use crate::{Exit, Failure, FailureKind};
@@ -36,6 +37,7 @@ pub(super) struct Report {
     first: Option<(Instant, Reason)>,
     troubles: Vec<Trouble>,
     pub(super) blame: Blame,
+    pub(super) silences: Silences,
     /// The hosts whose agents were not up when the job ended.
     pub(super) awaited: Vec<Node>,
     /// The hosts that never said that their ranks had ended.
@@ -55,7 +57,10 @@ impl Report {
     }
 
     pub(super) fn add_trouble(&mut self, now: Instant, trouble: Trouble) {
-        if matches!(self.first, Some((at, Reason::Rank)) if now <= at + SAME_MOMENT) {
+        // A silent host may have been given up only because the rank has failed.
+        if matches!(self.first, Some((at, Reason::Rank)) if now <= at + SAME_MOMENT)
+            && !self.silences.is_silent(trouble.node)
+        {
             self.first = None;
         }
         self.set(now, Reason::Hosts);
@@ -80,18 +85,30 @@ impl Report {
         names: &[String],
         node_of: impl Fn(Proc) -> Option<Node>,
     ) -> Option<Failure> {
+        // Slurm ends the whole step when a node fails, so the other hosts' loss is no news.
+        let is_node_failure = |trouble: &Trouble| trouble.detail == NODE_FAILURE;
+        if self.troubles.iter().any(is_node_failure) {
+            self.troubles.retain(is_node_failure);
+        }
         // The first word from each host is the cause; its agent's end only follows from it.
         self.troubles.sort_by_key(|trouble| trouble.node);
         self.troubles.dedup_by_key(|trouble| trouble.node);
         let head = spec.head();
         let host_of = |rank| name(names, node_of(rank).unwrap_or(head));
-        let (kind, status, mut lines) = match self.first.take()?.1 {
+        let (failed_at, reason) = self.first.take()?;
+        let (kind, status, mut lines) = match reason {
             Reason::Own(failure) => return Some(failure),
             Reason::Hosts => describe_hosts(&std::mem::take(&mut self.troubles), spec, names),
             Reason::Rank => {
                 let failure = self.blame.culprit()?;
                 let rank = failure.proc;
                 let (status, mut lines) = describe_rank(failure, host_of(rank));
+                let silent = self.silences.around(failed_at);
+                if !silent.is_empty() {
+                    let hosts = list(silent.into_iter().map(|node| name(names, node)));
+                    let what = "silent when a rank failed, which may be the cause";
+                    lines.insert(0, format!("{hosts}: {what}"));
+                }
                 let others: Vec<_> = self.blame.others().collect();
                 if !others.is_empty() {
                     let mut seen = BTreeSet::new();
@@ -125,7 +142,7 @@ impl Report {
             }
             Reason::Cancelled => {
                 // What follows from it is no news.
-                self.troubles.clear();
+                self.troubles.retain(is_node_failure);
                 let said = self.srun_said.take().unwrap_or_default();
                 let (_, why) = said
                     .lines()

@@ -6,12 +6,14 @@
 mod decoders;
 mod family;
 mod node;
+mod outages;
 mod scale;
 mod stories;
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::ops::Range;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -20,14 +22,17 @@ use serde::de::DeserializeOwned;
 
 use crate::root::{self, Root};
 use crate::spec::{Goal, Spec};
+use crate::tree::pulse::BULK;
 use crate::tree::{Action, LOCAL, PortId, Relay};
 use crate::wire::frame::{self, Decoder};
 use crate::wire::news::Step;
 use crate::wire::{Down, Node, Up, chunk_cost};
-use crate::{Event, Job, Outcome, Phase, Program};
+use crate::{Event, Exit, Job, Outcome, Phase, Program};
 use node::Ranks;
 
 const HOP: Duration = Duration::from_millis(1);
+/// TCP's first and longest pauses before it sends a packet again.
+const RETRANSMISSION: Range<Duration> = Duration::from_millis(200)..Duration::from_secs(120);
 /// Stands for the root where a node is expected.
 const ROOT: Node = Node::MAX;
 
@@ -57,6 +62,10 @@ enum Packet {
     Wake,
     Crash,
     Unplug,
+    /// The ranks that wait for it exit in this way.
+    Exit(Exit),
+    /// For the root: its owner stops the job with this signal.
+    Stop(i32),
 }
 
 struct Agent {
@@ -75,6 +84,12 @@ struct World {
     /// Whether one host can log in to another.
     reaches: fn(Node, Node) -> bool,
     lines: u32,
+    /// Whether the ranks wait for [`Packet::Exit`] once they have written those.
+    ranks_wait: bool,
+    /// A node whose network is gone for a time.
+    outage: Option<(Node, Range<Instant>)>,
+    /// The bytes a second of one link that all messages to the head share, and when it is next free.
+    bottleneck: Option<(u32, Instant)>,
     /// What the ranks do in place of the usual.
     story: Option<Rc<RefCell<family::Story>>>,
     topology: Vec<u8>,
@@ -93,6 +108,7 @@ struct World {
     frames: Option<Vec<Vec<u8>>>,
     output: BTreeMap<u32, Vec<u8>>,
     phases: Vec<(Phase, Duration)>,
+    notes: Vec<(String, Duration)>,
     ended: Option<Instant>,
 }
 
@@ -108,6 +124,9 @@ impl World {
             jitter: 0,
             reaches: |_, _| true,
             lines: 0,
+            ranks_wait: false,
+            outage: None,
+            bottleneck: None,
             story: None,
             topology: postcard::to_stdvec(&inventory.topology).unwrap(),
             root: scale::in_root(|| {
@@ -126,6 +145,7 @@ impl World {
             frames: None,
             output: BTreeMap::new(),
             phases: Vec::new(),
+            notes: Vec::new(),
             ended: None,
         }
     }
@@ -140,7 +160,25 @@ impl World {
         if self.unplugged.contains(&from) || self.unplugged.contains(&to) {
             return;
         }
-        let arrival = self.now + HOP + Duration::from_micros(self.random.u64(0..=self.jitter));
+        let mut sent = self.now;
+        if let Some((node, outage)) = &self.outage
+            && [from, to].contains(node)
+            && from != ROOT
+            && to != ROOT
+        {
+            let mut pause = RETRANSMISSION.start;
+            while outage.contains(&sent) {
+                sent += pause;
+                pause = RETRANSMISSION.end.min(2 * pause);
+            }
+        }
+        if let (Some((rate, free)), Packet::Up(_, frame)) = (&mut self.bottleneck, &packet)
+            && to == self.head
+        {
+            *free = sent.max(*free) + Duration::from_secs(frame.len() as u64) / *rate;
+            sent = *free;
+        }
+        let arrival = sent + HOP + Duration::from_micros(self.random.u64(0..=self.jitter));
         let (last, bytes) = self.links.entry((from, to)).or_insert((arrival, 0));
         *last = arrival.max(*last);
         if let Packet::Down(frame) | Packet::Up(_, frame) = &packet {
@@ -174,12 +212,12 @@ impl World {
         self.root.conclude(self.now).1
     }
 
-    fn exits(outcome: &Outcome) -> Vec<Option<crate::Exit>> {
+    fn exits(outcome: &Outcome) -> Vec<Option<Exit>> {
         outcome.ranks.iter().map(|rank| rank.exit).collect()
     }
 
     fn all_succeeded(outcome: &Outcome) -> bool {
-        let success = Some(crate::Exit::Code(0));
+        let success = Some(Exit::Code(0));
         outcome.ranks.iter().all(|rank| rank.exit == success)
     }
 
@@ -190,6 +228,7 @@ impl World {
                 self.root.handle_up(self.now, decode(frame));
             }
             Packet::ChildClosed(_) => self.root.handle_lost(self.now, "closed".into()),
+            Packet::Stop(signal) => self.root.handle_stop(self.now, *signal),
             _ => {}
         });
         self.drive_root();
@@ -207,6 +246,9 @@ impl World {
                 }
                 root::Action::Event(Event::Phase { phase, .. }) => {
                     self.phases.push((*phase, self.now - self.start))
+                }
+                root::Action::Event(Event::Note(note)) => {
+                    self.notes.push((note.clone(), self.now - self.start))
                 }
                 root::Action::Event(_) | root::Action::Reply(..) => {}
                 root::Action::HangUp => {
@@ -230,6 +272,7 @@ impl World {
             (None, Packet::Down(frame)) => {
                 if let Down::Start(start) = decode(&frame) {
                     let mut ranks = Ranks::new(node, &self.topology, self.lines);
+                    ranks.waits = self.ranks_wait;
                     ranks.kin = self
                         .story
                         .clone()
@@ -252,8 +295,12 @@ impl World {
             }
             (Some(agent), Packet::Up(port, frame)) => {
                 agent.relay.handle_heard(Some(port));
+                if frame.len() >= BULK {
+                    agent.relay.handle_busy();
+                }
                 agent.relay.handle_up(now, port, decode(&frame));
             }
+            (Some(agent), Packet::Exit(exit)) => agent.ranks.end_by_themselves(exit),
             (Some(agent), Packet::Connected(port)) => agent.relay.handle_connected(port),
             (Some(agent), Packet::Refused(port)) => {
                 agent

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use prun_pmix_server::{Fence, Nodes, Stage};
 
-use crate::wire::news::{Facts, News};
+use crate::wire::news::{Cause, Facts, News, RankFailure};
 use crate::wire::{Chunk, Down, Mail, Node, Proc, Up, WINDOW, chunk_cost};
 use crate::{Exit, Stream};
 
@@ -20,6 +20,8 @@ pub(super) struct Ranks {
     nodes: Vec<Node>,
     running: Vec<u32>,
     lines: u32,
+    /// Whether they go on running after their last line.
+    pub(super) waits: bool,
     written: Option<u32>,
     credit: isize,
     messages: VecDeque<Up>,
@@ -41,6 +43,7 @@ impl Ranks {
             nodes: Vec::new(),
             running: Vec::new(),
             lines,
+            waits: false,
             written: None,
             credit: WINDOW as isize,
             messages,
@@ -120,6 +123,20 @@ impl Ranks {
         ));
     }
 
+    pub(super) fn end_by_themselves(&mut self, exit: Exit) {
+        if let Some(&rank) = self.running.first().filter(|_| exit != Exit::Code(0)) {
+            let failure = RankFailure {
+                proc: Proc { job: 0, rank },
+                pid: 1,
+                cause: Cause::Exit(exit),
+                last_words: Default::default(),
+            };
+            let news = vec![News::Failed(failure.into())];
+            self.messages.push_back(Up::News(news));
+        }
+        self.exit(exit);
+    }
+
     fn exit(&mut self, exit: Exit) {
         if !self.running.is_empty() {
             let exits = self.running.drain(..).map(|rank| News::Exited {
@@ -136,6 +153,7 @@ impl Ranks {
 
     pub(super) fn poll(&mut self) -> Option<Up> {
         match (self.written, self.running.first()) {
+            (Some(written), _) if written == self.lines && self.waits => {}
             (Some(written), _) if written == self.lines => self.exit(Exit::Code(0)),
             (Some(written), Some(&rank)) if self.credit > 0 => {
                 let bytes = line(rank, written);

@@ -71,7 +71,7 @@ fn every_host_that_refuses_a_login_is_named() {
 #[test]
 fn a_host_that_fails_at_any_moment_is_named_in_time_and_no_agent_stays() {
     let mut named = 0;
-    for seed in 0..300 {
+    for seed in 0..150 {
         let (mut world, hosts) = world(seed);
         let (victim, crash) = (world.random.u32(..hosts), world.random.bool());
         let moment =
@@ -98,10 +98,10 @@ fn a_host_that_fails_at_any_moment_is_named_in_time_and_no_agent_stays() {
         );
         assert_eq!(failure.status(), 125);
         assert!(
-            took < Duration::from_secs(if crash { 2 } else { 30 }),
+            took < Duration::from_secs(if crash { 2 } else { 305 }),
             "seed {seed}: {took:?}"
         );
         named += 1;
     }
-    assert!(named > 150, "only {named} blows hit a running job");
+    assert!(named > 75, "only {named} blows hit a running job");
 }

@@ -114,6 +114,27 @@ pub(crate) fn tcp_acknowledged(fd: impl AsFd) -> bool {
     status == 0 && info[2..] == [0, 0]
 }
 
+/// Keeps a TCP connection through an outage of any length, and has it resume soon afterwards.
+///
+/// Whether a peer is lost is for `--liveness-timeout` or Slurm to say. The kernel would give up
+/// after 15 minutes, or much sooner where a site has lowered `tcp_retries2`.
+pub(crate) fn make_tcp_persistent(fd: impl AsFd) {
+    /// The longest pause between retransmissions, which is two minutes by default. Kernels before
+    /// 6.15 refuse the option, and an outage then lasts up to twice as long.
+    const TCP_RTO_MAX_MS: libc::c_int = 44;
+    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    let set = |option, millis: libc::c_int| {
+        let length = size_of_val(&millis) as libc::socklen_t;
+        let value = (&raw const millis).cast();
+        // SAFETY: the kernel reads `length` bytes, which is the size of the value.
+        unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, option, value, length) == 0 }
+    };
+    // Shorter pauses would use up the kernel's own count of retries sooner.
+    if set(libc::TCP_USER_TIMEOUT, 7 * 86_400_000) {
+        set(TCP_RTO_MAX_MS, 5_000);
+    }
+}
+
 /// Sets the allocator up for a process of ours: one arena for its few threads, and no handing back
 /// of the memory that output passes through, which would be faulted in again for every chunk.
 pub(crate) fn tune_allocator() {

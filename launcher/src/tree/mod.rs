@@ -15,14 +15,14 @@ use std::time::Instant;
 use prun_pmix_server::{Fence, Nodes};
 
 use crate::wire::launch::Launch;
-use crate::wire::news::{News, Step};
+use crate::wire::news::{NODE_FAILURE, News, Step, failed_nodes};
 use crate::wire::{
     Chunk, Component, Down, FIRST, JobId, Mail, Node, Settings, Start, Target, Up, WINDOW,
     chunk_cost,
 };
 pub(crate) use fences::Fences;
 use outbox::Outbox;
-use pulse::{Pulse, Silence};
+use pulse::{LONGEST_TICK, OVERDUE, Pulse, Silence};
 
 /// An index into a relay's ports.
 pub(crate) type PortId = usize;
@@ -104,6 +104,10 @@ pub(crate) struct Relay {
     roll_called: bool,
     pulse: Pulse,
     parent: Silence,
+    /// How long no child has sent more than small messages, once one has.
+    idle: Option<Silence>,
+    /// Whether the job is being ended, so that a silent child is not waited for.
+    ending: bool,
     actions: VecDeque<Action>,
 }
 
@@ -129,6 +133,8 @@ impl Relay {
             done: 0,
             roll_called: false,
             parent: Silence::default(),
+            idle: None,
+            ending: false,
             actions: VecDeque::new(),
         };
         if start.step.is_empty() {
@@ -246,21 +252,61 @@ impl Relay {
     fn beat(&mut self, now: Instant) {
         self.actions.push_back(Action::Up(Up::Ping));
         self.send((1..self.ports.len()).collect(), Down::Ping);
+        self.parent.count(&self.pulse);
         // The head's parent may be stopped for any time, and its end is always seen on the socket.
-        if !self.head && self.parent.too_long() {
-            self.actions.push_back(Action::CutOff(self.pulse.verdict()));
+        if !self.head && self.parent.is_too_long(&self.pulse) {
+            let verdict = self.parent.verdict(&self.pulse);
+            self.actions.push_back(Action::CutOff(verdict));
+        }
+        // An agent that hears neither its parent nor a child is itself the one that is cut off.
+        let is_cut_off = !self.head && self.parent.length() + LONGEST_TICK >= OVERDUE;
+        self.idle
+            .iter_mut()
+            .for_each(|idle| idle.count(&self.pulse));
+        self.idle.take_if(|idle| idle.is_overdue());
+        if self.ending && self.idle.is_some() {
+            self.outbox.push(now, News::Busy);
         }
         for id in 1..self.ports.len() {
-            if self.ports[id].is_open() && self.ports[id].silence.too_long() {
-                self.handle_failed(now, id, Step::Lost, self.pulse.verdict());
+            let port = &mut self.ports[id];
+            if !port.is_open() {
+                continue;
+            }
+            let (node, silence) = (port.target.node, &mut port.silence);
+            silence.count(&self.pulse);
+            // The children may share one slow link, on which one's data holds up another's.
+            let is_dropped = self.ending && silence.is_overdue() && self.idle.is_none();
+            let is_lost = is_dropped || silence.is_too_long(&self.pulse);
+            if is_lost {
+                self.outbox.push(now, News::Silent(node, silence.length()));
+                let verdict = silence.verdict(&self.pulse);
+                self.handle_failed(now, id, Step::Lost, verdict);
+            } else if !is_cut_off && let Some(length) = silence.take_report() {
+                self.outbox.push(now, News::Silent(node, length));
             }
         }
     }
 
     /// Bytes came from this port, or from the parent.
     pub(crate) fn handle_heard(&mut self, from: Option<PortId>) {
-        from.map_or(&mut self.parent, |id| &mut self.ports[id].silence)
-            .heard();
+        let Some(port) = from.map(|id| &mut self.ports[id]) else {
+            self.parent.heard();
+            return;
+        };
+        if let Some(length) = port.silence.heard().filter(|_| port.is_open()) {
+            let back = News::Back(port.target.node, length);
+            self.actions.push_back(Action::Up(Up::News(vec![back])));
+        }
+    }
+
+    /// The kernel of a child's host has acknowledged all that was sent to it.
+    pub(crate) fn handle_acknowledged(&mut self, id: PortId) {
+        self.ports[id].silence.acknowledged();
+    }
+
+    /// Data is arriving from below.
+    pub(crate) fn handle_busy(&mut self) {
+        self.idle = Some(Silence::default());
     }
 
     /// A child's agent has greeted.
@@ -355,6 +401,8 @@ impl Relay {
             }
             Down::Recruit { .. } if !self.head => Err("hosts that only the head may start"),
             Down::Recruit { targets, step } => {
+                // A job that began on one host has had no need of them.
+                Arc::make_mut(&mut self.settings).interfaces = true;
                 if step.is_empty() {
                     self.add_hosts(targets);
                 } else {
@@ -368,6 +416,7 @@ impl Relay {
             }
             Down::Launch(launch) => self.launch(&launch),
             Down::Signal(_) | Down::Tidings(_) | Down::Stop { .. } | Down::Ask(..) => {
+                self.ending |= matches!(message, Down::Stop { .. });
                 self.send(self.launched_ports(), message);
                 Ok(())
             }
@@ -456,7 +505,20 @@ impl Relay {
                             }
                             self.hand_back(now, targets);
                         }
-                        news => self.outbox.push(now, news),
+                        News::Busy => self.handle_busy(),
+                        News::SrunSaid(said) => {
+                            let failed = failed_nodes(&said);
+                            self.outbox.push(now, News::SrunSaid(said));
+                            for id in 1..self.ports.len() {
+                                if failed.contains(&self.ports[id].target.host.name) {
+                                    self.handle_failed(now, id, Step::Lost, NODE_FAILURE.into());
+                                }
+                            }
+                        }
+                        news => {
+                            self.ending |= matches!(news, News::Cancelled);
+                            self.outbox.push(now, news)
+                        }
                     }
                 }
             }

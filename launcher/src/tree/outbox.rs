@@ -44,6 +44,9 @@ impl Outbox {
             | News::Left(_)
             | News::Introduced(..)
             | News::Answer(_)
+            | News::Silent(..)
+            | News::Back(..)
+            | News::Busy
             | News::Cancelled
             | News::SrunSaid(_)
             | News::Taken { .. } => (0, true),

@@ -5,22 +5,34 @@
 
 use std::time::{Duration, Instant};
 
-const TICKS: u32 = 10;
-/// Leaves a tenth of the time limit, or more, for ending the job.
-const SILENT_TICKS: u32 = TICKS - 1;
+use crate::words::seconds;
+
+/// A time limit is cut into at least this many ticks.
+const FEWEST_TICKS: u32 = 10;
 const SHORTEST_TICK: Duration = Duration::from_millis(10);
+/// Heartbeats are never further apart, whatever the time limit.
+pub(crate) const LONGEST_TICK: Duration = Duration::from_secs(3);
+/// A peer that has been silent for this long has missed three heartbeats. That is no reason to end
+/// a job, but a job that is ending anyway does not wait for it.
+pub(crate) const OVERDUE: Duration = LONGEST_TICK.saturating_mul(3);
+/// The user is told of a host that has been silent for this long.
+pub(crate) const NOTABLE: Duration = Duration::from_secs(30);
+/// One read of this many bytes shows that a link carries data, and not only heartbeats.
+pub(crate) const BULK: usize = 1000;
 
 /// The clock on which heartbeats are sent and silence is counted.
 #[derive(Debug)]
 pub(crate) struct Pulse {
+    liveness: Duration,
     period: Duration,
     next: Instant,
 }
 
 impl Pulse {
     pub(crate) fn new(now: Instant, liveness: Duration) -> Self {
-        let period = (liveness / TICKS).max(SHORTEST_TICK);
+        let period = (liveness / FEWEST_TICKS).clamp(SHORTEST_TICK, LONGEST_TICK);
         Self {
+            liveness: liveness.max(period * FEWEST_TICKS),
             period,
             next: crate::after(now, period),
         }
@@ -38,28 +50,67 @@ impl Pulse {
         }
         due
     }
-
-    /// What is said of a peer that has been given up.
-    pub(crate) fn verdict(&self) -> String {
-        let silence = crate::words::seconds(self.period * (SILENT_TICKS - 1));
-        format!(
-            "no answer for {silence}; it is down, cut off or its agent is stopped (--liveness-timeout sets the wait)"
-        )
-    }
 }
 
 /// How long one peer has been silent.
 #[derive(Debug, Default)]
-pub(crate) struct Silence(u32);
+pub(crate) struct Silence {
+    /// The time since the first tick that followed its last bytes.
+    length: Option<Duration>,
+    /// The part of that time in which its kernel still acknowledged what was sent.
+    acknowledged: Duration,
+    /// The length at the last report.
+    reported: Option<Duration>,
+}
 
 impl Silence {
-    pub(crate) fn heard(&mut self) {
-        self.0 = 0;
+    /// Ends the silence. Gives its length if it had been reported.
+    pub(crate) fn heard(&mut self) -> Option<Duration> {
+        let past = std::mem::take(self);
+        past.reported.map(|_| past.length())
     }
 
-    /// Counts a tick, and says whether the peer is now given up.
-    pub(crate) fn too_long(&mut self) -> bool {
-        self.0 = self.0.saturating_add(1);
-        self.0 >= SILENT_TICKS
+    /// The peer's host is there, though the peer may be suspended.
+    pub(crate) fn acknowledged(&mut self) {
+        self.acknowledged = self.length();
+    }
+
+    /// Counts a tick.
+    pub(crate) fn count(&mut self, pulse: &Pulse) {
+        let longer = |length: Duration| length.saturating_add(pulse.period);
+        self.length = Some(self.length.map_or(Duration::ZERO, longer));
+    }
+
+    pub(crate) fn length(&self) -> Duration {
+        self.length.unwrap_or_default()
+    }
+
+    pub(crate) fn is_overdue(&self) -> bool {
+        self.length() >= OVERDUE
+    }
+
+    /// Whether the peer has reached the time limit.
+    pub(crate) fn is_too_long(&self, pulse: &Pulse) -> bool {
+        self.length() - self.acknowledged >= pulse.liveness
+    }
+
+    /// Gives the length once when the peer is overdue, and once more when that is notable.
+    pub(crate) fn take_report(&mut self) -> Option<Duration> {
+        let length = self.length();
+        let is_passed = |&mark: &Duration| self.reported < Some(mark) && mark <= length;
+        let is_due = [OVERDUE, NOTABLE].iter().any(is_passed);
+        is_due.then(|| *self.reported.insert(length))
+    }
+
+    /// What is said of a peer that is given up now.
+    pub(crate) fn verdict(&self, pulse: &Pulse) -> String {
+        let (length, why) = match self.is_too_long(pulse) {
+            true => (
+                pulse.liveness,
+                "it is down, cut off or its agent is stopped (--liveness-timeout sets the wait)",
+            ),
+            false => (self.length(), "its ranks may still be running"),
+        };
+        format!("no answer for {}; {why}", seconds(length))
     }
 }

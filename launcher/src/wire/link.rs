@@ -57,6 +57,7 @@ impl Link {
 
     pub(crate) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
+        sys::make_tcp_persistent(&stream);
         Self::new(stream.into(), None)
     }
 
@@ -116,6 +117,13 @@ impl Link {
         }
     }
 
+    /// Like [`flush`](Self::flush), and says whether the backlog has shrunk.
+    pub(crate) fn flush_some(&mut self) -> bool {
+        let before = (self.queue.len(), self.written);
+        self.flush();
+        (self.queue.len(), self.written) != before
+    }
+
     /// Adds the link to a wait; `tag` comes back when it is worth a [`read`](Self::read) or a flush.
     pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
         wait.readable(&self.reader, tag);
@@ -157,32 +165,26 @@ impl Link {
     }
 }
 
-/// Follows a stream of frames that is passed on unread, to know where a frame may be added.
+/// Regroups a stream of frames that is passed on unread, so that a frame may be added after any piece.
 #[derive(Debug, Default)]
-pub(crate) struct Boundary {
-    header: Vec<u8>,
-    /// How much of the current frame's body is still to come.
-    body: usize,
+pub(crate) struct WholeFrames {
+    held: Vec<u8>,
 }
 
-impl Boundary {
-    pub(crate) fn pass(&mut self, mut bytes: &[u8]) {
-        loop {
-            let skipped = self.body.min(bytes.len());
-            (self.body, bytes) = (self.body - skipped, &bytes[skipped..]);
-            let Some(&byte) = bytes.split_off_first() else {
-                return;
-            };
-            self.header.push(byte);
-            if let [_, a, b, c, d] = self.header[..] {
-                self.body = u32::from_le_bytes([a, b, c, d]) as usize;
-                self.header.clear();
-            }
+impl WholeFrames {
+    /// The frames that these bytes complete, if any.
+    pub(crate) fn push(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        self.held.extend_from_slice(bytes);
+        let mut end = 0;
+        while let [_, a, b, c, d, ref rest @ ..] = self.held[end..]
+            && let Some(later) = rest.get(u32::from_le_bytes([a, b, c, d]) as usize..)
+        {
+            end = self.held.len() - later.len();
         }
-    }
-
-    pub(crate) fn is_reached(&self) -> bool {
-        self.header.is_empty() && self.body == 0
+        (end > 0).then(|| {
+            let rest = self.held.split_off(end);
+            std::mem::replace(&mut self.held, rest)
+        })
     }
 }
 
@@ -191,7 +193,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_boundary_is_reached_just_between_frames() {
+    fn a_stream_is_passed_on_in_whole_frames() {
         let frames = [
             frame::encode(&()),
             frame::encode(&vec![0xA7u8; 300]),
@@ -203,12 +205,12 @@ mod tests {
             frames.concat().len(),
         ];
         for size in [1, 2, 5, 1000] {
-            let (mut boundary, mut passed) = (Boundary::default(), 0);
+            let (mut whole, mut passed) = (WholeFrames::default(), Vec::new());
             for piece in frames.concat().chunks(size) {
-                boundary.pass(piece);
-                passed += piece.len();
-                assert_eq!(boundary.is_reached(), ends.contains(&passed));
+                passed.extend(whole.push(piece).into_iter().flatten());
+                assert!(passed.is_empty() || ends.contains(&passed.len()));
             }
+            assert_eq!(passed, frames.concat());
         }
     }
 }

@@ -1,8 +1,10 @@
 //! What agents report to the root. News of one kind is merged on the way up.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use prun_binding::{CpuSet, GpuGrant};
+use prun_binding::{CpuSet, GpuGrant, HostList};
 use prun_pmix_server::{Request, Stage};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -51,6 +53,12 @@ pub(crate) enum News {
     Examined(Node, Box<crate::doctor::messages::Answer>),
     Failed(Box<RankFailure>),
     Trouble(Box<Trouble>),
+    /// A node has been silent for this long, and is still waited for.
+    Silent(Node, Duration),
+    /// Such a node has been heard again, after this long.
+    Back(Node, Duration),
+    /// Data is arriving over a link, and other messages may be waiting behind it.
+    Busy,
     /// Slurm is ending the job, and will send SIGKILL itself.
     Cancelled,
     /// The last lines of srun's standard error.
@@ -144,6 +152,20 @@ impl News {
             detail: detail.into(),
         }))
     }
+}
+
+/// What is said of each of the [`failed_nodes`].
+pub(crate) const NODE_FAILURE: &str = "Slurm says that the node has failed";
+
+/// The hosts that Slurm has given up, by the messages in a [`News::SrunSaid`].
+pub(crate) fn failed_nodes(said: &str) -> HashSet<String> {
+    let lists = said.lines().filter_map(|line| {
+        let (_, list) = line.split_once("srun: error: Node failure on ")?;
+        list.trim().parse::<HostList>().ok()
+    });
+    let mut names = HashSet::new();
+    lists.for_each(|list| names.extend(list.names().map(String::from)));
+    names
 }
 
 /// What a host was doing when it failed.

@@ -88,6 +88,27 @@ fn a_lost_node_costs_the_jobs_that_need_it() {
 }
 
 #[test]
+fn a_silent_node_keeps_its_jobs_and_comes_back() {
+    in_pool(2, "-H n1:2,n2:2", || {
+        let [patient, interrupted] = ["-H n1:1,n2:1", "-H n1:1"].map(|hosts| {
+            let mut job = stay(hosts, "go");
+            job.await_lines(hosts.matches(':').count());
+            job
+        });
+        let daemon = named(&node(1), "prun-pool-node");
+        daemon.signal("STOP");
+        interrupted.signal("INT");
+        interrupted.wait().exits(130).says("n1");
+        eventually("n1 is silent", || status()["hosts"][0]["silent"] == true);
+        write("go", "");
+        daemon.signal("CONT");
+        patient.wait().exits(0);
+        await_states(&[]);
+        sh("prun --pool -n 1 hostname").ok().prints(["n1"]);
+    });
+}
+
+#[test]
 fn a_pool_that_is_stopped_or_killed_ends_its_jobs_and_leaves_nothing() {
     Site::cluster(2).as_user().run(|| {
         let before = Inventory::take();

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use prun_integration::{Inventory, Node, Running, eventually, node, pmix_program, write};
+use prun_integration::{Inventory, Node, Running, Site, eventually, node, pmix_program, sh, write};
 
 use super::{agent_on, on_cluster};
-use crate::jobs::{IDLE, prun, ranks};
+use crate::jobs::{IDLE, await_file, prun, ranks};
 
 #[derive(Clone, Copy)]
 enum Fault {
@@ -132,6 +132,24 @@ cases! {
 }
 
 #[test]
+fn a_job_that_ends_while_a_host_is_silent_names_it_and_does_not_wait_it_out() {
+    on_cluster(2, || {
+        let script = format!("echo; {}; exit 7", await_file("go.$PRUN_RANK"));
+        let mut failing = ranks("-H n1,n2", &script).spawn();
+        let mut interrupted = ranks("-H n1,n2", IDLE).spawn();
+        failing.await_lines(2);
+        interrupted.await_lines(2);
+        node(2).plug(false);
+        write("go.0", "");
+        interrupted.signal("INT");
+        (failing.wait().exits(7))
+            .says("prun: n2: silent when a rank failed")
+            .says("rank 0 on n1");
+        interrupted.wait().exits(130).says("n2");
+    });
+}
+
+#[test]
 fn a_restart_waits_for_the_ranks_that_were_cut_off() {
     on_cluster(2, || {
         // Those of n2 outlast SIGTERM, and prun has no way to them but through n1.
@@ -196,5 +214,17 @@ fn an_agent_that_is_cut_off_before_its_start_leaves_by_itself() {
         job.wait().exits(125).says("n1");
         eventually("the agent has left", || !has_agent());
         node(1).plug(true);
+    });
+}
+
+#[test]
+fn slurms_word_that_a_node_has_failed_ends_the_wait_for_it() {
+    Site::cluster(1).slurm().as_user().run(|| {
+        let mut job = sh("salloc -Q prun sh -c 'echo; exec sleep 600'").spawn();
+        job.await_lines(1);
+        node(1).plug(false);
+        let down = sh("scontrol update node=n1 state=down reason=test");
+        down.as_root().ok();
+        (job.wait().exits(125)).says("n1: lost: Slurm says that the node has failed");
     });
 }

@@ -8,6 +8,7 @@ mod networks;
 mod patience;
 mod refusals;
 mod running;
+mod slow_links;
 mod tree;
 
 use prun_integration::{Cmd, Node, Process, Site, cmd};

@@ -1,6 +1,6 @@
 //! Which interface the ranks use, and where PyTorch's ranks meet.
 
-use prun_integration::{Mpi, Node, built, node, read, sh, write};
+use prun_integration::{Mpi, Node, built, cmd, node, read, sh, write};
 
 use super::on_cluster;
 use crate::jobs::{hello_lines, prun, ranks};
@@ -68,6 +68,26 @@ fn iface_by_subnet_finds_each_hosts_own_name() {
         )
         .ok()
         .prints(["fast0 fast0", "quick1 quick1"]);
+    });
+}
+
+#[test]
+fn a_job_on_this_host_spawns_elsewhere_with_the_users_ssh_agent_and_iface() {
+    on_cluster(2, || {
+        if !Mpi::Ompi5.have() {
+            return;
+        }
+        second_network(["fast0", "quick1"]);
+        // On n1, with a key that only the agent has.
+        let job = format!(
+            "cd {} && mv ~/.ssh/id_ed25519 key && ssh-agent sh -c 'ssh-add -q key && {} -n 1 -H n1,n2 --iface 10.88.0.0/24 {} spawn 1'",
+            std::env::current_dir().unwrap().display(),
+            built("prun"),
+            Mpi::Ompi5.program("mpi_dynamic"),
+        );
+        let outcome = cmd("ssh").args(["n1", &job]).ok();
+        assert!(outcome.stdout.contains("on n2 in"), "{outcome}");
+        assert!(outcome.stdout.contains("spawn: 2 in all"), "{outcome}");
     });
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prun_integration::{Process, Running, eventually, node, pmix_program, sh, write};
 
-use super::{agent_on, on_cluster};
+use super::{HOME, agent_on, on_cluster};
 use crate::jobs::{await_file, printed_processes, prun, ranks};
 
 const CHAIN: &str = "-H n1,n2,n3 --fanout 1 --liveness-timeout 3";
@@ -31,14 +31,28 @@ fn finish(job: Running) {
 #[test]
 fn a_short_stall_of_a_cable_or_an_agent() {
     on_cluster(3, || {
+        // ssh would give up after two seconds.
+        let impatient = "ServerAliveInterval 1\nServerAliveCountMax 1";
+        write(format!("{HOME}/.ssh/config"), impatient);
         let (job, _) = start("-H n1,n2,n3 --fanout 1 --liveness-timeout 10");
         let agent = agent_on(&node(2));
         node(1).plug(false);
         agent.signal("STOP");
-        sleep(Duration::from_secs(3));
+        sleep(Duration::from_secs(4));
         node(1).plug(true);
         agent.signal("CONT");
         finish(job);
+    });
+}
+
+#[test]
+fn an_outage_as_the_job_starts() {
+    on_cluster(1, || {
+        node(1).plug(false);
+        let job = prun("-H n1 --start-timeout 18 hostname").spawn();
+        sleep(Duration::from_secs(4));
+        node(1).plug(true);
+        job.wait().exits(0).prints(["n1"]);
     });
 }
 

@@ -108,6 +108,15 @@ fn a_lost_host_is_never_given_out() {
 }
 
 #[test]
+fn a_silent_host_is_waited_for_only_by_a_job_that_needs_it() {
+    let mut ledger = pool("core:2 pu:1", &[2, 2]);
+    ledger.hosts[0].silent = true;
+    let whole = plain(&ledger, &[2, 2]);
+    assert!(ledger.can_ever_fit(&whole) && ledger.grant(&whole).is_none());
+    assert_eq!(grant(&mut ledger, |it| plain(it, &[2])), "1:0-1");
+}
+
+#[test]
 fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
     for seed in 0..100 {
         let mut random = fastrand::Rng::with_seed(seed);

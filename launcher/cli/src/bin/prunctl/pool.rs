@@ -169,7 +169,8 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
         json!({
             "name": host.name, "slots": host.slots, "free_slots": host.free_slots,
             "cores": host.cores, "free_cores": host.free_cores,
-            "gpus": host.gpus, "free_gpus": host.free_gpus, "lost": host.lost,
+            "gpus": host.gpus, "free_gpus": host.free_gpus,
+            "silent": host.silent, "lost": host.lost,
         })
     });
     let jobs = status.jobs.iter().map(|job| {
@@ -208,7 +209,7 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
             format!("{}/{}", host.free_slots, host.slots),
             format!("{}/{}", host.free_cores, host.cores),
             format!("{}/{}", host.free_gpus, host.gpus),
-            lost.unwrap_or("up".into()),
+            lost.unwrap_or(if host.silent { "silent" } else { "up" }.into()),
         ]
     });
     text += &table(
