@@ -13,6 +13,9 @@ use crate::pool::{Pool, Route};
 use crate::spec::{Goal, Spec};
 use crate::{Event, Failure, InputWriter, Plan, Running};
 
+/// As long as Slurm and torchrun give a rank to write its checkpoint.
+pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+
 /// A parallel job, not yet started.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -33,7 +36,8 @@ pub struct Job {
     pub output: Output,
     /// Ends the job, with status 124, this long after its start.
     pub timeout: Option<Duration>,
-    /// Time between the signal that asks ranks to end and SIGKILL.
+    /// Time between the signal that asks ranks to end and SIGKILL. With the default of 30 s, ranks
+    /// that ignore the signal get only 2 s.
     pub grace: Duration,
     /// Lets the other ranks run on when one exits with an error.
     pub keep_going: bool,
@@ -89,7 +93,7 @@ impl Job {
             input: Input::default(),
             output: Output::default(),
             timeout: None,
-            grace: Duration::from_secs(2),
+            grace: DEFAULT_GRACE,
             keep_going: false,
             universe_size: None,
             report_bindings: false,
@@ -157,7 +161,7 @@ pub struct Program {
     pub path: PathBuf,
     /// The arguments after the program's name.
     pub args: Vec<OsString>,
-    /// The working directory; by default this process's, or the home directory where that is missing.
+    /// The working directory; by default this process's. A host that lacks it fails the job.
     pub directory: Option<PathBuf>,
     /// Applied after the job's.
     pub environment: Environment,
@@ -213,7 +217,7 @@ impl std::fmt::Debug for Environment {
 pub struct Input {
     /// Where it comes from; without a source every rank reads `/dev/null`. A single reader on this
     /// host gets the descriptor itself, so what it leaves unread stays there. Otherwise it is
-    /// copied, and a terminal is read only while this process is in the foreground.
+    /// copied. A terminal is always copied, and only while this process is in the foreground.
     pub source: Option<Arc<OwnedFd>>,
     /// Who gets it.
     pub readers: Readers,
@@ -239,7 +243,8 @@ impl Default for Readers {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Output {
-    /// Makes each rank's standard output a terminal, so that C libraries flush every line.
+    /// Makes every rank's standard output a terminal. Without it, only those ranks get one whose
+    /// program would otherwise hold its lines back.
     pub terminal: bool,
     /// Makes standard error the same stream as standard output, which keeps their order.
     pub merge: bool,
@@ -262,7 +267,7 @@ pub struct Remote {
     pub prefix: Option<PathBuf>,
     /// How long a host may take from the first login attempt to a running agent.
     pub start_timeout: Duration,
-    /// The job ends within this time once a host has fallen silent.
+    /// The job ends within this time once a host has fallen silent; by default five minutes.
     pub liveness: Duration,
     pub(crate) route: Route,
 }

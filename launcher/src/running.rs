@@ -3,7 +3,7 @@
 mod input;
 mod queue;
 
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -69,7 +69,10 @@ pub enum NoEvent {
 }
 
 impl Running {
-    pub(crate) fn start(spec: Spec) -> Result<Self, Failure> {
+    pub(crate) fn start(mut spec: Spec) -> Result<Self, Failure> {
+        // Job control does not reach a rank, which would take the shell's keys after `bg`.
+        spec.may_share_input &=
+            !(spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
         Self::start_thread(spec, None)
     }
 

@@ -107,8 +107,7 @@ fn a_failed_job_is_run_again_with_its_input() {
             .prints(["0", "1"]);
         sh(format!("echo input | prun --max-restarts 1 {rank}"))
             .exits(7)
-            .prints(["0 input", "1"])
-            .says("restart 1 of 1\n  the input is a pipe");
+            .prints(["0 input", "1 input"]);
         sh("prun --max-restarts 3 -n 1 ./missing")
             .exits(127)
             .never_says("restart");
@@ -116,6 +115,43 @@ fn a_failed_job_is_run_again_with_its_input() {
             .exits(2)
             .says("--max-restarts");
         before.restored();
+    });
+}
+
+#[test]
+fn every_run_gets_all_of_a_pipe_and_what_none_reads_stays_there() {
+    Site::cluster(1).run(|| {
+        let rank =
+            "sh -c '[ $PRUN_RESTART_COUNT = 2 ] || { head -n 9000 >/dev/null; exit 7; }; cksum'";
+        let whole = sh("seq 300000 | cksum").ok().stdout;
+        for place in ["-n 1", "-H n1"] {
+            sh(format!("seq 300000 | prun --max-restarts 2 {place} {rank}"))
+                .ok()
+                .prints(whole.lines());
+        }
+        sh("seq 3 | { prun --max-restarts 1 -n 1 sh -c 'read x; echo got $x'; cat; }")
+            .ok()
+            .prints(["got 1", "2", "3"]);
+        sh("echo in | TMPDIR=/proc prun --max-restarts 1 -n 1 sh -c 'cat; exit 7'")
+            .exits(7)
+            .prints(["in"])
+            .says("cannot restart: the input could not be kept");
+    });
+}
+
+#[test]
+fn a_restarted_job_and_one_in_a_pool_get_the_first_runs_variables() {
+    Site::cluster(1).as_user().run(|| {
+        let names = "sh -c 'env | cut -d= -f1 | sort >$0$PRUN_RESTART_COUNT; [ $PRUN_RESTART_COUNT = 1 ]'";
+        for place in ["-n 1", "-H n1"] {
+            sh(format!(
+                "prun --max-restarts 1 {place} {names} plain; diff plain0 plain1
+                prunctl pool start {}; prun --pool --max-restarts 1 -n 1 {names} pool; prunctl pool stop
+                diff plain0 pool0; diff plain0 pool1",
+                place.replace("-n 1", "-H head")
+            ))
+            .ok();
+        }
     });
 }
 

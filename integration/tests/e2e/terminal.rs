@@ -106,7 +106,7 @@ fn sleepers(state: char) -> usize {
 }
 
 #[test]
-fn ranks_have_a_terminal_only_when_prun_has() {
+fn a_system_tool_has_a_terminal_only_when_prun_has() {
     Site::isolated().run(|| {
         let mut terminal = Terminal::open();
         let ask = "prun -n 1 sh -c 'test -t 1 && echo tty || echo pipe'";
@@ -173,6 +173,23 @@ fn a_job_in_the_background_leaves_typed_lines_to_the_shell() {
             assert!(terminal.run(&format!("echo {word}")).contains(word));
         }
         assert_eq!(terminal.run("cat stolen0"), "");
+    });
+}
+
+#[test]
+fn a_job_sent_to_the_background_stops_reading_until_it_is_back() {
+    Site::isolated().run(|| {
+        let mut terminal = Terminal::open();
+        terminal.types("prun -q -n 1 sed -u s/^/got-/\none\n");
+        terminal.shows("got-one");
+        terminal.types("\x1a");
+        terminal.shows(PROMPT);
+        terminal.run("bg");
+        for word in ["two", "three", "four"] {
+            assert_eq!(terminal.run(&format!("echo {word}")), format!("{word}\r\n"));
+        }
+        terminal.types("fg\nfive\n\x04");
+        assert!(terminal.shows(PROMPT).ends_with("got-five\r\n"));
     });
 }
 

@@ -37,6 +37,10 @@ impl Error {
                 status: 128 + libc::SIGPIPE as u8,
                 report: String::new(),
             },
+            std::io::ErrorKind::TimedOut if error.raw_os_error().is_none() => Self {
+                status: 124,
+                report: format!("cannot write to {target}: {error}"),
+            },
             _ => Self::own(match error.raw_os_error().map(Errno::from_raw) {
                 Some(errno) => format!("cannot write to {target}: {}", errno.desc()),
                 None => format!("cannot write to {target}: {error}"),

@@ -18,11 +18,13 @@ mod output;
 #[doc(hidden)]
 pub mod pool;
 mod record;
+mod replay;
 mod report;
 mod restarts;
 mod run;
 mod settings;
 mod signals;
+mod start_deadline;
 mod terminal;
 #[cfg(test)]
 mod tests;
@@ -78,6 +80,7 @@ fn execute() -> Result<u8> {
 
     let around = Surroundings(std::env::vars_os().collect());
     let mut settings = Settings::gather(line, &around)?;
+    start_deadline::set(settings.read(Id::Timeout, values::limit)?.flatten());
     let mut notes = std::mem::take(&mut settings.notes);
     let job = job::build(&settings, &around, &mut notes)?;
     let style = Style::new(&settings, &mut notes)?;
@@ -101,6 +104,7 @@ fn execute() -> Result<u8> {
     };
     if settings.is_on(Id::DryRun)? {
         let plan = plan(&job, settings.get(Id::Topology))?.map_err(explain)?;
+        start_deadline::clear();
         tell(plan.notes());
         tell(words.explain_missing_program().as_slice());
         let form = match settings.is_on(Id::Json)? {

@@ -1,14 +1,16 @@
 //! When a failed job is run again, and how.
 
 use crate::error::Error;
+use crate::replay::{Replay, Spool};
 use nix::unistd::{Whence, lseek};
 use prun::{Failure, FailureKind, Job, Outcome, Readers};
 use std::io::{self, IsTerminal};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Tells the ranks how many runs came before theirs.
 const COUNT: &str = "PRUN_RESTART_COUNT";
-/// Ranks that are cut off from prun are ended by their own host, within this time.
+/// Ranks that are cut off from prun are ended by their own host, within this time and their grace.
 const STRAGGLERS: Duration = Duration::from_secs(5);
 
 pub(crate) struct Restarts {
@@ -20,8 +22,17 @@ pub(crate) struct Restarts {
     /// When the next run may begin.
     next: Instant,
     timeout: Option<Duration>,
-    /// Where standard input stood at first, if it is a file.
-    input_start: Option<libc::off_t>,
+    input: Input,
+}
+
+/// How a later run gets the input again.
+enum Input {
+    /// It needs none, or the user types it.
+    AsItComes,
+    /// It is a file, and stood here at first.
+    Rewound(libc::off_t),
+    Kept(Spool),
+    Replaying(Replay),
 }
 
 impl Restarts {
@@ -33,14 +44,56 @@ impl Restarts {
             began: Instant::now(),
             next: Instant::now(),
             timeout: job.timeout,
-            input_start: (most > 0)
-                .then(|| lseek(io::stdin(), 0, Whence::SeekCur).ok())
-                .flatten(),
+            input: match lseek(io::stdin(), 0, Whence::SeekCur) {
+                _ if most == 0 || job.input.readers == Readers::Ranks(Vec::new()) => {
+                    Input::AsItComes
+                }
+                Ok(start) => Input::Rewound(start),
+                Err(_) if io::stdin().is_terminal() => Input::AsItComes,
+                Err(_) => Input::Kept(Spool::default()),
+            },
         };
         if most > 0 {
             restarts.set_count(job);
         }
         restarts
+    }
+
+    /// Gives the run that is about to start all of the input.
+    pub(crate) fn begin_run(&mut self, job: &mut Job) -> io::Result<()> {
+        match &mut self.input {
+            Input::Rewound(start) => drop(lseek(io::stdin(), *start, Whence::SeekSet)?),
+            Input::Kept(spool) => {
+                let (replay, pipe) = Replay::start(std::mem::take(spool))?;
+                job.input.source = Some(Arc::new(pipe));
+                self.input = Input::Replaying(replay);
+            }
+            Input::AsItComes | Input::Replaying(_) => {}
+        }
+        Ok(())
+    }
+
+    /// The error is that of an input which the run did not get whole.
+    pub(crate) fn end_run(&mut self) -> io::Result<()> {
+        let outcome;
+        (self.input, outcome) = match std::mem::replace(&mut self.input, Input::AsItComes) {
+            Input::Replaying(replay) => {
+                let (spool, outcome) = replay.finish();
+                (Input::Kept(spool), outcome)
+            }
+            other => (other, Ok(())),
+        };
+        outcome
+    }
+
+    /// Why no further run could have all of the input.
+    pub(crate) fn obstacle(&self) -> Option<String> {
+        let Input::Kept(Spool { gap: Some(gap), .. }) = &self.input else {
+            return None;
+        };
+        Some(format!(
+            "cannot restart: the input could not be kept in $TMPDIR ({gap}); give it as a file"
+        ))
     }
 
     fn set_count(&self, job: &mut Job) {
@@ -59,12 +112,11 @@ impl Restarts {
         let failure = outcome.failure.as_ref()?;
         let all_ended = outcome.ranks.iter().all(|rank| rank.exit.is_some());
         let any_cut_off = failure.kind() == FailureKind::Host && !all_ended;
-        self.next = Instant::now()
-            + if any_cut_off {
-                STRAGGLERS
-            } else {
-                Duration::ZERO
-            };
+        let pause = match any_cut_off {
+            true => STRAGGLERS.saturating_add(job.grace.min(Duration::from_secs(86_400))),
+            false => Duration::ZERO,
+        };
+        self.next = Instant::now() + pause;
         // The time limit is for all runs together.
         job.timeout = self
             .timeout
@@ -76,26 +128,15 @@ impl Restarts {
         self.done += 1;
         self.status = Some(failure.status());
         self.set_count(job);
-        let rewind = |start| lseek(io::stdin(), start, Whence::SeekSet).is_ok();
-        let is_read = job.input.readers != Readers::Ranks(Vec::new());
-        let input = match self.input_start.is_some_and(rewind) {
-            false if is_read && !io::stdin().is_terminal() => {
-                "\n  the input is a pipe, so what earlier runs took of it is not read again"
-            }
-            _ => "",
-        };
         let left = job
             .timeout
             .map(|left| format!(", with {:.1} s of the time limit left", left.as_secs_f64()));
         let pause = match any_cut_off {
-            true => format!(
-                " in {} s, when the lost ranks have ended",
-                STRAGGLERS.as_secs()
-            ),
+            true => format!(" in {} s, when the lost ranks have ended", pause.as_secs()),
             false => String::new(),
         };
         Some(format!(
-            "restart {} of {}{pause}{}{input}",
+            "restart {} of {}{pause}{}",
             self.done,
             self.most,
             left.unwrap_or_default()

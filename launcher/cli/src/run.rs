@@ -9,6 +9,7 @@ use crate::report::Reports;
 use crate::restarts::Restarts;
 use crate::settings::{Settings, values};
 use crate::signals::{self, Signals};
+use crate::start_deadline;
 use prun::{Failure, FailureKind, Job, Outcome};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -31,13 +32,16 @@ pub(crate) fn run(
     ));
     let most_restarts = settings.read(Id::MaxRestarts, restart_count)?;
     let mut restarts = Restarts::new(most_restarts.unwrap_or(0), &mut job);
-    let mut display = Display::new(Output::new(style)?, reports);
+    let mut display = Display::new(Output::new(style, job.timeout)?, reports);
     let mut record = settings.get(Id::Report).map(Record::create).transpose()?;
 
     let mut signals = Some(Signals::catch().map_err(|error| own_fault("catch signals", error))?);
     let mut target: Option<signals::Target> = None;
     let (outcome, unwritten) = loop {
-        let mut running = match job.start() {
+        (restarts.begin_run(&mut job)).map_err(|error| own_fault("read the input", error))?;
+        let started = job.start();
+        start_deadline::clear();
+        let mut running = match started {
             Ok(running) => running,
             Err(failure) => break (Err(failure), None),
         };
@@ -49,9 +53,14 @@ pub(crate) fn run(
         }
         let unwritten = display.follow(&mut running, job.gdb.is_some());
         let outcome = running.wait();
+        let unread = restarts.end_run().err();
+        let unwritten = unwritten.or(unread.map(|error| own_fault("read the input", error)));
         let _ = display.finish(&outcome);
         let goes_on = unwritten.is_none() && !signals::told_to_end();
         let failure = outcome.failure.as_ref().filter(|_| goes_on);
+        if let Some(obstacle) = failure.and(restarts.obstacle()) {
+            break (Ok(outcome), Some(Error::own(obstacle)));
+        }
         match failure.and_then(|failure| Some((failure, restarts.prepare(&outcome, &mut job)?))) {
             Some((failure, line)) => {
                 display.say(&format!("{failure}\nprun: {line}"));

@@ -45,6 +45,9 @@ extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
         }
         libc::write(PIPE.load(SeqCst), [signal as u8].as_ptr().cast(), 1);
     }
+    if [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT].contains(&signal) {
+        crate::start_deadline::handle_signal(signal);
+    }
     nix::errno::Errno::set_raw(errno);
 }
 

@@ -4,10 +4,9 @@ use std::ffi::{CString, OsStr};
 use std::io;
 use std::path::Path;
 
-use super::input::Inputs;
-use super::output::{self, Kind, Outputs};
+use super::output::{self, Kind};
 use super::program::{Program, Snag};
-use super::starter::Streams;
+use super::starter::{AgentEnds, RankEnds};
 use crate::Stream;
 use crate::sys::search::search;
 use crate::sys::spawn::c_string;
@@ -28,14 +27,8 @@ pub(super) fn command(program: &Program) -> Result<(CString, Vec<CString>), Snag
 }
 
 /// One terminal of this many rows and columns for all three of the rank's streams.
-pub(super) fn streams(
-    proc: Proc,
-    size: (u16, u16),
-    inputs: &mut Inputs,
-    outputs: &mut Outputs,
-) -> io::Result<Streams> {
+pub(super) fn streams(proc: Proc, size: (u16, u16)) -> io::Result<(AgentEnds, RankEnds)> {
     let (ours, theirs) = output::terminal(size)?;
-    inputs.add(proc, ours.try_clone()?)?;
     let kind = Kind {
         proc,
         stream: Stream::Stdout,
@@ -43,10 +36,15 @@ pub(super) fn streams(
         alone: true,
         keep_tail: false,
     };
-    Ok(Streams {
-        last_words: outputs.add(kind, ours)?,
+    let agent = AgentEnds {
+        stdin: Some(ours.try_clone()?),
+        stdout: (kind, ours),
+        stderr: None,
+    };
+    let rank = RankEnds {
         stdin: Some(theirs.try_clone()?),
         stdout: theirs,
         stderr: None,
-    })
+    };
+    Ok((agent, rank))
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::program::{self, Program};
 use super::starter::Site;
@@ -20,17 +20,18 @@ pub(super) fn answer(site: &Site, question: Question) -> News {
         if let Some(prefix) = &prefix {
             program::add_prefix(&mut variables, prefix);
         }
-        let find = |(directory, _): (PathBuf, _)| {
+        let directory = &app.directory;
+        let find = |()| {
             // A library, such as a module of Python's, need not be executable.
             let file = directory.join(&app.program);
             if is_library(&file) {
                 return Ok((file, variables));
             }
-            let found = Program::new(app, &app.program, &brief.search_path, &directory, variables)?;
+            let found = Program::new(app, &app.program, &brief.search_path, directory, variables)?;
             let file = OsStr::from_bytes(found.path.as_bytes()).into();
             Ok((file, found.variables))
         };
-        let found = program::directory(app, &own).and_then(find);
+        let found = program::check_directory(directory).and_then(find);
         Some(found.map_err(|(_, why)| why))
     };
     let agent = Agent {

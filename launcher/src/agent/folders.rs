@@ -13,6 +13,8 @@ use std::path::{Path, PathBuf};
 
 use nix::unistd::{AccessFlags, access, geteuid};
 
+use super::file_claim::Claim;
+
 pub(super) const SHM: &str = "/dev/shm";
 const LEDGER: &str = "ledger";
 
@@ -72,15 +74,18 @@ impl Folders {
         }
     }
 
-    /// Has a file or an empty folder removed at the end. With `unless_changed`, a file that the job
-    /// has written to since is a result, and stays.
-    pub(crate) fn note(&self, path: &Path, unless_changed: bool) {
-        let stamp = if unless_changed {
-            stamp(path)
-        } else {
-            String::new()
-        };
-        let entry = [stamp.as_bytes(), b"\0", path.as_os_str().as_bytes(), b"\0"].concat();
+    /// Has a file or an empty folder removed at the end.
+    pub(crate) fn note(&self, path: &Path, _: bool) {
+        self.add_to_ledger("".as_ref(), path);
+    }
+
+    /// Has a claim on a shared file released at the end.
+    pub(super) fn note_claim(&self, claim: &Claim) {
+        self.add_to_ledger(claim.name, claim.path);
+    }
+
+    fn add_to_ledger(&self, claim: &OsStr, path: &Path) {
+        let entry = [claim.as_bytes(), b"\0", path.as_os_str().as_bytes(), b"\0"].concat();
         let ledger = OpenOptions::new()
             .append(true)
             .create(true)
@@ -102,8 +107,11 @@ impl Folders {
         let fields: Vec<_> = ledger.split(|&byte| byte == 0).collect();
         for entry in fields.chunks_exact(2).rev() {
             let path = Path::new(OsStr::from_bytes(entry[1]));
-            if entry[0].is_empty() || entry[0] == stamp(path).as_bytes() {
-                let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+            match OsStr::from_bytes(entry[0]) {
+                name if name.is_empty() => {
+                    let _ = fs::remove_file(path).or_else(|_| fs::remove_dir(path));
+                }
+                name => Claim { path, name }.release(),
             }
         }
         for folder in [&self.temp, &self.shm] {
@@ -131,17 +139,4 @@ fn make_private(path: &Path, may_exist: bool) -> io::Result<()> {
         .mode(0o700)
         .create(path);
     made.map_err(|error| super::cannot(&format!("make {}", path.display()), error))
-}
-
-fn stamp(path: &Path) -> String {
-    let describe = |file: fs::Metadata| {
-        format!(
-            "{} {} {}.{}",
-            file.ino(),
-            file.len(),
-            file.mtime(),
-            file.mtime_nsec()
-        )
-    };
-    fs::symlink_metadata(path).map_or_else(|_| "missing".into(), describe)
 }

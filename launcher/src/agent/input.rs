@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 
-use nix::fcntl::OFlag;
-
 use crate::sys;
 use crate::wire::Proc;
 use crate::wire::news::News;
@@ -24,13 +22,6 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    /// Makes a pipe, and gives the end that the rank reads.
-    pub(super) fn open(&mut self, proc: Proc) -> io::Result<OwnedFd> {
-        let (theirs, ours) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
-        self.add(proc, ours)?;
-        Ok(theirs)
-    }
-
     /// Writes a rank's input to this descriptor.
     pub(super) fn add(&mut self, proc: Proc, ours: OwnedFd) -> io::Result<()> {
         sys::set_nonblocking(&ours)?;

@@ -29,9 +29,14 @@ pub(crate) const AGENT_FLAG: &str = "--prun-agent";
 pub(crate) const GREETING: &str = "@prun agent";
 /// The status with which a login's agent ends. No other program is likely to.
 pub(crate) const SERVED: i32 = 86;
+/// The status by which an agent tells its keeper to spare the processes that are left.
+pub(super) const LEFT_PROCESSES: i32 = 87;
+/// What the keeper gets each second from an agent that has lost its link and waits for its ranks.
+pub(crate) const STILL_ENDING: Signal = Signal::SIGPROF;
 /// What the agent gets when its keeper is gone.
 pub(crate) const KEEPER_GONE: Signal = Signal::SIGPWR;
-/// How long an agent that is stopped may outlive its link, and one that runs.
+/// How long an agent may outlive its link without a sign: one that is stopped or has no children,
+/// and any other.
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_PARTING: Duration = super::SRUN_PARTING.saturating_add(PATIENCE);
 
@@ -143,22 +148,23 @@ fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
-        Ok(ForkResult::Child) => {
-            match become_agent(mode, arguments, keeper, heard)? {
-                Some(own) if mode == Mode::POOL => pool::master::serve(own.parent, own.signals)?,
-                Some(own) if is_daemon => be_daemon(own, &folders)?,
-                Some(own) => super::serve(own, folders).map_err(io::Error::other)?,
-                None => {}
+        Ok(ForkResult::Child) => match become_agent(mode, arguments, keeper, heard)? {
+            Some(own) if mode == Mode::POOL => {
+                pool::master::serve(own.parent, own.signals).map(|()| 0)
             }
-            Ok(0)
-        }
+            Some(own) if is_daemon => be_daemon(own, &folders),
+            Some(own) => super::serve(own, folders).map_err(io::Error::other),
+            None => Ok(0),
+        },
         Ok(ForkResult::Parent { child }) => {
             let _ = prctl::set_name(c"prun-keeper");
             if mode == Mode::POOL {
                 let _ = unistd::chdir("/");
             }
             let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
-            reap::kill_descendants();
+            if exit != Some(Exit::Code(LEFT_PROCESSES as u8)) {
+                reap::kill_descendants();
+            }
             match is_daemon {
                 true => folders.remove_inner(),
                 false => folders.remove_segments(),
@@ -176,11 +182,11 @@ fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
 }
 
 /// The life of a pool's daemon, and that of each agent that it forks.
-fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
+fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<i32> {
     let daemon = unistd::getpid();
     folders.make().and_then(|()| folders.make_temp())?;
     let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, folders) else {
-        return Ok(());
+        return Ok(0);
     };
     unistd::dup2_stdout(&forked.stderr)?;
     unistd::dup2_stderr(forked.stderr)?;
@@ -189,11 +195,11 @@ fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<()> {
     serve_under(daemon)?;
 
     let own = Inheritance {
+        keeper: daemon,
         parent: Link::new(forked.link, None)?,
         signals: agents_signals()?,
         task_signals: None,
         secret: None,
-
         input: None,
     };
     // A job may be long in coming.
@@ -211,8 +217,16 @@ fn serve_under(keeper: Pid) -> io::Result<()> {
     Ok(())
 }
 
+/// Keeps the keeper from taking this agent for stuck.
+pub(super) fn ask_for_time(keeper: Pid) {
+    // Once the keeper is gone, its id may be another's.
+    if unistd::getppid() == keeper {
+        let _ = nix::sys::signal::kill(keeper, STILL_ENDING);
+    }
+}
+
 fn agents_signals() -> io::Result<SignalFd> {
-    signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE)
+    signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE | STILL_ENDING)
 }
 
 pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
@@ -228,7 +242,7 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
     let heeded = passed_on
         .as_ref()
         .map_or_else(SigSet::empty, |_| step::signals_heeded());
-    let signals = signal_fd(heeded | Signal::SIGCHLD).ok()?;
+    let signals = signal_fd(heeded | Signal::SIGCHLD | STILL_ENDING).ok()?;
     let mut hung_up: Option<Instant> = None;
     loop {
         while let Reaped::Child(pid, exit) = reap::reap() {
@@ -237,13 +251,13 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
             }
         }
         let patience = || {
-            if reap::is_stopped(agent) {
+            if reap::is_stopped(agent) || reap::families(vec![agent]).len() == 1 {
                 PATIENCE
             } else {
                 LONGEST_PARTING
             }
         };
-        if hung_up.is_some_and(|then| then.elapsed() >= patience()) {
+        if hung_up.is_some_and(|then| then.elapsed() >= PATIENCE && then.elapsed() >= patience()) {
             return None;
         }
         let deadline = hung_up.map(|then| {
@@ -262,10 +276,14 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
         if wait.run().any(|is_link| is_link) {
             hung_up = Some(Instant::now());
         }
-        if let (Ok(Some(info)), Some(pipe)) = (signals.read_signal(), &mut passed_on)
-            && info.ssi_signo != Signal::SIGCHLD as u32
-        {
-            let _ = pipe.write(&[info.ssi_signo as u8]);
+        let signal = signals.read_signal().ok().flatten();
+        match (signal.map(|info| info.ssi_signo as i32), &mut passed_on) {
+            (None | Some(libc::SIGCHLD), _) => {}
+            (Some(signal), _) if signal == STILL_ENDING as i32 => {
+                hung_up = hung_up.map(|_| Instant::now())
+            }
+            (Some(signal), Some(pipe)) => drop(pipe.write(&[signal as u8])),
+            (Some(_), None) => {}
         }
     }
 }
@@ -300,6 +318,7 @@ fn become_agent(
     }
     let signals = agents_signals()?;
     Ok(Some(Inheritance {
+        keeper,
         parent,
         signals,
         task_signals,

@@ -1,55 +1,87 @@
 //! This node's own part of a job, which the relay sees as one more port.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
+use prun_binding::CpuSet;
 use prun_pmix_server::Stage;
 
 use super::echoes::Cancellation;
 use super::folders::Folders;
 use super::input::Inputs;
-use super::output::{Outputs, PipeId};
+use super::oom::OomKills;
+use super::output::{self, Outputs, PipeId};
 use super::program::Snag;
-use super::ranks::Ranks;
-use super::starter::{self, Site, Starter};
+use super::ranks::{self, Rank, Ranks};
+use super::starter::{self, Site, Started, Starter};
 use super::wire_up::{Demand, WireUp};
+use super::worker::Worker;
 use super::{cannot, preload, survey};
 use crate::inspect::lookout::{Lookout, Subject};
 use crate::inspect::messages::Answer;
 use crate::sys::poll::Wait;
+use crate::sys::processes;
 use crate::variables::Table;
 use crate::wire::launch::{InputRoute, Introduction, JobInfo, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
 use crate::wire::{Down, FIRST, Feed, Node, Proc, Settings, Start, Tidings, Up};
+use crate::words::rank_ranges;
 use crate::{Exit, Usage};
 
-/// How long ranks are started for before the agent looks at its links again.
-const SLICE: Duration = Duration::from_millis(5);
-/// How long what the ranks left in the background (a `tee`, say) may go on writing after them.
-const AFTERMATH: Duration = Duration::from_secs(1);
-/// Until it has written this much, that time starts again whenever a slow reader holds it back.
-const AFTERMATH_BYTES: u64 = 4 << 20;
+/// How long an ending job waits for a rank's `exec` that is under way.
+const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
+/// After this long, the user is told which processes keep the ended ranks' output open.
+const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
     Output,
     Input,
     WireUp,
+    Worker,
+}
+
+/// What comes back from the worker thread.
+enum Work {
+    Started(Started),
+    Launched(Result<Vec<CpuSet>, Snag>),
+    BlockStored(io::Result<()>),
+}
+
+/// How far the wait for the processes that hold the ended ranks' output has come.
+#[derive(Clone, Copy)]
+enum Writers {
+    NotAwaited,
+    NamedAt(Instant),
+    Named,
 }
 
 pub(super) struct Local {
-    site: Site,
+    site: Arc<Site>,
     /// Until the host has been surveyed.
     settings: Option<Arc<Settings>>,
+    /// The launching process's standard input, until the first launch.
+    input: Option<OwnedFd>,
+    grace: Duration,
     spare_port: Option<OwnedFd>,
     wire_up: Option<WireUp>,
-    starters: VecDeque<Starter>,
+    worker: Option<Worker<Work>>,
+    /// How many launches the worker has yet to finish, and when an ending job gives them up.
+    starting: usize,
+    abandon_at: Option<Instant>,
+    /// The signals that wait for those launches, since every rank is to get them.
+    signals: Vec<Down>,
+    /// The children that have ended before the worker said which ranks they are.
+    early_exits: HashMap<Pid, (Exit, libc::rusage)>,
     ranks: Ranks,
+    /// Whether a child has ended since the last look for orphans.
+    may_have_orphans: bool,
     inputs: Inputs,
     outputs: Outputs,
     lookout: Lookout,
@@ -59,9 +91,13 @@ pub(super) struct Local {
     /// How many launches the parent knows to have ended, and to have no more output.
     ended: u32,
     done: u32,
-    aftermath: Option<Instant>,
-    output_at_end: u64,
-    out_of_memory_kills: Option<u64>,
+    writers: Writers,
+    /// Whether the job has succeeded, once the ranks of all nodes have ended.
+    succeeded: Option<bool>,
+    /// Whether what the ranks started can outlive the job here. In a Slurm step or a pool it cannot.
+    may_leave_processes: bool,
+    oom_kills: Option<OomKills>,
+    most_ranks: usize,
     cancellation: Cancellation,
     /// Whether the root sends this node files or input, and so waits for its answers.
     is_fed: bool,
@@ -85,18 +121,25 @@ impl Local {
             folders,
             environment: survey::own_environment(),
             prefix: start.settings.remote.prefix.clone(),
-            input,
             null: File::open("/dev/null").map_err(|error| cannot("open /dev/null", error))?,
             open_files: starter::raise_open_files(),
+            stopping: false.into(),
         };
         // An agent keeps these settings for its libraries. Its ranks start from the table above.
         std::mem::forget(survey::prepare_process(start.settings.devices));
         Ok(Self {
-            site,
+            site: site.into(),
+            input,
+            grace: crate::job::DEFAULT_GRACE,
             settings: (!start.surveyed).then(|| start.settings.clone()),
             spare_port: None,
             wire_up: None,
-            starters: VecDeque::new(),
+            worker: None,
+            starting: 0,
+            abandon_at: None,
+            signals: Vec::new(),
+            early_exits: HashMap::new(),
+            may_have_orphans: false,
             ranks: Ranks::new(in_step),
             inputs: Inputs::default(),
             outputs: Outputs::new()?,
@@ -106,9 +149,11 @@ impl Local {
             launches: 0,
             ended: 0,
             done: 0,
-            aftermath: None,
-            output_at_end: 0,
-            out_of_memory_kills: None,
+            writers: Writers::NotAwaited,
+            succeeded: None,
+            may_leave_processes: !in_step && start.settings.remote.route.ticket().is_none(),
+            oom_kills: None,
+            most_ranks: 0,
             cancellation: Cancellation::default(),
             is_fed: false,
             stays: false,
@@ -155,10 +200,15 @@ impl Local {
         for pipe in self.inputs.full() {
             wait.writable(pipe, super::Source::Local(Source::Input));
         }
-        wait.until((!self.starters.is_empty()).then(Instant::now));
+        if let Some(worker) = &self.worker {
+            wait.readable(worker.readiness(), super::Source::Local(Source::Worker));
+        }
+        wait.until(self.abandon_at);
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
-        wait.until(self.aftermath);
+        if let Writers::NamedAt(due) = self.writers {
+            wait.until(Some(due));
+        }
         wait.until(self.lookout.deadline());
     }
 
@@ -166,6 +216,7 @@ impl Local {
         match source {
             Source::Output => self.outputs.read_ready(now, buffer),
             Source::WireUp => self.wire_up.iter().for_each(WireUp::silence_bell),
+            Source::Worker => self.worker.iter().for_each(Worker::clear_readiness),
             Source::Input => {}
         }
     }
@@ -176,10 +227,9 @@ impl Local {
                 self.launches += 1;
                 self.stays |= launch.id != FIRST;
                 self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
-                self.outputs.set_discarding(false);
-                match self.prepare(launch) {
-                    Ok(starter) => self.starters.push_back(starter),
-                    Err(snag) => self.finish_start(None, Some(snag)),
+                (self.writers, self.succeeded) = (Writers::NotAwaited, None);
+                if let Err(snag) = self.launch(launch) {
+                    self.finish_start(Err(snag));
                 }
             }
             Down::Feed {
@@ -191,30 +241,22 @@ impl Local {
                 ..
             } => {
                 self.is_fed = true;
-                self.report(match preload::append(&self.site.folders, index, &block) {
-                    Ok(()) => News::Taken {
-                        nodes: 1,
-                        more: true,
-                    },
-                    Err(error) => {
-                        let what = format!("write in {}", self.site.folders.temp.display());
-                        News::trouble(self.node(), Step::Preload, cannot(&what, error).to_string())
-                    }
-                });
-            }
-            Down::Signal(signal) => {
-                // Every rank is to get it.
-                while !self.starters.is_empty() {
-                    self.start_one();
+                let site = self.site.clone();
+                let store = move || preload::append(&site.folders, index, &block);
+                match self.worker() {
+                    Ok(worker) => worker.run(move |give| give(Work::BlockStored(store()))),
+                    Err(error) => self.finish_block(Err(error)),
                 }
-                self.ranks.signal(now, signal);
             }
-            Down::Stop { signal, grace } => {
-                while self.starters.pop_front().is_some() {
-                    self.finish_start(None, None);
-                }
-                self.ranks.stop(now, signal, grace);
+            Down::Signal(_) | Down::Tidings(Tidings::Signal(..)) if self.starting > 0 => {
+                self.signals.push(message)
             }
+            Down::Signal(signal) => self.ranks.signal(now, signal),
+            Down::Tidings(Tidings::Signal(signal, targets)) => {
+                self.ranks.signal_chosen(signal, &targets)
+            }
+            Down::Tidings(Tidings::AllEnded { succeeded }) => self.succeeded = Some(succeeded),
+            Down::Stop { signal, grace } => self.stop(now, signal, grace),
             Down::Examine(question) => {
                 self.report(super::examination::answer(&self.site, question))
             }
@@ -224,12 +266,6 @@ impl Local {
                 self.report(News::Present(self.node()));
             }
             Down::Introduce(_, introduction) => self.introduce(introduction),
-            Down::Tidings(Tidings::Signal(signal, targets)) => {
-                while !self.starters.is_empty() {
-                    self.start_one();
-                }
-                self.ranks.signal_chosen(signal, &targets);
-            }
             Down::FenceDone { .. } | Down::Mail(_) | Down::Tidings(_) => {
                 if let Some(wire_up) = &mut self.wire_up {
                     wire_up.handle_down(message);
@@ -238,6 +274,30 @@ impl Local {
             Down::Credit(credit) => self.outputs.add_credit(credit),
             Down::Start(_) | Down::Recruit { .. } | Down::Ping => {}
         }
+    }
+
+    fn stop(&mut self, now: Instant, signal: i32, grace: Duration) {
+        self.site.stopping.store(true, Ordering::Relaxed);
+        if self.starting > 0 {
+            self.abandon_at.get_or_insert(now + EXEC_TIMEOUT);
+        }
+        self.may_have_orphans = true;
+        self.ranks.stop(now, signal, grace);
+    }
+
+    /// Ends what is left now that the parent is gone, unless a job that succeeded has left it.
+    pub(super) fn hang_up(&mut self, now: Instant) {
+        if !self.leaves_processes() {
+            self.stop(now, libc::SIGTERM, self.grace);
+        }
+    }
+
+    /// Whether what the ranks have started is to run on after this agent.
+    pub(super) fn leaves_processes(&mut self) -> bool {
+        self.may_leave_processes
+            && self.succeeded == Some(true)
+            && !self.ranks.is_ending()
+            && self.ranks.has_processes()
     }
 
     /// The running ranks, for those who look at them.
@@ -256,7 +316,7 @@ impl Local {
     }
 
     /// Starts the server, unless it runs.
-    fn serve(&mut self, job: &JobInfo) -> Result<(&mut WireUp, &Site, &mut Vec<News>), Snag> {
+    fn serve(&mut self, job: &JobInfo) -> Result<&mut WireUp, Snag> {
         // The survey changes the environment, which is unsound once the server's threads run.
         self.settings = None;
 
@@ -281,17 +341,35 @@ impl Local {
                     .map_err(|error| (Step::WireUp, error.to_string()))?,
             ),
         };
-        Ok((wire_up, &self.site, &mut self.news))
+        Ok(wire_up)
     }
 
-    fn prepare(&mut self, launch: Launch) -> Result<Starter, Snag> {
-        let (wire_up, site, news) = self.serve(&launch.job)?;
-        Starter::new(launch, site, wire_up, news)
+    /// Starts the thread, unless it runs. It is first needed after the survey, which must have none.
+    fn worker(&mut self) -> io::Result<&Worker<Work>> {
+        let worker = self.worker.take().map_or_else(Worker::start, Ok)?;
+        Ok(self.worker.insert(worker))
+    }
+
+    fn launch(&mut self, launch: Launch) -> Result<(), Snag> {
+        let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
+        let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
+        let worker = self
+            .worker()
+            .map_err(|error| (Step::Spawn, cannot("start a thread", error).to_string()))?;
+        worker.run(|give| {
+            give(Work::Launched(
+                starter.run(|rank| give(Work::Started(rank))),
+            ))
+        });
+        self.starting += 1;
+        // Only now, while the first ranks load.
+        (self.oom_kills).get_or_insert_with(|| OomKills::new(Instant::now()));
+        Ok(())
     }
 
     fn introduce(&mut self, introduction: Introduction) {
         let (node, id) = (self.node(), introduction.id);
-        let known = self.serve(&introduction.job).and_then(|(wire_up, ..)| {
+        let known = self.serve(&introduction.job).and_then(|wire_up| {
             wire_up
                 .introduce(introduction)
                 .map_err(|error| (Step::WireUp, error.to_string()))
@@ -302,89 +380,170 @@ impl Local {
         });
     }
 
-    fn start_one(&mut self) {
-        let (Some(starter), Some(wire_up)) = (self.starters.front_mut(), &self.wire_up) else {
-            return;
-        };
-        let snag = match starter.start_next(
-            &mut self.site,
-            wire_up,
-            &mut self.inputs,
-            &mut self.outputs,
-        ) {
-            Ok(Some(rank)) => return self.ranks.add(rank),
-            Ok(None) => None,
-            Err(snag) => Some(snag),
-        };
-        let starter = self.starters.pop_front();
-        self.finish_start(starter, snag);
+    /// Takes what the worker has done.
+    fn collect_work(&mut self, now: Instant, buffer: &mut [u8]) {
+        while let Some(work) = self.worker.as_ref().and_then(Worker::poll) {
+            match work {
+                Work::Started(rank) => {
+                    if let Err(error) = self.add_rank(now, rank, buffer) {
+                        let why = cannot("watch a rank's streams", error).to_string();
+                        self.report(News::trouble(self.node(), Step::Spawn, why));
+                    }
+                }
+                Work::Launched(outcome) if self.starting > 0 => {
+                    self.starting -= 1;
+                    self.finish_start(outcome);
+                }
+                Work::Launched(_) => {}
+                Work::BlockStored(outcome) => self.finish_block(outcome),
+            }
+        }
+        if self.abandon_at.take_if(|due| *due <= now).is_some() {
+            (0..std::mem::take(&mut self.starting)).for_each(|_| self.finish_start(Ok(Vec::new())));
+        }
+        if self.starting == 0 {
+            self.early_exits.clear();
+            for signal in std::mem::take(&mut self.signals) {
+                self.handle_down(now, signal);
+            }
+        }
     }
 
-    fn finish_start(&mut self, starter: Option<Starter>, snag: Option<Snag>) {
+    fn add_rank(&mut self, now: Instant, rank: Started, buffer: &mut [u8]) -> io::Result<()> {
+        let Started {
+            proc, pid, streams, ..
+        } = rank;
+        if let Some(pipe) = streams.stdin {
+            self.inputs.add(proc, pipe)?;
+        }
+        let stdout = self.outputs.add(streams.stdout.0, streams.stdout.1)?;
+        let stderr = match streams.stderr {
+            Some((kind, pipe)) => self.outputs.add(kind, pipe)?,
+            None => stdout,
+        };
+        (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
+        self.ranks.add(Rank {
+            proc,
+            pid,
+            stderr,
+            measured_since: rank.measured_since,
+        });
+        self.most_ranks = self.most_ranks.max(self.ranks.count());
+        if let Some((exit, used)) = self.early_exits.remove(&pid) {
+            self.end_rank(now, pid, exit, &used, buffer);
+        }
+        Ok(())
+    }
+
+    fn finish_start(&mut self, outcome: Result<Vec<CpuSet>, Snag>) {
         let node = self.node();
-        self.news
-            .extend(snag.map(|(step, detail)| News::trouble(node, step, detail)));
-        self.report(News::Started {
-            node,
-            cpus: starter.map(Starter::into_applied).unwrap_or_default(),
+        let cpus = outcome.unwrap_or_else(|(step, detail)| {
+            self.report(News::trouble(node, step, detail));
+            Vec::new()
+        });
+        self.report(News::Started { node, cpus });
+    }
+
+    fn finish_block(&mut self, outcome: io::Result<()>) {
+        self.report(match outcome {
+            Ok(()) => News::Taken {
+                nodes: 1,
+                more: true,
+            },
+            Err(error) => {
+                let what = format!("write in {}", self.site.folders.temp.display());
+                News::trouble(self.node(), Step::Preload, cannot(&what, error).to_string())
+            }
         });
     }
 
-    /// Does what is due.
-    pub(super) fn advance(&mut self, buffer: &mut [u8]) {
+    /// Does what is due. `logins` gives the agent's children that are no part of the job.
+    pub(super) fn advance(&mut self, buffer: &mut [u8], logins: impl FnOnce() -> Vec<Pid>) {
         if let Some(settings) = self.settings.take() {
             let (news, socket) = survey::survey(self.node(), &settings, &self.site.environment);
             self.spare_port = socket;
             self.report(news);
         }
-        let slice = Instant::now() + SLICE;
-        while !self.starters.is_empty() && Instant::now() < slice {
-            self.start_one();
-        }
-        // Only now, while the first ranks load.
-        if self.out_of_memory_kills.is_none() && self.ranks.any_running() {
-            self.out_of_memory_kills = Some(survey::out_of_memory_kills());
-        }
         let now = Instant::now();
-        if self.starters.is_empty() {
+        self.collect_work(now, buffer);
+        let is_idle = self.starting == 0 && !self.ranks.any_running();
+        if self.starting == 0 {
             self.news.extend(self.inputs.advance());
+            // While ranks start, a child that is unknown may be one of them.
+            let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
+            if matters && std::mem::take(&mut self.may_have_orphans) {
+                self.ranks.adopt_orphans(&logins());
+            }
         }
         self.serve_demands(now, buffer);
         self.outputs.advance(now, buffer);
-        self.ranks.advance(now);
+        if let Some(note) = self.ranks.advance(now) {
+            self.report(News::Note(self.node(), note));
+        }
+        (self.oom_kills.iter_mut()).for_each(|kills| kills.advance(now));
         while let Some((id, findings)) = self.lookout.poll(now, &self.site.environment) {
             let node = self.node();
             self.report(News::Answer(Box::new(Answer { id, node, findings })));
         }
-        if self.done < self.launches && self.starters.is_empty() && !self.ranks.any_running() {
+        if self.done < self.launches && is_idle {
             self.wind_up(now, buffer);
         }
     }
 
+    /// Takes a node whose ranks have ended towards its end.
     fn wind_up(&mut self, now: Instant, buffer: &mut [u8]) {
-        let aftermath = self.aftermath.take();
+        if !self.ranks.is_ending() && self.outputs.still_open().next().is_some() {
+            return self.await_writers(now);
+        }
+        self.writers = Writers::NotAwaited;
         if self.ranks.in_grace() {
             return;
         }
         if std::mem::replace(&mut self.ended, self.launches) < self.launches {
             self.report(News::Ended(self.node()));
-            self.output_at_end = self.outputs.passed_on();
         }
-        if !self.ranks.is_ending() && !self.outputs.all_closed() {
-            if self.outputs.is_held_back()
-                && self.outputs.passed_on() - self.output_at_end < AFTERMATH_BYTES
-            {
+        if !self.ranks.is_ending() && self.ranks.has_processes() && !self.leaves_processes() {
+            // Until the whole job is over, ranks on other nodes may be using them.
+            let Some(succeeded) = self.succeeded else {
                 return;
+            };
+            if succeeded {
+                let note = format!(
+                    "ending {}, which the ranks left running: nothing outlives a job in a pool or a Slurm step",
+                    ranks::names(&self.ranks.processes())
+                );
+                self.report(News::Note(self.node(), note));
             }
-            self.aftermath = Some(aftermath.unwrap_or(now + AFTERMATH)).filter(|&end| now < end);
-            if self.aftermath.is_some() {
-                return;
-            }
+            return self.stop(now, libc::SIGTERM, self.grace);
         }
         self.outputs.drain_all(now, buffer);
-        self.outputs.set_discarding(true);
         self.done = self.launches;
         self.messages.push_back(Up::Done(self.done));
+    }
+
+    /// Lets what the ranks started finish its output, as a `tee` or a compressor does.
+    fn await_writers(&mut self, now: Instant) {
+        match self.writers {
+            Writers::NotAwaited => self.writers = Writers::NamedAt(now + QUIET_WAIT),
+            Writers::NamedAt(due) if due <= now => {
+                let (mut ranks, files): (Vec<_>, Vec<_>) = self.outputs.still_open().unzip();
+                let files: Vec<_> = files.into_iter().flat_map(output::writers_name).collect();
+                let mut writers = self.ranks.processes();
+                writers.retain(|&pid| processes::open_files(pid).any(|it| files.contains(&it)));
+                ranks.dedup();
+                let note = format!(
+                    "rank {} has ended, and the job waits for {} to close its output",
+                    rank_ranges(&ranks),
+                    match writers.is_empty() {
+                        true => "another process".into(),
+                        false => ranks::names(&writers),
+                    }
+                );
+                self.report(News::Note(self.node(), note));
+                self.writers = Writers::Named;
+            }
+            Writers::NamedAt(_) | Writers::Named => {}
+        }
     }
 
     fn serve_demands(&mut self, now: Instant, buffer: &mut [u8]) {
@@ -442,7 +601,23 @@ impl Local {
         buffer: &mut [u8],
     ) {
         self.lookout.handle_exit(pid);
+        self.may_have_orphans = true;
+        if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
+            self.early_exits.insert(pid, (exit, *used));
+        }
+        self.end_rank(now, pid, exit, used, buffer);
+    }
+
+    fn end_rank(
+        &mut self,
+        now: Instant,
+        pid: Pid,
+        exit: Exit,
+        used: &libc::rusage,
+        buffer: &mut [u8],
+    ) {
         let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
+            self.ranks.remove(pid);
             return;
         };
         let stage = wire_up.rank_exited(proc);
@@ -460,9 +635,9 @@ impl Local {
             Exit::Code(0) => (stage == Stage::Joined).then_some(Cause::Unfinalized),
             // A wrapper script passes on the SIGKILL of its program as a status.
             _ if exit.status() == 137
-                && self
-                    .out_of_memory_kills
-                    .is_some_and(|before| survey::out_of_memory_kills() > before) =>
+                && (self.oom_kills.as_ref()).is_some_and(|kills| {
+                    kills.explain(used.ru_maxrss as u64 * 1024, self.most_ranks)
+                }) =>
             {
                 Some(Cause::OutOfMemory)
             }
@@ -483,9 +658,13 @@ impl Local {
         self.ranks.handle_slurm_signal(now, signal, to_all);
     }
 
+    pub(super) fn grace(&self) -> Duration {
+        self.grace
+    }
+
     /// Whether processes are left that were told to end, and still have time to.
     pub(super) fn in_grace(&mut self) -> bool {
-        self.ranks.in_grace()
+        self.ranks.in_grace() || self.starting > 0
     }
 
     pub(super) fn remove_files(self) {

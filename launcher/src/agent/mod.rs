@@ -1,16 +1,20 @@
 //! The process that serves one host: it starts other hosts' agents and this host's ranks.
 //!
 //! One thread waits on the link to the parent, the children, the ranks' pipes and signals. When
-//! the link ends, for whatever reason, so does everything below it.
+//! the link ends, for whatever reason, so does everything below it, but for the processes that a
+//! successful job has left running.
 
+mod buffering;
 mod debugger;
 mod echoes;
 mod examination;
+mod file_claim;
 pub(crate) mod folders;
 mod input;
 mod keeper;
 mod lines;
 mod local;
+mod oom;
 mod output;
 mod preload;
 mod program;
@@ -20,6 +24,7 @@ mod starter;
 mod step;
 pub(crate) mod survey;
 pub(crate) mod wire_up;
+mod worker;
 
 use std::io::{self, PipeReader, Read};
 use std::os::fd::OwnedFd;
@@ -27,6 +32,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
+use nix::unistd::Pid;
 
 use crate::remote::{Children, Srun};
 use crate::sys::poll::Wait;
@@ -46,7 +52,7 @@ use local::Local;
 pub(crate) use starter::raise_open_files;
 pub(crate) use step::sent_by_slurm;
 
-/// How long ranks and logins have to end by themselves once the link to the parent is gone.
+/// How long logins have to end by themselves once the link to the parent is gone.
 const PARTING: Duration = Duration::from_secs(1);
 /// How long srun has after a job that ran to its end, for epilogs and its own books.
 const SRUN_PARTING: Duration = Duration::from_secs(10);
@@ -63,6 +69,7 @@ pub(crate) enum Source {
 
 /// What the keeper hands to the agent.
 struct Inheritance {
+    keeper: Pid,
     parent: Link,
     signals: SignalFd,
     /// For an agent that Slurm started: the signals that its keeper gets, and the job's secret.
@@ -73,6 +80,7 @@ struct Inheritance {
 }
 
 struct Agent {
+    keeper: Pid,
     parent: Link,
     signals: SignalFd,
     task_signals: Option<PipeReader>,
@@ -85,11 +93,17 @@ struct Agent {
     buffer: Vec<u8>,
     /// Whether a host here or below has failed.
     troubled: bool,
+    /// Whether it has started agents on its own host, which are its descendants.
+    has_local_children: bool,
+    /// When the ranks below are killed, once they have been told to end.
+    kill_at: Option<Instant>,
 }
 
-/// Serves until the job is over or the parent is gone. The error is for the parent's report.
-fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
+/// Serves until the job is over or the parent is gone, and gives the agent's exit status. The error
+/// is for the parent's report.
+fn serve(inheritance: Inheritance, folders: Folders) -> Result<i32, String> {
     let Inheritance {
+        keeper,
         mut parent,
         signals,
         task_signals,
@@ -98,7 +112,7 @@ fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
     } = inheritance;
     let mut buffer = vec![0; READ_SIZE];
     let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
-        return Ok(());
+        return Ok(0);
     };
     let local = folders
         .make()
@@ -114,8 +128,13 @@ fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
         .filter(|_| steps)
         .map(|secret| (start.clone(), secret));
     let children = Children::new(&start, local.environment(), secret);
+    let has_local_children = start.settings.remote.launcher == crate::Launcher::Local
+        || start.below.iter().any(|target| target.host.local);
     let relay = Relay::new(Instant::now(), start);
     let mut agent = Agent {
+        keeper,
+        kill_at: None,
+        has_local_children,
         parent,
         signals,
         task_signals,
@@ -132,8 +151,8 @@ fn serve(inheritance: Inheritance, folders: Folders) -> Result<(), String> {
         .into_iter()
         .for_each(|message| agent.relay.handle_down(message));
     let result = agent.run();
-    agent.part();
-    result
+    let status = agent.part();
+    result.map(|()| status)
 }
 
 /// The first message, and any that came with it.
@@ -246,10 +265,15 @@ impl Agent {
         self.dispatch()?;
         self.children.advance(Instant::now(), &mut self.relay);
         // The children have their orders by now, and work while this node does.
-        self.local.advance(&mut self.buffer);
+        self.advance_local();
         self.dispatch()?;
         self.children.flush();
         Ok(())
+    }
+
+    fn advance_local(&mut self) {
+        let logins = || logins(&self.children, &self.srun);
+        self.local.advance(&mut self.buffer, logins);
     }
 
     fn dispatch(&mut self) -> Result<(), String> {
@@ -273,6 +297,10 @@ impl Agent {
                     self.parent.send(&message);
                 }
                 Some(Action::Down(ports, message)) => {
+                    if let Down::Stop { grace, .. } = message {
+                        let due = crate::after(now, grace);
+                        self.kill_at = Some(self.kill_at.map_or(due, |other| other.min(due)));
+                    }
                     self.children.send(&ports, &message);
                     if ports.contains(&LOCAL) {
                         self.local.handle_down(now, message);
@@ -336,44 +364,65 @@ impl Agent {
         }
     }
 
-    /// Ends everything that this agent started.
-    fn part(mut self) {
-        let mut logins = self.children.hang_up();
-        logins.extend(self.srun.iter_mut().filter_map(Srun::hang_up));
-        let patience = match self.relay.is_done() {
-            _ if self.srun.is_empty() || self.troubled || !self.relay.is_launched() => PARTING,
-            true => SRUN_PARTING,
-            // srun's death kills each keeper with its agent, so these must have had their own time.
-            false => 3 * PARTING,
+    /// Ends everything that this agent started, and gives its exit status.
+    fn part(mut self) -> i32 {
+        let now = Instant::now();
+        let mut leaving = self.children.hang_up();
+        leaving.extend(self.srun.iter_mut().filter_map(Srun::hang_up));
+        let kill_at = self
+            .kill_at
+            .unwrap_or(crate::after(now, self.local.grace()));
+        let deadline = match self.relay.is_done() {
+            _ if self.troubled || !self.relay.is_launched() => now + PARTING,
+            true if self.srun.is_empty() => now + PARTING,
+            true => now + SRUN_PARTING,
+            false if self.srun.is_empty() && !self.has_local_children => now + PARTING,
+            // The agents below do not outlive srun or this agent, so their ranks' grace comes first.
+            false => kill_at.max(now) + 2 * PARTING,
         };
-        let deadline = Instant::now() + patience;
-        self.local.handle_down(
-            Instant::now(),
-            Down::Stop {
-                signal: libc::SIGTERM,
-                grace: PARTING,
-            },
-        );
+        self.local.hang_up(now);
+        let mut next_sign = now + PARTING;
         loop {
             // Nobody takes the output any more, and no rank must wait for that.
             self.local
                 .handle_down(Instant::now(), Down::Credit(u32::MAX));
-            self.local.advance(&mut self.buffer);
+            self.advance_local();
             while self.local.poll().is_some() {}
-            let leaving =
-                Instant::now() < deadline && logins.iter().any(|&login| reap::owns_group(login));
-            if !leaving && !self.local.in_grace() {
+            let now = Instant::now();
+            let awaits_logins = now < deadline && leaving.iter().any(|&it| reap::owns_group(it));
+            if !awaits_logins && !self.local.in_grace() {
                 break;
+            }
+            if now >= next_sign {
+                keeper::ask_for_time(self.keeper);
+                next_sign = now + PARTING;
             }
             let mut wait = Wait::new();
             self.watch_here(&mut wait);
-            wait.until(leaving.then_some(deadline));
+            wait.until(awaits_logins.then_some(deadline));
+            wait.until(Some(next_sign));
             wait.run()
                 .for_each(|source| self.handle_here(Instant::now(), source));
         }
-        reap::kill_descendants();
+        let leaves_processes = self.local.leaves_processes();
+        if leaves_processes {
+            let logins = logins(&self.children, &self.srun);
+            (logins.into_iter()).for_each(|login| reap::signal_family(login, libc::SIGKILL));
+        } else {
+            reap::kill_descendants();
+        }
         self.local.remove_files();
+        match leaves_processes {
+            true => keeper::LEFT_PROCESSES,
+            false => 0,
+        }
     }
+}
+
+/// The ssh and srun processes through which an agent has started others.
+fn logins(children: &Children, srun: &[Srun]) -> Vec<Pid> {
+    let steps = srun.iter().filter_map(Srun::process);
+    children.processes().chain(steps).collect()
 }
 
 /// A failure of the agent's own set-up, in words.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::PathBuf;
 use std::time::Instant;
 
 use nix::fcntl::OFlag;
@@ -15,8 +16,9 @@ use crate::Stream;
 use crate::sys;
 use crate::wire::{Chunk, Proc, WINDOW, chunk_cost};
 
-/// Bounds what is taken from a failed rank's pipe, which its children may go on filling.
-const LAST_READS: usize = 16;
+/// Bounds what is taken from a failed rank's pipe, which its children may go on filling. A terminal
+/// gives a few kilobytes a read.
+const LAST_READS: usize = 32;
 const MOST_INJECTED: isize = 16 << 20;
 const USUAL_WINDOW: (u16, u16) = (24, 80);
 
@@ -34,6 +36,17 @@ pub(super) struct Kind {
     pub(super) keep_tail: bool,
 }
 
+impl Kind {
+    /// Makes a pipe or a terminal, and gives the agent's end and the rank's.
+    pub(super) fn open(mut self) -> io::Result<((Self, OwnedFd), OwnedFd)> {
+        // Terminals can run out; a pipe is the same but for the buffering.
+        let pty = self.terminal.then(|| terminal(USUAL_WINDOW).ok()).flatten();
+        self.terminal = pty.is_some();
+        let (ours, theirs) = pty.map_or_else(|| nix::unistd::pipe2(OFlag::O_CLOEXEC), Ok)?;
+        Ok(((self, ours), theirs))
+    }
+}
+
 struct Pipe {
     file: Option<File>,
     kind: Kind,
@@ -44,13 +57,10 @@ struct Pipe {
 pub(super) struct Outputs {
     epoll: Epoll,
     pipes: Vec<Pipe>,
-    open: usize,
     /// The pipes whose unfinished line is due at some time.
     unfinished: BTreeSet<PipeId>,
     credit: isize,
     chunks: VecDeque<Chunk>,
-    passed_on: u64,
-    discarding: bool,
 }
 
 impl Outputs {
@@ -58,23 +68,10 @@ impl Outputs {
         Ok(Self {
             epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             pipes: Vec::new(),
-            open: 0,
             unfinished: BTreeSet::new(),
             credit: WINDOW as isize,
             chunks: VecDeque::new(),
-            passed_on: 0,
-            discarding: false,
         })
-    }
-
-    /// Makes a pipe or a terminal, and gives the end that the rank writes to.
-    pub(super) fn open(&mut self, kind: Kind) -> io::Result<(PipeId, OwnedFd)> {
-        // Terminals can run out; a pipe is the same but for the buffering.
-        let (ours, theirs) = match kind.terminal.then(|| terminal(USUAL_WINDOW)) {
-            Some(Ok(ends)) => ends,
-            _ => nix::unistd::pipe2(OFlag::O_CLOEXEC)?,
-        };
-        Ok((self.add(kind, ours)?, theirs))
     }
 
     /// Reads a rank's output from this descriptor.
@@ -89,7 +86,6 @@ impl Outputs {
             lines: Lines::default(),
             tail: Tail::default(),
         });
-        self.open += 1;
         Ok(id)
     }
 
@@ -97,22 +93,15 @@ impl Outputs {
         self.credit = self.credit.saturating_add_unsigned(credit as usize);
     }
 
-    pub(super) fn is_held_back(&self) -> bool {
+    fn is_held_back(&self) -> bool {
         self.credit <= 0
     }
 
-    /// How many bytes have been passed on.
-    pub(super) fn passed_on(&self) -> u64 {
-        self.passed_on
-    }
-
-    /// Drops what is read from now on, or no longer.
-    pub(super) fn set_discarding(&mut self, discarding: bool) {
-        self.discarding = discarding;
-    }
-
-    pub(super) fn all_closed(&self) -> bool {
-        self.open == 0
+    /// The pipes and terminals that some process can still write to, each with its rank.
+    pub(super) fn still_open(&self) -> impl Iterator<Item = (Proc, &File)> {
+        let all = self.pipes.iter();
+        all.filter_map(|pipe| Some((pipe.kind.proc, pipe.file.as_ref()?)))
+            .filter(|(_, file)| !sys::poll::has_hung_up(file))
     }
 
     /// Readable when some pipe is, unless output is held back.
@@ -165,7 +154,6 @@ impl Outputs {
                 // Closing would not do: a rank between its fork and its exec has a copy.
                 let _ = self.epoll.delete(&*file);
                 pipe.file = None;
-                self.open -= 1;
                 self.finish_line(id);
                 return false;
             }
@@ -207,8 +195,7 @@ impl Outputs {
     }
 
     fn emit(&mut self, id: PipeId, bytes: Vec<u8>) {
-        if !bytes.is_empty() && !self.discarding {
-            self.passed_on += bytes.len() as u64;
+        if !bytes.is_empty() {
             let Kind { proc, stream, .. } = self.pipes[id].kind;
             self.credit -= chunk_cost(bytes.len()) as isize;
             self.chunks.push_back(Chunk {
@@ -261,6 +248,16 @@ impl Outputs {
             self.drain(now, id, buffer);
             self.finish_line(id);
         }
+    }
+}
+
+/// What `/proc/PID/fd` shows for the other end of this pipe or terminal.
+pub(super) fn writers_name(ours: &File) -> io::Result<PathBuf> {
+    let mut number: libc::c_uint = 0;
+    // SAFETY: TIOCGPTN writes one number, or nothing if this is no terminal.
+    match unsafe { libc::ioctl(ours.as_raw_fd(), libc::TIOCGPTN, &mut number) } {
+        0 => Ok(format!("/dev/pts/{number}").into()),
+        _ => std::fs::read_link(format!("/proc/self/fd/{}", ours.as_raw_fd())),
     }
 }
 

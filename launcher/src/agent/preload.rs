@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use super::file_claim::Claim;
 use super::folders::{self, Folders};
 use crate::accelerate::{Layer, is_nameable};
 use crate::wire::launch::{App, Preloaded};
@@ -96,29 +97,24 @@ pub(super) fn install(
     directory: &Path,
 ) -> io::Result<()> {
     let (source, path) = (received(folders, index), directory.join(&file.name));
+    let name = folders::random_name()?;
+    let claim = Claim {
+        path: &path,
+        name: name.as_ref(),
+    };
+    if !claim.is_users_file() {
+        folders.note_claim(&claim);
+        claim.make()?;
+    }
     if !path.exists() {
-        let missing: Vec<_> = path
-            .ancestors()
-            .skip(1)
-            .take_while(|folder| !folder.exists())
-            .collect();
-        for folder in missing.into_iter().rev() {
-            if fs::create_dir(folder).is_ok() {
-                folders.note(folder, false);
-            }
-        }
         // Hosts that share the directory race to make the file, so it must appear whole or not at all.
-        let part = path.with_file_name(folders::random_name()?);
-        folders.note(&part, false);
-        fs::copy(&source, &part)?;
-        fs::set_permissions(&part, fs::Permissions::from_mode(file.mode & 0o777))?;
-        let linked = fs::hard_link(&part, &path);
-        fs::remove_file(&part)?;
+        let draft = claim.draft();
+        fs::copy(&source, &draft)?;
+        fs::set_permissions(&draft, fs::Permissions::from_mode(file.mode & 0o777))?;
+        let linked = fs::hard_link(&draft, &path);
+        fs::remove_file(&draft)?;
         match linked {
-            Ok(()) => {
-                folders.note(&path, true);
-                return Ok(());
-            }
+            Ok(()) => return claim.record(),
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error),
         }

@@ -17,7 +17,7 @@ use crate::wire::news::Step;
 pub(super) type Snag = (Step, String);
 
 pub(super) struct Program {
-    file: PathBuf,
+    pub(super) file: PathBuf,
     pub(super) path: CString,
     pub(super) argv: Vec<CString>,
     pub(super) directory: CString,
@@ -26,24 +26,13 @@ pub(super) struct Program {
     entries: Vec<CString>,
 }
 
-/// Where a program's ranks start, and a note if that is not where they were meant to.
-pub(super) fn directory(app: &App, own: &Table) -> Result<(PathBuf, Option<String>), Snag> {
-    let enter = |path: &Path| access(&path.join("."), AccessFlags::X_OK);
-    let Err(errno) = enter(&app.directory) else {
-        return Ok((app.directory.clone(), None));
-    };
-    let problem = format!(
-        "cannot enter the working directory {}: {}",
-        app.directory.display(),
-        errno.desc()
-    );
-    match own.get(OsStr::new("HOME")).map(PathBuf::from) {
-        Some(home) if !app.directory_named && enter(&home).is_ok() => Ok((
-            home,
-            Some(format!("{problem}; ranks start in the home directory")),
-        )),
-        _ => Err((Step::Directory, problem)),
-    }
+/// Refuses a working directory that this host lacks, since results would go astray in another.
+pub(super) fn check_directory(directory: &Path) -> Result<(), Snag> {
+    access(&directory.join("."), AccessFlags::X_OK).map_err(|errno| {
+        let (directory, cause) = (directory.display(), errno.desc());
+        let problem = format!("cannot enter the working directory {directory}: {cause}");
+        (Step::Directory, problem)
+    })
 }
 
 /// Puts a prefix's `bin` and `lib` first on the search paths.

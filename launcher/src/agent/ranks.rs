@@ -1,31 +1,59 @@
-//! This node's rank processes: which still run, and how they are ended.
+//! This node's rank processes: which still run, what they have left behind, and how all are ended.
 //!
-//! Each leads a process group, so that a signal also reaches what a wrapper script started.
+//! Each leads a process group, so that a signal also reaches what a wrapper script started. A process
+//! that has made a group of its own is added when its parent ends, and this agent adopts it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::echoes::Echoes;
-use super::starter::Started;
+use super::output::PipeId;
+use crate::job::DEFAULT_GRACE;
+use crate::sys::processes::{self, Stat};
 use crate::sys::reap;
 use crate::wire::{JobId, Proc, is_among};
+use crate::words::{list, seconds, signal_name};
 
-#[derive(Clone, Copy, PartialEq)]
+/// How often the agent looks at who is left during the grace period.
+const GRACE_CHECK: Duration = Duration::from_secs(2);
+
+pub(super) struct Rank {
+    pub(super) proc: Proc,
+    pub(super) pid: Pid,
+    /// Where its error messages go.
+    pub(super) stderr: PipeId,
+    /// When it started, if its usage is to be reported.
+    pub(super) measured_since: Option<Instant>,
+}
+
 enum Ending {
     No,
-    KillAt(Instant),
+    Grace(Grace),
     /// Slurm is ending the job, and decides how long ranks may take.
     LeftToSlurm,
     Killed,
 }
 
+/// The time between the signal that asks processes to end and SIGKILL.
+struct Grace {
+    signal: i32,
+    period: Duration,
+    kill_at: Instant,
+    check_at: Instant,
+    /// The processes that did not ignore the signal when it came. Many do once they are saving.
+    handlers: HashSet<Pid>,
+    /// Whether the user has been told of the wait.
+    announced: bool,
+}
+
 pub(super) struct Ranks {
-    running: HashMap<Pid, Started>,
-    /// The groups of ranks that have ended, as long as something is left in them.
-    remains: Vec<Pid>,
+    running: HashMap<Pid, Rank>,
+    /// The children that this agent has adopted from ranks, and the groups that no rank leads.
+    orphans: HashSet<Pid>,
+    other_groups: HashSet<Pid>,
     ending: Ending,
     /// Only where Slurm signals the ranks too.
     echoes: Option<Echoes>,
@@ -35,21 +63,36 @@ impl Ranks {
     pub(super) fn new(in_step: bool) -> Self {
         Self {
             running: HashMap::new(),
-            remains: Vec::new(),
+            orphans: HashSet::new(),
+            other_groups: HashSet::new(),
             ending: Ending::No,
             echoes: in_step.then(Echoes::default),
         }
     }
 
-    pub(super) fn add(&mut self, rank: Started) {
+    pub(super) fn add(&mut self, rank: Rank) {
+        self.catch_up(rank.pid);
         self.running.insert(rank.pid, rank);
     }
 
-    pub(super) fn running(&self) -> impl Iterator<Item = &Started> {
+    /// Sends a group that has only now become known the signal that the others have had.
+    fn catch_up(&self, group: Pid) {
+        match &self.ending {
+            // Slurm may have signalled every process already.
+            Ending::No | Ending::LeftToSlurm => {}
+            Ending::Grace(grace) => {
+                reap::signal_family(group, grace.signal);
+                reap::signal_family(group, libc::SIGCONT);
+            }
+            Ending::Killed => reap::signal_family(group, libc::SIGKILL),
+        }
+    }
+
+    pub(super) fn running(&self) -> impl Iterator<Item = &Rank> {
         self.running.values()
     }
 
-    pub(super) fn find(&self, proc: Proc) -> Option<&Started> {
+    pub(super) fn find(&self, proc: Proc) -> Option<&Rank> {
         self.running.values().find(|rank| rank.proc == proc)
     }
 
@@ -58,29 +101,64 @@ impl Ranks {
     }
 
     /// Takes note of a reaped child, and gives the rank that it was, if any.
-    pub(super) fn remove(&mut self, pid: Pid) -> Option<Started> {
+    pub(super) fn remove(&mut self, pid: Pid) -> Option<Rank> {
+        self.orphans.remove(&pid);
         let rank = self.running.remove(&pid)?;
         if reap::owns_group(pid) {
-            self.remains.push(pid);
+            self.other_groups.insert(pid);
         }
         Some(rank)
+    }
+
+    /// Looks for children that ranks have left to this agent. `logins` are those that it started itself.
+    pub(super) fn adopt_orphans(&mut self, logins: &[Pid]) {
+        if !reap::has_children() {
+            return;
+        }
+        for child in processes::own_children() {
+            let is_ours = |pid| logins.contains(&pid) || pid == getpgrp();
+            let group = getpgid(Some(child)).unwrap_or(child);
+            if self.running.contains_key(&child) || is_ours(child) || is_ours(group) {
+                continue;
+            }
+            self.orphans.insert(child);
+            if !self.running.contains_key(&group) && self.other_groups.insert(group) {
+                self.catch_up(group);
+            }
+        }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.running.len()
     }
 
     pub(super) fn any_running(&self) -> bool {
         !self.running.is_empty()
     }
 
-    /// Whether anything is left in any rank's group.
-    fn has_processes(&mut self) -> bool {
-        self.remains.retain(|&group| reap::owns_group(group));
-        self.groups().any(reap::owns_group)
+    /// Whether any rank is left, or anything that one has started.
+    pub(super) fn has_processes(&mut self) -> bool {
+        self.other_groups.retain(|&group| reap::owns_group(group));
+        !self.orphans.is_empty() || self.groups().any(reap::owns_group)
+    }
+
+    /// All those processes.
+    pub(super) fn processes(&self) -> Vec<Pid> {
+        let children: Vec<_> = self.running.keys().chain(&self.orphans).copied().collect();
+        match children.is_empty() {
+            true => children,
+            false => reap::families(children),
+        }
     }
 
     fn groups(&self) -> impl Iterator<Item = Pid> {
-        self.running.keys().chain(&self.remains).copied()
+        self.running.keys().chain(&self.other_groups).copied()
     }
 
-    fn send(&self, signal: i32) {
+    fn send(&mut self, signal: i32) {
+        // An orphan may have made a session of its own since it was adopted.
+        let groups = self.orphans.iter().flat_map(|&it| getpgid(Some(it)));
+        (self.other_groups).extend(groups.filter(|group| !self.running.contains_key(group)));
         self.groups()
             .for_each(|group| reap::signal_family(group, signal));
     }
@@ -102,7 +180,7 @@ impl Ranks {
     }
 
     pub(super) fn leave_to_slurm(&mut self) {
-        if self.ending != Ending::Killed {
+        if !matches!(self.ending, Ending::Killed) {
             self.ending = Ending::LeftToSlurm;
         }
     }
@@ -115,48 +193,98 @@ impl Ranks {
         }
     }
 
-    pub(super) fn stop(&mut self, now: Instant, signal: i32, grace: Duration) {
-        let deadline = crate::after(now, grace);
-        match self.ending {
-            _ if signal == libc::SIGKILL => self.ending = Ending::KillAt(now),
+    pub(super) fn stop(&mut self, now: Instant, signal: i32, period: Duration) {
+        let kill_at = crate::after(now, period);
+        match &mut self.ending {
+            _ if signal == libc::SIGKILL => self.kill(),
             Ending::No => {
+                let mut handlers = self.processes();
+                handlers.retain(|&pid| !ignores(pid, signal));
                 self.signal(now, signal);
                 // A stopped process would sit out the grace period.
                 self.send(libc::SIGCONT);
-                self.ending = Ending::KillAt(deadline);
+                self.ending = Ending::Grace(Grace {
+                    signal,
+                    period,
+                    kill_at,
+                    check_at: now + GRACE_CHECK,
+                    handlers: handlers.into_iter().collect(),
+                    announced: false,
+                });
             }
-            Ending::KillAt(earlier) => self.ending = Ending::KillAt(earlier.min(deadline)),
+            Ending::Grace(grace) => grace.kill_at = grace.kill_at.min(kill_at),
             Ending::LeftToSlurm | Ending::Killed => {}
         }
     }
 
+    fn kill(&mut self) {
+        self.send(libc::SIGKILL);
+        self.ending = Ending::Killed;
+    }
+
     /// Whether the ranks were told to end.
     pub(super) fn is_ending(&self) -> bool {
-        self.ending != Ending::No
+        !matches!(self.ending, Ending::No)
     }
 
     /// Whether what the ranks started still has time to end by itself.
     pub(super) fn in_grace(&mut self) -> bool {
-        matches!(self.ending, Ending::KillAt(_) | Ending::LeftToSlurm) && self.has_processes()
+        matches!(self.ending, Ending::Grace(_) | Ending::LeftToSlurm) && self.has_processes()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        let kill = match self.ending {
-            Ending::KillAt(deadline) => Some(deadline),
+        let grace = match &self.ending {
+            Ending::Grace(grace) => Some(grace.kill_at.min(grace.check_at)),
             _ => None,
         };
-        kill.into_iter()
+        grace
+            .into_iter()
             .chain(self.echoes.as_ref().and_then(Echoes::deadline))
             .min()
     }
 
-    pub(super) fn advance(&mut self, now: Instant) {
+    /// Sends the signals that are due, and gives a note for the user if the ranks are slow to end.
+    pub(super) fn advance(&mut self, now: Instant) -> Option<String> {
         while let Some(signal) = self.echoes.as_mut().and_then(|echoes| echoes.poll(now)) {
             self.send(signal);
         }
-        if matches!(self.ending, Ending::KillAt(deadline) if deadline <= now) {
-            self.send(libc::SIGKILL);
-            self.ending = Ending::Killed;
+        let left = match &self.ending {
+            Ending::Grace(grace) if grace.kill_at <= now => {
+                self.kill();
+                return None;
+            }
+            Ending::Grace(grace) if grace.check_at <= now => self.processes(),
+            _ => return None,
+        };
+        let Ending::Grace(grace) = &mut self.ending else {
+            return None;
+        };
+        grace.check_at = now + GRACE_CHECK;
+        let may_be_saving =
+            |pid: &Pid| grace.handlers.contains(pid) || !ignores(*pid, grace.signal);
+        // A user who has chosen the period may mean it for processes that ignore the signal.
+        if grace.period == DEFAULT_GRACE && !left.is_empty() && !left.iter().any(may_be_saving) {
+            self.kill();
+            return None;
         }
+        (!left.is_empty() && !std::mem::replace(&mut grace.announced, true)).then(|| {
+            format!(
+                "waiting up to {} after {} for {} to end; a second Ctrl-C kills at once",
+                seconds(grace.period),
+                signal_name(grace.signal),
+                names(&left)
+            )
+        })
     }
+}
+
+/// A process that has ended counts as one that ignores every signal.
+fn ignores(pid: Pid, signal: i32) -> bool {
+    Stat::of(pid).is_none_or(|stat| stat.ignores(signal) || stat.state() == Some('Z'))
+}
+
+/// The programs of these processes. Without their ids, the notes of like hosts are shown as one.
+pub(super) fn names(processes: &[Pid]) -> String {
+    let names = processes.iter().copied().filter_map(processes::name);
+    list(names.collect::<std::collections::BTreeSet<_>>())
 }

@@ -1,30 +1,32 @@
-//! Starts one job's ranks on this node, a few at a time so that the agent stays responsive.
+//! Starts one job's ranks on this node. All but [`Starter::new`] runs on the agent's worker thread.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::ffi::CStr;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use nix::errno::Errno;
+use nix::fcntl::OFlag;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Pid;
 use prun_binding::CpuSet;
 use prun_pmix_server::Variable;
 
 use super::folders::Folders;
-use super::input::Inputs;
-use super::output::{Kind, Outputs, PipeId};
+use super::output::Kind;
 use super::program::{self, Program, Snag};
 use super::wire_up::WireUp;
-use super::{debugger, preload};
+use super::{buffering, debugger, preload};
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
-use crate::wire::news::{News, Step};
+use crate::wire::news::Step;
 use crate::wire::{FIRST, JobId, Node, Proc};
 use crate::{Readers, Stream};
 
@@ -37,10 +39,10 @@ pub(super) struct Site {
     pub(super) folders: Folders,
     pub(super) environment: Table,
     pub(super) prefix: Option<PathBuf>,
-    /// The launching process's standard input, until a rank has it.
-    pub(super) input: Option<OwnedFd>,
     pub(super) null: File,
     pub(super) open_files: Option<libc::rlimit>,
+    /// Set when the job is ending, so that no further rank starts.
+    pub(super) stopping: AtomicBool,
 }
 
 /// Lets the agent open as many files as it may, and gives the limit that ranks are to keep.
@@ -59,29 +61,52 @@ pub(crate) fn raise_open_files() -> Option<libc::rlimit> {
 pub(super) struct Started {
     pub(super) proc: Proc,
     pub(super) pid: Pid,
-    /// Where its error messages go.
-    pub(super) stderr: PipeId,
     /// When it started, if its usage is to be reported.
     pub(super) measured_since: Option<Instant>,
+    pub(super) streams: AgentEnds,
+}
+
+/// The agent's ends of a rank's standard streams.
+pub(super) struct AgentEnds {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: (Kind, OwnedFd),
+    pub(super) stderr: Option<(Kind, OwnedFd)>,
+}
+
+/// The rank's own ends.
+pub(super) struct RankEnds {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: OwnedFd,
+    pub(super) stderr: Option<OwnedFd>,
+}
+
+/// A rank that is still to start.
+struct Pending {
+    local: usize,
+    rank: u32,
+    app: usize,
+    wire_up: Vec<Variable>,
 }
 
 pub(super) struct Starter {
+    site: Arc<Site>,
     id: JobId,
     job: Arc<JobInfo>,
     layout: Arc<Layout>,
-    programs: BTreeMap<usize, Program>,
-    /// Local rank, rank and program of those still to start.
-    queue: VecDeque<(usize, u32, usize)>,
-    applied: Vec<CpuSet>,
+    /// The PMIx server's variables for all ranks.
+    common: Vec<Variable>,
+    /// The launching process's standard input, until a rank has it.
+    input: Option<OwnedFd>,
+    queue: Vec<Pending>,
 }
 
 impl Starter {
-    /// Registers the job and finds its programs. No rank starts unless all of them are there.
+    /// Registers the job with the PMIx server.
     pub(super) fn new(
         launch: Launch,
-        site: &Site,
+        site: Arc<Site>,
+        input: Option<OwnedFd>,
         wire_up: &mut WireUp,
-        news: &mut Vec<News>,
     ) -> Result<Self, Snag> {
         let Launch {
             id, job, layouts, ..
@@ -98,47 +123,67 @@ impl Starter {
             .ranks_on(site.node)
             .take(layout.bindings.len() + 1)
             .enumerate();
-        let queue: Option<VecDeque<_>> = ranks
+        let ranks: Option<Vec<_>> = ranks
             .map(|(local, rank)| Some((local, rank, job.app_of(rank)?)))
             .collect();
-        let queue = queue
-            .filter(|queue| queue.len() == layout.bindings.len())
+        let ranks = ranks
+            .filter(|ranks| ranks.len() == layout.bindings.len())
             .ok_or_else(confused)?;
-
-        let mut namespace = job.namespace(site.node, &layout);
-        let mut directories = BTreeMap::new();
-        for &(_, _, app) in &queue {
-            if directories.contains_key(&app) {
-                continue;
-            }
-            let (directory, note) = program::directory(&job.apps[app], &site.environment)?;
-            news.extend(note.map(|note| News::Note(site.node, note)));
-            namespace.apps[app].wdir.clone_from(&directory);
-            directories.insert(app, directory);
-        }
         let common = wire_up
-            .register(id, namespace)
+            .register(id, job.namespace(site.node, &layout))
             .map_err(|error| (Step::WireUp, error.to_string()))?;
-        let mut starter = Self {
+        let pending = |(local, rank, app)| Pending {
+            local,
+            rank,
+            app,
+            wire_up: wire_up.rank_variables(Proc { job: id, rank }),
+        };
+        Ok(Self {
+            queue: ranks.into_iter().map(pending).collect(),
+            site,
             id,
             job,
             layout,
-            programs: BTreeMap::new(),
-            queue,
-            applied: Vec::new(),
-        };
-        for (index, directory) in directories {
-            let app = &starter.job.apps[index];
-            let file = starter.preload(app, site, &directory)?;
-            let mut variables = starter.variables(app, site, common.clone());
-            let layer = preload::layer(&site.folders, app, &starter.job.files)
-                .map_err(|why| (Step::Preload, why))?;
-            variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
-            let program =
-                Program::new(app, &file, &starter.job.search_path, &directory, variables)?;
-            starter.programs.insert(index, program);
+            common,
+            input,
+        })
+    }
+
+    /// Starts the ranks, and gives the CPUs that the kernel allows each, if that was asked. No rank
+    /// starts unless all the programs are there.
+    pub(super) fn run(mut self, started: impl Fn(Started)) -> Result<Vec<CpuSet>, Snag> {
+        let mut programs = BTreeMap::new();
+        for pending in &self.queue {
+            if let Entry::Vacant(entry) = programs.entry(pending.app) {
+                entry.insert(self.find_program(&self.job.apps[pending.app])?);
+            }
         }
-        Ok(starter)
+        let mut applied = Vec::new();
+        for pending in std::mem::take(&mut self.queue) {
+            // The flag publishes no other data.
+            if self.site.stopping.load(Ordering::Relaxed) {
+                return Ok(Vec::new());
+            }
+            if let Some((program, terminal)) = programs.get_mut(&pending.app) {
+                started(self.start(pending, program, *terminal, &mut applied)?);
+            }
+        }
+        Ok(applied)
+    }
+
+    /// The program, and whether its standard output is to be a terminal.
+    fn find_program(&self, app: &App) -> Result<(Program, bool), Snag> {
+        let (site, directory) = (&*self.site, &app.directory);
+        program::check_directory(directory)?;
+        let file = self.preload(app, site, directory)?;
+        let mut variables = self.variables(app, site, self.common.clone());
+        let layer = preload::layer(&site.folders, app, &self.job.files)
+            .map_err(|why| (Step::Preload, why))?;
+        variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
+        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
+        let terminal = self.job.output.terminal
+            || buffering::needs_terminal(&program.file, &app.args, directory);
+        Ok((program, terminal))
     }
 
     /// Puts the preloaded files in place, and gives the file that the program runs from.
@@ -176,42 +221,44 @@ impl Starter {
         table.extend(variables::forwarded(&self.job, app));
         variables::add_for_app(&mut table, &self.job, app, &self.layout);
         variables::add_wire_up(&mut table, &Table::new(), wire_up);
+        let (name, value) = buffering::PYTHON;
+        table.entry(name.into()).or_insert(value.into());
         if let Some(prefix) = &site.prefix {
             program::add_prefix(&mut table, prefix);
         }
         table
     }
 
-    /// Starts one more rank, if one is left.
-    pub(super) fn start_next(
+    fn start(
         &mut self,
-        site: &mut Site,
-        wire_up: &WireUp,
-        inputs: &mut Inputs,
-        outputs: &mut Outputs,
-    ) -> Result<Option<Started>, Snag> {
-        let Some((local, rank, app)) = self.queue.pop_front() else {
-            return Ok(None);
-        };
+        pending: Pending,
+        program: &mut Program,
+        wants_terminal: bool,
+        bindings: &mut Vec<CpuSet>,
+    ) -> Result<Started, Snag> {
+        let Pending { local, rank, .. } = pending;
         let proc = Proc { job: self.id, rank };
         let scrutiny = self.job.scrutiny;
         let debugged = self.id == 0 && scrutiny.gdb == Some(rank);
         let terminal = scrutiny.terminal.filter(|_| debugged);
         let streams = match terminal {
-            Some(size) => debugger::streams(proc, size, inputs, outputs),
-            None => self.open_streams(proc, debugged, site, inputs, outputs),
-        };
-        let Some(program) = self.programs.get_mut(&app) else {
-            return Ok(None);
+            Some(size) => debugger::streams(proc, size),
+            None => self.open_streams(proc, debugged, wants_terminal),
         };
         let failed = |error: io::Error| SpawnError {
             stage: Stage::Create,
             errno: error.raw_os_error().map_or(Errno::EINVAL, Errno::from_raw),
         };
-        let streams = streams.map_err(|error| program.explain(rank, failed(error)))?;
+        let (ours, streams) = streams.map_err(|error| program.explain(rank, failed(error)))?;
 
+        let site = &self.site;
         let mut own = variables::for_rank(&self.layout, rank, local);
-        variables::add_wire_up(&mut own, &program.variables, wire_up.rank_variables(proc));
+        variables::add_wire_up(&mut own, &program.variables, pending.wire_up);
+        for (name, value) in buffering::OPEN_MPI {
+            if !ours.stdout.0.terminal && !program.variables.contains_key(OsStr::new(name)) {
+                own.insert(name.into(), value.into());
+            }
+        }
         let entries = c_environment(&own);
         let binding = &self.layout.bindings[local];
         let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
@@ -264,34 +311,29 @@ impl Starter {
                 Err(error) => return Err(program.explain(rank, error)),
             }
         };
-        wire_up.rank_started(proc, pid);
-        self.applied
-            .extend(applied.map(|mask| mask.iter().collect::<CpuSet>()));
-        Ok(Some(Started {
+        bindings.extend(applied.map(|mask| mask.iter().collect::<CpuSet>()));
+        Ok(Started {
             proc,
             pid,
-            stderr: streams.last_words,
             measured_since,
-        }))
+            streams: ours,
+        })
     }
 
     fn open_streams(
-        &self,
+        &mut self,
         proc: Proc,
         debugged: bool,
-        site: &mut Site,
-        inputs: &mut Inputs,
-        outputs: &mut Outputs,
-    ) -> io::Result<Streams> {
-        let stdin = match &self.job.input {
-            InputRoute::Direct(rank) if *rank == proc.rank => site.input.take(),
-            InputRoute::Fed(Readers::All) => Some(inputs.open(proc)?),
-            InputRoute::Fed(Readers::Ranks(ranks)) if ranks.contains(&proc.rank) => {
-                Some(inputs.open(proc)?)
-            }
-            _ => None,
+        terminal: bool,
+    ) -> io::Result<(AgentEnds, RankEnds)> {
+        let pipe = || nix::unistd::pipe2(OFlag::O_CLOEXEC).map(Some);
+        let (stdin, our_stdin) = match &self.job.input {
+            InputRoute::Direct(rank) if *rank == proc.rank => (self.input.take(), None),
+            InputRoute::Fed(Readers::All) => pipe()?.unzip(),
+            InputRoute::Fed(Readers::Ranks(ranks)) if ranks.contains(&proc.rank) => pipe()?.unzip(),
+            _ => (None, None),
         };
-        let crate::Output { terminal, merge } = self.job.output;
+        let merge = self.job.output.merge;
         let kind = Kind {
             proc,
             stream: Stream::Stdout,
@@ -299,32 +341,24 @@ impl Starter {
             alone: debugged || (self.id == FIRST && self.job.ranks.size() == 1),
             keep_tail: merge,
         };
-        let (out_id, stdout) = outputs.open(kind)?;
         let errors = Kind {
             stream: Stream::Stderr,
             terminal: false,
             keep_tail: true,
             ..kind
         };
-        let (err_id, stderr) = (!merge).then(|| outputs.open(errors)).transpose()?.unzip();
-        Ok(Streams {
+        let (our_stdout, stdout) = kind.open()?;
+        let (our_stderr, stderr) = (!merge).then(|| errors.open()).transpose()?.unzip();
+        let agent = AgentEnds {
+            stdin: our_stdin,
+            stdout: our_stdout,
+            stderr: our_stderr,
+        };
+        let rank = RankEnds {
             stdin,
             stdout,
             stderr,
-            last_words: err_id.unwrap_or(out_id),
-        })
+        };
+        Ok((agent, rank))
     }
-
-    /// Where the kernel lets each rank run, if that was asked.
-    pub(super) fn into_applied(self) -> Vec<CpuSet> {
-        self.applied
-    }
-}
-
-/// The rank's ends of its standard streams.
-pub(super) struct Streams {
-    pub(super) stdin: Option<OwnedFd>,
-    pub(super) stdout: OwnedFd,
-    pub(super) stderr: Option<OwnedFd>,
-    pub(super) last_words: PipeId,
 }

@@ -1,7 +1,6 @@
 //! What an agent finds out about its host.
 
 use std::fs;
-use std::io::Read;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
@@ -238,15 +237,4 @@ fn read_topology_to_share() -> Option<String> {
     Hardware::discover(false)
         .and_then(|hardware| hardware.xml())
         .ok()
-}
-
-/// How many processes the kernel has killed for want of memory; none where it does not say.
-pub(super) fn out_of_memory_kills() -> u64 {
-    // With room for it all, one read does.
-    let mut counters = String::with_capacity(16 << 10);
-    let _ = fs::File::open("/proc/vmstat").and_then(|mut file| file.read_to_string(&mut counters));
-    counters
-        .lines()
-        .find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
-        .unwrap_or(0)
 }

@@ -1,7 +1,7 @@
 //! The thread that does the root's I/O: the link to the head, the owner's orders and bulk input.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -59,6 +59,7 @@ pub(crate) struct Driver {
     events: EventSender,
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
+    reads_terminal: bool,
     desk: Desk,
     _spare_port: Option<OwnedFd>,
 }
@@ -98,6 +99,7 @@ impl Driver {
             ..spec.start(agent)
         };
         let (node, settings) = (start.node, start.settings.clone());
+        let reads_terminal = (spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
         let root = Root::new(now, spec, start);
         desk.open();
         let mut driver = Self {
@@ -109,6 +111,7 @@ impl Driver {
             events,
             waiting_owners: Vec::new(),
             file: None,
+            reads_terminal,
             desk,
         };
         if surveyed {
@@ -239,8 +242,16 @@ impl Driver {
         };
         let count = match nix::unistd::read(input, buffer) {
             Err(Errno::EAGAIN | Errno::EINTR) => return,
-            // nohup leaves an input that cannot be read; a closed terminal ends with an error too.
-            result => result.unwrap_or(0),
+            Ok(count) => count,
+            // A terminal ends with this error when it is closed.
+            Err(Errno::EIO) if self.reads_terminal => 0,
+            Err(errno) => {
+                let report = format!(
+                    "cannot read the job's input: {}; `--stdin none` runs it without",
+                    errno.desc()
+                );
+                return (self.root).handle_error(Instant::now(), Failure::host(report));
+            }
         };
         self.root
             .handle_block(Instant::now(), Want::Input, buffer[..count].into());

@@ -65,3 +65,11 @@ impl<T> Wait<T> {
         all.filter(|(fd, _)| fd.revents != 0).map(|(_, tag)| tag)
     }
 }
+
+/// Whether the other end has closed, whatever is left to read.
+pub(crate) fn has_hung_up(fd: impl AsFd) -> bool {
+    let mut wait = Wait::new();
+    wait.hung_up(fd, ());
+    wait.until(Some(Instant::now()));
+    wait.run().next().is_some()
+}

@@ -1,6 +1,7 @@
 //! What `/proc` says of processes.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::unistd::{Pid, SysconfVar, sysconf};
@@ -25,6 +26,15 @@ impl Stat {
         self.field(3)
     }
 
+    /// Whether this signal is thrown away. One that is also blocked may be taken with `sigwait`.
+    pub(crate) fn ignores(&self, signal: i32) -> bool {
+        let has = |number| {
+            let mask = self.field::<u64>(number).unwrap_or(0);
+            mask.checked_shr(signal as u32 - 1).unwrap_or(0) & 1 == 1
+        };
+        has(33) && !has(32)
+    }
+
     /// Its own time on a CPU, and that of the children that it has waited for.
     pub(crate) fn cpu_time(&self) -> Duration {
         let ticks: u64 = (14..=17)
@@ -45,6 +55,33 @@ pub(crate) fn is_traced(pid: u32) -> bool {
     lines
         .find_map(|line| line.strip_prefix(b"TracerPid:"))
         .is_some_and(|tracer| tracer.trim_ascii() != b"0")
+}
+
+/// The name that `ps` shows.
+pub(crate) fn name(pid: Pid) -> Option<String> {
+    let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
+    crate::words::last_lines(&name, 1).pop()
+}
+
+/// What its descriptors lead to, as in `pipe:[7]` or `/dev/pts/3`.
+pub(crate) fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
+        .into_iter()
+        .flatten();
+    entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
+}
+
+/// This process's children, without a look at the thousands of others that a large node has.
+pub(crate) fn own_children() -> Vec<Pid> {
+    if !Path::new("/proc/thread-self/children").exists() {
+        return Kinship::read().children(Pid::this()).collect();
+    }
+    let threads = fs::read_dir("/proc/self/task").into_iter().flatten();
+    let lists: String = threads
+        .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok())
+        .collect();
+    let numbers = lists.split_whitespace().filter_map(|pid| pid.parse().ok());
+    numbers.map(Pid::from_raw).collect()
 }
 
 fn constant(name: SysconfVar) -> u64 {

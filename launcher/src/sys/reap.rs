@@ -36,6 +36,8 @@ pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
     let reaped = match pid {
         0 => Reaped::NoneYet,
         ..0 => Reaped::NoChildren,
+        // A child that another thread traces is reported when it stops, unasked.
+        _ if libc::WIFSTOPPED(status) => return reap_and_measure(),
         _ if libc::WIFSIGNALED(status) => Reaped::Child(
             Pid::from_raw(pid),
             Exit::Signal(libc::WTERMSIG(status) as u8),

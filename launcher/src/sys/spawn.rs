@@ -197,12 +197,9 @@ impl Spawn<'_> {
 
 /// Turns the trap that ends a traced child's exec into an ordinary stop.
 fn leave_stopped(child: Pid) {
-    use nix::sys::wait::{Id, WaitPidFlag, waitid};
-    // A child that died instead is left to be reaped as usual.
-    let flags = WaitPidFlag::WSTOPPED | WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT;
-    while waitid(Id::Pid(child), flags) == Err(Errno::EINTR) {}
+    use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
     // SAFETY: detaching touches no memory; the last argument is a signal's number.
-    unsafe {
+    let detach = || unsafe {
         libc::ptrace(
             libc::PTRACE_DETACH,
             child.as_raw(),
@@ -210,6 +207,19 @@ fn leave_stopped(child: Pid) {
             libc::SIGSTOP as usize,
         )
     };
+    // The thread that reaps may take the report of the trap, so there is nothing to wait on. A child
+    // that died instead is left to that thread.
+    let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+    let is_gone = || {
+        let status = waitid(Id::Pid(child), flags);
+        matches!(
+            status,
+            Err(_) | Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..))
+        )
+    };
+    while detach() < 0 && !is_gone() {
+        std::thread::sleep(std::time::Duration::from_micros(100));
+    }
 }
 
 extern "C" fn child(shared: *mut c_void) -> c_int {

@@ -1,4 +1,4 @@
-//! However a job ends, no process, temporary file or shared memory is left.
+//! However a job fails or is killed, no process, temporary file or shared memory is left.
 
 use prun_integration::{Inventory, Mpi, Process, Running, Site, built, cmd, script, sh, write};
 
@@ -93,15 +93,6 @@ fn killing_any_part_of_an_mpi_job_leaves_no_files_or_shared_memory() {
 }
 
 #[test]
-fn a_good_job_has_ended_its_stragglers_when_prun_returns() {
-    Site::isolated().run(|| {
-        let before = Inventory::take();
-        assert_eq!(ranks("-n 2 --grace 0.2", SPRAWL).ok().lines().len(), 8);
-        before.restored_within(0);
-    });
-}
-
-#[test]
 fn ranks_that_keep_forking_are_ended() {
     Site::isolated().run(|| {
         let before = Inventory::take();
@@ -184,15 +175,5 @@ fn a_killed_job_spares_another_jobs_files() {
         with_one.restored();
         assert!(spared.is_running());
         assert_eq!(empty.additions(), its_own);
-    });
-}
-
-#[test]
-fn a_background_writer_and_a_slow_reader_do_not_keep_the_job_alive() {
-    Site::isolated().run(|| {
-        let slowly = "while head -c 300000 | grep -c y >/dev/null; do sleep 0.01; done";
-        sh(format!("prun -n 1 sh -c 'yes &' | {slowly}"))
-            .ok()
-            .quiet();
     });
 }

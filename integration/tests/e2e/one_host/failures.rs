@@ -166,7 +166,6 @@ fn a_timeout_ends_a_job_whose_reader_has_stalled() {
 #[test]
 fn the_grace_period_lasts_as_long_as_it_is_told_to() {
     Site::isolated().run(|| {
-        // Rank 1 takes longer to save than the default period gives.
         let script = format!(
             "[ $PRUN_RANK = 1 ] || {{ {}; rm ready; exit 3; }}
             trap 'sleep 3; echo saved >checkpoint; exit' TERM; touch ready; sleep 600 & wait",
@@ -190,6 +189,15 @@ fn only_the_out_of_memory_killers_work_is_blamed_on_it() {
         job("sh -c 'kill -KILL $$'")
             .exits(137)
             .says("SIGKILL")
+            .never_says("memory");
+        // Another process runs out of memory: in the rank's cgroup, or beside that of a large rank.
+        job("sh -c 'tail /dev/zero 2>&-; kill -KILL $$'")
+            .exits(137)
+            .never_says("memory");
+        let hog = "(echo 0 >/sys/fs/cgroup/other/cgroup.procs; exec tail /dev/zero) 2>&-";
+        sh("cd /sys/fs/cgroup; mkdir other; echo 32M >other/memory.max").ok();
+        job(&format!("sh -c '{hog}; kill -KILL $$'"))
+            .exits(137)
             .never_says("memory");
     });
 }

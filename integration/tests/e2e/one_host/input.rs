@@ -53,7 +53,23 @@ fn endless_or_closed_input_holds_up_nothing() {
         sh("prun -n 2 sh -c 'cat; echo done' <&-")
             .ok()
             .prints(["done", "done"]);
-        sh("prun -n 2 echo lost <&- >&- 2>&-").ok();
+        sh("prun -n 2 true <&- >&- 2>&-").ok();
+    });
+}
+
+#[test]
+fn lost_output_or_input_is_a_failure() {
+    Site::cluster(1).run(|| {
+        sh("prun -n 2 echo lost >&-")
+            .exits(125)
+            .says("cannot write to stdout");
+        sh("prun -n 2 echo lost <&- >&- 2>&-").exits(125);
+        for input in ["</", "0>written"] {
+            sh(format!("prun -H n1 wc -c {input}"))
+                .exits(125)
+                .says("cannot read the job's input")
+                .prints([""; 0]);
+        }
     });
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 use prun_integration::{Cmd, Inventory, Node, built, cmd, node, read, sh, write};
 
 use super::{HOME, as_root_and_user, on_cluster};
-use crate::jobs::{IDLE, prun, ranks};
+use crate::jobs::{IDLE, await_file, prun, ranks};
 
 /// Prints the host and the file that its agent runs.
 const AGENT: &str = "echo $(hostname) $(readlink /proc/$PPID/exe)";
@@ -201,7 +201,12 @@ fn a_large_binary_is_preloaded_where_its_folder_does_not_exist() {
             .as_root()
             .ok();
         (1..=2).for_each(|number| node(number).hide("project"));
-        sh("cd project/deep; prun -H head,n1,n2 --fanout 1 --preload-binary ./app")
+        let job = "cd project/deep; prun -q -H head,n1,n2 --fanout 1 --preload-binary";
+        sh(format!("{job} ./app"))
+            .exits(125)
+            .says("n1, n2: cannot start the ranks: cannot enter the working directory")
+            .says("--wdir");
+        sh(format!("{job} --wdir /tmp ./app"))
             .ok()
             .prints(["head", "n1", "n2"]);
     });
@@ -234,6 +239,26 @@ fn preloading_never_removes_or_changes_a_users_file() {
         prun("-H n1 --preload-files absent true")
             .exits(2)
             .says("absent");
+    });
+}
+
+#[test]
+fn overlapping_jobs_both_keep_a_preloaded_file() {
+    on_cluster(2, || {
+        sh("mkdir work data; echo input >data/in.dat").ok();
+        let start = |hosts: &str, go: &str| {
+            let script = format!("echo; {}; cat data/in.dat", await_file(go));
+            let options = format!("-H {hosts} --wdir work --preload-files data/in.dat");
+            let mut job = ranks(&options, &script).spawn();
+            job.await_lines(2);
+            job
+        };
+        let (first, second) = (start("n1,n2", "../first"), start("head,n1", "../second"));
+        for (job, go) in [(first, "first"), (second, "second")] {
+            write(go, "");
+            job.wait().exits(0).prints(["", "", "input", "input"]);
+        }
+        sh("ls -A work").ok().prints([""; 0]);
     });
 }
 

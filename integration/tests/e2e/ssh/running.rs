@@ -77,16 +77,17 @@ fn variables_are_forwarded_less_those_of_this_host_or_an_enclosing_job() {
 }
 
 #[test]
-fn ranks_start_in_the_callers_folder_or_else_at_home() {
+fn ranks_start_in_the_callers_folder_or_not_at_all() {
     on_cluster(2, || {
         write("it's $here/deep/file", "");
         node(2).hide("it*");
         let folder = std::fs::canonicalize("it's $here/deep").unwrap();
-        prun("-H n1,n2 pwd")
-            .with(|job| _ = job.current_dir(&folder))
-            .ok()
-            .prints([folder.to_str().unwrap(), HOME])
-            .says("n2");
+        let job = |hosts| prun(hosts).with(|job| _ = job.current_dir(&folder));
+        job("-H n1 pwd").ok().prints([folder.to_str().unwrap()]);
+        job("-q -H n2 pwd")
+            .exits(125)
+            .says("n2: cannot start the ranks: cannot enter the working directory")
+            .prints([""; 0]);
     });
 }
 

@@ -108,7 +108,7 @@ settings! {
         Timeout: Setting::value("timeout", "TIME",
             "End the job after TIME, such as 90, 10m or 1:30:00")
             .common().variables(&["MPIEXEC_TIMEOUT", "I_MPI_JOB_TIMEOUT", "I_MPI_MPIEXEC_TIMEOUT"]),
-        Grace: Setting::value("grace", "TIME", "Time between SIGTERM and SIGKILL [default: 2]")
+        Grace: Setting::value("grace", "TIME", "Time between SIGTERM and SIGKILL [default: 30]")
             .mca(&["odls_base_sigkill_timeout"]),
         KeepGoing: Setting::flag("keep-going", "Let the other ranks run on when one fails")
             .also(&["disable-auto-cleanup"]),

@@ -4,11 +4,13 @@
 use super::lines::{Author, Lines};
 use super::patient::Patient;
 use crate::error::{Error, Result};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 const MOST_OPEN: usize = 128;
 
@@ -17,10 +19,20 @@ pub(super) struct Files {
     /// Those that this job has begun.
     lines: HashMap<PathBuf, Lines>,
     open: HashMap<PathBuf, File>,
+    /// FIFOs stay open, since closing one would end its reader's input.
+    fifos: HashSet<PathBuf>,
+    deadline: Option<Instant>,
     tagged: Vec<u8>,
 }
 
 impl Files {
+    pub(super) fn new(limit: Option<Duration>) -> Self {
+        Self {
+            deadline: limit.and_then(|limit| Instant::now().checked_add(limit)),
+            ..Self::default()
+        }
+    }
+
     /// Empties what an earlier job left under this name. Makes the file only if `create` is set.
     pub(super) fn clear(&mut self, path: &Path, create: bool) -> Result<()> {
         if create || path.is_file() {
@@ -44,7 +56,10 @@ impl Files {
     fn begin(&mut self, path: &Path) -> io::Result<()> {
         if !self.lines.contains_key(path) {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let file = File::options().append(true).create(true).open(path)?;
+            let file = self.open(path)?;
+            if file.metadata()?.file_type().is_fifo() {
+                self.fifos.insert(path.into());
+            }
             // Devices and pipes cannot be cut, and what /dev/stdout leads to is not ours to cut.
             let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd"]
                 .iter()
@@ -58,9 +73,31 @@ impl Files {
         Ok(())
     }
 
+    /// Waits for a FIFO's reader, but only until a signal or the time limit ends the job.
+    fn open(&self, path: &Path) -> io::Result<File> {
+        let mut options = File::options();
+        options
+            .append(true)
+            .create(true)
+            .custom_flags(libc::O_NONBLOCK);
+        loop {
+            let is_fifo = || path.metadata().is_ok_and(|it| it.file_type().is_fifo());
+            match options.open(path) {
+                Err(error) if error.raw_os_error() == Some(libc::ENXIO) && is_fifo() => {}
+                opened => return opened,
+            }
+            if crate::signals::told_to_end() || self.deadline.is_some_and(|it| it <= Instant::now())
+            {
+                let why = "nobody opened the FIFO to read it in time";
+                return Err(io::Error::new(io::ErrorKind::TimedOut, why));
+            }
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+
     fn keep_open(&mut self, path: &Path, file: File) {
-        if self.open.len() >= MOST_OPEN {
-            self.open.clear();
+        if self.open.len() >= MOST_OPEN + self.fifos.len() {
+            self.open.retain(|path, _| self.fifos.contains(path));
         }
         self.open.insert(path.into(), file);
     }
@@ -68,7 +105,7 @@ impl Files {
     fn append(&mut self, path: &Path, author: Author, tag: &[u8], bytes: &[u8]) -> io::Result<()> {
         self.begin(path)?;
         if !self.open.contains_key(path) {
-            self.keep_open(path, File::options().append(true).create(true).open(path)?);
+            self.keep_open(path, self.open(path)?);
         }
         let mut file = Patient(self.open[path].as_fd());
         match self.lines.get_mut(path).filter(|_| !tag.is_empty()) {

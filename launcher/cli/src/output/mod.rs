@@ -33,14 +33,15 @@ pub(crate) struct Output {
 }
 
 impl Output {
-    /// Refuses files that could not be written, before any rank runs.
-    pub(crate) fn new(style: Style) -> Result<Self> {
+    /// Refuses files that could not be written, before any rank runs. No FIFO's reader is awaited
+    /// beyond the job's time `limit`.
+    pub(crate) fn new(style: Style, limit: Option<Duration>) -> Result<Self> {
         style
             .routes
             .iter()
             .flat_map(|route| &route.files)
             .try_for_each(check_writable)?;
-        let (console, files) = (Console::new(), Files::default());
+        let (console, files) = (Console::new(), Files::new(limit));
         Ok(Self {
             style,
             console,

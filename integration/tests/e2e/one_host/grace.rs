@@ -1,0 +1,87 @@
+//! The time that ranks have to save their work, with no option given.
+
+use prun_integration::{Inventory, Site, read, sh, write};
+
+use crate::jobs::{await_file, ranks};
+
+/// Prints a line when it is ready. On SIGTERM it ignores further ones, and saves for four seconds.
+const SAVER: &str = "#!/bin/sh
+trap 'trap \"\" TERM; sleep 4; echo saved >checkpoint.$1; exit' TERM
+: >ready.$1; echo; sleep 600 & wait
+";
+
+#[test]
+fn a_rank_that_handles_the_signal_can_save_however_the_job_ends() {
+    Site::cluster(1).as_user().run(|| {
+        write("saver", SAVER);
+        let before = Inventory::take();
+        let failing = format!(": -n 1 sh -c '{}; exit 3'", await_file("ready.failure"));
+        let cases = [
+            ("term", "-n 1 ./saver term", "TERM", 143),
+            ("kill", "-n 1 ./saver kill", "KILL", 137),
+            ("remote", "-H n1 ./saver remote", "KILL", 137),
+            (
+                "group",
+                "-n 1 sh -c 'timeout 600 ./saver group; true'",
+                "TERM",
+                143,
+            ),
+            ("failure", &format!("-n 1 ./saver failure {failing}"), "", 3),
+        ];
+        let mut jobs = cases.map(|(_, line, ..)| sh(format!("exec prun {line}")).spawn());
+        for (job, (.., signal, _)) in jobs.iter_mut().zip(cases) {
+            job.await_lines(1);
+            if !signal.is_empty() {
+                job.signal(signal);
+            }
+        }
+        for (job, (.., signal, status)) in jobs.into_iter().zip(cases) {
+            let outcome = job.wait().exits(status);
+            if signal != "KILL" {
+                outcome.says("waiting up to 30 s after SIGTERM for saver");
+            }
+        }
+        before.restored();
+        for (name, ..) in cases {
+            assert_eq!(read(format!("checkpoint.{name}")), "saved\n");
+        }
+    });
+}
+
+#[test]
+fn a_checkpoint_is_written_when_slurm_warns_of_the_time_limit() {
+    Site::cluster(2).slurm().as_user().run(|| {
+        write("saver", SAVER);
+        write(
+            "job",
+            "#!/bin/sh\nexec prun sh -c 'exec ./saver $PRUN_RANK'\n",
+        );
+        let both = |name: &str| {
+            [0, 1]
+                .map(|rank| await_file(&format!("{name}.{rank}")))
+                .join("; ")
+        };
+        // This is the signal that `--signal=B:TERM@20` sends.
+        sh(format!(
+            "id=$(sbatch --parsable -N2 -n2 job); {}; scancel --batch --signal=TERM $id; {}",
+            both("ready"),
+            both("checkpoint")
+        ))
+        .ok();
+    });
+}
+
+#[test]
+fn a_rank_that_ignores_the_signal_is_waited_for_only_on_request() {
+    Site::isolated().run(|| {
+        let script = "trap '' TERM; echo; sleep 8; echo finished";
+        let options = ["", "--grace 60"];
+        let mut jobs = options.map(|it| ranks(&format!("-n 1 {it}"), script).spawn());
+        for job in &mut jobs {
+            job.await_lines(1);
+            job.signal("TERM");
+        }
+        let finished = jobs.map(|job| job.wait().exits(143).stdout.contains("finished"));
+        assert_eq!(finished, [false, true]);
+    });
+}
