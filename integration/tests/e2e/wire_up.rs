@@ -131,6 +131,20 @@ fn leaving_without_finalising_fails_the_job() {
 }
 
 #[test]
+fn a_program_may_have_two_sessions_in_turn() {
+    Site::isolated().run(|| {
+        for mpi in installed([Mpi::Mpich5, Mpi::Ompi5]) {
+            // Open MPI's UCX components crash in the second session, under mpirun too.
+            with(mpi, format!("prun -n 2 {}", mpi.program("mpi_sessions")))
+                .env("OMPI_MCA_pml", "ob1")
+                .env("OMPI_MCA_osc", "^ucx")
+                .ok()
+                .prints(["ok", "ok"]);
+        }
+    });
+}
+
+#[test]
 fn programs_know_their_number_whatever_tmpdir_is_with_only_loopback() {
     Site::isolated().options(["--loopback"]).run(|| {
         let odd = std::env::current_dir()

@@ -50,10 +50,22 @@ pub(super) enum Output {
     Problem(String),
 }
 
+/// MPICH 5 connects anew for each session, and finalises only its last connection. So a rank that
+/// finalises one connection has also finalised the older ones that have been silent since it began.
+#[derive(Clone, Copy, PartialEq)]
+enum Activity {
+    InUse,
+    /// It has been silent since a later connection of its rank began.
+    Superseded,
+    /// It counts as finalised, unless it speaks again.
+    Abandoned,
+}
+
 struct Client {
     version: Version,
     /// Its local rank, from when it names itself until it finalises.
     local: Option<usize>,
+    activity: Activity,
     input: Vec<u8>,
     waiting: usize,
     /// The part of a spawn that has come.
@@ -71,6 +83,8 @@ pub(super) struct Engine {
     job: Arc<Job>,
     topology_file: Box<dyn Fn() -> Option<Vec<u8>> + Send>,
     clients: HashMap<ClientId, Client>,
+    /// By local rank, the open connections that have named it and not finalised.
+    connections: Vec<Vec<ClientId>>,
     store: HashMap<Vec<u8>, Vec<u8>>,
     stored: usize,
     /// Put here since the last barrier, and not yet known to other nodes.
@@ -102,6 +116,7 @@ impl Engine {
         Self {
             topology_file,
             clients: HashMap::new(),
+            connections: vec![Vec::new(); job.local.len()],
             store: job.spec.inherited.iter().cloned().collect(),
             stored: job
                 .spec
@@ -142,16 +157,8 @@ impl Engine {
 
     /// The open connections of `rank`.
     pub(super) fn clients_of(&self, rank: u32) -> Vec<ClientId> {
-        let of_rank = |client: &Client| {
-            client
-                .local
-                .is_some_and(|local| self.job.local[local] == rank)
-        };
-        self.clients
-            .iter()
-            .filter(|(_, client)| of_rank(client))
-            .map(|(&id, _)| id)
-            .collect()
+        let local = self.job.local_rank(rank);
+        local.map_or_else(Vec::new, |local| self.connections[local].clone())
     }
 
     pub(super) fn handle_open(&mut self, id: ClientId) {
@@ -160,6 +167,7 @@ impl Engine {
             Client {
                 version: Version::One,
                 local: None,
+                activity: Activity::InUse,
                 input: Vec::new(),
                 waiting: 0,
                 spawn: Spawn::default(),
@@ -168,7 +176,9 @@ impl Engine {
     }
 
     pub(super) fn handle_close(&mut self, id: ClientId) {
-        self.clients.remove(&id);
+        if let Some(local) = self.clients.remove(&id).and_then(|client| client.local) {
+            self.connections[local].retain(|&other| other != id);
+        }
     }
 
     pub(super) fn handle_bytes(&mut self, id: ClientId, bytes: &[u8]) {
@@ -207,6 +217,7 @@ impl Engine {
             Some(fault) => {
                 // Before it has named itself, a client is not known to be part of the job.
                 if let Some(local) = client.local {
+                    self.connections[local].retain(|&other| other != id);
                     let rank = self.job.local[local];
                     self.output.push_back(Output::Problem(format!(
                         "rank {rank} broke the PMI protocol: {fault}"
@@ -284,20 +295,22 @@ impl Engine {
         request: &Request,
     ) -> Result<(), &'static str> {
         let response = Response::to(client.version, request);
+        if std::mem::replace(&mut client.activity, Activity::InUse) == Activity::Abandoned {
+            let rank = client.local.map(|local| self.job.local[local]);
+            self.output.extend(rank.map(Output::Joined));
+        }
         let answer = match (request.command(), client.local) {
             (b"init", _) if client.version == Version::One => {
                 Some(negotiate(client, request, response))
             }
-            (b"initack" | b"fullinit", None) => Some(self.identify(client, request, response)?),
+            (b"initack" | b"fullinit", None) => Some(self.identify(id, client, request, response)?),
             (b"initack" | b"fullinit", Some(local)) => {
                 Some(self.describe(client.version, local, response))
             }
             (_, None) => return Err("a request before its rank is known"),
             (b"finalize", Some(local)) => {
                 client.local = None;
-                self.programs_finished[local] = self.programs_finished[local].wrapping_add(1);
-                self.output
-                    .push_back(Output::Finalized(self.job.local[local]));
+                self.finalize(id, local);
                 Some(response.success())
             }
             (_, Some(_)) if client.spawn.programs.len() > MAX_PROGRAMS => {
@@ -310,8 +323,24 @@ impl Engine {
         Ok(())
     }
 
+    fn finalize(&mut self, id: ClientId, local: usize) {
+        let rank = self.job.local[local];
+        self.programs_finished[local] = self.programs_finished[local].wrapping_add(1);
+        self.connections[local].retain(|&other| other != id);
+        self.output.push_back(Output::Finalized(rank));
+        for other in &self.connections[local] {
+            if let Some(client) = self.clients.get_mut(other)
+                && client.activity == Activity::Superseded
+            {
+                client.activity = Activity::Abandoned;
+                self.output.push_back(Output::Finalized(rank));
+            }
+        }
+    }
+
     fn identify(
         &mut self,
+        id: ClientId,
         client: &mut Client,
         request: &Request,
         response: Response,
@@ -323,6 +352,14 @@ impl Engine {
             .and_then(|rank| self.job.local_rank(rank))
             .ok_or("not a rank of this node")?;
         client.local = Some(local);
+        for other in &self.connections[local] {
+            if let Some(older) = self.clients.get_mut(other)
+                && (older.activity, older.waiting) == (Activity::InUse, 0)
+            {
+                older.activity = Activity::Superseded;
+            }
+        }
+        self.connections[local].push(id);
         self.output.push_back(Output::Joined(self.job.local[local]));
         Ok(self.describe(client.version, local, response))
     }

@@ -98,6 +98,26 @@ fn a_pmi_1_conversation_survives_any_split() {
 }
 
 #[test]
+fn a_finalize_covers_older_connections_while_they_are_silent() {
+    let mut engine = engine(&[0], 0);
+    let finalized = |engine: &mut Engine, client| {
+        let said = say(engine, client, "cmd=finalize\n");
+        said.iter()
+            .filter(|&it| *it == Output::Finalized(0))
+            .count()
+    };
+    (0..4).for_each(|client| join(&mut engine, client, 0));
+    engine.handle_close(0);
+    say(&mut engine, 1, "cmd=get_appnum\n");
+    assert_eq!(finalized(&mut engine, 3), 2);
+    assert_eq!(
+        say(&mut engine, 2, "cmd=get_appnum\n")[0],
+        Output::Joined(0)
+    );
+    assert_eq!([2, 1].map(|client| finalized(&mut engine, client)), [1, 1]);
+}
+
+#[test]
 fn a_finalize_is_recorded_before_its_answer() {
     let mut engine = engine(&[0], 0);
     join(&mut engine, 5, 0);
