@@ -168,6 +168,24 @@ fn programs_know_their_number_whatever_tmpdir_is_with_only_loopback() {
 }
 
 #[test]
+fn open_mpi_runs_where_dev_shm_is_read_only() {
+    Site::isolated().run(|| {
+        sh("mount -o remount,ro /dev/shm").ok();
+        let long = std::env::current_dir().unwrap().join("x".repeat(120));
+        std::fs::create_dir(&long).unwrap();
+        for (mpi, folder) in installed([Mpi::Ompi4, Mpi::Ompi5])
+            .into_iter()
+            .zip([long.parent().unwrap(), &long])
+        {
+            with(mpi, format!("prun -n 2 {}", mpi.program("hello")))
+                .env("TMPDIR", folder)
+                .ok()
+                .prints(hello_lines(&[2, 2]));
+        }
+    });
+}
+
+#[test]
 fn a_rank_can_start_a_job_of_its_own() {
     Site::isolated().run(|| {
         for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
@@ -394,7 +412,7 @@ fn another_user_can_neither_join_nor_delay_a_job() {
         for port in [&pmi, &relay] {
             cmd("./knock").arg(port).as_user().ok().prints(["closed"]);
         }
-        let socket = sh("ls /dev/shm/*/pmix").ok().stdout;
+        let socket = sh("ls /dev/shm/*/pmix.socket").ok().stdout;
         sh(format!("test -S {socket}")).ok();
         sh(format!("test -S {socket}")).as_user().exits(1);
 

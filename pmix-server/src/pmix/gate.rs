@@ -4,20 +4,52 @@
 //! handshake, and can listen only on TCP. But it never asks what kind of socket it accepts from,
 //! so its descriptor is replaced with a Unix socket in the job's private folder.
 
+use std::fs::File;
 use std::io::{self, Read};
 use std::mem::ManuallyDrop;
 use std::net::{Shutdown, SocketAddr, TcpListener};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use libc::c_int;
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Makes the libpmix that listens at `address` listen at `path` instead.
-pub(super) fn move_listener(address: SocketAddr, path: &Path) -> io::Result<()> {
+/// It differs from the name of libpmix's own folder, which may be beside it.
+const SOCKET: &str = "pmix.socket";
+
+/// The Unix socket at which libpmix listens.
+pub(super) struct Listener {
+    path: PathBuf,
+    /// The folder, where its own path is too long for a socket and `path` leads through this.
+    _folder: Option<File>,
+}
+
+impl Listener {
+    /// Makes the libpmix that listens at `address` listen in `folder` instead.
+    pub(super) fn take_over(address: SocketAddr, folder: &Path) -> io::Result<Self> {
+        let (mut path, mut opened) = (folder.join(SOCKET), None);
+        if std::os::unix::net::SocketAddr::from_pathname(&path).is_err() {
+            let fd = opened.insert(File::open(folder)?).as_raw_fd();
+            path = format!("/proc/self/fd/{fd}/{SOCKET}").into();
+        }
+        move_listener(address, &path)?;
+        Ok(Self {
+            path,
+            _folder: opened,
+        })
+    }
+
+    pub(super) fn connect(&self) -> io::Result<UnixStream> {
+        let stream = UnixStream::connect(&self.path)?;
+        stream.set_nonblocking(true)?;
+        Ok(stream)
+    }
+}
+
+fn move_listener(address: SocketAddr, path: &Path) -> io::Result<()> {
     let names =
         std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| Some(entry.ok()?.file_name()));
     let open: Vec<RawFd> = names

@@ -71,8 +71,8 @@ pub(crate) enum Command {
 pub(super) struct Running {
     library: &'static Library,
     context: Arc<Context>,
-    /// Where libpmix listens.
-    socket: PathBuf,
+    /// `None` only while libpmix starts.
+    listener: Option<gate::Listener>,
     /// Other nodes' fetches that libpmix holds until the rank commits.
     fetches: HashMap<u64, (Process, Reply)>,
     next_fetch: u64,
@@ -142,17 +142,18 @@ impl Running {
             (library.pmix.init)(&callbacks::MODULE, settings.as_ptr(), settings.len())
         })?;
 
-        let running = Self {
+        let mut running = Self {
             library,
             context: context.clone(),
-            // Not under the temporary folder, whose path may be too long for a socket.
-            socket: context.config.shm_dir.join("pmix"),
+            listener: None,
             fetches: HashMap::new(),
             next_fetch: 0,
             segments: (tested && shares).then(HashSet::new),
         };
-        gate::move_listener(running.address()?, &running.socket)
+        // The temporary folder may be on a file system that has no sockets.
+        let listener = gate::Listener::take_over(running.address()?, &context.config.shm_dir)
             .map_err(Error::io("close libpmix's port to other users"))?;
+        running.listener = Some(listener);
         Ok(running)
     }
 
@@ -213,9 +214,8 @@ impl Running {
     }
 
     pub(super) fn connect(&self) -> std::io::Result<UnixStream> {
-        let stream = UnixStream::connect(&self.socket)?;
-        stream.set_nonblocking(true)?;
-        Ok(stream)
+        let listener = self.listener.as_ref();
+        listener.ok_or(std::io::ErrorKind::NotConnected)?.connect()
     }
 
     pub(super) fn register(&self, job: &Job) -> Result<(), Error> {
