@@ -106,6 +106,22 @@ static void large(void)
     REQUIRE(got.size == sizeof bytes && !memcmp(got.bytes, bytes, sizeof bytes));
 }
 
+/* More than libpmix 4's shared store takes in one value. */
+static void huge(void)
+{
+    static char bytes[5 << 20];
+    pmix_value_t value = {.type = PMIX_BYTE_OBJECT, .data.bo = {bytes, sizeof bytes}};
+
+    if (me.rank < 2)
+        for (size_t at = 0; at < sizeof bytes; at++)
+            bytes[at] = rand();
+    if (me.rank == 0)
+        OK(PMIx_Put(PMIX_GLOBAL, "huge", &value));
+    collect();
+    if (me.rank == 1)
+        REQUIRE(!memcmp(need(peer(0), "huge")->data.bo.bytes, bytes, sizeof bytes));
+}
+
 /* The even ranks and the odd ranks each have a fence of their own, at the same time. */
 static void subsets(void)
 {
@@ -192,7 +208,7 @@ static const struct {
 } scenes[] = {
     {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
     {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
-    {"abort", abort_job},   {"large", large},       {"overtake", overtake},
+    {"abort", abort_job},   {"large", large},       {"overtake", overtake}, {"huge", huge},
     {NULL, NULL},
 };
 

@@ -2,8 +2,9 @@
 //!
 //! With `hash`, each rank asks the server for each peer's data: work that grows with the square of
 //! the job. libpmix's default stores share that data in memory, but they need libpmix running
-//! before the ranks start, and serve only one program a rank. So they are used where a job is
-//! large and its programs are themselves PMIx clients. A wrong guess costs only time.
+//! before the ranks start, serve only one program a rank, and crash the server of libpmix 4 on a
+//! value over 4 MiB. So they are used where a job is large and only Open MPI, whose values are
+//! small, puts anything.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -21,10 +22,11 @@ pub(super) const PLAIN: &str = "hash";
 pub(crate) const INDEX_SIZE: (&str, &str) = ("NS_META_SEG_SIZE", "262144");
 /// Below this, starting libpmix first costs more than the store saves.
 const LARGE: u32 = 16;
-/// libpmix, and Open MPI's libraries from 3.0 on.
-const CLIENT_LIBRARIES: [&[u8]; 2] = [b"\0libpmix.so.", b"\0libmpi.so.40"];
-/// A program that calls one of these will meet other jobs, which the shared store serves poorly.
-const SPAWNERS: [&[u8]; 3] = [b"\0MPI_Comm_spawn", b"\0mpi_comm_spawn", b"\0PMIx_Spawn"];
+/// Open MPI's library from 3.0 on.
+const OPEN_MPI: &[u8] = b"\0libmpi.so.40";
+/// A program that spawns will meet other jobs, which the shared store serves poorly. One that calls
+/// libpmix itself may put values of any size.
+const UNSUITED: [&[u8]; 3] = [b"\0MPI_Comm_spawn", b"\0mpi_comm_spawn", b"\0PMIx_"];
 /// The names of a program's libraries follow its dynamic symbols, near the start of the file.
 const HEAD: u64 = 256 << 10;
 
@@ -41,12 +43,12 @@ pub(super) fn is_shared(job: &Job, ours: Option<&Path>) -> bool {
                     .spec
                     .apps
                     .iter()
-                    .all(|app| is_client(job, app, ours) == Some(true))
+                    .all(|app| suits_shared_store(job, app, ours) == Some(true))
         }
     }
 }
 
-fn is_client(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool> {
+fn suits_shared_store(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool> {
     let program = Path::new(app.argv.first()?);
     let path = if program.as_os_str().as_bytes().contains(&b'/') {
         Some(app.wdir.join(program)).filter(|path| path.is_file())?
@@ -74,11 +76,8 @@ fn is_client(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool> {
         };
         found.addr().checked_sub(head.as_ptr().addr())
     };
-    let at = CLIENT_LIBRARIES
-        .iter()
-        .find_map(find)
-        .filter(|_| head.starts_with(b"\x7fELF"))?;
-    if SPAWNERS.iter().find_map(find).is_some() {
+    let at = find(&OPEN_MPI).filter(|_| head.starts_with(b"\x7fELF"))?;
+    if UNSUITED.iter().find_map(find).is_some() {
         return Some(false);
     }
     // The program's own search path is among the strings that follow.
@@ -104,7 +103,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_large_jobs_of_clients_share_a_store_unless_the_user_chooses() {
+    fn only_large_jobs_of_open_mpi_share_a_store_unless_the_user_chooses() {
         let folder = tempfile::tempdir().unwrap();
         let ours = folder.path().join("libpmix.so.2.6.2");
         let five = folder.path().join("libpmix.so.2.13.8");
@@ -120,7 +119,7 @@ mod tests {
             spec.note_environment(&store.map(|store| ("PMIX_MCA_gds".into(), store.into())));
             is_shared(&Job::new(crate::NamespaceId(0), spec), Some(&ours))
         };
-        let client = b"\x7fELF\0libpmix.so.2\0";
+        let client = b"\x7fELF\0libmpi.so.40\0";
         assert!(shared(16, client, None));
         let with_its_own = [
             client,
@@ -128,7 +127,13 @@ mod tests {
             folder.path().as_os_str().as_bytes(),
         ];
         assert!(!shared(16, &with_its_own.concat(), None));
-        assert!(!shared(16, b"\x7fELF\0PMIx_Spawn\0libpmix.so.2\0", None));
+        assert!(!shared(
+            16,
+            b"\x7fELF\0MPI_Comm_spawn\0libmpi.so.40\0",
+            None
+        ));
+        assert!(!shared(16, b"\x7fELF\0PMIx_Put\0libmpi.so.40\0", None));
+        assert!(!shared(16, b"\x7fELF\0libpmix.so.2\0", None));
         assert!(!shared(15, client, None));
         assert!(!shared(16, b"\x7fELF\0libmpi.so.12\0", None));
         assert!(!shared(16, client, Some("hash")));
