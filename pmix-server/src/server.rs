@@ -259,9 +259,8 @@ impl Parts {
         loop {
             match poll.poll(&mut events, pmix_was_busy.then_some(LULL)) {
                 Ok(()) if events.is_empty() => {
-                    lock(&self.pmix).rest();
+                    pmix_was_busy = lock(&self.pmix).rest();
                     release_free_memory();
-                    pmix_was_busy = false;
                 }
                 Ok(()) => {}
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,

@@ -311,11 +311,42 @@ fn a_user_runs_many_pmix_programs_in_turn_or_one_large_one() {
             "prun -n 4 sh -ec 'for round in $(seq 25); do {client}; done'"
         ));
         job.deadline(30).ok().prints(["exchanged among 4"; 25]);
-        // From this size on, the ranks read each other's data from shared memory.
-        sh(format!("prun -n 16 {client}"))
+        sh(format!("PMIX_MCA_gds=ds21,hash prun -n 16 {client}"))
             .ok()
             .prints(["exchanged among 16"])
             .never_says("PMIX");
+    });
+}
+
+#[test]
+fn a_large_job_may_put_a_huge_value() {
+    Site::isolated().run(|| {
+        if let Some(client) = pmix_program("pmix_scenes") {
+            sh(format!("prun -n 16 {client} huge")).deadline(30).ok();
+        }
+    });
+}
+
+#[test]
+fn at_the_limit_on_descriptors_a_job_runs_or_says_so() {
+    Site::isolated().run(|| {
+        let (Some(client), Some(five)) = (pmix_program("pmix_scenes"), libpmix_5()) else {
+            return;
+        };
+        for setting in ["".into(), format!("PRUN_LIBPMIX={five}")] {
+            // Whoever takes the last descriptor, it is libpmix in some of these.
+            let runs = (56..100).find(|limit| {
+                let job = sh(format!(
+                    "ulimit -n {limit}; {setting} prun -q -n 8 {client} collect || echo failed"
+                ));
+                let job = job.deadline(20).ok();
+                job.lines().is_empty() || {
+                    job.says("open files");
+                    false
+                }
+            });
+            assert!(runs > Some(56), "{runs:?}");
+        }
     });
 }
 

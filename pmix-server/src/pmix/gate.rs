@@ -22,6 +22,8 @@ const SOCKET: &str = "pmix.socket";
 
 /// The Unix socket at which libpmix listens.
 pub(super) struct Listener {
+    /// libpmix's descriptor.
+    fd: RawFd,
     path: PathBuf,
     /// The folder, where its own path is too long for a socket and `path` leads through this.
     _folder: Option<File>,
@@ -35,8 +37,8 @@ impl Listener {
             let fd = opened.insert(File::open(folder)?).as_raw_fd();
             path = format!("/proc/self/fd/{fd}/{SOCKET}").into();
         }
-        move_listener(address, &path)?;
         Ok(Self {
+            fd: move_listener(address, &path)?,
             path,
             _folder: opened,
         })
@@ -47,9 +49,20 @@ impl Listener {
         stream.set_nonblocking(true)?;
         Ok(stream)
     }
+
+    /// Whether connections are waiting for libpmix to accept them.
+    pub(super) fn has_backlog(&self) -> bool {
+        let mut watch = libc::pollfd {
+            fd: self.fd,
+            events: libc::POLLIN,
+            revents: 0,
+        };
+        // SAFETY: it writes only to `watch`, and takes a closed descriptor too.
+        unsafe { libc::poll(&mut watch, 1, 0) > 0 }
+    }
 }
 
-fn move_listener(address: SocketAddr, path: &Path) -> io::Result<()> {
+fn move_listener(address: SocketAddr, path: &Path) -> io::Result<RawFd> {
     let names =
         std::fs::read_dir("/proc/self/fd")?.filter_map(|entry| Some(entry.ok()?.file_name()));
     let open: Vec<RawFd> = names
@@ -93,7 +106,7 @@ fn move_listener(address: SocketAddr, path: &Path) -> io::Result<()> {
 
     // libpmix closes the probe, which proves that it has moved.
     probe.set_read_timeout(Some(PATIENCE))?;
-    probe.read_to_end(&mut Vec::new()).map(drop)
+    probe.read_to_end(&mut Vec::new()).map(|_| fd)
 }
 
 fn checked(result: c_int) -> io::Result<()> {

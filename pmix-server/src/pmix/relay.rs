@@ -3,6 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 
 use mio::event;
 use mio::net::{TcpStream, UnixStream};
@@ -13,6 +14,8 @@ use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
 use crate::{Error, Host};
 
 const BUFFER_SIZE: usize = 64 << 10;
+/// Descriptors are given out lowest first, so one this close to the limit shows that few are left.
+const FEW_DESCRIPTORS: usize = 64;
 
 struct End<S> {
     stream: S,
@@ -29,6 +32,9 @@ struct Link {
     watch: Watch,
 }
 
+/// libpmix has closed a link without a word, while descriptors were short.
+pub(super) struct Refused;
+
 pub(super) struct Relay {
     registry: Registry,
     port: Port,
@@ -38,6 +44,8 @@ pub(super) struct Relay {
     /// program in the rank's script, and after a crash, fail other ranks before the culprit is named.
     parked: VecDeque<(UnixStream, Watch)>,
     next_link: usize,
+    /// The highest descriptor that a link has had.
+    highest: usize,
     buffer: Vec<u8>,
 }
 
@@ -50,6 +58,7 @@ impl Relay {
             links: HashMap::new(),
             parked: VecDeque::new(),
             next_link: 0,
+            highest: 0,
             buffer: Vec::new(),
         })
     }
@@ -62,6 +71,7 @@ impl Relay {
         while let Some(stream) = self.port.accept(host) {
             let id = self.next_link;
             self.next_link += 1;
+            self.highest = self.highest.max(stream.as_raw_fd() as usize);
             match End::new(&self.registry, id, stream) {
                 Ok(rank) => drop(self.links.insert(
                     id,
@@ -100,6 +110,7 @@ impl Relay {
         id: usize,
         libpmix: std::os::unix::net::UnixStream,
     ) -> io::Result<()> {
+        self.highest = self.highest.max(libpmix.as_raw_fd() as usize);
         if let Some(link) = self.links.get_mut(&id) {
             link.libpmix = Some(End::new(&self.registry, id, UnixStream::from_std(libpmix))?);
             self.buffer.resize(BUFFER_SIZE, 0);
@@ -107,7 +118,18 @@ impl Relay {
         Ok(())
     }
 
-    pub(super) fn pump(&mut self, id: usize) {
+    /// Whether this process has been close to its limit on descriptors.
+    pub(super) fn was_short_of_descriptors(&self) -> bool {
+        are_few_left(self.highest)
+    }
+
+    /// Whether a rank's greeting has gone to libpmix and has no answer yet.
+    pub(super) fn awaits_welcome(&self) -> bool {
+        let mut links = self.links.values();
+        links.any(|link| link.libpmix.is_some() && !link.answered)
+    }
+
+    pub(super) fn pump(&mut self, id: usize) -> Option<Refused> {
         let Some(Link {
             rank,
             libpmix: Some(libpmix),
@@ -115,14 +137,19 @@ impl Relay {
             watch,
         }) = self.links.get_mut(&id)
         else {
-            return;
+            return None;
         };
         let copied = copy(rank, libpmix, &mut self.buffer, |bytes| watch.asked(bytes))
             .and_then(|_| copy(libpmix, rank, &mut self.buffer, |bytes| watch.told(bytes)));
         match copied {
             Some(any) => *answered |= any,
+            // The rank is left waiting, since it would go on as a job of one if its link ended.
+            None if !*answered && is_open(&rank.stream) && are_few_left(self.highest) => {
+                return Some(Refused);
+            }
             None => self.end(id),
         }
+        None
     }
 
     fn end(&mut self, id: usize) {
@@ -135,10 +162,8 @@ impl Relay {
         {
             let _ = self.registry.deregister(&mut stream);
             self.parked.push_back((stream, watch));
-            // SAFETY: sysconf has no preconditions.
-            let descriptors = unsafe { libc::sysconf(libc::_SC_OPEN_MAX) };
             // Each takes two descriptors, and together they may have a quarter of all.
-            if self.parked.len() > descriptors as usize / 8 {
+            if self.parked.len() > descriptor_limit() / 8 {
                 self.parked.pop_front();
             }
         }
@@ -187,6 +212,22 @@ impl<S: event::Source> End<S> {
             unsent: Vec::new(),
         })
     }
+}
+
+fn is_open(stream: &TcpStream) -> bool {
+    stream.peek(&mut [0]).map_or_else(
+        |error| error.kind() == io::ErrorKind::WouldBlock,
+        |count| count > 0,
+    )
+}
+
+fn are_few_left(highest: usize) -> bool {
+    highest + FEW_DESCRIPTORS >= descriptor_limit()
+}
+
+fn descriptor_limit() -> usize {
+    // SAFETY: sysconf has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_OPEN_MAX) as usize }
 }
 
 /// Copies until `from` is empty or `to` is full, and says whether it read anything.

@@ -218,6 +218,12 @@ impl Running {
         listener.ok_or(std::io::ErrorKind::NotConnected)?.connect()
     }
 
+    pub(super) fn has_backlog(&self) -> bool {
+        self.listener
+            .as_ref()
+            .is_some_and(gate::Listener::has_backlog)
+    }
+
     pub(super) fn register(&self, job: &Job) -> Result<(), Error> {
         unsafe extern "C" fn ignore(_: Status, _: Opaque) {}
 

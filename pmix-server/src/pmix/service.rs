@@ -12,7 +12,7 @@ use std::time::Duration;
 use mio::Registry;
 
 use super::library::{self, Library};
-use super::relay::Relay;
+use super::relay::{Refused, Relay};
 use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
 use super::{clients, store};
 use crate::context::Context;
@@ -33,6 +33,8 @@ const URI_VARIABLES: [&str; 5] = [
 const KEPT_EVENTS: usize = 512;
 /// libpmix closes a link at once, unless its thread is stuck.
 const CLOSING: Duration = Duration::from_secs(5);
+/// After this many lulls in a row with a connection that libpmix has not accepted, it never will.
+const LULLS_UNTIL_STUCK: u32 = 40;
 
 enum State {
     NotStarted,
@@ -54,6 +56,8 @@ pub(crate) struct Service {
     early_events: VecDeque<Command>,
     /// This node's lost ranks that libpmix still waits for.
     mourned: Vec<Process>,
+    /// For how many lulls in a row libpmix has left a connection unaccepted.
+    unaccepted: u32,
 }
 
 impl Service {
@@ -68,6 +72,7 @@ impl Service {
             early_fetches: Vec::new(),
             early_events: VecDeque::new(),
             mourned: Vec::new(),
+            unaccepted: 0,
         })
     }
 
@@ -233,14 +238,19 @@ impl Service {
         self.relay.accept(&*self.context.host);
     }
 
+    fn report_no_descriptors(&self) {
+        let error = io::Error::from_raw_os_error(libc::EMFILE);
+        self.context.host.problem(connection_problem(&error));
+    }
+
     pub(crate) fn pump(&mut self, link: usize) {
         if self.relay.needs_libpmix(link) {
             match self.running().map(|running| running.connect()) {
-                Some(stream) => {
-                    if let Err(error) = stream.and_then(|stream| self.relay.attach(link, stream)) {
-                        self.context.host.problem(connection_problem(&error));
-                    }
-                }
+                Some(stream) => match stream.and_then(|stream| self.relay.attach(link, stream)) {
+                    Ok(()) => {}
+                    Err(_) if self.relay.was_short_of_descriptors() => self.report_no_descriptors(),
+                    Err(error) => self.context.host.problem(connection_problem(&error)),
+                },
                 // The rank is left waiting, so that the job ends with this message and not its own.
                 None => {
                     if let State::Failed(reason) = &mut self.state
@@ -251,7 +261,10 @@ impl Service {
                 }
             }
         }
-        self.relay.pump(link);
+        // libpmix 5 closes its listener when it has no descriptor for a connection.
+        if let Some(Refused) = self.relay.pump(link) {
+            self.report_no_descriptors();
+        }
         self.count_out_the_lost();
     }
 
@@ -327,11 +340,21 @@ impl Service {
         });
     }
 
-    /// Wire-up is over for now.
-    pub(crate) fn rest(&mut self) {
-        if let State::Running(running) = &mut self.state {
-            running.tidy();
+    /// There is a lull in the traffic. Says whether to call this again after the next.
+    pub(crate) fn rest(&mut self) -> bool {
+        let State::Running(running) = &mut self.state else {
+            return false;
+        };
+        running.tidy();
+        // libpmix 4 stops accepting for good once it has had no descriptor for a connection.
+        let is_stuck = self.relay.was_short_of_descriptors()
+            && self.relay.awaits_welcome()
+            && running.has_backlog();
+        self.unaccepted = if is_stuck { self.unaccepted + 1 } else { 0 };
+        if self.unaccepted == LULLS_UNTIL_STUCK {
+            self.report_no_descriptors();
         }
+        (1..LULLS_UNTIL_STUCK).contains(&self.unaccepted)
     }
 
     pub(crate) fn stop(&mut self) {
