@@ -289,15 +289,6 @@ static void dismiss(void)
     OK(PMIx_Job_control(&sleeper, 1, &FLAG(PMIX_JOB_CTRL_KILL), 1, &results, &result_count));
 }
 
-/* libpmix 5.0 gives a fence's status to one rank of each node, and success to the others. */
-static void fence_without_one(pmix_proc_t *members, size_t count)
-{
-    pmix_status_t outcome = PMIx_Fence(members, count, NULL, 0);
-
-    if (outcome != PMIX_SUCCESS || !strstr(PMIx_Get_version(), "PMIx 5.0"))
-        GIVES(PMIX_ERR_PARTIAL_SUCCESS, outcome);
-}
-
 /* Rank 0 connects to a child that runs $COMMAND and never joins. */
 static void stranger(void)
 {
@@ -336,13 +327,13 @@ static void survive(void)
     if (me.rank == size - 1)
         raise(SIGKILL);
     listen_for_ends();
-    fence_without_one(&job, 1);
+    GIVES(PMIX_ERR_PARTIAL_SUCCESS, PMIx_Fence(&job, 1, NULL, 0));
     sem_wait(&heard);
     printf("rank %u heard that rank %u ended with %d (%d)\n", me.rank, affected.rank, exit_code, event);
     for (pmix_rank_t rank = 0; rank < size; rank++)
         members[rank] = peer(me, rank);
-    fence_without_one(&job, 1);
-    fence_without_one(members, size);
+    GIVES(PMIX_ERR_PARTIAL_SUCCESS, PMIx_Fence(&job, 1, NULL, 0));
+    GIVES(PMIX_ERR_PARTIAL_SUCCESS, PMIx_Fence(members, size, NULL, 0));
     OK(PMIx_Fence(members, size - 1, NULL, 0));
 }
 

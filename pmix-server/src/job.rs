@@ -99,9 +99,11 @@ impl Job {
         nodes
     }
 
-    /// The lost ranks, as MPICH reads them.
+    /// The ranks that have failed, as MPICH reads them.
     pub(crate) fn lost_list(&self) -> String {
-        crate::joined(lock(&self.lost).keys(), ",")
+        let lost = lock(&self.lost);
+        let failed = lost.iter().filter(|(_, loss)| !loss.is_orderly());
+        crate::joined(failed.map(|(rank, _)| rank), ",")
     }
 
     pub(crate) fn start(&self, rank: u32, pid: u32) {

@@ -266,8 +266,9 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
-    /// A rank has failed, and the others live on. Collectives go on without it. So they do
-    /// without a spawned rank that exited with 0 and never joined, for which there is no event.
+    /// A rank has ended, and the others live on. A collective that names it ends among them, with
+    /// an error. There is no event for one that [ended well](Loss::is_orderly), or for a spawned
+    /// rank that exited with 0 and never joined.
     ///
     /// All nodes must hear of losses in one order, and all nodes of a fence must get its answer on
     /// the same side of a loss. Both hold where the two come down one tree.
@@ -285,6 +286,13 @@ pub struct Loss {
     pub signalled: bool,
     /// How far it had come.
     pub stage: Stage,
+}
+
+impl Loss {
+    /// Whether the rank finalised and exited with 0, and so has not failed.
+    pub fn is_orderly(&self) -> bool {
+        self.status == 0 && self.stage == Stage::Finalized
+    }
 }
 
 #[cfg(test)]

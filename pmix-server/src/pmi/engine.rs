@@ -95,7 +95,8 @@ pub(super) struct Engine {
     missing: usize,
     /// By local rank.
     lost: Vec<bool>,
-    /// Whether a rank was lost before it joined, so that the others cannot wire up.
+    /// Whether a rank was lost before it joined or left after it finalised. The others are not
+    /// told of either as a death, and would go on to ask for what it never put.
     hopeless: bool,
     asked: HashMap<u64, Waiter>,
     last_asked: u64,
@@ -229,11 +230,12 @@ impl Engine {
     }
 
     /// Takes all nodes' data for the oldest [`Output::Fence`], or `None` if the exchange failed.
-    pub(super) fn handle_fence(&mut self, data: Option<&[u8]>) {
+    /// `partial` says whether the barrier went without the ranks that are lost.
+    pub(super) fn handle_fence(&mut self, data: Option<&[u8]>, partial: bool) {
         let Some(waiters) = self.exchanging.pop_front() else {
             return;
         };
-        let merged = !self.hopeless && data.is_some_and(|data| self.merge(data));
+        let merged = !(partial && self.hopeless) && data.is_some_and(|data| self.merge(data));
         for Waiter(id, response) in waiters {
             self.release(
                 id,
@@ -254,9 +256,9 @@ impl Engine {
         }
     }
 
-    /// A rank of any node has failed, and barriers are to go on without it.
+    /// A rank of any node has ended, and barriers are not to wait for it.
     pub(super) fn handle_loss(&mut self, rank: u32, loss: Loss) {
-        self.hopeless |= loss.stage == Stage::NeverJoined;
+        self.hopeless |= loss.stage == Stage::NeverJoined || loss.is_orderly();
         if let Some(local) = self.job.local_rank(rank) {
             self.lost[local] = true;
             self.arrived[local].clear();
@@ -571,7 +573,7 @@ impl Engine {
 
     fn exchange(&mut self) {
         if self.job.nodes.len() == 1 {
-            return self.handle_fence(Some(&[]));
+            return self.handle_fence(Some(&[]), self.lost.contains(&true));
         }
         let mut data = Vec::new();
         for (key, value) in std::mem::take(&mut self.fresh) {

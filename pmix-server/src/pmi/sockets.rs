@@ -138,8 +138,11 @@ impl Sockets {
     }
 
     pub(crate) fn barrier_done(&mut self, namespace: NamespaceId, gathered: Option<Gathered>) {
+        let partial = gathered.as_ref().is_some_and(|gathered| gathered.partial);
         let data = gathered.map(|gathered| gathered.data);
-        self.tell(namespace, |engine| engine.handle_fence(data.as_deref()));
+        self.tell(namespace, |engine| {
+            engine.handle_fence(data.as_deref(), partial)
+        });
     }
 
     pub(crate) fn answered(&mut self, namespace: NamespaceId, number: u64, answer: Option<Answer>) {

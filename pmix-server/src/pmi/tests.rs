@@ -142,7 +142,7 @@ fn a_barrier_carries_values_between_nodes_and_versions() {
         panic!("{first:?} {second:?}");
     };
     for engine in [&mut here, &mut there] {
-        engine.handle_fence(Some(&[&second[..], first].concat()));
+        engine.handle_fence(Some(&[&second[..], first].concat()), false);
     }
     assert_eq!(
         outputs(&mut there),
@@ -163,7 +163,7 @@ fn a_barrier_carries_values_between_nodes_and_versions() {
         say(&mut here, 0, "cmd=barrier_in\n"),
         [Output::Fence(Vec::new())]
     );
-    here.handle_fence(None);
+    here.handle_fence(None, false);
     assert_eq!(
         outputs(&mut here),
         [sent(0, "cmd=barrier_out rc=-1 msg=barrier_failed\n")]
@@ -349,7 +349,7 @@ fn damaged_input_never_panics_and_every_answer_is_well_framed() {
             match random.u8(..12) {
                 0 => bytes[at] = random.u8(..),
                 1 => bytes.truncate(at),
-                2 => engine.handle_fence(Some(&bytes[at..])),
+                2 => engine.handle_fence(Some(&bytes[at..]), false),
                 _ => {}
             }
             engine.handle_bytes(client, &bytes);

@@ -44,6 +44,7 @@ pub(super) fn deliver(pmix: &'static Pmix, event: &[u8]) -> Option<()> {
 /// Only the handlers that name the event's code get it: Open MPI's handler for all others aborts.
 pub(super) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -> Option<()> {
     let (code, namespace, rank, status) = match notice {
+        Notice::RankLost(_, loss) if loss.is_orderly() => return None,
         Notice::RankLost(
             process,
             Loss {

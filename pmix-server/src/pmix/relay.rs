@@ -9,7 +9,7 @@ use mio::event;
 use mio::net::{TcpStream, UnixStream};
 use mio::{Interest, Registry};
 
-use super::watch::Watch;
+use super::watch::{Awaited, Watch};
 use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
 use crate::{Error, Host};
 
@@ -32,8 +32,13 @@ struct Link {
     watch: Watch,
 }
 
-/// libpmix has closed a link without a word, while descriptors were short.
-pub(super) struct Refused;
+/// Why [`Relay::pump`] stopped early.
+pub(super) enum Pause {
+    /// The rank asks for a collective, which libpmix learns of when the link is pumped again.
+    Collective,
+    /// libpmix has closed the link without a word, while descriptors were short.
+    Refused,
+}
 
 pub(super) struct Relay {
     registry: Registry,
@@ -129,7 +134,7 @@ impl Relay {
         links.any(|link| link.libpmix.is_some() && !link.answered)
     }
 
-    pub(super) fn pump(&mut self, id: usize) -> Option<Refused> {
+    pub(super) fn pump(&mut self, id: usize) -> Option<Pause> {
         let Some(Link {
             rank,
             libpmix: Some(libpmix),
@@ -139,17 +144,41 @@ impl Relay {
         else {
             return None;
         };
-        let copied = copy(rank, libpmix, &mut self.buffer, |bytes| watch.asked(bytes))
-            .and_then(|_| copy(libpmix, rank, &mut self.buffer, |bytes| watch.told(bytes)));
+        let mut is_held = false;
+        let copied = copy(rank, libpmix, &mut self.buffer, |bytes| {
+            is_held = watch.asked(bytes);
+            !is_held
+        });
+        if is_held {
+            return Some(Pause::Collective);
+        }
+        let copied = copied.and_then(|_| {
+            copy(libpmix, rank, &mut self.buffer, |bytes| {
+                watch.told(bytes);
+                true
+            })
+        });
         match copied {
             Some(any) => *answered |= any,
             // The rank is left waiting, since it would go on as a job of one if its link ended.
             None if !*answered && is_open(&rank.stream) && are_few_left(self.highest) => {
-                return Some(Refused);
+                return Some(Pause::Refused);
             }
             None => self.end(id),
         }
         None
+    }
+
+    /// The collectives that one link's client waits in, or all clients.
+    pub(super) fn awaited(&mut self, only: Option<usize>) -> Vec<&mut Awaited> {
+        let links: Vec<_> = match only {
+            Some(id) => self.links.get_mut(&id).into_iter().collect(),
+            None => self.links.values_mut().collect(),
+        };
+        links
+            .into_iter()
+            .flat_map(|link| &mut link.watch.awaited)
+            .collect()
     }
 
     fn end(&mut self, id: usize) {
@@ -230,25 +259,29 @@ fn descriptor_limit() -> usize {
     unsafe { libc::sysconf(libc::_SC_OPEN_MAX) as usize }
 }
 
-/// Copies until `from` is empty or `to` is full, and says whether it read anything.
+/// Copies until `from` is empty, `to` is full or `may_pass` holds bytes back, and says whether it read anything.
 /// `None` once either has gone.
 fn copy(
     from: &mut End<impl Read>,
     to: &mut End<impl Write>,
     buffer: &mut [u8],
-    mut see: impl FnMut(&[u8]),
+    mut may_pass: impl FnMut(&mut [u8]) -> bool,
 ) -> Option<bool> {
     let sent = write_some(&mut to.stream, &to.unsent).ok()?;
     to.unsent.drain(..sent);
     let mut any = false;
     while to.unsent.is_empty() {
-        let bytes = read_some(&mut from.stream, buffer)?;
+        let length = read_some(&mut from.stream, buffer)?.len();
+        let bytes = &mut buffer[..length];
         if bytes.is_empty() {
             break;
         }
         any = true;
-        see(bytes);
-        to.unsent = bytes[write_some(&mut to.stream, bytes).ok()?..].to_vec();
+        let sent = match may_pass(bytes) {
+            true => write_some(&mut to.stream, bytes).ok()?,
+            false => 0,
+        };
+        to.unsent = bytes[sent..].to_vec();
     }
     Some(any)
 }

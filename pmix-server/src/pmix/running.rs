@@ -76,6 +76,8 @@ pub(super) struct Running {
     /// Other nodes' fetches that libpmix holds until the rank commits.
     fetches: HashMap<u64, (Process, Reply)>,
     next_fetch: u64,
+    /// What the ranks that libpmix has been made to forget had committed, for other nodes.
+    forgotten: HashMap<Process, Option<Vec<u8>>>,
     /// The shared store's files that have been tidied; `None` where they are left alone.
     segments: Option<HashSet<PathBuf>>,
 }
@@ -148,6 +150,7 @@ impl Running {
             listener: None,
             fetches: HashMap::new(),
             next_fetch: 0,
+            forgotten: HashMap::new(),
             segments: (tested && shares).then(HashSet::new),
         };
         // The temporary folder may be on a file system that has no sockets.
@@ -275,6 +278,8 @@ impl Running {
         };
         self.fetches
             .retain(|_, (process, _)| process.namespace != job.id);
+        self.forgotten
+            .retain(|process, _| process.namespace != job.id);
         let _ = std::fs::remove_dir_all(server_dir(&self.context).join(job.id.0.to_string()));
     }
 
@@ -337,10 +342,17 @@ impl Running {
     }
 
     /// Has libpmix no longer count a rank among this node's, when a collective names it.
-    pub(super) fn forget(&self, job: &Job, rank: u32) {
+    pub(super) fn forget(&mut self, job: &Job, rank: u32) {
         let process = Proc::new(job.spec.name.as_bytes(), rank);
+        let (sender, committed) = mpsc::channel();
+        if self.context.jobs.span_nodes() {
+            self.request(&process, Reply::new(move |data| drop(sender.send(data))));
+        }
         // SAFETY: without a callback, it returns when it is done.
         unsafe { (self.library.pmix.deregister_client)(&process, None, ptr::null_mut()) };
+        // libpmix works in order, so it has answered by now if the rank ever committed.
+        self.forgotten
+            .insert(job.id.rank(rank), committed.try_recv().ok().flatten());
     }
 
     fn fetch(&mut self, request: &[u8], reply: Reply) {
@@ -348,6 +360,11 @@ impl Running {
         let Some((job, rank)) = wanted.filter(|(job, rank)| job.local_rank(*rank).is_some()) else {
             return;
         };
+        match self.forgotten.get(&job.id.rank(rank)) {
+            Some(Some(data)) => return reply.send(data.clone()),
+            Some(None) => return,
+            None => {}
+        }
         let number = self.next_fetch;
         self.next_fetch += 1;
         self.fetches.insert(number, (job.id.rank(rank), reply));
@@ -369,6 +386,13 @@ impl Running {
 
     /// Asks for a process's data, and posts the outcome as that of fetch `number`.
     fn ask(&self, process: &Proc, number: u64, wanted: bool) {
+        let reply = self.context.reply(move |data| {
+            context::Command::Pmix(Command::Fetched(number, data.filter(|_| wanted)))
+        });
+        self.request(process, reply);
+    }
+
+    fn request(&self, process: &Proc, reply: Reply) {
         unsafe extern "C" fn answered(status: Status, data: *mut u8, length: usize, reply: Opaque) {
             // SAFETY: `reply` is the box made below, and the data is valid during this one call.
             let (reply, data) = unsafe {
@@ -381,9 +405,6 @@ impl Running {
                 reply.send(data.to_vec());
             }
         }
-        let reply = self.context.reply(move |data| {
-            context::Command::Pmix(Command::Fetched(number, data.filter(|_| wanted)))
-        });
         let reply = Box::into_raw(Box::new(reply));
         // SAFETY: libpmix copies the name, and calls back exactly if it reports success.
         unsafe {

@@ -1,6 +1,6 @@
 //! When libpmix starts, and how ranks find it.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -12,13 +12,14 @@ use std::time::Duration;
 use mio::Registry;
 
 use super::library::{self, Library};
-use super::relay::{Refused, Relay};
+use super::relay::{Pause, Relay};
 use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
-use super::{clients, store};
+use super::watch::Awaited;
+use super::{clients, ffi, store};
 use crate::context::Context;
 use crate::job::Job;
 use crate::loopback::connection_problem;
-use crate::{Error, NamespaceId, Notice, Process, Reply};
+use crate::{Error, NamespaceId, Notice, Process, Reply, lock};
 
 /// Clients of each era look for the server under another name.
 const URI_VARIABLES: [&str; 5] = [
@@ -56,6 +57,9 @@ pub(crate) struct Service {
     early_events: VecDeque<Command>,
     /// This node's lost ranks that libpmix still waits for.
     mourned: Vec<Process>,
+    /// This node's ranks that ended well. libpmix is left to count them until a collective names
+    /// one, since most jobs never do that.
+    departed: BTreeSet<Process>,
     /// For how many lulls in a row libpmix has left a connection unaccepted.
     unaccepted: u32,
 }
@@ -72,6 +76,7 @@ impl Service {
             early_fetches: Vec::new(),
             early_events: VecDeque::new(),
             mourned: Vec::new(),
+            departed: BTreeSet::new(),
             unaccepted: 0,
         })
     }
@@ -101,6 +106,7 @@ impl Service {
 
     pub(crate) fn remove(&mut self, job: &Job) {
         self.mourned.retain(|process| process.namespace != job.id);
+        self.departed.retain(|process| process.namespace != job.id);
         while let Some(link) = self.relay.take_last(|client| client.rank_in(job).is_some()) {
             hang_up(link);
         }
@@ -261,9 +267,12 @@ impl Service {
                 }
             }
         }
-        // libpmix 5 closes its listener when it has no descriptor for a connection.
-        if let Some(Refused) = self.relay.pump(link) {
-            self.report_no_descriptors();
+        while let Some(pause) = self.relay.pump(link) {
+            match pause {
+                Pause::Collective => self.review_collectives(Some(link), None),
+                // libpmix 5 closes its listener when it has no descriptor for a connection.
+                Pause::Refused => return self.report_no_descriptors(),
+            }
         }
         self.count_out_the_lost();
     }
@@ -276,13 +285,21 @@ impl Service {
             },
             other => other,
         };
-        if let Command::Announce(Notice::RankLost(process, _)) = command {
+        let is_local = |process: Process| {
             let job = self.context.jobs.get(process.namespace);
-            self.mourned.extend(
-                job.and_then(|job| job.local_rank(process.rank))
-                    .map(|_| process),
-            );
-            self.count_out_the_lost();
+            job.is_some_and(|job| job.local_rank(process.rank).is_some())
+        };
+        match command {
+            Command::Announce(Notice::RankLost(process, loss)) if is_local(process) => {
+                match loss.is_orderly() {
+                    true => drop(self.departed.insert(process)),
+                    false => self.mourned.push(process),
+                }
+                self.review_collectives(None, Some(process));
+            }
+            // Not as soon as a remote rank is lost: it may have left a fence that is still to end here.
+            Command::Answer(_, ffi::ERR_PARTIAL_SUCCESS, _) => self.review_collectives(None, None),
+            _ => {}
         }
         match &mut self.state {
             State::Running(running) => running.handle(command),
@@ -295,6 +312,7 @@ impl Service {
     fn keep_for_the_start(&mut self, command: Command) {
         match command {
             Command::Fetch(request, reply) => self.early_fetches.push((request, reply)),
+            Command::Announce(Notice::RankLost(_, loss)) if loss.is_orderly() => {}
             Command::Deliver(_) | Command::Announce(_) => {
                 self.early_events
                     .drain(..self.early_events.len().saturating_sub(KEPT_EVENTS - 1));
@@ -307,10 +325,35 @@ impl Service {
         });
     }
 
+    /// Lets the collectives that name a lost rank end, as partial. It looks at those of one link
+    /// or of all, and for one lost rank or for all.
+    fn review_collectives(&mut self, link: Option<usize>, lost: Option<Process>) {
+        let mut jobs = self.context.jobs.all();
+        jobs.retain(|job| job.losses() > 0 && lost.is_none_or(|it| it.namespace == job.id));
+        for job in jobs {
+            for awaited in self.relay.awaited(link) {
+                for rank in named_ranks(&self.context, awaited, &job) {
+                    let is_whole = rank == ffi::RANK_WILDCARD;
+                    awaited.is_partial |= is_whole
+                        || lost.map_or_else(|| job.loss(rank).is_some(), |it| it.rank == rank);
+                    let first = job.id.rank(if is_whole { 0 } else { rank });
+                    let named: Vec<_> = self
+                        .departed
+                        .range(first..=job.id.rank(rank))
+                        .copied()
+                        .collect();
+                    named.iter().for_each(|it| _ = self.departed.remove(it));
+                    self.mourned.extend(named);
+                }
+            }
+        }
+        self.count_out_the_lost();
+    }
+
     /// libpmix stops waiting for a rank only when it sees its link end before it has finalised. For
     /// one that has no such link, we greet in its name, with the words of any other client.
     fn count_out_the_lost(&mut self) {
-        let State::Running(running) = &self.state else {
+        let State::Running(running) = &mut self.state else {
             return;
         };
         self.mourned.retain(|&Process { namespace, rank }| {
@@ -362,6 +405,25 @@ impl Service {
         self.relay.close_links();
         self.state = State::Failed(None);
     }
+}
+
+/// The ranks of `job` that a collective names, by themselves or through a group.
+fn named_ranks(context: &Context, awaited: &Awaited, job: &Job) -> Vec<u32> {
+    let name = job.spec.name.as_bytes();
+    let mut ranks = awaited.ranks_of(name);
+    for (group, members) in &*lock(&context.groups) {
+        for index in awaited.ranks_of(group) {
+            let named = match index {
+                ffi::RANK_WILDCARD => &members[..],
+                _ => members
+                    .get(index as usize..=index as usize)
+                    .unwrap_or_default(),
+            };
+            let of_job = named.iter().filter(|member| member.namespace() == name);
+            ranks.extend(of_job.map(|member| member.rank));
+        }
+    }
+    ranks
 }
 
 /// Ends a link, and waits until libpmix has seen that.

@@ -1,4 +1,4 @@
-//! Follows one client's requests just far enough to tell whether it waits in a collective.
+//! Follows one client's requests just far enough to tell in which collectives it waits.
 //!
 //! libpmix tells its host of a fence only when all the node's ranks are in it, so only their
 //! traffic shows who is missing. Only that diagnosis, and going on without a lost rank, depend on
@@ -6,6 +6,7 @@
 
 use std::sync::Arc;
 
+use super::ffi::ERR_PARTIAL_SUCCESS;
 use crate::Process;
 use crate::job::Job;
 
@@ -14,8 +15,51 @@ const HEADER: usize = 16;
 /// A greeting fits well within this, and a request has its command within that.
 const GREETING: usize = 2048;
 const COMMAND: usize = 5;
+const FENCE: u8 = 3;
 /// Fence, connect, disconnect, and a group's construct and destruct.
-const COLLECTIVES: [u8; 5] = [3, 10, 11, 24, 28];
+const COLLECTIVES: [u8; 5] = [FENCE, 10, 11, 24, 28];
+/// A count of one, as PMIx 4 and later write it.
+const ONE: u8 = 2;
+/// A small negative status takes one byte, whose lowest bit is the sign.
+const PARTIAL_SUCCESS: u8 = (!ERR_PARTIAL_SUCCESS as u8) << 1 | 1;
+
+/// A client's request for a collective, until it is answered.
+pub(super) struct Awaited {
+    tag: [u8; 4],
+    body: Vec<u8>,
+    /// Whether it goes without a member. libpmix 5.0 tells that to one client of a fence and
+    /// success to the others, whose answers are corrected.
+    pub(super) is_partial: bool,
+}
+
+impl Awaited {
+    /// The ranks that it names of the job or the group called `name`; a wildcard is one of them.
+    pub(super) fn ranks_of(&self, name: &[u8]) -> Vec<u32> {
+        let name = [name, b"\0"].concat();
+        let places = self.body.windows(name.len()).enumerate();
+        let rank_after = |(at, _)| {
+            let rest: &[u8] = &self.body[at + name.len()..];
+            match self.body[0] {
+                ONE => postcard::take_from_bytes(rest).ok().map(|(rank, _)| rank),
+                _ => rest.first_chunk().copied().map(u32::from_be_bytes),
+            }
+        };
+        places
+            .filter(|(_, text)| *text == name)
+            .filter_map(rank_after)
+            .collect()
+    }
+
+    /// `answer` starts at the tag of its header.
+    fn correct(&self, answer: &mut [u8]) {
+        if let [_, _, _, _, 0, 0, 0, 2, _, _, _, _, ONE, status @ 0, ..] = answer
+            && self.is_partial
+            && self.body.starts_with(&[ONE, FENCE])
+        {
+            *status = PARTIAL_SUCCESS;
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Watch {
@@ -24,8 +68,7 @@ pub(super) struct Watch {
     /// The start of the message that is passing, and how much of it has passed.
     start: Vec<u8>,
     passed: usize,
-    /// The tag of the collective that awaits its answer.
-    awaited: Option<[u8; 4]>,
+    pub(super) awaited: Vec<Awaited>,
 }
 
 impl Watch {
@@ -41,19 +84,32 @@ impl Watch {
         HEADER + body as usize
     }
 
-    /// Bytes from the client.
-    pub(super) fn asked(&mut self, mut bytes: &[u8]) {
+    /// Whether the message that is passing is known to ask for a collective.
+    fn is_collective(&self) -> bool {
+        // A command follows its count of one, which earlier releases write in four bytes.
+        let body = self.start.get(HEADER..).filter(|_| self.greeting.is_some());
+        matches!(body, Some([ONE, command, ..] | [0, 0, 0, 1, command, ..]) if COLLECTIVES.contains(command))
+    }
+
+    /// Takes bytes from the client, and says whether they complete a request for a collective.
+    pub(super) fn asked(&mut self, mut bytes: &[u8]) -> bool {
+        let before = self.awaited.len();
         while !bytes.is_empty() {
             let part;
             (part, bytes) = bytes.split_at(bytes.len().min(self.length() - self.passed));
             let wanted = HEADER + self.greeting.as_ref().map_or(GREETING, |_| COMMAND);
-            self.start
-                .extend(part.iter().take(wanted - self.start.len()));
+            let (head, tail) =
+                part.split_at(part.len().min(wanted.saturating_sub(self.start.len())));
+            self.start.extend(head);
+            if self.is_collective() {
+                self.start.extend(tail);
+            }
             self.passed += part.len();
             if self.passed == self.length() {
                 self.finish_message();
             }
         }
+        self.awaited.len() > before
     }
 
     fn finish_message(&mut self) {
@@ -62,19 +118,24 @@ impl Watch {
             self.greeting = Some(std::mem::take(&mut self.start).into());
             return;
         }
-        // A command follows its count of one, which PMIx 4 and later write in a single byte.
-        if let [2, command, ..] | [0, 0, 0, 1, command] = self.start[HEADER..]
-            && COLLECTIVES.contains(&command)
-        {
-            self.awaited = self.start[4..8].try_into().ok();
+        if self.is_collective() {
+            self.awaited.push(Awaited {
+                tag: std::array::from_fn(|at| self.start[4 + at]),
+                body: self.start.split_off(HEADER),
+                is_partial: false,
+            });
+            self.start.shrink_to(HEADER + COMMAND);
         }
         self.start.clear();
     }
 
     /// Bytes for the client. An answer's header repeats the request's tag.
-    pub(super) fn told(&mut self, bytes: &[u8]) {
-        self.awaited
-            .take_if(|tag| bytes.windows(4).any(|word| word == tag));
+    pub(super) fn told(&mut self, bytes: &mut [u8]) {
+        self.awaited.retain(|awaited| {
+            let at = bytes.windows(4).position(|word| word == awaited.tag);
+            at.inspect(|&at| awaited.correct(&mut bytes[at..]))
+                .is_none()
+        });
     }
 
     /// Where the greeting has the rank, if the client is of this job: after the job's name and a NUL.
@@ -113,7 +174,7 @@ impl Watch {
 
     /// The client, if it waits.
     pub(super) fn waiter(&self, jobs: &[Arc<Job>]) -> Option<Process> {
-        self.awaited?;
+        self.awaited.first()?;
         jobs.iter()
             .find_map(|job| Some(job.id.rank(self.rank_in(job)?)))
     }
@@ -132,18 +193,21 @@ mod tests {
         let jobs = [crate::job::sample(&[0, 0], 0)];
         let greeting = message(u32::MAX, 17u32.to_ne_bytes(), b"native\0job@1\0\0\0\0\x01");
         let commit = message(101, 900u32.to_be_bytes(), &[2; 900]);
-        let fence = message(102, 3u32.to_be_bytes(), &[2, 3, 0]);
+        let members = b"\x02\x03\x02\x02\x04\x0cjob@1\0\x01\x0cjob@1\0\xac\x02\x02\0";
+        let fence = message(102, (members.len() as u32).to_be_bytes(), members);
         for size in [1, 7, 16, 5000] {
             let mut watch = Watch::default();
             let mut send = |bytes: &[u8]| {
-                bytes.chunks(size).for_each(|part| watch.asked(part));
+                bytes.chunks(size).for_each(|part| _ = watch.asked(part));
                 watch.waiter(&jobs).map(|process| process.rank)
             };
             assert_eq!(send(&[&greeting[..], &commit].concat()), None);
             assert_eq!(send(&fence), Some(1));
-            watch.told(&message(0, [0; 4], b"an event"));
+            assert_eq!(watch.awaited[0].ranks_of(b"job@1"), [1, 300]);
+            assert_eq!(watch.awaited[0].ranks_of(b"job@"), []);
+            watch.told(&mut message(0, [0; 4], b"an event"));
             assert!(watch.waiter(&jobs).is_some());
-            watch.told(&message(102, [0; 4], b""));
+            watch.told(&mut message(102, [0; 4], b""));
             assert!(watch.waiter(&jobs).is_none());
         }
     }
