@@ -418,6 +418,7 @@ functions! {
         finalize = "PMIx_server_finalize": fn() -> Status;
         register_nspace = "PMIx_server_register_nspace": fn(*const u8, c_int, *const Info, usize, Option<OpFn>, Opaque) -> Status;
         deregister_nspace = "PMIx_server_deregister_nspace": fn(*const u8, Option<OpFn>, Opaque);
+        deregister_resources = "PMIx_server_deregister_resources": fn(*const Info, usize, Option<OpFn>, Opaque) -> Status;
         register_client = "PMIx_server_register_client": fn(*const Proc, libc::uid_t, libc::gid_t, Opaque, Option<OpFn>, Opaque) -> Status;
         deregister_client = "PMIx_server_deregister_client": fn(*const Proc, Option<OpFn>, Opaque);
         setup_fork = "PMIx_server_setup_fork": fn(*const Proc, *mut *mut *mut c_char) -> Status;

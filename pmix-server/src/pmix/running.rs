@@ -157,7 +157,27 @@ impl Running {
         let listener = gate::Listener::take_over(running.address()?, &context.config.shm_dir)
             .map_err(Error::io("close libpmix's port to other users"))?;
         running.listener = Some(listener);
+        running.withdraw_topology(key::LOCAL_TOPO);
+        running.withdraw_topology(key::HWLOC_XML_V1);
         Ok(running)
+    }
+
+    /// Leaves a copy of the topology's XML out of later jobs, if ranks can map the topology from a
+    /// file. libpmix leaks a job's whole information whenever a rank of another job asks about it.
+    fn withdraw_topology(&self, key: &'static str) {
+        if server_dir(&self.context).join("hwloc.sm").exists() {
+            let mut keys = InfoList::default();
+            keys.flag(key, true);
+            // SAFETY: without a callback, it returns when it has read the keys.
+            unsafe {
+                (self.library.pmix.deregister_resources)(
+                    keys.as_ptr(),
+                    keys.len(),
+                    None,
+                    ptr::null_mut(),
+                )
+            };
+        }
     }
 
     /// Where libpmix listens at first, from a URI such as `prun-server.0;tcp4://127.0.0.1:4242`.
@@ -236,6 +256,9 @@ impl Running {
         let (name, none) = (job.spec.name.as_bytes(), ptr::null_mut());
         let job_dir = server_dir(context).join(job.id.0.to_string());
         create_dir(&job_dir)?;
+        if job.spec.parent.is_some() {
+            self.withdraw_topology(key::HWLOC_XML_V2);
+        }
         let infos = describe::job(&library.pmix, job, &server_dir(context), &job_dir);
         let whole = Proc::new(name, ffi::RANK_WILDCARD);
         // SAFETY: without a callback, it returns when it has copied the infos.

@@ -28,6 +28,8 @@ constants! {
     HOST: &str = "pmix.host";
     HOSTFILE: &str = "pmix.hostfile";
     HOSTNAME: &str = "pmix.hname";
+    HWLOC_XML_V1: &str = "pmix.hwlocxml1";
+    HWLOC_XML_V2: &str = "pmix.hwlocxml2";
     JOBID: &str = "pmix.jobid";
     JOB_CTRL_KILL: &str = "pmix.jctrl.kill";
     JOB_CTRL_PAUSE: &str = "pmix.jctrl.pause";
@@ -40,6 +42,7 @@ constants! {
     LOCALITY_STRING: &str = "pmix.locstr";
     LOCAL_COLLECTIVE_STATUS: &str = "pmix.loc.col.st";
     LOCAL_RANK: &str = "pmix.lrank";
+    LOCAL_TOPO: &str = "pmix.ltopo";
     LOG_STDERR: &str = "pmix.log.stderr";
     LOG_STDOUT: &str = "pmix.log.stdout";
     MAPBY: &str = "pmix.mapby";
