@@ -173,6 +173,35 @@ static void absent(void)
     exit(0);
 }
 
+/* Rank 0 finalises and exits. The others wait in a fence by then, and go on to enter more. */
+static void depart(void)
+{
+    pmix_proc_t *members = calloc(size, sizeof *members);
+
+    for (pmix_rank_t rank = 0; rank < size; rank++)
+        members[rank] = peer(rank);
+    if (me.rank == 0) {
+        commit("left");
+    } else {
+        REQUIRE(PMIx_Fence(&job, 1, NULL, 0) == PMIX_ERR_PARTIAL_SUCCESS);
+        REQUIRE(PMIx_Fence(members, size, &FLAG(PMIX_COLLECT_DATA), 1) == PMIX_ERR_PARTIAL_SUCCESS);
+        REQUIRE(PMIx_Connect(members, size, NULL, 0) == PMIX_ERR_PARTIAL_SUCCESS);
+        REQUIRE(need(peer(0), "left")->data.uint32 == 1000);
+        OK(PMIx_Fence(members + 1, size - 1, NULL, 0));
+    }
+    OK(PMIx_Finalize(NULL, 0));
+    exit(0);
+}
+
+/* Rank 0 ends late, when the others may be in the first fence of their next program. */
+static void linger(void)
+{
+    if (me.rank == 0)
+        usleep(100000);
+    OK(PMIx_Finalize(NULL, 0));
+    exit(0);
+}
+
 /* Asks for the file named by $LITTER to be removed when the job ends. */
 static void cleanup(void)
 {
@@ -209,6 +238,7 @@ static const struct {
     {"describe", describe}, {"locality", locality}, {"collect", collect}, {"fetch", fetch},
     {"subsets", subsets},   {"event", event},       {"absent", absent},   {"cleanup", cleanup},
     {"abort", abort_job},   {"large", large},       {"overtake", overtake}, {"huge", huge},
+    {"depart", depart},     {"linger", linger},
     {NULL, NULL},
 };
 

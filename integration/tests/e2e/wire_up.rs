@@ -319,6 +319,18 @@ fn a_user_runs_many_pmix_programs_in_turn_or_one_large_one() {
 }
 
 #[test]
+fn closing_the_links_of_finished_programs_breaks_no_fence() {
+    Site::isolated().run(|| {
+        if let Some(client) = pmix_program("pmix_scenes") {
+            let script = format!("for round in $(seq 10); do {client} collect linger; done");
+            sh(format!("ulimit -n 80; prun -n 2 sh -ec '{script}'"))
+                .deadline(30)
+                .ok();
+        }
+    });
+}
+
+#[test]
 fn a_large_job_may_put_a_huge_value() {
     Site::isolated().run(|| {
         if let Some(client) = pmix_program("pmix_scenes") {

@@ -2,8 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, Read, Write};
-use std::net::SocketAddr;
+use std::net::{Shutdown, SocketAddr};
 use std::os::fd::AsRawFd;
+use std::time::Duration;
 
 use mio::event;
 use mio::net::{TcpStream, UnixStream};
@@ -14,6 +15,8 @@ use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
 use crate::{Error, Host};
 
 const BUFFER_SIZE: usize = 64 << 10;
+/// libpmix closes a link at once, unless its thread is stuck.
+const CLOSING: Duration = Duration::from_secs(5);
 /// Descriptors are given out lowest first, so one this close to the limit shows that few are left.
 const FEW_DESCRIPTORS: usize = 64;
 
@@ -150,6 +153,7 @@ impl Relay {
             !is_held
         });
         if is_held {
+            self.close_surplus(1);
             return Some(Pause::Collective);
         }
         let copied = copied.and_then(|_| {
@@ -191,10 +195,20 @@ impl Relay {
         {
             let _ = self.registry.deregister(&mut stream);
             self.parked.push_back((stream, watch));
-            // Each takes two descriptors, and together they may have a quarter of all.
-            if self.parked.len() > descriptor_limit() / 8 {
-                self.parked.pop_front();
-            }
+            self.close_surplus(0);
+        }
+    }
+
+    /// Closes the oldest parked links, unless libpmix has a collective under way that this would
+    /// break. `held` requests for collectives have not reached it yet.
+    fn close_surplus(&mut self, held: usize) {
+        // Each takes two descriptors, and together they may have a quarter of all.
+        let surplus = self.parked.len().saturating_sub(descriptor_limit() / 8);
+        let awaited = self.watches().map(|watch| watch.awaited.len());
+        if surplus > 0 && awaited.sum::<usize>() == held {
+            self.parked
+                .drain(..surplus)
+                .for_each(|(stream, _)| hang_up(stream.into()));
         }
     }
 
@@ -241,6 +255,17 @@ impl<S: event::Source> End<S> {
             unsent: Vec::new(),
         })
     }
+}
+
+/// Ends a link, and waits until libpmix has seen that.
+pub(super) fn hang_up(mut link: std::os::unix::net::UnixStream) {
+    let mut wait = || {
+        link.shutdown(Shutdown::Write)?;
+        link.set_nonblocking(false)?;
+        link.set_read_timeout(Some(CLOSING))?;
+        io::copy(&mut link, &mut io::sink())
+    };
+    let _ = wait();
 }
 
 fn is_open(stream: &TcpStream) -> bool {

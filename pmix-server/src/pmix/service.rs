@@ -3,16 +3,13 @@
 use std::collections::{BTreeSet, HashSet, VecDeque};
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
 use mio::Registry;
 
 use super::library::{self, Library};
-use super::relay::{Pause, Relay};
+use super::relay::{Pause, Relay, hang_up};
 use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
 use super::watch::Awaited;
 use super::{clients, ffi, store};
@@ -32,8 +29,6 @@ const URI_VARIABLES: [&str; 5] = [
 
 /// As many events as libpmix itself keeps for ranks that have yet to connect.
 const KEPT_EVENTS: usize = 512;
-/// libpmix closes a link at once, unless its thread is stuck.
-const CLOSING: Duration = Duration::from_secs(5);
 /// After this many lulls in a row with a connection that libpmix has not accepted, it never will.
 const LULLS_UNTIL_STUCK: u32 = 40;
 
@@ -424,15 +419,4 @@ fn named_ranks(context: &Context, awaited: &Awaited, job: &Job) -> Vec<u32> {
         }
     }
     ranks
-}
-
-/// Ends a link, and waits until libpmix has seen that.
-fn hang_up(mut link: UnixStream) {
-    let mut wait = || {
-        link.shutdown(Shutdown::Write)?;
-        link.set_nonblocking(false)?;
-        link.set_read_timeout(Some(CLOSING))?;
-        io::copy(&mut link, &mut io::sink())
-    };
-    let _ = wait();
 }
