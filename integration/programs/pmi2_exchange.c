@@ -1,5 +1,6 @@
 /* A client of Slurm's libpmi2. Each rank checks its neighbour's value, and prints the process
- * mapping and the first rank of its node, which that rank left as a node attribute. */
+ * mapping and the first rank of its node, which that rank left as a node attribute.
+ * With an argument, rank 0 finalises and exits at once. */
 #include <slurm/pmi2.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,12 +14,14 @@ static void check(int failed, const char *step)
     }
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
     int spawned, size, rank, app, found, length;
     char job[256], key[PMI2_MAX_KEYLEN], expected[64], value[PMI2_MAX_VALLEN], mapping[PMI2_MAX_VALLEN];
 
     check(PMI2_Init(&spawned, &size, &rank, &app), "init");
+    if (argc > 1 && rank == 0)
+        return PMI2_Finalize();
     check(PMI2_Job_GetId(job, sizeof job), "get the job's id");
     check(PMI2_Info_GetJobAttr("PMI_process_mapping", mapping, sizeof mapping, &found) || !found, "get the mapping");
 

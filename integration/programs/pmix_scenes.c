@@ -173,7 +173,7 @@ static void absent(void)
     exit(0);
 }
 
-/* Rank 0 finalises and exits. The others wait in a fence by then, and go on to enter more. */
+/* Rank 0 finalises and exits. The others wait in a fence by then, or with $GROUP in a group. */
 static void depart(void)
 {
     pmix_proc_t *members = calloc(size, sizeof *members);
@@ -183,6 +183,12 @@ static void depart(void)
     if (me.rank == 0) {
         commit("left");
     } else {
+        pmix_info_t *results;
+        size_t count;
+
+        if (getenv("GROUP"))
+            REQUIRE(PMIx_Group_construct("all", members, size, NULL, 0, &results, &count) ==
+                    PMIX_ERR_PARTIAL_SUCCESS);
         REQUIRE(PMIx_Fence(&job, 1, NULL, 0) == PMIX_ERR_PARTIAL_SUCCESS);
         REQUIRE(PMIx_Fence(members, size, &FLAG(PMIX_COLLECT_DATA), 1) == PMIX_ERR_PARTIAL_SUCCESS);
         REQUIRE(PMIx_Connect(members, size, NULL, 0) == PMIX_ERR_PARTIAL_SUCCESS);

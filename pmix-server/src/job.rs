@@ -14,6 +14,8 @@ pub(crate) struct Condition {
     /// 0 where the host has not said.
     pub(crate) pid: u32,
     joined: bool,
+    /// Whether it has joined again after it had finalised.
+    rejoined: bool,
     pub(crate) unfinalized: u32,
     pub(crate) exited: bool,
 }
@@ -106,6 +108,21 @@ impl Job {
         crate::joined(failed.map(|(rank, _)| rank), ",")
     }
 
+    /// Why the program that `rank` is starting can never wire up, if it is a later one of its script
+    /// and another rank's script has ended. Open MPI and MPICH 5 would ignore an error, and hang.
+    pub(crate) fn unmatched_program(&self, rank: u32) -> Option<String> {
+        self.condition(rank)
+            .filter(|condition| condition.rejoined)?;
+        let lost = lock(&self.lost);
+        let (gone, _) = lost
+            .iter()
+            .find(|(_, loss)| loss.stage == Stage::Finalized)?;
+        Some(format!(
+            "rank {rank} has started another program, which waits for rank {gone}, but that has ended; \
+             every rank's script must run the same MPI programs"
+        ))
+    }
+
     pub(crate) fn start(&self, rank: u32, pid: u32) {
         self.update(rank, |progress| progress.pid = pid);
     }
@@ -116,6 +133,7 @@ impl Job {
             return;
         }
         let joined = self.update(rank, |progress| {
+            progress.rejoined |= progress.joined && progress.unfinalized == 0;
             progress.joined = true;
             progress.unfinalized = progress.unfinalized.saturating_add(1);
         });

@@ -235,6 +235,17 @@ impl Engine {
         let Some(waiters) = self.exchanging.pop_front() else {
             return;
         };
+        let running = self
+            .job
+            .local
+            .iter()
+            .filter(|&&rank| partial && !self.job.has_exited(rank));
+        if let Some(problem) = running
+            .copied()
+            .find_map(|rank| self.job.unmatched_program(rank))
+        {
+            return self.output.push_back(Output::Problem(problem));
+        }
         let merged = !(partial && self.hopeless) && data.is_some_and(|data| self.merge(data));
         for Waiter(id, response) in waiters {
             self.release(

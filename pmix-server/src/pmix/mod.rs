@@ -13,6 +13,7 @@ mod gate;
 mod gathering;
 mod info;
 mod library;
+mod losses;
 mod queries;
 mod relay;
 mod requests;

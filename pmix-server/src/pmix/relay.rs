@@ -10,7 +10,7 @@ use mio::event;
 use mio::net::{TcpStream, UnixStream};
 use mio::{Interest, Registry};
 
-use super::watch::{Awaited, Watch};
+use super::watch::Watch;
 use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
 use crate::{Error, Host};
 
@@ -173,16 +173,16 @@ impl Relay {
         None
     }
 
-    /// The collectives that one link's client waits in, or all clients.
-    pub(super) fn awaited(&mut self, only: Option<usize>) -> Vec<&mut Awaited> {
-        let links: Vec<_> = match only {
-            Some(id) => self.links.get_mut(&id).into_iter().collect(),
-            None => self.links.values_mut().collect(),
-        };
-        links
-            .into_iter()
-            .flat_map(|link| &mut link.watch.awaited)
-            .collect()
+    /// The watch of one link, or those of all.
+    pub(super) fn watches_mut(&mut self, only: Option<usize>) -> Vec<&mut Watch> {
+        match only {
+            Some(id) => Vec::from_iter(self.links.get_mut(&id).map(|link| &mut link.watch)),
+            None => self
+                .links
+                .values_mut()
+                .map(|link| &mut link.watch)
+                .collect(),
+        }
     }
 
     fn end(&mut self, id: usize) {

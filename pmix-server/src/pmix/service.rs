@@ -1,22 +1,22 @@
 //! When libpmix starts, and how ranks find it.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use mio::Registry;
 
 use super::library::{self, Library};
+use super::losses::{Losses, Occasion};
 use super::relay::{Pause, Relay, hang_up};
 use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
-use super::watch::Awaited;
 use super::{clients, ffi, store};
 use crate::context::Context;
 use crate::job::Job;
 use crate::loopback::connection_problem;
-use crate::{Error, NamespaceId, Notice, Process, Reply, lock};
+use crate::{Error, NamespaceId, Notice, Process, Reply};
 
 /// Clients of each era look for the server under another name.
 const URI_VARIABLES: [&str; 5] = [
@@ -50,11 +50,7 @@ pub(crate) struct Service {
     /// What has come before libpmix was started.
     early_fetches: Vec<(Vec<u8>, Reply)>,
     early_events: VecDeque<Command>,
-    /// This node's lost ranks that libpmix still waits for.
-    mourned: Vec<Process>,
-    /// This node's ranks that ended well. libpmix is left to count them until a collective names
-    /// one, since most jobs never do that.
-    departed: BTreeSet<Process>,
+    losses: Losses,
     /// For how many lulls in a row libpmix has left a connection unaccepted.
     unaccepted: u32,
 }
@@ -70,8 +66,7 @@ impl Service {
             state: State::NotStarted,
             early_fetches: Vec::new(),
             early_events: VecDeque::new(),
-            mourned: Vec::new(),
-            departed: BTreeSet::new(),
+            losses: Losses::default(),
             unaccepted: 0,
         })
     }
@@ -100,8 +95,7 @@ impl Service {
     }
 
     pub(crate) fn remove(&mut self, job: &Job) {
-        self.mourned.retain(|process| process.namespace != job.id);
-        self.departed.retain(|process| process.namespace != job.id);
+        self.losses.remove_job(job.id);
         while let Some(link) = self.relay.take_last(|client| client.rank_in(job).is_some()) {
             hang_up(link);
         }
@@ -264,7 +258,7 @@ impl Service {
         }
         while let Some(pause) = self.relay.pump(link) {
             match pause {
-                Pause::Collective => self.review_collectives(Some(link), None),
+                Pause::Collective => self.review_collectives(Occasion::Request(link)),
                 // libpmix 5 closes its listener when it has no descriptor for a connection.
                 Pause::Refused => return self.report_no_descriptors(),
             }
@@ -286,14 +280,12 @@ impl Service {
         };
         match command {
             Command::Announce(Notice::RankLost(process, loss)) if is_local(process) => {
-                match loss.is_orderly() {
-                    true => drop(self.departed.insert(process)),
-                    false => self.mourned.push(process),
-                }
-                self.review_collectives(None, Some(process));
+                self.losses.add(process, loss);
+                self.review_collectives(Occasion::Loss(process));
             }
-            // Not as soon as a remote rank is lost: it may have left a fence that is still to end here.
-            Command::Answer(_, ffi::ERR_PARTIAL_SUCCESS, _) => self.review_collectives(None, None),
+            Command::Answer(_, ffi::ERR_PARTIAL_SUCCESS, _) => {
+                self.review_collectives(Occasion::PartialAnswer)
+            }
             _ => {}
         }
         match &mut self.state {
@@ -320,62 +312,16 @@ impl Service {
         });
     }
 
-    /// Lets the collectives that name a lost rank end, as partial. It looks at those of one link
-    /// or of all, and for one lost rank or for all.
-    fn review_collectives(&mut self, link: Option<usize>, lost: Option<Process>) {
-        let mut jobs = self.context.jobs.all();
-        jobs.retain(|job| job.losses() > 0 && lost.is_none_or(|it| it.namespace == job.id));
-        for job in jobs {
-            for awaited in self.relay.awaited(link) {
-                for rank in named_ranks(&self.context, awaited, &job) {
-                    let is_whole = rank == ffi::RANK_WILDCARD;
-                    awaited.is_partial |= is_whole
-                        || lost.map_or_else(|| job.loss(rank).is_some(), |it| it.rank == rank);
-                    let first = job.id.rank(if is_whole { 0 } else { rank });
-                    let named: Vec<_> = self
-                        .departed
-                        .range(first..=job.id.rank(rank))
-                        .copied()
-                        .collect();
-                    named.iter().for_each(|it| _ = self.departed.remove(it));
-                    self.mourned.extend(named);
-                }
-            }
-        }
+    fn review_collectives(&mut self, occasion: Occasion) {
+        self.losses.review(&self.context, &mut self.relay, occasion);
         self.count_out_the_lost();
     }
 
-    /// libpmix stops waiting for a rank only when it sees its link end before it has finalised. For
-    /// one that has no such link, we greet in its name, with the words of any other client.
     fn count_out_the_lost(&mut self) {
-        let State::Running(running) = &mut self.state else {
-            return;
-        };
-        self.mourned.retain(|&Process { namespace, rank }| {
-            let Some(job) = self.context.jobs.get(namespace) else {
-                return false;
-            };
-            let is_its = |client: &super::watch::Watch| client.rank_in(&job) == Some(rank);
-            let is_unfinalized = job.condition(rank).is_some_and(|it| it.unfinalized > 0);
-            if is_unfinalized && self.relay.clients().any(is_its) {
-                self.relay.take_last(is_its).into_iter().for_each(hang_up);
-            } else {
-                let Some(greeting) = self.relay.clients().find_map(|client| {
-                    let jobs = self.context.jobs.all();
-                    jobs.iter()
-                        .find_map(|own| client.greeting_as(own, &job, rank))
-                }) else {
-                    return true;
-                };
-                if let Ok(mut link) = running.connect()
-                    && link.write_all(&greeting).is_ok()
-                {
-                    hang_up(link);
-                }
-            }
-            running.forget(&job, rank);
-            false
-        });
+        if let State::Running(running) = &mut self.state {
+            self.losses
+                .count_out(&self.context, &mut self.relay, running);
+        }
     }
 
     /// There is a lull in the traffic. Says whether to call this again after the next.
@@ -400,23 +346,4 @@ impl Service {
         self.relay.close_links();
         self.state = State::Failed(None);
     }
-}
-
-/// The ranks of `job` that a collective names, by themselves or through a group.
-fn named_ranks(context: &Context, awaited: &Awaited, job: &Job) -> Vec<u32> {
-    let name = job.spec.name.as_bytes();
-    let mut ranks = awaited.ranks_of(name);
-    for (group, members) in &*lock(&context.groups) {
-        for index in awaited.ranks_of(group) {
-            let named = match index {
-                ffi::RANK_WILDCARD => &members[..],
-                _ => members
-                    .get(index as usize..=index as usize)
-                    .unwrap_or_default(),
-            };
-            let of_job = named.iter().filter(|member| member.namespace() == name);
-            ranks.extend(of_job.map(|member| member.rank));
-        }
-    }
-    ranks
 }

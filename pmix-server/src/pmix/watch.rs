@@ -16,8 +16,11 @@ const HEADER: usize = 16;
 const GREETING: usize = 2048;
 const COMMAND: usize = 5;
 const FENCE: u8 = 3;
-/// Fence, connect, disconnect, and a group's construct and destruct.
-const COLLECTIVES: [u8; 5] = [FENCE, 10, 11, 24, 28];
+const CONNECT: u8 = 10;
+const DISCONNECT: u8 = 11;
+const CONSTRUCT: u8 = 24;
+const DESTRUCT: u8 = 28;
+const COLLECTIVES: [u8; 5] = [FENCE, CONNECT, DISCONNECT, CONSTRUCT, DESTRUCT];
 /// A count of one, as PMIx 4 and later write it.
 const ONE: u8 = 2;
 /// A small negative status takes one byte, whose lowest bit is the sign.
@@ -27,15 +30,36 @@ const PARTIAL_SUCCESS: u8 = (!ERR_PARTIAL_SUCCESS as u8) << 1 | 1;
 pub(super) struct Awaited {
     tag: [u8; 4],
     body: Vec<u8>,
-    /// Whether it goes without a member. libpmix 5.0 tells that to one client of a fence and
-    /// success to the others, whose answers are corrected.
+    /// Whether it is the client's first, as that of `MPI_Init` is.
+    pub(super) is_first: bool,
+    /// Whether it goes without a member. An answer of success is then corrected: libpmix 5.0 gives
+    /// that to all but one client of a fence, and 4.2 to all of a group.
     pub(super) is_partial: bool,
 }
 
 impl Awaited {
+    /// A name as the request would have it: after its length, so that no longer one matches.
+    fn packed(&self, name: &[u8]) -> Vec<u8> {
+        let length = name.len() as i32 + 1;
+        let length = match self.body[0] {
+            ONE => postcard::to_stdvec(&length).expect("a number always serialises"),
+            _ => length.to_be_bytes().into(),
+        };
+        [&length, name, b"\0"].concat()
+    }
+
+    /// Whether it makes or ends the group called `name`.
+    pub(super) fn is_about(&self, name: &[u8]) -> bool {
+        self.group().is_some()
+            && self
+                .body
+                .get(3..)
+                .is_some_and(|rest| rest.starts_with(&self.packed(name)))
+    }
+
     /// The ranks that it names of the job or the group called `name`; a wildcard is one of them.
     pub(super) fn ranks_of(&self, name: &[u8]) -> Vec<u32> {
-        let name = [name, b"\0"].concat();
+        let name = self.packed(name);
         let places = self.body.windows(name.len()).enumerate();
         let rank_after = |(at, _)| {
             let rest: &[u8] = &self.body[at + name.len()..];
@@ -50,11 +74,22 @@ impl Awaited {
             .collect()
     }
 
+    /// The start of the request up to the end of the group's name, if it makes or ends a group.
+    pub(super) fn group(&self) -> Option<&[u8]> {
+        matches!(self.body[..], [ONE, CONSTRUCT | DESTRUCT, ..])
+            .then(|| self.body.split(|&byte| byte == 0).next())?
+    }
+
+    /// The whole message, for another client to send.
+    pub(super) fn message(&self) -> Vec<u8> {
+        let length = (self.body.len() as u32).to_be_bytes();
+        [&[0; 4], &self.tag, &length, &[0; 4], &self.body[..]].concat()
+    }
+
     /// `answer` starts at the tag of its header.
     fn correct(&self, answer: &mut [u8]) {
-        if let [_, _, _, _, 0, 0, 0, 2, _, _, _, _, ONE, status @ 0, ..] = answer
+        if let Some([ONE, status @ 0, ..]) = answer.get_mut(HEADER - 4..)
             && self.is_partial
-            && self.body.starts_with(&[ONE, FENCE])
         {
             *status = PARTIAL_SUCCESS;
         }
@@ -69,6 +104,7 @@ pub(super) struct Watch {
     start: Vec<u8>,
     passed: usize,
     pub(super) awaited: Vec<Awaited>,
+    any_collective: bool,
 }
 
 impl Watch {
@@ -122,6 +158,7 @@ impl Watch {
             self.awaited.push(Awaited {
                 tag: std::array::from_fn(|at| self.start[4 + at]),
                 body: self.start.split_off(HEADER),
+                is_first: !std::mem::replace(&mut self.any_collective, true),
                 is_partial: false,
             });
             self.start.shrink_to(HEADER + COMMAND);
@@ -204,7 +241,7 @@ mod tests {
             assert_eq!(send(&[&greeting[..], &commit].concat()), None);
             assert_eq!(send(&fence), Some(1));
             assert_eq!(watch.awaited[0].ranks_of(b"job@1"), [1, 300]);
-            assert_eq!(watch.awaited[0].ranks_of(b"job@"), []);
+            assert_eq!(watch.awaited[0].ranks_of(b"ob@1"), []);
             watch.told(&mut message(0, [0; 4], b"an event"));
             assert!(watch.waiter(&jobs).is_some());
             watch.told(&mut message(102, [0; 4], b""));
