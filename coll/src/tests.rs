@@ -7,15 +7,21 @@ use std::time::Duration;
 
 use prun_transport::Worker;
 
-use crate::{Blocks, Collective, Complex, ErrorKind, F16, Indexed, Kind, Op, Team};
+use crate::{Bf16, Blocks, Collective, Complex, Element, ErrorKind, F16, Indexed, Kind, Op, Team};
 
 /// Runs `body` on each rank of a job, and fails if that takes a minute.
 fn job(size: usize, body: fn(Team)) {
-    let (done, finished) = mpsc::channel();
-    for worker in Worker::local_job(size).unwrap() {
+    on_each(Worker::local_job(size).unwrap(), move |worker| {
+        body(Team::new(worker).unwrap())
+    });
+}
+
+fn on_each(workers: Vec<Worker>, body: impl Fn(Worker) + Copy + Send + 'static) {
+    let ((done, finished), size) = (mpsc::channel(), workers.len());
+    for worker in workers {
         let done = done.clone();
         std::thread::spawn(move || {
-            done.send(catch_unwind(AssertUnwindSafe(|| body(Team::new(worker).unwrap()))).is_ok())
+            done.send(catch_unwind(AssertUnwindSafe(|| body(worker))).is_ok())
         });
     }
     for _ in 0..size {
@@ -64,6 +70,184 @@ fn built_in_operations() {
                 index: 1
             }]
         );
+    });
+}
+
+/// Checks an allreduce in which the ranks take their operands from `operands` in turn.
+#[track_caller]
+fn reduces_to<T: Element + std::fmt::Debug>(team: &Team, op: Op, operands: &[T], wanted: T) {
+    let mut data = [operands[team.rank() % operands.len()]; 3];
+    team.allreduce_in_place(&mut data, op).unwrap();
+    // Debug output tells -0 from 0 and lets NaN equal itself.
+    assert_eq!(format!("{data:?}"), format!("{:?}", [wanted; 3]));
+}
+
+#[test]
+fn narrow_floats_are_rounded_once_over_64_ranks() {
+    job(64, |team| {
+        let (half, brain) = (F16::from_f32, Bf16::from_f32);
+        reduces_to(&team, Op::Average, &[half(2000.0)], half(2000.0));
+        let mut data = [0; 64].map(|_| brain(1.0));
+        data[0] = brain(256.0);
+        reduces_to(&team, Op::Sum, &data, brain(320.0));
+        let mut running = [brain(1.0546875)];
+        team.run_in_place(&Collective::Scan { op: Op::Sum }, &mut running)
+            .unwrap();
+        assert_eq!(running, [brain(1.0546875 * (team.rank() + 1) as f32)]);
+    });
+}
+
+#[test]
+fn averages_neither_overflow_nor_round_twice() {
+    job(3, |team| {
+        macro_rules! extremes {
+            ($($type:ty),*) => {$(
+                let (least, most) = (<$type>::MIN, <$type>::MAX);
+                reduces_to(&team, Op::Average, &[most], most);
+                reduces_to(&team, Op::Average, &[least], least);
+            )*};
+        }
+        extremes!(i8, i16, i32, i64, u8, u16, u32, u64, f32, f64);
+        let (half, brain) = (F16::from_f32, Bf16::from_f32);
+        reduces_to(&team, Op::Average, &[Bf16(0x7f7f)], Bf16(0x7f7f));
+        reduces_to(&team, Op::Average, &[i64::MIN, i64::MAX, -7], -2);
+        reduces_to(
+            &team,
+            Op::Average,
+            &[u64::MAX, u64::MAX, 0],
+            u64::MAX / 3 * 2,
+        );
+        reduces_to(&team, Op::Sum, &[6e4, 6e4, -6e4].map(half), half(6e4));
+        reduces_to(
+            &team,
+            Op::Product,
+            &[512.0, 512.0, 0.125].map(half),
+            half(32768.0),
+        );
+        // An f32 would lose the last operand, and the tie that is left would round down.
+        reduces_to(&team, Op::Sum, &[2048.0, 1.0, 1e-7].map(half), half(2050.0));
+        reduces_to(&team, Op::Sum, &[256.0, 1.0, 1e-9].map(brain), brain(258.0));
+        reduces_to(&team, Op::Average, &[1e8f32, 3.0, -1e8], 1.0);
+        let (infinity, tiny) = (f64::INFINITY, f64::from_bits(1));
+        for (operands, mean) in [
+            ([0.1; 3], 0.1),
+            ([tiny; 3], tiny),
+            ([-0.0; 3], -0.0),
+            ([1e20, 3.0, -1e20], 1.0),
+            ([f64::MAX, 3.0 * tiny, f64::MIN], tiny),
+            ([1.0, infinity, 1.0], infinity),
+            ([1.0, infinity, -infinity], f64::NAN),
+        ] {
+            reduces_to(&team, Op::Average, &operands, mean);
+        }
+        let (re, im) = (f64::MAX, 0.1);
+        reduces_to(
+            &team,
+            Op::Average,
+            &[Complex { re, im }],
+            Complex { re, im },
+        );
+        let (re, im) = (f32::MAX, 0.1);
+        reduces_to(
+            &team,
+            Op::Average,
+            &[Complex { re, im }],
+            Complex { re, im },
+        );
+    });
+}
+
+/// Runs a collective that averages `len` elements, and compares this rank's result with the mean.
+fn check_average(team: &Team, kind: Kind, len: usize, in_place: bool) {
+    let (rank, size, op) = (team.rank(), team.size(), Op::Average);
+    // Any two of these overflow, and their means are whole numbers.
+    let operand = |rank: usize, i: usize| u64::MAX - (2 * rank + i % 1009) as u64;
+    let uneven = |rank| {
+        [(len / 4, len - len / 4), (1, len / 4 - 1)]
+            .get(rank)
+            .copied()
+            .unwrap_or((0, 0))
+    };
+    let (collective, operands, (start, count)) = match kind {
+        Kind::Reduce => (
+            Collective::Reduce { op, root: 1 },
+            size * usize::from(rank == 1),
+            (0, len),
+        ),
+        Kind::Allreduce => (Collective::Allreduce { op }, size, (0, len)),
+        Kind::Scan => (Collective::Scan { op }, rank + 1, (0, len)),
+        Kind::Exscan => (Collective::Exscan { op }, rank, (0, len)),
+        Kind::ReduceScatter => (
+            Collective::ReduceScatter { op },
+            size,
+            (rank * len / size, len / size),
+        ),
+        _ => {
+            let blocks = Blocks::at((0..size).map(uneven));
+            (
+                Collective::ReduceScatterv { op, blocks },
+                size,
+                uneven(rank),
+            )
+        }
+    };
+    let mut data: Vec<_> = (0..len).map(|i| operand(rank, i)).collect();
+    let mut output = data[start..start + count].to_vec();
+    if in_place {
+        team.run_in_place(&collective, &mut data).unwrap();
+        output.copy_from_slice(&data[start..start + count]);
+    } else {
+        team.run(&collective, &data, &mut output).unwrap();
+    }
+    let wanted = (start..start + count).map(|i| match operands {
+        0 => operand(rank, i),
+        _ => operand(0, i) - (operands - 1) as u64,
+    });
+    assert!(
+        output.into_iter().eq(wanted),
+        "{kind} of {len}, in place: {in_place}"
+    );
+}
+
+#[test]
+fn every_algorithm_averages_in_a_wider_type() {
+    job(5, |team| {
+        for kind in Kind::all().filter(|kind| kind.reduces()) {
+            for candidate in team.candidates(kind) {
+                team.force(kind, Some(&candidate)).unwrap();
+                check_average(&team, kind, 35, false);
+                check_average(&team, kind, 35, true);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_long_average_runs_in_pieces() {
+    job(3, |team| {
+        for kind in Kind::all().filter(|kind| kind.reduces()) {
+            check_average(&team, kind, 270_000, team.rank() == kind as usize % 3);
+        }
+    });
+}
+
+#[test]
+fn a_team_forms_at_the_second_try() {
+    static GAVE_UP: std::sync::Barrier = std::sync::Barrier::new(3);
+    let workers = Worker::builder()
+        .set("PRUN_COLL_TIMEOUT", "2s")
+        .local_job(3);
+    on_each(workers.unwrap(), |worker| {
+        let worker = std::rc::Rc::new(worker);
+        // Rank 2 comes too late for the first try, and finds its messages.
+        let is_late = worker.rank() == 2;
+        is_late.then(|| GAVE_UP.wait());
+        assert_eq!(
+            Team::new(worker.clone()).unwrap_err().kind(),
+            ErrorKind::Timeout
+        );
+        (!is_late).then(|| GAVE_UP.wait());
+        reduces_to(&Team::new(worker).unwrap(), Op::Sum, &[1], 3);
     });
 }
 
@@ -196,6 +380,20 @@ fn bad_arguments_are_refused_and_leave_the_team_usable() {
             team.allreduce_in_place(&mut [0u8; 8], Op::ordered(compose))
                 .is_err()
         );
+        let pair = Indexed {
+            value: 1f64,
+            index: 0,
+        };
+        let refusals = [
+            team.allreduce_in_place(&mut [pair], Op::ordered(|a: [u64; 2], _| a)),
+            team.allreduce_in_place(&mut [[pair; 2]], Op::ordered(|a: [u64; 4], _| a)),
+            team.allreduce_in_place(&mut [[0u64; 2]], Op::ordered(move |_, _| pair)),
+        ];
+        for refusal in refusals {
+            assert!(refusal.unwrap_err().to_string().contains("has padding"));
+        }
+        team.allreduce_in_place(&mut [pair], Op::ordered(move |_, _| pair))
+            .unwrap();
         for ranks in [&[][..], &[0, 0, 1], &[0, 1, 2]] {
             assert_eq!(team.subset(ranks).unwrap_err().kind(), ErrorKind::Argument);
         }

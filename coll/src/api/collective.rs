@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::raw::Buffers;
 use crate::engine::{Call, Members, Memory, Signature};
 use crate::plan::{Extents, Order, Problem};
-use crate::reduce::Reducer;
+use crate::reduce::{Accumulator, Reducer};
 use crate::{Error, Kind, Op, Result};
 
 /// Each rank's block of a buffer, counted in elements. Cloning it is cheap.
@@ -223,14 +223,20 @@ impl Collective {
             reducer: Reducer::None,
             datatype,
             op: "",
-            averaged: 0..0,
-            divisor: size,
+            accumulator: None,
         };
         if let Some(op) = op {
             (call.reducer, call.op) = (
                 Reducer::new(op, datatype).map_err(|error| refused(kind, error))?,
                 op.name(),
             );
+            if buffers
+                .has_padding
+                .is_some_and(|it| op.mistakes_padding(it))
+            {
+                let cause = "the operation and the buffer must have the same type of element, since one of the two has padding";
+                return Err(refused(kind, Error::argument(cause)));
+            }
             let problem = &mut call.problem;
             (problem.element, problem.inexact) =
                 (element, !datatype.is_exact() || matches!(op, Op::User(_)));
@@ -239,9 +245,7 @@ impl Collective {
                 false => Order::Ranks,
                 true => Order::Any,
             };
-            if matches!(op, Op::Average) {
-                average(&mut call, team.rank);
-            }
+            call.accumulator = Accumulator::new(op, datatype, size);
         }
         Ok(call)
     }
@@ -342,34 +346,6 @@ impl Collective {
             _ => Ok([input.unwrap_or(0), output.unwrap_or(0)]),
         }
     }
-}
-
-/// Notes which sums to divide at the end, and by what.
-fn average(call: &mut Call, rank: usize) {
-    let Problem {
-        kind,
-        bytes,
-        root,
-        in_place,
-        ref sent,
-        ..
-    } = call.problem;
-    let start = match kind {
-        Kind::ReduceScatter if in_place => rank * bytes,
-        Kind::ReduceScatterv if in_place => sent.as_ref().map_or(0, |blocks| blocks[rank].0),
-        _ => 0,
-    };
-    call.divisor = match kind {
-        Kind::Reduce if rank != root => 1,
-        Kind::Scan => rank + 1,
-        Kind::Exscan => rank,
-        _ => call.divisor,
-    };
-    call.averaged = if call.divisor > 1 {
-        start..start + bytes
-    } else {
-        0..0
-    };
 }
 
 #[cold]

@@ -14,6 +14,8 @@ pub struct Buffers {
     pub(super) output: *mut u8,
     pub(super) output_len: usize,
     pub(super) in_place: bool,
+    /// Whether the elements have padding, if their Rust type is known.
+    pub(super) has_padding: Option<bool>,
 }
 
 impl Buffers {
@@ -33,6 +35,7 @@ impl Buffers {
             output,
             output_len,
             in_place: false,
+            has_padding: None,
         }
     }
 
@@ -54,11 +57,20 @@ impl Buffers {
             output.as_mut_ptr().cast(),
             output.len(),
         )
+        .holding::<T>()
     }
 
     #[inline]
     pub(super) fn of_one<T: Element>(data: &mut [T]) -> Self {
-        Self::in_place(T::DATATYPE, data.as_mut_ptr().cast(), data.len())
+        Self::in_place(T::DATATYPE, data.as_mut_ptr().cast(), data.len()).holding::<T>()
+    }
+
+    #[inline]
+    pub(super) fn holding<T: Element>(self) -> Self {
+        Self {
+            has_padding: Some(T::HAS_PADDING),
+            ..self
+        }
     }
 }
 

@@ -51,7 +51,8 @@ impl<T: Element> Request<T> {
             input.len(),
             output.as_mut_ptr().cast(),
             output.len(),
-        );
+        )
+        .holding::<T>();
         buffers.in_place = in_place;
         Ok(Self {
             raw: raw::Request::on_host(team, collective, &buffers)?,

@@ -77,7 +77,8 @@ impl Engine {
         signature: Option<Signature>,
     ) -> Result<()> {
         let mut state = self.state()?;
-        let is_free = state.queue.is_empty() && !self.members.config.check;
+        let is_free =
+            state.queue.is_empty() && !self.members.config.check && call.accumulator.is_none();
         // A failed team has no plans, and neither has a call that needs more than one stage.
         let plan = cached(&mut state.plans[call.problem.kind as usize], &call.problem)
             .filter(|_| is_free)
@@ -119,7 +120,6 @@ impl Engine {
                     Ok(Poll::Done) => {}
                     polled => self.resume(&mut state, plan, call, memory, polled)?,
                 }
-                call.finish(memory);
             }
             state.finished += 1;
             Ok(())

@@ -12,6 +12,7 @@ mod faults;
 mod memory;
 mod setup;
 mod stages;
+mod widening;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::VecDeque;
@@ -30,7 +31,7 @@ pub(crate) use setup::Gather;
 use stages::Stage;
 
 use crate::plan::{Plan, Problem, Shape};
-use crate::reduce::{Datatype, Reducer};
+use crate::reduce::{Accumulator, Datatype, Reducer};
 use crate::tuning::Table;
 use crate::tuning::chooser::Chooser;
 use crate::tuning::settings::Config;
@@ -92,25 +93,8 @@ pub(crate) struct Call {
     pub(crate) datatype: Datatype,
     /// The operation's name, for the checking mode; empty unless the call reduces.
     pub(crate) op: &'static str,
-    /// The bytes of the output to divide by `divisor` at the end, for an average.
-    pub(crate) averaged: std::ops::Range<usize>,
-    pub(crate) divisor: usize,
-}
-
-impl Call {
-    /// # Safety
-    /// The memory is valid.
-    #[inline(always)]
-    unsafe fn finish(&self, memory: &Memory) {
-        if !self.averaged.is_empty() {
-            assert!(self.averaged.end <= memory.lens[1]);
-            let data = memory.output.wrapping_add(self.averaged.start);
-            // SAFETY: the range lies in the output.
-            unsafe {
-                crate::reduce::divide(self.datatype, data, self.averaged.len(), self.divisor)
-            };
-        }
-    }
+    /// Set if the reduction accumulates in a wider type.
+    pub(crate) accumulator: Option<Accumulator>,
 }
 
 struct State {
@@ -118,6 +102,7 @@ struct State {
     queue: VecDeque<Call>,
     /// How far the first call in the queue has come.
     stage: Option<Stage>,
+    widening: widening::Widening,
     finished: u64,
     /// The latest used first.
     plans: [Vec<(Problem, Rc<Plan>)>; Kind::COUNT],
@@ -163,6 +148,7 @@ impl Engine {
             executor,
             queue,
             stage: None,
+            widening: Default::default(),
             finished: 0,
             plans,
             known,

@@ -89,8 +89,9 @@ impl Engine {
             job_ranks
                 .iter()
                 .flat_map(|&rank| (rank as u64).to_le_bytes()),
-        ) >> 2
-            | 1 << 62;
+        );
+        // A try that failed may have left messages behind, so each has a tag of its own.
+        let name = name.wrapping_add(worker.next_in_series(name) << 2) >> 2 | 1 << 62;
         let plain = members(
             name,
             shape.clone(),
@@ -203,8 +204,7 @@ impl Engine {
             reducer: Reducer::None,
             datatype: Datatype::U8,
             op: "",
-            averaged: 0..0,
-            divisor: 1,
+            accumulator: None,
         };
         // SAFETY: `data` is borrowed for the whole call.
         unsafe { self.run(call, None) }

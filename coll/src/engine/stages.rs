@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::executor::Poll;
+use super::widening::Widening;
 use super::{CACHED_PLANS, CACHED_STEPS, Call, Members, Memory, State, agreement};
 use crate::plan::{Order, Plan, Problem, catalog};
 use crate::reduce::{Datatype, Reducer};
@@ -87,6 +88,22 @@ impl Stage {
         }
     }
 
+    /// The stage that runs a queued call, or its next widened piece.
+    fn begin(
+        team: &Members,
+        call: &Call,
+        widening: &mut Widening,
+        chooser: &mut Chooser,
+        plans: &mut Vec<(Problem, Rc<Plan>)>,
+    ) -> Result<Self> {
+        let Some(accumulator) = &call.accumulator else {
+            return Self::choose(team, call, chooser, plans);
+        };
+        // SAFETY: the call is queued, so its memory is valid.
+        let piece = unsafe { widening.load(team, call, accumulator) };
+        Self::choose(team, &piece, chooser, plans)
+    }
+
     fn choose(
         team: &Members,
         call: &Call,
@@ -148,6 +165,7 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
         executor,
         queue,
         stage,
+        widening,
         finished,
         plans,
         chooser,
@@ -155,13 +173,13 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
     } = state;
     while let Some(call) = queue.front() {
         let plans = &mut plans[call.problem.kind as usize];
-        let next = match stage {
+        let mut next = match stage {
             None => {
                 super::enter(team, *finished);
                 Some(if team.config.check {
                     Stage::check(team, call)?
                 } else {
-                    Stage::choose(team, call, chooser, plans)?
+                    Stage::begin(team, call, widening, chooser, plans)?
                 })
             }
             Some(Stage {
@@ -171,13 +189,14 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
                 reducer,
                 words,
             }) => {
-                // SAFETY: `begin` saw this stage, whose memory is its own words or a posted call's.
+                // SAFETY: `begin` saw this stage, whose memory is its own words, a widened
+                // piece or a posted call's.
                 let polled = unsafe { executor.advance(team, plan, memory, reducer) }?;
                 match purpose {
                     _ if polled != Poll::Done => return Ok(polled),
                     Purpose::Check => {
                         agreement::compare(team, call, words)?;
-                        Some(Stage::choose(team, call, chooser, plans)?)
+                        Some(Stage::begin(team, call, widening, chooser, plans)?)
                     }
                     Purpose::Counts(choice) => Some(Stage::with_counts(team, call, choice, words)?),
                     Purpose::Call(started) => {
@@ -191,12 +210,16 @@ pub(super) fn advance(team: &Members, state: &mut State) -> Result<Poll> {
                 }
             }
         };
+        if let (None, Some(accumulator)) = (&next, &call.accumulator)
+            // SAFETY: the call is still queued, so its memory is valid, and a piece has just ended.
+            && unsafe { widening.store(team, call, accumulator) }
+        {
+            next = Some(Stage::begin(team, call, widening, chooser, plans)?);
+        }
         *stage = next;
         match stage {
             Some(stage) => executor.begin(&stage.plan, &stage.memory),
             None => {
-                // SAFETY: the call is still queued, so its memory is valid.
-                unsafe { call.finish(&call.memory) };
                 *finished += 1;
                 queue.pop_front();
             }

@@ -58,10 +58,13 @@ impl Datatype {
 /// A type that can travel between ranks as plain bytes.
 ///
 /// # Safety
-/// Every bit pattern must be a valid value, and `DATATYPE.size()` must be the type's size.
+/// Every bit pattern must be a valid value, and `DATATYPE.size()` must be the type's size. A type
+/// with padding must be reduced only by operations on that very type; [`Indexed`] is checked.
 pub unsafe trait Element: Copy + 'static {
     /// How the built-in operations read this type.
     const DATATYPE: Datatype = Datatype::Opaque(size_of::<Self>());
+    /// Whether some of its bytes belong to no field, and so must not be read as another type's.
+    const HAS_PADDING: bool = matches!(Self::DATATYPE, Datatype::IndexedI64 | Datatype::IndexedF64);
 }
 
 /// A complex number, laid out as in C and Fortran.
@@ -167,7 +170,9 @@ elements! {
 elements!(isize => I64, usize => U64);
 
 // SAFETY: an array adds no padding and no invalid pattern to its elements.
-unsafe impl<T: Element, const N: usize> Element for [T; N] {}
+unsafe impl<T: Element, const N: usize> Element for [T; N] {
+    const HAS_PADDING: bool = T::HAS_PADDING;
+}
 
 #[cfg(test)]
 mod tests {

@@ -3,6 +3,7 @@
 //! Lanes never meet and no multiply-add is fused, so all instruction sets give the same values.
 //! NEON is part of aarch64's baseline, so there the portable form is the vectorised one.
 
+use super::double_double::DoubleDouble;
 use super::{Bf16, Complex, Datatype, F16, Indexed, Op};
 use crate::processor::{BEST, Isa};
 
@@ -219,38 +220,9 @@ fn find_for(isa: Isa, op: &Op, datatype: Datatype) -> Option<Kernel> {
     })
 }
 
-/// Turns sums into averages.
-///
-/// # Safety
-/// `data` holds `bytes` writable bytes.
-pub(crate) unsafe fn divide(datatype: Datatype, data: *mut u8, bytes: usize, by: usize) {
-    macro_rules! map {
-        ($type:ty, |$x:ident| $body:expr) => {
-            for i in 0..bytes / size_of::<$type>() {
-                // SAFETY: `i` is within the caller's buffer.
-                unsafe {
-                    let $x = data.cast::<$type>().add(i).read_unaligned();
-                    data.cast::<$type>().add(i).write_unaligned($body);
-                }
-            }
-        };
-    }
-    use Datatype as D;
-    match datatype {
-        D::I8 => map!(i8, |x| (x as i64 / by as i64) as i8),
-        D::I16 => map!(i16, |x| (x as i64 / by as i64) as i16),
-        D::I32 => map!(i32, |x| (x as i64 / by as i64) as i32),
-        D::I64 => map!(i64, |x| x / by as i64),
-        D::U8 => map!(u8, |x| (x as u64 / by as u64) as u8),
-        D::U16 => map!(u16, |x| (x as u64 / by as u64) as u16),
-        D::U32 => map!(u32, |x| (x as u64 / by as u64) as u32),
-        D::U64 => map!(u64, |x| x / by as u64),
-        D::F16 => map!(F16, |x| F16::from_f32(x.to_f32() / by as f32)),
-        D::Bf16 => map!(Bf16, |x| Bf16::from_f32(x.to_f32() / by as f32)),
-        D::F32 | D::ComplexF32 => map!(f32, |x| x / by as f32),
-        D::F64 | D::ComplexF64 => map!(f64, |x| x / by as f64),
-        _ => unreachable!("`find` offers no average of {datatype:?}"),
-    }
+pub(super) fn double_double_sum() -> Kernel {
+    let isa = *BEST;
+    kernel!(isa, DoubleDouble, |a, b| a.plus(b))
 }
 
 #[cfg(test)]

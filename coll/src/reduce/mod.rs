@@ -1,19 +1,23 @@
 //! Datatypes, reduction operations and the kernels that apply them.
 
+mod accumulator;
+mod double_double;
 mod element;
 mod kernels;
 
 use std::fmt;
 use std::rc::Rc;
 
+pub(crate) use accumulator::Accumulator;
 pub use element::{Bf16, Complex, Datatype, Element, F16, Indexed};
-pub(crate) use kernels::{Kernel, divide, instruction_set};
+pub(crate) use kernels::{Kernel, instruction_set};
 
 use crate::{Error, Result};
 
 /// How the ranks' elements are combined.
 ///
-/// Integers wrap. `Min` and `Max` give NaN if either operand is one, and order -0 below +0.
+/// Sums and products of integers wrap; those of [`F16`] and [`Bf16`] are rounded once. `Min` and
+/// `Max` give NaN if either operand is one, and order -0 below +0.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Op {
@@ -25,7 +29,8 @@ pub enum Op {
     Min,
     /// The greatest.
     Max,
-    /// The sum divided by the number of ranks that went into it; integers round towards zero.
+    /// The mean over the ranks that went into it. The sum is kept in a wider type, so it cannot
+    /// overflow, and the mean is rounded once; integers round towards zero.
     Average,
     /// 1 if all are non-zero.
     LogicalAnd,
@@ -56,6 +61,8 @@ pub struct UserOp(Rc<User<Combine>>);
 struct User<F: ?Sized> {
     element: usize,
     commutes: bool,
+    /// Whether the type that it takes has padding; `None` if it takes pointers.
+    has_padding: Option<bool>,
     combine: F,
 }
 
@@ -81,7 +88,7 @@ impl Op {
     }
 
     fn typed<T: Element>(commutes: bool, combine: impl Fn(T, T) -> T + 'static) -> Self {
-        Self::from_raw(size_of::<T>(), commutes, move |to, left, right, count| {
+        let each = move |to: *mut u8, left: *const u8, right: *const u8, count| {
             let (to, left, right) = (to.cast::<T>(), left.cast::<T>(), right.cast::<T>());
             for i in 0..count {
                 // SAFETY: each pointer holds `count` elements of this size, and any bits are a `T`.
@@ -91,7 +98,13 @@ impl Op {
                     to.add(i).write_unaligned(value);
                 }
             }
-        })
+        };
+        Op::User(UserOp(Rc::new(User {
+            element: size_of::<T>(),
+            commutes,
+            has_padding: Some(T::HAS_PADDING),
+            combine: each,
+        })))
     }
 
     /// An operation on elements of `element` bytes, called as `combine(to, left, right, count)`.
@@ -104,6 +117,7 @@ impl Op {
         Op::User(UserOp(Rc::new(User {
             element,
             commutes,
+            has_padding: None,
             combine,
         })))
     }
@@ -127,6 +141,12 @@ impl Op {
             Op::User(_) if self.commutes() => "a commutative operation",
             Op::User(_) => "an ordered operation",
         }
+    }
+
+    /// Whether it would read the padding of a buffer's elements as data, or write padding over data.
+    #[inline]
+    pub(crate) fn mistakes_padding(&self, has_padding: bool) -> bool {
+        matches!(self, Op::User(user) if user.0.has_padding == Some(!has_padding))
     }
 
     #[inline]

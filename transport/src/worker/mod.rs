@@ -10,6 +10,7 @@ pub(crate) mod tagged;
 pub(crate) mod wait;
 
 use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fmt, io};
@@ -43,6 +44,8 @@ pub struct Worker {
     /// Whether there is a hook or a handler to run between rounds.
     has_callbacks: Cell<bool>,
     alarm: OnceCell<Alarm>,
+    /// How often `next_in_series` has been called with each name.
+    series: RefCell<HashMap<u64, u64>>,
     pub(crate) session: Option<Arc<Session>>,
 }
 
@@ -67,6 +70,7 @@ impl Worker {
             hook: RefCell::default(),
             has_callbacks: Cell::new(false),
             alarm: OnceCell::new(),
+            series: RefCell::default(),
             session,
         })
     }
@@ -139,6 +143,15 @@ impl Worker {
     /// The number of nodes.
     pub fn node_count(&self) -> usize {
         self.job.node_count()
+    }
+
+    /// How many earlier calls had this `name`. Ranks that make the same calls get the same numbers
+    /// without a message.
+    #[doc(hidden)] // For the collectives, which give each try at forming a team a tag of its own.
+    pub fn next_in_series(&self, name: u64) -> u64 {
+        let mut series = self.series.borrow_mut();
+        let count = series.entry(name).or_default();
+        std::mem::replace(count, *count + 1)
     }
 
     /// What this worker has done so far.
