@@ -153,6 +153,59 @@ static void corners(void) {
     MPI_Comm_free(&lenient);
 }
 
+static int out[8];
+/* Requires the first four elements of `out` if `matters`, and fills it afresh. */
+static void expect(int matters, int a, int b, int c, int d) {
+    REQUIRE(!matters || !memcmp(out, (int[]){a, b, c, d}, 4 * sizeof *out));
+    for (int i = 0; i < 8; i++) out[i] = -1;
+}
+
+/* On two ranks: blocks that overlap where they are written, on both ranks or on one. MPI forbids
+ * them, and its libraries bear them. The ranks agree about the element that they share. */
+static void overlaps(void) {
+    int in[] = {rank + 1, rank + 2, rank + 1, rank + 2}, counts[] = {2, 2}, apart[] = {0, 2}, close[] = {0, 1};
+    expect(0, 0, 0, 0, 0);
+    for (int odd = 0; odd <= 2; odd++) {
+        int is_odd = odd == rank || odd == 2, *starts = is_odd ? close : apart;
+        int third = is_odd ? 3 : 2, fourth = is_odd ? -1 : 3;
+        MPI_Allgatherv(in, 2, MPI_INT, out, counts, starts, MPI_INT, WORLD);
+        expect(1, 1, 2, third, fourth);
+        memcpy(out + starts[rank], in, 2 * sizeof *in);
+        MPI_Allgatherv(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, out, counts, starts, MPI_INT, WORLD);
+        expect(1, 1, 2, third, fourth);
+        MPI_Gatherv(in, 2, MPI_INT, out, counts, starts, MPI_INT, 1, WORLD);
+        expect(rank == 1, 1, 2, third, fourth);
+        MPI_Alltoallv(in, counts, apart, MPI_INT, out, counts, starts, MPI_INT, WORLD);
+        expect(1, 1, 2, third, fourth);
+    }
+}
+
+/* On two ranks: one rank's block to itself differs from its place. The results are MPICH's. */
+static void misfits(void) {
+    int in[] = {10 * rank + 1, 10 * rank + 2, 10 * rank + 3, 10 * rank + 4}, class;
+    int counts[] = {2, 2}, starts[] = {0, 2}, shorter[] = {2, 2 - rank};
+    expect(0, 0, 0, 0, 0);
+    MPI_Allgather(in, 2 - rank, MPI_INT, out, 2, MPI_INT, WORLD);
+    expect(1, 1, 2, 11, -1);
+    MPI_Allgatherv(in, 2 - rank, MPI_INT, out, counts, starts, MPI_INT, WORLD);
+    expect(1, 1, 2, 11, -1);
+    MPI_Gather(in, 2 * rank, MPI_INT, out, 2, MPI_INT, 0, WORLD);
+    expect(rank == 0, -1, -1, 11, 12);
+    MPI_Gatherv(in, 2, MPI_INT, out, (int[]){0, 2}, starts, MPI_INT, 0, WORLD);
+    expect(rank == 0, -1, -1, 11, 12);
+    MPI_Scatterv(in, counts, starts, MPI_INT, out, 3 - rank, MPI_INT, 0, WORLD);
+    expect(1, 1 + 2 * rank, 2 + 2 * rank, -1, -1);
+    MPI_Alltoallv(in, shorter, starts, MPI_INT, out, counts, starts, MPI_INT, WORLD);
+    expect(1, 1 + 2 * rank, 2 + 2 * rank, 11 + 2 * rank, rank ? -1 : 12);
+
+    MPI_Comm lenient;
+    MPI_Comm_dup(WORLD, &lenient), MPI_Comm_set_errhandler(lenient, MPI_ERRORS_RETURN);
+    MPI_Error_class(MPI_Gatherv(in, 3 - rank, MPI_INT, out, counts, starts, MPI_INT, 0, lenient), &class);
+    REQUIRE(class == (rank ? MPI_SUCCESS : MPI_ERR_TRUNCATE));
+    sum_on(lenient, 3);
+    MPI_Comm_free(&lenient);
+}
+
 /* Rank 0 alone makes a call that is passed on, and then all make it on the same handle's next owner. */
 static void reborn(void) {
     int returns = 0;
@@ -235,7 +288,8 @@ int main(int argc, char **argv) {
 #define SCENE(name) {#name, name}
     const struct { const char *name; void (*run)(void); } scenes[] = {
         SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
-        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(growing), SCENE(plain)};
+        SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(growing), SCENE(plain),
+        SCENE(overlaps), SCENE(misfits)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);
     REQUIRE(given >= wanted);

@@ -101,6 +101,7 @@ pub(crate) struct Host {
     pub(crate) handle_bits: usize,
     pub(crate) in_place: usize,
     pub(crate) err_other: c_int,
+    pub(crate) err_truncate: c_int,
     /// What the root of an intercommunicator's collective gives as the root.
     pub(crate) root: c_int,
     any_source: c_int,
@@ -161,9 +162,9 @@ impl Host {
             () => return None,
         };
         let object = |name, value| predefined(abi, &library, name, value);
-        let (handle_bits, in_place, err_other, root, any_source) = match abi {
-            Abi::OpenMpi => (usize::MAX, 1, 16, -4, -1),
-            Abi::Mpich => (u32::MAX as usize, usize::MAX, 15, -3, -2),
+        let (handle_bits, in_place, err_truncate, err_other, root, any_source) = match abi {
+            Abi::OpenMpi => (usize::MAX, 1, 15, 16, -4, -1),
+            Abi::Mpich => (u32::MAX as usize, usize::MAX, 14, 15, -3, -2),
         };
         Some(Self {
             abi,
@@ -171,6 +172,7 @@ impl Host {
             handle_bits,
             in_place,
             err_other,
+            err_truncate,
             root,
             any_source,
             world: object("comm_world", 0x4400_0000)?,

@@ -14,6 +14,7 @@ use crate::choice::{Chosen, Mode};
 use crate::comms::{self, Comm, Comms, Facts, Terms};
 use crate::datatypes::{Datatypes, Predefined, Reduction};
 use crate::host::{Handle, Host, Maker, SUCCESS};
+use crate::packed::Truncated;
 use crate::rules::{self, Shape, Sizes, Why};
 use crate::turns::{self, Turn};
 use crate::verify::Expected;
@@ -295,15 +296,35 @@ impl Layer {
         }
         INSIDE.store(INSIDE.load(Relaxed) - 1, Relaxed);
         outcome.map_err(|error| {
-            if error.kind() != ErrorKind::Argument {
-                lease.spoil();
+            if error.kind() == ErrorKind::Argument {
+                return io::Error::new(io::ErrorKind::InvalidInput, error);
             }
+            lease.spoil();
             io::Error::other(error)
         })
     }
 
-    #[inline(always)]
-    fn conclude(&self, call: &Call, outcome: io::Result<()>) -> c_int {
+    /// Ends a call whose first run gave an error. A refusal has sent nothing, and so can be made good.
+    #[cold]
+    #[inline(never)]
+    unsafe fn recover(
+        &self,
+        call: &Call,
+        comm: &Comm,
+        reduction: Option<Reduction>,
+        error: io::Error,
+    ) -> c_int {
+        // SAFETY: the program has kept MPI's rules, so its buffers are valid.
+        let outcome = unsafe {
+            let run =
+                |collective: &Collective, buffers: &Buffers| self.run(comm, collective, buffers);
+            match self.work(call, comm, reduction) {
+                Some(work) if error.kind() == io::ErrorKind::InvalidInput => {
+                    work.run_refused(&self.types, &run)
+                }
+                _ => Err(error),
+            }
+        };
         outcome.map_or_else(|error| self.fail(call, &error), |()| SUCCESS)
     }
 
@@ -313,7 +334,11 @@ impl Layer {
         crate::say(format_args!(
             "rank {rank}: MPI's {name} under --accelerate: {error}"
         ));
-        self.host.raise(call.comm, self.host.err_other)
+        let code = match error.get_ref() {
+            Some(cause) if cause.is::<Truncated>() => self.host.err_truncate,
+            _ => self.host.err_other,
+        };
+        self.host.raise(call.comm, code)
     }
 
     /// Runs a call that has been screened, unless its communicator gets no team.
@@ -350,7 +375,10 @@ impl Layer {
             self.staff(call, comm)?;
             let run =
                 |collective: &Collective, buffers: &Buffers| self.run(comm, collective, buffers);
-            Ok(self.conclude(call, work.run(&self.types, &run)))
+            Ok(match work.run(&self.types, &run) {
+                Ok(()) => SUCCESS,
+                Err(error) => self.recover(call, comm, reduction, error),
+            })
         }
     }
 

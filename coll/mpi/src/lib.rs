@@ -23,6 +23,7 @@ mod host;
 mod layer;
 mod machine;
 mod narrow;
+mod packed;
 mod region;
 mod report;
 mod rules;

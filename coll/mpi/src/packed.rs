@@ -41,7 +41,10 @@ pub(crate) unsafe fn pack(region: Option<Region>, types: &Datatypes) -> io::Resu
 /// The bytes of each block of a region; one of `even` equal blocks if it has no counts.
 fn lengths(region: &Region, even: usize) -> Vec<usize> {
     match region.counts {
-        Some(counts) => (counts.iter().map(|count| count as usize * region.datatype.size)).collect(),
+        Some(counts) => (counts
+            .iter()
+            .map(|count| count as usize * region.datatype.size))
+        .collect(),
         None => vec![region.bytes / even; even],
     }
 }

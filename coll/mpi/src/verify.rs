@@ -5,7 +5,7 @@ use std::io;
 use prun_coll::Datatype;
 
 use crate::datatypes::{Datatypes, Operation, Reduction};
-use crate::region::{Region, View};
+use crate::packed::pack;
 use crate::work::{Runner, Work};
 
 /// Our result, packed.
@@ -31,33 +31,6 @@ fn number(bytes: &[u8]) -> f64 {
     }
 }
 
-/// # Safety
-/// The program's memory is valid.
-unsafe fn packed(region: Option<Region>, types: &Datatypes) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; region.map_or(0, |region| region.bytes)];
-    // SAFETY: the caller's promise, and the vector is as large as the region.
-    region.map_or(Ok(()), |it| unsafe {
-        it.convert(types, bytes.as_mut_ptr(), true)
-    })?;
-    Ok(bytes)
-}
-
-fn result_of(work: &Work, mut input: Vec<u8>, run: &impl Runner) -> io::Result<Vec<u8>> {
-    let view = |bytes: &mut Vec<u8>| View {
-        start: bytes.as_mut_ptr(),
-        bytes: bytes.len(),
-        is_copy: true,
-    };
-    if work.in_place {
-        input.resize(work.bytes(), 0);
-        let whole = view(&mut input);
-        return work.run_on(&whole, &whole, run).map(|()| input);
-    }
-    let mut output = vec![0; work.target.map_or(0, |target| target.bytes)];
-    work.run_on(&view(&mut input), &view(&mut output), run)?;
-    Ok(output)
-}
-
 impl Expected {
     /// Runs our collective, and leaves the program's buffers as they are.
     ///
@@ -65,17 +38,19 @@ impl Expected {
     /// Those buffers are valid.
     pub(crate) unsafe fn of(work: &Work, types: &Datatypes, run: &impl Runner) -> io::Result<Self> {
         // SAFETY: the caller's promise.
-        let input = unsafe { packed(work.source, types) }?;
+        let input = unsafe { pack(work.source, types) }?;
+        // SAFETY: likewise.
+        let result_of = |input| unsafe { work.run_packed(input, types, run) };
         let sum = work.reduction.filter(|it| it.operation == Operation::Sum);
         let magnitudes = sum.and_then(|it| floats(it.datatype)).map(|(width, _)| {
             let mut input = input.clone();
             let signs = input.iter_mut().skip(width - 1).step_by(width);
             signs.for_each(|byte| *byte &= 0x7f);
-            result_of(work, input, run)
+            result_of(input)
         });
         Ok(Self {
             magnitudes: magnitudes.transpose()?,
-            result: result_of(work, input, run)?,
+            result: result_of(input)?,
         })
     }
 
@@ -90,7 +65,7 @@ impl Expected {
         ranks: usize,
     ) -> io::Result<Option<String>> {
         // SAFETY: the caller's promise.
-        let theirs = unsafe { packed(work.target, types) }?;
+        let theirs = unsafe { pack(work.target, types) }?;
         Ok(self.compare(&theirs, work.reduction, ranks))
     }
 

@@ -16,8 +16,10 @@ pub(crate) trait Runner: Fn(&Collective, &Buffers) -> io::Result<()> {}
 impl<F: Fn(&Collective, &Buffers) -> io::Result<()>> Runner for F {}
 
 pub(crate) struct Work {
-    kind: Kind,
+    pub(crate) kind: Kind,
     root: usize,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
     pub(crate) reduction: Option<Reduction>,
     pub(crate) source: Option<Region>,
     pub(crate) target: Option<Region>,
@@ -184,17 +186,14 @@ impl Work {
             _ => apart(read.sent(1)?, all_received()?),
         };
         // MPI forbids blocks to arrive in larger places, but hosts bear it, and ranks err alike.
-        let misfit = |blocks| {
-            source
-                .zip(target)
-                .is_some_and(|(a, b)| a.bytes.wrapping_mul(blocks) != b.bytes)
-        };
-        if !in_place && (kind == Allgather && misfit(size) || kind == Alltoall && misfit(1)) {
+        if kind == Alltoall && source.zip(target).is_some_and(|(a, b)| a.bytes != b.bytes) {
             return None;
         }
         Some(Self {
             kind,
             root,
+            rank,
+            size,
             reduction,
             source,
             target,

@@ -127,6 +127,27 @@ fn a_long_scatter_is_taken_after_short_ones_were_passed_on() {
 }
 
 #[test]
+fn odd_blocks_that_only_one_rank_sees_end_nothing() {
+    Site::isolated().run(|| {
+        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4]) {
+            let run = |options: &str, scenes: &str| {
+                let script = format!("prun -q {options} -n 2 {} {scenes}", hazards(mpi));
+                with(mpi, script).ok().prints(["done"; 2])
+            };
+            run("--accelerate", "overlaps");
+            run(&format!("--accelerate=verify {ALL}"), "overlaps").says(" and 0 differed");
+            let job = run(&format!("--accelerate=report {ALL}"), "overlaps misfits");
+            took(
+                &job,
+                "gather gatherv scatterv allgather allgatherv alltoallv",
+            );
+            job.never_says("passed on")
+                .says("sends itself 12 bytes, and has room for 8");
+        }
+    });
+}
+
+#[test]
 fn a_thread_does_not_wait_for_anothers_messages_across_nodes() {
     Site::cluster(2).run(|| {
         let mpi = Mpi::Ompi4;
