@@ -185,7 +185,8 @@ fn a_lost_peer_fails_every_operation_by_name() {
 fn a_loss_is_noticed_while_a_process_lingers() {
     Site::isolated().run(|| {
         for (settings, scene, cause) in [
-            ("UCX_TLS=tcp", "bereavement", "died"),
+            ("UCX_TLS=tcp", "fork-connected", "died"),
+            ("UCX_TLS=tcp", "fork-unconnected", "died"),
             (
                 "ulimit -n 64;",
                 "destitution",
@@ -229,6 +230,34 @@ fn a_peer_that_is_cut_off_is_named() {
             so_far.stderr.contains("rank 1 on n2 was cut off")
         });
         write("go", "");
+    });
+}
+
+#[test]
+fn a_network_that_comes_back_ends_nothing() {
+    Site::cluster(2).run(|| {
+        for scene in ["outage-connected", "outage-unconnected"] {
+            sh("rm -f card? go").ok();
+            let mut ranks = [0, 1].map(|rank| {
+                cmd("ssh")
+                    .arg(format!("n{}", rank + 1))
+                    .arg(unlaunched(rank, "", scene))
+                    .spawn()
+            });
+            ranks.iter_mut().for_each(|rank| drop(rank.await_lines(1)));
+            // Without a route a dial fails at once.
+            let routes = |verb: &str| {
+                for k in [1, 2] {
+                    node(k).administer(&format!("ip route {verb} unreachable 10.77.0.{}", 3 - k));
+                }
+            };
+            routes("add");
+            write("go", "");
+            // This is the length of the outage.
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            routes("del");
+            drop(ranks.map(|rank| rank.wait().exits(0)));
+        }
     });
 }
 

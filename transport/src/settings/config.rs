@@ -198,11 +198,14 @@ impl Config {
         }
         let devices = settings.get(&NET_DEVICES).text;
         settings.parse(&HEAP_SIZE, parse_size)?;
+        let peer_timeout = settings
+            .parse(&PEER_TIMEOUT, parse_duration)?
+            .max(Duration::from_secs(1));
         Ok(Config {
             shared_memory: transports.shared_memory,
             single_copy: transports.single_copy && single_copy_from != Some(usize::MAX),
             tcp: transports.tcp,
-            rdma: RdmaConfig::new(settings, &transports)?,
+            rdma: RdmaConfig::new(settings, &transports, peer_timeout)?,
             devices: (devices != NET_DEVICES.default).then(|| parse_filter(&devices)),
             tcp_interfaces: parse_list(&settings.get(&TCP_INTERFACES).text),
             tcp_exclude: parse_list(&settings.get(&TCP_EXCLUDE).text),
@@ -217,9 +220,7 @@ impl Config {
             window: settings.parse(&UNEXPECTED_LIMIT, size_or_auto)?,
             waiting: settings.parse(&WAIT, parse_waiting)?,
             sleep_after: settings.parse(&SLEEP_AFTER, parse_duration)?,
-            peer_timeout: settings
-                .parse(&PEER_TIMEOUT, parse_duration)?
-                .max(Duration::from_secs(1)),
+            peer_timeout,
             preconnect: settings.parse(&PRECONNECT, parse_bool)?,
             heap_premap: settings.parse(&HEAP_PREMAP, parse_bool)?,
             log_level: settings.parse(&LOG_LEVEL, parse_level)?,

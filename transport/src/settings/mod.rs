@@ -229,11 +229,11 @@ fn read_file(path: &Path) -> Result<BTreeMap<String, String>, String> {
         Ok(metadata) if metadata.len() > MAX_FILE => {
             Err("the file is over the limit of 1 MiB".into())
         }
-        _ => parse_file(&fs::read_to_string(path).map_err(|error| error.to_string())?),
+        _ => parse_file(&fs::read(path).map_err(|error| error.to_string())?),
     }
 }
 
-fn parse_file(text: &str) -> Result<BTreeMap<String, String>, String> {
+fn parse_file(bytes: &[u8]) -> Result<BTreeMap<String, String>, String> {
     fn plain(value: &toml::Value) -> String {
         match value {
             toml::Value::String(text) => text.clone(),
@@ -241,7 +241,7 @@ fn parse_file(text: &str) -> Result<BTreeMap<String, String>, String> {
             other => other.to_string(),
         }
     }
-    let text = text.trim_start_matches('\u{feff}');
+    let (text, _, has_stray_bytes) = encoding_rs::UTF_8.decode(bytes);
     let file: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let before = text
             .as_bytes()
@@ -267,6 +267,12 @@ fn parse_file(text: &str) -> Result<BTreeMap<String, String>, String> {
     let table = table
         .as_table()
         .ok_or("`settings` must be a table, written [settings]")?;
+    let is_altered = |value| has_stray_bytes && plain(value).contains(char::REPLACEMENT_CHARACTER);
+    if let Some((key, _)) = table.iter().find(|(_, value)| is_altered(value)) {
+        return Err(format!(
+            "{key} holds a byte that is not UTF-8; save the file as UTF-8"
+        ));
+    }
     Ok(table
         .iter()
         .map(|(key, value)| (name(key), plain(value)))

@@ -41,8 +41,13 @@ fn number_or_auto<T: TryFrom<u32>>(text: &str, most: u32) -> Result<Option<T>, S
 }
 
 impl RdmaConfig {
-    pub(super) fn new(settings: &Settings, transports: &Transports) -> Result<Self> {
+    pub(super) fn new(
+        settings: &Settings,
+        transports: &Transports,
+        peer_timeout: Duration,
+    ) -> Result<Self> {
         let byte = |setting, most| settings.parse(setting, |text| number_or_auto(text, most));
+        let retries: u8 = byte(&RC_RETRY_COUNT, 7)?.unwrap_or(7);
         Ok(RdmaConfig {
             rc: transports.rc,
             ud: transports.ud,
@@ -60,8 +65,14 @@ impl RdmaConfig {
                 Ok(bytes @ (256 | 512 | 1024 | 2048 | 4096)) => Ok(bytes.ilog2() as u8 - 7),
                 _ => Err("expected default, 256, 512, 1024, 2048 or 4096".into()),
             })?,
-            timeout: settings.parse(&RC_TIMEOUT, parse_duration)?,
-            retries: byte(&RC_RETRY_COUNT, 7)?.unwrap_or(7),
+            // A connection whose retries have run out cannot be resumed, so they must outlast an outage.
+            timeout: settings.parse(&RC_TIMEOUT, |text| {
+                match text.eq_ignore_ascii_case("auto") {
+                    true => Ok(peer_timeout / (u32::from(retries) + 1)),
+                    false => parse_duration(text),
+                }
+            })?,
+            retries,
             atomics: settings.parse(&ATOMIC_MODE, |text| match &text.to_ascii_lowercase()[..] {
                 "device" | "guess" | "auto" => Ok(true),
                 "cpu" => Ok(false),

@@ -47,8 +47,8 @@ table! {
         "The service level of RDMA packets, which on RoCE is the Ethernet priority.";
     IB_PATH_MTU ["UCX_IB_PATH_MTU"] = "default",
         "The most bytes in an RDMA packet, where the network carries less than the ports: 256, 512, 1024, 2048 or 4096.";
-    RC_TIMEOUT ["UCX_RC_TIMEOUT"] = "1s",
-        "How long an adapter waits for an acknowledgement before it sends again.";
+    RC_TIMEOUT ["UCX_RC_TIMEOUT"] = "auto",
+        "How long an adapter waits for an acknowledgement before it sends again; auto divides PRUN_PEER_TIMEOUT among the tries.";
     RC_RETRY_COUNT ["UCX_RC_RETRY_COUNT"] = "7",
         "How often it does so before the peer counts as lost, up to 7.";
     ATOMIC_MODE ["UCX_ATOMIC_MODE"] = "device",
@@ -59,7 +59,7 @@ table! {
         "How to wait: spin, yield, or auto, which yields at once only where ranks share a core.";
     SLEEP_AFTER [] = "20ms",
         "How long a rank waits with nothing happening before it sleeps.";
-    PEER_TIMEOUT [] = "60s",
+    PEER_TIMEOUT [] = "300s",
         "How long a peer's host may leave packets unanswered before the peer counts as cut off.";
     PRECONNECT ["OMPI_MCA_oshmem_preconnect_all", "OMPI_MCA_shmem_preconnect_all"] = "no",
         "Whether to make all connections when joining, and not on first use.";

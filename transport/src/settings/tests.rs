@@ -19,9 +19,20 @@ fn config(name: &str, value: &str) -> Result<Config> {
 }
 
 #[test]
+fn files_are_decoded_and_never_altered() {
+    let wide = "\u{feff}[settings]\nrails = 3".encode_utf16();
+    let wide: Vec<_> = wide.flat_map(u16::to_le_bytes).collect();
+    for bytes in [&wide[..], b"# caf\xe9\n[settings]\nrails = 3"] {
+        assert_eq!(parse_file(bytes).unwrap()["PRUN_RAILS"], "3");
+    }
+    let refusal = parse_file(b"[settings]\nstats_dest = 'file:caf\xe9'").unwrap_err();
+    assert!(refusal.starts_with("stats_dest holds a byte"), "{refusal}");
+}
+
+#[test]
 fn the_nearest_source_wins() {
     let mut settings = with(&[("PRUN_TLS", " "), ("UCX_TLS", "tcp")]);
-    let file = |path: &str, text| (path.into(), parse_file(text).unwrap());
+    let file = |path: &str, text: &str| (path.into(), parse_file(text.as_bytes()).unwrap());
     settings.files = vec![
         file(
             "user",
@@ -49,12 +60,12 @@ fn the_nearest_source_wins() {
 #[test]
 fn errors_name_their_source() {
     assert!(
-        parse_file("[settings]\n\ntls = sm")
+        parse_file(b"[settings]\n\ntls = sm")
             .unwrap_err()
             .starts_with("line 3: ")
     );
     let settings = Settings {
-        files: vec![("a.toml".into(), parse_file("settings.rails = 0").unwrap())],
+        files: vec![("a.toml".into(), parse_file(b"settings.rails = 0").unwrap())],
         ..Settings::default()
     };
     assert_eq!(
@@ -139,6 +150,9 @@ fn rdma_settings_read_as_in_ucx() {
     let codes = ["1s", "67ms", "0", "inf"].map(|text| rdma("UCX_RC_TIMEOUT", text).timeout_code());
     assert_eq!(rdma("UCX_IB_PATH_MTU", "1024").mtu, 3);
     assert_eq!(codes, [18, 14, 1, 31]);
+    // By default the last retry comes 7 times 34 s after the first try.
+    let shares = ["", "8s"].map(|text| rdma("PRUN_PEER_TIMEOUT", text).timeout_code());
+    assert_eq!(shares, [23, 18]);
     assert_eq!(rdma("UCX_IB_TRAFFIC_CLASS", "0x6a").traffic_class, 106);
 }
 

@@ -102,8 +102,10 @@ fn stillbirth(worker: &Worker) -> Result<()> {
 }
 
 /// Rank 1 dies, and leaves a child that lives until its input ends.
-fn bereavement(worker: &Worker) -> Result<()> {
-    barrier(worker);
+fn forked_child(worker: &Worker, is_connected: bool) -> Result<()> {
+    if is_connected {
+        barrier(worker);
+    }
     if worker.rank() == 1 {
         // SAFETY: the process has one thread, and the byte is ours.
         unsafe {
@@ -143,6 +145,18 @@ fn parting(worker: &Worker) -> Result<()> {
         worker.recv(0, 0, &mut buffer)?;
         assert!(buffer == bytes(len, len));
     }
+    Ok(())
+}
+
+/// The ranks exchange long messages once their input ends, which it does while the network is gone.
+fn outage(worker: &Worker, is_connected: bool) -> Result<()> {
+    if is_connected {
+        barrier(worker);
+    }
+    println!("ready");
+    let _ = std::io::stdin().read_line(&mut String::new());
+    stream(worker)?;
+    barrier(worker);
     Ok(())
 }
 
@@ -203,7 +217,10 @@ fn play(scene: &str) -> Result<()> {
         "volley" => volley(&worker),
         "desertion" => desertion(&worker),
         "stillbirth" => stillbirth(&worker),
-        "bereavement" => bereavement(&worker),
+        "fork-connected" => forked_child(&worker, true),
+        "fork-unconnected" => forked_child(&worker, false),
+        "outage-connected" => outage(&worker, true),
+        "outage-unconnected" => outage(&worker, false),
         "destitution" => destitution(&worker),
         "parting" => parting(&worker),
         "stream" => stream(&worker),

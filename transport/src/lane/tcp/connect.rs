@@ -10,6 +10,7 @@ use nix::sys::socket::{
     self, AddressFamily, MsgFlags, SockFlag, SockType, SockaddrStorage, sockopt,
 };
 
+use super::forks::Unshared;
 use super::handshake::{ANSWER, Answer, HELLO, Hello};
 use super::stream::{Stream, is_cut_off};
 use super::{Place, State, Tcp, Token};
@@ -23,10 +24,19 @@ const MAX_STRANGERS: usize = 128;
 const REDIALS: usize = 8;
 /// How long an address may stay silent while there are others to try.
 const BRIEF: Duration = Duration::from_secs(3);
+/// How long the last address may stay silent. Dialling afresh avoids the kernel's growing pauses.
+const LAST_PATIENCE: Duration = Duration::from_secs(10);
+/// The pause after all addresses have failed for want of a network.
+const PAUSE: Duration = Duration::from_secs(1);
+/// How long that goes on before the rank says so.
+const WARN_AFTER: Duration = Duration::from_secs(30);
+/// The most keep-alive probes that the kernel allows, and how many a timeout is divided into.
+const MAX_PROBES: u64 = 127;
+const PROBES: u64 = 16;
 
 /// A connection in its handshake.
 pub(super) struct Greeting {
-    pub(super) socket: TcpStream,
+    pub(super) socket: Unshared<TcpStream>,
     received: Vec<u8>,
 }
 
@@ -34,7 +44,10 @@ impl Greeting {
     /// Reads up to the message's end and no further. Returns whether it is whole.
     fn read(&mut self, len: usize) -> io::Result<bool> {
         let missing = (len - self.received.len()) as u64;
-        match (&self.socket).take(missing).read_to_end(&mut self.received) {
+        match (&*self.socket)
+            .take(missing)
+            .read_to_end(&mut self.received)
+        {
             Ok(_) if self.received.len() < len => Err(io::ErrorKind::ConnectionReset.into()),
             Err(error) if error.kind() != io::ErrorKind::WouldBlock => Err(error),
             _ => Ok(self.received.len() == len),
@@ -60,7 +73,7 @@ pub(super) struct Dial {
     deadline: Instant,
 }
 
-fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
+fn start_connecting(address: SocketAddr) -> io::Result<Unshared<TcpStream>> {
     let family = if address.is_ipv4() {
         AddressFamily::Inet
     } else {
@@ -73,9 +86,18 @@ fn start_connecting(address: SocketAddr) -> io::Result<TcpStream> {
         None,
     )?;
     match socket::connect(socket.as_raw_fd(), &SockaddrStorage::from(address)) {
-        Ok(()) | Err(nix::Error::EINPROGRESS) => Ok(socket.into()),
+        Ok(()) | Err(nix::Error::EINPROGRESS) => Ok(Unshared::new(socket.into())),
         Err(error) => Err(error.into()),
     }
+}
+
+/// Whether the error says only that no packet gets through at present.
+fn is_outage(error: &io::Error) -> bool {
+    use libc::{EADDRNOTAVAIL, EHOSTDOWN, EHOSTUNREACH, ENETDOWN, ENETUNREACH, ETIMEDOUT};
+    matches!(
+        error.raw_os_error(),
+        Some(ETIMEDOUT | EHOSTUNREACH | EHOSTDOWN | ENETUNREACH | ENETDOWN | EADDRNOTAVAIL)
+    )
 }
 
 impl Tcp {
@@ -86,8 +108,9 @@ impl Tcp {
         let patience = if rail.addresses.len() > rail.attempt + 1 {
             BRIEF.min(timeout)
         } else {
-            timeout
+            LAST_PATIENCE.min(timeout)
         };
+        rail.dialled = Instant::now();
         let socket = rail
             .addresses
             .get(rail.attempt)
@@ -116,6 +139,7 @@ impl Tcp {
     }
 
     fn dial_failed(&mut self, place: Place, error: &io::Error, protocol: &mut Protocol) {
+        let timeout = self.timeout;
         let rail = self.rail(place);
         let hung_up = matches!(
             error.kind(),
@@ -125,6 +149,11 @@ impl Tcp {
             rail.redials += 1;
             return self.dial(place, protocol);
         }
+        // Time in which this rank was away or suspended does not count.
+        rail.waited += rail.dialled.elapsed().min(LAST_PATIENCE);
+        // After a hello the peer may hold the connection for open, and would take its end for a death.
+        let greeted = matches!(rail.state, State::Dialling(Dial { hello: Some(_), .. }));
+        rail.may_recover |= !greeted && is_outage(error);
         // The first address is the likeliest, so its answer says the most.
         rail.failure
             .get_or_insert_with(|| match (error.kind(), rail.addresses.first()) {
@@ -146,7 +175,19 @@ impl Tcp {
         }
         // A further rail that cannot be opened is simply not used.
         let loss = rail.failure.take().filter(|_| place.rail == 0);
-        self.close_rail(place, loss, protocol);
+        let may_recover = std::mem::take(&mut rail.may_recover) && rail.waited < timeout;
+        let Some(loss) = loss.as_ref().filter(|loss| loss.failed && may_recover) else {
+            return self.close_rail(place, loss, protocol);
+        };
+        (rail.attempt, rail.waited) = (0, rail.waited + PAUSE);
+        if rail.waited >= WARN_AFTER {
+            let (rank, host) = (place.rank, &self.job.cards[place.rank].host);
+            self.job.warn_once(format_args!(
+                "rank {rank} on {host} {}; trying for up to {timeout:?} (PRUN_PEER_TIMEOUT)",
+                loss.cause
+            ));
+        }
+        self.set_state(place, State::Paused(Instant::now() + PAUSE));
     }
 
     /// The socket that we are dialling has news.
@@ -161,7 +202,7 @@ impl Tcp {
                 }
             }
             Ok(Some(Answer::Crossed)) => {
-                self.set_state(place, State::Yielded(Instant::now() + BRIEF))
+                self.set_state(place, State::Paused(Instant::now() + BRIEF))
             }
             Err(error) => self.dial_failed(place, &error, protocol),
         }
@@ -216,7 +257,7 @@ impl Tcp {
         let overdue = |state: &State| matches!(state, State::Dialling(Dial { hello: None, deadline, .. }) if *deadline <= Instant::now());
         let timeout = self.timeout;
         match &self.rail(place).state {
-            State::Yielded(deadline) if *deadline <= Instant::now() => self.dial(place, protocol),
+            State::Paused(deadline) if *deadline <= Instant::now() => self.dial(place, protocol),
             // The kernel sends no keep-alive probe while the hello is unacknowledged.
             State::Dialling(dial)
                 if dial.hello.is_some() && is_cut_off(&dial.greeting.socket, timeout) =>
@@ -245,7 +286,7 @@ impl Tcp {
     pub(super) fn accept(&mut self, listener: usize, protocol: &mut Protocol) {
         for _ in 0..MAX_STRANGERS / 2 {
             let socket = match self.listeners[listener].accept() {
-                Ok((socket, _)) => socket,
+                Ok((socket, _)) => Unshared::new(socket),
                 Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => {
                     return self.shed(listener, &error);
                 }
@@ -285,7 +326,7 @@ impl Tcp {
         ));
         self.spare = None;
         drop(self.listeners[listener].accept());
-        self.spare = self.listeners[listener].try_clone().ok();
+        self.spare = self.listeners[listener].try_clone().ok().map(Unshared::new);
     }
 
     fn dismiss(&mut self, index: usize) {
@@ -342,13 +383,13 @@ impl Tcp {
         let we_are_lower = self.job.rank < hello.from;
         match self.route(hello.from).rails.get(hello.rail)?.state {
             State::Dialling(_) if we_are_lower => Some(Answer::Crossed),
-            State::Idle | State::Dialling(_) | State::Yielded(_) => Some(Answer::Welcome),
+            State::Idle | State::Dialling(_) | State::Paused(_) => Some(Answer::Welcome),
             State::Open(_) => Some(Answer::Crossed),
             State::Closed => None,
         }
     }
 
-    fn open(&mut self, place: Place, socket: TcpStream, protocol: &mut Protocol) {
+    fn open(&mut self, place: Place, socket: Unshared<TcpStream>, protocol: &mut Protocol) {
         let prepared = socket
             .set_nodelay(true)
             .and_then(|()| keep_alive(&socket, self.timeout));
@@ -377,11 +418,12 @@ impl Tcp {
     }
 }
 
-/// Has the kernel probe an idle connection, and end it after about `timeout` of silence.
+/// Has the kernel probe an idle connection, and end it once the probes have failed for `timeout`.
 fn keep_alive(socket: &TcpStream, timeout: Duration) -> io::Result<()> {
-    let seconds = |share: u64| (timeout.as_secs() / share).clamp(1, i16::MAX as u64) as u32;
-    socket::setsockopt(socket, sockopt::TcpKeepIdle, &seconds(2))?;
-    socket::setsockopt(socket, sockopt::TcpKeepInterval, &seconds(8))?;
-    socket::setsockopt(socket, sockopt::TcpKeepCount, &4)?;
+    let interval = (timeout.as_secs() / PROBES).clamp(1, i16::MAX as u64);
+    let count = (timeout.as_secs().div_ceil(interval) + 1).min(MAX_PROBES);
+    socket::setsockopt(socket, sockopt::TcpKeepIdle, &(interval as u32))?;
+    socket::setsockopt(socket, sockopt::TcpKeepInterval, &(interval as u32))?;
+    socket::setsockopt(socket, sockopt::TcpKeepCount, &(count as u32))?;
     Ok(socket::setsockopt(socket, sockopt::KeepAlive, &true)?)
 }

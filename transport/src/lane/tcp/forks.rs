@@ -1,7 +1,9 @@
-//! Keeps connections from a child that is forked without `exec`. A peer sees a rank die when its
-//! sockets close, which a copy in such a child would prevent.
+//! Keeps sockets from a child that is forked without `exec`. A peer sees a rank die when its
+//! connections close or its listeners refuse, which a copy in such
+//! a child would prevent.
 
-use std::os::fd::AsRawFd;
+use std::ops::Deref;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -11,28 +13,44 @@ static MARKED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
 /// How many of those words have ever been used.
 static USED: AtomicUsize = AtomicUsize::new(0);
 
-/// While this lives, a forked child gets an inert descriptor in place of the socket.
-pub(super) struct Unshared(usize);
+/// A socket in whose place a forked child gets an inert descriptor.
+pub(super) struct Unshared<S: AsFd>(S);
 
-impl Unshared {
-    pub(super) fn new(socket: &impl AsRawFd) -> Self {
+impl<S: AsFd> Unshared<S> {
+    pub(super) fn new(socket: S) -> Self {
         static HOOK: Once = Once::new();
         // SAFETY: the handler makes only calls that are safe after a fork.
         HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        let number = socket.as_raw_fd() as usize;
+        let number = socket.as_fd().as_raw_fd() as usize;
         if let Some(word) = MARKED.get(number / 64) {
             USED.fetch_max(number / 64 + 1, SeqCst);
             word.fetch_or(1 << (number % 64), SeqCst);
         }
-        Unshared(number)
+        Unshared(socket)
     }
 }
 
-impl Drop for Unshared {
+impl<S: AsFd> Drop for Unshared<S> {
     fn drop(&mut self) {
-        if let Some(word) = MARKED.get(self.0 / 64) {
-            word.fetch_and(!(1 << (self.0 % 64)), SeqCst);
+        let number = self.0.as_fd().as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(number / 64) {
+            word.fetch_and(!(1 << (number % 64)), SeqCst);
         }
+    }
+}
+
+impl<S: AsFd> Deref for Unshared<S> {
+    type Target = S;
+
+    #[inline]
+    fn deref(&self) -> &S {
+        &self.0
+    }
+}
+
+impl<S: AsFd> AsFd for Unshared<S> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

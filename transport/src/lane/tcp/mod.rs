@@ -19,6 +19,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::socket::{Backlog, listen};
 
 use self::connect::{Dial, Greeting};
+use self::forks::Unshared;
 use self::interfaces::{Door, Interface};
 use self::stream::{End, SCRATCH, Stream, is_cut_off};
 use crate::Rank;
@@ -73,8 +74,8 @@ impl Token {
 enum State {
     Idle,
     Dialling(Dial),
-    /// The peer's own connection is on its way; at this time we dial again.
-    Yielded(Instant),
+    /// The peer's own connection is on its way, or the network is gone; at this time we dial again.
+    Paused(Instant),
     Open(Box<Stream>),
     Closed,
 }
@@ -85,6 +86,11 @@ struct Rail {
     attempt: usize,
     redials: usize,
     failure: Option<Loss>,
+    /// Whether an address of this round may yet be reached when the network is back.
+    may_recover: bool,
+    /// When the current address was dialled, and how long earlier tries have taken.
+    dialled: Instant,
+    waited: Duration,
 }
 
 struct Route {
@@ -96,7 +102,7 @@ struct Route {
 /// The sockets on which a rank listens.
 #[derive(Default)]
 pub(crate) struct Listeners {
-    sockets: Vec<TcpListener>,
+    sockets: Vec<Unshared<TcpListener>>,
     pub(crate) doors: Vec<Door>,
 }
 
@@ -109,7 +115,7 @@ impl Listeners {
                 socket.set_nonblocking(true)?;
                 listen(&socket, Backlog::MAXALLOWABLE)?;
                 door.address = socket.local_addr()?;
-                listeners.sockets.push(socket);
+                listeners.sockets.push(Unshared::new(socket));
                 listeners.doors.push(door);
                 Ok(())
             });
@@ -124,9 +130,9 @@ impl Listeners {
 pub(crate) struct Tcp {
     routes: Vec<Option<Box<Route>>>,
     epoll: Epoll,
-    listeners: Vec<TcpListener>,
+    listeners: Vec<Unshared<TcpListener>>,
     /// A descriptor to give up when there are no others.
-    spare: Option<TcpListener>,
+    spare: Option<Unshared<TcpListener>>,
     strangers: Vec<(u32, Greeting)>,
     next_stranger: u32,
     /// The peers that have a route.
@@ -157,7 +163,7 @@ impl Tcp {
             spare: listeners
                 .sockets
                 .first()
-                .map(TcpListener::try_clone)
+                .map(|socket| socket.try_clone().map(Unshared::new))
                 .transpose()?,
             listeners: listeners.sockets,
             strangers: Vec::new(),
@@ -192,6 +198,9 @@ impl Tcp {
                 attempt: 0,
                 redials: 0,
                 failure: None,
+                may_recover: false,
+                dialled: Instant::now(),
+                waited: Duration::ZERO,
             };
             Box::new(Route {
                 rails: rails.into_iter().map(rail).collect(),

@@ -29,9 +29,7 @@ pub(super) enum End {
 }
 
 pub(super) struct Stream {
-    // Dropped first, while the number is still the socket's.
-    _unshared: Unshared,
-    pub(super) socket: TcpStream,
+    pub(super) socket: Unshared<TcpStream>,
     decoder: Decoder,
     /// The frame being sent, and how much of its header and payload has gone.
     current: Option<(Outgoing, usize)>,
@@ -54,9 +52,8 @@ fn outcome(result: libc::c_long) -> io::Result<Option<usize>> {
 }
 
 impl Stream {
-    pub(super) fn new(socket: TcpStream) -> Self {
+    pub(super) fn new(socket: Unshared<TcpStream>) -> Self {
         Stream {
-            _unshared: Unshared::new(&socket),
             socket,
             decoder: Decoder::new(),
             current: None,
@@ -220,5 +217,9 @@ pub(super) fn is_cut_off(socket: &TcpStream, limit: Duration) -> bool {
     };
     let silence =
         Duration::from_millis(info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv).into());
-    info.tcpi_retransmits.max(info.tcpi_probes) >= 3 && silence >= limit
+    // The kernel's pauses double up to two minutes, and the network may be back during one. So only
+    // a retransmission that was made after the limit counts.
+    let pause = Duration::from_micros(info.tcpi_rto.into());
+    info.tcpi_probes >= 3 && silence >= limit
+        || info.tcpi_retransmits >= 3 && silence >= limit + pause
 }

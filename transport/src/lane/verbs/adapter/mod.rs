@@ -253,7 +253,7 @@ impl Device {
         }
         if completion.status == IBV_WC_RETRY_EXC_ERR {
             return format!(
-                "died or was cut off: {self} got no answer (PRUN_RC_TIMEOUT, PRUN_RC_RETRY_COUNT)"
+                "died or was cut off: {self} got no answer (PRUN_PEER_TIMEOUT, PRUN_RC_TIMEOUT)"
             );
         }
         // SAFETY: the function returns a constant string for any number.
