@@ -102,6 +102,20 @@ static void load_driver_late(const char *path) {
     else printf("sum %d, asked %s\n", (int)*seen, *(int *)dlsym(driver, "mock_questions") ? "yes" : "no");
 }
 
+/* The mean of the largest f16, through a persistent request; rank 0's buffer is on the device. */
+static void average_on_device(const char *path) {
+    void *driver = dlopen(path, RTLD_NOW);
+    EXPECT(driver);
+    void *(*allocate)(size_t) = dlsym(driver, "mock_allocate"), *(*view)(void *) = dlsym(driver, "mock_view");
+    uint16_t host, *buffer = rank ? &host : allocate(2), *seen = rank ? buffer : view(buffer);
+    prun_coll_request *request;
+    OK(prun_allreduce(team, PRUN_IN_PLACE, buffer, 1, PRUN_FLOAT16, PRUN_AVERAGE, &request));
+    *seen = 0x7bff;
+    for (int turn = 0; turn < 2; turn++) OK(prun_coll_post(request)), OK(prun_coll_wait(request));
+    printf("mean %x\n", *seen);
+    prun_coll_free(request);
+}
+
 static int allgather(const void *own, void *all, size_t bytes, void *over) {
     return prun_allgather(over, own, all, bytes, PRUN_UINT8, NULL);
 }
@@ -126,5 +140,6 @@ int main(int argc, char **argv) {
     if (!strcmp(argv[1], "over")) bring_an_allgather();
     if (!strcmp(argv[1], "misuse")) misuse();
     if (!strcmp(argv[1], "driver")) load_driver_late(argv[2]);
+    if (!strcmp(argv[1], "average")) average_on_device(argv[2]);
     prun_team_free(team);
 }

@@ -1,5 +1,6 @@
 /* Stands in for libcuda.so.1. As on a real device, touching its memory from the host faults: each
- * allocation is an inaccessible mapping, with the data one gigabyte above it. */
+ * allocation is an inaccessible mapping, with the data one gigabyte above it. With MOCK_POOL the
+ * memory belongs to no context, and with MOCK_MAPPED it is host memory that is mapped for the device. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +12,7 @@ enum { SUCCESS, INVALID_VALUE, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700 };
 
 static char *base;
 static size_t used, live;
-static int context, depth;
+static int context, depth, retained;
 int mock_questions;
 
 /* A real driver takes longer still before it gives out memory, and the library counts on that. */
@@ -39,12 +40,17 @@ static int owns(uint64_t address, size_t bytes) { return base && address >= (uin
 int cuPointerGetAttribute(void *data, int attribute, uint64_t address) {
     mock_questions++;
     if (!owns(address, 1)) return INVALID_VALUE;
-    if (attribute == 1) *(void **)data = &context;
-    else if (attribute == 2) *(unsigned *)data = 2;
+    if (attribute == 1) *(void **)data = getenv("MOCK_POOL") ? NULL : &context;
+    else if (attribute == 2) *(unsigned *)data = getenv("MOCK_MAPPED") ? 1 : 2;
+    else if (attribute == 4 && getenv("MOCK_MAPPED")) *(void **)data = mock_view((void *)address);
+    else if (attribute == 9) *(int *)data = 3;
     else return INVALID_VALUE;
     return SUCCESS;
 }
 
+int cuDeviceGet(int *device, int ordinal) { return *device = 100 + ordinal, SUCCESS; }
+int cuDevicePrimaryCtxRetain(void **primary, int device) { return device == 103 && !retained++ ? (*primary = &context, SUCCESS) : INVALID_VALUE; }
+int cuDevicePrimaryCtxRelease(int device) { return device == 103 && retained-- ? SUCCESS : INVALID_VALUE; }
 int cuCtxPushCurrent_v2(void *pushed) { return pushed == &context ? (depth++, SUCCESS) : INVALID_CONTEXT; }
 int cuCtxPopCurrent_v2(void **popped) { return depth ? (depth--, *popped = &context, SUCCESS) : INVALID_CONTEXT; }
 int cuStreamSynchronize(void *stream) { return depth && !stream ? SUCCESS : INVALID_CONTEXT; }

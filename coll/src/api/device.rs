@@ -12,6 +12,9 @@ use crate::{Error, ErrorKind, Kind, Result};
 
 const ATTRIBUTE_CONTEXT: c_int = 1;
 const ATTRIBUTE_MEMORY_TYPE: c_int = 2;
+const ATTRIBUTE_HOST_POINTER: c_int = 4;
+const ATTRIBUTE_DEVICE_ORDINAL: c_int = 9;
+const MEMORY_TYPE_HOST: u32 = 1;
 const MEMORY_TYPE_DEVICE: u32 = 2;
 
 /// The driver's functions; each gives 0 for success.
@@ -22,6 +25,14 @@ struct Driver {
     synchronize: unsafe extern "C" fn(*mut c_void) -> c_int,
     push_context: unsafe extern "C" fn(*mut c_void) -> c_int,
     pop_context: unsafe extern "C" fn(*mut *mut c_void) -> c_int,
+    /// `None` if the library lacks one of them.
+    primary: Option<PrimaryContexts>,
+}
+
+struct PrimaryContexts {
+    device: unsafe extern "C" fn(*mut c_int, c_int) -> c_int,
+    retain: unsafe extern "C" fn(*mut *mut c_void, c_int) -> c_int,
+    release: unsafe extern "C" fn(c_int) -> c_int,
 }
 
 /// How many libraries the process has ever loaded; far cheaper than asking for one by name.
@@ -82,7 +93,15 @@ impl Driver {
             let library =
                 Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
             let library = std::mem::ManuallyDrop::new(library);
+            let primary = || {
+                Some(PrimaryContexts {
+                    device: *library.get(b"cuDeviceGet\0").ok()?,
+                    retain: *library.get(b"cuDevicePrimaryCtxRetain\0").ok()?,
+                    release: *library.get(b"cuDevicePrimaryCtxRelease\0").ok()?,
+                })
+            };
             Some(Driver {
+                primary: primary(),
                 attribute: *library.get(b"cuPointerGetAttribute\0").ok()?,
                 to_host: *library.get(b"cuMemcpyDtoH_v2\0").ok()?,
                 to_device: *library.get(b"cuMemcpyHtoD_v2\0").ok()?,
@@ -122,7 +141,16 @@ impl Mirror {
         unsafe {
             let known = len > 0
                 && (driver.attribute)((&raw mut kind).cast(), ATTRIBUTE_MEMORY_TYPE, address) == 0;
-            if !known || kind != MEMORY_TYPE_DEVICE {
+            // Host memory may be mapped for the device at an address that the processor cannot use.
+            let is_mapped_elsewhere = || {
+                let mut on_host = 0u64;
+                (driver.attribute)((&raw mut on_host).cast(), ATTRIBUTE_HOST_POINTER, address);
+                on_host != address
+            };
+            if !known
+                || !(kind == MEMORY_TYPE_DEVICE
+                    || kind == MEMORY_TYPE_HOST && is_mapped_elsewhere())
+            {
                 return None;
             }
             (driver.attribute)((&raw mut context).cast(), ATTRIBUTE_CONTEXT, address);
@@ -142,12 +170,42 @@ impl Mirror {
 
     /// Runs `copy` in the buffer's context, which this thread need not have.
     fn in_context(&self, copy: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.context.is_null() {
-            return copy();
+        match &self.driver.primary {
+            _ if !self.context.is_null() => self.within(self.context, copy),
+            Some(primary) => self.within_primary(primary, copy),
+            None => copy(),
         }
+    }
+
+    /// Memory from a pool belongs to no context, so its device's primary one stands in.
+    fn within_primary(
+        &self,
+        primary: &PrimaryContexts,
+        copy: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (mut ordinal, mut device, mut context): (c_int, _, _) = (0, 0, ptr::null_mut());
+        let found = |status| checked("find a buffer's device", status);
+        // SAFETY: each result is written to a variable of its type.
+        unsafe {
+            found((self.driver.attribute)(
+                (&raw mut ordinal).cast(),
+                ATTRIBUTE_DEVICE_ORDINAL,
+                self.address,
+            ))?;
+            found((primary.device)(&mut device, ordinal))?;
+            found((primary.retain)(&mut context, device))?;
+        }
+        let copied = self.within(context, copy);
+        // SAFETY: it undoes the retain above.
+        copied.and(checked("release a context", unsafe {
+            (primary.release)(device)
+        }))
+    }
+
+    fn within(&self, context: *mut c_void, copy: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: the driver gave this context.
         checked("enter a buffer's context", unsafe {
-            (self.driver.push_context)(self.context)
+            (self.driver.push_context)(context)
         })?;
         let copied = copy();
         // SAFETY: it undoes the push above.

@@ -317,7 +317,10 @@ fn device_buffers_are_staged_through_a_mock_driver() {
         let reference = with_library("coll_reference", &["-DDEVICE", &driver]);
         sh(format!("mkdir lib; ln -s {driver} lib/libcuda.so.1; prun -n 3 -x LD_LIBRARY_PATH=$PWD/lib {reference} 5 0 3000")).ok().prints(["all right on 3 ranks"]);
         let late = |settings: &str| sh(format!("{settings} prun -n 2 {} driver {driver}", cases()));
-        late("").ok().prints(["sum 21, asked yes"; 2]);
+        for memory in ["", "MOCK_POOL=1", "MOCK_MAPPED=1"] {
+            late(memory).ok().prints(["sum 21, asked yes"; 2]);
+        }
+        sh(format!("prun -n 3 {} average {driver}", cases())).ok().prints(["mean 7bff"; 3]);
         late("HCOLL_GPU_ENABLE=0 MOCK_HOST_ONLY=1").ok().prints(["sum 21, asked no"; 2]);
         all_report(late("MOCK_BROKEN=1").ok(), 2, -7, "cannot copy from the device: the CUDA driver gave error 700");
     });

@@ -60,6 +60,8 @@ enum {
 /* Elements of so many bytes, which only an operation of your own can reduce. */
 #define PRUN_BYTES(size) (-(prun_datatype)(size))
 
+/* Averages, and sums and products of the 16-bit floats, accumulate in a wider type and are rounded
+ * once. Integer averages round towards zero; integer sums and products wrap. */
 typedef struct prun_op prun_op;
 #define PRUN_SUM ((const prun_op *)1)
 #define PRUN_PRODUCT ((const prun_op *)2)
