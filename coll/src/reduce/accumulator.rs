@@ -111,7 +111,7 @@ macro_rules! widen {
 
 widen!(i8, i16, i32, u8, u16, u32 => i64, |x| x.into(), |sum, n| (sum / n as i64) as Self);
 // The upper and the lower 32 bits are summed apart, so that the vectorised kernel serves.
-widen!(i64, u64 => [i64; 2], |x| [(x >> 32) as i64, (x as u32).into()], |[high, low], n| {
+widen!(i64, u64 => [i64; 2], |x| [(i128::from(x) >> 32) as i64, (x as u32).into()], |[high, low], n| {
     (((i128::from(high) << 32) + i128::from(low)) / n as i128) as Self
 });
 widen!(F16 => f64, |x| x.to_f32().into(), |sum, n| F16::from_f32(round_to_odd(sum / n as f64)));

@@ -155,8 +155,14 @@ fn outage(worker: &Worker, is_connected: bool) -> Result<()> {
     }
     println!("ready");
     let _ = std::io::stdin().read_line(&mut String::new());
-    stream(worker)?;
-    barrier(worker);
+    let (data, other) = (bytes(0, 300_000), 1 - worker.rank());
+    let mut received = vec![0; data.len()];
+    worker.scope(|scope| {
+        scope.recv(Pattern::new(other, 0), &mut received)?;
+        scope.send(other, 0, &data)?;
+        Ok(())
+    })?;
+    assert!(received == data);
     Ok(())
 }
 
