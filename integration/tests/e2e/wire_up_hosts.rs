@@ -102,6 +102,42 @@ const EVERY_SCENE: [&str; 7] = [
 ];
 
 #[test]
+fn a_collective_fails_once_a_member_has_finalised_and_left() {
+    Site::cluster(2).run(|| {
+        let (Some(pmix), Some(five), Some(pmi)) =
+            (pmix_program("pmix_scenes"), libpmix_5(), libpmi2_program())
+        else {
+            return;
+        };
+        let another = "has started another program, which waits for rank 0";
+        let mut cases = vec![(format!("{pmi} depart"), 1, "fence failed")];
+        for client in [pmix.clone(), format!("LD_PRELOAD={five} {pmix}")] {
+            cases.extend(
+                ["", "GROUP=1"].map(|group| (format!("env {group} {client} depart"), 0, "")),
+            );
+        }
+        for program in [pmi, format!("{pmix} collect")] {
+            cases.push((
+                format!("sh -c '{program}; [ $PRUN_RANK = 0 ] || {program}'"),
+                125,
+                another,
+            ));
+        }
+        for hosts in ["n1:3", "n1:1,n2:2", "n1:3,n2:1"] {
+            let start = |rank| {
+                sh(format!("prun -q -H {hosts} {rank}"))
+                    .deadline(30)
+                    .spawn()
+            };
+            let jobs: Vec<_> = cases.iter().map(|(rank, ..)| start(rank)).collect();
+            for (job, (_, status, text)) in jobs.into_iter().zip(&cases) {
+                job.wait().exits(*status).says(text);
+            }
+        }
+    });
+}
+
+#[test]
 fn pmi_2_crosses_nodes() {
     Site::cluster(3).run(|| {
         let Some(client) = libpmi2_program() else {

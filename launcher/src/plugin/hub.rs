@@ -7,14 +7,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use prun_pmix_server::{Answer, Fence, Nodes, Refusal, Request};
+use prun_pmix_server::{Answer, Fence, Nodes, Refusal, Request, Stage};
 use serde_bytes::ByteBuf;
 
 use super::judge::{Judge, Verdict};
 use super::messages::{GRACE, Hello, Options, Order, Report};
 use super::record::OWN_FAILURE;
 use super::roll;
-use crate::root::Names;
+use crate::root::{Departures, Names};
 use crate::tree::{Fences, PortId};
 use crate::wire::news::{Asker, News};
 use crate::wire::{Down, FIRST, JobId, Mail, Node, PROTOCOL, Tidings, Up};
@@ -49,8 +49,7 @@ pub(super) struct Hub {
     ports: Vec<PortId>,
     nodes: HashMap<PortId, Node>,
     fences: Fences,
-    /// Who takes part in each fence that some have entered.
-    open_fences: HashMap<(JobId, Vec<u8>), Nodes>,
+    departures: Departures,
     /// For each node, the fetches that it has yet to answer, by who asks and their number.
     fetches: HashMap<Node, HashMap<(Node, u64), ByteBuf>>,
     names: Names,
@@ -78,6 +77,7 @@ impl Hub {
             self.judge.deadline(),
             self.kill_deadline,
             self.names.deadline(),
+            self.departures.deadline(),
         ]
         .into_iter()
         .flatten()
@@ -100,6 +100,11 @@ impl Hub {
         }
         if self.kill_deadline.take_if(is_due).is_some() {
             self.actions.push_back(Action::KillStep);
+        }
+        let any_joined = self.judge.has_joined_ranks() && self.status.is_none();
+        for (proc, loss) in self.departures.poll(now, any_joined) {
+            let lost = Down::Tidings(Tidings::Lost(proc, loss));
+            self.send(self.ports.clone(), Order::WireUp(lost));
         }
         while let Some((asker, answer)) = self.names.poll(now) {
             self.answer(asker, answer);
@@ -202,7 +207,7 @@ impl Hub {
             (Report::Farewell(legacy), node) => {
                 self.send([port], Order::Dismissed);
                 if let Some(node) = node {
-                    self.depart(now, node, legacy.into_iter().collect());
+                    self.depart(node, legacy.into_iter().collect());
                 }
             }
             (Report::Hello(hello), None) if self.status.is_none() => self.muster(now, port, *hello),
@@ -244,7 +249,7 @@ impl Hub {
 
     fn wire_up(&mut self, now: Instant, node: Node, message: Up) {
         match message {
-            Up::Fence(job, fence) => self.enter_fence(now, node, job, fence),
+            Up::Fence(job, fence) => self.enter_fence(node, job, fence),
             Up::Mail(mail) => self.route(node, mail),
             Up::News(all) => {
                 for news in all {
@@ -253,7 +258,12 @@ impl Hub {
                         News::Asked(asker, request) => {
                             self.serve(now, Asker { node, ..asker }, *request)
                         }
-                        News::Exited { proc, .. } => self.names.handle_exit(proc),
+                        News::Exited { proc, exit, stage } => {
+                            self.names.handle_exit(proc);
+                            if stage == Stage::Finalized {
+                                self.departures.add(proc, exit);
+                            }
+                        }
                         News::Trouble(trouble) => {
                             let text = format!(
                                 "{}: cannot connect the ranks: {}",
@@ -303,7 +313,7 @@ impl Hub {
         );
     }
 
-    fn enter_fence(&mut self, now: Instant, node: Node, job: JobId, fence: Fence) {
+    fn enter_fence(&mut self, node: Node, job: JobId, fence: Fence) {
         let chosen: Vec<_>;
         let ports = match &fence.nodes {
             Nodes::All => &self.ports,
@@ -315,8 +325,6 @@ impl Hub {
                 &chosen
             }
         };
-        self.open_fences
-            .insert((job, fence.key.clone()), fence.nodes.clone());
         if let Some(Fence { key, data, .. }) =
             self.fences
                 .enter(job, self.ports[node as usize], ports, fence)
@@ -329,33 +337,6 @@ impl Hub {
                     data: data.into(),
                 }),
             );
-        }
-        self.watch_fences(now);
-    }
-
-    /// Ends the step if a fence awaits a node that has left.
-    fn watch_fences(&mut self, now: Instant) {
-        self.open_fences
-            .retain(|(job, key), _| self.fences.is_open(*job, key));
-        let missed = self.open_fences.iter().find_map(|((job, key), nodes)| {
-            let takes_part =
-                |node: &Node| !matches!(nodes, Nodes::Only(nodes) if !nodes.contains(node));
-            self.departed
-                .keys()
-                .copied()
-                .filter(takes_part)
-                .find(|&node| {
-                    !self
-                        .fences
-                        .has_entered(*job, key, self.ports[node as usize])
-                })
-        });
-        if let Some(node) = missed {
-            let text = format!(
-                "ranks wait for those of {}, which have all ended",
-                self.host(node)
-            );
-            self.judge.handle_absence(now, Verdict::new(1, text));
         }
     }
 
@@ -406,7 +387,7 @@ impl Hub {
         );
     }
 
-    fn depart(&mut self, now: Instant, node: Node, legacy: Legacy) {
+    fn depart(&mut self, node: Node, legacy: Legacy) {
         self.departed.insert(node, legacy);
         for ((from, id), request) in self.fetches.remove(&node).unwrap_or_default() {
             self.route(
@@ -419,7 +400,6 @@ impl Hub {
                 },
             );
         }
-        self.watch_fences(now);
     }
 
     /// srun is about to exit with this status: gives the one that is to replace it.

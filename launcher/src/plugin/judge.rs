@@ -97,6 +97,11 @@ impl Judge {
         (self.blame.culprit()).filter(|failure| !self.may_be_slurms_doing(failure))
     }
 
+    /// Whether any rank is between init and finalize.
+    pub(super) fn has_joined_ranks(&self) -> bool {
+        self.wired > 0
+    }
+
     pub(super) fn is_terminated(&self) -> bool {
         self.terminated
     }
@@ -115,12 +120,12 @@ impl Judge {
     }
 
     fn watch_absence(&mut self, now: Instant) {
-        let matters = self.absence.is_some() && self.wired > 0 && !self.terminated;
+        let matters = self.absence.is_some() && self.has_joined_ranks() && !self.terminated;
         self.absence_due = matters.then(|| self.absence_due.unwrap_or(now + DESERTION));
     }
 
     /// Something will not come that ranks in MPI may wait for.
-    pub(super) fn handle_absence(&mut self, now: Instant, verdict: Verdict) {
+    fn handle_absence(&mut self, now: Instant, verdict: Verdict) {
         self.absence.get_or_insert(verdict);
         self.watch_absence(now);
     }

@@ -226,7 +226,7 @@ fn fetches_are_answered_once_however_they_cross_a_farewell() {
 }
 
 #[test]
-fn a_fence_goes_on_without_a_node_that_has_left_only_if_it_can() {
+fn a_fence_goes_on_without_a_node_that_has_left() {
     let mut step = Step::running();
     step.join(0);
     step.report(2, Report::Farewell(Vec::new()));
@@ -237,9 +237,6 @@ fn a_fence_goes_on_without_a_node_that_has_left_only_if_it_can() {
         matches!(&step.sent[1..], [(0, _), (1, Order::WireUp(Down::FenceDone { data, .. }))] if data[..] == [0, 1])
     );
     assert_eq!(step.said, "");
-    step.fence(0, Nodes::All);
-    step.pass(DESERTION);
-    assert!(step.said.contains("ranks wait for those of n2"));
 }
 
 #[test]

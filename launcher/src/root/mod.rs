@@ -4,6 +4,7 @@
 //! any of them for the last.
 
 pub(crate) mod blame;
+mod departures;
 pub(crate) mod driver;
 mod ending;
 mod family;
@@ -31,6 +32,7 @@ use crate::wire::{Down, Feed, Start, Tidings, Up, WINDOW, chunk_cost};
 use crate::words::list;
 use crate::{Event, Outcome, Phase, Plan, RankResult};
 pub(crate) use blame::Blame;
+pub(crate) use departures::Departures;
 pub(crate) use ending::DESERTION;
 use family::Family;
 use feeds::Feeds;
@@ -166,6 +168,7 @@ impl Root {
             .chain(self.names.deadline())
             .chain(self.family.deadline())
             .chain(self.report.silences.deadline())
+            .chain(self.losses.departures.deadline())
             .fold(self.pulse.next(), Instant::min)
     }
 
@@ -185,6 +188,7 @@ impl Root {
         }
         self.settle_inquiries(now);
         self.advance_spawns(now);
+        self.tell_departures(now);
         while let Some((asker, answer)) = self.names.poll(now) {
             self.answer(asker, answer);
         }

@@ -99,7 +99,8 @@ impl Progress {
         self.ended.push_back(id);
         let old = (self.ended.len() > REMEMBERED).then(|| self.ended.pop_front())??;
         self.known.remove(&old);
-        self.jobs[old as usize].plan = None;
+        let job = &mut self.jobs[old as usize];
+        (job.plan, job.losses) = (None, BTreeMap::new());
         Some(old)
     }
 
@@ -199,9 +200,17 @@ impl Progress {
         self.wired = self.wired.saturating_add(change.into());
     }
 
+    /// Whether any rank is between init and finalize.
+    pub(super) fn any_joined(&self) -> bool {
+        self.wired > 0
+    }
+
     /// A rank that ended without joining, while others have joined and so may wait for it.
     pub(super) fn deserter(&self) -> Option<Proc> {
-        self.outsiders.first().copied().filter(|_| self.wired > 0)
+        self.outsiders
+            .first()
+            .copied()
+            .filter(|_| self.any_joined())
     }
 
     pub(super) fn take_deserters(&mut self) -> Vec<(Proc, Exit)> {

@@ -6,6 +6,7 @@ use std::time::Instant;
 use prun_pmix_server::{Answer, Loss, Peer, Refusal, Request, Stage};
 
 use super::Root;
+use super::departures::{Departures, loss};
 use crate::Exit;
 use crate::wire::news::{Asker, Cause, RankFailure};
 use crate::wire::{Down, JobId, Proc, Tidings};
@@ -18,6 +19,7 @@ pub(super) struct Losses {
     untold: Vec<(Proc, Loss)>,
     /// Until a rank has joined nobody listens, and a job of many failing commands costs nothing.
     heeded: bool,
+    pub(super) departures: Departures,
 }
 
 impl Root {
@@ -113,6 +115,8 @@ impl Root {
                 .is_some_and(|job| !job.terms.awaited);
         if self.losses.failing.remove(&proc) || is_outsider {
             self.lose(proc, exit, stage);
+        } else if stage == Stage::Finalized {
+            self.losses.departures.add(proc, exit);
         }
         if was_last {
             self.end_job(proc.job);
@@ -120,13 +124,16 @@ impl Root {
     }
 
     pub(super) fn lose(&mut self, proc: Proc, exit: Exit, stage: Stage) {
-        let loss = Loss {
-            status: exit.status().into(),
-            signalled: matches!(exit, Exit::Signal(_)),
-            stage,
-        };
-        self.losses.untold.push((proc, loss));
+        self.losses.untold.push((proc, loss(exit, stage)));
         self.tell_losses(stage != Stage::NeverJoined);
+    }
+
+    pub(super) fn tell_departures(&mut self, now: Instant) {
+        let due = self.losses.departures.poll(now, self.progress.any_joined());
+        if !due.is_empty() {
+            self.losses.untold.extend(due);
+            self.tell_losses(true);
+        }
     }
 
     pub(super) fn tell_losses(&mut self, any_joined: bool) {
@@ -135,7 +142,7 @@ impl Root {
             return;
         }
         for (proc, loss) in std::mem::take(&mut self.losses.untold) {
-            let job = self.progress.job(proc.job);
+            let job = self.progress.job(proc.job).filter(|job| job.plan.is_some());
             if job.is_some_and(|job| job.losses.insert(proc.rank, loss).is_none()) {
                 self.send(Down::Tidings(Tidings::Lost(proc, loss)));
             }
@@ -152,6 +159,9 @@ impl Root {
             self.send(Down::Tidings(Tidings::Ended(id, status)));
         }
         if let Some(old) = self.progress.retire(id) {
+            for (proc, loss) in self.losses.departures.take_job(old) {
+                self.send(Down::Tidings(Tidings::Lost(proc, loss)));
+            }
             self.send(Down::Tidings(Tidings::Forget(old)));
         }
     }

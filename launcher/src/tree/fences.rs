@@ -46,17 +46,6 @@ impl Fences {
         })
     }
 
-    /// Whether any port waits in a fence with this key.
-    pub(crate) fn is_open(&self, job: JobId, key: &[u8]) -> bool {
-        self.entered.contains_key(&(job, key.into()))
-    }
-
-    pub(crate) fn has_entered(&self, job: JobId, key: &[u8], port: PortId) -> bool {
-        self.entered
-            .get(&(job, key.into()))
-            .is_some_and(|ports| ports.contains_key(&port))
-    }
-
     /// Remembers who waits for a fence that went on to the parent.
     pub(super) fn hold(&mut self, job: JobId, key: Vec<u8>, ports: Vec<PortId>) {
         self.held.entry((job, key)).or_default().push_back(ports);

@@ -52,8 +52,8 @@ fn a_rank_that_others_would_wait_for_ends_the_step() {
         job.sh(format!(
             "srun --prun -N2 -n2 sh -c '{exchange}; [ $PRUN_RANK = 1 ] || {exchange}'"
         ))
-        .exits(1)
-        .says("prun: ranks wait for those of n2");
+        .exits(125)
+        .says("rank 0 has started another program, which waits for rank 1");
 
         // Without MPI, a failure is Slurm's affair: the other task goes on.
         let mut step = job.sh("srun --prun -N2 -n2 sh -c '[ $PRUN_RANK = 0 ] || exit 3; until [ -e go ]; do sleep 0.02; done; echo done'").spawn();
