@@ -1,6 +1,8 @@
-//! Reads topologies through hwloc, which no other module knows of.
+//! Reads topologies: from XML, or through hwloc, which no other module knows of.
 
 mod devices;
+mod synthetic;
+mod xml;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,16 +13,41 @@ use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 use hwlocality::topology::export::xml::XMLExportFlags;
 
-use crate::text::{FileError, TextFile, quoted};
+use self::devices::PciDevice;
+use crate::text::{TextFile, quoted};
 use crate::topology::{Parts, Span};
 use crate::{CpuSet, Error, GpuGrant, Inventory, Level, Result, limits};
 
-/// A topology that hwloc has loaded: this machine's, or one from a description.
+/// A topology: this machine's, or one from a file or a description.
 #[derive(Debug)]
 pub struct Hardware {
-    loaded: hwlocality::Topology,
+    source: Source,
     /// The CPUs that this process may use, when the topology is this machine's.
     granted: Option<CpuSet>,
+}
+
+#[derive(Debug)]
+enum Source {
+    Hwloc(hwlocality::Topology),
+    Xml { text: String, listing: Box<Listing> },
+}
+
+/// What a topology holds, whichever its source.
+#[derive(Clone, Debug, Default)]
+struct Listing {
+    /// The kernel's numbers of the granted threads, in logical order.
+    threads: Vec<u32>,
+    /// For each [`Level`], the objects that hold granted threads.
+    objects: [Vec<Object>; 7],
+    memory_nodes: Vec<u32>,
+    devices: Vec<PciDevice>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Object {
+    span: Span,
+    /// The kernel's number for it.
+    number: u32,
 }
 
 impl Hardware {
@@ -49,7 +76,8 @@ impl Hardware {
                 .map(|cpu| usize::from(cpu) as u32)
                 .collect(),
         );
-        Ok(Self { loaded, granted })
+        let source = Source::Hwloc(loaded);
+        Ok(Self { source, granted })
     }
 
     /// Loads an hwloc XML file, or else a synthetic description such as `package:2 core:8 pu:2`.
@@ -66,20 +94,17 @@ impl Hardware {
     /// Loads what `lstopo --of xml` wrote.
     #[doc(hidden)]
     pub fn from_xml(file: &TextFile) -> Result<Self> {
-        let builder = with_devices(TopologyBuilder::new())?.from_xml(file.text());
-        Self::described(builder.ok()).ok_or_else(|| {
-            let message = "is not an hwloc topology; write one with lstopo --of xml";
-            FileError::new(file.path(), message).into()
-        })
+        let source = Source::Xml {
+            listing: Box::new(xml::read(file)?),
+            text: file.text().to_owned(),
+        };
+        let granted = None;
+        Ok(Self { source, granted })
     }
 
     fn from_synthetic(description: &str) -> Result<Self> {
+        synthetic::check(description)?;
         let shown = quoted(description);
-        if synthetic_threads(description) > u64::from(limits::CPUS) {
-            let limit = limits::CPUS;
-            let message = format!("the topology {shown} is beyond the limit of {limit} CPUs");
-            return Err(Error::Invalid(message));
-        }
         // hwloc insists on the threads, which people leave out.
         let load = |text: &str| Self::described(TopologyBuilder::new().from_synthetic(text).ok());
         let with_threads =
@@ -93,34 +118,39 @@ impl Hardware {
     }
 
     fn described(builder: Option<TopologyBuilder>) -> Option<Self> {
-        let loaded = builder?.build().ok()?;
+        let source = Source::Hwloc(builder?.build().ok()?);
         let granted = None;
-        Some(Self { loaded, granted })
+        Some(Self { source, granted })
     }
 
     /// What placement needs to know. For this machine that is only what the process was granted:
     /// the CPUs of its cgroup and affinity, and the GPUs in the variables that it inherited.
     pub fn inventory(&self) -> Result<Inventory> {
-        let order = ThreadOrder::new(self);
+        let listing = match &self.source {
+            Source::Hwloc(loaded) => list(loaded, self.granted.as_ref()),
+            Source::Xml { listing, .. } => Listing::clone(listing),
+        };
         let mut parts = Parts {
-            threads: order.threads.clone(),
+            threads: listing.threads,
+            memory_nodes: listing.memory_nodes,
             ..Parts::default()
         };
-        for level in Level::ALL {
-            let found = self.objects(level, &order);
+        for (level, mut found) in Level::ALL.into_iter().zip(listing.objects) {
+            // High-bandwidth and CXL memory are further NUMA nodes beside the same CPUs. The
+            // narrowest and first is the ordinary memory.
+            found.sort_by_key(|object| object.span);
+            found.dedup_by(|next, kept| next.span.overlaps(kept.span));
             if level == Level::Numa {
-                parts.numa_numbers = found.iter().map(|&(_, number)| number).collect();
+                parts.numa_numbers = found.iter().map(|object| object.number).collect();
             }
-            parts.levels[level as usize] = found.into_iter().map(|(span, _)| span).collect();
+            parts.levels[level as usize] = found.iter().map(|object| object.span).collect();
         }
         fill_gaps(&mut parts);
-        let nodes = self.loaded.objects_with_type(ObjectType::NUMANode);
-        parts.memory_nodes = nodes.map(kernel_number).collect();
         parts.memory_nodes.sort_unstable();
 
         let is_live = self.granted.is_some();
         let mut gpus = GpuGrant {
-            uuids: devices::collect(&self.loaded, &order, is_live, &mut parts),
+            uuids: devices::collect(listing.devices, is_live, &mut parts),
             ..GpuGrant::default()
         };
         if is_live {
@@ -132,12 +162,19 @@ impl Hardware {
 
     /// The topology as hwloc XML, which spares each rank from reading the machine again.
     pub fn xml(&self) -> Result<String> {
-        let xml = self.loaded.export_xml(XMLExportFlags::empty());
-        Ok(xml.map_err(failure)?.as_str().to_owned())
+        match &self.source {
+            Source::Hwloc(loaded) => {
+                let xml = loaded.export_xml(XMLExportFlags::empty());
+                Ok(xml.map_err(failure)?.as_str().to_owned())
+            }
+            Source::Xml { text, .. } => Ok(text.clone()),
+        }
     }
+}
 
-    /// The objects of a kind that hold granted threads, each with the kernel's number for it.
-    fn objects(&self, level: Level, order: &ThreadOrder) -> Vec<(Span, u32)> {
+fn list(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Listing {
+    let order = ThreadOrder::new(loaded, granted);
+    let objects = |level| {
         let kind = match level {
             Level::Thread => ObjectType::PU,
             Level::Core => ObjectType::Core,
@@ -147,15 +184,18 @@ impl Hardware {
             Level::Numa => ObjectType::NUMANode,
             Level::Package => ObjectType::Package,
         };
-        let objects = self.loaded.objects_with_type(kind);
-        let mut found: Vec<_> = objects
-            .filter_map(|object| Some((order.span(object)?, kernel_number(object))))
-            .collect();
-        // High-bandwidth and CXL memory are further NUMA nodes beside the same CPUs. The
-        // narrowest and first is the ordinary memory.
-        found.sort_by_key(|(span, _)| (span.start, span.end));
-        found.dedup_by(|next, kept| next.0.overlaps(kept.0));
-        found
+        let object = |object| {
+            let (span, number) = (order.span(object)?, kernel_number(object));
+            Some(Object { span, number })
+        };
+        loaded.objects_with_type(kind).filter_map(object).collect()
+    };
+    let nodes = loaded.objects_with_type(ObjectType::NUMANode);
+    Listing {
+        objects: Level::ALL.map(objects),
+        memory_nodes: nodes.map(kernel_number).collect(),
+        devices: devices::list(loaded, &order),
+        threads: order.threads,
     }
 }
 
@@ -177,31 +217,6 @@ fn with_devices(builder: TopologyBuilder) -> Result<TopologyBuilder> {
 
 fn kernel_number(object: &TopologyObject) -> u32 {
     object.os_index().map_or(0, |number| number as u32)
-}
-
-/// How many threads a synthetic description asks for. hwloc would try to build any number.
-fn synthetic_threads(description: &str) -> u64 {
-    let mut depth = 0_usize;
-    let mut outer = String::new();
-    for c in description.chars() {
-        depth += usize::from(matches!(c, '(' | '['));
-        outer.push(if depth == 0 { c } else { ' ' });
-        depth = depth.saturating_sub(usize::from(matches!(c, ')' | ']')));
-    }
-    let arity = |word: &str| {
-        let mut fields = word.split(':');
-        let digits = fields.next_back().unwrap_or(word);
-        let is_arity = digits.starts_with(|c: char| c.is_ascii_digit() || "+-".contains(c));
-        match fields.count() {
-            0 | 1 if !is_arity => 1,
-            0 | 1 => digits.parse().unwrap_or(u64::MAX),
-            _ => u64::MAX,
-        }
-    };
-    outer
-        .split_whitespace()
-        .map(arity)
-        .fold(1, u64::saturating_mul)
 }
 
 /// Virtual machines may report no cores or packages, and a cgroup may grant CPUs without their
@@ -226,6 +241,9 @@ fn fill_gaps(parts: &mut Parts) {
     if parts.numa_numbers.is_empty() {
         parts.numa_numbers.push(0);
     }
+    if parts.memory_nodes.is_empty() {
+        parts.memory_nodes.push(0);
+    }
 }
 
 /// The granted threads in logical order.
@@ -235,14 +253,9 @@ struct ThreadOrder {
 }
 
 impl ThreadOrder {
-    fn new(hardware: &Hardware) -> Self {
-        let granted = |cpu: &u32| {
-            hardware
-                .granted
-                .as_ref()
-                .is_none_or(|set| set.contains(*cpu))
-        };
-        let all = hardware.loaded.objects_with_type(ObjectType::PU);
+    fn new(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Self {
+        let granted = |cpu: &u32| granted.is_none_or(|set| set.contains(*cpu));
+        let all = loaded.objects_with_type(ObjectType::PU);
         let threads: Vec<u32> = all.map(kernel_number).filter(granted).collect();
         let positions = threads.iter().copied().zip(0..).collect();
         Self { threads, positions }

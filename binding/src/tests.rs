@@ -7,6 +7,7 @@ mod invariants;
 mod parsing;
 mod placing;
 mod sharing;
+mod topologies;
 
 use std::io::Write;
 

@@ -19,31 +19,69 @@ const ACCELERATOR_CLASS: u16 = 0x12;
 const INFINIBAND_CLASSES: [u16; 3] = [0x0207, 0x0208, 0x0c06];
 const PORT_ACTIVE: &str = "4";
 
-/// Adds the devices to `parts` in PCI order, and returns the GPUs' UUIDs.
+#[derive(Clone, Debug)]
+pub(super) struct PciDevice {
+    pub(super) address: String,
+    pub(super) vendor: u16,
+    pub(super) class: u16,
+    pub(super) at: Attachment,
+    pub(super) cards: Vec<Card>,
+    /// As hwloc's NVML or RSMI backend recorded it.
+    pub(super) uuid: Option<String>,
+}
+
+/// An RDMA device.
+#[derive(Clone, Debug)]
+pub(super) struct Card {
+    pub(super) name: String,
+    /// Its first active port, if any is.
+    pub(super) port: Option<u8>,
+}
+
+/// The PCI devices that hwloc has found.
+pub(super) fn list(loaded: &hwlocality::Topology, order: &ThreadOrder) -> Vec<PciDevice> {
+    let describe = |device: &TopologyObject| {
+        let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() else {
+            return None;
+        };
+        let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
+        Some(PciDevice {
+            address: format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function()),
+            vendor: pci.vendor_id(),
+            class: pci.class_id(),
+            at: attachment(device, order),
+            cards: device.io_children().filter_map(card).collect(),
+            uuid: recorded_uuid(device),
+        })
+    };
+    let devices = loaded.objects_with_type(ObjectType::PCIDevice);
+    devices.filter_map(describe).collect()
+}
+
+/// Adds the GPUs and cards to `parts` in PCI order, and returns the GPUs' UUIDs.
 pub(super) fn collect(
-    loaded: &hwlocality::Topology,
-    order: &ThreadOrder,
+    mut devices: Vec<PciDevice>,
     is_live: bool,
     parts: &mut Parts,
 ) -> Vec<Option<String>> {
-    let mut found = Vec::new();
-    for device in loaded.objects_with_type(ObjectType::PCIDevice) {
-        if let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() {
-            let (domain, bus, slot) = (pci.domain(), pci.bus_id(), pci.bus_device());
-            let address = format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function());
-            found.push((address, device, pci.vendor_id(), pci.class_id()));
-        }
-    }
-    found.sort_by(|a, b| (a.0.len(), &a.0).cmp(&(b.0.len(), &b.0)));
-
+    devices.sort_by(|a, b| (a.address.len(), &a.address).cmp(&(b.address.len(), &b.address)));
     let mut uuids = Vec::new();
-    for (address, device, vendor, class) in found {
-        let at = attachment(device, order);
-        let infiniband = INFINIBAND_CLASSES.contains(&class);
-        let nics = device
-            .io_children()
-            .filter_map(|child| nic(child, infiniband, is_live, &at));
-        parts.nics.extend(nics);
+    for device in devices {
+        let PciDevice {
+            address,
+            vendor,
+            class,
+            at,
+            cards,
+            uuid,
+        } = device;
+        let usable = cards.into_iter().filter(|card| is_device_name(&card.name));
+        parts.nics.extend(usable.map(|Card { name, port }| Nic {
+            name,
+            port,
+            infiniband: INFINIBAND_CLASSES.contains(&class),
+            at: at.clone(),
+        }));
 
         let vendor = match (vendor, class >> 8) {
             (NVIDIA, DISPLAY_CLASS) => Vendor::Nvidia,
@@ -55,7 +93,7 @@ pub(super) fn collect(
             false => DriverView::default(),
         };
         if !driver.is_denied() {
-            uuids.push(driver.uuid.or_else(|| recorded_uuid(device)));
+            uuids.push(driver.uuid.or(uuid));
             parts.gpus.push(Gpu { vendor, at });
         }
     }
@@ -81,27 +119,19 @@ fn info<'a>(object: &'a TopologyObject, key: &str) -> Option<&'a str> {
     object.info(key)?.to_str().ok()
 }
 
-fn nic(object: &TopologyObject, infiniband: bool, is_live: bool, at: &Attachment) -> Option<Nic> {
+fn card(object: &TopologyObject) -> Option<Card> {
     let Some(ObjectAttributes::OSDevice(device)) = object.attributes() else {
         return None;
     };
-    let name = object
-        .name()?
-        .to_str()
-        .ok()
-        .filter(|name| is_device_name(name))?;
-    // Which links were up when a file was written says nothing about today.
-    let state = |port: u8| info(object, &format!("Port{port}State")).filter(|_| is_live);
+    let name = object.name()?.to_str().ok()?;
+    let state = |port: u8| info(object, &format!("Port{port}State"));
     let is_active = |&port: &u8| state(port).map_or(port == 1, |state| state == PORT_ACTIVE);
-    (device.device_type() == OSDeviceType::OpenFabrics).then(|| Nic {
+    (device.device_type() == OSDeviceType::OpenFabrics).then(|| Card {
         name: name.to_owned(),
         port: (1..=4).find(is_active),
-        infiniband,
-        at: at.clone(),
     })
 }
 
-/// The UUID that hwloc's NVML or RSMI backend recorded.
 fn recorded_uuid(device: &TopologyObject) -> Option<String> {
     device.io_children().find_map(|child| {
         let nvidia = info(child, "NVIDIAUUID").map(str::to_owned);
@@ -109,7 +139,7 @@ fn recorded_uuid(device: &TopologyObject) -> Option<String> {
     })
 }
 
-fn amd_uuid(unique_id: &str) -> String {
+pub(super) fn amd_uuid(unique_id: &str) -> String {
     format!("GPU-{:0>16}", unique_id.trim().trim_start_matches("0x"))
 }
 

@@ -62,6 +62,20 @@ impl<'a> Fleet<'a> {
         }
     }
 
+    /// The variables that give a rank its GPUs. Slurm, unless told their make, writes one list for
+    /// every vendor. GPUs that the topology lacks may then be of any make.
+    fn variables(&self) -> Vec<&'static str> {
+        let grant = &self.inventory.gpus;
+        match self.members.is_empty() && grant.cuda_visible == grant.rocr_visible {
+            true => vec![
+                "CUDA_VISIBLE_DEVICES",
+                "ROCR_VISIBLE_DEVICES",
+                "ZE_AFFINITY_MASK",
+            ],
+            false => vec![self.variable()],
+        }
+    }
+
     fn uuid(&self, gpu: usize) -> Option<&'a str> {
         let uuid = self.inventory.gpus.uuids.get(gpu)?.as_deref();
         uuid.filter(|uuid| is_device_name(uuid))
@@ -311,7 +325,7 @@ pub(super) fn variables(
         let mut set = Vec::new();
         if rules.gpus_per_rank.is_some() {
             let own: Vec<&str> = gpus.iter().map(|&gpu| names[gpu].as_str()).collect();
-            set.push((fleet.variable(), own.join(",")));
+            set.extend(fleet.variables().iter().map(|&name| (name, own.join(","))));
         }
         // Left alone, CUDA numbers the fastest GPU first.
         let by_number = names.iter().any(|name| is_number(name)) || rules.gpus_per_rank.is_none();
@@ -328,7 +342,7 @@ pub(super) fn variables(
             set.extend(nic_variables(topology, &cards));
         }
         set.retain(|&(name, _)| {
-            let fixed = rules.fixed_variables.iter().any(|fixed| fixed == name);
+            let fixed = rules.fixed_variables.contains(name);
             if fixed {
                 note(name, &|| format!("{name} keeps the value given with -x"));
             }

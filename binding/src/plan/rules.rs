@@ -1,6 +1,8 @@
 //! One consistent set of rules from a request's options and its dialect's defaults.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::policy::{BindTarget, Target, agree};
 use crate::{
@@ -83,7 +85,7 @@ pub(crate) struct Rules {
     pub(crate) memory: Option<MemoryPolicy>,
     pub(crate) gpus_per_rank: Option<usize>,
     pub(crate) nearest_nic: bool,
-    pub(crate) fixed_variables: Vec<String>,
+    pub(crate) fixed_variables: Arc<BTreeSet<String>>,
     /// Kept to settle the defaults that depend on the job's size.
     asked: (MapBy, BindTo),
 }
@@ -240,7 +242,7 @@ impl Rules {
             memory: request.memory.clone(),
             gpus_per_rank: request.gpus_per_rank.map(|count| count as usize),
             nearest_nic: request.nearest_nic,
-            fixed_variables: request.fixed_variables.clone(),
+            fixed_variables: Arc::new(request.fixed_variables.iter().cloned().collect()),
             asked: (map, bind),
         };
 

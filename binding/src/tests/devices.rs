@@ -5,7 +5,7 @@ use crate::{Hardware, Inventory, Placement};
 
 /// 2 packages of 4 cores. Each has two PCI switches, with a GPU and an InfiniBand card on each,
 /// and an Ethernet card.
-fn server_xml(gpu_vendor: &str) -> String {
+pub(super) fn server_xml(gpu_vendor: &str) -> String {
     let pci = |bus: u32, kind: &str, inside: String| {
         format!(
             r#"<object type="PCIDev" pci_busid="0000:{bus:02x}:00.0" pci_type="{kind} [0000:0000] 00">{inside}</object>"#
@@ -195,5 +195,20 @@ fn a_missing_card_is_noted() {
             (placement.notes.len(), values(&placement, "UCX_NET_DEVICES")),
             (1, String::new())
         );
+    }
+}
+
+#[test]
+fn gpus_of_unknown_make_are_divided_for_every_vendor() {
+    let mut host = inventory(SMALL);
+    host.gpus.cuda_visible = Some("2,3".into());
+    host.gpus.rocr_visible = Some("2,3".into());
+    let placement = place(&host, "gpus=1").unwrap();
+    for name in [
+        "CUDA_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+        "ZE_AFFINITY_MASK",
+    ] {
+        assert_eq!(values(&placement, name), "2 3");
     }
 }
