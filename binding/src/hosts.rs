@@ -27,7 +27,7 @@ pub struct Host {
     pub local: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) enum Slots {
     #[default]
     Unstated,
@@ -37,7 +37,7 @@ pub(crate) enum Slots {
 }
 
 /// One mention of a host.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Entry {
     /// A name, an address, or `+nK` for the K-th host of the enclosing list.
     pub(crate) name: String,
@@ -46,7 +46,7 @@ pub(crate) struct Entry {
     pub(crate) extras: Option<Box<Extras>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Extras {
     pub(crate) user: Option<String>,
     pub(crate) port: Option<u16>,
@@ -80,7 +80,7 @@ impl Entry {
 /// Hosts in the order written, repeats included.
 ///
 /// [`FromStr`] reads a `-H` value or a Slurm node list, such as `a:4,user@b,r[08-10]n[1-2],[::1]:2`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct HostList {
     pub(crate) entries: Vec<Entry>,
 }

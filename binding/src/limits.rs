@@ -3,6 +3,9 @@
 /// Ranks in one job.
 pub const RANKS: u32 = 16_000_000;
 
+/// Ranks on one host, which PMIx counts in 16 bits.
+pub const HOST_RANKS: u32 = 65_535;
+
 /// Hosts in one job, and names that the ranges of one host list expand to.
 pub const HOSTS: u32 = 1_000_000;
 

@@ -57,6 +57,8 @@ struct Work<'a> {
     processes: Vec<Process>,
     /// For each pool, the host that takes the next rank beyond the slots.
     next_overflow: Vec<usize>,
+    /// For each pool, the first berth that may have room left.
+    first_open: Vec<usize>,
 }
 
 pub(crate) fn place(plan: &Plan, inventories: &[Inventory]) -> Result<Placement> {
@@ -100,6 +102,7 @@ fn attempt(plan: &Plan, rules: &Rules, inventories: &[Inventory]) -> Result<Plac
         hosts: vec![Occupancy::default(); shape_of.len()],
         seats: Seats::new(),
         processes: Vec::new(),
+        first_open: vec![0; plan.job.pools.len()],
         next_overflow: vec![0; plan.job.pools.len()],
     };
     let berths = |pool: &Vec<Member>| pool.iter().map(|member| work.berth(member)).collect();

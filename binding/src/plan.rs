@@ -123,6 +123,19 @@ impl Plan {
         self.hosts.iter().map(inventory).collect()
     }
 
+    /// The same plan without its other hosts, if it has all of these and in this order.
+    #[doc(hidden)] // For the launcher, which weighs several plans on the hosts that it has called.
+    pub fn only_on(mut self, hosts: &[Host]) -> Option<Self> {
+        let kept: rustc_hash::FxHashSet<_> = hosts.iter().collect();
+        let is_kept = |member: &Member| kept.contains(&self.hosts[member.site as usize]);
+        let pools = self.job.pools.iter();
+        let wanted: Vec<Vec<bool>> = pools
+            .map(|pool| pool.iter().map(is_kept).collect())
+            .collect();
+        self.keep_members(&wanted).ok()?;
+        (self.hosts == hosts).then_some(self)
+    }
+
     /// How many ranks a host takes before any later host gets one, on the poorest hardware.
     fn surely_takes(&self, member: &Member) -> u32 {
         let (rules, site) = (&self.rules, &self.job.sites[member.site as usize]);

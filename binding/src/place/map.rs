@@ -6,7 +6,7 @@ use super::{Berth, Process, Work};
 use crate::plan::rules::{Bind, Rules};
 use crate::plan::tasks::{Task, beyond_limit};
 use crate::policy::Target;
-use crate::{Dialect, Result, limits};
+use crate::{Dialect, Error, Result, limits};
 
 /// The mapping of one program.
 pub(super) struct Mapper<'a, 'w> {
@@ -19,17 +19,15 @@ pub(super) struct Mapper<'a, 'w> {
     pub(super) left: u64,
     /// Whether CPUs may be claimed again once all are taken.
     overload: bool,
+    /// The host that has passed the limit on its ranks, which ends the mapping.
+    pub(super) beyond_host_limit: Option<u32>,
+    /// The berths that have taken a process of this program.
+    visited: Vec<usize>,
 }
 
 impl<'a, 'w> Mapper<'a, 'w> {
     pub(super) fn run(work: &'w mut Work<'a>, berths: &'w mut [Berth], task: &Task) -> Result<()> {
         let rules = work.rules;
-        for berth in berths.iter_mut().filter(|_| !rules.is_scripted()) {
-            berth.taken = 0;
-            if rules.dialect != Dialect::Ompi4 {
-                berth.next_region = 0;
-            }
-        }
         let (count, left, overload) = (0, 0, rules.overload);
         let mut mapper = Self {
             work,
@@ -38,6 +36,8 @@ impl<'a, 'w> Mapper<'a, 'w> {
             count,
             left,
             overload,
+            beyond_host_limit: None,
+            visited: Vec::new(),
         };
         mapper.count = match task.count {
             _ if rules.is_scripted() => task.script.len() as u64,
@@ -57,15 +57,51 @@ impl<'a, 'w> Mapper<'a, 'w> {
         let by_object = matches!(rules.target, Target::Object(_));
         mapper.overload |= !rules.bind_named
             && !rules.refuses_overload()
-            && (!by_object || (rules.per_object.is_none() && mapper.exceeds_slots()));
+            && (!by_object || (rules.per_object.is_none() && mapper.exceeds_slots(task.pool)));
         match rules.is_scripted() {
             true => mapper.follow_script(&task.script)?,
             false => mapper.deal(task.pool),
         }
-        match mapper.left {
-            0 => Ok(()),
-            _ => Err(mapper.shortage()),
+        if let Some(host) = mapper.beyond_host_limit {
+            let (name, limit) = (
+                &mapper.work.plan.hosts()[host as usize].name,
+                limits::HOST_RANKS,
+            );
+            return Err(Error::Invalid(format!(
+                "{name} would run more than the limit of {limit} ranks on one host; lower -n, or add hosts"
+            )));
         }
+        if mapper.left > 0 {
+            return Err(mapper.shortage());
+        }
+        if !rules.is_scripted() {
+            mapper.prepare_for_next_program(task.pool);
+        }
+        Ok(())
+    }
+
+    /// Touches only the berths that this program used, since there may be thousands of both.
+    fn prepare_for_next_program(&mut self, pool: usize) {
+        for &at in &self.visited {
+            self.berths[at].taken = 0;
+            if self.rules.dialect != Dialect::Ompi4 {
+                self.berths[at].next_region = 0;
+            }
+        }
+        let first = self
+            .open(pool)
+            .find(|&at| self.has_room(at, self.is_patterned()));
+        self.work.first_open[pool] = first.unwrap_or(self.berths.len());
+    }
+
+    /// A pattern says how many ranks a host gets, so its slots matter only as a limit.
+    fn is_patterned(&self) -> bool {
+        self.rules.per_object.or(self.rules.per_host).is_some()
+    }
+
+    /// The berths less the first ones, which earlier programs have filled.
+    fn open(&self, pool: usize) -> std::ops::Range<usize> {
+        self.work.first_open[pool]..self.berths.len()
     }
 
     pub(super) fn all(&self) -> std::ops::Range<usize> {
@@ -76,9 +112,15 @@ impl<'a, 'w> Mapper<'a, 'w> {
         self.work.shape(self.berths[at].host)
     }
 
-    fn exceeds_slots(&self) -> bool {
-        let room: u64 = self.all().map(|at| u64::from(self.free_slots(at))).sum();
-        self.count > room && self.berths.iter().any(|berth| berth.may_exceed)
+    fn exceeds_slots(&self, pool: usize) -> bool {
+        // A berth that a pattern or its GPUs have closed may still have free slots.
+        let open = self.open(pool);
+        let mut room = 0;
+        let suffices = open.clone().chain(0..open.start).any(|at| {
+            room += u64::from(self.free_slots(at));
+            room >= self.count
+        });
+        !suffices && self.berths.iter().any(|berth| berth.may_exceed)
     }
 
     /// How many ranks `ppr` or `-N` puts on a host.
@@ -151,6 +193,10 @@ impl<'a, 'w> Mapper<'a, 'w> {
     }
 
     fn admits(&self, at: usize, beyond: bool) -> bool {
+        self.left > 0 && self.beyond_host_limit.is_none() && self.has_room(at, beyond)
+    }
+
+    fn has_room(&self, at: usize, beyond: bool) -> bool {
         let berth = &self.berths[at];
         // PRRTE counts each program's ranks apart. `-ppn` is meant for the host as a whole.
         let counted = match self.rules.bind {
@@ -158,27 +204,33 @@ impl<'a, 'w> Mapper<'a, 'w> {
             _ => berth.taken,
         };
         let within_pattern = self.rules.per_host.is_none_or(|most| counted < most);
-        self.left > 0 && within_pattern && self.has_slot(at, beyond) && self.has_gpus(at)
+        within_pattern && self.has_slot(at, beyond) && self.has_gpus(at)
     }
 
     fn deal(&mut self, pool: usize) {
         let rules = self.rules;
-        // A pattern says how many ranks a host gets, so its slots matter only as a limit.
-        let patterned = rules.per_object.or(rules.per_host).is_some();
+        let (patterned, open) = (self.is_patterned(), self.open(pool));
         match (rules.target, rules.per_object) {
-            (_, Some(count)) => self.all().for_each(|at| self.fill_pattern(at, count)),
-            (Target::Node, _) => self.rounds(0, |this, at| this.place(at, patterned)),
-            (Target::Gpu, _) => self.rounds(0, |this, at| {
+            (_, Some(count)) => {
+                for at in open {
+                    self.fill_pattern(at, count);
+                    if self.left == 0 {
+                        return;
+                    }
+                }
+            }
+            (Target::Node, _) => self.rounds(open, |this, at| this.place(at, patterned)),
+            (Target::Gpu, _) => self.rounds(open, |this, at| {
                 let round = rules
                     .per_host
                     .map_or(this.shape(at).regions.len(), |count| count as usize);
                 (0..round).take_while(|_| this.place(at, patterned)).count() > 0
             }),
             (Target::Object(_), _) if rules.span => {
-                self.rounds(0, |this, at| this.visit_regions(at, patterned))
+                self.rounds(open, |this, at| this.visit_regions(at, patterned))
             }
             _ => {
-                for at in self.all() {
+                for at in open {
                     while self.holds_pattern(at) && self.place(at, patterned) {}
                     if self.left == 0 {
                         return;
@@ -194,7 +246,7 @@ impl<'a, 'w> Mapper<'a, 'w> {
             } else {
                 0
             };
-            self.rounds(first, |this, at| {
+            self.rounds((first..self.berths.len()).chain(0..first), |this, at| {
                 let placed = this.place(at, true);
                 if placed {
                     this.work.next_overflow[pool] = at + 1;
@@ -204,10 +256,14 @@ impl<'a, 'w> Mapper<'a, 'w> {
         }
     }
 
-    /// Visits the hosts in turn, from the `first`, until a visit places nothing on any.
-    fn rounds(&mut self, first: usize, mut visit: impl FnMut(&mut Self, usize) -> bool) {
+    /// Visits the hosts in this order, again and again, until a visit places nothing on any.
+    fn rounds(
+        &mut self,
+        order: impl Iterator<Item = usize>,
+        mut visit: impl FnMut(&mut Self, usize) -> bool,
+    ) {
         let mut open = Vec::new();
-        for at in (first..self.berths.len()).chain(0..first) {
+        for at in order {
             if self.left == 0 {
                 return;
             }
@@ -317,10 +373,15 @@ impl<'a, 'w> Mapper<'a, 'w> {
 
     pub(super) fn record(&mut self, at: usize, region: usize, seat: Seat) {
         let berth = &mut self.berths[at];
+        self.visited.extend((berth.taken == 0).then_some(at));
         berth.used += 1;
         berth.taken += 1;
         berth.next_region = region + 1;
-        self.work.hosts[berth.host as usize].ranks += 1;
+        let ranks = &mut self.work.hosts[berth.host as usize].ranks;
+        *ranks += 1;
+        if *ranks > limits::HOST_RANKS {
+            self.beyond_host_limit = Some(berth.host);
+        }
         let (host, region) = (berth.host, region as u32);
         self.work.processes.push(Process { host, region, seat });
         self.left -= 1;

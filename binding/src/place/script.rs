@@ -14,6 +14,9 @@ impl Mapper<'_, '_> {
     pub(super) fn follow_script(&mut self, script: &[u32]) -> Result<()> {
         let plan = self.work.plan;
         for at in script.iter().map(|&at| at as usize) {
+            if self.beyond_host_limit.is_some() {
+                break;
+            }
             if !self.has_slot(at, true) {
                 return Err(self.overfull(at, script));
             }

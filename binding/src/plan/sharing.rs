@@ -69,13 +69,10 @@ impl Plan {
         }
     }
 
-    /// The plan of the same ranks as in `placement`, on a part of its hosts.
-    ///
-    /// `shares` has an entry for each of [`hosts`](Self::hosts): the host that stands in for it,
-    /// which may be itself, and the slots that the job has there. A host without one is left out.
+    /// The same plan, with as many ranks of each program as `placement` has.
     #[must_use]
     #[doc(hidden)]
-    pub fn confined(&self, placement: &Placement, shares: &[Option<(Host, u32)>]) -> Self {
+    pub fn with_counts_of(&self, placement: &Placement) -> Self {
         let mut plan = self.clone();
         for (app, task) in (0..).zip(&mut plan.job.tasks) {
             if !plan.rules.is_scripted() {
@@ -83,6 +80,17 @@ impl Plan {
                 task.count = Some((before(app + 1) - before(app)) as u32);
             }
         }
+        plan
+    }
+
+    /// The plan of the same ranks as in `placement`, on a part of its hosts.
+    ///
+    /// `shares` has an entry for each of [`hosts`](Self::hosts): the host that stands in for it,
+    /// which may be itself, and the slots that the job has there. A host without one is left out.
+    #[must_use]
+    #[doc(hidden)]
+    pub fn confined(&self, placement: &Placement, shares: &[Option<(Host, u32)>]) -> Self {
+        let mut plan = self.with_counts_of(placement);
         let places = plan.job.sites.iter_mut().zip(&mut plan.hosts);
         for ((site, host), share) in places.zip(shares) {
             if let Some((other, slots)) = share {

@@ -58,7 +58,9 @@ struct Lists<'a> {
     request: &'a Request,
     local_host: &'a str,
     allocation: Option<Rc<Roster<'a>>>,
-    hostfiles: Vec<(&'a HostList, Rc<Roster<'a>>)>,
+    hostfiles: FxHashMap<&'a HostList, Rc<Roster<'a>>>,
+    /// The same again, so that a list which thousands of programs inherit is hashed once.
+    by_address: FxHashMap<*const HostList, Rc<Roster<'a>>>,
     /// The hosts when none is named.
     implied: &'a HostList,
     implied_source: Source,
@@ -81,15 +83,16 @@ impl<'a> Lists<'a> {
     }
 
     fn hostfile(&mut self, list: &'a HostList) -> Result<Rc<Roster<'a>>> {
-        let mut known = self.hostfiles.iter();
-        if let Some((_, roster)) =
-            known.find(|(known, _)| std::ptr::eq(*known, list) || *known == list)
-        {
+        if let Some(roster) = self.by_address.get(&std::ptr::from_ref(list)) {
             return Ok(Rc::clone(roster));
         }
         let outer = self.allocation.as_deref();
-        let roster = Rc::new(Roster::new(list, Source::Hostfile, outer, self.local_host)?);
-        self.hostfiles.push((list, Rc::clone(&roster)));
+        let roster = match self.hostfiles.get(list) {
+            Some(roster) => Rc::clone(roster),
+            None => Rc::new(Roster::new(list, Source::Hostfile, outer, self.local_host)?),
+        };
+        self.hostfiles.insert(list, Rc::clone(&roster));
+        self.by_address.insert(list, Rc::clone(&roster));
         Ok(roster)
     }
 
@@ -137,7 +140,8 @@ impl Job {
             request,
             local_host,
             allocation: None,
-            hostfiles: Vec::new(),
+            hostfiles: FxHashMap::default(),
+            by_address: FxHashMap::default(),
             implied: &implied,
             implied_source: if sequence.is_some() {
                 Source::Hostfile

@@ -285,6 +285,12 @@ fn limits_refuse_before_any_work() {
             ("H=n[1-999999999]", "!limit of 1000000 hosts"),
             ("H=a[1-9999]b[1-9999]", "!limit of 1000000 hosts"),
             ("cpus=0-99999999", "!limit of 65535"),
+            (
+                "n=16000000",
+                "!here would run more than the limit of 65535 ranks",
+            ),
+            ("n=99999 H=a:99999,b", "!a would run more than the limit"),
+            ("n=99999 dialect=hydra", "!limit of 65535 ranks"),
             ("n=0", "!0 ranks"),
             ("N=0", "!from 1"),
         ],

@@ -64,9 +64,11 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
             .cloned()
             .unwrap_or_else(|| plan.environment(rank as u32))
     };
+    // An environment is sorted by name.
+    let holds = |all: &[(OsString, OsString)], one: &_| all.binary_search(one).is_ok();
     let mut shared = environment(0);
     for own in (1..listed).map(environment) {
-        shared.retain(|variable| own.contains(variable));
+        shared.retain(|variable| holds(&own, variable));
     }
     let assignment =
         |(name, value): &(OsString, OsString)| format!("{}={}", quote(name), quote(value));
@@ -99,7 +101,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
         let own = environment(rank);
         let own: Vec<_> = own
             .iter()
-            .filter(|variable| !shared.contains(variable))
+            .filter(|variable| !holds(&shared, variable))
             .map(assignment)
             .collect();
         writeln!(

@@ -25,7 +25,7 @@ struct Built {
 }
 
 fn build_words(words: Vec<OsString>, variables: &[(&str, &str)]) -> Result<Built> {
-    let variables = variables.iter().chain(&[("PRUN_SITE_CONFIG", "")]);
+    let variables = [("PRUN_SITE_CONFIG", "")].iter().chain(variables);
     let around = Surroundings(
         variables
             .map(|(name, value)| (name.into(), value.into()))

@@ -5,6 +5,7 @@ use crate::line::split_assignment;
 use crate::settings::{Given, Place, Surroundings, values};
 use crate::words::quote;
 use prun::Environment;
+use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
 
 pub(super) fn build(
@@ -14,6 +15,8 @@ pub(super) fn build(
     notes: &mut Vec<String>,
 ) -> Result<Environment> {
     let mut environment = Environment::default();
+    // For each name whose own value is asked for, how many assignments came before.
+    let mut overridden = HashMap::new();
     for given in exports {
         let assignment = split_assignment(&given.value);
         let name = assignment.map_or(&*given.value, |(name, _)| name);
@@ -35,7 +38,7 @@ pub(super) fn build(
             None => {
                 if around.raw(name).is_some() {
                     // A weaker source's value would otherwise win over the one asked for.
-                    environment.set.retain(|(earlier, _)| earlier != name);
+                    overridden.insert(name, environment.set.len());
                 } else if !is_pattern {
                     notes.push(format!(
                         "{} {}: no such variable is set",
@@ -47,6 +50,11 @@ pub(super) fn build(
             }
         }
     }
+    let mut positions = 0..;
+    environment.set.retain(|(name, _)| {
+        let at = positions.next().unwrap_or_default();
+        overridden.get(&**name).is_none_or(|&before| at >= before)
+    });
     environment.only = forward.and_then(|given| only(&given.value));
     Ok(environment)
 }

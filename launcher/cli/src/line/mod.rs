@@ -10,6 +10,7 @@ use crate::options::{Id, Scope};
 use crate::settings::{File, Given, Origin, Place};
 use crate::words::{self, quote};
 use scan::{Found, Mistake, Section};
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
@@ -21,7 +22,11 @@ pub(crate) struct Line {
     pub(crate) job: Vec<Given>,
     pub(crate) programs: Vec<Program>,
     pub(crate) notes: Vec<String>,
+    job_positions: Positions,
 }
+
+/// By setting, where it first stands in a list, which an app file can make very long.
+type Positions = HashMap<usize, usize>;
 
 /// One program, and the settings that are for it alone.
 #[derive(Debug, Default)]
@@ -172,7 +177,7 @@ impl Words {
                 command: self.words[section.command.clone()].to_vec(),
                 ..Program::default()
             };
-            let earlier = line.job.len();
+            let (earlier, mut own_positions) = (line.job.len(), Positions::new());
             for found in &section.found {
                 let given = self.given(found);
                 if given.id == Id::App && !(leads && index == 0) {
@@ -187,19 +192,19 @@ impl Words {
                 };
                 if given.id.setting().heading == "Placement"
                     && !line.programs.is_empty()
-                    && !line.job.iter().any(|old| old.id == given.id)
+                    && !line.job_positions.contains_key(&(given.id as usize))
                 {
                     line.notes.push(format!(
                         "{} applies to every program of the job",
                         given.origin
                     ));
                 }
-                let (settings, earlier) = if for_job {
-                    (&mut line.job, earlier)
+                let (settings, positions, earlier) = if for_job {
+                    (&mut line.job, &mut line.job_positions, earlier)
                 } else {
-                    (&mut program.settings, 0)
+                    (&mut program.settings, &mut own_positions, 0)
                 };
-                add(settings, earlier, given, &mut line.notes)?;
+                add(settings, positions, earlier, given, &mut line.notes)?;
             }
             line.notes.extend(section.notes.iter().cloned());
             if !program.command.is_empty() {
@@ -263,19 +268,16 @@ impl Words {
 /// Adds a setting. The first `earlier` ones stood before other programs.
 fn add(
     settings: &mut Vec<Given>,
+    positions: &mut Positions,
     earlier: usize,
     given: Given,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let same = |old: &Given| old.id == given.id;
-    if given.id.setting().repeats {
+    let at = *positions.entry(given.id as usize).or_insert(settings.len());
+    if given.id.setting().repeats || at == settings.len() {
         settings.push(given);
         return Ok(());
     }
-    let Some(at) = settings.iter().position(same) else {
-        settings.push(given);
-        return Ok(());
-    };
     let typed = |given: &Given| format!("{} {}", given.origin.name, quote(&given.value));
     if settings[at].value != given.value {
         if at < earlier {

@@ -53,6 +53,8 @@ const PINNING: [Id; 6] = [
 pub(crate) struct Settings {
     /// For the whole job. Values of one setting all come from one source.
     job: Vec<Given>,
+    /// By setting, its positions in `job`. Each of thousands of programs looks some up.
+    positions: BTreeMap<usize, Vec<usize>>,
     /// Variables for every rank, as `-x` takes them. The last of a name stands.
     pub(crate) exports: Vec<Given>,
     pub(crate) programs: Vec<Program>,
@@ -60,15 +62,12 @@ pub(crate) struct Settings {
 }
 
 /// The environment that settings are read from.
-pub(crate) struct Surroundings(pub(crate) Vec<(OsString, OsString)>);
+pub(crate) struct Surroundings(pub(crate) BTreeMap<OsString, OsString>);
 
 impl Surroundings {
     /// A variable, which may be empty.
     pub(crate) fn raw(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
-        self.0
-            .iter()
-            .find(|(known, _)| known == name.as_ref())
-            .map(|(_, value)| &**value)
+        self.0.get(name.as_ref()).map(|value| &**value)
     }
 
     fn folder(&self, name: &str) -> Option<&Path> {
@@ -86,7 +85,7 @@ impl Surroundings {
     }
 
     fn variables(&self) -> Vec<Variable> {
-        let variable = |(name, value): &(OsString, OsString)| {
+        let variable = |(name, value): (&OsString, &OsString)| {
             let name = name
                 .to_str()
                 .filter(|name| variables::may_matter(name) && !value.is_empty())?;
@@ -129,7 +128,7 @@ impl Settings {
         }
         let mut exported = assigned(&flags.exports);
         exported.extend(all.assigned_by_every_program());
-        all.job = flags.settings;
+        all.extend(flags.settings);
         all.add(flags.steering);
         all.add(variables::foreign(&exported)?);
         all.exports.extend(flags.exports);
@@ -153,21 +152,24 @@ impl Settings {
 
     /// The launcher variables to which `-env` gives one value throughout the job.
     fn assigned_by_every_program(&mut self) -> Vec<Variable> {
-        let programs = self.programs.iter();
-        let own: Vec<_> = programs.map(|own| assigned(&own.exports)).collect();
-        let mut by_name = BTreeMap::new();
-        for variable in own.iter().flatten() {
-            by_name.insert(&variable.0.name, variable);
+        // For each name: its latest value, and how many programs in a row have given that.
+        let mut by_name = BTreeMap::<String, (Variable, usize)>::new();
+        for program in &self.programs {
+            let own = assigned(&program.exports).into_iter();
+            let own: BTreeMap<_, _> = own.map(|it| (it.0.name.clone(), it)).collect();
+            for (name, variable) in own {
+                let same = by_name
+                    .get(&name)
+                    .filter(|(known, _)| known.1 == variable.1);
+                let programs = same.map_or(0, |&(_, programs)| programs) + 1;
+                by_name.insert(name, (variable, programs));
+            }
         }
         let mut shared = Vec::new();
-        for (name, variable) in by_name {
-            let agrees = |own: &Vec<Variable>| {
-                let last = own.iter().rfind(|(origin, _)| origin.name == *name);
-                last.is_some_and(|(_, value)| *value == variable.1)
-            };
-            if own.iter().all(agrees) {
-                shared.push(variable.clone());
-            } else if is_pinning(variable) {
+        for (name, (variable, programs)) in by_name {
+            if programs == self.programs.len() {
+                shared.push(variable);
+            } else if is_pinning(&variable) {
                 self.notes.push(format!(
                     "{name} has no effect unless all programs have the same value"
                 ));
@@ -244,10 +246,9 @@ impl Settings {
                 .iter()
                 .any(|(same, word)| *same == id && spelled(word))
         };
-        let names_hosts = |id: Id| self.programs.iter().any(|own| own.get(id).is_some());
-        let is_set = |id: Id| {
-            self.get(id).is_some() || in_map_by(id) || RIVALS[0].contains(&id) && names_hosts(id)
-        };
+        let mut own_lists = RIVALS[0].to_vec();
+        own_lists.retain(|&id| self.programs.iter().any(|own| own.get(id).is_some()));
+        let is_set = |id: Id| self.get(id).is_some() || in_map_by(id) || own_lists.contains(&id);
         // Ranks' own CPUs and a binding to more than those rule each other out.
         let names_cpus = is_set(Id::Rankfile) || is_set(Id::CpusPerRank);
         let voids_count = is_set(Id::Rankfile) || self.get(Id::BindTo).is_some_and(is_wide);
@@ -272,7 +273,15 @@ impl Settings {
         let (exports, settings): (Vec<_>, _) =
             source.into_iter().partition(|given| given.id == Id::Export);
         self.exports.splice(0..0, exports);
-        self.job.extend(settings);
+        self.extend(settings);
+    }
+
+    fn extend(&mut self, settings: Vec<Given>) {
+        for given in settings {
+            let positions = self.positions.entry(given.id as usize).or_default();
+            positions.push(self.job.len());
+            self.job.push(given);
+        }
     }
 
     /// Parts a source's own settings from its variables and MCA parameters.
@@ -330,7 +339,8 @@ impl Settings {
     }
 
     pub(crate) fn all(&self, id: Id) -> impl DoubleEndedIterator<Item = &Given> {
-        self.iter().filter(move |given| given.id == id)
+        let positions = self.positions.get(&(id as usize)).into_iter().flatten();
+        positions.map(|&at| &self.job[at])
     }
 
     pub(crate) fn get(&self, id: Id) -> Option<&Given> {
