@@ -32,34 +32,12 @@ impl Plan {
         inventories: &[Inventory],
         networks: Option<&[Network]>,
     ) -> Result<Self, Failure> {
-        let placement = spec.request.place(inventories).map_err(Failure::request)?;
-        // Slurm may count threads as CPUs, or more CPUs than there are; then equal shares stand.
-        let hosts_of = |placement: &Placement| {
-            placement
-                .ranks
-                .iter()
-                .map(|rank| rank.host)
-                .collect::<Vec<_>>()
-        };
-        let per_task = spec
-            .per_task
-            .iter()
-            .filter(|request| request.hosts() == spec.hosts());
-        let fuller = per_task
-            .filter_map(|request| request.place(inventories).ok())
-            .find(|fuller| hosts_of(fuller) == hosts_of(&placement));
-        let placement = fuller.unwrap_or(placement);
+        let placement = place(spec, inventories)?;
         let network = networks
             .map(|networks| network::choose(spec, &placement, networks))
             .transpose()?
             .unwrap_or_default();
-        let is_wanted = |name: &OsString| {
-            let takes = |only: &Option<Vec<_>>| {
-                only.as_ref()
-                    .is_none_or(|only| variables::matches_any(only, name))
-            };
-            !variables::is_host_specific(name) && spec.apps.iter().any(|app| takes(&app.only))
-        };
+        let is_wanted = |name: &OsString| !variables::is_host_specific(name) && spec.forwards(name);
         let forwarded = spec.environment.iter().filter(|(name, _)| is_wanted(name));
         let job = JobInfo {
             name: spec.name.clone(),
@@ -188,6 +166,31 @@ impl std::fmt::Debug for Plan {
             .field("placement", &self.placement)
             .finish_non_exhaustive()
     }
+}
+
+/// Places the job, with as much of a Slurm task's share for each rank as leaves it on its host.
+fn place(spec: &Spec, inventories: &[Inventory]) -> Result<Placement, Failure> {
+    let plain = spec.request.place(inventories).map_err(Failure::request)?;
+    // Slurm may count threads as CPUs, or more CPUs than there are; then equal shares stand.
+    let hosts_of = |placement: &Placement| -> Vec<_> {
+        placement.ranks.iter().map(|rank| rank.host).collect()
+    };
+    let fuller = spec.per_task.iter().find_map(|request| {
+        // Left to itself, it would start one rank for each GPU, though tasks may share one.
+        let fuller = match request.appetite().cores_per_rank {
+            1 => request.with_counts_of(&plain).place(inventories).ok()?,
+            _ => request.place(inventories).ok()?,
+        };
+        (hosts_of(&fuller) == hosts_of(&plain)).then_some((request, fuller))
+    });
+    let (request, mut placement) = fuller.unwrap_or((&spec.request, plain));
+    let divides_gpus = |request: &prun_binding::Plan| request.appetite().gpus_per_rank > 0;
+    if spec.per_task.iter().any(divides_gpus) && !divides_gpus(request) {
+        let note =
+            "the ranks cannot each have a Slurm task's GPUs, so a host's ranks all see the same";
+        placement.notes.push(note.into());
+    }
+    Ok(placement)
 }
 
 /// Adds to a job what its placement says of its hosts and ranks.

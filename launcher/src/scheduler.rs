@@ -23,7 +23,49 @@ pub(crate) struct Slurm {
     pub(crate) components: Vec<Vec<String>>,
     /// If every component names the same.
     pub(crate) cpus_per_task: Option<u32>,
-    pub(crate) gpus_per_task: Option<u32>,
+    pub(crate) gpus_per_task: Option<TaskGpus>,
+}
+
+/// The GPUs that srun would show to each task.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct TaskGpus {
+    pub(crate) count: u32,
+    /// Whether several tasks have the same.
+    shared: bool,
+}
+
+impl TaskGpus {
+    /// `suffix` names the component of a heterogeneous job.
+    fn read(environment: &Table, suffix: &str) -> Option<Self> {
+        let get = |name| get(environment, &format!("SLURM_{name}{suffix}"));
+        let items = |name, separator| {
+            get(name)
+                .into_iter()
+                .flat_map(move |it| it.split(separator))
+        };
+        let of_gpus = |item: &&str| item.split(['/', ':', '=']).take(2).eq(["gres", "gpu"]);
+        let bindings = items("TRES_BIND", '+')
+            .filter(of_gpus)
+            .chain(get("GPU_BIND"));
+        if bindings
+            .flat_map(|it| it.split([':', ',']))
+            .any(|it| it == "none")
+        {
+            return None;
+        }
+        // An item ends with its count, and may name a type of GPU first: `gres/gpu:a100=2`.
+        let total = |items: &mut dyn Iterator<Item = &str>| {
+            let counts = items.filter_map(|item| item.rsplit([':', '=']).next()?.parse().ok());
+            Some(counts.fold(0, u32::saturating_add)).filter(|&count| count > 0)
+        };
+        let per_task = total(&mut items("GPUS_PER_TASK", ','))
+            .or_else(|| total(&mut items("TRES_PER_TASK", ',').filter(of_gpus)));
+        let (count, shared) = match per_task {
+            Some(count) => (count, false),
+            None => (1, total(&mut items("NTASKS_PER_GPU", ','))? > 1),
+        };
+        Some(Self { count, shared })
+    }
 }
 
 impl Slurm {
@@ -60,7 +102,7 @@ impl Slurm {
 
     /// The request with each rank given what one task has, or part of that, the fullest first. What
     /// the user has asked for stands.
-    pub(crate) fn per_task(&self, request: &Request) -> Vec<prun_binding::Plan> {
+    pub(crate) fn per_task(&self, request: &Request, hosts: &[Host]) -> Vec<prun_binding::Plan> {
         let plain = Request::default();
         let unmapped = request.map_by == plain.map_by
             && request.dialect == plain.dialect
@@ -75,11 +117,14 @@ impl Slurm {
         let mut choices = vec![(cpus, gpus), (None, gpus), (cpus, None)];
         choices.retain(|&choice| choice != (None, None));
         choices.dedup();
-        let plan = |(cpus, gpus): (Option<u32>, Option<u32>)| {
+        let plan = |(cpus, gpus): (Option<u32>, Option<TaskGpus>)| {
             let mut request = request.clone();
             request.cpus_per_rank = request.cpus_per_rank.or(cpus);
-            request.gpus_per_rank = request.gpus_per_rank.or(gpus);
-            request.plan().ok()
+            if let Some(TaskGpus { count, shared }) = gpus {
+                request.gpus_per_rank = Some(count);
+                request.oversubscribe = request.oversubscribe.or(shared.then_some(true));
+            }
+            request.plan().ok()?.only_on(hosts)
         };
         choices.into_iter().filter_map(plan).collect()
     }
@@ -211,19 +256,17 @@ impl Allocation {
             }
             slurm.components.push(nodes);
             widths.push(width);
-            // A count, or `TYPE:COUNT`.
-            let per_task = get(environment, &format!("SLURM_GPUS_PER_TASK{suffix}"));
-            gpus.push(
-                per_task
-                    .and_then(|text| text.rsplit(':').next()?.parse().ok())
-                    .filter(|&count: &u32| count > 0),
-            );
+            gpus.push(TaskGpus::read(environment, &suffix));
         }
-        let common = |all: &[Option<u32>]| all[0].filter(|_| all.iter().all(|one| *one == all[0]));
         (slurm.cpus_per_task, slurm.gpus_per_task) = (common(&widths), common(&gpus));
         self.slurm = Some(slurm);
         Ok(())
     }
+}
+
+/// The value that all components of a job agree on.
+fn common<T: Copy + PartialEq>(all: &[Option<T>]) -> Option<T> {
+    all[0].filter(|_| all.iter().all(|one| *one == all[0]))
 }
 
 /// Expands `4,2(x3)`, if that gives one count for each node.
@@ -292,6 +335,46 @@ mod tests {
             hosts(&[("r08n1", 4), ("r08n2", 2), ("r09n1", 2), ("r09n2", 1)])
         );
         assert_eq!(found.slurm.unwrap().cpus_per_task, Some(3));
+    }
+
+    #[test]
+    fn a_task_s_gpus_are_read_in_each_release_s_form() {
+        let per_task = "SLURM_TRES_PER_TASK";
+        for (variables, wanted) in [
+            (&[("SLURM_GPUS_PER_TASK", "a100:2")][..], Some((2, false))),
+            (
+                &[
+                    (per_task, "gres/gpu=1"),
+                    ("SLURM_TRES_BIND", "gres/gpu:per_task:1"),
+                ],
+                Some((1, false)),
+            ),
+            (&[(per_task, "cpu=4,gres/gpu=2")], Some((2, false))),
+            (&[(per_task, "gres/gpu:a100=2,cpu=4")], Some((2, false))),
+            (&[(per_task, "cpu:4,gres:gpu:3")], Some((3, false))),
+            (&[(per_task, "cpu=4,gres/gpumem=9")], None),
+            (
+                &[
+                    (per_task, "gres/gpu=1"),
+                    ("SLURM_TRES_BIND", "gres/gpu:none"),
+                ],
+                None,
+            ),
+            (
+                &[
+                    ("SLURM_GPUS_PER_TASK", "1"),
+                    ("SLURM_GPU_BIND", "verbose,none"),
+                ],
+                None,
+            ),
+            (&[("SLURM_NTASKS_PER_GPU", "1")], Some((1, false))),
+            (&[("SLURM_NTASKS_PER_GPU", "2")], Some((1, true))),
+        ] {
+            let job = [("SLURM_JOB_NODELIST", "n1"), ("SLURM_TASKS_PER_NODE", "2")];
+            let slurm = detect(&[&job, variables].concat()).unwrap().slurm.unwrap();
+            let found = slurm.gpus_per_task.map(|gpus| (gpus.count, gpus.shared));
+            assert_eq!(found, wanted, "{variables:?}");
+        }
     }
 
     #[test]

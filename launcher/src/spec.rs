@@ -2,6 +2,7 @@
 //!
 //! All that the root needs from the file system is found here, so that the root does no I/O.
 
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::fd::OwnedFd;
@@ -77,11 +78,16 @@ impl Spec {
                 .map(|path| preloaded(path, false))
                 .collect::<Result<_, _>>()?;
         }
-        let mut apps = Vec::new();
+        let (mut apps, mut binaries) = (Vec::new(), HashMap::new());
         for program in &job.programs {
             let mut app = app(program, job, &environment)?;
             if job.preload_binary && goal == Goal::Run {
-                app.copy = Some(add_binary(&mut files, &app, job, &environment)?);
+                let path = find_binary(&app, job, &environment)?;
+                let index = *binaries.entry(path.clone()).or_insert(files.len());
+                if index == files.len() {
+                    files.push(preloaded(&path, true)?);
+                }
+                app.copy = Some(index as u32);
             }
             apps.push(app);
         }
@@ -126,11 +132,11 @@ impl Spec {
                 .and_then(crate::sys::terminal_size),
         };
         let mut spec = Self {
-            request: plan,
             per_task: slurm
                 .as_ref()
-                .map(|slurm| slurm.per_task(&request))
+                .map(|slurm| slurm.per_task(&request, plan.hosts()))
                 .unwrap_or_default(),
+            request: plan,
             in_slurm: slurm.is_some() || lease.as_ref().is_some_and(Lease::in_slurm),
             lease,
             step,
@@ -173,6 +179,14 @@ impl Spec {
             app.layer = layer.clone();
         }
         Ok(())
+    }
+
+    /// Whether any program takes a forwarded variable of this name.
+    pub(crate) fn forwards(&self, name: &OsStr) -> bool {
+        let takes = |only: &Vec<_>| variables::matches_any(only, name);
+        self.apps
+            .iter()
+            .any(|app| app.only.as_ref().is_none_or(takes))
     }
 
     pub(crate) fn hosts(&self) -> &[Host] {
@@ -299,13 +313,22 @@ fn explicit(wanted: &Environment, environment: &Table) -> Result<Variables, Fail
             "{name:?} cannot be the name of a variable"
         )));
     }
+    let is_pattern = |name: &&OsString| name.as_bytes().iter().any(|byte| b"*?".contains(byte));
+    let (patterns, mut names): (BTreeSet<_>, BTreeSet<_>) =
+        wanted.export.iter().partition(is_pattern);
     // A list of the only variables to forward may name host-specific ones too.
-    let listed = |name: &OsString| {
-        variables::is_host_specific(name) && wanted.only.iter().flatten().any(|only| only == name)
-    };
-    let exported = environment
-        .iter()
-        .filter(|(name, _)| variables::matches_any(&wanted.export, name) || listed(name));
+    let listed = wanted.only.iter().flatten();
+    names.extend(listed.filter(|name| variables::is_host_specific(name)));
+    for pattern in patterns {
+        names.extend(
+            environment
+                .keys()
+                .filter(|name| variables::matches(pattern, name)),
+        );
+    }
+    let exported = names
+        .into_iter()
+        .filter_map(|name| environment.get_key_value(name));
     Ok(exported
         .map(|(name, value)| (name.clone(), value.clone()))
         .chain(wanted.set.iter().cloned())
@@ -396,13 +419,8 @@ fn preloaded(path: &Path, is_program: bool) -> Result<(PathBuf, Preloaded), Fail
     ))
 }
 
-/// Adds a program's file to those to preload, and gives its index.
-fn add_binary(
-    files: &mut Vec<(PathBuf, Preloaded)>,
-    app: &App,
-    job: &Job,
-    environment: &Table,
-) -> Result<u32, Failure> {
+/// A program's file on this host, for preloading.
+fn find_binary(app: &App, job: &Job, environment: &Table) -> Result<PathBuf, Failure> {
     let find = |directory: &Path| {
         search(
             &app.program,
@@ -411,7 +429,7 @@ fn add_binary(
             directory,
         )
     };
-    let path = find(".".as_ref())
+    find(".".as_ref())
         .or_else(|_| find(&app.directory))
         .map_err(|_| {
             Failure::new(
@@ -422,13 +440,5 @@ fn add_binary(
                     app.program.display()
                 ),
             )
-        })?;
-    if let Some(index) = files
-        .iter()
-        .position(|(known, file)| file.is_program && *known == path)
-    {
-        return Ok(index as u32);
-    }
-    files.push(preloaded(&path, true)?);
-    Ok(files.len() as u32 - 1)
+        })
 }

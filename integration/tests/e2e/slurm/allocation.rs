@@ -99,6 +99,20 @@ fn granted_gpus_are_divided_among_the_ranks() {
         seen("-n3 -c1 --gpus-per-task=1", "").prints(["0 0", "1 1", "2 0"]);
         seen("--ntasks-per-node=2 --gpus=8", "-n 2 --gpus-per-rank 1").prints(["0 0", "1 1"]);
         seen("--gpus-per-node=2", "").prints(["0 0,1", "1 0,1"]);
+        seen("--ntasks-per-node=2 --gpus-per-task=1", "-n 2").prints(["0 0", "1 1"]);
+        // Slurm 24.11 describes --gpus-per-task=1 by these variables alone.
+        sh(
+            "salloc -Q -N1 -n2 --gpus-per-node=2 env SLURM_TRES_PER_TASK=gres/gpu=1 \
+            SLURM_TRES_BIND=gres/gpu:per_task:1 prun printenv CUDA_VISIBLE_DEVICES",
+        )
+        .ok()
+        .prints(["0", "1"]);
+        sh(
+            "salloc -Q -N1 -n4 --gpus-per-node=2 env SLURM_NTASKS_PER_GPU=2 \
+            prun printenv CUDA_VISIBLE_DEVICES",
+        )
+        .ok()
+        .prints(["0", "0", "1", "1"]);
     });
 }
 
