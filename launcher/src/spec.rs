@@ -329,10 +329,12 @@ fn explicit(wanted: &Environment, environment: &Table) -> Result<Variables, Fail
     let exported = names
         .into_iter()
         .filter_map(|name| environment.get_key_value(name));
-    Ok(exported
+    // Only the last value of a name is kept, since agents apply the list once for each program.
+    let table: Table = exported
         .map(|(name, value)| (name.clone(), value.clone()))
         .chain(wanted.set.iter().cloned())
-        .collect())
+        .collect();
+    Ok(table.into_iter().collect())
 }
 
 /// The working directory under the name that the user knows. Other hosts may have that name, a

@@ -183,9 +183,12 @@ fn json(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()
         )?;
     }
     out.write_all(b"\n],\"apps\":[")?;
+    // An app file may repeat a variable of the whole job on each of its lines.
+    let common: std::collections::BTreeMap<_, _> = job.environment.set.iter().cloned().collect();
+    let common = Vec::from_iter(common);
     for (index, program) in job.programs.iter().enumerate() {
         let argv = command(program).map(string).collect::<Vec<_>>().join(",");
-        let env = object(job.environment.set.iter().chain(&program.environment.set));
+        let env = object(common.iter().chain(&program.environment.set));
         write!(out, r#"{}{{"argv":[{argv}],"env":{env}}}"#, comma(index))?;
     }
     let notes = placement
