@@ -3,7 +3,7 @@
 use prun_integration::{Running, node, sh};
 
 use super::on_cluster;
-use crate::jobs::ranks;
+use crate::jobs::{await_file, ranks};
 
 /// Eight seconds' worth, and less than a link's credit, so the rank never waits to write it.
 const WRITE: &str = "seq -f %079g 5000";
@@ -22,7 +22,13 @@ fn a_job_that_fails_or_is_stopped_loses_no_output() {
         let start = |options: &str, then: &str| {
             ranks(&format!("--grace 0 {options}"), &format!("{WRITE}; {then}")).spawn()
         };
-        let failing = start("-H n1", "exit 7");
+        // The word that n1's rank has ended is behind all its output.
+        let writer = format!("{WRITE}; touch sent; exec sleep 600");
+        let script = format!(
+            "[ $PRUN_RANK = 1 ] || {{ {writer}; }}; {}; exit 7",
+            await_file("sent")
+        );
+        let failing = ranks("--grace 0 -H n1,head", &script).spawn();
         let late = start("-H n2 --timeout 7", "exec sleep 600");
         let mut interrupted = start("-H n3", "touch written; exec sleep 600");
         let pooled = start("--pool -n 1", "exit 7");
