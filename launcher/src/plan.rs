@@ -1,11 +1,15 @@
 //! A placed job, and the order that launches it.
 
+mod gpu_choice;
+
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ffi::OsString;
 use std::sync::Arc;
 
 use prun_binding::{Inventory, Placement};
 
+use self::gpu_choice::GpuChoice;
 use crate::network::{self, Choices};
 use crate::spec::Spec;
 use crate::variables::{self, Table};
@@ -21,6 +25,7 @@ pub struct Plan {
     placement: Placement,
     job: Arc<JobInfo>,
     network: Choices,
+    gpus: Arc<GpuChoice>,
     torch: bool,
     slurm: bool,
 }
@@ -32,7 +37,11 @@ impl Plan {
         inventories: &[Inventory],
         networks: Option<&[Network]>,
     ) -> Result<Self, Failure> {
-        let placement = place(spec, inventories)?;
+        let mut inventories = Cow::Borrowed(inventories);
+        let (mut gpus, notes) = GpuChoice::apply(spec, &mut inventories);
+        let mut placement = place(spec, &inventories)?;
+        placement.notes.extend(notes);
+        gpus.follow(&placement);
         let network = networks
             .map(|networks| network::choose(spec, &placement, networks))
             .transpose()?
@@ -59,6 +68,7 @@ impl Plan {
             job: seat(job, &placement),
             placement,
             network,
+            gpus: Arc::new(gpus),
             torch: spec.job.torch,
             slurm: spec.in_slurm,
         })
@@ -70,6 +80,7 @@ impl Plan {
             job: seat(job, &placement),
             placement,
             network,
+            gpus: self.gpus.clone(),
             torch: false,
             slurm: self.slurm,
         }
@@ -125,6 +136,7 @@ impl Plan {
 
     fn layout(&self, node: Node) -> Layout {
         let host = &self.placement.hosts[node as usize];
+        let interfaces = self.network.get(node as usize).into_iter().flatten();
         Layout {
             bindings: host
                 .ranks
@@ -132,7 +144,10 @@ impl Plan {
                 .map(|&rank| self.placement.ranks[rank as usize].binding.clone())
                 .collect(),
             crowded: host.crowded,
-            variables: self.network.get(node as usize).cloned().unwrap_or_default(),
+            variables: interfaces
+                .cloned()
+                .chain(self.gpus.variables(node))
+                .collect(),
             torch: self.torch,
             slurm: self.slurm,
         }

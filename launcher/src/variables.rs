@@ -3,6 +3,8 @@
 //! From weakest to strongest: the host's own, forwarded ones, prun's choices for the host, those
 //! that the user set, and those that say who the rank is.
 
+pub(crate) mod gpus;
+
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -17,11 +19,8 @@ pub(crate) type Table = BTreeMap<OsString, OsString>;
 /// Variables that describe one host or one login, and would mislead on another.
 const HOST_SPECIFIC: &[&str] = &[
     "_",
-    "CUDA_VISIBLE_DEVICES",
     "DBUS_SESSION_BUS_ADDRESS",
     "DISPLAY",
-    "GPU_DEVICE_ORDINAL",
-    "HIP_VISIBLE_DEVICES",
     "HOME",
     "HOST",
     "HOSTNAME",
@@ -33,7 +32,6 @@ const HOST_SPECIFIC: &[&str] = &[
     "OLDPWD",
     "PWD",
     "REMOTEHOST",
-    "ROCR_VISIBLE_DEVICES",
     "SHELL",
     "SHLVL",
     "SSH_*",
@@ -48,7 +46,6 @@ const HOST_SPECIFIC: &[&str] = &[
     "XDG_SEAT",
     "XDG_SESSION_*",
     "XDG_VTNR",
-    "ZE_AFFINITY_MASK",
     // Of a scheduler's node, task or step.
     "LSB_DJOB_HOSTFILE",
     "PBS_NODEFILE",
@@ -98,8 +95,9 @@ pub(crate) fn matches_any(patterns: &[impl AsRef<OsStr>], name: &OsStr) -> bool 
     patterns.iter().any(|pattern| matches(pattern, name))
 }
 
+/// Lists of GPUs count too: [`gpus`] decides host by host where those hold.
 pub(crate) fn is_host_specific(name: &OsStr) -> bool {
-    matches_any(HOST_SPECIFIC, name)
+    matches_any(HOST_SPECIFIC, name) || matches_any(&gpus::NAMES, name)
 }
 
 /// Whether a variable ties a process to the job that it runs in.

@@ -224,8 +224,8 @@ fn where_prrte_documents_no_answer() {
 }
 
 #[test]
-fn only_the_local_host_inherits_a_grant_of_gpus() {
-    let prun = |hosts| {
+fn a_list_of_gpus_reaches_other_hosts_unless_slurm_set_it() {
+    let prun = |hosts, from_slurm| {
         let options = [
             "--dry-run",
             "--topology",
@@ -234,11 +234,19 @@ fn only_the_local_host_inherits_a_grant_of_gpus() {
             "1",
         ];
         let job = cmd(built("prun")).args(options).args(["-H", hosts, "true"]);
-        job.env("CUDA_VISIBLE_DEVICES", "5,7").run()
+        job.envs([
+            ("CUDA_VISIBLE_DEVICES", "5,7"),
+            ("SLURM_JOB_GPUS", from_slurm),
+        ])
+        .run()
     };
-    let local = prun("localhost:2").exits(0);
-    for setting in ["CUDA_VISIBLE_DEVICES=5", "CUDA_VISIBLE_DEVICES=7"] {
-        assert!(local.stdout.contains(setting), "{local}");
+    for outcome in [prun("localhost:2", "5,7"), prun("elsewhere:2", "")] {
+        for setting in ["CUDA_VISIBLE_DEVICES=5", "CUDA_VISIBLE_DEVICES=7"] {
+            assert!(
+                outcome.stdout.contains(&format!(" {setting} ")),
+                "{outcome}"
+            );
+        }
     }
-    prun("elsewhere:2").exits(2).says("0 GPUs");
+    prun("elsewhere:2", "5,7").exits(2).says("0 GPUs");
 }

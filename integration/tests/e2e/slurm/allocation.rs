@@ -117,6 +117,35 @@ fn granted_gpus_are_divided_among_the_ranks() {
 }
 
 #[test]
+fn an_exported_list_of_gpus_reaches_every_rank_within_the_grant() {
+    on_slurm(2, || {
+        let show = "sh -c 'echo $(hostname) $CUDA_VISIBLE_DEVICES $ROCR_VISIBLE_DEVICES'";
+        let export = "export CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=1";
+        write(
+            "script",
+            format!(
+                "{export}; prun {show}; prun --launcher ssh {show}\n\
+                 (unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES; prunctl pool start >/dev/null)\n\
+                 prun --pool {show}; prunctl pool stop >/dev/null"
+            ),
+        );
+        sh("salloc -Q -N2 sh -e script")
+            .ok()
+            .prints([["n1 1 1"; 3], ["n2 1 1"; 3]].concat());
+
+        // The first component has two GPUs, and the second only one.
+        let show = "sh -c 'echo $(hostname) $CUDA_VISIBLE_DEVICES' | sort";
+        write(
+            "script",
+            format!("#!/bin/sh\nprun {show}\nexport CUDA_VISIBLE_DEVICES=1\nprun {show}\n"),
+        );
+        let log = finished(&submit("-w n1 --gres=gpu:2 : -w n2 --gres=gpu:1 script"));
+        let note = "prun: CUDA_VISIBLE_DEVICES=1 has no effect on n2: the job was granted 0 there";
+        assert_eq!(log, format!("n1 0,1\nn2 0\n{note}\nn1 1\nn2 0\n"));
+    });
+}
+
+#[test]
 fn a_heterogeneous_job_is_one_job() {
     on_slurm(3, || {
         let all = ["0 0 4 n1 n1", "1 1 4 n1 n1", "2 0 4 n2 n2", "3 0 4 n3 n3"];

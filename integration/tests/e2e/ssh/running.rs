@@ -31,7 +31,6 @@ fn variables_are_forwarded_less_those_of_this_host_or_an_enclosing_job() {
             "SSH_TTY",
             "XDG_RUNTIME_DIR",
             "KRB5CCNAME",
-            "CUDA_VISIBLE_DEVICES",
             "SLURM_PROCID",
             "PMI_FD",
             "PMI_RANK",
