@@ -3,8 +3,8 @@
 mod gpu_choice;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::ffi::OsString;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{OsStr, OsString};
 use std::sync::Arc;
 
 use prun_binding::{Inventory, Placement};
@@ -94,27 +94,57 @@ impl Plan {
     /// The variables that prun sets for a rank, by name. Left out are those that are only
     /// forwarded, and those that exist only once the job runs (ports, folders, its name).
     pub fn environment(&self, rank: u32) -> Vec<(OsString, OsString)> {
-        let Some(placed) = self.placement.ranks.get(rank as usize) else {
+        if rank as usize >= self.placement.ranks.len() {
             return Vec::new();
-        };
-        let (app, layout) = (
-            &self.job.apps[placed.app as usize],
-            self.layout(placed.host),
-        );
-        let mut table = Table::new();
-        variables::add_for_app(&mut table, &self.job, app, &layout);
-        table.extend(variables::for_rank(
-            &layout,
-            rank,
-            placed.local_rank as usize,
-        ));
-        let wire_up = self.job.namespace(placed.host, &layout).variables(rank);
-        variables::add_wire_up(
-            &mut table,
-            &variables::forwarded(&self.job, app).collect(),
-            wire_up,
-        );
+        }
+        let mut table = self.common_environment();
+        let own = self.own_environments(&table)(rank);
+        table.extend(own);
         table.into_iter().collect()
+    }
+
+    /// The variables that the user set for the whole job.
+    #[doc(hidden)] // For the dry run.
+    pub fn common_environment(&self) -> BTreeMap<OsString, OsString> {
+        self.job.set.iter().cloned().collect()
+    }
+
+    /// For each rank, the part of its [`environment`](Self::environment) that adds to the
+    /// [`common`](Self::common_environment) one or overrides it. Ranks of one host are quick in a row.
+    #[doc(hidden)] // For the dry run.
+    pub fn own_environments(
+        &self,
+        common: &BTreeMap<OsString, OsString>,
+    ) -> impl FnMut(u32) -> BTreeMap<OsString, OsString> {
+        let mut last: Option<(Node, Layout, _)> = None;
+        move |rank| {
+            let Some(placed) = self.placement.ranks.get(rank as usize) else {
+                return Table::new();
+            };
+            last.take_if(|(host, ..)| *host != placed.host);
+            let (_, layout, wire_up) = last.get_or_insert_with(|| {
+                let layout = self.layout(placed.host);
+                let wire_up = self.job.namespace(placed.host, &layout).variables();
+                (placed.host, layout, wire_up)
+            });
+            let app = &self.job.apps[placed.app as usize];
+            let is_unset = |name: &String| !common.contains_key(OsStr::new(name));
+            let chosen = layout.variables.iter().filter(|(name, _)| is_unset(name));
+            let mut table = chosen
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect();
+            variables::add_above_job(&mut table, &self.job, app, layout);
+            table.extend(variables::for_rank(
+                layout,
+                rank,
+                placed.local_rank as usize,
+            ));
+            let mut wire_up = wire_up(rank);
+            wire_up.retain(|variable| variable.forced || is_unset(&variable.name));
+            let forwarded = variables::forwarded(&self.job, app).collect();
+            variables::add_wire_up(&mut table, &forwarded, wire_up);
+            table
+        }
     }
 
     /// Lines that the user should read. A running job also sends them as events.

@@ -128,7 +128,13 @@ pub(crate) fn add_for_app(table: &mut Table, job: &JobInfo, app: &App, layout: &
             .iter()
             .map(|(name, value)| (name.into(), value.into())),
     );
-    table.extend(job.set.iter().chain(&app.set).cloned());
+    table.extend(job.set.iter().cloned());
+    add_above_job(table, job, app, layout);
+}
+
+/// The part of [`add_for_app`] that wins over what the user set for the whole job.
+pub(crate) fn add_above_job(table: &mut Table, job: &JobInfo, app: &App, layout: &Layout) {
+    table.extend(app.set.iter().cloned());
     let mut set = |name: &str, value: usize| table.insert(name.into(), value.to_string().into());
     let (size, local_size) = (job.ranks.size() as usize, layout.bindings.len());
     set(SIZE, size);

@@ -234,7 +234,7 @@ mod tests {
         let job = crate::job::sample(&[0, 0], 0);
         let ours = [
             for_server(&job, &Config::new("/t", "/s"), ([127, 0, 0, 1], 1).into()),
-            job.spec.variables(1),
+            job.spec.variables()(1),
         ];
         for variable in ours.concat().iter().filter(|variable| variable.forced) {
             assert!(
@@ -266,7 +266,7 @@ mod tests {
     fn long_arguments_are_not_repeated_in_the_environment() {
         let mut spec = crate::job::sample(&[0], 0).spec.clone();
         let argv = |spec: &crate::Namespace| {
-            spec.variables(0)
+            spec.variables()(0)
                 .into_iter()
                 .find(|v| v.name == "OMPI_ARGV")
         };

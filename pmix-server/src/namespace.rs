@@ -128,22 +128,21 @@ impl Namespace {
         format!("{}@{}", family(first), u64::from(number) + 1)
     }
 
-    /// Those of a rank's variables that need no running server, for showing what a launch would
-    /// do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
+    /// For each rank, those of its variables that need no running server, for showing what a launch
+    /// would do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
     #[doc(hidden)] // For prun's dry run.
-    pub fn variables(&self, rank: u32) -> Vec<Variable> {
-        if self.validate_ranks().is_err() {
-            return Vec::new();
+    pub fn variables(&self) -> impl Fn(u32) -> Vec<Variable> + use<> {
+        let job = (self.validate_ranks().ok()).map(|()| Job::new(NamespaceId(0), self.clone()));
+        let common = job.as_ref().map(environment::for_node).unwrap_or_default();
+        move |rank| match job
+            .as_ref()
+            .and_then(|job| Some((job, job.local_rank(rank)?)))
+        {
+            Some((job, local)) => {
+                [common.clone(), environment::for_rank(job, rank, local)].concat()
+            }
+            None => Vec::new(),
         }
-        let job = Job::new(NamespaceId(0), self.clone());
-        let Some(local_rank) = job.local_rank(rank) else {
-            return Vec::new();
-        };
-        [
-            environment::for_node(&job),
-            environment::for_rank(&job, rank, local_rank),
-        ]
-        .concat()
     }
 
     /// The files that an MPI may create on this node outside the job's folders, and leave behind

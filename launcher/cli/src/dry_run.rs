@@ -7,7 +7,7 @@ use crate::words::{self, quote};
 use prun::binding::text::counted;
 use prun::binding::{Binding, Placement};
 use prun::{Job, Plan, Stream};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
@@ -56,22 +56,28 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
     } else {
         SAMPLE
     };
-    let kept: Vec<_> = (0..listed.min(LISTED) as u32)
-        .map(|rank| plan.environment(rank))
-        .collect();
-    let environment = |rank: usize| {
-        kept.get(rank)
-            .cloned()
-            .unwrap_or_else(|| plan.environment(rank as u32))
-    };
-    // An environment is sorted by name.
-    let holds = |all: &[(OsString, OsString)], one: &_| all.binary_search(one).is_ok();
-    let mut shared = environment(0);
-    for own in (1..listed).map(environment) {
-        shared.retain(|variable| holds(&own, variable));
+    let common = plan.common_environment();
+    let mut own_of = plan.own_environments(&common);
+    // The job's variables that some rank overrides are listed for each rank, unless all agree.
+    let mut overridden = BTreeMap::new();
+    for (name, _) in (0..listed as u32).flat_map(&mut own_of) {
+        overridden.extend(common.get(&name).map(|value| (name, value.clone())));
     }
+    let mut environment = |rank: usize| {
+        let mut all = overridden.clone();
+        all.extend(own_of(rank as u32));
+        all
+    };
+    let mut shared = environment(0);
+    for own in (1..listed).map(&mut environment) {
+        shared.retain(|name, value| own.get(name) == Some(value));
+    }
+    let untouched = common
+        .iter()
+        .filter(|(name, _)| !overridden.contains_key(*name));
+    shared.extend(untouched.map(|(name, value)| (name.clone(), value.clone())));
     let assignment =
-        |(name, value): &(OsString, OsString)| format!("{}={}", quote(name), quote(value));
+        |(name, value): (&OsString, &OsString)| format!("{}={}", quote(name), quote(value));
 
     writeln!(
         out,
@@ -101,7 +107,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
         let own = environment(rank);
         let own: Vec<_> = own
             .iter()
-            .filter(|variable| !holds(&shared, variable))
+            .filter(|(name, _)| !shared.contains_key(*name))
             .map(assignment)
             .collect();
         writeln!(
@@ -184,7 +190,7 @@ fn json(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()
     }
     out.write_all(b"\n],\"apps\":[")?;
     // An app file may repeat a variable of the whole job on each of its lines.
-    let common: std::collections::BTreeMap<_, _> = job.environment.set.iter().cloned().collect();
+    let common: BTreeMap<_, _> = job.environment.set.iter().cloned().collect();
     let common = Vec::from_iter(common);
     for (index, program) in job.programs.iter().enumerate() {
         let argv = command(program).map(string).collect::<Vec<_>>().join(",");
