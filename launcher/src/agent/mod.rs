@@ -188,7 +188,7 @@ impl Agent {
                 leaving = true;
             }
             self.parent.flush();
-            if leaving && !self.parent.has_backlog() {
+            if leaving && self.parent.finish() {
                 return Ok(());
             }
             let mut wait = Wait::new();

@@ -25,6 +25,7 @@ pub(crate) struct Link {
     reader: File,
     /// Only where the two directions are separate pipes.
     writer: Option<File>,
+    is_tcp: bool,
     decoder: Decoder,
     queue: VecDeque<Shared>,
     /// How much of the queue's first entry has been written.
@@ -48,6 +49,7 @@ impl Link {
         Ok(Self {
             reader: reader.into(),
             writer: writer.map(File::from),
+            is_tcp: false,
             decoder: Decoder::default(),
             queue: VecDeque::new(),
             written: 0,
@@ -58,7 +60,10 @@ impl Link {
     pub(crate) fn over_tcp(stream: TcpStream) -> io::Result<Self> {
         stream.set_nodelay(true)?;
         sys::make_tcp_persistent(&stream);
-        Self::new(stream.into(), None)
+        Ok(Self {
+            is_tcp: true,
+            ..Self::new(stream.into(), None)?
+        })
     }
 
     /// Whether this is TCP, and the other end's kernel has acknowledged what was sent in time. That
@@ -151,6 +156,18 @@ impl Link {
         bytes: &[u8],
     ) -> Vec<Result<M, FrameError>> {
         self.decoder.feed(bytes)
+    }
+
+    /// Whether the link can be closed with no loss of what was sent. If not, it is to be kept until
+    /// the other end closes it.
+    ///
+    /// A closed TCP socket answers the next heartbeat with a reset, and drops all that it still
+    /// holds. ssh and a pool's daemon stay until they have passed everything on.
+    pub(crate) fn finish(&mut self) -> bool {
+        if self.is_tcp && !self.has_backlog() {
+            self.hang_up();
+        }
+        !self.is_tcp && !self.has_backlog()
     }
 
     /// Tells the other end of a socket that nothing more will come, and keeps reading.

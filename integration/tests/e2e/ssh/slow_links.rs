@@ -1,6 +1,6 @@
 //! Links of 400 kbit/s, over which all output arrives however the job ends.
 
-use prun_integration::{Running, node, sh};
+use prun_integration::{Running, Site, node, sh};
 
 use super::on_cluster;
 use crate::jobs::{await_file, ranks};
@@ -41,5 +41,19 @@ fn a_job_that_fails_or_is_stopped_loses_no_output() {
         all_arrives(late, 124);
         all_arrives(pooled, 7);
         sh("prunctl pool stop").ok();
+    });
+}
+
+#[test]
+fn an_agent_under_slurm_stays_until_its_output_has_arrived() {
+    Site::cluster(2).slurm().as_user().run(|| {
+        let jobs = [(1, 0), (2, 7)].map(|(number, status)| {
+            node(number).throttle(400);
+            let line = format!("salloc -Q -w n{number} prun sh -c '{WRITE}; exit {status}'");
+            (sh(line).spawn(), status)
+        });
+        for (job, status) in jobs {
+            all_arrives(job, status);
+        }
     });
 }
