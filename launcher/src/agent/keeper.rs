@@ -198,7 +198,7 @@ fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<i32> {
         keeper: daemon,
         parent: Link::new(forked.link, None)?,
         signals: agents_signals()?,
-        task_signals: None,
+        task_signals: forked.task_signals,
         secret: None,
         input: None,
     };

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::{self, PipeReader, Read};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
@@ -50,6 +50,8 @@ pub(crate) struct Forked {
     pub(crate) link: OwnedFd,
     pub(crate) stderr: OwnedFd,
     pub(crate) folders: Folders,
+    /// In a Slurm step, the signals that the daemon's task gets for the ranks.
+    pub(crate) task_signals: Option<PipeReader>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,6 +68,7 @@ struct Agent {
     folders: Folders,
     /// The master adds messages of its own to the agent's.
     frames: WholeFrames,
+    task_signals: Option<PipeWriter>,
     /// Whether its link may bring more.
     talking: bool,
     /// When it is killed; or once it has ended, when its orphans are given up.
@@ -258,6 +261,11 @@ impl Daemon<'_> {
     fn fork(&mut self) -> Result<io::Result<Agent>, End> {
         self.forks += 1;
         let folders = self.folders.within(self.forks.to_string());
+        let pipe = self.task_signals.as_ref().map(|_| signal_pipe());
+        let (heard, passed_on) = match pipe.transpose() {
+            Ok(pipe) => pipe.unzip(),
+            Err(error) => return Ok(Err(cannot("make a pipe", error))),
+        };
         let mut own = None;
         let connection = Connection::with_child(None, |fds| {
             // SAFETY: the daemon has one thread.
@@ -275,6 +283,7 @@ impl Daemon<'_> {
                     link,
                     stderr,
                     folders,
+                    task_signals: heard,
                 }));
             }
             // SAFETY: `_exit` is always sound. This copy must not act as the daemon.
@@ -286,6 +295,7 @@ impl Daemon<'_> {
             connection,
             folders,
             frames: WholeFrames::default(),
+            task_signals: passed_on,
             talking: true,
             deadline: None,
             exit: None,
@@ -358,7 +368,13 @@ impl Daemon<'_> {
             .as_mut()
             .map(|pipe| pipe.read(&mut signal))
         {
-            Some(Ok(1)) => return heed(signal[0].into()),
+            Some(Ok(1)) => {
+                heed(signal[0].into())?;
+                let agents = self.agents.values_mut();
+                for pipe in agents.filter_map(|agent| agent.task_signals.as_mut()) {
+                    let _ = pipe.write(&signal);
+                }
+            }
             _ => self.task_signals = None,
         }
         Ok(())
@@ -446,6 +462,13 @@ impl Agent {
         self.connection.link.hang_up();
         self.deadline.get_or_insert(Instant::now() + PATIENCE);
     }
+}
+
+/// An agent that is stopped must not hold the daemon up.
+fn signal_pipe() -> io::Result<(PipeReader, PipeWriter)> {
+    let (reader, writer) = io::pipe()?;
+    crate::sys::set_nonblocking(&writer)?;
+    Ok((reader, writer))
 }
 
 fn heed(signal: i32) -> Result<(), End> {

@@ -70,3 +70,23 @@ fn jobs_get_gpus_of_their_own_and_outlast_a_suspension() {
         job.wait().exits(0);
     });
 }
+
+#[test]
+fn slurms_warning_signal_reaches_each_rank_once() {
+    Site::cluster(2).slurm().as_user().run(|| {
+        write(
+            "script",
+            r#"#!/bin/bash -e
+            prunctl pool start >/dev/null
+            prun --pool bash -c 'trap "echo warned" USR1; echo up; until [ -e go ]; do sleep 0.02; done 2>&-'
+            prunctl pool stop >/dev/null
+            "#,
+        );
+        let mut job = sh("salloc -Q -N2 --ntasks-per-node=1 ./script").spawn();
+        job.await_lines(2);
+        sh("scancel --signal USR1 1").ok();
+        job.await_lines(4);
+        write("go", "");
+        job.wait().exits(0).prints(["up", "up", "warned", "warned"]);
+    });
+}
