@@ -238,7 +238,9 @@ impl Spec {
                 .iter()
                 .chain([&self.request])
                 .any(prun_binding::Plan::needs_devices),
-            interfaces: self.hosts().len() > 1 || self.job.interface.is_some(),
+            interfaces: self.hosts().len() > 1
+                || self.job.interface.is_some()
+                || (self.asked.plan_for_sharing()).is_ok_and(|room| room.hosts().len() > 1),
             spare_port: self.job.torch,
             verbose: tracing::event_enabled!(tracing::Level::INFO),
         };

@@ -137,6 +137,18 @@ fn an_address_that_hosts_share_is_kept_out_of_the_job() {
 }
 
 #[test]
+fn a_spawn_from_a_job_on_one_host_keeps_off_a_shared_address() {
+    on_cluster(2, || {
+        if Mpi::Ompi5.have() {
+            (1..=2).for_each(|number| container_bridge(&node(number)));
+            let program = Mpi::Ompi5.program("mpi_dynamic");
+            let outcome = prun(&format!("-n 1 -H n1,n2 {program} spawn 1")).ok();
+            assert!(outcome.stdout.contains("spawn: 2 in all"), "{outcome}");
+        }
+    });
+}
+
+#[test]
 fn torch_ranks_meet_at_a_free_port_of_rank_0() {
     on_cluster(2, || {
         write(
