@@ -27,7 +27,7 @@ pub(crate) fn build(
         let folder = own_or_shared(settings, typed, Id::Wdir);
         program.directory = folder.map(|given| given.path()).transpose()?;
         let set = own_or_shared(settings, typed, Id::Pset);
-        program.process_set = set.map(|given| given.value.to_string_lossy().into());
+        program.process_set = set.map(|given| given.text().map(Into::into)).transpose()?;
         let forward = own_or_shared(settings, typed, Id::ProgramForward);
         program.environment = environment::build(&typed.exports, forward, around, notes)?;
         // `None` would leave the job's list in force.
