@@ -16,6 +16,8 @@ use crate::{Event, Failure, InputWriter, Plan, Running};
 /// As long as Slurm and torchrun give a rank to write its checkpoint.
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(30);
 
+pub(crate) const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(60);
+
 /// A parallel job, not yet started.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -267,7 +269,7 @@ pub struct Remote {
     pub prefix: Option<PathBuf>,
     /// How long a host may take from the first login attempt to a running agent.
     pub start_timeout: Duration,
-    /// The job ends within this time once a host has fallen silent; by default five minutes.
+    /// The job ends once a host has been silent for this long; by default five minutes.
     pub liveness: Duration,
     pub(crate) route: Route,
 }
@@ -280,7 +282,7 @@ impl Default for Remote {
             fanout: 32,
             concurrent_logins: 128,
             prefix: None,
-            start_timeout: Duration::from_secs(60),
+            start_timeout: DEFAULT_START_TIMEOUT,
             liveness: Duration::from_secs(300),
             route: Route::default(),
         }

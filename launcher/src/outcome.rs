@@ -18,9 +18,15 @@ pub struct Outcome {
     /// The job's ranks, so that a rank is its own index, and then those of the jobs that it spawned.
     /// Empty if the job ended before it was launched.
     pub ranks: Vec<RankResult>,
+    pub(crate) lost_ranks: bool,
 }
 
 impl Outcome {
+    /// Whether a host was lost before it had said that its ranks had ended, so that they may still run.
+    pub fn has_lost_ranks(&self) -> bool {
+        self.lost_ranks
+    }
+
     /// The job's exit status.
     pub fn status(&self) -> u8 {
         self.failure.as_ref().map_or(0, Failure::status)

@@ -61,7 +61,7 @@ impl Plan {
             output: spec.job.output,
             report_bindings: spec.job.report_bindings,
             scrutiny: spec.scrutiny,
-            files: spec.files.iter().map(|(_, file)| file.clone()).collect(),
+            files: spec.files.clone(),
             ..JobInfo::default()
         };
         Ok(Self {

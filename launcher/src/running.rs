@@ -3,7 +3,7 @@
 mod input;
 mod queue;
 
-use std::io::{self, IsTerminal};
+use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
@@ -69,10 +69,7 @@ pub enum NoEvent {
 }
 
 impl Running {
-    pub(crate) fn start(mut spec: Spec) -> Result<Self, Failure> {
-        // Job control does not reach a rank, which would take the shell's keys after `bg`.
-        spec.may_share_input &=
-            !(spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
+    pub(crate) fn start(spec: Spec) -> Result<Self, Failure> {
         Self::start_thread(spec, None)
     }
 
@@ -177,6 +174,7 @@ impl Running {
         let broken = || Outcome {
             failure: Some(Failure::host("prun's own thread failed")),
             ranks: Vec::new(),
+            lost_ranks: true,
         };
         let joined = self.thread.take().and_then(|thread| thread.join().ok());
         joined.or(self.outcome.take()).unwrap_or_else(broken)

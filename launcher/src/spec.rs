@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -48,8 +48,8 @@ pub(crate) struct Spec {
     /// The programs, not yet with their ranks.
     pub(crate) apps: Vec<App>,
     pub(crate) set: Variables,
-    /// The files to preload, each with its path here.
-    pub(crate) files: Vec<(PathBuf, Preloaded)>,
+    /// The files to preload.
+    pub(crate) files: Vec<Preloaded>,
     pub(crate) name: String,
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
@@ -146,12 +146,8 @@ impl Spec {
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
             scrutiny,
-            may_share_input: scrutiny.terminal.is_none()
-                && job
-                    .input
-                    .source
-                    .as_ref()
-                    .is_some_and(|source| !crate::sys::is_in_background(source)),
+            // Job control does not reach a rank, which would take the shell's keys after `bg`.
+            may_share_input: (job.input.source.as_ref()).is_some_and(|it| !it.is_terminal()),
             job: settled(job),
             goal,
             environment,
@@ -242,6 +238,7 @@ impl Spec {
                 || self.job.interface.is_some()
                 || (self.asked.plan_for_sharing()).is_ok_and(|room| room.hosts().len() > 1),
             spare_port: self.job.torch,
+            grace: self.job.grace,
             verbose: tracing::event_enabled!(tracing::Level::INFO),
         };
         let below = others
@@ -383,7 +380,6 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
         copy: None,
         layer: None,
         directory,
-        directory_named: program.directory.is_some(),
         only: program
             .environment
             .only
@@ -395,7 +391,7 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
 }
 
 /// A file keeps its path if that stays below the working directory, and else only its name.
-fn preloaded(path: &Path, is_program: bool) -> Result<(PathBuf, Preloaded), Failure> {
+fn preloaded(path: &Path, is_program: bool) -> Result<Preloaded, Failure> {
     let refuse =
         |why: String| Failure::request(format!("cannot preload {}: {why}", path.display()));
     let file = path
@@ -413,14 +409,12 @@ fn preloaded(path: &Path, is_program: bool) -> Result<(PathBuf, Preloaded), Fail
     } else {
         base.into()
     };
-    Ok((
-        path.into(),
-        Preloaded {
-            name,
-            mode: file.mode(),
-            is_program,
-        },
-    ))
+    Ok(Preloaded {
+        source: path::absolute(path).map_err(|error| refuse(crate::sys::reason(&error)))?,
+        name,
+        mode: file.mode(),
+        is_program,
+    })
 }
 
 /// A program's file on this host, for preloading.

@@ -173,9 +173,8 @@ fn open_mpi_runs_where_dev_shm_is_read_only() {
         sh("mount -o remount,ro /dev/shm").ok();
         let long = std::env::current_dir().unwrap().join("x".repeat(120));
         std::fs::create_dir(&long).unwrap();
-        for (mpi, folder) in installed([Mpi::Ompi4, Mpi::Ompi5])
-            .into_iter()
-            .zip([long.parent().unwrap(), &long])
+        for (mpi, folder) in
+            installed([Mpi::Ompi4, Mpi::Ompi5]).zip([long.parent().unwrap(), &long])
         {
             with(mpi, format!("prun -n 2 {}", mpi.program("hello")))
                 .env("TMPDIR", folder)

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 const COUNT: &str = "PRUN_RESTART_COUNT";
 /// Ranks that are cut off from prun are ended by their own host, within this time and their grace.
 const STRAGGLERS: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
 
 pub(crate) struct Restarts {
     most: u32,
@@ -110,10 +111,17 @@ impl Restarts {
     /// gives the line that says so.
     pub(crate) fn prepare(&mut self, outcome: &Outcome, job: &mut Job) -> Option<String> {
         let failure = outcome.failure.as_ref()?;
-        let all_ended = outcome.ranks.iter().all(|rank| rank.exit.is_some());
-        let any_cut_off = failure.kind() == FailureKind::Host && !all_ended;
+        let any_cut_off = outcome.has_lost_ranks();
+        let to_notice = match failure.kind() {
+            FailureKind::Host => Duration::ZERO,
+            // A job that is ending gives a silent host up long before that host gives up the job.
+            _ => job.remote.liveness,
+        };
         let pause = match any_cut_off {
-            true => STRAGGLERS.saturating_add(job.grace.min(Duration::from_secs(86_400))),
+            true => (STRAGGLERS
+                .saturating_add(job.grace)
+                .saturating_add(to_notice))
+            .min(LONGEST_PAUSE),
             false => Duration::ZERO,
         };
         self.next = Instant::now() + pause;

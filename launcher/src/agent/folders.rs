@@ -75,7 +75,7 @@ impl Folders {
     }
 
     /// Has a file or an empty folder removed at the end.
-    pub(crate) fn note(&self, path: &Path, _: bool) {
+    pub(crate) fn note(&self, path: &Path) {
         self.add_to_ledger("".as_ref(), path);
     }
 

@@ -218,7 +218,7 @@ fn serve_under(keeper: Pid) -> io::Result<()> {
 }
 
 /// Keeps the keeper from taking this agent for stuck.
-pub(super) fn ask_for_time(keeper: Pid) {
+pub(crate) fn ask_for_time(keeper: Pid) {
     // Once the keeper is gone, its id may be another's.
     if unistd::getppid() == keeper {
         let _ = nix::sys::signal::kill(keeper, STILL_ENDING);

@@ -130,7 +130,7 @@ impl Local {
         Ok(Self {
             site: site.into(),
             input,
-            grace: crate::job::DEFAULT_GRACE,
+            grace: start.settings.grace,
             settings: (!start.surveyed).then(|| start.settings.clone()),
             spare_port: None,
             wire_up: None,
@@ -555,9 +555,7 @@ impl Local {
                         self.outputs.inject(rank.stderr, text);
                     }
                 }
-                Demand::Remove(paths) => paths
-                    .iter()
-                    .for_each(|path| self.site.folders.note(path, false)),
+                Demand::Remove(paths) => paths.iter().for_each(|path| self.site.folders.note(path)),
                 Demand::Abort {
                     proc,
                     code,

@@ -45,7 +45,8 @@ use crate::wire::{Down, Start, Up};
 use folders::Folders;
 pub use keeper::run_agent_if_asked;
 pub(crate) use keeper::{
-    AGENT_FLAG, GREETING, KEEPER_GONE, Mode, SERVED, run_forked_head, serves_as_agent, signal_fd,
+    AGENT_FLAG, GREETING, KEEPER_GONE, Mode, SERVED, STILL_ENDING, ask_for_time, run_forked_head,
+    serves_as_agent, signal_fd,
 };
 pub(crate) use lines::Tail;
 use local::Local;

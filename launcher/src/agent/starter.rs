@@ -197,10 +197,13 @@ impl Starter {
                 Ok(())
             } else if !file.is_program {
                 preload::install(&site.folders, index, file, directory)
-            } else if app.copy == Some(index) && !site.head {
-                preload::program(&site.folders, index, file).map(|copy| program = copy)
-            } else {
+            } else if app.copy != Some(index) {
                 Ok(())
+            } else if site.head {
+                program.clone_from(&file.source);
+                Ok(())
+            } else {
+                preload::program(&site.folders, index, file).map(|copy| program = copy)
             };
             let path = directory.join(&file.name);
             done.map_err(|error| {

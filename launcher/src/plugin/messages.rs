@@ -14,7 +14,7 @@ use crate::wire::news::{Network, RankFailure};
 use crate::wire::{Down, Node, Up};
 
 /// How long tasks have between SIGTERM and SIGKILL.
-pub(super) const GRACE: Duration = Duration::from_secs(2);
+pub(super) const GRACE: Duration = crate::job::DEFAULT_GRACE;
 /// The status for options that cannot be met.
 pub(super) const BAD_REQUEST: u8 = 2;
 

@@ -400,7 +400,7 @@ impl Agent {
                 Demand::Log(_, text) => self.report(Report::Log(text.into())),
                 Demand::Remove(paths) => {
                     self.any_joined = true;
-                    paths.iter().for_each(|path| self.folders.note(path, false));
+                    paths.iter().for_each(|path| self.folders.note(path));
                 }
                 Demand::Abort {
                     proc,

@@ -188,7 +188,7 @@ impl Line {
 
     /// Whether the master closes the connection within this time. What it still sends is dropped.
     pub(super) fn closes_within(&mut self, limit: Duration) -> bool {
-        let deadline = Instant::now() + limit;
+        let deadline = crate::after(Instant::now(), limit);
         let mut buffer = [0; 16 << 10];
         while Instant::now() < deadline {
             let mut wait = Wait::new();

@@ -108,6 +108,7 @@ fn unstarted(failure: Option<Failure>) -> Outcome {
     Outcome {
         failure,
         ranks: Vec::new(),
+        lost_ranks: false,
     }
 }
 

@@ -32,7 +32,10 @@ impl Pool {
             return Ok(false);
         };
         // A master that is stopped, stuck or of another version takes no order.
-        let taken = matches!(line.hear(Some(Instant::now() + HEARING), None), Ok(Some(_)));
+        let (taken, grace) = match line.hear(Some(Instant::now() + HEARING), None) {
+            Ok(Some(Answer::Stopping(grace))) => (true, grace),
+            _ => (false, Duration::ZERO),
+        };
         let master = Some(address::peer(&line.stream)).filter(|&pid| pid > 0);
         let mut signal_and_wait = |signals: &[Signal]| {
             // While the connection is open, the id is the master's.
@@ -42,7 +45,7 @@ impl Pool {
             for (&signal, pid) in signals.iter().zip(master.iter().cycle()) {
                 let _ = kill(Pid::from_raw(*pid), signal);
             }
-            line.closes_within(PARTING + HEARING)
+            line.closes_within(grace.saturating_add(PARTING + HEARING))
         };
         let gentle: &[_] = match taken {
             true => &[],

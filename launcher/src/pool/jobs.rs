@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::callers::{CallerId, Callers, Role};
 use super::hosts::Hosts;
@@ -89,6 +89,12 @@ impl Jobs {
 
     pub(super) fn any_host_left(&self) -> bool {
         self.losses.len() < self.offer.hosts.len()
+    }
+
+    /// The longest time that a running job's ranks may take to end.
+    pub(super) fn longest_grace(&self) -> Duration {
+        let periods = self.running.values().map(|job| job.ask.grace);
+        periods.max().unwrap_or_default()
     }
 
     pub(super) fn offer(&self, caller: CallerId, callers: &mut Callers) {

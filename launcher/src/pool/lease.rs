@@ -129,6 +129,7 @@ impl Lease {
                 .map(|path| format!("{path:.200}"))
                 .unwrap_or_default(),
             ranks,
+            grace: job.grace,
             // Only an agent can find a free port, and a head takes the program for its own.
             may_go_direct: !job.torch && !job.preload_binary,
         });

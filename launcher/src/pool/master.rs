@@ -21,7 +21,7 @@ use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::news::{Facts, News};
 use crate::words::signal_name;
 
-/// How long the daemons have to end, and srun to close its books.
+/// How long the daemons have to end beyond their jobs' grace periods, and srun to finish.
 pub(super) const PARTING: Duration = node::PATIENCE.saturating_add(Duration::from_secs(2));
 /// The descriptors that are kept from callers: these, and two for each host.
 const RESERVED_FILES: usize = 32;
@@ -64,6 +64,8 @@ struct Master {
     stage: Stage,
     links: Links,
     signals: SignalFd,
+    /// Once the pool is ending, the longest grace period of its jobs.
+    grace: Duration,
 }
 
 /// Why a signal ends a master or a daemon, if it does.
@@ -134,6 +136,7 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
         stage: Stage::Founding(founding),
         links,
         signals,
+        grace: Duration::ZERO,
     };
     while !matches!(master.stage, Stage::Ending(_)) {
         master.turn(&mut buffer);
@@ -299,8 +302,8 @@ impl Master {
         match (&mut self.stage, said) {
             (_, Said::Hello(Hello::Stop)) => {
                 links.callers.set_role(id, Role::Silent);
-                links.callers.send(id, &Answer::Stopping);
                 self.end("was stopped".into());
+                self.links.callers.send(id, &Answer::Stopping(self.grace));
             }
             (Stage::Open(jobs), said) => match said {
                 Said::Hello(Hello::Job) => jobs.offer(id, &mut links.callers),
@@ -326,14 +329,18 @@ impl Master {
                 founder.send(&ToFounder::Refused(what));
                 founder.flush();
             }
-            Stage::Open(jobs) => jobs.end(&what, &mut self.links),
+            Stage::Open(jobs) => {
+                self.grace = jobs.longest_grace();
+                jobs.end(&what, &mut self.links)
+            }
             Stage::Ending(first) => self.stage = Stage::Ending(first),
         }
     }
 
     /// Waits until the daemons, and the jobs that have ranks on this host, are gone.
     fn part(&mut self, buffer: &mut [u8]) {
-        let (logins, deadline) = (self.links.hosts.hang_up(), Instant::now() + PARTING);
+        let logins = self.links.hosts.hang_up();
+        let deadline = crate::after(Instant::now() + PARTING, self.grace);
         loop {
             self.links.callers.flush();
             let any_login = logins.iter().any(|&login| reap::owns_group(login));

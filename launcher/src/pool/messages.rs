@@ -18,9 +18,6 @@ pub(super) type JobNumber = u64;
 /// A stream of bytes between a caller and one agent.
 pub(super) type ChannelId = u64;
 
-/// How long a pool that ends gives its ranks between SIGTERM and SIGKILL.
-pub(super) const GRACE: Duration = Duration::from_secs(1);
-
 /// What a caller says first. It has one size in all versions, since other protocols follow it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Hello {
@@ -62,7 +59,8 @@ pub(super) enum Answer {
     Queued(u32),
     Granted(Grant),
     Status(PoolStatus),
-    Stopping,
+    /// The running jobs have at most this grace period.
+    Stopping(Duration),
 }
 
 /// All that a pool has, whether free or not.
@@ -103,6 +101,7 @@ pub(super) struct Ask {
     pub(super) demand: Demand,
     pub(super) program: String,
     pub(super) ranks: u32,
+    pub(super) grace: Duration,
     /// Whether the job can do without a head on this host.
     pub(super) may_go_direct: bool,
 }

@@ -16,11 +16,11 @@ use nix::sys::signalfd::SignalFd;
 use nix::unistd::{ForkResult, Pid};
 use prun_binding::{CpuSet, Inventory};
 
-use super::messages::{ChannelId, FromNode, GRACE, ToNode};
+use super::messages::{ChannelId, FromNode, ToNode};
 use super::ticket::Known;
 use crate::Exit;
 use crate::agent::folders::Folders;
-use crate::agent::{cannot, survey};
+use crate::agent::{STILL_ENDING, ask_for_time, cannot, survey};
 use crate::remote::{Connection, SAVED_LIBRARY_PATH};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
@@ -31,8 +31,8 @@ use crate::wire::Settings;
 use crate::wire::link::{Link, READ_SIZE, WholeFrames};
 use crate::wire::news::News;
 
-/// How long an agent may outlive its link.
-pub(super) const PATIENCE: Duration = GRACE.saturating_add(Duration::from_secs(2));
+/// How long an agent may outlive its link without a sign that it is waiting for its ranks.
+pub(super) const PATIENCE: Duration = Duration::from_secs(3);
 /// How often the orphans of a killed agent are looked for, and for how long.
 const SWEEP: Duration = Duration::from_millis(5);
 const LONGEST_SWEEP: Duration = Duration::from_secs(5);
@@ -85,6 +85,7 @@ enum End {
 }
 
 struct Daemon<'a> {
+    keeper: Pid,
     master: Link,
     signals: SignalFd,
     task_signals: Option<PipeReader>,
@@ -112,6 +113,7 @@ pub(crate) fn serve(
     let lock = |path| Flock::lock(File::open(path).ok()?, FlockArg::LockSharedNonblock).ok();
     std::mem::forget([&folders.temp, &folders.shm].map(lock));
     let mut daemon = Daemon {
+        keeper: nix::unistd::getppid(),
         master,
         signals,
         task_signals,
@@ -346,6 +348,12 @@ impl Daemon<'_> {
     fn read_signals(&mut self) -> Result<(), End> {
         while let Ok(Some(info)) = self.signals.read_signal() {
             heed(info.ssi_signo as i32)?;
+            let is_sender = |agent: &&mut Agent| agent.pid.as_raw() as u32 == info.ssi_pid;
+            if info.ssi_signo == STILL_ENDING as u32
+                && let Some(agent) = self.agents.values_mut().find(is_sender)
+            {
+                agent.deadline = agent.deadline.map(|_| Instant::now() + PATIENCE);
+            }
         }
         while let Reaped::Child(pid, exit) = reap::reap() {
             if let Some(spare) = self.spare.take_if(|spare| spare.pid == pid) {
@@ -441,7 +449,7 @@ impl Daemon<'_> {
             self.master.flush();
         }
         (self.agents, self.spare) = Default::default();
-        let deadline = Instant::now() + PATIENCE;
+        let mut deadline = Instant::now() + PATIENCE;
         while Instant::now() < deadline {
             match reap::reap() {
                 Reaped::Child(..) => continue,
@@ -452,7 +460,12 @@ impl Daemon<'_> {
             wait.readable(&self.signals, ());
             wait.until(Some(deadline));
             wait.run().for_each(drop);
-            let _ = self.signals.read_signal();
+            if let Ok(Some(info)) = self.signals.read_signal()
+                && info.ssi_signo == STILL_ENDING as u32
+            {
+                deadline = Instant::now() + PATIENCE;
+                ask_for_time(self.keeper);
+            }
         }
     }
 }

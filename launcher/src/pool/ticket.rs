@@ -3,21 +3,21 @@
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 use prun_binding::{CpuSet, Inventory};
 use serde::{Deserialize, Serialize};
 
 use super::address;
-use super::messages::{GRACE, Hello, JobNumber};
+use super::messages::{Hello, JobNumber};
 use crate::agent::Mode;
 use crate::remote::{Connection, Parent};
 use crate::sys::poll::Wait;
 use crate::sys::spawn::Mask;
 use crate::wire::link::Link;
 use crate::wire::news::{Network, News, Step};
-use crate::wire::{Down, Node};
+use crate::wire::{Down, Node, Start};
 
 /// What is said of a connection to the master that closes without a reason.
 const ENDED: &str = "its pool has ended";
@@ -116,12 +116,14 @@ pub(crate) struct Hold {
     /// The connection, or why there is none.
     stream: io::Result<UnixStream>,
     broken: bool,
+    grace: Duration,
 }
 
 impl Hold {
     /// Confines this process, which must have one thread, to the job's cores, if it has any here.
-    pub(crate) fn take(route: &Route, node: Node, is_head: bool) -> Option<Self> {
-        let ticket = route.ticket().filter(|ticket| ticket.home && is_head)?;
+    pub(crate) fn take(start: &Start) -> Option<Self> {
+        let (route, node) = (&start.settings.remote.route, start.node);
+        let ticket = route.ticket().filter(|ticket| ticket.home && start.head)?;
         let cpus: Mask = ticket.known.inventory.topology.cpus().iter().collect();
         let confined = cpus.apply(Pid::from_raw(0));
         let stream = confined
@@ -134,6 +136,7 @@ impl Hold {
             node,
             stream,
             broken: false,
+            grace: start.settings.grace,
         })
     }
 
@@ -159,7 +162,7 @@ impl Hold {
             parent.handle_news(now, vec![trouble]);
             parent.handle_order(Down::Stop {
                 signal: libc::SIGTERM,
-                grace: GRACE,
+                grace: self.grace,
             });
         }
     }

@@ -90,7 +90,7 @@ impl Children {
             children: Vec::new(),
             bundle: None,
             secret,
-            hold: Hold::take(&start.settings.remote.route, start.node, start.head),
+            hold: Hold::take(start),
         }
     }
 

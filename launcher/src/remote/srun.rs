@@ -24,6 +24,8 @@ use crate::wire::{Component, PROTOCOL, Settings, Start, Target};
 /// What an agent prints ahead of its node's name and its address.
 pub(crate) const LISTENING: &str = "@prun listening";
 const LONGEST_LINE: usize = 1024;
+/// A job's first step waits for each node's prolog, so by default it gets longer than a login.
+const PROLOG_TIMEOUT: Duration = Duration::from_secs(300);
 /// How long the other nodes are waited for once one agent has failed to start.
 const OTHER_NODES: Duration = Duration::from_secs(2);
 
@@ -172,6 +174,10 @@ impl Srun {
             .filter(|(name, _)| !matches_any(CLEARED, name));
         let mut variables = c_environment(kept);
         variables.push(c_variable(SECRET_VARIABLE, secret.to_text())?);
+        let timeout = match settings.remote.start_timeout {
+            crate::job::DEFAULT_START_TIMEOUT => PROLOG_TIMEOUT,
+            chosen => chosen,
+        };
         let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
         let nodes = components.iter().flat_map(|component| &component.nodes);
         Ok(Self {
@@ -189,7 +195,7 @@ impl Srun {
             line: Vec::new(),
             ended: false,
             told: None,
-            deadline: crate::after(Instant::now(), settings.remote.start_timeout),
+            deadline: crate::after(Instant::now(), timeout),
         })
     }
 

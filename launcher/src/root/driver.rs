@@ -260,7 +260,7 @@ impl Driver {
     fn read_file(&mut self, want: Want) {
         let mut block = Vec::new();
         if let Want::File(index) = want {
-            let (path, _) = &self.root.spec().files[index as usize];
+            let path = &self.root.spec().files[index as usize].source;
             let mut read = || -> io::Result<()> {
                 let file = self.file.take().map_or_else(|| File::open(path), Ok)?;
                 self.file = ((&file).take(FILE_BLOCK).read_to_end(&mut block)? > 0).then_some(file);

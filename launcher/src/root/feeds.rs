@@ -52,7 +52,7 @@ impl Feeds {
         let files = spec
             .files
             .iter()
-            .map(|(_, file)| needing(file.is_program))
+            .map(|file| needing(file.is_program))
             .collect();
         Self {
             files,

@@ -520,7 +520,11 @@ impl Root {
                 phase: Phase::Cleanup,
                 took,
             },
-            Outcome { failure, ranks },
+            Outcome {
+                failure,
+                ranks,
+                lost_ranks: !self.progress.all_ended(),
+            },
         )
     }
 }

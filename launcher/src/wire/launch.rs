@@ -152,8 +152,6 @@ pub(crate) struct App {
     pub(crate) copy: Option<u32>,
     pub(crate) layer: Option<crate::accelerate::Layer>,
     pub(crate) directory: PathBuf,
-    /// Whether the user named the directory, so that no other will do.
-    pub(crate) directory_named: bool,
     /// Patterns that choose among the forwarded variables.
     pub(crate) only: Option<Vec<OsString>>,
     pub(crate) set: Variables,
@@ -184,6 +182,8 @@ pub(crate) enum InputRoute {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Preloaded {
+    /// Its path on the launching host.
+    pub(crate) source: PathBuf,
     /// Its path below the working directory.
     pub(crate) name: PathBuf,
     pub(crate) mode: u32,

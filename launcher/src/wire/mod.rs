@@ -72,6 +72,8 @@ pub(crate) struct Settings {
     pub(crate) interfaces: bool,
     /// Whether each host is to keep a TCP port free.
     pub(crate) spare_port: bool,
+    /// The time that ranks get to end when their agent has lost its parent.
+    pub(crate) grace: Duration,
     /// Whether the root logs what agents do.
     pub(crate) verbose: bool,
 }

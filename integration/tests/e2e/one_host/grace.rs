@@ -1,6 +1,6 @@
 //! The time that ranks have to save their work, with no option given.
 
-use prun_integration::{Inventory, Site, read, sh, write};
+use prun_integration::{Inventory, Site, cmd, read, sh, write};
 
 use crate::jobs::{await_file, ranks};
 
@@ -68,6 +68,25 @@ fn a_checkpoint_is_written_when_slurm_warns_of_the_time_limit() {
             both("checkpoint")
         ))
         .ok();
+    });
+}
+
+#[test]
+fn a_rank_in_a_pool_can_save_when_prun_is_killed_or_the_pool_stops() {
+    Site::cluster(2).slurm().as_user().run(|| {
+        write("saver", SAVER.replace("sleep 4", "sleep 7"));
+        let ready = format!("{}; {}", await_file("ready.kill"), await_file("ready.stop"));
+        let script = format!(
+            "prunctl pool start; prun --pool -n 1 ./saver stop & prun --pool -n 1 ./saver kill &
+            {ready}; kill -9 $!; sleep 4; prunctl pool stop; wait"
+        );
+        cmd("salloc")
+            .args(["-N2", "-n2", "bash", "-c", &script])
+            .ok();
+        assert_eq!(
+            read("checkpoint.kill") + &read("checkpoint.stop"),
+            "saved\nsaved\n"
+        );
     });
 }
 

@@ -155,7 +155,7 @@ fn a_restart_waits_for_the_ranks_that_were_cut_off() {
         // Those of n2 outlast SIGTERM, and prun has no way to them but through n1.
         let script = "[ $PRUN_RESTART_COUNT = 0 ] || exec flock -n lock.$PRUN_RANK true
             trap '' TERM; exec flock lock.$PRUN_RANK sh -c 'echo; exec sleep 600'";
-        let mut job = ranks("-H n1,n2 --fanout 1 --max-restarts 1", script).spawn();
+        let mut job = ranks("-H n1,n2 --fanout 1 --max-restarts 1 --grace 0.9", script).spawn();
         job.await_lines(2);
         agent_on(&node(1)).signal("KILL");
         job.wait().exits(0).says("restart 1 of 1 in 5 s");

@@ -157,7 +157,7 @@ settings! {
             "Time that a host gets to start [default: 60]")
             .variables(&["I_MPI_JOB_STARTUP_TIMEOUT"]).mca(&["orte_startup_timeout"]),
         LivenessTimeout: Setting::value("liveness-timeout", "TIME",
-            "Silence after which a host counts as lost [default: 30]"),
+            "Silence after which a host counts as lost [default: 300]"),
     }
     "Output" {
         TagOutput: Setting::flag("tag-output", "Start each line with [1,RANK]<stdout>:")

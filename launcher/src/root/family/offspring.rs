@@ -86,11 +86,7 @@ impl Offspring {
             "hostfile" | "machinefile" => placed.hostfile = HostList::read(path)?,
             "add-host" => self.hosts.extend(text.parse()?),
             "add-hostfile" => self.hosts.extend(HostList::read(path)?),
-            "wdir" => {
-                // Open MPI names the parent's own directory, which other hosts need not have.
-                app.directory_named = path != parent.directory || parent.directory_named;
-                app.directory = path.components().collect();
-            }
+            "wdir" => app.directory = path.components().collect(),
             "path" => self
                 .search_path
                 .extend(std::env::split_paths(value).map(|it| parent.directory.join(it))),
@@ -129,7 +125,6 @@ fn app(program: &SpawnProgram, ancestry: &Ancestry) -> Result<App, String> {
         args: program.args.clone(),
         copy: same.and_then(|app| app.copy),
         directory: parent.directory.clone(),
-        directory_named: parent.directory_named,
         set: origin.set.iter().chain(given).cloned().collect(),
         process_set: None,
         ..App::clone(origin)
