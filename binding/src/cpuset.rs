@@ -6,7 +6,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Fault, number, quoted};
+use crate::parse::{Fault, number};
+use crate::text::quoted;
 use crate::{Error, limits};
 
 /// A set of hardware threads, by the numbers that the kernel gives them.
@@ -87,10 +88,7 @@ impl FromStr for CpuSet {
 impl fmt::Display for CpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (at, &(first, last)) in self.0.iter().enumerate() {
-            if at > 0 {
-                f.write_str(",")?;
-            }
-            write!(f, "{first}")?;
+            write!(f, "{}{first}", if at > 0 { "," } else { "" })?;
             if last > first {
                 write!(f, "-{last}")?;
             }
@@ -103,25 +101,17 @@ impl fmt::Display for CpuSet {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CpuList(pub(crate) Vec<u32>);
 
-impl CpuList {
-    pub(crate) fn parse(text: &str) -> Result<Self, Fault<'_>> {
-        let mut cpus = Vec::new();
-        for run in parse_runs(text)? {
-            cpus.extend(run);
-            if cpus.len() > limits::CPUS as usize {
-                let message = format!("a list may name at most {} CPUs", limits::CPUS);
-                return Err(Fault::new(text, message));
-            }
-        }
-        Ok(Self(cpus))
-    }
-}
-
 impl FromStr for CpuList {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        Ok(Self::parse(text)?)
+        let runs = parse_runs(text)?.into_iter();
+        let cpus: Vec<u32> = runs.flatten().take(limits::CPUS as usize + 1).collect();
+        if cpus.len() > limits::CPUS as usize {
+            let message = format!("a list may name at most {} CPUs", limits::CPUS);
+            return Err(Error::Invalid(message));
+        }
+        Ok(Self(cpus))
     }
 }
 

@@ -11,7 +11,8 @@ use std::fmt::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use indexmap::{IndexMap, IndexSet};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::text::counted;
 use crate::{Binding, CpuSet, Level, PlacedHost, Placement};
@@ -62,10 +63,8 @@ impl Canvas {
     }
 
     fn sentence(&mut self, indent: &str, text: &str, colour: Option<u8>) {
-        self.line(
-            indent,
-            text.split(' ').map(|word| Word(word.to_owned(), colour)),
-        );
+        let words = text.split(' ').map(|word| Word(word.to_owned(), colour));
+        self.line(indent, words);
     }
 }
 
@@ -77,22 +76,10 @@ fn abridged(mut items: Vec<String>, separator: &str) -> String {
     items.join(separator)
 }
 
-fn span_text(first: impl std::fmt::Display, last: impl std::fmt::Display, single: bool) -> String {
-    if single {
-        first.to_string()
-    } else {
-        format!("{first}-{last}")
-    }
-}
-
 /// Rising numbers as `0-3,8`.
 fn numbers(ranks: &[u32]) -> String {
-    let runs = ranks.chunk_by(|a, b| a + 1 == *b);
-    abridged(
-        runs.map(|run| span_text(run[0], run[run.len() - 1], run.len() == 1))
-            .collect(),
-        ",",
-    )
+    let runs = CpuSet::from_iter(ranks.iter().copied()).to_string();
+    abridged(runs.split(',').map(str::to_owned).collect(), ",")
 }
 
 /// Names as `n[01-16], login`.
@@ -103,10 +90,8 @@ fn names(hosts: &[&PlacedHost]) -> String {
     }
     let follows = |a: &&PlacedHost, b: &&PlacedHost| {
         let ((stem, digits), (next_stem, next_digits)) = (split(a), split(b));
-        let next = digits
-            .parse::<u32>()
-            .map(|n| format!("{:01$}", u64::from(n) + 1, digits.len()));
-        stem == next_stem && next.is_ok_and(|next| next == next_digits)
+        let next = |n: u32| format!("{:01$}", u64::from(n) + 1, digits.len());
+        stem == next_stem && digits.parse().is_ok_and(|n| next(n) == next_digits)
     };
     let runs = hosts.chunk_by(follows).map(|run| match run {
         [first, .., last] => format!("{}[{}-{}]", split(first).0, split(first).1, split(last).1),
@@ -137,11 +122,8 @@ impl Placement {
         if kinds.len() > KINDS_DRAWN {
             let rest = names(&kinds[KINDS_DRAWN..].concat());
             canvas.text.push('\n');
-            canvas.sentence(
-                "",
-                &format!("Not drawn, as each differs again: {rest}"),
-                None,
-            );
+            let text = format!("Not drawn, as each differs again: {rest}");
+            canvas.sentence("", &text, None);
         }
         canvas.text
     }
@@ -152,52 +134,35 @@ impl Placement {
 
     /// The hosts that have ranks, grouped by what their drawing would show.
     fn kinds(&self) -> Vec<Vec<&PlacedHost>> {
-        let mut sets: FxHashMap<&Option<CpuSet>, u32> = FxHashMap::default();
-        let mut known = FxHashMap::default();
-        let mut kinds: Vec<Vec<&PlacedHost>> = Vec::new();
+        let mut sets = IndexSet::with_hasher(FxBuildHasher);
+        let mut kinds: IndexMap<_, Vec<_>, FxBuildHasher> = IndexMap::default();
         for host in self.hosts.iter().filter(|host| !host.ranks.is_empty()) {
-            let seats = host.ranks.iter().map(|&rank| {
-                let next = sets.len() as u32;
-                (
-                    *sets.entry(&self.binding(rank).cpus).or_insert(next),
-                    self.ranks[rank as usize].app,
-                )
-            });
-            let key = (Arc::as_ptr(&host.topology), seats.collect::<Vec<_>>());
-            let kind = *known.entry(key).or_insert(kinds.len());
-            kinds.resize_with(kinds.len().max(kind + 1), Vec::new);
-            kinds[kind].push(host);
+            let ranks = host.ranks.iter().map(|&rank| &self.ranks[rank as usize]);
+            let layout =
+                ranks.map(|rank| (sets.insert_full(&rank.binding.cpus).0 as u32, rank.app));
+            let key = (Arc::as_ptr(&host.topology), layout.collect::<Vec<_>>());
+            kinds.entry(key).or_default().push(host);
         }
-        kinds
+        kinds.into_values().collect()
     }
 
     fn draw_kind(&self, canvas: &mut Canvas, hosts: &[&PlacedHost]) {
         let host = hosts[0];
-        let topology = &host.topology;
-        let (ranks, cores) = (
-            counted(host.ranks.len(), "rank"),
-            counted(topology.count(Level::Core), "core"),
-        );
-        let title = match hosts.len() {
-            1 => format!("{}: {ranks} on {cores}", host.host.name),
-            count => format!(
-                "{}: {count} hosts alike, each with {ranks} on {cores}",
-                names(hosts)
-            ),
+        let ranks = counted(host.ranks.len(), "rank");
+        let cores = counted(host.topology.count(Level::Core), "core");
+        let alike = match hosts.len() {
+            1 => String::new(),
+            count => format!("{count} hosts alike, each with "),
         };
+        let title = format!("{}: {alike}{ranks} on {cores}", names(hosts));
         canvas.sentence("", &title, Some(Canvas::BOLD));
-        if let [first, rest @ ..] = hosts
-            && let Some(last) = rest.last()
-        {
-            let mut shown = vec![*first, rest[0], *last];
-            shown.dedup_by_key(|host| &host.host.name);
-            let has =
-                |host: &&PlacedHost| format!("{} has {}", host.host.name, numbers(&host.ranks));
-            let mut parts: Vec<String> = shown.iter().map(has).collect();
-            parts[0] = parts[0].replacen(' ', " (drawn) ", 1);
-            if hosts.len() > 3 {
-                parts.insert(2, "...".to_owned());
-            }
+        if hosts.len() > 1 {
+            let has = |host: &PlacedHost, mark| {
+                format!("{}{mark} has {}", host.host.name, numbers(&host.ranks))
+            };
+            let mut parts = vec![has(host, " (drawn)"), has(hosts[1], "")];
+            parts.extend((hosts.len() > 3).then(|| "...".to_owned()));
+            parts.extend(hosts[2..].last().map(|last| has(last, "")));
             canvas.sentence("  ", &format!("ranks: {}", parts.join("; ")), None);
         }
 
@@ -221,12 +186,10 @@ impl Placement {
                 unbound.push(rank);
                 continue;
             };
-            let cores = touched
-                .entry(cpus)
-                .or_insert_with(|| host.topology.touched(Level::Core, cpus));
-            cores
-                .iter()
-                .for_each(|&core| on_core[core as usize].push(rank));
+            let find = || host.topology.touched(Level::Core, cpus);
+            for &core in &*touched.entry(cpus).or_insert_with(find) {
+                on_core[core as usize].push(rank);
+            }
         }
         (on_core, unbound)
     }
@@ -236,15 +199,14 @@ impl Placement {
         let extras = |rank: u32| (&self.binding(rank).memory, &self.binding(rank).variables);
         for ranks in host.ranks.chunk_by(|&a, &b| extras(a) == extras(b)) {
             let (memory, variables) = extras(ranks[0]);
-            let memory = memory.iter().map(|memory| format!("memory {memory}"));
-            let variables = variables
-                .iter()
-                .map(|(name, value)| format!("{name}={value}"));
-            let words: Vec<Word> = memory
-                .chain(variables)
-                .map(|text| Word(text, None))
-                .collect();
-            if !words.is_empty() {
+            let mut texts = Vec::from_iter(memory.iter().map(|memory| format!("memory {memory}")));
+            texts.extend(
+                variables
+                    .iter()
+                    .map(|(key, value)| format!("{key}={value}")),
+            );
+            if !texts.is_empty() {
+                let words = texts.into_iter().map(|text| Word(text, None));
                 let plural = if ranks.len() == 1 { "" } else { "s" };
                 canvas.line(&format!("  rank{plural} {}: ", numbers(ranks)), words);
             }
@@ -261,21 +223,14 @@ fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
         for node in topology.within(Level::Numa, span) {
             let cores = topology.within(Level::Core, topology.objects(Level::Numa)[node]);
             let cores = cores.start.max(in_package.start)..cores.end.min(in_package.end);
-            let range = span_text(cores.start, cores.end.saturating_sub(1), cores.len() == 1);
+            let range = CpuSet::from_iter(cores.start as u32..cores.end as u32);
             let digits = topology.count(Level::Numa).ilog10() as usize + 1;
             let node = topology.label(Level::Numa, node);
-            rows.push((
-                package,
-                format!("    NUMA {node:<digits$} cores {range}"),
-                cores,
-            ));
+            let heading = format!("    NUMA {node:<digits$} cores {range}");
+            rows.push((package, heading, cores));
         }
     }
-    let heading_width = rows
-        .iter()
-        .map(|(_, heading, _)| heading.len())
-        .max()
-        .unwrap_or(0);
+    let heading_width = rows.iter().map(|row| row.1.len()).max().unwrap_or(0);
     let mut colours = COLOURS.into_iter().cycle();
     for package in rows.chunk_by(|a, b| a.0 == b.0) {
         canvas.sentence("  ", &format!("package {}", package[0].0), None);
@@ -283,10 +238,8 @@ fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
             let cells = cells(on_core.get(cores.clone()).unwrap_or_default(), &mut colours);
             let heading = format!("{heading:heading_width$}  ");
             let room = canvas.width - canvas.indent(&heading);
-            canvas.line(
-                &heading,
-                cells.into_iter().flat_map(|cell| wrapped(cell, room)),
-            );
+            let words = cells.into_iter().flat_map(|cell| wrapped(cell, room));
+            canvas.line(&heading, words);
         }
     }
 }
@@ -302,14 +255,9 @@ fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Wo
     let mut cells = Vec::new();
     for row in runs.chunk_by(|a, b| single(a).and(single(b)).is_some()) {
         let ranks: Vec<i64> = row.iter().filter_map(|run| single(run)).collect();
-        let even = ranks
-            .windows(3)
-            .all(|three| three[1] - three[0] == three[2] - three[1]);
-        let hidden = if even && row.len() > 2 * ITEMS_SHOWN {
-            3..row.len() - 1
-        } else {
-            0..0
-        };
+        let is_even = |three: &[i64]| three[1] - three[0] == three[2] - three[1];
+        let is_abridged = row.len() > 2 * ITEMS_SHOWN && ranks.windows(3).all(is_even);
+        let hidden = if is_abridged { 3..row.len() - 1 } else { 0..0 };
         for (at, run) in row.iter().enumerate() {
             cells.push(match (&run[0][..], run.len()) {
                 _ if hidden.contains(&at) && at > hidden.start => continue,
@@ -328,8 +276,6 @@ fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Wo
 
 /// Breaks a cell that is too long for a line.
 fn wrapped(Word(text, colour): Word, room: usize) -> Vec<Word> {
-    let pieces = text.as_bytes().chunks(room);
-    pieces
-        .map(|piece| Word(String::from_utf8_lossy(piece).into_owned(), colour))
-        .collect()
+    let word = |piece| Word(String::from_utf8_lossy(piece).into_owned(), colour);
+    text.as_bytes().chunks(room).map(word).collect()
 }

@@ -12,6 +12,7 @@ use hwlocality::object::TopologyObject;
 use hwlocality::object::types::ObjectType;
 use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 use hwlocality::topology::export::xml::XMLExportFlags;
+use indexmap::IndexSet;
 
 use self::devices::PciDevice;
 use crate::text::{TextFile, quoted};
@@ -52,30 +53,24 @@ struct Object {
 
 impl Hardware {
     /// Reads this machine. Finding GPUs and network cards takes ten times as long as the rest,
-    /// so ask for `devices` only when [`Plan::needs_devices`](crate::Plan::needs_devices) does.
+    /// so ask for `devices` only when `Plan::needs_devices` does.
     pub fn discover(devices: bool) -> Result<Self> {
-        let mut builder = TopologyBuilder::new()
-            .with_flags(BuildFlags::ASSUME_THIS_SYSTEM)
-            .map_err(failure)?;
+        let flags = BuildFlags::ASSUME_THIS_SYSTEM;
+        let mut builder = TopologyBuilder::new().with_flags(flags).map_err(failure)?;
         // The x86 backend visits every CPU in turn, to learn nothing that placement uses. It is
         // absent on other processors, where leaving it out fails.
         if cfg!(any(target_arch = "x86_64", target_arch = "x86")) {
             builder = builder.without_component("x86").map_err(failure)?;
         }
         if devices {
-            builder = with_devices(builder)?;
+            let filter = TypeFilter::KeepImportant;
+            builder = builder.with_io_type_filter(filter).map_err(failure)?;
         }
         let loaded = builder.build().map_err(failure)?;
-        let bound = loaded
-            .cpu_binding(CpuBindingFlags::THREAD)
-            .map_err(failure)?;
-        let bound = bound & loaded.cpuset();
-        let granted = Some(
-            bound
-                .iter_set()
-                .map(|cpu| usize::from(cpu) as u32)
-                .collect(),
-        );
+        let bound = loaded.cpu_binding(CpuBindingFlags::THREAD);
+        let bound = bound.map_err(failure)? & loaded.cpuset();
+        let cpus = bound.iter_set().map(|cpu| usize::from(cpu) as u32);
+        let granted = Some(cpus.collect());
         let source = Source::Hwloc(loaded);
         Ok(Self { source, granted })
     }
@@ -92,7 +87,6 @@ impl Hardware {
     }
 
     /// Loads what `lstopo --of xml` wrote.
-    #[doc(hidden)]
     pub fn from_xml(file: &TextFile) -> Result<Self> {
         let source = Source::Xml {
             listing: Box::new(xml::read(file)?),
@@ -106,21 +100,23 @@ impl Hardware {
         synthetic::check(description)?;
         let shown = quoted(description);
         // hwloc insists on the threads, which people leave out.
-        let load = |text: &str| Self::described(TopologyBuilder::new().from_synthetic(text).ok());
+        let load = |text: &str| {
+            TopologyBuilder::new()
+                .from_synthetic(text)
+                .ok()?
+                .build()
+                .ok()
+        };
         let with_threads =
             || load(&format!("{description} pu:1")).filter(|_| description.contains(':'));
-        load(description).or_else(with_threads).ok_or_else(|| {
+        let loaded = load(description).or_else(with_threads).ok_or_else(|| {
             Error::Invalid(format!(
                 "the topology {shown} is neither a file nor a description such as \
                  'package:2 core:8 pu:2'"
             ))
-        })
-    }
-
-    fn described(builder: Option<TopologyBuilder>) -> Option<Self> {
-        let source = Source::Hwloc(builder?.build().ok()?);
-        let granted = None;
-        Some(Self { source, granted })
+        })?;
+        let (source, granted) = (Source::Hwloc(loaded), None);
+        Ok(Self { source, granted })
     }
 
     /// What placement needs to know. For this machine that is only what the process was granted:
@@ -149,10 +145,7 @@ impl Hardware {
         parts.memory_nodes.sort_unstable();
 
         let is_live = self.granted.is_some();
-        let mut gpus = GpuGrant {
-            uuids: devices::collect(listing.devices, is_live, &mut parts),
-            ..GpuGrant::default()
-        };
+        let mut gpus = devices::collect(listing.devices, is_live, &mut parts);
         if is_live {
             inherit(&mut gpus);
         }
@@ -173,7 +166,9 @@ impl Hardware {
 }
 
 fn list(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Listing {
-    let order = ThreadOrder::new(loaded, granted);
+    let is_granted = |cpu: &u32| granted.is_none_or(|set| set.contains(*cpu));
+    let all = loaded.objects_with_type(ObjectType::PU).map(kernel_number);
+    let threads: IndexSet<u32> = all.filter(is_granted).collect();
     let objects = |level| {
         let kind = match level {
             Level::Thread => ObjectType::PU,
@@ -185,7 +180,7 @@ fn list(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Listing {
             Level::Package => ObjectType::Package,
         };
         let object = |object| {
-            let (span, number) = (order.span(object)?, kernel_number(object));
+            let (span, number) = (span_of(object, &threads)?, kernel_number(object));
             Some(Object { span, number })
         };
         loaded.objects_with_type(kind).filter_map(object).collect()
@@ -194,8 +189,8 @@ fn list(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Listing {
     Listing {
         objects: Level::ALL.map(objects),
         memory_nodes: nodes.map(kernel_number).collect(),
-        devices: devices::list(loaded, &order),
-        threads: order.threads,
+        devices: devices::list(loaded, &threads),
+        threads: threads.into_iter().collect(),
     }
 }
 
@@ -207,12 +202,6 @@ pub(crate) fn inherit(gpus: &mut GpuGrant) {
 
 fn failure(error: impl ToString) -> Error {
     Error::Hardware(error.to_string())
-}
-
-fn with_devices(builder: TopologyBuilder) -> Result<TopologyBuilder> {
-    builder
-        .with_io_type_filter(TypeFilter::KeepImportant)
-        .map_err(failure)
 }
 
 fn kernel_number(object: &TopologyObject) -> u32 {
@@ -232,45 +221,21 @@ fn fill_gaps(parts: &mut Parts) {
         if spans.is_empty() {
             spans.push(Span { start: 0, end });
         }
-        spans[0].start = 0;
-        let mut next = end;
-        for span in spans.iter_mut().rev() {
-            span.end = std::mem::replace(&mut next, span.start);
+        Span::close_gaps(spans, end);
+    }
+    for nodes in [&mut parts.numa_numbers, &mut parts.memory_nodes] {
+        if nodes.is_empty() {
+            nodes.push(0);
         }
     }
-    if parts.numa_numbers.is_empty() {
-        parts.numa_numbers.push(0);
-    }
-    if parts.memory_nodes.is_empty() {
-        parts.memory_nodes.push(0);
-    }
 }
 
-/// The granted threads in logical order.
-struct ThreadOrder {
-    threads: Vec<u32>,
-    positions: std::collections::HashMap<u32, u32>,
-}
-
-impl ThreadOrder {
-    fn new(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Self {
-        let granted = |cpu: &u32| granted.is_none_or(|set| set.contains(*cpu));
-        let all = loaded.objects_with_type(ObjectType::PU);
-        let threads: Vec<u32> = all.map(kernel_number).filter(granted).collect();
-        let positions = threads.iter().copied().zip(0..).collect();
-        Self { threads, positions }
-    }
-
-    /// The granted threads of an object, if it has any.
-    fn span(&self, object: &TopologyObject) -> Option<Span> {
-        let cpus = object.cpuset()?;
-        let finite = cpus.iter_set().take(limits::CPUS as usize);
-        let positions = finite.filter_map(|cpu| self.positions.get(&(usize::from(cpu) as u32)));
-        positions.fold(None, |span: Option<Span>, &at| {
-            Some(Span {
-                start: span.map_or(at, |span| span.start.min(at)),
-                end: span.map_or(at + 1, |span| span.end.max(at + 1)),
-            })
-        })
-    }
+/// Returns the positions among the granted `threads` that an object holds, if it holds any.
+fn span_of(object: &TopologyObject, threads: &IndexSet<u32>) -> Option<Span> {
+    let cpus = object.cpuset()?;
+    let finite = cpus.iter_set().take(limits::CPUS as usize);
+    let positions = finite.filter_map(|cpu| threads.get_index_of(&(usize::from(cpu) as u32)));
+    let ends = positions.map(|at| (at as u32, at as u32 + 1));
+    let (start, end) = ends.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)))?;
+    Some(Span { start, end })
 }

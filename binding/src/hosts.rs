@@ -5,10 +5,12 @@ mod ranges;
 use std::net::Ipv6Addr;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Fault, FileError, Parsed, TextFile, first_word, is_number, number, quoted};
+use crate::parse::{Fault, Parsed, first_word, is_number, number};
+use crate::text::{FileError, TextFile, quoted};
 use crate::topology::is_device_name;
 use crate::{Error, Result, limits};
 
@@ -60,19 +62,21 @@ pub(crate) struct Extras {
 }
 
 impl Entry {
-    pub(crate) fn extras(&self) -> &Extras {
-        const NONE: &Extras = &Extras {
-            user: None,
-            port: None,
-            max_slots: None,
-            nic: None,
-            excluded: false,
-            unused: None,
-        };
-        self.extras.as_deref().unwrap_or(NONE)
+    pub(crate) fn new(name: &str, slots: Slots) -> Self {
+        let (name, extras) = (name.to_owned(), None);
+        Self {
+            name,
+            slots,
+            extras,
+        }
     }
 
-    fn extras_mut(&mut self) -> &mut Extras {
+    pub(crate) fn extras(&self) -> &Extras {
+        static NONE: LazyLock<Extras> = LazyLock::new(Extras::default);
+        self.extras.as_deref().unwrap_or(&NONE)
+    }
+
+    pub(crate) fn extras_mut(&mut self) -> &mut Extras {
         self.extras.get_or_insert_default()
     }
 }
@@ -92,14 +96,13 @@ impl HostList {
     }
 
     /// Parses a hostfile that has been read.
-    #[doc(hidden)]
     pub fn from_file(file: TextFile) -> Result<Self> {
         let file = file.with_plain_spaces();
         let mut list = Self::default();
         let mut counted = std::collections::HashSet::new();
         for line in file.statements() {
             let first = list.entries.len();
-            let keyword = list.add_line(line).map_err(|fault| file.locate(fault))?;
+            let keyword = list.add_line(line).map_err(|fault| fault.in_file(&file))?;
             let Some(keyword) = keyword else { continue };
             for entry in &list.entries[first..] {
                 if !counted.insert(entry.name.to_ascii_lowercase()) {
@@ -118,21 +121,15 @@ impl HostList {
     /// Adds one host, with its slots if they are known.
     pub fn push(&mut self, name: &str, slots: Option<u32>) -> Result<()> {
         check_name(name)?;
-        self.entries.push(Entry {
-            name: name.to_owned(),
-            slots: slots.map_or(Slots::Unstated, Slots::Stated),
-            extras: None,
-        });
+        let slots = slots.map_or(Slots::Unstated, Slots::Stated);
+        self.entries.push(Entry::new(name, slots));
         Ok(())
     }
 
     /// A machine's own name may be one that no list could hold. It is then `localhost`.
     pub(crate) fn this_machine(name: &str) -> Self {
-        let name = check_name(name).map_or("localhost", |()| name).to_owned();
-        let entries = vec![Entry {
-            name,
-            ..Entry::default()
-        }];
+        let name = check_name(name).map_or("localhost", |()| name);
+        let entries = vec![Entry::new(name, Slots::Unstated)];
         Self { entries }
     }
 
@@ -182,12 +179,11 @@ impl HostList {
                 return Err(Fault::new(item, message));
             }
             let room = (limits::HOSTS as usize).saturating_sub(self.entries.len());
-            for name in ranges::expand(pattern, room)? {
-                self.entries.push(Entry {
-                    name,
-                    ..entry.clone()
-                });
-            }
+            let names = ranges::expand(pattern, room)?.into_iter();
+            self.entries.extend(names.map(|name| Entry {
+                name,
+                ..entry.clone()
+            }));
         }
         if self.entries.len() == first {
             return Err(Fault::expected("a host name", text.trim()));

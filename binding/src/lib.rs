@@ -32,15 +32,16 @@ mod error;
 mod hardware;
 mod hosts;
 pub mod limits;
+mod parse;
 mod place;
 mod placement;
 mod plan;
 mod policy;
 mod rankfile;
 mod request;
+mod spawn;
 #[cfg(test)]
 mod tests;
-#[doc(hidden)] // For the launcher, whose files and messages are to read alike.
 pub mod text;
 mod topology;
 
@@ -50,11 +51,9 @@ pub use hardware::Hardware;
 pub use hosts::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
-#[doc(hidden)] // For the launcher's spawned jobs.
-pub use plan::room::{Fit, Room, Tenants};
-#[doc(hidden)] // For the launcher's pools.
 pub use plan::sharing::Appetite;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};
+pub use spawn::{Fit, Room, Tenants};
 pub use text::FileError;
 pub use topology::{GpuGrant, Inventory, Level, Topology};

@@ -10,7 +10,7 @@ use crate::{CpuSet, Host, MemoryMode, Topology};
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
-    /// The hosts, in the order of [`Plan::hosts`](crate::Plan::hosts). Some may have no rank.
+    /// The hosts, in the order of `Plan::hosts`. Some may have no rank.
     pub hosts: Vec<PlacedHost>,
     /// The ranks, in rank order.
     pub ranks: Vec<Rank>,

@@ -1,6 +1,5 @@
 //! A checked request, and the hosts that it needs.
 
-pub(crate) mod room;
 pub(crate) mod roster;
 pub(crate) mod rules;
 pub(crate) mod sharing;
@@ -8,11 +7,11 @@ pub(crate) mod tasks;
 
 use self::roster::Capacity;
 use self::rules::{Bind, Rules};
-use self::tasks::{Job, Member, beyond_limit, no_slots};
+use self::tasks::{Job, Member, Pool, check_rank_limit, no_slots};
 use crate::policy::Target;
 use crate::rankfile::Rankfile;
 use crate::text::TextFile;
-use crate::{Dialect, Error, Host, HostList, Inventory, Placement, Request, Result, limits};
+use crate::{Dialect, Error, Host, HostList, Inventory, Request, Result};
 
 /// A checked [`Request`], waiting for its hosts' inventories.
 #[derive(Clone, Debug)]
@@ -23,28 +22,28 @@ pub struct Plan {
     /// The slots of the hosts that are left out.
     pub(crate) idle_slots: Capacity,
     pub(crate) notes: Vec<String>,
+    /// Whether running ranks spawn the job, which is then placed on only their hosts' free CPUs.
+    pub(crate) is_spawned: bool,
     hosts: Vec<Host>,
 }
 
 impl Request {
     /// Reads the files that the policies name, and checks all that does not depend on hardware.
     pub fn plan(&self) -> Result<Plan> {
-        let mut plan = self.plan_on_all_hosts()?;
-        plan.leave_out_idle_hosts()?;
+        let mut plan = self.plan_for_sharing()?;
+        plan.keep_members(&plan.wanted_members())?;
         Ok(plan)
     }
 
-    pub(crate) fn plan_on_all_hosts(&self) -> Result<Plan> {
+    /// Like [`plan`](Self::plan), but keeps the hosts that the job needs only if others are taken.
+    pub fn plan_for_sharing(&self) -> Result<Plan> {
         let counts = || self.programs.iter().map(|program| program.count);
         if counts().any(|count| count == Some(0)) {
-            return Err(Error::Invalid(
-                "a program cannot have 0 ranks; drop -n to fill the slots".into(),
-            ));
+            let message = "a program cannot have 0 ranks; drop -n to fill the slots";
+            return Err(Error::Invalid(message.into()));
         }
         let stated: u64 = counts().flatten().map(u64::from).sum();
-        if stated > u64::from(limits::RANKS) {
-            return Err(beyond_limit(stated));
-        }
+        check_rank_limit(stated)?;
         let rules = Rules::new(self)?;
         let (mut sequence, mut rankfile) = (None, None);
         match &rules.file {
@@ -55,34 +54,26 @@ impl Request {
                 let parsed = rankfile.insert(Rankfile::parse(TextFile::read(path)?)?);
                 let open = counts().any(|count| count.is_none()) || stated == 0;
                 let least = stated as usize + usize::from(open);
-                parsed.keep(if open {
-                    parsed.lines.len().max(least)
-                } else {
-                    least
-                })?;
+                let listed = if open { parsed.lines.len() } else { 0 };
+                parsed.keep(listed.max(least))?;
             }
             None => {}
         }
         let job = Job::new(self, &rules, sequence.as_ref(), rankfile.as_ref())?;
         let mut notes = rules.notes();
-        notes.extend(
-            self.unused_setting()
-                .map(|key| format!("the hostfile's {key}= has no effect")),
-        );
+        let own = self.programs.iter().map(|program| &program.hostfile);
+        let mut entries = own.chain([&self.hostfile]).flat_map(|list| &list.entries);
+        let unused = entries.find_map(|entry| entry.extras().unused);
+        notes.extend(unused.map(|key| format!("the hostfile's {key}= has no effect")));
         Ok(Plan {
             hosts: job.sites.iter().map(|site| site.host.clone()).collect(),
             idle_slots: Capacity::default(),
+            is_spawned: false,
             rules,
             job,
             rankfile,
             notes,
         })
-    }
-
-    fn unused_setting(&self) -> Option<&'static str> {
-        let own = self.programs.iter().map(|program| &program.hostfile);
-        let mut entries = own.chain([&self.hostfile]).flat_map(|list| &list.entries);
-        entries.find_map(|entry| entry.extras().unused)
     }
 }
 
@@ -96,17 +87,6 @@ impl Plan {
     pub fn needs_devices(&self) -> bool {
         let named = self.job.sites.iter().any(|site| site.nic.is_some());
         named || self.rules.uses_gpus() || self.rules.nearest_nic
-    }
-
-    /// Places the job, given the inventory of each of [`hosts`](Self::hosts).
-    pub fn place(&self, inventories: &[Inventory]) -> Result<Placement> {
-        if inventories.len() != self.hosts.len() {
-            let (given, hosts) = (inventories.len(), self.hosts.len());
-            return Err(Error::Invalid(format!(
-                "{given} inventories were given for {hosts} hosts"
-            )));
-        }
-        crate::place::place(self, inventories)
     }
 
     /// Inventories for a dry run, in which every host is like `model` and none is contacted.
@@ -124,32 +104,27 @@ impl Plan {
     }
 
     /// The same plan without its other hosts, if it has all of these and in this order.
-    #[doc(hidden)] // For the launcher, which weighs several plans on the hosts that it has called.
     pub fn only_on(mut self, hosts: &[Host]) -> Option<Self> {
         let kept: rustc_hash::FxHashSet<_> = hosts.iter().collect();
-        let is_kept = |member: &Member| kept.contains(&self.hosts[member.site as usize]);
-        let pools = self.job.pools.iter();
-        let wanted: Vec<Vec<bool>> = pools
-            .map(|pool| pool.iter().map(is_kept).collect())
-            .collect();
+        let wanted = self.members_on(|site| kept.contains(&self.hosts[site]));
         self.keep_members(&wanted).ok()?;
         (self.hosts == hosts).then_some(self)
+    }
+
+    /// Returns, for each member of each pool, whether its host passes the `test`.
+    fn members_on(&self, test: impl Fn(usize) -> bool) -> Vec<Vec<bool>> {
+        let tested = |pool: &Pool| pool.iter().map(|it| test(it.site as usize)).collect();
+        self.job.pools.iter().map(tested).collect()
     }
 
     /// How many ranks a host takes before any later host gets one, on the poorest hardware.
     fn surely_takes(&self, member: &Member) -> u32 {
         let (rules, site) = (&self.rules, &self.job.sites[member.site as usize]);
         let soft = rules.may_exceed(member.slots.stated);
-        let slots = [Some(member.slots.on(1)), site.ceiling]
-            .into_iter()
-            .flatten()
-            .min();
-        let slots = slots.filter(|_| !soft || rules.per_host.is_none());
-        let most = [slots, rules.per_host, site.max_slots]
-            .into_iter()
-            .flatten()
-            .min();
-        let most = most.unwrap_or(0);
+        let most = match rules.per_host {
+            Some(count) if soft => count.min(site.max_slots.unwrap_or(u32::MAX)),
+            count => (member.slots.on(1).min(site.slot_limit())).min(count.unwrap_or(u32::MAX)),
+        };
         let pattern = rules.per_object.or(rules.per_host).unwrap_or(1);
         let unbound =
             matches!(rules.bind, Bind::None | Bind::Share) || rules.dialect == Dialect::Ompi4;
@@ -168,33 +143,27 @@ impl Plan {
     fn wanted_members(&self) -> Vec<Vec<bool>> {
         let job = &self.job;
         let scripted = self.rules.is_scripted();
-        let mut wanted: Vec<_> = job
-            .pools
-            .iter()
-            .map(|pool| vec![!scripted; pool.len()])
-            .collect();
-        for task in &job.tasks {
-            task.script
-                .iter()
-                .for_each(|&member| wanted[task.pool][member as usize] = true);
+        let mut wanted = self.members_on(|_| !scripted);
+        if scripted {
+            for task in &job.tasks {
+                for &member in &task.script {
+                    wanted[task.pool][member as usize] = true;
+                }
+            }
+            return wanted;
         }
-        let demand: Option<u32> = job.tasks.iter().map(|task| task.count).sum();
-        if let ([pool], Some(mut demand), false) = (&job.pools[..], demand, scripted) {
+        if let ([pool], Some(mut demand)) = (&job.pools[..], job.rank_count()) {
             for (member, wanted) in pool.iter().zip(&mut wanted[0]) {
                 *wanted = demand > 0;
                 demand = demand.saturating_sub(self.surely_takes(member));
             }
         }
-        for (pool, wanted) in job.pools.iter().zip(&mut wanted).filter(|_| !scripted) {
+        for (pool, wanted) in job.pools.iter().zip(&mut wanted) {
             for (member, wanted) in pool.iter().zip(wanted) {
                 *wanted &= member.slots.on(1) > 0 || self.rules.may_exceed(true);
             }
         }
         wanted
-    }
-
-    fn leave_out_idle_hosts(&mut self) -> Result<()> {
-        self.keep_members(&self.wanted_members())
     }
 
     fn keep_members(&mut self, wanted: &[Vec<bool>]) -> Result<()> {
@@ -214,9 +183,9 @@ impl Plan {
         }
         let members: Vec<_> = wanted.iter().map(|wanted| positions(wanted)).collect();
         for task in &mut job.tasks {
-            task.script
-                .iter_mut()
-                .for_each(|at| *at = members[task.pool][*at as usize]);
+            for at in &mut task.script {
+                *at = members[task.pool][*at as usize];
+            }
         }
         let sites = positions(&site_wanted);
         let all = job.pools.iter_mut().flatten();

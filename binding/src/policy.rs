@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::text::{Fault, is_number, number};
+use crate::parse::{Fault, is_number, number};
 use crate::{CpuList, CpuSet, Error, Level, Result, limits};
 
 /// Whose defaults and order a placement follows.
@@ -142,11 +142,10 @@ impl MapBy {
                 let count = positive(value, "a number of CPUs after PE=", limits::CPUS)?;
                 agree(&mut self.cpus_per_rank, count, "PE= has two values")?;
             }
-            ("pelist", _) => agree(
-                &mut self.cpu_list,
-                value.parse()?,
-                "PE-LIST= has two values",
-            )?,
+            ("pelist", _) => {
+                let list = value.parse()?;
+                agree(&mut self.cpu_list, list, "PE-LIST= has two values")?;
+            }
             ("file", "") => return Err(Fault::expected("a path after FILE=", value).into()),
             ("file", _) => agree(&mut self.file, value.into(), "FILE= has two values")?,
             ("span", "") => self.span = true,
@@ -288,12 +287,10 @@ impl FromStr for BindTo {
             ("rr", _) => BindTarget::KernelOrder,
             ("", _) if !modifiers.is_empty() => BindTarget::Default,
             ("user", _) => {
-                let sets = modifiers.split(',').map(|set| {
-                    Ok(CpuList::parse(&set.replace('+', ","))?
-                        .0
-                        .into_iter()
-                        .collect())
-                });
+                let cpus = |set: &str| Ok(set.replace('+', ",").parse::<CpuList>()?.0);
+                let sets = modifiers
+                    .split(',')
+                    .map(|set| cpus(set).map(CpuSet::from_iter));
                 bind.target = BindTarget::User(sets.collect::<Result<_>>()?);
                 return Ok(bind);
             }

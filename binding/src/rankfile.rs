@@ -1,12 +1,14 @@
 //! Rankfiles: lines such as `rank 1=n1 slot=1:0-3`.
 
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::cpuset::parse_runs;
 use crate::hosts::{Entry, parse_single};
-use crate::text::{Fault, FileError, Parsed, TextFile, first_word, number};
+use crate::parse::{Fault, Parsed, first_word, number};
+use crate::text::{FileError, TextFile};
 use crate::{Error, HostList, Result, limits};
 
 /// Some CPUs of a `slot=` list.
@@ -51,25 +53,25 @@ pub(crate) struct Rankfile {
 impl Rankfile {
     pub(crate) fn parse(file: TextFile) -> Result<Self> {
         let file = file.with_plain_spaces();
-        let (mut lines, mut hosts, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut host_texts, mut slot_texts) = (FxHashMap::default(), FxHashMap::default());
+        let mut lines = Vec::new();
+        let (mut hosts, mut slots) = (IndexMap::default(), IndexMap::default());
         for statement in file.statements() {
             let parsed = split_line(statement).and_then(|parts @ [rank, host, slot]| {
                 Ok(Line {
                     rank: number(rank, "a rank number", limits::RANKS - 1)?,
-                    host: intern(&mut host_texts, &mut hosts, host, parse_single)?,
-                    slot: intern(&mut slot_texts, &mut slots, slot, parse_groups)?,
+                    host: intern(&mut hosts, host, parse_single)?,
+                    slot: intern(&mut slots, slot, parse_groups)?,
                     starts: parts.map(|part| file.span_of(part).map_or(0, |at| at.start as u32)),
                 })
             });
-            lines.push(parsed.map_err(|fault| file.locate(fault))?);
+            lines.push(parsed.map_err(|fault| fault.in_file(&file))?);
         }
         lines.sort_by_key(|line| line.rank);
         let rankfile = Self {
-            file,
             lines,
-            hosts,
-            slots,
+            hosts: hosts.into_values().collect(),
+            slots: slots.into_values().collect(),
+            file,
         };
         let mut pairs = rankfile.lines.windows(2);
         if let Some([_, again]) = pairs.find(|pair| pair[0].rank == pair[1].rank) {
@@ -102,32 +104,29 @@ impl Rankfile {
         let mut seen = vec![false; self.hosts.len()];
         let hosts = self.lines.iter().map(|line| line.host as usize);
         let firsts = hosts.filter(|&host| !std::mem::replace(&mut seen[host], true));
-        HostList {
-            entries: firsts.map(|host| self.hosts[host].clone()).collect(),
-        }
+        let entries = firsts.map(|host| self.hosts[host].clone()).collect();
+        HostList { entries }
     }
 
     pub(crate) fn error(&self, line: &Line, field: Field, message: String) -> Error {
         let start = line.starts[field as usize] as usize;
         let rest = &self.file.text()[start..];
         let end = rest.find(|c: char| c.is_whitespace() || c == '=');
-        let span: Range<usize> = start..start + end.unwrap_or(rest.len());
+        let span = start..start + end.unwrap_or(rest.len());
         self.file.error_at(span, message).into()
     }
 }
 
+/// Returns the position of `text` among the `values`, and parses it if it is new.
 fn intern<'a, T>(
-    seen: &mut FxHashMap<&'a str, u32>,
-    values: &mut Vec<T>,
+    values: &mut IndexMap<&'a str, T, FxBuildHasher>,
     text: &'a str,
     parse: fn(&'a str) -> Parsed<'a, T>,
 ) -> Parsed<'a, u32> {
-    if let Some(&position) = seen.get(text) {
-        return Ok(position);
-    }
-    values.push(parse(text)?);
-    seen.insert(text, values.len() as u32 - 1);
-    Ok(values.len() as u32 - 1)
+    Ok(match values.get_index_of(text) {
+        Some(position) => position as u32,
+        None => values.insert_full(text, parse(text)?).0 as u32,
+    })
 }
 
 /// A line's rank number, host and CPUs.

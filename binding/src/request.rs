@@ -72,4 +72,6 @@ pub struct Request {
     pub nearest_nic: bool,
     /// The variables that the user set with `-x`. Placement leaves them alone.
     pub fixed_variables: Vec<String>,
+    /// What messages put before `map-by` and `bind-to`, such as `prun-` for `--prun-map-by`.
+    pub option_prefix: &'static str,
 }

@@ -1,7 +1,7 @@
 //! Text files as people save them, and errors that point into them.
 
 use std::ffi::OsString;
-use std::fmt;
+
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use encoding_rs::UTF_8;
 
-use crate::{Error, limits};
+use crate::limits;
 
 /// How many characters of a line or a word an error shows.
 const SHOWN: usize = 72;
@@ -171,29 +171,24 @@ impl TextFile {
     /// An error with a caret under this byte range of [`text`](Self::text).
     pub fn error_at(&self, span: Range<usize>, message: impl Into<String>) -> FileError {
         let text = self.text();
-        let mut start = span.start.min(text.len());
-        while !text.is_char_boundary(start) {
-            start -= 1;
-        }
-        let (before, after) = text.split_at(start);
+        let start = (0..=span.start.min(text.len())).rfind(|&at| text.is_char_boundary(at));
+        let (before, after) = text.split_at(start.unwrap_or(0));
         let head = before.rsplit('\n').next().unwrap_or_default();
         let tail = after.split('\n').next().unwrap_or_default();
         let column = head.chars().count();
         let hidden = column.saturating_sub(SHOWN / 2);
         let mut shown = String::from(if hidden > 0 { "..." } else { "" });
         shown.extend(head.chars().skip(hidden).map(printable));
-        let indent = shown.chars().count();
+        let indent = " ".repeat(shown.chars().count());
         shown.extend(tail.chars().take(SHOWN).map(printable));
         let marked = tail.char_indices().take(SHOWN);
         let carets = marked.take_while(|(at, _)| *at < span.len()).count();
+        let carets = "^".repeat(carets.max(1));
+        let line = (before.matches('\n').count() + 1).to_string();
+        let margin = " ".repeat(line.len());
         FileError {
-            place: Some(Box::new(Place {
-                line: before.bytes().filter(|&byte| byte == b'\n').count() + 1,
-                column: column + 1,
-                shown,
-                indent,
-                carets: carets.max(1),
-            })),
+            position: format!(":{line}:{}", column + 1).into(),
+            excerpt: format!("\n  {line} | {shown}\n  {margin} | {indent}{carets}").into(),
             ..FileError::new(&self.path, message)
         }
     }
@@ -213,10 +208,6 @@ impl TextFile {
 
     pub(crate) fn path(&self) -> &Path {
         &self.path
-    }
-
-    pub(crate) fn locate(&self, fault: Fault<'_>) -> Error {
-        self.error(fault.part, fault.message).into()
     }
 
     /// The lines that hold more than a comment, without it.
@@ -267,49 +258,27 @@ fn printable(c: char) -> char {
 ///   2 | n2 slots=many
 ///     |          ^^^^
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{}{position}: {message}{excerpt}", path.display())]
 pub struct FileError {
     path: PathBuf,
     message: String,
-    place: Option<Box<Place>>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-struct Place {
-    line: usize,
-    column: usize,
-    shown: String,
-    indent: usize,
-    carets: usize,
+    /// The line and column. Like the excerpt, they are empty in an error about a whole file.
+    position: Box<str>,
+    excerpt: Box<str>,
 }
 
 impl FileError {
     /// An error about a whole file.
-    #[doc(hidden)]
     pub fn new(path: impl AsRef<Path>, message: impl Into<String>) -> Self {
         Self {
             path: path.as_ref().to_owned(),
             message: message.into(),
-            place: None,
+            position: Box::default(),
+            excerpt: Box::default(),
         }
     }
 }
-
-impl fmt::Display for FileError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (path, message) = (self.path.display(), &self.message);
-        let Some(place) = &self.place else {
-            return write!(f, "{path}: {message}");
-        };
-        let line = place.line.to_string();
-        writeln!(f, "{path}:{line}:{}: {message}", place.column)?;
-        writeln!(f, "  {line} | {}", place.shown)?;
-        let (margin, indent) = (" ".repeat(line.len()), " ".repeat(place.indent));
-        write!(f, "  {margin} | {indent}{}", "^".repeat(place.carets))
-    }
-}
-
-impl std::error::Error for FileError {}
 
 /// A count with its noun: "1 core", "2 cores".
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
@@ -338,69 +307,9 @@ pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Opti
     (slips <= word.chars().count().div_ceil(3)).then_some(best)
 }
 
-/// A mistake in a piece of text, which may be an option's value or a file's line.
-#[derive(Debug)]
-pub(crate) struct Fault<'a> {
-    part: &'a str,
-    message: String,
-}
-
-pub(crate) type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
-
-impl<'a> Fault<'a> {
-    pub(crate) fn new(part: &'a str, message: impl Into<String>) -> Self {
-        let message = message.into();
-        Self { part, message }
-    }
-
-    pub(crate) fn expected(what: &str, part: &'a str) -> Self {
-        match part {
-            "" => Self::new(part, format!("expected {what}")),
-            _ => Self::new(part, format!("expected {what}, found {}", quoted(part))),
-        }
-    }
-
-    pub(crate) fn unknown(what: &str, word: &'a str, known: &[&str]) -> Self {
-        let hint = match nearest(word, known.iter().copied()) {
-            Some(near) => format!("did you mean '{near}'?"),
-            None => format!("choose from {}", known.join(", ")),
-        };
-        Self::new(word, format!("unknown {what} {}; {hint}", quoted(word)))
-    }
-}
-
-impl From<Fault<'_>> for Error {
-    fn from(fault: Fault<'_>) -> Self {
-        Self::Invalid(fault.message)
-    }
-}
-
 /// A user's word in quotes, cut short if it is long.
 pub(crate) fn quoted(word: &str) -> String {
     let shown: String = word.chars().take(SHOWN).map(printable).collect();
     let cut = word.chars().nth(SHOWN).map_or("", |_| "...");
     format!("'{shown}{cut}'")
-}
-
-pub(crate) fn is_number(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
-}
-
-/// Reads a whole number of at most `limit`.
-pub(crate) fn number<'a>(text: &'a str, what: &str, limit: u32) -> Result<u32, Fault<'a>> {
-    if !is_number(text) {
-        return Err(Fault::expected(what, text));
-    }
-    let value = text.parse().ok().filter(|&value| value <= limit);
-    value.ok_or_else(|| Fault::expected(&format!("{what} up to the limit of {limit}"), text))
-}
-
-/// Splits off a line's first word, which ends at a space or at the ASCII `stop`.
-pub(crate) fn first_word(text: &str, stop: Option<u8>) -> (&str, &str) {
-    let text = text.trim_ascii_start();
-    let end = text
-        .bytes()
-        .position(|byte| byte.is_ascii_whitespace() || Some(byte) == stop);
-    let (word, rest) = text.split_at(end.unwrap_or(text.len()));
-    (word, rest.trim_ascii_start())
 }

@@ -72,6 +72,20 @@ impl Span {
     pub(crate) fn overlaps(self, other: Self) -> bool {
         self.start < other.end && other.start < self.end
     }
+
+    /// Returns the span from the first of some objects to the last.
+    pub(crate) fn across(objects: &[Self]) -> Option<Self> {
+        let (start, end) = (objects.first()?.start, objects.last()?.end);
+        Some(Self { start, end })
+    }
+
+    /// Widens ordered spans, of which there is at least one, until they cover `0..end`.
+    pub(crate) fn close_gaps(spans: &mut [Self], mut end: u32) {
+        for span in spans.iter_mut().rev() {
+            span.end = std::mem::replace(&mut end, span.start);
+        }
+        spans[0].start = 0;
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -150,28 +164,17 @@ impl TryFrom<Parts> for Topology {
         for level in Level::ALL {
             let spans = &parts.levels[level as usize];
             let ordered = spans.windows(2).all(|pair| pair[0].end <= pair[1].start);
-            require(
-                ordered && spans.iter().all(sound),
-                "has objects that overlap",
-            )?;
-            let covered = || spans.iter().map(|span| span.range().len()).sum::<usize>();
+            let disjoint = ordered && spans.iter().all(sound);
+            require(disjoint, "has objects that overlap")?;
+            let covered: usize = spans.iter().map(|span| span.range().len()).sum();
             let optional = matches!(level, Level::L1 | Level::L2 | Level::L3);
-            require(
-                optional || covered() == count,
-                "has CPUs that belong nowhere",
-            )?;
+            require(optional || covered == count, "has CPUs that belong nowhere")?;
         }
         let cores = &parts.levels[Level::Core as usize];
-        let on_edge = |span: &Span| {
-            cores
-                .binary_search_by_key(&span.start, |core| core.start)
-                .is_ok()
-        };
+        let core_at = |start| cores.binary_search_by_key(&start, |core| core.start);
         let mut larger = parts.levels[Level::Numa as usize..].iter().flatten();
-        require(
-            larger.all(on_edge),
-            "has a core in two NUMA nodes or packages",
-        )?;
+        let aligned = larger.all(|span| core_at(span.start).is_ok());
+        require(aligned, "has a core in two NUMA nodes or packages")?;
         let objects = |level: Level| parts.levels[level as usize].len();
         require(objects(Level::Thread) == count, "miscounts its threads")?;
         let numbered = objects(Level::Numa) == parts.numa_numbers.len();
@@ -205,12 +208,10 @@ impl Topology {
 
     /// The logical numbers of the objects of a kind that `cpus` touches, in rising order.
     pub fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<u32> {
-        let touched = |span: &Span| self.threads(*span).any(|cpu| cpus.contains(cpu));
-        let objects = self.objects(level).iter().zip(0..);
-        objects
-            .filter(|(span, _)| touched(span))
-            .map(|(_, at)| at)
-            .collect()
+        let objects = (0..).zip(self.objects(level));
+        let touched =
+            objects.filter(|(_, span)| self.threads(**span).any(|cpu| cpus.contains(cpu)));
+        touched.map(|(at, _)| at).collect()
     }
 
     /// Says where `cpus` lie, such as `package 1, NUMA node 2, cores 16-23`.
@@ -232,6 +233,40 @@ impl Topology {
             format!("{}{plural} {numbers}", level.noun())
         });
         parts.collect::<Vec<_>>().join(", ")
+    }
+
+    /// The threads of each object of a kind, in logical order.
+    pub fn cpus_by(&self, level: Level) -> Vec<CpuSet> {
+        let objects = self.objects(level).iter();
+        objects.map(|&span| self.threads(span).collect()).collect()
+    }
+
+    /// The same host, had the job been granted only these of its threads. In a part of a host, each
+    /// device counts as near all threads, since some may have too few beside them.
+    pub fn only(&self, cpus: &CpuSet) -> Result<Self, Error> {
+        let mut parts = self.0.clone();
+        // The new position of each old one, and of the end.
+        let mut moved = vec![0];
+        for &cpu in &parts.threads {
+            moved.push(moved[moved.len() - 1] + u32::from(cpus.contains(cpu)));
+        }
+        let narrow = |span: Span| {
+            let (start, end) = (moved[span.start as usize], moved[span.end as usize]);
+            (start < end).then_some(Span { start, end })
+        };
+        parts.threads.retain(|&cpu| cpus.contains(cpu));
+        let mut nodes = self.objects(Level::Numa).iter();
+        (parts.numa_numbers).retain(|_| nodes.next().is_some_and(|&node| narrow(node).is_some()));
+        for spans in &mut parts.levels {
+            *spans = spans.iter().copied().filter_map(narrow).collect();
+        }
+        let end = parts.threads.len() as u32;
+        if end < self.whole().end {
+            let gpus = parts.gpus.iter_mut().map(|gpu| &mut gpu.at);
+            let devices = gpus.chain(parts.nics.iter_mut().map(|nic| &mut nic.at));
+            devices.for_each(|at| at.near = Span { start: 0, end });
+        }
+        parts.try_into()
     }
 
     /// The number by which people know an object.

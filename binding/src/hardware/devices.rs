@@ -6,10 +6,12 @@ use std::path::PathBuf;
 use hwlocality::object::TopologyObject;
 use hwlocality::object::attributes::ObjectAttributes;
 use hwlocality::object::types::{OSDeviceType, ObjectType};
+use indexmap::IndexSet;
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use super::ThreadOrder;
+use super::span_of;
+use crate::GpuGrant;
 use crate::topology::{Attachment, Gpu, Nic, Parts, Span, Vendor, is_device_name};
 
 const NVIDIA: u16 = 0x10de;
@@ -39,7 +41,7 @@ pub(super) struct Card {
 }
 
 /// The PCI devices that hwloc has found.
-pub(super) fn list(loaded: &hwlocality::Topology, order: &ThreadOrder) -> Vec<PciDevice> {
+pub(super) fn list(loaded: &hwlocality::Topology, threads: &IndexSet<u32>) -> Vec<PciDevice> {
     let describe = |device: &TopologyObject| {
         let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() else {
             return None;
@@ -49,7 +51,7 @@ pub(super) fn list(loaded: &hwlocality::Topology, order: &ThreadOrder) -> Vec<Pc
             address: format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function()),
             vendor: pci.vendor_id(),
             class: pci.class_id(),
-            at: attachment(device, order),
+            at: attachment(device, threads),
             cards: device.io_children().filter_map(card).collect(),
             uuid: recorded_uuid(device),
         })
@@ -59,22 +61,11 @@ pub(super) fn list(loaded: &hwlocality::Topology, order: &ThreadOrder) -> Vec<Pc
 }
 
 /// Adds the GPUs and cards to `parts` in PCI order, and returns the GPUs' UUIDs.
-pub(super) fn collect(
-    mut devices: Vec<PciDevice>,
-    is_live: bool,
-    parts: &mut Parts,
-) -> Vec<Option<String>> {
+pub(super) fn collect(mut devices: Vec<PciDevice>, is_live: bool, parts: &mut Parts) -> GpuGrant {
     devices.sort_by(|a, b| (a.address.len(), &a.address).cmp(&(b.address.len(), &b.address)));
-    let mut uuids = Vec::new();
+    let mut gpus = GpuGrant::default();
     for device in devices {
-        let PciDevice {
-            address,
-            vendor,
-            class,
-            at,
-            cards,
-            uuid,
-        } = device;
+        let (class, at, cards) = (device.class, device.at, device.cards);
         let usable = cards.into_iter().filter(|card| is_device_name(&card.name));
         parts.nics.extend(usable.map(|Card { name, port }| Nic {
             name,
@@ -83,34 +74,31 @@ pub(super) fn collect(
             at: at.clone(),
         }));
 
-        let vendor = match (vendor, class >> 8) {
+        let vendor = match (device.vendor, class >> 8) {
             (NVIDIA, DISPLAY_CLASS) => Vendor::Nvidia,
             (AMD, DISPLAY_CLASS | ACCELERATOR_CLASS) => Vendor::Amd,
             _ => continue,
         };
         let driver = match is_live {
-            true => DriverView::read(vendor, &address),
+            true => DriverView::read(vendor, &device.address),
             false => DriverView::default(),
         };
         if !driver.is_denied() {
-            uuids.push(driver.uuid.or(uuid));
+            gpus.uuids.push(driver.uuid.or(device.uuid));
             parts.gpus.push(Gpu { vendor, at });
         }
     }
-    uuids
+    gpus
 }
 
-fn attachment(device: &TopologyObject, order: &ThreadOrder) -> Attachment {
+fn attachment(device: &TopologyObject, threads: &IndexSet<u32>) -> Attachment {
     // Where the job has none of the nearest CPUs, the next nearest will do.
-    let near = device.ancestors().find_map(|above| order.span(above));
-    let bridges = device
-        .ancestors()
-        .filter(|above| above.object_type() == ObjectType::Bridge);
-    let mut route: Vec<u32> = bridges
-        .map(|bridge| bridge.logical_index() as u32)
-        .collect();
+    let near = device.ancestors().find_map(|above| span_of(above, threads));
+    let is_bridge = |above: &&TopologyObject| above.object_type() == ObjectType::Bridge;
+    let bridges = device.ancestors().filter(is_bridge);
+    let mut route: Vec<_> = bridges.map(|it| it.logical_index() as u32).collect();
     route.reverse();
-    let end = order.threads.len() as u32;
+    let end = threads.len() as u32;
     let near = near.unwrap_or(Span { start: 0, end });
     Attachment { near, route }
 }
@@ -160,11 +148,9 @@ impl DriverView {
             Vendor::Amd => {
                 let folder = PathBuf::from("/sys/bus/pci/devices").join(address);
                 let id = fs::read_to_string(folder.join("unique_id")).ok();
-                let entries = fs::read_dir(folder.join("drm"))
-                    .into_iter()
-                    .flatten()
-                    .flatten();
-                let mut names = entries.filter_map(|entry| entry.file_name().into_string().ok());
+                let entries = fs::read_dir(folder.join("drm")).into_iter().flatten();
+                let mut names =
+                    entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
                 let render = names.find(|name| name.starts_with("renderD"));
                 Self {
                     uuid: id.map(|id| amd_uuid(&id)),

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 
 use super::check_name;
 use crate::limits;
-use crate::text::{Fault, Parsed, number, quoted};
+use crate::parse::{Fault, Parsed, number};
+use crate::text::quoted;
 
 /// Numbers, and the width to pad them to.
 type Run = (RangeInclusive<u32>, usize);
@@ -26,11 +27,9 @@ pub(super) fn expand(pattern: &str, room: usize) -> Parsed<'_, Vec<String>> {
         let runs: Vec<Run> = inside.split(',').map(parse_run).collect::<Result<_, _>>()?;
         let sizes = runs.iter().map(|(run, _)| run.size_hint().0);
         count = count.saturating_mul(sizes.sum());
-        let digits = runs
-            .iter()
-            .map(|(run, width)| run.end().to_string().len().max(*width));
+        let digits = |(run, width): &Run| run.end().to_string().len().max(*width);
         longest += &rest[..open];
-        longest += &"0".repeat(digits.max().unwrap_or(0));
+        longest += &"0".repeat(runs.iter().map(digits).max().unwrap_or(0));
         groups.push((&rest[..open], runs));
         rest = after;
     }

@@ -2,15 +2,21 @@
 
 use std::cmp::Reverse;
 
+use indexmap::IndexMap;
+
 use super::shape::Shape;
+use crate::parse::is_number;
 use crate::plan::roster::Site;
 use crate::plan::rules::Rules;
 use crate::policy::Target;
-use crate::text::{counted, is_number, quoted};
+use crate::text::{counted, quoted};
 use crate::topology::{Attachment, Nic, Span, Vendor, is_device_name};
 use crate::{Error, Inventory, Level, Result, Topology};
 
 pub(super) type Variables = Vec<(String, String)>;
+
+/// Notes for the user by their topic, so that each is given for only one host.
+pub(super) type Notes = IndexMap<&'static str, String>;
 
 /// Where one rank is, as far as devices care.
 pub(super) struct Tenant<'a> {
@@ -40,17 +46,14 @@ impl<'a> Fleet<'a> {
         };
         let names = |list: &'a str| {
             // The vendors' libraries stop reading at -1, and Slurm writes NoDevFiles for none.
-            let names = list.split(',').map(str::trim);
-            names
-                .take_while(|name| !["", "-1", "NoDevFiles"].contains(name))
-                .collect()
+            let is_gpu = |name: &&str| !["", "-1", "NoDevFiles"].contains(name);
+            list.split(',').map(str::trim).take_while(is_gpu).collect()
         };
+        let members = (0..gpus.len()).filter(|&at| gpus[at].vendor == vendor);
         Self {
             inventory,
             vendor,
-            members: (0..gpus.len())
-                .filter(|&at| gpus[at].vendor == vendor)
-                .collect(),
+            members: members.collect(),
             inherited: inherited.as_deref().map(names),
         }
     }
@@ -94,10 +97,7 @@ impl<'a> Fleet<'a> {
         if let Some(names) = &self.inherited {
             return names.iter().map(|&name| name.to_owned()).collect();
         }
-        let uuids = self
-            .members
-            .iter()
-            .map(|&gpu| self.uuid(gpu).map(str::to_owned));
+        let uuids = self.members.iter().map(|&gpu| Some(self.uuid(gpu)?.into()));
         let numbers = || (0..self.members.len()).map(|at| at.to_string()).collect();
         uuids.collect::<Option<_>>().unwrap_or_else(numbers)
     }
@@ -105,7 +105,6 @@ impl<'a> Fleet<'a> {
 
 impl Inventory {
     /// For each GPU that the job may use, the position of the first NUMA node near it.
-    #[doc(hidden)]
     pub fn gpu_nodes(&self) -> Vec<usize> {
         let gpus = granted_gpus("", self).unwrap_or_default();
         let node = |gpu: &Attachment| self.topology.within(Level::Numa, gpu.near).start;
@@ -113,7 +112,6 @@ impl Inventory {
     }
 
     /// Leaves the job only some of its GPUs, by their positions in [`gpu_nodes`](Self::gpu_nodes).
-    #[doc(hidden)]
     pub fn keep_gpus(&mut self, positions: &[u32]) {
         let fleet = Fleet::new(self);
         let (names, vendor) = (fleet.names(), fleet.vendor);
@@ -149,18 +147,18 @@ pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<Atta
     names.iter().map(find).collect()
 }
 
-pub(super) fn too_few_gpus(host: &str, ranks: usize, each: usize, granted: usize) -> Error {
+pub(super) fn too_few_gpus(rules: &Rules, host: &str, ranks: usize, granted: usize) -> Error {
+    let (each, prefix) = (rules.gpus_per_rank.unwrap_or(1), rules.option_prefix);
+    let (ranks, gpus) = (counted(ranks, "rank"), counted(each, "GPU"));
     Error::unmet(
-        format!(
-            "{host} is to run {} of {} each",
-            counted(ranks, "rank"),
-            counted(each, "GPU")
-        ),
+        format!("{host} is to run {ranks} of {gpus} each"),
         format!("the job has {} there", counted(granted, "GPU")),
         match granted {
-            0 => "choose hosts with GPUs, or drop --map-by gpu and --gpus-per-rank",
-            _ if granted < each => "lower --gpus-per-rank",
-            _ => "lower -n or --gpus-per-rank, or add --oversubscribe to share them",
+            0 => {
+                format!("choose hosts with GPUs, or drop --{prefix}map-by gpu and --gpus-per-rank")
+            }
+            _ if granted < each => "lower --gpus-per-rank".into(),
+            _ => "lower -n or --gpus-per-rank, or add --oversubscribe to share them".into(),
         },
     )
 }
@@ -182,17 +180,16 @@ fn deal_gpus(
     host: &str,
     tenants: &[Tenant<'_>],
 ) -> Result<Vec<Vec<usize>>> {
-    let each = rules
-        .gpus_per_rank
-        .unwrap_or(usize::from(rules.target == Target::Gpu));
-    if rules.target == Target::Gpu || each == 0 {
+    let by_gpu = rules.target == Target::Gpu;
+    let each = rules.gpus_per_rank.unwrap_or(usize::from(by_gpu));
+    if by_gpu || each == 0 {
         let group =
             |tenant: &Tenant<'_>| (tenant.region * each..(tenant.region + 1) * each).collect();
         return Ok(tenants.iter().map(group).collect());
     }
     let (wanted, granted) = (each * tenants.len(), shape.gpus.len());
-    if granted < each || (granted < wanted && rules.oversubscribe != Some(true)) {
-        return Err(too_few_gpus(host, tenants.len(), each, granted));
+    if granted < each || (granted < wanted && !rules.oversubscribes()) {
+        return Err(too_few_gpus(rules, host, tenants.len(), granted));
     }
     // Near GPUs are handed out first, so that no rank takes a far one that another is close to.
     let mut users = vec![0; granted];
@@ -218,13 +215,9 @@ fn deal_gpus(
 /// The cards worth choosing from: those that are up, and of those the InfiniBand ones.
 fn candidates(topology: &Topology) -> Vec<&Nic> {
     let merit = |nic: &Nic| (nic.port.is_some(), nic.infiniband);
-    let best = topology.0.nics.iter().map(merit).max();
-    topology
-        .0
-        .nics
-        .iter()
-        .filter(|nic| Some(merit(nic)) == best)
-        .collect()
+    let nics = topology.0.nics.iter();
+    let best = nics.clone().map(merit).max();
+    nics.filter(|nic| Some(merit(nic)) == best).collect()
 }
 
 /// The card nearest to each of a rank's GPUs, or without any, to its CPUs. Equals take turns.
@@ -240,16 +233,9 @@ fn nearest_nics<'a>(
         let gpu = gpus.get(turn);
         let spans = gpu.map_or(spans, |gpu| std::slice::from_ref(&gpu.near));
         let best = (0..nics.len()).min_by_key(|&at| {
-            let route = gpu.iter().flat_map(|gpu| &gpu.route);
-            let shared = route
-                .zip(&nics[at].at.route)
-                .take_while(|(a, b)| a == b)
-                .count();
-            (
-                Reverse(shared),
-                distance(topology, spans, &nics[at].at),
-                users[at],
-            )
+            let (nic, route) = (&nics[at].at, gpu.iter().flat_map(|gpu| &gpu.route));
+            let shared = route.zip(&nic.route).take_while(|(a, b)| a == b).count();
+            (Reverse(shared), distance(topology, spans, nic), users[at])
         });
         if let Some(at) = best.filter(|at| !chosen.contains(at)) {
             users[at] += 1;
@@ -265,59 +251,52 @@ fn nic_variables(topology: &Topology, cards: &[(&Nic, Option<u8>)]) -> [(&'stati
     };
     let list = cards.iter().map(name).collect::<Vec<_>>().join(",");
     // NCCL takes mlx5_1 to mean mlx5_10 as well, unless the list starts with '='.
-    let extends = |other: &Nic| {
-        cards
-            .iter()
-            .any(|(nic, _)| other.name != nic.name && other.name.starts_with(&nic.name))
-    };
-    let exact = if topology.0.nics.iter().any(extends) {
-        "="
-    } else {
-        ""
-    };
+    let extends =
+        |long: &Nic, short: &Nic| long.name != short.name && long.name.starts_with(&short.name);
+    let is_ambiguous = |(nic, _): &(&Nic, _)| topology.0.nics.iter().any(|it| extends(it, nic));
+    let exact = cards
+        .iter()
+        .any(is_ambiguous)
+        .then_some("=")
+        .unwrap_or_default();
     [
         ("NCCL_IB_HCA", format!("{exact}{list}")),
         ("UCX_NET_DEVICES", list),
     ]
 }
 
-/// The variables of each of one host's ranks. `note` hears of what could not be done.
+/// The variables of each of one host's ranks. `notes` gains what could not be done.
 pub(super) fn variables(
     rules: &Rules,
     shape: &Shape,
     site: &Site,
     inventory: &Inventory,
     tenants: &[Tenant<'_>],
-    note: &mut impl FnMut(&'static str, &dyn Fn() -> String),
+    notes: &mut Notes,
 ) -> Result<Vec<Variables>> {
     let (topology, host) = (&*shape.topology, &site.host.name);
     let fleet = Fleet::new(inventory);
     let names = fleet.names();
-    let nics = if rules.nearest_nic {
-        candidates(topology)
-    } else {
-        Vec::new()
-    };
+    let mut nics = candidates(topology);
+    nics.retain(|_| rules.nearest_nic);
     let named = site.nic.as_ref().and_then(|(name, port)| {
         let found = topology.0.nics.iter().find(|nic| nic.name == *name);
         if found.is_none() {
-            note("missing card", &|| {
-                format!("the hostfile names {name}, which {host} does not have")
-            });
+            let note = format!("the hostfile names {name}, which {host} does not have");
+            notes.entry("missing card").or_insert(note);
         }
         Some((found?, *port))
     });
     if rules.nearest_nic && nics.is_empty() {
-        note("no card", &|| {
-            format!("--nearest-nic has no effect on {host}, which has no RDMA card")
-        });
+        let note = format!("--nearest-nic has no effect on {host}, which has no RDMA card");
+        notes.entry("no card").or_insert(note);
     }
     let unplaced = |name: &&&str| rules.target == Target::Gpu && fleet.find(name).is_none();
     if let Some(name) = fleet.inherited.iter().flatten().find(unplaced) {
         let name = quoted(name);
-        note("unplaced", &|| {
-            format!("where GPU {name} sits on {host} is unknown, so its rank may use every CPU")
-        });
+        let note =
+            format!("where GPU {name} sits on {host} is unknown, so its rank may use every CPU");
+        notes.entry("unplaced").or_insert(note);
     }
     let mut users = vec![0; nics.len()];
     let mut all = Vec::with_capacity(tenants.len());
@@ -341,18 +320,16 @@ pub(super) fn variables(
         if !cards.is_empty() {
             set.extend(nic_variables(topology, &cards));
         }
-        set.retain(|&(name, _)| {
-            let fixed = rules.fixed_variables.contains(name);
-            if fixed {
-                note(name, &|| format!("{name} keeps the value given with -x"));
+        let mut variables = Vec::new();
+        for (name, value) in set {
+            if rules.fixed_variables.contains(name) {
+                let note = || format!("{name} keeps the value given with -x");
+                notes.entry(name).or_insert_with(note);
+            } else {
+                variables.push((name.to_owned(), value));
             }
-            !fixed
-        });
-        all.push(
-            set.into_iter()
-                .map(|(name, value)| (name.to_owned(), value))
-                .collect(),
-        );
+        }
+        all.push(variables);
     }
     Ok(all)
 }

@@ -1,10 +1,11 @@
 //! Turns ranked processes into a [`Placement`], in the kernel's numbers.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::devices::{self, Tenant, Variables};
+use super::devices::{self, Notes, Tenant, Variables};
 use super::seats::Seat;
 use super::shape::Shape;
 use super::{Berth, Work};
@@ -31,14 +32,10 @@ impl Work<'_> {
         for (rank, process) in self.processes.iter().enumerate() {
             app += usize::from(rank == ends[app]);
             let key = (self.shape_of[process.host as usize], process.seat);
-            let binding = match bindings.get(&key) {
-                Some(known) => Arc::clone(known),
-                None => {
-                    let binding = Arc::new(self.binding(process.host, process.seat)?);
-                    bindings.insert(key, Arc::clone(&binding));
-                    binding
-                }
-            };
+            let binding = Arc::clone(match bindings.entry(key) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => new.insert(self.binding(process.host, process.seat)?.into()),
+            });
             let neighbours = &mut hosts[process.host as usize].ranks;
             let (app, host, local_rank) = (app as u32, process.host, neighbours.len() as u32);
             ranks.push(Rank {
@@ -52,10 +49,7 @@ impl Work<'_> {
 
         let first = &self.shapes[0].topology;
         let idle = self.plan.idle_slots.on(first.count(self.rules.slot));
-        let slots = hosts
-            .iter()
-            .map(|host| host.slots)
-            .fold(idle, u32::saturating_add);
+        let slots = (hosts.iter()).fold(idle, |sum, host| sum.saturating_add(host.slots));
         let mut placement = Placement {
             total_slots: slots.max(ranks.len() as u32),
             notes: self.plan.notes.clone(),
@@ -95,18 +89,12 @@ impl Work<'_> {
         let units = topology.objects(self.rules.cpu);
         let mut usable = Vec::new();
         for &span in spans {
-            let allowed = topology
-                .within(self.rules.cpu, span)
-                .filter(|&cpu| shape.allowed[cpu]);
-            usable.extend(allowed.map(|cpu| Span {
+            usable.extend(shape.allowed_in(self.rules, span).map(|cpu| Span {
                 start: units[cpu].start.max(span.start),
                 end: units[cpu].end.min(span.end),
             }));
         }
-        let cpus: CpuSet = usable
-            .iter()
-            .flat_map(|&span| topology.threads(span))
-            .collect();
+        let cpus = CpuSet::from_iter(usable.iter().flat_map(|&span| topology.threads(span)));
         Ok(Binding {
             memory: self.memory(host, shape, &usable)?,
             cpus: Some(cpus).filter(|cpus| !cpus.is_empty()),
@@ -115,30 +103,23 @@ impl Work<'_> {
     }
 
     fn memory(&self, host: u32, shape: &Shape, spans: &[Span]) -> Result<Option<MemoryBinding>> {
-        let Some((mode, named)) = self
-            .rules
-            .memory
-            .as_ref()
-            .and_then(|policy| Some((policy.mode?, &policy.nodes)))
-        else {
+        let policy = self.rules.memory.as_ref();
+        let Some((mode, named)) = policy.and_then(|it| Some((it.mode?, &it.nodes))) else {
             return Ok(None);
         };
         let parts = &shape.topology.0;
-        let own = spans
-            .iter()
-            .flat_map(|&span| shape.topology.within(Level::Numa, span));
+        let numbers = |&span: &Span| &parts.numa_numbers[shape.topology.within(Level::Numa, span)];
+        let own = spans.iter().flat_map(numbers).copied();
         let mut nodes: Vec<u32> = match (named, mode) {
             (Some(nodes), _) => nodes.clone(),
             (None, MemoryMode::Interleave) => parts.numa_numbers.clone(),
-            (None, MemoryMode::Preferred) => {
-                own.take(1).map(|node| parts.numa_numbers[node]).collect()
-            }
-            (None, MemoryMode::Bind) => own.map(|node| parts.numa_numbers[node]).collect(),
+            (None, MemoryMode::Preferred) => own.take(1).collect(),
+            (None, MemoryMode::Bind) => own.collect(),
         };
         nodes.sort_unstable();
         nodes.dedup();
         if let Some(node) = nodes.iter().find(|node| !parts.memory_nodes.contains(node)) {
-            let name = &self.plan.hosts()[host as usize].name;
+            let name = self.host_name(host);
             let known: CpuSet = parts.memory_nodes.iter().copied().collect();
             return Err(Error::unmet(
                 format!("the memory policy names NUMA node {node}"),
@@ -152,7 +133,9 @@ impl Work<'_> {
     fn add_notes(&self, placement: &mut Placement) {
         let rules = self.rules;
         let mut crowded = (0..).zip(&placement.hosts).filter(|(_, host)| host.crowded);
-        if let Some((at, host)) = crowded.next().filter(|_| !rules.overload_named()) {
+        // For a spawned job this note would count only the CPUs that were left.
+        let is_wanted = !rules.overload_named() && !self.plan.is_spawned;
+        if let Some((at, host)) = crowded.next().filter(|_| is_wanted) {
             let (name, ranks) = (&host.host.name, counted(host.ranks.len(), "rank"));
             let cpus = counted(self.shape(at).allowed_count, rules.cpu.noun());
             let others = match crowded.count() {
@@ -165,47 +148,29 @@ impl Work<'_> {
                 Some(_) => format!("ranks on {name} share CPUs, so they yield while they wait{others}"),
             });
         }
-        let wants_memory = rules
-            .memory
-            .as_ref()
-            .is_some_and(|policy| policy.mode.is_some());
-        if wants_memory
-            && placement
-                .ranks
-                .iter()
-                .any(|rank| rank.binding.memory.is_none())
-        {
-            placement.notes.push(
-                "unbound ranks have no NUMA node of their own, so their memory is not bound".into(),
-            );
+        let wants_memory = rules.memory.as_ref().is_some_and(|it| it.mode.is_some());
+        let lacks_memory = |rank: &Rank| rank.binding.memory.is_none();
+        if wants_memory && placement.ranks.iter().any(lacks_memory) {
+            let note = "unbound ranks have no NUMA node of their own, so their memory is not bound";
+            placement.notes.push(note.into());
         }
         let is_unbound = |rank: &Rank| rank.binding.cpus.is_none();
         if rules.bind == Bind::Rankfile && placement.ranks.iter().any(is_unbound) {
-            let note = "a rankfile's rank runs unbound if its line has no slot=, or if its host is \
-                        oversubscribed and --bind-to is not given";
-            placement.notes.push(note.into());
+            placement.notes.push(format!(
+                "a rankfile's rank runs unbound if its line has no slot=, or if its host is \
+                 oversubscribed and --{}bind-to is not given",
+                rules.option_prefix
+            ));
         }
     }
 
     fn add_devices(&self, inventories: &[Inventory], placement: &mut Placement) -> Result<()> {
-        let Placement {
-            hosts,
-            ranks,
-            notes,
-            ..
-        } = placement;
-        let mut topics = Vec::new();
-        let mut note = |topic: &'static str, text: &dyn Fn() -> String| {
-            if !topics.contains(&topic) {
-                topics.push(topic);
-                notes.push(text());
-            }
-        };
+        let mut notes = Notes::new();
         let mut bindings: FxHashMap<(u32, Seat, Variables), Arc<Binding>> = FxHashMap::default();
-        for (at, host) in (0..)
-            .zip(&*hosts)
-            .filter(|(_, host)| !host.ranks.is_empty())
-        {
+        for (at, host) in (0..).zip(&placement.hosts) {
+            if host.ranks.is_empty() {
+                continue;
+            }
             let processes = || host.ranks.iter().map(|&rank| self.processes[rank as usize]);
             let tenants = processes().map(|process| Tenant {
                 spans: self.seats.spans(process.seat),
@@ -213,27 +178,20 @@ impl Work<'_> {
             });
             let (site, inventory) = (&self.plan.job.sites[at as usize], &inventories[at as usize]);
             let tenants: Vec<_> = tenants.collect();
-            let all = devices::variables(
-                self.rules,
-                self.shape(at),
-                site,
-                inventory,
-                &tenants,
-                &mut note,
-            )?;
+            let (rules, shape) = (self.rules, self.shape(at));
+            let all = devices::variables(rules, shape, site, inventory, &tenants, &mut notes)?;
             for ((&rank, process), variables) in host.ranks.iter().zip(processes()).zip(all) {
-                let binding = &mut ranks[rank as usize].binding;
+                let binding = &mut placement.ranks[rank as usize].binding;
                 let key = (self.shape_of[at as usize], process.seat, variables);
                 let shared = bindings.entry(key).or_insert_with_key(|(_, _, variables)| {
-                    let variables = variables.clone();
-                    Arc::new(Binding {
-                        variables,
-                        ..Binding::clone(binding)
-                    })
+                    let mut own = Binding::clone(binding);
+                    own.variables.clone_from(variables);
+                    Arc::new(own)
                 });
                 *binding = Arc::clone(shared);
             }
         }
+        placement.notes.extend(notes.into_values());
         Ok(())
     }
 }

@@ -1,10 +1,10 @@
 //! Deals one program's processes to hosts and to the regions within them.
 
-use super::seats::Seat;
+use super::seats::{Occupancy, Seat};
 use super::shape::Shape;
 use super::{Berth, Process, Work};
 use crate::plan::rules::{Bind, Rules};
-use crate::plan::tasks::{Task, beyond_limit};
+use crate::plan::tasks::{Task, check_rank_limit};
 use crate::policy::Target;
 use crate::{Dialect, Error, Result, limits};
 
@@ -42,17 +42,10 @@ impl<'a, 'w> Mapper<'a, 'w> {
         mapper.count = match task.count {
             _ if rules.is_scripted() => task.script.len() as u64,
             Some(count) => count.into(),
-            None => mapper
-                .all()
-                .map(|at| mapper.natural_count(at))
-                .sum::<u64>()
-                .max(1),
+            None => (mapper.all().map(|at| mapper.natural_count(at)).sum::<u64>()).max(1),
         };
         mapper.left = mapper.count;
-        let total = mapper.count + mapper.work.processes.len() as u64;
-        if total > u64::from(limits::RANKS) {
-            return Err(beyond_limit(total));
-        }
+        check_rank_limit(mapper.count + mapper.work.processes.len() as u64)?;
         // A binding that nobody asked for must not steer ranks away from their slots.
         let by_object = matches!(rules.target, Target::Object(_));
         mapper.overload |= !rules.bind_named
@@ -63,10 +56,7 @@ impl<'a, 'w> Mapper<'a, 'w> {
             false => mapper.deal(task.pool),
         }
         if let Some(host) = mapper.beyond_host_limit {
-            let (name, limit) = (
-                &mapper.work.plan.hosts()[host as usize].name,
-                limits::HOST_RANKS,
-            );
+            let (name, limit) = (mapper.work.host_name(host), limits::HOST_RANKS);
             return Err(Error::Invalid(format!(
                 "{name} would run more than the limit of {limit} ranks on one host; lower -n, or add hosts"
             )));
@@ -88,9 +78,8 @@ impl<'a, 'w> Mapper<'a, 'w> {
                 self.berths[at].next_region = 0;
             }
         }
-        let first = self
-            .open(pool)
-            .find(|&at| self.has_room(at, self.is_patterned()));
+        let patterned = self.is_patterned();
+        let first = self.open(pool).find(|&at| self.has_room(at, patterned));
         self.work.first_open[pool] = first.unwrap_or(self.berths.len());
     }
 
@@ -112,6 +101,28 @@ impl<'a, 'w> Mapper<'a, 'w> {
         self.work.shape(self.berths[at].host)
     }
 
+    pub(super) fn host_name(&self, at: usize) -> &'a str {
+        self.work.host_name(self.berths[at].host)
+    }
+
+    /// Returns the ranks of all programs that a host has so far.
+    pub(super) fn ranks(&self, at: usize) -> u32 {
+        self.work.hosts[self.berths[at].host as usize].ranks
+    }
+
+    /// Returns the ranks that count towards a host's pattern. PRRTE counts each program's apart,
+    /// while `-ppn` is meant for the host as a whole.
+    pub(super) fn pattern_ranks(&self, at: usize) -> u32 {
+        match self.rules.bind {
+            Bind::Share => self.ranks(at),
+            _ => self.berths[at].taken,
+        }
+    }
+
+    fn occupancy(&mut self, at: usize) -> &mut Occupancy {
+        &mut self.work.hosts[self.berths[at].host as usize]
+    }
+
     fn exceeds_slots(&self, pool: usize) -> bool {
         // A berth that a pattern or its GPUs have closed may still have free slots.
         let open = self.open(pool);
@@ -126,14 +137,9 @@ impl<'a, 'w> Mapper<'a, 'w> {
     /// How many ranks `ppr` or `-N` puts on a host.
     pub(super) fn pattern(&self, at: usize) -> Option<u64> {
         let regions = self.shape(at).regions.len() as u64;
-        let by_region = self
-            .rules
-            .per_object
-            .map(|count| u64::from(count) * regions);
-        by_region
-            .into_iter()
-            .chain(self.rules.per_host.map(u64::from))
-            .min()
+        let by_region = self.rules.per_object.map(|n| u64::from(n) * regions);
+        let by_host = self.rules.per_host.map(u64::from);
+        by_region.into_iter().chain(by_host).min()
     }
 
     /// How many ranks a host contributes when no count is given.
@@ -141,11 +147,8 @@ impl<'a, 'w> Mapper<'a, 'w> {
         let (rules, shape) = (self.rules, self.shape(at));
         let slots = u64::from(self.free_slots(at));
         if let Some(pattern) = self.pattern(at) {
-            return if self.berths[at].slots == 0 {
-                0
-            } else {
-                pattern
-            };
+            let has_slots = self.berths[at].slots > 0;
+            return if has_slots { pattern } else { 0 };
         }
         let carried = match (&rules.bind, &rules.cpu_list) {
             _ if rules.target == Target::Gpu => shape.regions.len(),
@@ -156,40 +159,29 @@ impl<'a, 'w> Mapper<'a, 'w> {
                 .sum(),
             _ => usize::MAX,
         };
-        let gpus = rules
-            .gpus_per_rank
-            .map_or(usize::MAX, |each| shape.gpus.len() / each);
-        slots.min(carried.min(gpus) as u64)
+        let gpus = rules.gpus_per_rank.map(|each| shape.gpus.len() / each);
+        slots.min(carried.min(gpus.unwrap_or(usize::MAX)) as u64)
     }
 
     pub(super) fn free_slots(&self, at: usize) -> u32 {
         let berth = &self.berths[at];
         let site = &self.work.plan.job.sites[berth.host as usize];
-        let ranks = self.work.hosts[berth.host as usize].ranks;
-        let shared = site
-            .ceiling
-            .unwrap_or(u32::MAX)
-            .min(site.max_slots.unwrap_or(u32::MAX));
-        berth
-            .slots
-            .saturating_sub(berth.used)
-            .min(shared.saturating_sub(ranks))
+        let shared = site.slot_limit().saturating_sub(self.ranks(at));
+        berth.slots.saturating_sub(berth.used).min(shared)
     }
 
     /// Whether a host's slots allow one more rank, which may be `beyond` them.
     pub(super) fn has_slot(&self, at: usize, beyond: bool) -> bool {
         let berth = &self.berths[at];
         let most = self.work.plan.job.sites[berth.host as usize].max_slots;
-        let ranks = self.work.hosts[berth.host as usize].ranks;
-        self.free_slots(at) > 0
-            || (beyond && berth.may_exceed && most.is_none_or(|most| ranks < most))
+        let below_most = most.is_none_or(|most| self.ranks(at) < most);
+        self.free_slots(at) > 0 || (beyond && berth.may_exceed && below_most)
     }
 
     /// Whether a host's GPUs allow one more rank.
     pub(super) fn has_gpus(&self, at: usize) -> bool {
-        let ranks = self.work.hosts[self.berths[at].host as usize].ranks as usize;
-        let enough = |each| (ranks + 1) * each <= self.shape(at).gpus.len();
-        self.rules.oversubscribe == Some(true) || self.rules.gpus_per_rank.is_none_or(enough)
+        let enough = |each| (self.ranks(at) as usize + 1) * each <= self.shape(at).gpus.len();
+        self.rules.oversubscribes() || self.rules.gpus_per_rank.is_none_or(enough)
     }
 
     fn admits(&self, at: usize, beyond: bool) -> bool {
@@ -197,13 +189,8 @@ impl<'a, 'w> Mapper<'a, 'w> {
     }
 
     fn has_room(&self, at: usize, beyond: bool) -> bool {
-        let berth = &self.berths[at];
-        // PRRTE counts each program's ranks apart. `-ppn` is meant for the host as a whole.
-        let counted = match self.rules.bind {
-            Bind::Share => self.work.hosts[berth.host as usize].ranks,
-            _ => berth.taken,
-        };
-        let within_pattern = self.rules.per_host.is_none_or(|most| counted < most);
+        let per_host = self.rules.per_host;
+        let within_pattern = per_host.is_none_or(|most| self.pattern_ranks(at) < most);
         within_pattern && self.has_slot(at, beyond) && self.has_gpus(at)
     }
 
@@ -211,41 +198,25 @@ impl<'a, 'w> Mapper<'a, 'w> {
         let rules = self.rules;
         let (patterned, open) = (self.is_patterned(), self.open(pool));
         match (rules.target, rules.per_object) {
-            (_, Some(count)) => {
-                for at in open {
-                    self.fill_pattern(at, count);
-                    if self.left == 0 {
-                        return;
-                    }
-                }
-            }
+            (_, Some(count)) => self.each_once(open, |this, at| this.fill_pattern(at, count)),
             (Target::Node, _) => self.rounds(open, |this, at| this.place(at, patterned)),
             (Target::Gpu, _) => self.rounds(open, |this, at| {
-                let round = rules
-                    .per_host
-                    .map_or(this.shape(at).regions.len(), |count| count as usize);
+                let regions = this.shape(at).regions.len();
+                let round = rules.per_host.map_or(regions, |count| count as usize);
                 (0..round).take_while(|_| this.place(at, patterned)).count() > 0
             }),
             (Target::Object(_), _) if rules.span => {
                 self.rounds(open, |this, at| this.visit_regions(at, patterned))
             }
-            _ => {
-                for at in open {
-                    while self.holds_pattern(at) && self.place(at, patterned) {}
-                    if self.left == 0 {
-                        return;
-                    }
-                }
-            }
+            _ => self.each_once(open, |this, at| {
+                while this.holds_pattern(at) && this.place(at, patterned) {}
+            }),
         }
         if !patterned && self.left > 0 {
             // prun's own overflow carries on from program to program, to keep hosts level.
             let level = rules.dialect == Dialect::Prun && rules.oversubscribe.is_none();
-            let first = if level {
-                self.work.next_overflow[pool]
-            } else {
-                0
-            };
+            let next = self.work.next_overflow[pool];
+            let first = if level { next } else { 0 };
             self.rounds((first..self.berths.len()).chain(0..first), |this, at| {
                 let placed = this.place(at, true);
                 if placed {
@@ -256,6 +227,19 @@ impl<'a, 'w> Mapper<'a, 'w> {
         }
     }
 
+    /// Visits each host in this order once, until all processes are placed.
+    fn each_once(
+        &mut self,
+        mut order: impl Iterator<Item = usize>,
+        mut visit: impl FnMut(&mut Self, usize),
+    ) {
+        while self.left > 0
+            && let Some(at) = order.next()
+        {
+            visit(self, at);
+        }
+    }
+
     /// Visits the hosts in this order, again and again, until a visit places nothing on any.
     fn rounds(
         &mut self,
@@ -263,12 +247,7 @@ impl<'a, 'w> Mapper<'a, 'w> {
         mut visit: impl FnMut(&mut Self, usize) -> bool,
     ) {
         let mut open = Vec::new();
-        for at in order {
-            if self.left == 0 {
-                return;
-            }
-            open.extend(visit(self, at).then_some(at));
-        }
+        self.each_once(order, |this, at| open.extend(visit(this, at).then_some(at)));
         while self.left > 0 && !open.is_empty() {
             open.retain(|&at| visit(self, at));
         }
@@ -282,7 +261,7 @@ impl<'a, 'w> Mapper<'a, 'w> {
         let Some(count) = rules.per_host.filter(|_| strict && berth.taken == 0) else {
             return true;
         };
-        self.work.hosts[berth.host as usize].room(rules, shape, &shape.regions[0]) >= count as usize
+        self.occupancy(at).room(rules, shape, &shape.regions[0]) >= count as usize
     }
 
     /// Places one process on the next region of a host that has the CPUs.
@@ -292,15 +271,12 @@ impl<'a, 'w> Mapper<'a, 'w> {
         }
         let regions = self.shape(at).regions.len();
         if self.rules.target == Target::Gpu {
-            let next = self.work.hosts[self.berths[at].host as usize].ranks as usize % regions;
+            let next = self.ranks(at) as usize % regions;
             return self.place_on(at, next, self.overload);
         }
         let next = self.berths[at].next_region;
-        let cycle = |this: &mut Self| {
-            (next..regions)
-                .chain(0..next)
-                .any(|region| this.place_on(at, region, false))
-        };
+        let order = (next..regions).chain(0..next);
+        let cycle = |this: &mut Self| order.clone().any(|region| this.place_on(at, region, false));
         cycle(self) || (self.start_over(at) && cycle(self))
     }
 
@@ -333,8 +309,7 @@ impl<'a, 'w> Mapper<'a, 'w> {
                 Dialect::Prrte => count.into(),
                 _ => self.left.min(count.into()),
             };
-            let host = &mut self.work.hosts[self.berths[at].host as usize];
-            if overload || host.room(rules, shape, region) as u64 >= needed {
+            if overload || self.occupancy(at).room(rules, shape, region) as u64 >= needed {
                 let mut turns = 0..count;
                 while turns.next().is_some()
                     && self.admits(at, true)
@@ -346,12 +321,10 @@ impl<'a, 'w> Mapper<'a, 'w> {
 
     fn start_over(&mut self, at: usize) -> bool {
         let shape = self.shape(at);
-        let host = &mut self.work.hosts[self.berths[at].host as usize];
         if self.overload {
-            shape
-                .regions
-                .iter()
-                .for_each(|region| host.start_over(shape, region));
+            for region in &shape.regions {
+                self.occupancy(at).start_over(shape, region);
+            }
         }
         self.overload
     }
@@ -359,10 +332,8 @@ impl<'a, 'w> Mapper<'a, 'w> {
     fn place_on(&mut self, at: usize, number: usize, overload: bool) -> bool {
         let (rules, shape) = (self.rules, self.shape(at));
         let region = &shape.regions[number];
-        let (host, seats) = (
-            &mut self.work.hosts[self.berths[at].host as usize],
-            &mut self.work.seats,
-        );
+        let host = &mut self.work.hosts[self.berths[at].host as usize];
+        let seats = &mut self.work.seats;
         let mut seat = host.claim(rules, shape, region, seats);
         if seat.is_none() && overload {
             host.start_over(shape, region);

@@ -25,32 +25,24 @@ pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
     }
     processes.sort_by_key(|process| process.host);
     let by = work.rules.rank_by.unwrap_or_else(|| default_order(work));
-    let mapped_to_objects = matches!(work.rules.target, Target::Object(_) | Target::Gpu);
+
     // For each process: which visit to its object numbers it, and that object.
     let mut turns: Vec<(u32, u32)> = Vec::new();
     for host in processes.chunk_by_mut(|a, b| a.host == b.host) {
         match by {
             RankBy::Slot => {}
             RankBy::Fill => host.sort_by_key(|process| process.region),
-            RankBy::Span if !mapped_to_objects => {}
+            RankBy::Span if !work.rules.maps_to_objects() => {}
             RankBy::Node => turns.extend((0..host.len() as u32).map(|turn| (turn, 0))),
             RankBy::Span => {
                 host.sort_by_key(|process| process.region);
                 for region in host.chunk_by(|a, b| a.region == b.region) {
-                    turns.extend(
-                        (0..)
-                            .zip(region)
-                            .map(|(turn, process)| (turn, process.region)),
-                    );
+                    turns.extend((0..region.len() as u32).map(|turn| (turn, region[0].region)));
                 }
             }
             RankBy::Object(level) | RankBy::FillBy(level) | RankBy::SpanBy(level) => {
-                turns.extend(visit_objects(
-                    work,
-                    host,
-                    level,
-                    matches!(by, RankBy::FillBy(_)),
-                ));
+                let fill = matches!(by, RankBy::FillBy(_));
+                turns.extend(visit_objects(work, host, level, fill));
             }
         }
     }
@@ -71,30 +63,27 @@ pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
 fn visit_objects(work: &Work<'_>, host: &[Process], level: Level, fill: bool) -> Vec<(u32, u32)> {
     let shape = work.shape(host[0].host);
     let place = |process: &Process| -> Span {
-        let seat = work
-            .seats
-            .spans(process.seat)
-            .first()
-            .filter(|_| shape.regions.len() == 1);
-        let by_seat = seat.filter(|_| work.rules.dialect != Dialect::Ompi4);
+        let follows_seat = shape.regions.len() == 1 && work.rules.dialect != Dialect::Ompi4;
+        let seat = work.seats.spans(process.seat).first();
+        let by_seat = seat.filter(|_| follows_seat);
         *by_seat.unwrap_or(&shape.regions[process.region as usize].spans[0])
     };
     let mut queues = vec![VecDeque::new(); shape.topology.count(level)];
     for (at, process) in host.iter().enumerate() {
         let objects = shape.topology.within(level, place(process));
         // No visit gets further into a process's objects than there are processes.
-        queues[objects]
-            .iter_mut()
-            .take(host.len())
-            .for_each(|queue| queue.push_back(at));
+        for queue in queues[objects].iter_mut().take(host.len()) {
+            queue.push_back(at);
+        }
     }
-    let mut turns = vec![None; host.len()];
+    const UNVISITED: (u32, u32) = (u32::MAX, 0);
+    let mut turns = vec![UNVISITED; host.len()];
     let mut open: Vec<_> = (0..).zip(queues).collect();
     for turn in 0.. {
         open.retain_mut(|(object, queue)| {
             while let Some(at) = queue.pop_front() {
-                if turns[at].is_none() {
-                    turns[at] = Some((turn, *object));
+                if turns[at] == UNVISITED {
+                    turns[at] = (turn, *object);
                     if !fill {
                         break;
                     }
@@ -107,7 +96,4 @@ fn visit_objects(work: &Work<'_>, host: &[Process], level: Level, fill: bool) ->
         }
     }
     turns
-        .into_iter()
-        .map(|turn| turn.unwrap_or((u32::MAX, 0)))
-        .collect()
 }

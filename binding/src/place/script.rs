@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use super::map::Mapper;
 use super::seats::Seat;
-use super::shape::hull;
 use crate::plan::rules::Bind;
 use crate::rankfile::{Field, Group, Rankfile};
 use crate::text::counted;
+use crate::topology::Span;
 use crate::{Dialect, Error, Level, Result, Topology};
 
 impl Mapper<'_, '_> {
@@ -34,15 +34,13 @@ impl Mapper<'_, '_> {
     }
 
     fn overfull(&self, at: usize, script: &[u32]) -> Error {
-        let berth = &self.berths[at];
-        let name = &self.work.plan.hosts()[berth.host as usize].name;
-        let ranks = self.work.hosts[berth.host as usize].ranks as usize;
+        let (name, ranks) = (self.host_name(at), self.ranks(at) as usize);
         let rest = &script[(self.count - self.left) as usize..];
         let wanted = ranks + rest.iter().filter(|&&member| member as usize == at).count();
         Error::unmet(
             format!("{name} is to run {}", counted(wanted, "rank")),
             format!("it has only {}", counted(ranks, "slot")),
-            match berth.may_exceed {
+            match self.berths[at].may_exceed {
                 true => "raise its max_slots",
                 false => "give it more, or add --oversubscribe",
             },
@@ -54,11 +52,11 @@ impl Mapper<'_, '_> {
         let (rules, shape, host) = (self.rules, self.shape(at), self.berths[at].host as usize);
         let rank = self.work.processes.len();
         let line = &rankfile.lines[rank];
-        let name = &self.work.plan.hosts()[host].name;
+        let (name, prefix) = (self.host_name(at), rules.option_prefix);
         let refuse = |message| rankfile.error(line, Field::Slot, message);
         let mut runs = Vec::new();
         for group in &rankfile.slots[line.slot as usize] {
-            resolve(group, &shape.topology, rules.cpu, name, &mut runs).map_err(refuse)?;
+            runs.extend(resolve(group, &shape.topology, rules.cpu, name, refuse)?);
         }
         // Open MPI 4 lets a rankfile's ranks share CPUs, and the meaning is plain.
         let may_share =
@@ -68,66 +66,45 @@ impl Mapper<'_, '_> {
         {
             return Err(refuse(format!(
                 "rank {rank} would share {} {cpu} of {name} with an earlier rank; \
-                 choose others, or add --bind-to core:overload-allowed",
+                 choose others, or add --{prefix}bind-to core:overload-allowed",
                 rules.cpu.noun(),
             )));
         }
         let cpus = shape.topology.objects(rules.cpu);
-        Ok(self
-            .work
-            .seats
-            .of(runs.into_iter().filter_map(|run| hull(&cpus[run]))))
+        let spans = runs.into_iter().filter_map(|run| Span::across(&cpus[run]));
+        Ok(self.work.seats.of(spans))
     }
 }
 
-/// Adds a group's logical CPU numbers to `runs`, or says which of them does not exist.
+/// Returns a group's logical CPU numbers, or has `refuse` say which of them does not exist.
 fn resolve(
     group: &Group,
     topology: &Topology,
     cpu: Level,
     host: &str,
-    runs: &mut Vec<Range<usize>>,
-) -> std::result::Result<(), String> {
-    let missing = |level: Level, number: u32, place: &str, count: usize| {
-        let (noun, last) = (level.noun(), count - 1);
-        format!(
-            "there is no {noun} {number} {place}, where the job has {}; use 0 to {last}",
-            counted(count, noun)
-        )
+    refuse: impl Fn(String) -> Error,
+) -> Result<Vec<Range<usize>>> {
+    let missing = |level: Level, number: u32, package: Option<u32>, count: usize| {
+        let (noun, all, last) = (level.noun(), counted(count, level.noun()), count - 1);
+        let package = package.map_or(String::new(), |number| format!("in package {number} "));
+        refuse(format!(
+            "there is no {noun} {number} {package}on {host}, where the job has {all}; use 0 to {last}"
+        ))
     };
-    let mut add = |all: Range<usize>, package: Option<u32>| {
-        let Some(cpus) = &group.cpus else {
-            runs.push(all);
-            return Ok(());
-        };
-        if *cpus.end() as usize >= all.len() {
-            let package = package
-                .map(|number| format!("in package {number} "))
-                .unwrap_or_default();
-            return Err(missing(
-                cpu,
-                *cpus.end(),
-                &format!("{package}on {host}"),
-                all.len(),
-            ));
+    let pick = |all: Range<usize>, package| match group.cpus.clone().map(|it| it.into_inner()) {
+        None => Ok(all),
+        Some((_, last)) if last as usize >= all.len() => {
+            Err(missing(cpu, last, package, all.len()))
         }
-        runs.push(all.start + *cpus.start() as usize..all.start + *cpus.end() as usize + 1);
-        Ok(())
-    };
-    let Some(numbers) = group.packages.clone() else {
-        return add(0..topology.count(cpu), None);
+        Some((first, last)) => Ok(all.start + first as usize..all.start + last as usize + 1),
     };
     let packages = topology.objects(Level::Package);
-    for number in numbers {
-        let Some(&package) = packages.get(number as usize) else {
-            return Err(missing(
-                Level::Package,
-                number,
-                &format!("on {host}"),
-                packages.len(),
-            ));
-        };
-        add(topology.within(cpu, package), Some(number))?;
+    let in_package = |number: u32| match packages.get(number as usize) {
+        Some(&package) => pick(topology.within(cpu, package), Some(number)),
+        None => Err(missing(Level::Package, number, None, packages.len())),
+    };
+    match group.packages.clone() {
+        Some(numbers) => numbers.map(in_package).collect(),
+        None => Ok(vec![pick(0..topology.count(cpu), None)?]),
     }
-    Ok(())
 }

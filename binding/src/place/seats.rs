@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 
-use super::shape::{Region, Shape, hull, join};
+use super::shape::{Region, Shape, join};
 use crate::plan::rules::{Bind, Grain, Rules};
 use crate::topology::Span;
 use crate::{Dialect, Topology};
@@ -20,16 +21,14 @@ impl Seat {
 /// Stores each distinct [`Seat`] once.
 #[derive(Debug)]
 pub(super) struct Seats {
-    spans: Vec<Vec<Span>>,
-    known: FxHashMap<Vec<Span>, Seat>,
+    known: IndexSet<Vec<Span>, FxBuildHasher>,
     scratch: Vec<Span>,
 }
 
 impl Seats {
     pub(super) fn new() -> Self {
         Self {
-            spans: vec![Vec::new()],
-            known: FxHashMap::from_iter([(Vec::new(), Seat::UNBOUND)]),
+            known: IndexSet::from_iter([Vec::new()]),
             scratch: Vec::new(),
         }
     }
@@ -38,17 +37,12 @@ impl Seats {
         self.scratch.clear();
         self.scratch.extend(spans);
         join(&mut self.scratch);
-        if let Some(&seat) = self.known.get(&self.scratch) {
-            return seat;
-        }
-        let seat = Seat(self.spans.len() as u32);
-        self.spans.push(self.scratch.clone());
-        self.known.insert(self.scratch.clone(), seat);
-        seat
+        let known = self.known.get_index_of(&self.scratch);
+        Seat(known.unwrap_or_else(|| self.known.insert_full(self.scratch.clone()).0) as u32)
     }
 
     pub(super) fn spans(&self, seat: Seat) -> &[Span] {
-        &self.spans[seat.0 as usize]
+        &self.known[seat.0 as usize]
     }
 }
 
@@ -69,12 +63,8 @@ pub(super) struct Occupancy {
 /// The group of objects around a thread.
 fn around(topology: &Topology, grain: Grain, cpu: Span) -> Option<Span> {
     let at = topology.within(grain.level, cpu).next()?;
-    hull(
-        topology
-            .objects(grain.level)
-            .chunks(grain.group)
-            .nth(at / grain.group)?,
-    )
+    let mut groups = topology.objects(grain.level).chunks(grain.group);
+    Span::across(groups.nth(at / grain.group)?)
 }
 
 impl Occupancy {
@@ -106,9 +96,8 @@ impl Occupancy {
         };
         self.prepare(shape);
         let count = rules.cpus_per_rank;
-        let pot = shape
-            .pots(rules, region)
-            .find(|pot| self.free_in(pot).nth(count - 1).is_some())?;
+        let fits = |pot: &&[_]| self.free_in(pot).nth(count - 1).is_some();
+        let pot = shape.pots(rules, region).find(fits)?;
         let first = cpus[self.free_in(pot).next()?];
         let seat = match grain {
             _ if count > 1 => seats.of(self.free_in(pot).take(count).map(|cpu| cpus[cpu])),
@@ -162,9 +151,8 @@ impl Occupancy {
     }
 
     fn free_in<'a>(&'a self, pot: &'a [Range<usize>]) -> impl Iterator<Item = usize> + 'a {
-        let cpus = pot
-            .iter()
-            .flat_map(|run| run.start.max(self.lowest)..run.end);
+        let from_lowest = |run: &Range<usize>| run.start.max(self.lowest)..run.end;
+        let cpus = pot.iter().flat_map(from_lowest);
         cpus.filter(|&cpu| self.free[cpu])
     }
 
@@ -187,16 +175,10 @@ impl Occupancy {
         let topology = &shape.topology;
         let objects = topology.objects(grain.level);
         self.loads.resize(objects.len(), 0);
-        let size = |at: usize| {
-            topology
-                .within(rules.cpu, objects[at])
-                .filter(|&cpu| shape.allowed[cpu])
-        };
+        let size = |at: usize| shape.allowed_in(rules, objects[at]);
         let usable = |at: &usize| size(*at).next().is_some();
-        let near = region
-            .spans
-            .iter()
-            .flat_map(|&span| topology.within(grain.level, span));
+        let objects_in = |&span: &Span| topology.within(grain.level, span);
+        let near = region.spans.iter().flat_map(objects_in);
         let Some(first) = near.filter(usable).min_by_key(|&at| self.loads[at]) else {
             return Seat::UNBOUND;
         };

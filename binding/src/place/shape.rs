@@ -4,6 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
+
 use super::devices;
 use crate::plan::rules::{Bind, Rules};
 use crate::policy::Target;
@@ -41,32 +43,25 @@ pub(super) fn shapes(
     inventories: &[Inventory],
 ) -> Result<(Vec<Shape>, Vec<u32>)> {
     let mut by_address = HashMap::new();
-    let mut by_value: HashMap<&Topology, usize> = HashMap::new();
-    let mut known = HashMap::new();
+    let (mut by_value, mut known) = (IndexSet::new(), IndexSet::new());
     let (mut shapes, mut positions) = (Vec::new(), Vec::with_capacity(hosts.len()));
     for (host, inventory) in hosts.iter().zip(inventories) {
         let topology = &inventory.topology;
-        let kind = *by_address.entry(Arc::as_ptr(topology)).or_insert_with(|| {
-            let next = by_value.len();
-            *by_value.entry(topology).or_insert(next)
-        });
+        let look_up = || by_value.insert_full(topology).0;
+        let kind = *by_address
+            .entry(Arc::as_ptr(topology))
+            .or_insert_with(look_up);
         let gpus = match rules.uses_gpus() {
             true => devices::granted_gpus(&host.name, inventory)?,
             false => Vec::new(),
         };
-        let position = *known.entry((kind, gpus.clone())).or_insert(shapes.len());
-        if position == shapes.len() {
+        let (position, is_new) = known.insert_full((kind, gpus.clone()));
+        if is_new {
             shapes.push(Shape::new(rules, &host.name, topology, gpus)?);
         }
         positions.push(position as u32);
     }
     Ok((shapes, positions))
-}
-
-/// The span from the first of some objects to the last.
-pub(super) fn hull(objects: &[Span]) -> Option<Span> {
-    let (start, end) = (objects.first()?.start, objects.last()?.end);
-    Some(Span { start, end })
 }
 
 /// Sorts spans, and joins those that touch.
@@ -101,55 +96,38 @@ impl Shape {
                 )
             })? = true;
         }
+        let cpus_in = |&span: &Span| topology.within(rules.cpu, span);
         let region = |mut spans: Vec<Span>| {
             join(&mut spans);
-            let cpus = spans
-                .iter()
-                .map(|&span| topology.within(rules.cpu, span))
-                .collect();
+            let cpus = spans.iter().map(cpus_in).collect();
             Region { spans, cpus }
         };
+        let gpus_per_rank = rules.gpus_per_rank.unwrap_or(1);
         let mut regions: Vec<Region> = match rules.target {
             Target::Object(level) if !rules.hydra_order => {
                 let groups = topology.objects(level).chunks(rules.group);
                 groups.map(|group| region(group.to_vec())).collect()
             }
             Target::Gpu => {
-                let groups = gpus.chunks_exact(rules.gpus_per_rank.unwrap_or(1));
-                let near = |gpu: &Attachment| gpu.near;
-                groups
-                    .map(|group| region(group.iter().map(near).collect()))
-                    .collect()
+                let near =
+                    |group: &[Attachment]| region(group.iter().map(|gpu| gpu.near).collect());
+                gpus.chunks_exact(gpus_per_rank).map(near).collect()
             }
             _ => vec![region(vec![topology.whole()])],
         };
         if rules.target != Target::Gpu {
-            regions.retain(|region| {
-                region
-                    .cpus
-                    .iter()
-                    .cloned()
-                    .flatten()
-                    .any(|cpu| allowed[cpu])
-            });
-        }
-        if regions.is_empty() && rules.target == Target::Gpu {
-            return Err(devices::too_few_gpus(
-                host,
-                1,
-                rules.gpus_per_rank.unwrap_or(1),
-                gpus.len(),
-            ));
+            regions.retain(|region| count_allowed(&allowed, &region.cpus) > 0);
+        } else if regions.is_empty() {
+            return Err(devices::too_few_gpus(rules, host, 1, gpus.len()));
         }
         if regions.is_empty() {
+            let asked = format!("--{}map-by names a cache", rules.option_prefix);
             let found = format!("none of the listed CPUs of {host} lies in one");
-            return Err(Error::unmet("--map-by names a cache", found, "map by core"));
+            return Err(Error::unmet(asked, found, "map by core"));
         }
         let packages = topology.objects(Level::Package).iter();
         Ok(Self {
-            packages: packages
-                .map(|&span| topology.within(rules.cpu, span))
-                .collect(),
+            packages: packages.map(cpus_in).collect(),
             topology: Arc::clone(topology),
             allowed_count: allowed.iter().filter(|&&allowed| allowed).count(),
             allowed,
@@ -158,14 +136,19 @@ impl Shape {
         })
     }
 
+    /// Returns the logical numbers of the CPUs in `span` that the job may use.
+    pub(super) fn allowed_in(&self, rules: &Rules, span: Span) -> impl Iterator<Item = usize> {
+        let cpus = self.topology.within(rules.cpu, span);
+        cpus.filter(|&cpu| self.allowed[cpu])
+    }
+
     /// The runs of CPUs that one process's CPUs may be taken from, within a region.
     pub(super) fn pots<'a>(
         &'a self,
         rules: &Rules,
         region: &'a Region,
     ) -> impl Iterator<Item = &'a [Range<usize>]> + use<'a> {
-        let whole_host = !matches!(rules.target, Target::Object(_) | Target::Gpu);
-        match whole_host && rules.cpus_per_rank > 1 && !rules.cross_packages {
+        match !rules.maps_to_objects() && rules.cpus_per_rank > 1 && !rules.cross_packages {
             true => self.packages.chunks(1),
             false => region.cpus.chunks(region.cpus.len()),
         }
@@ -173,22 +156,19 @@ impl Shape {
 
     /// How many CPUs each of a host's pots holds.
     pub(super) fn pot_sizes<'a>(&'a self, rules: &'a Rules) -> impl Iterator<Item = usize> + 'a {
-        let pots = self
-            .regions
-            .iter()
-            .flat_map(|region| self.pots(rules, region));
-        pots.map(|pot| {
-            pot.iter()
-                .cloned()
-                .flatten()
-                .filter(|&cpu| self.allowed[cpu])
-                .count()
-        })
+        let pots = self.regions.iter().flat_map(|it| self.pots(rules, it));
+        pots.map(|pot| count_allowed(&self.allowed, pot))
     }
+}
+
+fn count_allowed(allowed: &[bool], runs: &[Range<usize>]) -> usize {
+    let cpus = runs.iter().cloned().flatten();
+    cpus.filter(|&cpu| allowed[cpu]).count()
 }
 
 /// Refuses objects that the host lacks, and as PRRTE, a binding wider than the mapping.
 fn check_levels(rules: &Rules, host: &str, topology: &Topology) -> Result<()> {
+    let prefix = rules.option_prefix;
     if let (Dialect::Prrte, Target::Object(mapped), Bind::Object(bound)) =
         (rules.dialect, rules.target, &rules.bind)
         && bound.level > mapped
@@ -196,30 +176,25 @@ fn check_levels(rules: &Rules, host: &str, topology: &Topology) -> Result<()> {
     {
         let (mapped, bound) = (mapped.word(), bound.level.word());
         return Err(Error::Invalid(format!(
-            "--bind-to {bound} is wider than --map-by {mapped}, which PRRTE refuses; \
-             write --map-by {bound}"
+            "--{prefix}bind-to {bound} is wider than --{prefix}map-by {mapped}, which PRRTE refuses; \
+             write --{prefix}map-by {bound}"
         )));
     }
-    let mapped = match rules.target {
-        Target::Object(level) => Some(("--map-by", level)),
-        _ => None,
-    };
-    let bound = match rules.bind {
-        Bind::Object(grain) | Bind::Hydra { bind: grain, .. } if rules.bind_named => {
-            Some(("--bind-to", grain.level))
-        }
-        _ => None,
-    };
-    match bound
-        .into_iter()
-        .chain(mapped)
-        .find(|&(_, level)| topology.count(level) == 0)
-    {
-        Some((option, level)) => Err(Error::unmet(
-            format!("{option} {} was asked for", level.word()),
+    let require = |option: &str, level: Level| match topology.count(level) {
+        0 => Err(Error::unmet(
+            format!("--{prefix}{option} {} was asked for", level.word()),
             format!("{host} has no {}", level.noun()),
-            format!("use {option} numa or core"),
+            format!("use --{prefix}{option} numa or core"),
         )),
-        None => Ok(()),
+        _ => Ok(()),
+    };
+    if let Bind::Object(grain) | Bind::Hydra { bind: grain, .. } = rules.bind
+        && rules.bind_named
+    {
+        require("bind-to", grain.level)?;
+    }
+    match rules.target {
+        Target::Object(level) => require("map-by", level),
+        _ => Ok(()),
     }
 }

@@ -1,11 +1,11 @@
 //! Which hosts a list means: repeats merged, and names picked out of an enclosing list.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use crate::hosts::{Entry, Slots, relative_index};
 use crate::text::{counted, nearest};
-use crate::{Host, HostList};
+use crate::{Error, Host, HostList, Result};
 
 /// A number of slots that may depend on the host's CPUs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,6 +65,12 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// Returns the most slots that all programs together may have here.
+    pub(crate) fn slot_limit(&self) -> u32 {
+        let limits = self.ceiling.into_iter().chain(self.max_slots);
+        limits.min().unwrap_or(u32::MAX)
+    }
+
     /// Takes over what a further mention adds.
     pub(crate) fn absorb(&mut self, other: &Self) {
         let lower = |a: Option<u32>, b: Option<u32>| a.into_iter().chain(b).min();
@@ -86,11 +92,8 @@ pub(crate) enum Source {
     Implied,
 }
 
-/// Why a name cannot be used; it becomes an error with or without a file's line.
-pub(crate) struct Stranger {
-    pub(crate) name: String,
-    pub(crate) problem: String,
-    pub(crate) remedy: String,
+fn unknown_host(name: &str, found: impl Into<String>, remedy: impl Into<String>) -> Error {
+    Error::unmet(format!("the host {name} was asked for"), found, remedy)
 }
 
 /// Distinct hosts in the order of first mention.
@@ -116,9 +119,8 @@ fn short_name(name: &str) -> Option<&str> {
 /// One spelling for all that mean the same host. No name is looked up.
 pub(crate) fn key(name: &str, local_host: &str) -> String {
     let same = |a: &str, b: &str| a.eq_ignore_ascii_case(b);
-    let is_local = [local_host, "127.0.0.1", "::1"]
-        .iter()
-        .any(|local| same(name, local))
+    let aliases = [local_host, "127.0.0.1", "::1"];
+    let is_local = aliases.iter().any(|alias| same(name, alias))
         || short_name(name).is_some_and(|short| same(short, local_host))
         || short_name(local_host).is_some_and(|short| same(short, name));
     match is_local {
@@ -134,12 +136,10 @@ impl<'a> Roster<'a> {
         source: Source,
         outer: Option<&Self>,
         local_host: &'a str,
-    ) -> Result<Self, Stranger> {
+    ) -> Result<Self> {
         let mut roster = Self::empty(source, local_host);
-        let (excluded, included): (Vec<&Entry>, Vec<&Entry>) = list
-            .entries
-            .iter()
-            .partition(|entry| entry.extras().excluded);
+        let is_excluded = |entry: &&Entry| entry.extras().excluded;
+        let (excluded, included): (Vec<_>, Vec<_>) = list.entries.iter().partition(is_excluded);
         // What each member would have if its name stood alone.
         let mut defaults = Vec::new();
         for entry in &included {
@@ -152,12 +152,9 @@ impl<'a> Roster<'a> {
             roster.mentions.push((at as u32, entry.slots));
         }
         for ((site, slots), default) in roster.members.iter_mut().zip(defaults) {
-            if !slots.stated {
-                match site.max_slots.filter(|_| source == Source::Hostfile) {
-                    Some(most) if slots.fixed == 1 => *slots = Slots::Stated(most).into(),
-                    _ if slots.fixed == 1 => *slots = default,
-                    _ => {}
-                }
+            if !slots.stated && slots.fixed == 1 {
+                let most = site.max_slots.filter(|_| source == Source::Hostfile);
+                *slots = most.map_or(default, |most| Slots::Stated(most).into());
             }
             slots.stated |= default.stated;
         }
@@ -165,14 +162,9 @@ impl<'a> Roster<'a> {
         if excluded.is_empty() {
             return Ok(roster);
         }
-        let mut unwanted = vec![false; whole.members.len()];
-        for at in excluded
-            .iter()
-            .filter_map(|entry| whole.find(&entry.name).ok())
-        {
-            unwanted[at as usize] = true;
-        }
-        Ok(whole.retain(|at, _| !unwanted[at]))
+        let found = excluded.iter().flat_map(|entry| whole.find(&entry.name));
+        let unwanted: HashSet<u32> = found.collect();
+        Ok(whole.retain(|at, _| !unwanted.contains(&(at as u32))))
     }
 
     fn empty(source: Source, local_host: &'a str) -> Self {
@@ -197,14 +189,12 @@ impl<'a> Roster<'a> {
                 moved[at] = Some(to);
             }
         }
-        let mentions = self.mentions.iter();
-        kept.mentions = mentions
-            .filter_map(|&(at, slots)| Some((moved[at as usize]?, slots)))
-            .collect();
+        let follow = |&(at, slots): &(u32, Slots)| Some((moved[at as usize]?, slots));
+        kept.mentions = self.mentions.iter().filter_map(follow).collect();
         kept
     }
 
-    fn resolve(&self, entry: &Entry, outer: Option<&Self>) -> Result<(Site, Capacity), Stranger> {
+    fn resolve(&self, entry: &Entry, outer: Option<&Self>) -> Result<(Site, Capacity)> {
         let extras = entry.extras();
         let mut site = Site {
             host: Host {
@@ -219,11 +209,9 @@ impl<'a> Roster<'a> {
         };
         let Some(outer) = outer else {
             if relative_index(&entry.name).is_some() {
-                return Err(Stranger {
-                    name: entry.name.clone(),
-                    problem: "there is no list of hosts to count in".to_owned(),
-                    remedy: "give one with --hostfile, or name the host".to_owned(),
-                });
+                let found = "there is no list of hosts to count in";
+                let remedy = "give one with --hostfile, or name the host";
+                return Err(unknown_host(&entry.name, found, remedy));
             }
             return Ok(match self.source {
                 Source::Option => (site, Slots::Unstated.into()),
@@ -255,7 +243,7 @@ impl<'a> Roster<'a> {
     }
 
     /// The member that a name means, with or without its domain.
-    pub(crate) fn find(&self, name: &str) -> Result<u32, Stranger> {
+    pub(crate) fn find(&self, name: &str) -> Result<u32> {
         let key = key(name, self.local_host);
         let found = match relative_index(name) {
             Some(at) => (at < self.members.len()).then_some(at as u32),
@@ -266,7 +254,7 @@ impl<'a> Roster<'a> {
         found.ok_or_else(|| self.stranger(name))
     }
 
-    fn stranger(&self, name: &str) -> Stranger {
+    fn stranger(&self, name: &str) -> Error {
         const SHOWN: usize = 4;
         let (list, remedy) = match self.source {
             Source::Allocation => ("the allocation", "use only the hosts that were granted"),
@@ -283,10 +271,6 @@ impl<'a> Roster<'a> {
             Some(near) if name.len() > 3 => format!("did you mean {near}? If not, {remedy}"),
             _ => remedy.to_owned(),
         };
-        Stranger {
-            name: name.to_owned(),
-            problem: format!("{list} has only {shown}"),
-            remedy,
-        }
+        unknown_host(name, format!("{list} has only {shown}"), remedy)
     }
 }

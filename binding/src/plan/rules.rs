@@ -79,13 +79,14 @@ pub(crate) struct Rules {
     list_is_option: bool,
     pub(crate) cross_packages: bool,
     pub(crate) overload: bool,
-    overload_refused: bool,
+
     pub(crate) oversubscribe: Option<bool>,
     pub(crate) no_local: bool,
     pub(crate) memory: Option<MemoryPolicy>,
     pub(crate) gpus_per_rank: Option<usize>,
     pub(crate) nearest_nic: bool,
     pub(crate) fixed_variables: Arc<BTreeSet<String>>,
+    pub(crate) option_prefix: &'static str,
     /// Kept to settle the defaults that depend on the job's size.
     asked: (MapBy, BindTo),
 }
@@ -104,13 +105,13 @@ fn merged_map(request: &Request) -> Result<MapBy> {
     ];
     for (what, count, limit) in counts {
         if let Some(count) = count.filter(|count| !(1..=limit).contains(count)) {
-            return invalid(format!(
-                "the {what} must be from 1 to the limit of {limit}, not {count}"
-            ));
+            let range = format!("from 1 to the limit of {limit}");
+            return invalid(format!("the {what} must be {range}, not {count}"));
         }
     }
     if let Some(path) = &request.rankfile {
-        let clash = "a rankfile and --map-by both say where ranks go";
+        let prefix = request.option_prefix;
+        let clash = &format!("a rankfile and --{prefix}map-by both say where ranks go");
         if map.target == Some(Target::Slot) {
             map.target = None;
         }
@@ -118,18 +119,12 @@ fn merged_map(request: &Request) -> Result<MapBy> {
         agree(&mut map.file, path.clone(), clash)?;
     }
     if let Some(count) = request.cpus_per_rank {
-        agree(
-            &mut map.cpus_per_rank,
-            count,
-            "--cpus-per-rank and PE= differ",
-        )?;
+        let clash = "--cpus-per-rank and PE= differ";
+        agree(&mut map.cpus_per_rank, count, clash)?;
     }
     if let Some(list) = &request.cpu_list {
-        agree(
-            &mut map.cpu_list,
-            list.clone(),
-            "--cpu-list and PE-LIST= differ",
-        )?;
+        let clash = "--cpu-list and PE-LIST= differ";
+        agree(&mut map.cpu_list, list.clone(), clash)?;
     }
     if let Some(allowed) = request.oversubscribe {
         let clash = "oversubscribing is both allowed and forbidden";
@@ -151,26 +146,36 @@ fn check_combination(request: &Request, map: &MapBy, bind: &BindTo) -> Result<()
         bind.target,
         BindTarget::Default | BindTarget::List | BindTarget::Object(Level::Thread | Level::Core)
     );
-    let problem = match map.target {
+    let prefix = request.option_prefix;
+    invalid(match map.target {
         Some(Target::Rankfile) if map.file.is_none() => {
-            "--map-by rankfile needs a file; write --map-by rankfile:FILE=PATH"
+            format!(
+                "--{prefix}map-by rankfile needs a file; write --{prefix}map-by rankfile:FILE=PATH"
+            )
         }
         Some(Target::Rankfile) if wide || map.cpu_list.is_some() => {
-            "a rankfile names each rank's CPUs itself; drop the CPU count or list"
+            "a rankfile names each rank's CPUs itself; drop the CPU count or list".into()
         }
-        _ if map.file.is_some() && !from_file => "FILE= goes only with --map-by seq or rankfile",
+        _ if map.file.is_some() && !from_file => {
+            format!("FILE= goes only with --{prefix}map-by seq or rankfile")
+        }
         _ if from_file && request.ranks_per_host.is_some() => {
-            "--map-by seq and rankfiles name each rank's host; drop the ranks per host"
+            format!(
+                "--{prefix}map-by seq and rankfiles name each rank's host; drop the ranks per host"
+            )
         }
         _ if (map.ordered || bind.target == BindTarget::List) && map.cpu_list.is_none() => {
-            "there is no list of CPUs to follow; write --map-by pe-list=0,2,4:ORDERED"
+            format!(
+                "there is no list of CPUs to follow; write --{prefix}map-by pe-list=0,2,4:ORDERED"
+            )
         }
         _ if !narrow && (wide || (names_cpus && request.dialect == Dialect::Prrte)) => {
-            "a count or list of CPUs needs --bind-to core or hwthread; drop --bind-to"
+            format!(
+                "a count or list of CPUs needs --{prefix}bind-to core or hwthread; drop --{prefix}bind-to"
+            )
         }
         _ => return Ok(()),
-    };
-    invalid(problem)
+    })
 }
 
 impl Rules {
@@ -185,11 +190,9 @@ impl Rules {
             && !hydra_order
             && let Some(count) = bind.group.take()
         {
-            agree(
-                &mut map.cpus_per_rank,
-                count,
-                "--bind-to and PE= give two CPU counts",
-            )?;
+            let prefix = request.option_prefix;
+            let clash = format!("--{prefix}bind-to and PE= give two CPU counts");
+            agree(&mut map.cpus_per_rank, count, &clash)?;
             map.target = map.target.filter(|&target| target != Target::Object(level));
         }
         // Open MPI 4 takes `PE=n --bind-to none`, and runs a rank in every slot.
@@ -236,13 +239,14 @@ impl Rules {
             list_is_option: request.cpu_list.is_some(),
             cross_packages: request.dialect == Dialect::Ompi4,
             overload: bind.overload == Some(true),
-            overload_refused: bind.overload == Some(false),
+
             oversubscribe: map.oversubscribe,
             no_local: map.no_local || request.no_local,
             memory: request.memory.clone(),
             gpus_per_rank: request.gpus_per_rank.map(|count| count as usize),
             nearest_nic: request.nearest_nic,
             fixed_variables: Arc::new(request.fixed_variables.iter().cloned().collect()),
+            option_prefix: request.option_prefix,
             asked: (map, bind),
         };
 
@@ -253,12 +257,8 @@ impl Rules {
 
     /// Chooses the mapping and the binding. Open MPI's launchers treat a `pair` of ranks apart.
     fn settle(&mut self, pair: bool) {
-        self.target = self
-            .asked
-            .0
-            .target
-            .unwrap_or_else(|| self.default_target(pair));
         let (map, bind) = &self.asked;
+        self.target = map.target.unwrap_or_else(|| self.default_target(pair));
         // `--cpu-list` beside an object only confines it, while `pe-list` alone is a policy.
         let follows_list = self.cpu_list.is_some()
             && self.cpus_per_rank == 1
@@ -334,14 +334,14 @@ impl Rules {
     }
 
     fn check_settled(&self) -> Result<()> {
-        let by_object = matches!(self.target, Target::Object(_) | Target::Gpu);
         let needs_object = matches!(self.rank_by, Some(RankBy::Fill | RankBy::Span));
         let has_default_object = !self.target_named && self.bind == Bind::Share;
-        if needs_object && !by_object && !has_default_object && !self.is_scripted() {
-            return invalid(
+        if needs_object && !self.maps_to_objects() && !has_default_object && !self.is_scripted() {
+            let prefix = self.option_prefix;
+            return invalid(format!(
                 "--rank-by fill and span go through the objects that ranks are mapped to; \
-                 add one, as in --map-by package",
-            );
+                 add one, as in --{prefix}map-by package"
+            ));
         }
         Ok(())
     }
@@ -356,7 +356,7 @@ impl Rules {
     /// The rules to fall back on when these run out of CPUs.
     pub(crate) fn relaxed(&self) -> Option<Self> {
         let lenient = matches!(self.dialect, Dialect::Prun | Dialect::Hydra);
-        let oversubscribe = self.oversubscribe == Some(true);
+        let oversubscribe = self.oversubscribes();
         let mut rules = self.clone();
         if self.asked.1.if_supported && self.cpus_per_rank == 1 && self.cpu_list.is_none() {
             rules.bind = Bind::None;
@@ -380,7 +380,7 @@ impl Rules {
     }
 
     pub(crate) fn refuses_overload(&self) -> bool {
-        self.overload_refused
+        self.asked.1.overload == Some(false)
     }
 
     /// Whether the user let bound ranks share CPUs.
@@ -402,42 +402,46 @@ impl Rules {
         })
     }
 
+    /// Whether the user asked for oversubscription.
+    pub(crate) fn oversubscribes(&self) -> bool {
+        self.oversubscribe == Some(true)
+    }
+
+    pub(crate) fn maps_to_objects(&self) -> bool {
+        matches!(self.target, Target::Object(_) | Target::Gpu)
+    }
+
     pub(crate) fn uses_gpus(&self) -> bool {
         self.target == Target::Gpu || self.gpus_per_rank.is_some()
     }
 
     /// Remarks on options that have no effect under these rules.
     pub(crate) fn notes(&self) -> Vec<String> {
-        let by_object = matches!(self.target, Target::Object(_) | Target::Gpu);
         let ordered = self.asked.0.ordered || self.asked.1.ordered;
         let wide = matches!(self.asked.1.target, BindTarget::Object(level) if level > Level::Core);
-        let notes = [
-            (
-                self.count_dropped,
-                "the CPUs per rank have no effect beside --bind-to none",
-            ),
-            (
-                wide && self.bind == Bind::Rankfile,
-                "--bind-to has no effect: the rankfile names each rank's CPUs",
-            ),
-            (
-                self.is_scripted() && self.rank_by.is_some(),
-                "--rank-by has no effect: the file gives the order",
-            ),
-            (
-                self.span && !by_object,
-                "SPAN has no effect on this mapping",
-            ),
-            (
-                ordered && !matches!(self.bind, Bind::List { .. }),
-                "ORDERED has no effect beside an object or PE=",
-            ),
-            (
-                self.hydra_order && self.target_named && self.bind == Bind::None,
-                "-map-by binds nothing in the hydra dialect; add -bind-to",
-            ),
-        ];
-        let due = notes.into_iter().filter(|(due, _)| *due);
-        due.map(|(_, note)| note.to_owned()).collect()
+        let (prefix, mut notes) = (self.option_prefix, Vec::new());
+        if self.count_dropped {
+            notes.push(format!(
+                "the CPUs per rank have no effect beside --{prefix}bind-to none"
+            ));
+        }
+        if wide && self.bind == Bind::Rankfile {
+            notes.push(format!(
+                "--{prefix}bind-to has no effect: the rankfile names each rank's CPUs"
+            ));
+        }
+        if self.is_scripted() && self.rank_by.is_some() {
+            notes.push("--rank-by has no effect: the file gives the order".into());
+        }
+        if self.span && !self.maps_to_objects() {
+            notes.push("SPAN has no effect on this mapping".into());
+        }
+        if ordered && !matches!(self.bind, Bind::List { .. }) {
+            notes.push("ORDERED has no effect beside an object or PE=".into());
+        }
+        if self.hydra_order && self.target_named && self.bind == Bind::None {
+            notes.push("-map-by binds nothing in the hydra dialect; add -bind-to".into());
+        }
+        notes
     }
 }

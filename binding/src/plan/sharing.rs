@@ -3,8 +3,8 @@
 use super::roster::Capacity;
 use super::rules::Bind;
 use crate::policy::Target;
-use crate::topology::Span;
-use crate::{CpuSet, Dialect, Host, Level, Placement, Plan, Request, Result, Topology};
+
+use crate::{Dialect, Host, Level, Placement, Plan};
 
 /// What a job needs of hosts that it shares with others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,17 +25,8 @@ pub struct Appetite {
     pub lists_hosts: bool,
 }
 
-impl Request {
-    /// Like [`plan`](Self::plan), but keeps the hosts that the job needs only if others are taken.
-    #[doc(hidden)]
-    pub fn plan_for_sharing(&self) -> Result<Plan> {
-        self.plan_on_all_hosts()
-    }
-}
-
 impl Plan {
     /// What the job needs of hosts that it shares.
-    #[doc(hidden)]
     pub fn appetite(&self) -> Appetite {
         let rules = &self.rules;
         let small = |level: Level, group: usize| level <= Level::Core && group == 1;
@@ -52,7 +43,7 @@ impl Plan {
             || rules.cpu_list.is_some()
             || rules.nearest_nic
 || self.job.sites.iter().any(|site| site.nic.is_some())
-|| (rules.uses_gpus() && rules.oversubscribe == Some(true))
+|| (rules.uses_gpus() && rules.oversubscribes())
             || rules.for_pair().is_some()
             // PRRTE never lets a rank's cores cross packages.
             || (rules.cpus_per_rank > 1 && rules.dialect == Dialect::Prrte);
@@ -71,7 +62,6 @@ impl Plan {
 
     /// The same plan, with as many ranks of each program as `placement` has.
     #[must_use]
-    #[doc(hidden)]
     pub fn with_counts_of(&self, placement: &Placement) -> Self {
         let mut plan = self.clone();
         for (app, task) in (0..).zip(&mut plan.job.tasks) {
@@ -88,7 +78,6 @@ impl Plan {
     /// `shares` has an entry for each of [`hosts`](Self::hosts): the host that stands in for it,
     /// which may be itself, and the slots that the job has there. A host without one is left out.
     #[must_use]
-    #[doc(hidden)]
     pub fn confined(&self, placement: &Placement, shares: &[Option<(Host, u32)>]) -> Self {
         let mut plan = self.with_counts_of(placement);
         let places = plan.job.sites.iter_mut().zip(&mut plan.hosts);
@@ -98,54 +87,12 @@ impl Plan {
                 site.ceiling = Some(site.ceiling.map_or(*slots, |most| most.min(*slots)));
             }
         }
-        let is_kept = |site: u32| shares.get(site as usize).is_some_and(Option::is_some);
-        let pools = plan.job.pools.iter();
-        let wanted: Vec<Vec<bool>> = pools
-            .map(|pool| pool.iter().map(|member| is_kept(member.site)).collect())
-            .collect();
+        let wanted = plan.members_on(|site| shares.get(site).is_some_and(Option::is_some));
         // A program that is left without hosts is refused when it is placed.
         if wanted.iter().all(|pool| pool.contains(&true)) {
             let _ = plan.keep_members(&wanted);
         }
         plan.idle_slots = Capacity::default();
         plan
-    }
-}
-
-impl Topology {
-    /// The threads of each object of a kind, in logical order.
-    #[doc(hidden)]
-    pub fn cpus_by(&self, level: Level) -> Vec<CpuSet> {
-        let objects = self.objects(level).iter();
-        objects.map(|&span| self.threads(span).collect()).collect()
-    }
-
-    /// The same host, had the job been granted only these of its threads. In a part of a host, each
-    /// device counts as near all threads, since some may have too few beside them.
-    #[doc(hidden)]
-    pub fn only(&self, cpus: &CpuSet) -> Result<Self> {
-        let mut parts = self.0.clone();
-        // The new position of each old one, and of the end.
-        let mut moved = vec![0];
-        for &cpu in &parts.threads {
-            moved.push(moved[moved.len() - 1] + u32::from(cpus.contains(cpu)));
-        }
-        let narrow = |span: Span| {
-            let (start, end) = (moved[span.start as usize], moved[span.end as usize]);
-            (start < end).then_some(Span { start, end })
-        };
-        parts.threads.retain(|&cpu| cpus.contains(cpu));
-        let mut nodes = self.objects(Level::Numa).iter();
-        (parts.numa_numbers).retain(|_| nodes.next().is_some_and(|&node| narrow(node).is_some()));
-        for spans in &mut parts.levels {
-            *spans = spans.iter().copied().filter_map(narrow).collect();
-        }
-        let end = parts.threads.len() as u32;
-        if end < self.whole().end {
-            let gpus = parts.gpus.iter_mut().map(|gpu| &mut gpu.at);
-            let devices = gpus.chain(parts.nics.iter_mut().map(|nic| &mut nic.at));
-            devices.for_each(|at| at.near = Span { start: 0, end });
-        }
-        parts.try_into()
     }
 }

@@ -1,10 +1,11 @@
 //! Gives each program its hosts, and where a list dictates it, each of its ranks.
 
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::roster::{Capacity, Roster, Site, Source, Stranger, key};
+use super::roster::{Capacity, Roster, Site, Source, key};
 use super::rules::Rules;
 use crate::hosts::Slots;
 use crate::policy::Target;
@@ -39,18 +40,13 @@ pub(crate) struct Job {
     pub(crate) tasks: Vec<Task>,
 }
 
-impl From<Stranger> for Error {
-    fn from(stranger: Stranger) -> Self {
-        let asked = format!("the host {} was asked for", stranger.name);
-        Self::unmet(asked, stranger.problem, stranger.remedy)
-    }
-}
-
-pub(crate) fn beyond_limit(ranks: u64) -> Error {
+pub(crate) fn check_rank_limit(ranks: u64) -> Result<()> {
     let limit = limits::RANKS;
-    Error::Invalid(format!(
-        "{ranks} ranks are beyond the limit of {limit}; lower -n"
-    ))
+    if ranks > u64::from(limit) {
+        let message = format!("{ranks} ranks are beyond the limit of {limit}; lower -n");
+        return Err(Error::Invalid(message));
+    }
+    Ok(())
 }
 
 /// Turns the programs' lists into pools.
@@ -62,8 +58,7 @@ struct Lists<'a> {
     /// The same again, so that a list which thousands of programs inherit is hashed once.
     by_address: FxHashMap<*const HostList, Rc<Roster<'a>>>,
     /// The hosts when none is named.
-    implied: &'a HostList,
-    implied_source: Source,
+    implied: (&'a HostList, Source),
 }
 
 impl<'a> Lists<'a> {
@@ -101,21 +96,12 @@ impl<'a> Lists<'a> {
             Some(list) => Some(self.hostfile(list)?),
             None => self.allocation.clone(),
         };
-        Ok(match (hosts, outer) {
-            (None, Some(outer)) => outer,
-            (Some(list), outer) => Rc::new(Roster::new(
-                list,
-                Source::Option,
-                outer.as_deref(),
-                self.local_host,
-            )?),
-            (None, None) => Rc::new(Roster::new(
-                self.implied,
-                self.implied_source,
-                None,
-                self.local_host,
-            )?),
-        })
+        let (list, source) = match (hosts, &outer) {
+            (None, Some(outer)) => return Ok(Rc::clone(outer)),
+            (None, None) => self.implied,
+            (Some(list), _) => (list, Source::Option),
+        };
+        Roster::new(list, source, outer.as_deref(), self.local_host).map(Rc::new)
     }
 }
 
@@ -131,35 +117,25 @@ impl Job {
             "" => "localhost",
             name => name,
         };
-        let implied = match (sequence, rankfile) {
-            (Some(sequence), _) => sequence.clone(),
-            (_, Some(rankfile)) => rankfile.own_hosts(),
-            _ => HostList::this_machine(local_host),
+        let (implied, source) = match (sequence, rankfile) {
+            (Some(sequence), _) => (sequence.clone(), Source::Hostfile),
+            (_, Some(rankfile)) => (rankfile.own_hosts(), Source::Implied),
+            _ => (HostList::this_machine(local_host), Source::Implied),
         };
+        let allocation = Roster::new(&request.allocation, Source::Allocation, None, local_host)?;
         let mut lists = Lists {
             request,
             local_host,
-            allocation: None,
+            allocation: (!request.allocation.is_empty()).then(|| Rc::new(allocation)),
             hostfiles: FxHashMap::default(),
             by_address: FxHashMap::default(),
-            implied: &implied,
-            implied_source: if sequence.is_some() {
-                Source::Hostfile
-            } else {
-                Source::Implied
-            },
+            implied: (&implied, source),
         };
-        if !request.allocation.is_empty() {
-            let allocation =
-                Roster::new(&request.allocation, Source::Allocation, None, local_host)?;
-            lists.allocation = Some(Rc::new(allocation));
-        }
 
         let filler = [Program::default()];
-        let programs = if request.programs.is_empty() {
-            &filler[..]
-        } else {
-            &request.programs
+        let programs = match &request.programs[..] {
+            [] => &filler,
+            programs => programs,
         };
         let mut job = Self::default();
         let mut sites = FxHashMap::default();
@@ -193,6 +169,11 @@ impl Job {
         Ok(job)
     }
 
+    /// Returns the number of ranks, if every program states its own.
+    pub(crate) fn rank_count(&self) -> Option<u32> {
+        self.tasks.iter().map(|task| task.count).sum()
+    }
+
     fn add_pool(
         &mut self,
         roster: &Roster<'_>,
@@ -201,10 +182,8 @@ impl Job {
     ) -> Result<()> {
         let mut pool = Vec::with_capacity(roster.members.len());
         for &(ref site, slots) in &roster.members {
-            let next = self.sites.len() as u32;
-            let at = *sites
-                .entry(key(&site.host.name, local_host))
-                .or_insert(next);
+            let known = sites.entry(key(&site.host.name, local_host));
+            let at = *known.or_insert(self.sites.len() as u32);
             match self.sites.get_mut(at as usize) {
                 Some(known) => known.absorb(site),
                 None => self.sites.push(site.clone()),
@@ -214,9 +193,8 @@ impl Job {
         self.pools.push(pool);
         if self.sites.len() > limits::HOSTS as usize {
             let (count, limit) = (self.sites.len(), limits::HOSTS);
-            return Err(Error::Invalid(format!(
-                "{count} hosts are beyond the limit of {limit}"
-            )));
+            let message = format!("{count} hosts are beyond the limit of {limit}");
+            return Err(Error::Invalid(message));
         }
         Ok(())
     }
@@ -246,27 +224,22 @@ impl Job {
 
     fn follow_rankfile(&mut self, rankfile: &Rankfile, rosters: &[Rc<Roster<'_>>]) -> Result<()> {
         let mut lines = rankfile.lines.iter();
-        let mut members = FxHashMap::default();
+        let mut members = vec![FxHashMap::default(); self.pools.len()];
         for task in &mut self.tasks {
-            for line in lines
-                .by_ref()
-                .take(task.count.map_or(usize::MAX, |count| count as usize))
-            {
-                let entry = &rankfile.hosts[line.host as usize];
-                let member = match members.get(&(task.pool, line.host)) {
-                    Some(&member) => member,
-                    None => {
-                        let member = rosters[task.pool].find(&entry.name).map_err(|stranger| {
-                            rankfile.error(line, Field::Host, Error::from(stranger).to_string())
-                        })?;
-                        let site = self.pools[task.pool][member as usize].site;
-                        let user = &mut self.sites[site as usize].host.user;
-                        *user = user.take().or_else(|| entry.extras().user.clone());
-                        members.insert((task.pool, line.host), member);
-                        member
-                    }
-                };
-                task.script.push(member);
+            let count = task.count.map_or(usize::MAX, |count| count as usize);
+            for line in lines.by_ref().take(count) {
+                let known = &mut members[task.pool];
+                if let Entry::Vacant(unknown) = known.entry(line.host) {
+                    let entry = &rankfile.hosts[line.host as usize];
+                    let in_file =
+                        |error: Error| rankfile.error(line, Field::Host, error.to_string());
+                    let member =
+                        *unknown.insert(rosters[task.pool].find(&entry.name).map_err(in_file)?);
+                    let site = self.pools[task.pool][member as usize].site;
+                    let user = &mut self.sites[site as usize].host.user;
+                    *user = user.take().or_else(|| entry.extras().user.clone());
+                }
+                task.script.push(known[&line.host]);
             }
         }
         Ok(())
@@ -284,9 +257,8 @@ impl Job {
                 Some(file) => (&mut used[0], file.entries.len()),
                 None => (&mut used[task.pool], roster.mentions.len()),
             };
-            let end = task
-                .count
-                .map_or(lines.max(*used + 1), |count| *used + count as usize);
+            let rest = lines.saturating_sub(*used).max(1);
+            let end = *used + task.count.map_or(rest, |count| count as usize);
             if end > lines {
                 return Err(Error::unmet(
                     format!("{} were asked for in sequence", counted(end, "rank")),
@@ -307,36 +279,23 @@ impl Job {
     fn follow_hydra(&mut self, rules: &Rules, rosters: &[Rc<Roster<'_>>]) -> Result<()> {
         let mut turns = Vec::new();
         for roster in rosters {
-            if roster
-                .mentions
-                .iter()
-                .any(|(_, slots)| *slots == Slots::PerCpu)
-            {
+            let mentions = &roster.mentions;
+            if mentions.iter().any(|(_, slots)| *slots == Slots::PerCpu) {
                 let message =
                     "hydra has no slot count '*'; write a number, or drop --dialect hydra";
                 return Err(Error::Invalid(message.to_owned()));
             }
             let size = |slots: Slots| rules.per_host.unwrap_or(Capacity::from(slots).fixed);
-            let lap: u64 = roster
-                .mentions
-                .iter()
-                .map(|&(_, slots)| u64::from(size(slots)))
-                .sum();
-            let mentions = roster
-                .mentions
-                .iter()
-                .take(if lap > 0 { usize::MAX } else { 0 });
-            let ranks = mentions
-                .cycle()
-                .flat_map(move |&(at, slots)| std::iter::repeat_n(at, size(slots) as usize));
-            turns.push((lap, ranks));
+            let lap: u64 = mentions.iter().map(|line| u64::from(size(line.1))).sum();
+            // A cycle through lines that have no slots would never end.
+            let lines = mentions.iter().take_while(move |_| lap > 0).cycle();
+            let ranks = move |&(at, slots): &_| std::iter::repeat_n(at, size(slots) as usize);
+            turns.push((lap, lines.flat_map(ranks)));
         }
         for task in &mut self.tasks {
             let (lap, ranks) = &mut turns[task.pool];
             let count = task.count.map_or(*lap, u64::from);
-            if count > u64::from(limits::RANKS) {
-                return Err(beyond_limit(count));
-            }
+            check_rank_limit(count)?;
             task.script.extend(ranks.take(count as usize));
             if task.script.is_empty() {
                 return Err(no_slots());
@@ -347,11 +306,8 @@ impl Job {
 }
 
 pub(crate) fn no_slots() -> Error {
-    Error::unmet(
-        "ranks were asked for",
-        "no host has a slot",
-        "give a host some, as in -H n1:4",
-    )
+    let remedy = "give a host some, as in -H n1:4";
+    Error::unmet("ranks were asked for", "no host has a slot", remedy)
 }
 
 fn usable<'a>(mut roster: Rc<Roster<'a>>, rules: &Rules) -> Result<Rc<Roster<'a>>> {
@@ -360,12 +316,8 @@ fn usable<'a>(mut roster: Rc<Roster<'a>>, rules: &Rules) -> Result<Rc<Roster<'a>
         roster = Rc::new(roster.retain(|_, site| !site.host.local));
         cause = "--nolocal excludes the only host";
     }
-    match roster.members.is_empty() {
-        true => Err(Error::unmet(
-            "ranks were asked for",
-            cause,
-            "name another with -H",
-        )),
-        false => Ok(roster),
-    }
+    let error = || Error::unmet("ranks were asked for", cause, "name another with -H");
+    (!roster.members.is_empty())
+        .then_some(roster)
+        .ok_or_else(error)
 }

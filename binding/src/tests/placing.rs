@@ -2,7 +2,7 @@
 
 use super::{SMALL, SMT, check, inventory, place, request, saved, summary};
 use crate::topology::{Parts, Span};
-use crate::{Hardware, Level, Topology};
+use crate::{Hardware, Level, Request, Topology};
 
 #[test]
 fn ranks_share_out_all_cores_by_default() {
@@ -373,4 +373,45 @@ fn a_core_across_two_nodes_is_refused() {
     let nodes = &mut parts.levels[Level::Numa as usize];
     (nodes[0], nodes[1].start) = (Span { start: 0, end: 7 }, 7);
     assert!(Topology::try_from(parts).is_err());
+}
+
+#[test]
+fn messages_spell_options_with_the_request_s_prefix() {
+    let model = inventory(SMALL);
+    let rankfile = saved("rank 0=here slot=0\nrank 1=here");
+    let rankfile = format!("rankfile={}", rankfile.path().display());
+    for words in [
+        "map=rankfile",
+        "map=core:FILE=x",
+        "map=seq N=1",
+        "map=slot:ORDERED",
+        "map=slot:PE=2 bind=numa",
+        "map=slot:PE=2 bind=core:3",
+        "n=1 map=slot:PE=2 bind=none",
+        "map=slot rank=fill",
+        "n=9 bind=core",
+        "n=5 map=slot:PE=2",
+        "n=1 map=l3:PE=5",
+        "n=1 map=core:PE=2",
+        "n=1 bind=l2",
+        "n=1 bind=user:99",
+        "n=1 map=core bind=package dialect=prrte",
+        "n=1 map=gpu",
+        &format!("{rankfile} bind=numa"),
+        &format!("{rankfile} map=core"),
+    ] {
+        let [plain, prefixed] = ["", "prun-"].map(|option_prefix| {
+            let request = Request {
+                option_prefix,
+                ..request(words).unwrap()
+            };
+            let placed = request
+                .plan()
+                .and_then(|plan| plan.place(&plan.all_like(&model)));
+            placed.map_or_else(|error| error.to_string(), |placed| placed.notes.join("\n"))
+        });
+        let respelled = plain.replace("--map-by", "--prun-map-by");
+        assert_eq!(prefixed, respelled.replace("--bind-to", "--prun-bind-to"));
+        assert_ne!(prefixed, plain, "{words}");
+    }
 }

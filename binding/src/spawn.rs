@@ -2,22 +2,23 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
 
-use super::roster::{Capacity, Roster, Site, Source, key};
-use super::rules::Rules;
-use crate::hosts::{Entry, Extras, Slots, relative_index};
+use crate::hosts::{Entry, Slots, relative_index};
+use crate::plan::roster::{Capacity, Roster, Site, Source, key};
+use crate::plan::rules::Rules;
 use crate::policy::BindTarget;
 use crate::text::counted;
 use crate::{
-    Binding, CpuSet, Error, Host, HostList, Inventory, Placement, Plan, Request, Result, Topology,
+    Binding, CpuSet, Dialect, Error, Host, HostList, Inventory, Placement, Plan, Request, Result,
+    Topology,
 };
 
 /// The hosts of a running job and of those that it spawns, with their slots.
 #[derive(Clone, Debug)]
 pub struct Room {
     /// `None` for the slots of a host that is out of use.
-    hosts: Vec<(Site, Option<Capacity>)>,
+    hosts: IndexMap<String, (Site, Option<Capacity>)>,
     /// The first job's.
     rules: Rules,
     heritage: Request,
@@ -81,7 +82,7 @@ impl Room {
             ..Request::default()
         };
         let mut room = Self {
-            hosts: Vec::new(),
+            hosts: IndexMap::new(),
             rules,
             heritage,
         };
@@ -95,28 +96,18 @@ impl Room {
         for member in plan.job.pools.iter().flatten() {
             slots[member.site as usize].add(member.slots);
         }
-        let known = self.positions();
-        let new = plan
-            .job
-            .sites
-            .iter()
-            .cloned()
-            .zip(slots.into_iter().map(Some));
-        let local_host = &self.heritage.local_host;
-        self.hosts
-            .extend(new.filter(|(site, _)| !known.contains_key(&key(&site.host.name, local_host))));
-    }
 
-    fn positions(&self) -> FxHashMap<String, usize> {
-        let keys = self
-            .hosts()
-            .map(|host| key(&host.name, &self.heritage.local_host));
-        keys.zip(0..).collect()
+        for (site, slots) in plan.job.sites.iter().zip(slots) {
+            let key = key(&site.host.name, &self.heritage.local_host);
+            self.hosts
+                .entry(key)
+                .or_insert_with(|| (site.clone(), Some(slots)));
+        }
     }
 
     /// Its hosts. Later ones are added at the end.
     pub fn hosts(&self) -> impl ExactSizeIterator<Item = &Host> {
-        self.hosts.iter().map(|(site, _)| &site.host)
+        self.hosts.values().map(|(site, _)| &site.host)
     }
 
     /// Adds the hosts of a list that are new, with their slots as in a hostfile. They must lie in
@@ -137,7 +128,7 @@ impl Room {
                 local_host: self.heritage.local_host.clone(),
                 ..Request::default()
             };
-            self.add(&request.plan_on_all_hosts()?);
+            self.add(&request.plan_for_sharing()?);
         }
         Ok(())
     }
@@ -158,9 +149,8 @@ impl Room {
     /// Places a job beside the `tenants` of each host.
     pub fn place(&self, request: &Request, tenants: &[Tenants]) -> Result<Fit> {
         if tenants.len() != self.hosts.len() {
-            return Err(Error::Invalid(
-                "the tenants are not those of this room's hosts".into(),
-            ));
+            let message = "the usage given is not that of this job's hosts";
+            return Err(Error::Invalid(message.into()));
         }
         for stretch in [Stretch::None, Stretch::FreeCpus, Stretch::Crowd] {
             if let Ok(fit) = self.attempt(request, tenants, stretch) {
@@ -168,54 +158,37 @@ impl Room {
             }
         }
         self.attempt(request, tenants, Stretch::Regardless)?;
-        let free: u64 = (0..self.hosts.len())
-            .map(|at| u64::from(self.free(at, &tenants[at]).0))
-            .sum();
-        let named = if names_hosts(request) {
-            " on certain hosts"
-        } else {
-            ""
+        let free = |(at, tenants)| u64::from(self.free(at, tenants).0);
+        let free: u64 = tenants.iter().enumerate().map(free).sum();
+        let named = match names_hosts(request) {
+            true => " on certain hosts",
+            false => "",
         };
+        let ranks = counted(wanted(request), "rank");
         Ok(Fit::Full(Error::unmet(
-            format!(
-                "room for {}{named} was asked for",
-                counted(wanted(request), "rank")
-            ),
+            format!("room for {ranks}{named} was asked for"),
             format!("the job has {} in all", counted(free, "free slot")),
             "start it with more slots, or with --oversubscribe",
         )))
     }
 
     fn list(&self, slots: impl Fn(usize) -> Slots) -> HostList {
-        let entry = |(at, (site, _)): (usize, &(Site, _))| Entry {
-            name: site.host.name.clone(),
-            slots: slots(at),
-            extras: site.nic.clone().map(|nic| {
-                Extras {
-                    nic: Some(nic),
-                    ..Extras::default()
-                }
-                .into()
-            }),
-        };
-        let entries = self.hosts.iter().enumerate().map(entry).collect();
+        let mut entries = Vec::new();
+        for (at, (site, _)) in self.hosts.values().enumerate() {
+            entries.push(Entry::new(&site.host.name, slots(at)));
+            if site.nic.is_some() {
+                entries[at].extras_mut().nic = site.nic.clone();
+            }
+        }
         HostList { entries }
     }
 
     /// The threads of each CPU that the job may use.
     fn cpus(&self, topology: &Topology) -> Vec<CpuSet> {
-        let all = topology.cpus_by(self.rules.cpu);
-        let is_listed = |at| {
-            self.rules
-                .cpu_list
-                .as_ref()
-                .is_none_or(|list| list.0.contains(&at))
-        };
-        (0..)
-            .zip(all)
-            .filter(|(at, _)| is_listed(*at))
-            .map(|(_, cpu)| cpu)
-            .collect()
+        let list = self.rules.cpu_list.as_ref();
+        let listed = |(at, cpu)| list.is_none_or(|list| list.0.contains(&at)).then_some(cpu);
+        let all = (0..).zip(topology.cpus_by(self.rules.cpu));
+        all.filter_map(listed).collect()
     }
 
     /// A host's free slots and its free CPUs. One that has not been asked has at least one CPU.
@@ -224,36 +197,22 @@ impl Room {
             return (0, 0);
         };
         let count = |level| tenants.inventory.map_or(1, |it| it.topology.count(level));
-        let slots = [
-            Some(slots.on(count(self.rules.slot))),
-            site.ceiling,
-            site.max_slots,
-        ];
-        let cpus = count(self.rules.cpu).min(
-            self.rules
-                .cpu_list
-                .as_ref()
-                .map_or(usize::MAX, |list| list.0.len()),
-        );
-        (
-            slots
-                .into_iter()
-                .flatten()
-                .min()
-                .unwrap_or(0)
-                .saturating_sub(tenants.ranks.len() as u32),
-            (cpus as u32).saturating_sub(tenants.ranks.iter().map(|(_, cpus)| cpus).sum()),
-        )
+        let slots = slots.on(count(self.rules.slot)).min(site.slot_limit());
+        let listed = self.rules.cpu_list.as_ref().map(|list| list.0.len());
+        let cpus = count(self.rules.cpu).min(listed.unwrap_or(usize::MAX)) as u32;
+        let ranks = tenants.ranks.len() as u32;
+        let taken = tenants.ranks.iter().map(|(_, cpus)| cpus).sum();
+        (slots.saturating_sub(ranks), cpus.saturating_sub(taken))
     }
 
     /// The slots that each host offers.
     fn offers(&self, request: &Request, tenants: &[Tenants], stretch: Stretch) -> Vec<Slots> {
+        let asked = request.map_by.oversubscribe;
         let may_exceed = |at: usize| match self.hosts[at].1 {
             _ if stretch == Stretch::Regardless => true,
-            Some(slots) if stretch != Stretch::None => request
-                .map_by
-                .oversubscribe
-                .unwrap_or(self.rules.may_exceed(slots.stated)),
+            Some(slots) if stretch != Stretch::None => {
+                asked.unwrap_or(self.rules.may_exceed(slots.stated))
+            }
             _ => false,
         };
         let all = || 0..self.hosts.len();
@@ -273,14 +232,14 @@ impl Room {
             let ((site, slots), Tenants { inventory, ranks }) = (&self.hosts[at], &tenants[at]);
             let by_cpus = slots.is_some_and(|slots| slots.per_cpu > 0 || may_exceed(at));
             let most = site.max_slots.filter(|_| stretch != Stretch::Regardless);
-            match inventory {
-                None if by_cpus && extra == 0 => Slots::PerCpu,
-                _ if !may_exceed(at) => Slots::Stated(base(at)),
-                _ => Slots::Stated(
-                    base(at)
-                        .saturating_add(extra)
-                        .min(most.unwrap_or(u32::MAX).saturating_sub(ranks.len() as u32)),
-                ),
+            let most = most.unwrap_or(u32::MAX).saturating_sub(ranks.len() as u32);
+            let is_open = inventory.is_none() && by_cpus && extra == 0;
+            match request.dialect {
+                // Hydra's order has no slot count for a host whose CPUs are unknown.
+                Dialect::Hydra if is_open => Slots::Stated(1),
+                _ if is_open => Slots::PerCpu,
+                _ if may_exceed(at) => Slots::Stated(base(at).saturating_add(extra).min(most)),
+                _ => Slots::Stated(base(at)),
             }
         };
         all().map(offer).collect()
@@ -291,32 +250,24 @@ impl Room {
         let mut request = request.clone();
         request.allocation = self.list(|at| offers[at]);
         (request.oversubscribe, request.map_by.oversubscribe) = (Some(false), None);
-        if request.dialect == crate::Dialect::Hydra {
-            // Hydra's order has no slot count for a host whose CPUs are unknown.
-            let entries = request.allocation.entries.iter_mut();
-            entries
-                .filter(|entry| entry.slots == Slots::PerCpu)
-                .for_each(|entry| entry.slots = Slots::Stated(1));
-        }
-        let plan = request.plan()?;
-        let positions = self.positions();
+        let mut plan = request.plan()?;
+        plan.is_spawned = true;
         let position = |host: &Host| {
-            positions
-                .get(&key(&host.name, &request.local_host))
-                .copied()
+            self.hosts
+                .get_index_of(&key(&host.name, &request.local_host))
         };
         let hosts: Vec<_> = plan.hosts().iter().filter_map(position).collect();
-        let unknown = hosts
-            .iter()
-            .copied()
-            .filter(|&at| tenants[at].inventory.is_none());
-        if let unknown @ [_, ..] = &unknown.collect::<Vec<_>>()[..] {
-            return Ok(Fit::Ask(unknown.into()));
+        let (mut left, mut unknown) = (Vec::new(), Vec::new());
+        for &at in &hosts {
+            match tenants[at].inventory {
+                Some(inventory) => left.push(self.what_is_left(inventory, &tenants[at])),
+                None => unknown.push(at),
+            }
         }
-        let left = hosts
-            .iter()
-            .filter_map(|&at| self.what_is_left(&tenants[at]));
-        let mut placement = plan.place(&left.collect::<Result<Vec<_>>>()?)?;
+        if !unknown.is_empty() {
+            return Ok(Fit::Ask(unknown));
+        }
+        let mut placement = plan.place(&left.into_iter().collect::<Result<Vec<_>>>()?)?;
         let cpus_per_rank = plan.rules.cpus_per_rank as u32;
         for (host, &at) in placement.hosts.iter_mut().zip(&hosts) {
             let Some(Inventory { topology, .. }) = tenants[at].inventory else {
@@ -335,10 +286,7 @@ impl Room {
                 }
             }
         }
-        // These would count only the CPUs that were left.
-        placement
-            .notes
-            .retain(|note| !note.contains("yield while they wait"));
+
         if let Some(host) = placement.hosts.iter().find(|host| host.crowded) {
             let name = &host.host.name;
             placement.notes.push(format!(
@@ -354,8 +302,8 @@ impl Room {
 
     /// A host without the CPUs that its ranks have to themselves; all of it if none would be left.
     /// A rank that is bound more widely keeps the first CPUs of its binding, and shares the rest.
-    fn what_is_left(&self, tenants: &Tenants) -> Option<Result<Inventory>> {
-        let Inventory { topology, gpus } = tenants.inventory?;
+    fn what_is_left(&self, inventory: &Inventory, tenants: &Tenants) -> Result<Inventory> {
+        let Inventory { topology, gpus } = inventory;
         let all = self.cpus(topology);
         let mut free = all.clone();
         let mut ranks = tenants.ranks.clone();
@@ -370,18 +318,12 @@ impl Room {
         }
         let left = if free.is_empty() { all } else { free };
         let narrow = topology.only(&left.iter().flat_map(CpuSet::iter).collect());
-        Some(narrow.map(|topology| Inventory {
-            topology: topology.into(),
-            gpus: gpus.clone(),
-        }))
+        Ok(Inventory::new(narrow?.into(), gpus.clone()))
     }
 }
 
 fn wanted(request: &Request) -> u32 {
-    let counts = request
-        .programs
-        .iter()
-        .map(|program| program.count.unwrap_or(1));
+    let counts = request.programs.iter().map(|it| it.count.unwrap_or(1));
     counts.fold(0, u32::saturating_add)
 }
 
@@ -393,7 +335,7 @@ fn names_hosts(request: &Request) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Dialect, Hardware, Program};
+    use crate::{Hardware, Program};
 
     /// Starts one rank as `change` asks, on hosts of four cores, and spawns each job in turn.
     fn spawns(hosts: &str, change: fn(&mut Request), jobs: &[(u32, &str)]) -> Vec<String> {
@@ -409,7 +351,7 @@ mod tests {
         change(&mut request);
         let plan = request.plan().unwrap();
         let first = plan.place(&plan.all_like(&model)).unwrap();
-        let mut room = Room::new(&request, &request.plan_on_all_hosts().unwrap());
+        let mut room = Room::new(&request, &request.plan_for_sharing().unwrap());
         let mut running = vec![(0, first.ranks[0].binding.clone())];
         let mut asked = vec![0];
         let mut spawn = |&(count, host): &(u32, &str)| loop {
