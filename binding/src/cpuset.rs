@@ -1,4 +1,4 @@
-//! The two ways of numbering CPUs: the kernel's, and the logical one that users write.
+//! Holds sets of CPUs in the kernel's numbers, and lists in the logical ones that users write.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::parse::{Fault, number};
+use crate::parse::{ParseError, number};
 use crate::text::quoted;
 use crate::{Error, limits};
 
@@ -18,23 +18,23 @@ use crate::{Error, limits};
 pub struct CpuSet(Vec<(u32, u32)>);
 
 impl CpuSet {
-    /// The threads, in rising order.
+    /// Returns the threads, in rising order.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
         self.0.iter().flat_map(|&(first, last)| first..=last)
     }
 
-    /// The number of threads.
+    /// Returns the number of threads.
     pub fn len(&self) -> usize {
         let lengths = self.0.iter().map(|(first, last)| (last - first) as usize);
         lengths.sum::<usize>() + self.0.len()
     }
 
-    /// Whether it holds no thread.
+    /// Returns whether the set holds no thread.
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Whether it holds this thread.
+    /// Returns whether the set holds this thread.
     pub fn contains(&self, cpu: u32) -> bool {
         let at = self.0.partition_point(|&(_, last)| last < cpu);
         self.0.get(at).is_some_and(|&(first, _)| first <= cpu)
@@ -97,7 +97,7 @@ impl fmt::Display for CpuSet {
     }
 }
 
-/// CPUs as a user lists them: logical numbers within the job's grant, in the order written.
+/// A user's list of CPUs, as logical numbers within the job's grant, in the order written.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CpuList(pub(crate) Vec<u32>);
 
@@ -116,7 +116,7 @@ impl FromStr for CpuList {
 }
 
 /// Reads a list such as `0,2-4`.
-pub(crate) fn parse_runs(text: &str) -> Result<Vec<RangeInclusive<u32>>, Fault<'_>> {
+pub(crate) fn parse_runs(text: &str) -> Result<Vec<RangeInclusive<u32>>, ParseError<'_>> {
     text.split(',')
         .map(|part| {
             let (first, last) = part.split_once(['-', '–']).unwrap_or((part, part));
@@ -125,7 +125,7 @@ pub(crate) fn parse_runs(text: &str) -> Result<Vec<RangeInclusive<u32>>, Fault<'
             if first > last {
                 let range = quoted(part.trim());
                 let message = format!("the range {range} runs backwards; write {last}-{first}");
-                return Err(Fault::new(part.trim(), message));
+                return Err(ParseError::new(part.trim(), message));
             }
             Ok(first..=last)
         })

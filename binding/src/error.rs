@@ -1,11 +1,11 @@
-//! Why a request was refused.
+//! Defines the errors of this crate.
 
 use crate::text::FileError;
 
 /// The result of this crate's functions.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a request was refused. All but [`Error::Hardware`] are the user's to put right.
+/// The reason why a request was refused. All but [`Error::Hardware`] are the user's to put right.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -21,11 +21,11 @@ pub enum Error {
     #[error("{asked}, but {found}; {remedy}")]
     #[non_exhaustive]
     Unmet {
-        /// What was asked for.
+        /// The part of the request that cannot be met.
         asked: String,
-        /// What there is.
+        /// The resources that the hosts have.
         found: String,
-        /// The option that would fix it.
+        /// The option that would make the request fit.
         remedy: String,
     },
 

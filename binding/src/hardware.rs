@@ -1,6 +1,6 @@
-//! Reads topologies: from XML, or through hwloc, which no other module knows of.
+//! Reads topologies from XML or through hwloc, which no other module knows of.
 
-mod devices;
+mod pci;
 mod synthetic;
 mod xml;
 
@@ -14,31 +14,31 @@ use hwlocality::topology::builder::{BuildFlags, TopologyBuilder, TypeFilter};
 use hwlocality::topology::export::xml::XMLExportFlags;
 use indexmap::IndexSet;
 
-use self::devices::PciDevice;
+use self::pci::PciDevice;
 use crate::text::{TextFile, quoted};
-use crate::topology::{Parts, Span};
+use crate::topology::{Span, TopologyParts};
 use crate::{CpuSet, Error, GpuGrant, Inventory, Level, Result, limits};
 
-/// A topology: this machine's, or one from a file or a description.
+/// The topology of this machine, or one from a file or a description.
 #[derive(Debug)]
 pub struct Hardware {
-    source: Source,
+    backend: Backend,
     /// The CPUs that this process may use, when the topology is this machine's.
     granted: Option<CpuSet>,
 }
 
 #[derive(Debug)]
-enum Source {
+enum Backend {
     Hwloc(hwlocality::Topology),
     Xml { text: String, listing: Box<Listing> },
 }
 
-/// What a topology holds, whichever its source.
+/// The threads, objects and devices of a topology, whether hwloc or the XML reader found them.
 #[derive(Clone, Debug, Default)]
 struct Listing {
     /// The kernel's numbers of the granted threads, in logical order.
     threads: Vec<u32>,
-    /// For each [`Level`], the objects that hold granted threads.
+    /// The objects of each [`Level`] that hold granted threads.
     objects: [Vec<Object>; 7],
     memory_nodes: Vec<u32>,
     devices: Vec<PciDevice>,
@@ -47,7 +47,7 @@ struct Listing {
 #[derive(Clone, Copy, Debug)]
 struct Object {
     span: Span,
-    /// The kernel's number for it.
+    /// The kernel's number for the object.
     number: u32,
 }
 
@@ -71,8 +71,8 @@ impl Hardware {
         let bound = bound.map_err(failure)? & loaded.cpuset();
         let cpus = bound.iter_set().map(|cpu| usize::from(cpu) as u32);
         let granted = Some(cpus.collect());
-        let source = Source::Hwloc(loaded);
-        Ok(Self { source, granted })
+        let backend = Backend::Hwloc(loaded);
+        Ok(Self { backend, granted })
     }
 
     /// Loads an hwloc XML file, or else a synthetic description such as `package:2 core:8 pu:2`.
@@ -88,12 +88,12 @@ impl Hardware {
 
     /// Loads what `lstopo --of xml` wrote.
     pub fn from_xml(file: &TextFile) -> Result<Self> {
-        let source = Source::Xml {
+        let backend = Backend::Xml {
             listing: Box::new(xml::read(file)?),
             text: file.text().to_owned(),
         };
         let granted = None;
-        Ok(Self { source, granted })
+        Ok(Self { backend, granted })
     }
 
     fn from_synthetic(description: &str) -> Result<Self> {
@@ -115,21 +115,21 @@ impl Hardware {
                  'package:2 core:8 pu:2'"
             ))
         })?;
-        let (source, granted) = (Source::Hwloc(loaded), None);
-        Ok(Self { source, granted })
+        let (backend, granted) = (Backend::Hwloc(loaded), None);
+        Ok(Self { backend, granted })
     }
 
-    /// What placement needs to know. For this machine that is only what the process was granted:
-    /// the CPUs of its cgroup and affinity, and the GPUs in the variables that it inherited.
+    /// Returns what placement needs to know. For this machine that is only what the process was
+    /// granted: the CPUs of its cgroup and affinity, and the GPUs in the variables it inherited.
     pub fn inventory(&self) -> Result<Inventory> {
-        let listing = match &self.source {
-            Source::Hwloc(loaded) => list(loaded, self.granted.as_ref()),
-            Source::Xml { listing, .. } => Listing::clone(listing),
+        let listing = match &self.backend {
+            Backend::Hwloc(loaded) => list(loaded, self.granted.as_ref()),
+            Backend::Xml { listing, .. } => Listing::clone(listing),
         };
-        let mut parts = Parts {
+        let mut parts = TopologyParts {
             threads: listing.threads,
             memory_nodes: listing.memory_nodes,
-            ..Parts::default()
+            ..TopologyParts::default()
         };
         for (level, mut found) in Level::ALL.into_iter().zip(listing.objects) {
             // High-bandwidth and CXL memory are further NUMA nodes beside the same CPUs. The
@@ -145,7 +145,7 @@ impl Hardware {
         parts.memory_nodes.sort_unstable();
 
         let is_live = self.granted.is_some();
-        let mut gpus = devices::collect(listing.devices, is_live, &mut parts);
+        let mut gpus = pci::collect(listing.devices, is_live, &mut parts);
         if is_live {
             inherit(&mut gpus);
         }
@@ -153,14 +153,14 @@ impl Hardware {
         Ok(Inventory { topology, gpus })
     }
 
-    /// The topology as hwloc XML, which spares each rank from reading the machine again.
+    /// Returns the topology as hwloc XML, which spares each rank from reading the machine again.
     pub fn xml(&self) -> Result<String> {
-        match &self.source {
-            Source::Hwloc(loaded) => {
+        match &self.backend {
+            Backend::Hwloc(loaded) => {
                 let xml = loaded.export_xml(XMLExportFlags::empty());
                 Ok(xml.map_err(failure)?.as_str().to_owned())
             }
-            Source::Xml { text, .. } => Ok(text.clone()),
+            Backend::Xml { text, .. } => Ok(text.clone()),
         }
     }
 }
@@ -189,7 +189,7 @@ fn list(loaded: &hwlocality::Topology, granted: Option<&CpuSet>) -> Listing {
     Listing {
         objects: Level::ALL.map(objects),
         memory_nodes: nodes.map(kernel_number).collect(),
-        devices: devices::list(loaded, &threads),
+        devices: pci::list(loaded, &threads),
         threads: threads.into_iter().collect(),
     }
 }
@@ -210,7 +210,7 @@ fn kernel_number(object: &TopologyObject) -> u32 {
 
 /// Virtual machines may report no cores or packages, and a cgroup may grant CPUs without their
 /// memory. Each thread is then a core, and threads outside every package or node join the nearest.
-fn fill_gaps(parts: &mut Parts) {
+fn fill_gaps(parts: &mut TopologyParts) {
     let end = parts.threads.len() as u32;
     let cores = &parts.levels[Level::Core as usize];
     if cores.iter().map(|core| core.end - core.start).sum::<u32>() != end {

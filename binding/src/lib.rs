@@ -26,34 +26,34 @@
 
 #![forbid(unsafe_code)]
 
+mod comm_spawn;
 mod cpuset;
-mod draw;
+mod display_map;
 mod error;
 mod hardware;
-mod hosts;
+mod hostlist;
 pub mod limits;
+mod mapper;
 mod parse;
-mod place;
 mod placement;
 mod plan;
 mod policy;
 mod rankfile;
 mod request;
-mod spawn;
 #[cfg(test)]
 mod tests;
 pub mod text;
 mod topology;
 
+pub use comm_spawn::{Fit, Room, Tenants};
 pub use cpuset::{CpuList, CpuSet};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
-pub use hosts::{Host, HostList};
+pub use hostlist::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
-pub use plan::sharing::Appetite;
+pub use plan::resource_needs::Appetite;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};
-pub use spawn::{Fit, Room, Tenants};
 pub use text::FileError;
 pub use topology::{GpuGrant, Inventory, Level, Topology};

@@ -1,19 +1,19 @@
-//! The sizes beyond which input is refused, before any memory is spent on it.
+//! Sets the sizes beyond which input is refused, before any memory is spent on it.
 
-/// Ranks in one job.
+/// The most ranks in one job.
 pub const RANKS: u32 = 16_000_000;
 
-/// Ranks on one host, which PMIx counts in 16 bits.
+/// The most ranks on one host, which PMIx counts in 16 bits.
 pub const HOST_RANKS: u32 = 65_535;
 
-/// Hosts in one job, and names that the ranges of one host list expand to.
+/// The most hosts in one job, and the most names that the ranges of one host list expand to.
 pub const HOSTS: u32 = 1_000_000;
 
-/// Bytes in a host's name, as in DNS.
+/// The most bytes in a host's name, as in DNS.
 pub const HOST_NAME_BYTES: usize = 253;
 
-/// Hardware threads on one host; also the bound on any CPU or NUMA node number.
+/// The most hardware threads on one host, and the bound on any CPU or NUMA node number.
 pub const CPUS: u32 = 65_536;
 
-/// Bytes in a hostfile, rankfile or any other text file.
+/// The most bytes in a hostfile, rankfile or any other text file.
 pub const FILE_BYTES: u64 = 64 << 20;

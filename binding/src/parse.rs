@@ -1,18 +1,18 @@
-//! Parsing of the words and numbers that options, hostfiles and rankfiles have in common.
+//! Parses the words and numbers that options, hostfiles and rankfiles have in common.
 
 use crate::Error;
 use crate::text::{TextFile, nearest, quoted};
 
 /// A mistake in a piece of text, which may be an option's value or a file's line.
 #[derive(Debug)]
-pub(crate) struct Fault<'a> {
+pub(crate) struct ParseError<'a> {
     part: &'a str,
     message: String,
 }
 
-pub(crate) type Parsed<'a, T> = std::result::Result<T, Fault<'a>>;
+pub(crate) type Parsed<'a, T> = std::result::Result<T, ParseError<'a>>;
 
-impl<'a> Fault<'a> {
+impl<'a> ParseError<'a> {
     pub(crate) fn new(part: &'a str, message: impl Into<String>) -> Self {
         let message = message.into();
         Self { part, message }
@@ -39,9 +39,9 @@ impl<'a> Fault<'a> {
     }
 }
 
-impl From<Fault<'_>> for Error {
-    fn from(fault: Fault<'_>) -> Self {
-        Self::Invalid(fault.message)
+impl From<ParseError<'_>> for Error {
+    fn from(error: ParseError<'_>) -> Self {
+        Self::Invalid(error.message)
     }
 }
 
@@ -50,12 +50,12 @@ pub(crate) fn is_number(text: &str) -> bool {
 }
 
 /// Reads a whole number of at most `limit`.
-pub(crate) fn number<'a>(text: &'a str, what: &str, limit: u32) -> Result<u32, Fault<'a>> {
+pub(crate) fn number<'a>(text: &'a str, what: &str, limit: u32) -> Result<u32, ParseError<'a>> {
     if !is_number(text) {
-        return Err(Fault::expected(what, text));
+        return Err(ParseError::expected(what, text));
     }
     let value = text.parse().ok().filter(|&value| value <= limit);
-    value.ok_or_else(|| Fault::expected(&format!("{what} up to the limit of {limit}"), text))
+    value.ok_or_else(|| ParseError::expected(&format!("{what} up to the limit of {limit}"), text))
 }
 
 /// Splits off a line's first word, which ends at a space or at the ASCII `stop`.

@@ -1,4 +1,4 @@
-//! Where every rank runs.
+//! Defines the result of placing a job: each rank's host and binding.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{CpuSet, Host, MemoryMode, Topology};
 
-/// Where every rank of a job runs.
+/// The host and the binding of every rank of a job.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Placement {
@@ -16,7 +16,7 @@ pub struct Placement {
     pub ranks: Vec<Rank>,
     /// MPI's universe size: the slots of all hosts named, and at least the number of ranks.
     pub total_slots: u32,
-    /// What the user should be told, a line each.
+    /// The remarks for the user, of one line each.
     pub notes: Vec<String>,
 }
 
@@ -24,13 +24,13 @@ pub struct Placement {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PlacedHost {
-    /// Its name and login.
+    /// The host's name and login.
     pub host: Host,
-    /// Its hardware.
+    /// The host's hardware.
     pub topology: Arc<Topology>,
-    /// The ranks on it, in rising order. A rank's position here is its local rank.
+    /// The host's ranks, in rising order. A rank's position here is its local rank.
     pub ranks: Vec<u32>,
-    /// The slots that it has.
+    /// The number of slots that the host has.
     pub slots: u32,
     /// Whether ranks must share CPUs, so that they should yield while they wait.
     pub crowded: bool,
@@ -40,25 +40,25 @@ pub struct PlacedHost {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rank {
-    /// Its program's position in the request.
+    /// The position of the rank's program in the request.
     pub app: u32,
-    /// Its host's position in [`Placement::hosts`].
+    /// The position of the rank's host in [`Placement::hosts`].
     pub host: u32,
-    /// Its position among the ranks of that host.
+    /// The rank's position among the ranks of that host.
     pub local_rank: u32,
-    /// What it is bound to. Ranks in equal places on equal hosts share one.
+    /// The rank's binding. Ranks in equal places on equal hosts share one.
     pub binding: Arc<Binding>,
 }
 
-/// What to apply to a process before it starts.
+/// The CPUs, memory policy and variables to apply to a process before it starts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Binding {
-    /// The threads that it may run on. Without any it is unbound.
+    /// The threads that the process may run on. Without any it is unbound.
     pub cpus: Option<CpuSet>,
-    /// Its memory policy. Without one it keeps what it inherits.
+    /// The memory policy. Without one the process keeps what it inherits.
     pub memory: Option<MemoryBinding>,
-    /// The environment variables that name its GPUs and network cards.
+    /// The environment variables that name the process's GPUs and network cards.
     pub variables: Vec<(String, String)>,
 }
 
@@ -66,14 +66,14 @@ pub struct Binding {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MemoryBinding {
-    /// How the nodes are used.
+    /// The way in which the nodes are used.
     pub mode: MemoryMode,
     /// The kernel's numbers of the NUMA nodes: at least one, and just one when preferred.
     pub nodes: Vec<u32>,
 }
 
 impl std::fmt::Display for MemoryBinding {
-    /// As `/proc/self/numa_maps` writes it, such as `interleave:0-3`.
+    /// Writes the policy as `/proc/self/numa_maps` does, such as `interleave:0-3`.
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let mode = match self.mode {
             MemoryMode::Bind => "bind",

@@ -1,13 +1,13 @@
-//! A checked request, and the hosts that it needs.
+//! Checks a request, and finds the hosts that it needs.
 
-pub(crate) mod roster;
-pub(crate) mod rules;
-pub(crate) mod sharing;
-pub(crate) mod tasks;
+pub(crate) mod app_contexts;
+pub(crate) mod host_table;
+pub(crate) mod policy_rules;
+pub(crate) mod resource_needs;
 
-use self::roster::Capacity;
-use self::rules::{Bind, Rules};
-use self::tasks::{Job, Member, Pool, check_rank_limit, no_slots};
+use self::app_contexts::{HostSet, JobHosts, Member, check_rank_limit, no_slots};
+use self::host_table::SlotCount;
+use self::policy_rules::{Bind, Rules};
 use crate::policy::Target;
 use crate::rankfile::Rankfile;
 use crate::text::TextFile;
@@ -17,10 +17,10 @@ use crate::{Dialect, Error, Host, HostList, Inventory, Request, Result};
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub(crate) rules: Rules,
-    pub(crate) job: Job,
+    pub(crate) job: JobHosts,
     pub(crate) rankfile: Option<Rankfile>,
     /// The slots of the hosts that are left out.
-    pub(crate) idle_slots: Capacity,
+    pub(crate) idle_slots: SlotCount,
     pub(crate) notes: Vec<String>,
     /// Whether running ranks spawn the job, which is then placed on only their hosts' free CPUs.
     pub(crate) is_spawned: bool,
@@ -35,7 +35,8 @@ impl Request {
         Ok(plan)
     }
 
-    /// Like [`plan`](Self::plan), but keeps the hosts that the job needs only if others are taken.
+    /// Works like [`plan`](Self::plan), but keeps the hosts that are needed only if others are
+    /// taken.
     pub fn plan_for_sharing(&self) -> Result<Plan> {
         let counts = || self.programs.iter().map(|program| program.count);
         if counts().any(|count| count == Some(0)) {
@@ -59,15 +60,15 @@ impl Request {
             }
             None => {}
         }
-        let job = Job::new(self, &rules, sequence.as_ref(), rankfile.as_ref())?;
+        let job = JobHosts::new(self, &rules, sequence.as_ref(), rankfile.as_ref())?;
         let mut notes = rules.notes();
         let own = self.programs.iter().map(|program| &program.hostfile);
         let mut entries = own.chain([&self.hostfile]).flat_map(|list| &list.entries);
         let unused = entries.find_map(|entry| entry.extras().unused);
         notes.extend(unused.map(|key| format!("the hostfile's {key}= has no effect")));
         Ok(Plan {
-            hosts: job.sites.iter().map(|site| site.host.clone()).collect(),
-            idle_slots: Capacity::default(),
+            hosts: job.specs.iter().map(|spec| spec.host.clone()).collect(),
+            idle_slots: SlotCount::default(),
             is_spawned: false,
             rules,
             job,
@@ -78,18 +79,19 @@ impl Request {
 }
 
 impl Plan {
-    /// The hosts to contact. Those that can get no rank, whatever their hardware, are left out.
+    /// Returns the hosts to contact, without those that can get no rank whatever their hardware.
     pub fn hosts(&self) -> &[Host] {
         &self.hosts
     }
 
-    /// Whether the hosts must look for GPUs and network cards.
+    /// Returns whether the hosts must look for GPUs and network cards.
     pub fn needs_devices(&self) -> bool {
-        let named = self.job.sites.iter().any(|site| site.nic.is_some());
+        let named = self.job.specs.iter().any(|spec| spec.nic.is_some());
         named || self.rules.uses_gpus() || self.rules.nearest_nic
     }
 
-    /// Inventories for a dry run, in which every host is like `model` and none is contacted.
+    /// Returns inventories for a dry run, in which every host is like `model` and none is
+    /// contacted.
     ///
     /// Only the local host inherits this process's grant of GPUs.
     pub fn all_like(&self, model: &Inventory) -> Vec<Inventory> {
@@ -103,27 +105,28 @@ impl Plan {
         self.hosts.iter().map(inventory).collect()
     }
 
-    /// The same plan without its other hosts, if it has all of these and in this order.
+    /// Returns the same plan without its other hosts, if it has all of these and in this order.
     pub fn only_on(mut self, hosts: &[Host]) -> Option<Self> {
         let kept: rustc_hash::FxHashSet<_> = hosts.iter().collect();
-        let wanted = self.members_on(|site| kept.contains(&self.hosts[site]));
+        let wanted = self.members_on(|at| kept.contains(&self.hosts[at]));
         self.keep_members(&wanted).ok()?;
         (self.hosts == hosts).then_some(self)
     }
 
-    /// Returns, for each member of each pool, whether its host passes the `test`.
+    /// Returns, for each member of each host set, whether its host passes the `test`.
     fn members_on(&self, test: impl Fn(usize) -> bool) -> Vec<Vec<bool>> {
-        let tested = |pool: &Pool| pool.iter().map(|it| test(it.site as usize)).collect();
-        self.job.pools.iter().map(tested).collect()
+        let tested =
+            |host_set: &HostSet| host_set.iter().map(|it| test(it.host as usize)).collect();
+        self.job.host_sets.iter().map(tested).collect()
     }
 
-    /// How many ranks a host takes before any later host gets one, on the poorest hardware.
-    fn surely_takes(&self, member: &Member) -> u32 {
-        let (rules, site) = (&self.rules, &self.job.sites[member.site as usize]);
+    /// Returns how many ranks a host takes before a later host gets one, on the smallest hardware.
+    fn minimum_ranks(&self, member: &Member) -> u32 {
+        let (rules, spec) = (&self.rules, &self.job.specs[member.host as usize]);
         let soft = rules.may_exceed(member.slots.stated);
         let most = match rules.per_host {
-            Some(count) if soft => count.min(site.max_slots.unwrap_or(u32::MAX)),
-            count => (member.slots.on(1).min(site.slot_limit())).min(count.unwrap_or(u32::MAX)),
+            Some(count) if soft => count.min(spec.max_slots.unwrap_or(u32::MAX)),
+            count => (member.slots.on(1).min(spec.slot_limit())).min(count.unwrap_or(u32::MAX)),
         };
         let pattern = rules.per_object.or(rules.per_host).unwrap_or(1);
         let unbound =
@@ -139,27 +142,27 @@ impl Plan {
         }
     }
 
-    /// Which members of each pool might get a rank.
+    /// Returns which members of each host set might get a rank.
     fn wanted_members(&self) -> Vec<Vec<bool>> {
         let job = &self.job;
-        let scripted = self.rules.is_scripted();
-        let mut wanted = self.members_on(|_| !scripted);
-        if scripted {
-            for task in &job.tasks {
-                for &member in &task.script {
-                    wanted[task.pool][member as usize] = true;
+        let listed = self.rules.hosts_are_listed();
+        let mut wanted = self.members_on(|_| !listed);
+        if listed {
+            for app in &job.apps {
+                for &member in &app.rank_hosts {
+                    wanted[app.host_set][member as usize] = true;
                 }
             }
             return wanted;
         }
-        if let ([pool], Some(mut demand)) = (&job.pools[..], job.rank_count()) {
-            for (member, wanted) in pool.iter().zip(&mut wanted[0]) {
+        if let ([host_set], Some(mut demand)) = (&job.host_sets[..], job.rank_count()) {
+            for (member, wanted) in host_set.iter().zip(&mut wanted[0]) {
                 *wanted = demand > 0;
-                demand = demand.saturating_sub(self.surely_takes(member));
+                demand = demand.saturating_sub(self.minimum_ranks(member));
             }
         }
-        for (pool, wanted) in job.pools.iter().zip(&mut wanted) {
-            for (member, wanted) in pool.iter().zip(wanted) {
+        for (host_set, wanted) in job.host_sets.iter().zip(&mut wanted) {
+            for (member, wanted) in host_set.iter().zip(wanted) {
                 *wanted &= member.slots.on(1) > 0 || self.rules.may_exceed(true);
             }
         }
@@ -168,30 +171,30 @@ impl Plan {
 
     fn keep_members(&mut self, wanted: &[Vec<bool>]) -> Result<()> {
         let job = &mut self.job;
-        let mut site_wanted = vec![false; job.sites.len()];
-        for (pool, wanted) in job.pools.iter_mut().zip(wanted) {
-            for (member, &wanted) in pool.iter().zip(wanted) {
-                site_wanted[member.site as usize] |= wanted;
+        let mut host_wanted = vec![false; job.specs.len()];
+        for (host_set, wanted) in job.host_sets.iter_mut().zip(wanted) {
+            for (member, &wanted) in host_set.iter().zip(wanted) {
+                host_wanted[member.host as usize] |= wanted;
                 if !wanted {
                     self.idle_slots.add(member.slots);
                 }
             }
-            keep(pool, wanted);
-            if pool.is_empty() {
+            keep(host_set, wanted);
+            if host_set.is_empty() {
                 return Err(no_slots());
             }
         }
         let members: Vec<_> = wanted.iter().map(|wanted| positions(wanted)).collect();
-        for task in &mut job.tasks {
-            for at in &mut task.script {
-                *at = members[task.pool][*at as usize];
+        for app in &mut job.apps {
+            for at in &mut app.rank_hosts {
+                *at = members[app.host_set][*at as usize];
             }
         }
-        let sites = positions(&site_wanted);
-        let all = job.pools.iter_mut().flatten();
-        all.for_each(|member| member.site = sites[member.site as usize]);
-        keep(&mut job.sites, &site_wanted);
-        keep(&mut self.hosts, &site_wanted);
+        let moved = positions(&host_wanted);
+        let all = job.host_sets.iter_mut().flatten();
+        all.for_each(|member| member.host = moved[member.host as usize]);
+        keep(&mut job.specs, &host_wanted);
+        keep(&mut self.hosts, &host_wanted);
         Ok(())
     }
 }
@@ -201,7 +204,7 @@ fn keep<T>(items: &mut Vec<T>, wanted: &[bool]) {
     items.retain(|_| wanted.next() == Some(&true));
 }
 
-/// Where each item stands once the unwanted ones are gone.
+/// Returns where each item stands once the unwanted ones are gone.
 fn positions(wanted: &[bool]) -> Vec<u32> {
     let advance =
         |next: &mut u32, &wanted| Some(std::mem::replace(next, *next + u32::from(wanted)));

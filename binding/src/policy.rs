@@ -1,18 +1,18 @@
-//! The values of `--map-by`, `--bind-to` and their kin. Case is ignored in all of them.
+//! Parses `--map-by`, `--bind-to`, `--rank-by` and memory policies. Case is ignored in all of them.
 
 use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::parse::{Fault, is_number, number};
+use crate::parse::{ParseError, is_number, number};
 use crate::{CpuList, CpuSet, Error, Level, Result, limits};
 
-/// Whose defaults and order a placement follows.
+/// The launcher whose defaults and order a placement follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Dialect {
-    /// PRRTE's rules, but unless a binding is named the ranks share out all the cores.
+    /// PRRTE's rules, except that the ranks share out all the cores unless a binding is named.
     #[default]
     Prun,
     /// PRRTE 3, the launcher of Open MPI 5.
@@ -33,12 +33,12 @@ impl FromStr for Dialect {
             "prrte" | "ompi5" => Self::Prrte,
             "ompi4" => Self::Ompi4,
             "hydra" | "mpich" => Self::Hydra,
-            _ => return Err(Fault::unknown("dialect", text, KNOWN).into()),
+            _ => return Err(ParseError::unknown("dialect", text, KNOWN).into()),
         })
     }
 }
 
-/// What ranks are dealt to.
+/// The kind of thing that ranks are mapped to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Target {
     Slot,
@@ -55,7 +55,7 @@ pub struct MapBy {
     pub(crate) target: Option<Target>,
     /// The N of `ppr:N:target`.
     pub(crate) per_target: Option<u32>,
-    /// The N of hydra's `target:N`: so many objects count as one.
+    /// The N of hydra's `target:N`, by which so many objects count as one.
     pub(crate) group: Option<u32>,
     pub(crate) cpus_per_rank: Option<u32>,
     pub(crate) cpu_list: Option<CpuList>,
@@ -71,7 +71,7 @@ const LEVELS: &[&str] = &[
     "hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "package", "socket",
 ];
 
-/// A word in lower case, without the dashes and underscores that people place differently.
+/// Returns a word in lower case, without the dashes and underscores that people place differently.
 fn plain(word: &str) -> String {
     word.trim().to_ascii_lowercase().replace(['-', '_'], "")
 }
@@ -90,12 +90,12 @@ fn level(word: &str) -> Option<Level> {
 }
 
 fn unknown(what: &str, word: &str, others: &[&str]) -> Error {
-    Fault::unknown(what, word, &[others, LEVELS].concat()).into()
+    ParseError::unknown(what, word, &[others, LEVELS].concat()).into()
 }
 
 fn positive(text: &str, what: &str, limit: u32) -> Result<u32> {
     match number(text.trim(), what, limit)? {
-        0 => Err(Fault::expected(&format!("{what} above zero"), text).into()),
+        0 => Err(ParseError::expected(&format!("{what} above zero"), text).into()),
         count => Ok(count),
     }
 }
@@ -146,7 +146,7 @@ impl MapBy {
                 let list = value.parse()?;
                 agree(&mut self.cpu_list, list, "PE-LIST= has two values")?;
             }
-            ("file", "") => return Err(Fault::expected("a path after FILE=", value).into()),
+            ("file", "") => return Err(ParseError::expected("a path after FILE=", value).into()),
             ("file", _) => agree(&mut self.file, value.into(), "FILE= has two values")?,
             ("span", "") => self.span = true,
             ("ordered", "") => self.ordered = true,
@@ -164,7 +164,7 @@ impl MapBy {
             _ if is_number(modifier) && matches!(self.target, Some(Target::Object(_))) => {
                 self.group = Some(positive(modifier, "a number of objects", limits::CPUS)?);
             }
-            _ => return Err(Fault::unknown("mapping modifier", key, KNOWN).into()),
+            _ => return Err(ParseError::unknown("mapping modifier", key, KNOWN).into()),
         }
         Ok(())
     }
@@ -207,19 +207,19 @@ impl FromStr for MapBy {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum RankBy {
-    /// Host by host, in mapping order.
+    /// Ranks go host by host, in mapping order.
     Slot,
-    /// One from each host in turn.
+    /// Each host in turn gets one rank.
     Node,
-    /// Host by host, and all of one mapped object before the next.
+    /// Ranks go host by host, and fill one mapped object before the next.
     Fill,
-    /// One from each mapped object of each host, then round again.
+    /// Each mapped object of each host gets one rank, and then the round starts again.
     Span,
-    /// Host by host, and one from each of these objects in turn.
+    /// Ranks go host by host, and to each of these objects in turn.
     Object(Level),
-    /// As [`Fill`](Self::Fill), by these objects: Open MPI 4's `core:fill`.
+    /// The order of [`Fill`](Self::Fill) over these objects, as in Open MPI 4's `core:fill`.
     FillBy(Level),
-    /// As [`Span`](Self::Span), by these objects: Open MPI 4's `core:span`.
+    /// The order of [`Span`](Self::Span) over these objects, as in Open MPI 4's `core:span`.
     SpanBy(Level),
 }
 
@@ -234,7 +234,7 @@ impl FromStr for RankBy {
             (Some(level), "fill") => Self::FillBy(level),
             (Some(level), "span") => Self::SpanBy(level),
             (Some(_), _) => {
-                return Err(Fault::unknown("ranking modifier", modifier, &OTHERS[2..]).into());
+                return Err(ParseError::unknown("ranking modifier", modifier, &OTHERS[2..]).into());
             }
             (None, _) => match plain(text).as_str() {
                 "slot" => Self::Slot,
@@ -266,7 +266,7 @@ pub(crate) enum BindTarget {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct BindTo {
     pub(crate) target: BindTarget,
-    /// The N of hydra's `core:N`: so many objects for each rank.
+    /// The N of hydra's `core:N`, by which each rank gets so many objects.
     pub(crate) group: Option<u32>,
     pub(crate) overload: Option<bool>,
     pub(crate) if_supported: bool,
@@ -306,27 +306,29 @@ impl FromStr for BindTo {
                 (_, BindTarget::Object(_)) if is_number(modifier) => {
                     bind.group = Some(positive(modifier, "a number of objects", limits::CPUS)?);
                 }
-                _ => return Err(Fault::unknown("binding modifier", modifier, MODIFIERS).into()),
+                _ => {
+                    return Err(ParseError::unknown("binding modifier", modifier, MODIFIERS).into());
+                }
             }
         }
         Ok(bind)
     }
 }
 
-/// How a process uses the NUMA nodes of its memory policy.
+/// The way in which a process uses the NUMA nodes of its memory policy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum MemoryMode {
-    /// Only these nodes: `MPOL_BIND`.
+    /// Memory comes only from these nodes (`MPOL_BIND`).
     Bind,
-    /// Page by page over these nodes: `MPOL_INTERLEAVE`.
+    /// Pages come from these nodes in turn (`MPOL_INTERLEAVE`).
     Interleave,
-    /// This node while it has room: `MPOL_PREFERRED`.
+    /// Memory comes from this node while it has any (`MPOL_PREFERRED`).
     Preferred,
 }
 
 impl MemoryMode {
-    /// The `mode` that `set_mempolicy` takes for it.
+    /// Returns the `mode` argument of `set_mempolicy`.
     pub fn number(self) -> i32 {
         match self {
             Self::Preferred => 1,
@@ -336,7 +338,7 @@ impl MemoryMode {
     }
 }
 
-/// Where ranks' memory comes from: `none`, `local`, `interleave` or `preferred`.
+/// The source of the ranks' memory: `none`, `local`, `interleave` or `preferred`.
 ///
 /// `bind:LIST`, `interleave:LIST` and `preferred:N` name nodes by the kernel's numbers.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -356,11 +358,11 @@ impl FromStr for MemoryPolicy {
             "local" | "localonly" | "bind" => Some(MemoryMode::Bind),
             "interleave" => Some(MemoryMode::Interleave),
             "preferred" | "prefer" => Some(MemoryMode::Preferred),
-            _ => return Err(Fault::unknown("memory policy", word, KNOWN).into()),
+            _ => return Err(ParseError::unknown("memory policy", word, KNOWN).into()),
         };
         let nodes: Vec<u32> = list.parse::<CpuSet>()?.iter().collect();
         if mode == Some(MemoryMode::Preferred) && nodes.len() > 1 {
-            return Err(Fault::expected("one NUMA node to prefer", list).into());
+            return Err(ParseError::expected("one NUMA node to prefer", list).into());
         }
         let nodes = Some(nodes).filter(|nodes| !nodes.is_empty());
         Ok(Self { mode, nodes })

@@ -1,4 +1,4 @@
-//! Rankfiles: lines such as `rank 1=n1 slot=1:0-3`.
+//! Parses rankfiles, which have lines such as `rank 1=n1 slot=1:0-3`.
 
 use std::ops::RangeInclusive;
 
@@ -6,17 +6,17 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
 use crate::cpuset::parse_runs;
-use crate::hosts::{Entry, parse_single};
-use crate::parse::{Fault, Parsed, first_word, number};
+use crate::hostlist::{Entry, parse_single};
+use crate::parse::{ParseError, Parsed, first_word, number};
 use crate::text::{FileError, TextFile};
 use crate::{Error, HostList, Result, limits};
 
 /// Some CPUs of a `slot=` list.
 #[derive(Clone, Debug)]
 pub(crate) struct Group {
-    /// The packages that the CPUs are counted within; without any, they count across the host.
+    /// The packages that the CPUs are counted within. Without any, they count across the host.
     pub(crate) packages: Option<RangeInclusive<u32>>,
-    /// Without any, all of them.
+    /// The CPUs, or `None` for all of them.
     pub(crate) cpus: Option<RangeInclusive<u32>>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Line {
     pub(crate) host: u32,
     /// A position in [`Rankfile::slots`].
     pub(crate) slot: u32,
-    /// Where its rank number, its host and its CPUs start in the text.
+    /// The offsets in the text at which the line's rank number, host and CPUs start.
     starts: [u32; 3],
 }
 
@@ -43,10 +43,10 @@ pub(crate) enum Field {
 #[derive(Clone, Debug)]
 pub(crate) struct Rankfile {
     file: TextFile,
-    /// In rank order, without repeats.
+    /// The lines in rank order, without repeats.
     pub(crate) lines: Vec<Line>,
     pub(crate) hosts: Vec<Entry>,
-    /// An empty list leaves its rank unbound.
+    /// The distinct `slot=` lists. An empty list leaves its rank unbound.
     pub(crate) slots: Vec<Vec<Group>>,
 }
 
@@ -64,7 +64,7 @@ impl Rankfile {
                     starts: parts.map(|part| file.span_of(part).map_or(0, |at| at.start as u32)),
                 })
             });
-            lines.push(parsed.map_err(|fault| fault.in_file(&file))?);
+            lines.push(parsed.map_err(|error| error.in_file(&file))?);
         }
         lines.sort_by_key(|line| line.rank);
         let rankfile = Self {
@@ -99,7 +99,7 @@ impl Rankfile {
         Err(FileError::new(self.file.path(), message).into())
     }
 
-    /// Each line's host, in rank order and without repeats.
+    /// Returns each line's host, in rank order and without repeats.
     pub(crate) fn own_hosts(&self) -> HostList {
         let mut seen = vec![false; self.hosts.len()];
         let hosts = self.lines.iter().map(|line| line.host as usize);
@@ -129,18 +129,18 @@ fn intern<'a, T>(
     })
 }
 
-/// A line's rank number, host and CPUs.
+/// Returns a line's rank number, host and CPUs.
 fn split_line(line: &str) -> Parsed<'_, [&str; 3]> {
     let rest = match line.split_at_checked(4) {
         Some((keyword, rest)) if keyword.eq_ignore_ascii_case("rank") => rest,
         _ => {
             let what = "a line such as 'rank 0=n1 slot=0-3'";
-            return Err(Fault::expected(what, first_word(line, None).0));
+            return Err(ParseError::expected(what, first_word(line, None).0));
         }
     };
     let (rank, rest) = first_word(rest, Some(b'='));
     let Some(rest) = rest.strip_prefix('=') else {
-        return Err(Fault::expected("'=' and a host", rest));
+        return Err(ParseError::expected("'=' and a host", rest));
     };
     let (host, rest) = first_word(rest, None);
     if rest.is_empty() {
@@ -148,11 +148,11 @@ fn split_line(line: &str) -> Parsed<'_, [&str; 3]> {
     }
     let (keyword, after) = first_word(rest, Some(b'='));
     if !keyword.eq_ignore_ascii_case("slot") && !keyword.eq_ignore_ascii_case("slots") {
-        return Err(Fault::unknown("rankfile keyword", keyword, &["slot"]));
+        return Err(ParseError::unknown("rankfile keyword", keyword, &["slot"]));
     }
     match after.strip_prefix('=').map(str::trim) {
         Some(cpus) if !cpus.is_empty() => Ok([rank, host, cpus]),
-        _ => Err(Fault::expected("slot= and a list of CPUs", rest)),
+        _ => Err(ParseError::expected("slot= and a list of CPUs", rest)),
     }
 }
 
@@ -174,7 +174,7 @@ fn parse_groups(text: &str) -> Parsed<'_, Vec<Group>> {
         }
     }
     if groups.len() > limits::CPUS as usize || groups.is_empty() != text.is_empty() {
-        return Err(Fault::expected("a list of one host's CPUs", text));
+        return Err(ParseError::expected("a list of one host's CPUs", text));
     }
     Ok(groups)
 }

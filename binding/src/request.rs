@@ -1,4 +1,4 @@
-//! What the user asks for, before anything is known about the hosts.
+//! Defines what the user asks for, before anything is known about the hosts.
 
 use std::path::PathBuf;
 
@@ -8,16 +8,16 @@ use crate::{BindTo, CpuList, Dialect, HostList, MapBy, MemoryPolicy, RankBy};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Program {
-    /// `-n`. Without it the program fills the slots.
+    /// The number of ranks, from `-n`. Without it the program fills the slots.
     pub count: Option<u32>,
-    /// Its own `-H`.
+    /// The hosts of the program's own `-H`.
     pub hosts: HostList,
-    /// Its own `--hostfile`.
+    /// The hosts of the program's own `--hostfile`.
     pub hostfile: HostList,
 }
 
 impl Program {
-    /// A program of `count` ranks on the job's hosts.
+    /// Returns a program of `count` ranks on the job's hosts.
     pub fn with_count(count: u32) -> Self {
         Self {
             count: Some(count),
@@ -26,52 +26,52 @@ impl Program {
     }
 }
 
-/// What the user asks for. Start from [`Request::default`], then call [`Request::plan`].
+/// The user's options. Start from [`Request::default`], then call [`Request::plan`].
 ///
 /// An empty [`HostList`] means that the option was not given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Request {
-    /// The programs, in rank order. None at all stands for one that fills the slots.
+    /// The programs, in rank order. An empty list stands for one program that fills the slots.
     pub programs: Vec<Program>,
-    /// `-H`, for programs that name no hosts. Failing that, they use the first program's.
+    /// The hosts of `-H`, for programs that name none. Failing that, they use the first program's.
     pub hosts: HostList,
-    /// `--hostfile`, for programs that have none. `-H` picks hosts out of it.
+    /// The hosts of `--hostfile`, for programs that have none. `-H` picks hosts out of them.
     pub hostfile: HostList,
-    /// `--rankfile`.
+    /// The file of `--rankfile`.
     pub rankfile: Option<PathBuf>,
-    /// What a scheduler granted. No rank goes outside it.
+    /// The hosts that a scheduler granted. No rank goes outside them.
     pub allocation: HostList,
     /// The name of this machine, which is the host when none is named. Empty means `localhost`.
     pub local_host: String,
-    /// `--nolocal`: keep ranks off this machine.
+    /// Whether `--nolocal` keeps ranks off this machine.
     pub no_local: bool,
-    /// Whose defaults and order to use.
+    /// The launcher whose defaults and order to use.
     pub dialect: Dialect,
-    /// `--map-by`.
+    /// The mapping policy of `--map-by`.
     pub map_by: MapBy,
-    /// `--rank-by`.
+    /// The ranking order of `--rank-by`.
     pub rank_by: Option<RankBy>,
-    /// `--bind-to`.
+    /// The binding policy of `--bind-to`.
     pub bind_to: Option<BindTo>,
-    /// Where the ranks' memory comes from.
+    /// The policy for the ranks' memory.
     pub memory: Option<MemoryPolicy>,
-    /// `-N`, `-ppn`, `--npernode`.
+    /// The value of `-N`, `-ppn` or `--npernode`.
     pub ranks_per_host: Option<u32>,
-    /// `--cpus-per-rank`, the same as `PE=n`.
+    /// The value of `--cpus-per-rank`, which means the same as `PE=n`.
     pub cpus_per_rank: Option<u32>,
-    /// `--cpu-list`, `--cpu-set`.
+    /// The CPUs of `--cpu-list` or `--cpu-set`.
     pub cpu_list: Option<CpuList>,
-    /// `--oversubscribe` (true) or `--nooversubscribe` (false).
+    /// The choice between `--oversubscribe` (true) and `--nooversubscribe` (false).
     pub oversubscribe: Option<bool>,
-    /// `--use-hwthread-cpus`.
+    /// Whether `--use-hwthread-cpus` makes each hardware thread count as a CPU.
     pub hwthreads: bool,
-    /// `--gpus-per-rank`.
+    /// The value of `--gpus-per-rank`.
     pub gpus_per_rank: Option<u32>,
-    /// `--nearest-nic`.
+    /// Whether `--nearest-nic` gives each rank the network card nearest to it.
     pub nearest_nic: bool,
     /// The variables that the user set with `-x`. Placement leaves them alone.
     pub fixed_variables: Vec<String>,
-    /// What messages put before `map-by` and `bind-to`, such as `prun-` for `--prun-map-by`.
+    /// The text that messages put before `map-by` and `bind-to`, as `prun-` in `--prun-map-by`.
     pub option_prefix: &'static str,
 }

@@ -1,12 +1,12 @@
-//! Tests of the whole crate, and what they share.
+//! Holds the tests of the whole crate, and their helpers.
 
 mod devices;
-mod drawing;
+mod display_map;
 mod fuzz;
 mod invariants;
 mod parsing;
-mod placing;
-mod sharing;
+mod placement;
+mod resource_needs;
 mod topologies;
 
 use std::io::Write;
@@ -14,9 +14,9 @@ use std::io::Write;
 use crate::text::TextFile;
 use crate::{Hardware, HostList, Inventory, Placement, Program, Request, Result};
 
-/// 2 packages of 4 cores, each one NUMA node, without SMT.
+/// A host with 2 packages of 4 cores, each one NUMA node, without SMT.
 const SMALL: &str = "package:2 [numa] l3:1 core:4 pu:1";
-/// 2 packages of 2 NUMA nodes of 4 cores. Core k has the threads k and k+16.
+/// A host with 2 packages of 2 NUMA nodes of 4 cores. Core k has the threads k and k+16.
 const SMT: &str = "package:2 group:2 [numa] l3:2 core:2 pu:2(indexes=2*16:1*2)";
 
 fn inventory(description: &str) -> Inventory {
@@ -37,8 +37,8 @@ fn saved(contents: &str) -> tempfile::NamedTempFile {
     file
 }
 
-/// A request from words such as `n=4 H=a,b map=core`. In a hostfile, `|` ends a line and `~` is a
-/// space; a lone `:` starts the next program.
+/// Returns a request from words such as `n=4 H=a,b map=core`. In a hostfile, `|` ends a line and
+/// `~` is a space; a lone `:` starts the next program.
 fn request(words: &str) -> Result<Request> {
     let mut request = Request {
         local_host: "here".to_owned(),
@@ -79,7 +79,7 @@ fn place(inventory: &Inventory, words: &str) -> Result<Placement> {
     plan.place(&vec![inventory.clone(); plan.hosts().len()])
 }
 
-/// Each rank's CPUs, after its host's name where that changes: `a:0 1 b:-`.
+/// Returns each rank's CPUs, after its host's name where that changes: `a:0 1 b:-`.
 fn summary(placement: &Placement) -> String {
     let mut last = None;
     let ranks = placement.ranks.iter().map(|rank| {

@@ -1,4 +1,4 @@
-//! Text files as people save them, and errors that point into them.
+//! Reads text files as people save them, makes errors that point into them, and words messages.
 
 use std::ffi::OsString;
 
@@ -12,13 +12,13 @@ use encoding_rs::UTF_8;
 
 use crate::limits;
 
-/// How many characters of a line or a word an error shows.
-const SHOWN: usize = 72;
+/// The most characters of a line or a word that an error shows.
+const MAX_SHOWN: usize = 72;
 
-/// What stands in the text for bytes that could not be decoded.
+/// The character that stands in the text for bytes that could not be decoded.
 const REPLACEMENT: char = char::REPLACEMENT_CHARACTER;
 /// A file with more undecodable sequences than this is not text.
-const MOST_STRAYS: usize = 4 << 20;
+const MAX_REPLACED: usize = 4 << 20;
 
 /// A text file in UTF-8, or in UTF-16 with a byte-order mark.
 ///
@@ -28,15 +28,15 @@ const MOST_STRAYS: usize = 4 << 20;
 pub struct TextFile {
     path: PathBuf,
     text: String,
-    /// Each U+FFFD of the text, by its offset.
-    strays: Vec<(usize, Stray)>,
+    /// The offset of each U+FFFD in the text, with the bytes behind it.
+    replaced: Vec<(usize, RawBytes)>,
 }
 
 /// The file's bytes behind one U+FFFD, padded with zeros. It is all zeros for damaged UTF-16.
-type Stray = [u8; 3];
+type RawBytes = [u8; 3];
 
-/// A U+FFFD that the file itself holds.
-const GENUINE: Stray = [0xef, 0xbf, 0xbd];
+/// The bytes of a U+FFFD that the file itself holds.
+const LITERAL: RawBytes = [0xef, 0xbf, 0xbd];
 
 impl TextFile {
     /// Reads a file or a pipe of at most [`limits::FILE_BYTES`].
@@ -64,19 +64,19 @@ impl TextFile {
     pub fn from_bytes(path: impl AsRef<Path>, bytes: &[u8]) -> Result<Self, FileError> {
         let (text, encoding, damaged) = UTF_8.decode(bytes);
         let offsets = || text.match_indices(REPLACEMENT).map(|(at, _)| at);
-        if text.contains('\0') || offsets().nth(MOST_STRAYS).is_some() {
+        if text.contains('\0') || offsets().nth(MAX_REPLACED).is_some() {
             let message = "is not a text file in UTF-8, or in UTF-16 with a byte-order mark";
             return Err(FileError::new(path, message));
         }
-        let strays = match (encoding == UTF_8, damaged) {
-            (true, _) => offsets().zip(strays_of_utf8(bytes)).collect(),
-            (false, true) => offsets().map(|at| (at, Stray::default())).collect(),
-            (false, false) => offsets().map(|at| (at, GENUINE)).collect(),
+        let replaced = match (encoding == UTF_8, damaged) {
+            (true, _) => offsets().zip(raw_bytes_of_utf8(bytes)).collect(),
+            (false, true) => offsets().map(|at| (at, RawBytes::default())).collect(),
+            (false, false) => offsets().map(|at| (at, LITERAL)).collect(),
         };
         let file = Self {
             path: path.as_ref().to_owned(),
             text: text.into_owned(),
-            strays,
+            replaced,
         };
         Ok(file.with_plain_line_ends())
     }
@@ -96,33 +96,37 @@ impl TextFile {
         })
     }
 
-    /// The same file with each character, given with its offset, replaced or left out.
+    /// Returns the same file with each character, given with its offset, replaced or left out.
     pub fn edited(&self, mut edit: impl FnMut(usize, char) -> Option<char>) -> Self {
-        let (mut text, mut strays) = (String::with_capacity(self.text.len()), Vec::new());
+        let (mut text, mut replaced) = (String::with_capacity(self.text.len()), Vec::new());
         for (at, old) in self.text.char_indices() {
             let new = edit(at, old);
             if new == Some(REPLACEMENT) {
-                strays.push((text.len(), self.stray_at(at).unwrap_or(GENUINE)));
+                replaced.push((text.len(), self.raw_bytes_at(at).unwrap_or(LITERAL)));
             }
             text.extend(new);
         }
         let path = self.path.clone();
-        Self { path, text, strays }
+        Self {
+            path,
+            text,
+            replaced,
+        }
     }
 
-    fn stray_at(&self, offset: usize) -> Option<Stray> {
-        let found = self.strays.binary_search_by_key(&offset, |&(at, _)| at);
-        found.ok().map(|index| self.strays[index].1)
+    fn raw_bytes_at(&self, offset: usize) -> Option<RawBytes> {
+        let found = self.replaced.binary_search_by_key(&offset, |&(at, _)| at);
+        found.ok().map(|index| self.replaced[index].1)
     }
 
-    /// Whether the character at this offset looks like a space, as Latin-1's no-break space does.
+    /// Returns whether the character at `at` looks like a space, as Latin-1's no-break space does.
     pub fn is_blank(&self, at: usize, c: char) -> bool {
         (c.is_whitespace() && c != '\n')
-            || (c == REPLACEMENT && self.stray_at(at) == Some([0xa0, 0, 0]))
+            || (c == REPLACEMENT && self.raw_bytes_at(at) == Some([0xa0, 0, 0]))
     }
 
-    /// For a file of only names and numbers: makes its blanks plain spaces, and drops invisible
-    /// marks at the ends of words. One inside a word stays, so that the word is refused.
+    /// Makes the blanks of a file of names and numbers plain spaces, and drops invisible marks at
+    /// the ends of words. A mark inside a word stays, so that the word is refused.
     #[must_use]
     pub fn with_plain_spaces(self) -> Self {
         if self.text.is_ascii() {
@@ -140,35 +144,35 @@ impl TextFile {
         })
     }
 
-    /// The decoded text.
+    /// Returns the decoded text.
     pub fn text(&self) -> &str {
         &self.text
     }
 
-    /// `value`, which was parsed from this range of [`text`](Self::text), with the file's own bytes
-    /// where those could not be decoded.
+    /// Returns `value`, which was parsed from this range of [`text`](Self::text), with the file's
+    /// own bytes where those could not be decoded.
     pub fn exact(&self, span: Range<usize>, value: &str) -> Result<OsString, FileError> {
-        let before = |offset| self.strays.partition_point(|&(at, _)| at < offset);
-        let strays = &self.strays[before(span.start)..before(span.end)];
-        if strays.iter().all(|&(_, stray)| stray == GENUINE) {
+        let before = |offset| self.replaced.partition_point(|&(at, _)| at < offset);
+        let replaced = &self.replaced[before(span.start)..before(span.end)];
+        if replaced.iter().all(|&(_, raw)| raw == LITERAL) {
             return Ok(value.into());
         }
-        if value.matches(REPLACEMENT).count() != strays.len()
-            || strays.iter().any(|&(_, stray)| stray == Stray::default())
+        if value.matches(REPLACEMENT).count() != replaced.len()
+            || replaced.iter().any(|&(_, raw)| raw == RawBytes::default())
         {
             let message = "this holds bytes that are not text; save the file as UTF-8";
             return Err(self.error_at(span, message));
         }
-        let (mut bytes, mut strays) = (Vec::new(), strays.iter());
+        let (mut bytes, mut replaced) = (Vec::new(), replaced.iter());
         for part in value.split(REPLACEMENT) {
             bytes.extend(part.bytes());
-            let stray = strays.next().into_iter().flat_map(|&(_, stray)| stray);
-            bytes.extend(stray.filter(|&byte| byte != 0));
+            let raw = replaced.next().into_iter().flat_map(|&(_, raw)| raw);
+            bytes.extend(raw.filter(|&byte| byte != 0));
         }
         Ok(OsString::from_vec(bytes))
     }
 
-    /// An error with a caret under this byte range of [`text`](Self::text).
+    /// Returns an error with a caret under this byte range of [`text`](Self::text).
     pub fn error_at(&self, span: Range<usize>, message: impl Into<String>) -> FileError {
         let text = self.text();
         let start = (0..=span.start.min(text.len())).rfind(|&at| text.is_char_boundary(at));
@@ -176,12 +180,12 @@ impl TextFile {
         let head = before.rsplit('\n').next().unwrap_or_default();
         let tail = after.split('\n').next().unwrap_or_default();
         let column = head.chars().count();
-        let hidden = column.saturating_sub(SHOWN / 2);
+        let hidden = column.saturating_sub(MAX_SHOWN / 2);
         let mut shown = String::from(if hidden > 0 { "..." } else { "" });
         shown.extend(head.chars().skip(hidden).map(printable));
         let indent = " ".repeat(shown.chars().count());
-        shown.extend(tail.chars().take(SHOWN).map(printable));
-        let marked = tail.char_indices().take(SHOWN);
+        shown.extend(tail.chars().take(MAX_SHOWN).map(printable));
+        let marked = tail.char_indices().take(MAX_SHOWN);
         let carets = marked.take_while(|(at, _)| *at < span.len()).count();
         let carets = "^".repeat(carets.max(1));
         let line = (before.matches('\n').count() + 1).to_string();
@@ -193,7 +197,7 @@ impl TextFile {
         }
     }
 
-    /// An error with a caret under `part`, which is a slice of [`text`](Self::text).
+    /// Returns an error with a caret under `part`, which is a slice of [`text`](Self::text).
     pub fn error(&self, part: &str, message: impl Into<String>) -> FileError {
         match self.span_of(part) {
             Some(span) => self.error_at(span, message),
@@ -210,7 +214,7 @@ impl TextFile {
         &self.path
     }
 
-    /// The lines that hold more than a comment, without it.
+    /// Returns the lines that hold more than a comment, without their comments.
     pub(crate) fn statements(&self) -> impl Iterator<Item = &str> {
         let lines = self.text.lines();
         lines
@@ -224,17 +228,17 @@ impl TextFile {
     }
 }
 
-/// What is behind each U+FFFD that `bytes` decode to, in order.
-fn strays_of_utf8(bytes: &[u8]) -> impl Iterator<Item = Stray> {
+/// Returns the bytes behind each U+FFFD that `bytes` decode to, in order.
+fn raw_bytes_of_utf8(bytes: &[u8]) -> impl Iterator<Item = RawBytes> {
     bytes.utf8_chunks().flat_map(|chunk| {
         let invalid = chunk.invalid();
-        let stray = std::array::from_fn(|at| invalid.get(at).copied().unwrap_or(0));
-        let genuine = chunk.valid().matches(REPLACEMENT).map(|_| GENUINE);
-        genuine.chain((!invalid.is_empty()).then_some(stray))
+        let raw = std::array::from_fn(|at| invalid.get(at).copied().unwrap_or(0));
+        let genuine = chunk.valid().matches(REPLACEMENT).map(|_| LITERAL);
+        genuine.chain((!invalid.is_empty()).then_some(raw))
     })
 }
 
-/// Whether a character takes no room, as the marks that come with text copied from a web page.
+/// Returns whether a character has no width, like the marks in text copied from a web page.
 pub fn is_invisible(c: char) -> bool {
     matches!(
         c,
@@ -251,7 +255,7 @@ fn printable(c: char) -> char {
     }
 }
 
-/// What is wrong with a file, and where.
+/// A mistake in a file, with its position.
 ///
 /// ```text
 /// hosts:2:10: expected a number of slots, found 'many'
@@ -269,7 +273,7 @@ pub struct FileError {
 }
 
 impl FileError {
-    /// An error about a whole file.
+    /// Returns an error about a whole file.
     pub fn new(path: impl AsRef<Path>, message: impl Into<String>) -> Self {
         Self {
             path: path.as_ref().to_owned(),
@@ -280,7 +284,7 @@ impl FileError {
     }
 }
 
-/// A count with its noun: "1 core", "2 cores".
+/// Returns a count with its noun: "1 core", "2 cores".
 pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     match count.try_into().unwrap_or(u64::MAX) {
         1 => format!("1 {noun}"),
@@ -288,28 +292,32 @@ pub fn counted(count: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
-/// The known word that `word` is most likely a slip for, whatever its case.
+/// Returns the known word that `word` is most likely a typo for, whatever its case.
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(SHOWN).collect::<String>().to_lowercase();
+    let word: String = word
+        .chars()
+        .take(MAX_SHOWN)
+        .collect::<String>()
+        .to_lowercase();
     let distance = |known: &str| {
         let known = known.to_lowercase();
-        let slips = strsim::damerau_levenshtein(&word, &known);
-        // A word may also be the start of a known one, with a slip of its own if it is long.
+        let edits = strsim::damerau_levenshtein(&word, &known);
+        // A word may also be the start of a known one, with a typo of its own if it is long.
         let start: String = known.chars().take(word.chars().count() + 1).collect();
         match word.len() {
-            3.. if known.starts_with(&word) => slips.min(1),
-            6.. if strsim::damerau_levenshtein(&word, &start) == 1 => slips.min(2),
-            _ => slips,
+            3.. if known.starts_with(&word) => edits.min(1),
+            6.. if strsim::damerau_levenshtein(&word, &start) == 1 => edits.min(2),
+            _ => edits,
         }
     };
     let scored = known.into_iter().map(|known| (distance(known), known));
-    let (slips, best) = scored.min_by_key(|(slips, _)| *slips)?;
-    (slips <= word.chars().count().div_ceil(3)).then_some(best)
+    let (edits, best) = scored.min_by_key(|(edits, _)| *edits)?;
+    (edits <= word.chars().count().div_ceil(3)).then_some(best)
 }
 
-/// A user's word in quotes, cut short if it is long.
+/// Returns a user's word in quotes, cut short if it is long.
 pub(crate) fn quoted(word: &str) -> String {
-    let shown: String = word.chars().take(SHOWN).map(printable).collect();
-    let cut = word.chars().nth(SHOWN).map_or("", |_| "...");
+    let shown: String = word.chars().take(MAX_SHOWN).map(printable).collect();
+    let cut = word.chars().nth(MAX_SHOWN).map_or("", |_| "...");
     format!("'{shown}{cut}'")
 }

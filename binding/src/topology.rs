@@ -1,4 +1,4 @@
-//! One host's hardware as plain data.
+//! Describes one host's hardware as plain data.
 //!
 //! Hardware threads are kept in logical order, in which every core, cache, NUMA node and package
 //! is one unbroken run. So an object is just a [`Span`] of that order.
@@ -36,14 +36,14 @@ impl Level {
         [Thread, Core, L1, L2, L3, Numa, Package]
     };
 
-    /// Its name in an option.
+    /// Returns the level's name in an option.
     pub(crate) fn word(self) -> &'static str {
         [
             "hwthread", "core", "l1cache", "l2cache", "l3cache", "numa", "package",
         ][self as usize]
     }
 
-    /// Its name in a sentence.
+    /// Returns the level's name in a sentence.
     pub(crate) fn noun(self) -> &'static str {
         match self {
             Self::Thread => "hardware thread",
@@ -94,34 +94,34 @@ pub(crate) enum Vendor {
     Amd,
 }
 
-/// Where a PCI device sits.
+/// The place of a PCI device in the topology.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Attachment {
-    /// The granted threads nearest to it.
+pub(crate) struct PciLocation {
+    /// The granted threads nearest to the device.
     pub(crate) near: Span,
-    /// The bridges that lead to it, from the host down. Devices that share more are closer.
+    /// The bridges that lead to the device, from the host down. Devices that share more are closer.
     pub(crate) route: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Gpu {
     pub(crate) vendor: Vendor,
-    pub(crate) at: Attachment,
+    pub(crate) at: PciLocation,
 }
 
 /// An RDMA network card.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Nic {
     pub(crate) name: String,
-    /// Its first active port, if any is.
+    /// The card's first active port, if any is active.
     pub(crate) port: Option<u8>,
     pub(crate) infiniband: bool,
-    pub(crate) at: Attachment,
+    pub(crate) at: PciLocation,
 }
 
 /// A [`Topology`] whose invariants have not been checked yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct Parts {
+pub(crate) struct TopologyParts {
     /// The kernel's number of each thread.
     pub(crate) threads: Vec<u32>,
     /// The objects of each [`Level`], in order and disjoint.
@@ -130,9 +130,9 @@ pub(crate) struct Parts {
     pub(crate) numa_numbers: Vec<u32>,
     /// The kernel's numbers of all nodes whose memory may be used, with CPUs or without.
     pub(crate) memory_nodes: Vec<u32>,
-    /// In PCI order.
+    /// The GPUs, in PCI order.
     pub(crate) gpus: Vec<Gpu>,
-    /// In PCI order.
+    /// The network cards, in PCI order.
     pub(crate) nics: Vec<Nic>,
 }
 
@@ -141,13 +141,13 @@ pub(crate) struct Parts {
 /// It holds nothing that tells equal hosts apart. Deserialising checks it, so one from a peer is
 /// safe to use.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(try_from = "Parts")]
-pub struct Topology(pub(crate) Parts);
+#[serde(try_from = "TopologyParts")]
+pub struct Topology(pub(crate) TopologyParts);
 
-impl TryFrom<Parts> for Topology {
+impl TryFrom<TopologyParts> for Topology {
     type Error = Error;
 
-    fn try_from(parts: Parts) -> Result<Self, Error> {
+    fn try_from(parts: TopologyParts) -> Result<Self, Error> {
         let require = |holds: bool, otherwise: &str| match holds {
             true => Ok(()),
             false => Err(Error::Invalid(format!("the topology {otherwise}"))),
@@ -189,24 +189,24 @@ impl TryFrom<Parts> for Topology {
     }
 }
 
-/// Whether a name can stand in a list of devices in an environment variable.
+/// Returns whether a name can stand in a list of devices in an environment variable.
 pub(crate) fn is_device_name(name: &str) -> bool {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_-./".contains(&byte);
     !name.is_empty() && name.bytes().all(plain)
 }
 
 impl Topology {
-    /// How many objects of a kind hold a granted CPU.
+    /// Returns how many objects of a kind hold a granted CPU.
     pub fn count(&self, level: Level) -> usize {
         self.objects(level).len()
     }
 
-    /// All the granted threads.
+    /// Returns all the granted threads.
     pub fn cpus(&self) -> CpuSet {
         self.0.threads.iter().copied().collect()
     }
 
-    /// The logical numbers of the objects of a kind that `cpus` touches, in rising order.
+    /// Returns the logical numbers of the objects of a kind that `cpus` touches, in rising order.
     pub fn touched(&self, level: Level, cpus: &CpuSet) -> Vec<u32> {
         let objects = (0..).zip(self.objects(level));
         let touched =
@@ -235,17 +235,17 @@ impl Topology {
         parts.collect::<Vec<_>>().join(", ")
     }
 
-    /// The threads of each object of a kind, in logical order.
+    /// Returns the threads of each object of a kind, in logical order.
     pub fn cpus_by(&self, level: Level) -> Vec<CpuSet> {
         let objects = self.objects(level).iter();
         objects.map(|&span| self.threads(span).collect()).collect()
     }
 
-    /// The same host, had the job been granted only these of its threads. In a part of a host, each
-    /// device counts as near all threads, since some may have too few beside them.
+    /// Returns the same host as if the job had been granted only these threads. In a part of a
+    /// host, each device counts as near all threads, since some may have too few beside them.
     pub fn only(&self, cpus: &CpuSet) -> Result<Self, Error> {
         let mut parts = self.0.clone();
-        // The new position of each old one, and of the end.
+        // This table gives the new position of each old one, and of the end.
         let mut moved = vec![0];
         for &cpu in &parts.threads {
             moved.push(moved[moved.len() - 1] + u32::from(cpus.contains(cpu)));
@@ -269,7 +269,7 @@ impl Topology {
         parts.try_into()
     }
 
-    /// The number by which people know an object.
+    /// Returns the number by which people know an object.
     pub(crate) fn label(&self, level: Level, index: usize) -> u32 {
         match level {
             Level::Numa => self.0.numa_numbers[index],
@@ -281,7 +281,7 @@ impl Topology {
         &self.0.levels[level as usize]
     }
 
-    /// The logical numbers of the objects of a kind that overlap `span`.
+    /// Returns the logical numbers of the objects of a kind that overlap `span`.
     pub(crate) fn within(&self, level: Level, span: Span) -> Range<usize> {
         let objects = self.objects(level);
         let first = objects.partition_point(|object| object.end <= span.start);
@@ -293,13 +293,13 @@ impl Topology {
         Span { start: 0, end }
     }
 
-    /// The kernel's numbers of the threads in `span`.
+    /// Returns the kernel's numbers of the threads in `span`.
     pub(crate) fn threads(&self, span: Span) -> impl Iterator<Item = u32> + '_ {
         self.0.threads[span.range()].iter().copied()
     }
 }
 
-/// What tells one host's GPUs from another's, and which of them the job was given.
+/// The identities of one host's GPUs, and the lists of those that the job was given.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct GpuGrant {
@@ -311,18 +311,18 @@ pub struct GpuGrant {
     pub rocr_visible: Option<String>,
 }
 
-/// What one host has to offer.
+/// The CPUs and devices that one host has for a job.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Inventory {
-    /// Its CPUs and devices. Equal hosts can share one, which saves memory and time.
+    /// The host's CPUs and devices. Equal hosts can share one, which saves memory and time.
     pub topology: Arc<Topology>,
-    /// Its GPUs' names.
+    /// The names of the host's GPUs.
     pub gpus: GpuGrant,
 }
 
 impl Inventory {
-    /// A host of this topology, with these GPUs.
+    /// Returns the inventory of a host with this topology and these GPUs.
     pub fn new(topology: Arc<Topology>, gpus: GpuGrant) -> Self {
         Self { topology, gpus }
     }

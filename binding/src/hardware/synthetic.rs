@@ -1,13 +1,13 @@
-//! Keeps from hwloc the synthetic descriptions that would cost it minutes or gigabytes.
+//! Refuses the synthetic descriptions that would cost hwloc minutes or gigabytes.
 //!
-//! Its time grows with the square of the threads, times the objects within one parent.
+//! hwloc's time grows with the square of the threads, times the objects within one parent.
 
 use crate::text::quoted;
 use crate::{Error, Result, limits};
 
 const THREADS: u64 = 8192;
 const ARITY: u64 = 1024;
-/// Levels and memory attachments together.
+/// The limit on levels and memory attachments together.
 const LEVELS: usize = 16;
 
 pub(super) fn check(description: &str) -> Result<()> {
@@ -30,7 +30,7 @@ pub(super) fn check(description: &str) -> Result<()> {
     )))
 }
 
-/// How many objects each level has within its parent. A count in any form but decimal is too many.
+/// Returns each level's objects per parent. A count in any form but decimal is too many.
 fn arities(description: &str) -> Vec<u64> {
     let mut depth = 0_usize;
     let mut outer = String::new();
@@ -52,7 +52,7 @@ fn arities(description: &str) -> Vec<u64> {
     outer.split_whitespace().map(arity).collect()
 }
 
-/// The numbers in `indexes=` attributes. hwloc makes each set as long as the highest.
+/// Returns the numbers in `indexes=` attributes. hwloc makes each set as long as the highest.
 fn indexes(description: &str) -> impl Iterator<Item = u64> {
     let lists = description.split("indexes=").skip(1);
     let lists = lists.filter_map(|rest| rest.split([' ', ')']).next());

@@ -8,15 +8,15 @@ use std::ops::Range;
 use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
-use super::devices::{Card, PciDevice, amd_uuid};
+use super::pci::{Card, PciDevice, amd_uuid};
 use super::{Listing, Object};
 use crate::text::{FileError, TextFile, quoted};
-use crate::topology::{Attachment, Span};
+use crate::topology::{PciLocation, Span};
 use crate::{Level, limits};
 
-/// How deep elements may nest. Real files reach about 15.
+/// The limit on the nesting of elements. Real files reach about 15.
 const DEPTH: usize = 64;
-/// How many PCI devices a file may list.
+/// The limit on the PCI devices of a file.
 const DEVICES: usize = 65_536;
 const OPEN_FABRICS: &str = "3";
 const INSTRUCTION_CACHE: &str = "2";
@@ -28,16 +28,16 @@ enum Kind {
     Memory(u32),
     MemoryCache,
     Bridge(u32),
-    /// With its position in the listing.
+    /// A PCI device, with its position in the listing.
     Pci(usize),
     Other,
 }
 
 /// An element whose end has not been read yet.
-struct Open {
+struct OpenElement {
     kind: Kind,
     first_thread: u32,
-    /// The NUMA nodes and devices below it that are near all its threads, if it has any.
+    /// The NUMA nodes and devices below the element, which are near all its threads if it has any.
     nodes: Vec<u32>,
     devices: Vec<usize>,
 }
@@ -50,7 +50,7 @@ struct Parser<'a> {
     allowed_threads: Option<Bitmap>,
     allowed_nodes: Option<Bitmap>,
     bridges: u32,
-    open: Vec<Open>,
+    open: Vec<OpenElement>,
     listing: Listing,
 }
 
@@ -101,7 +101,7 @@ impl Parser<'_> {
         Ok(found.map(|attribute| attribute.value.into_owned()))
     }
 
-    /// An attribute that may be absent, but not malformed.
+    /// Parses an attribute that may be absent, but not malformed.
     fn parsed<T>(
         &self,
         element: &BytesStart<'_>,
@@ -135,7 +135,7 @@ impl Parser<'_> {
             ("info", _) => self.info(element)?,
             _ => Kind::Other,
         };
-        self.open.push(Open {
+        self.open.push(OpenElement {
             kind,
             first_thread,
             nodes: Vec::new(),
@@ -208,7 +208,7 @@ impl Parser<'_> {
             return Err(self.error(format!("this is beyond the limit of {DEVICES} PCI devices")));
         }
         let address = self.required(element, "pci_busid", |text| Some(text.to_lowercase()))?;
-        // As in `0302 [10de:20b0] ...`.
+        // The value reads like `0302 [10de:20b0] ...`.
         let (class, vendor) = self.required(element, "pci_type", |text| {
             let (class, rest) = text.split_once('[')?;
             let hex = |digits: &str| u16::from_str_radix(digits.trim(), 16).ok();
@@ -222,8 +222,8 @@ impl Parser<'_> {
             address,
             vendor,
             class,
-            at: Attachment {
-                // It is known once an enclosing object with threads has ended.
+            at: PciLocation {
+                // The near threads are known once an enclosing object with threads has ended.
                 near: Span { start: 0, end: 0 },
                 route: bridges.collect(),
             },
@@ -233,7 +233,7 @@ impl Parser<'_> {
         Ok(Kind::Pci(self.listing.devices.len() - 1))
     }
 
-    /// The PCI device that is so many elements up from the innermost open one.
+    /// Returns the PCI device that is so many elements up from the innermost open one.
     fn device_above(&mut self, levels: usize) -> Option<&mut PciDevice> {
         match self.open.iter().nth_back(levels)?.kind {
             Kind::Pci(at) => self.listing.devices.get_mut(at),
@@ -296,7 +296,7 @@ impl Parser<'_> {
 
 /// A set as hwloc writes it: words of 32 bits joined by commas, the highest first.
 struct Bitmap {
-    /// The lowest first.
+    /// The words, with the lowest first.
     words: Vec<u32>,
     /// Whether all higher bits are set.
     infinite: bool,

@@ -1,10 +1,10 @@
-//! GPUs and network cards, on a made-up server.
+//! Tests GPUs and network cards on a made-up server.
 
 use super::{SMALL, check, inventory, place, text};
 use crate::{Hardware, Inventory, Placement};
 
-/// 2 packages of 4 cores. Each has two PCI switches, with a GPU and an InfiniBand card on each,
-/// and an Ethernet card.
+/// Describes 2 packages of 4 cores. Each has two PCI switches, with a GPU and an InfiniBand card on
+/// each, and an Ethernet card.
 pub(super) fn server_xml(gpu_vendor: &str) -> String {
     let pci = |bus: u32, kind: &str, inside: String| {
         format!(

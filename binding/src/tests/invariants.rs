@@ -1,4 +1,4 @@
-//! What holds for every placement, checked on random requests and mixed hosts.
+//! Checks what holds for every placement, on random requests and mixed hosts.
 
 use std::collections::HashSet;
 
@@ -9,7 +9,7 @@ use crate::{Inventory, Level, Placement, Plan};
 
 const LEVELS: &[&str] = &["hwthread", "core", "l3cache", "numa", "package"];
 
-/// The words of a request, its hosts' stated slots, and its programs' counts.
+/// Returns the words of a request, its hosts' stated slots, and its programs' counts.
 fn random_request(rng: &mut Rng) -> (String, Vec<Option<u32>>, Vec<u32>) {
     let slots: Vec<_> = (0..rng.usize(1..5))
         .map(|_| (rng.u8(..3) > 0).then(|| rng.u32(..12)))

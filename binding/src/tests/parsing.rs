@@ -1,7 +1,7 @@
-//! Host lists and policies, as people write and save them.
+//! Tests host lists and policies, as people write and save them.
 
 use super::{hostfile, request, text};
-use crate::hosts::Slots;
+use crate::hostlist::Slots;
 use crate::text::{TextFile, nearest};
 use crate::{CpuSet, HostList, limits};
 

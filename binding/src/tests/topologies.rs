@@ -1,4 +1,4 @@
-//! Topologies from XML and from descriptions, sound and damaged.
+//! Tests topologies from XML and from descriptions, both sound and damaged.
 
 use super::devices::server_xml;
 use super::{SMALL, SMT, check, inventory, place, text};

@@ -1,22 +1,22 @@
-//! Places a plan's ranks: map each program, settle the bindings, number the ranks.
+//! Places a plan's ranks: it maps each program, binds the processes, and numbers the ranks.
 //!
-//! Until [`finish`], everything is in logical positions, so equal hosts share all the work.
+//! Until the last step everything is in logical positions, so equal hosts share all the work.
 
+mod bind;
+mod bind_by_local_rank;
+mod build_placement;
 mod devices;
-mod finish;
+mod errors;
+mod host_layout;
 mod map;
+mod map_by_list;
 mod rank;
-mod script;
-mod seats;
-mod shape;
-mod share;
-mod shortage;
 
+use self::bind::{MaskId, MaskTable, Occupancy};
+use self::host_layout::HostLayout;
 use self::map::Mapper;
-use self::seats::{Occupancy, Seat, Seats};
-use self::shape::Shape;
-use crate::plan::rules::{Bind, Rules};
-use crate::plan::tasks::Member;
+use crate::plan::app_contexts::Member;
+use crate::plan::policy_rules::{Bind, Rules};
 use crate::policy::Target;
 
 use crate::{Dialect, Error, Inventory, Placement, Plan, Result};
@@ -25,36 +25,36 @@ use crate::{Dialect, Error, Inventory, Placement, Plan, Result};
 #[derive(Clone, Copy, Debug)]
 struct Process {
     host: u32,
-    /// A position in its host's [`Shape::regions`].
+    /// A position in its host's [`HostLayout::regions`].
     region: u32,
-    seat: Seat,
+    mask: MaskId,
 }
 
-/// A pool's slots on one host.
+/// The slots that a host set has on one host, and how many of them are in use.
 #[derive(Clone, Debug, Default)]
-struct Berth {
+struct SlotUsage {
     host: u32,
     slots: u32,
     may_exceed: bool,
-    /// By all programs of the pool.
+    /// The slots that all programs of the host set use.
     used: u32,
-    /// By the program being mapped.
+    /// The slots that the program being mapped uses.
     taken: u32,
     next_region: usize,
 }
 
-/// One attempt at a placement.
-struct Work<'a> {
+/// The state of one attempt at a placement.
+struct MapState<'a> {
     plan: &'a Plan,
     rules: &'a Rules,
-    shapes: &'a [Shape],
-    shape_of: &'a [u32],
+    layouts: &'a [HostLayout],
+    layout_of: &'a [u32],
     hosts: Vec<Occupancy>,
-    seats: Seats,
+    masks: MaskTable,
     processes: Vec<Process>,
-    /// For each pool, the host that takes the next rank beyond the slots.
+    /// The host of each host set that takes the next rank beyond the slots.
     next_overflow: Vec<usize>,
-    /// For each pool, the first berth that may have room left.
+    /// The first host of each host set that may still take a rank.
     first_open: Vec<usize>,
 }
 
@@ -79,85 +79,86 @@ fn place(plan: &Plan, inventories: &[Inventory]) -> Result<Placement> {
         (Err(refusal), Some(relaxed)) => attempt(plan, &relaxed, inventories).map_err(|_| refusal),
         (outcome, _) => outcome,
     };
-    let Some(pair) = plan.rules.for_pair() else {
+    let Some(two_ranks) = plan.rules.for_two_ranks() else {
         return under(&plan.rules);
     };
-    // Without a count, only placing the job tells whether it is a pair.
+    // Without a count, only placing the job tells whether it has more than two ranks.
     match plan.job.rank_count() {
-        Some(..=2) => under(&pair),
+        Some(..=2) => under(&two_ranks),
         Some(_) => under(&plan.rules),
         // PRRTE chooses the binding before it has read the sequence.
-        None if plan.rules.target == Target::Sequence => under(&pair),
+        None if plan.rules.target == Target::Sequence => under(&two_ranks),
         None => match under(&plan.rules)? {
             placement if placement.ranks.len() > 2 => Ok(placement),
-            _ => under(&pair),
+            _ => under(&two_ranks),
         },
     }
 }
 
 fn attempt(plan: &Plan, rules: &Rules, inventories: &[Inventory]) -> Result<Placement> {
-    let (shapes, shape_of) = shape::shapes(rules, plan.hosts(), inventories)?;
-    let mut work = Work {
+    let (layouts, layout_of) = host_layout::layouts(rules, plan.hosts(), inventories)?;
+    let mut state = MapState {
         plan,
         rules,
-        shapes: &shapes,
-        shape_of: &shape_of,
-        hosts: vec![Occupancy::default(); shape_of.len()],
-        seats: Seats::new(),
+        layouts: &layouts,
+        layout_of: &layout_of,
+        hosts: vec![Occupancy::default(); layout_of.len()],
+        masks: MaskTable::new(),
         processes: Vec::new(),
-        first_open: vec![0; plan.job.pools.len()],
-        next_overflow: vec![0; plan.job.pools.len()],
+        first_open: vec![0; plan.job.host_sets.len()],
+        next_overflow: vec![0; plan.job.host_sets.len()],
     };
-    let berths = |pool: &Vec<Member>| pool.iter().map(|member| work.berth(member)).collect();
-    let mut pools: Vec<Vec<Berth>> = plan.job.pools.iter().map(berths).collect();
-    let mut ends = Vec::with_capacity(plan.job.tasks.len());
-    for task in &plan.job.tasks {
-        Mapper::run(&mut work, &mut pools[task.pool], task)?;
-        ends.push(work.processes.len());
+    let usages =
+        |host_set: &Vec<Member>| host_set.iter().map(|member| state.usage(member)).collect();
+    let mut host_sets: Vec<Vec<SlotUsage>> = plan.job.host_sets.iter().map(usages).collect();
+    let mut ends = Vec::with_capacity(plan.job.apps.len());
+    for app in &plan.job.apps {
+        Mapper::run(&mut state, &mut host_sets[app.host_set], app)?;
+        ends.push(state.processes.len());
     }
-    work.bind_by_position()?;
-    work.unbind_crowded_hosts(&pools)?;
+    state.bind_by_local_rank()?;
+    state.unbind_crowded_hosts(&host_sets)?;
 
-    let mut processes = std::mem::take(&mut work.processes);
+    let mut processes = std::mem::take(&mut state.processes);
     for (&start, &end) in [0].iter().chain(&ends).zip(&ends) {
-        rank::order(&work, &mut processes[start..end]);
+        rank::order(&state, &mut processes[start..end]);
     }
-    work.processes = processes;
-    work.finish(inventories, &pools, &ends)
+    state.processes = processes;
+    state.build_placement(inventories, &host_sets, &ends)
 }
 
-impl<'a> Work<'a> {
-    fn shape(&self, host: u32) -> &'a Shape {
-        &self.shapes[self.shape_of[host as usize] as usize]
+impl<'a> MapState<'a> {
+    fn layout(&self, host: u32) -> &'a HostLayout {
+        &self.layouts[self.layout_of[host as usize] as usize]
     }
 
     fn host_name(&self, host: u32) -> &'a str {
         &self.plan.hosts()[host as usize].name
     }
 
-    fn berth(&self, member: &Member) -> Berth {
-        let (rules, shape) = (self.rules, self.shape(member.site));
+    fn usage(&self, member: &Member) -> SlotUsage {
+        let (rules, layout) = (self.rules, self.layout(member.host));
         let slots = match rules.target {
             Target::Gpu if !member.slots.stated && member.slots.per_cpu > 0 => {
-                shape.regions.len() as u32
+                layout.regions.len() as u32
             }
-            _ => member.slots.on(shape.topology.count(rules.slot)),
+            _ => member.slots.on(layout.topology.count(rules.slot)),
         };
-        Berth {
-            host: member.site,
+        SlotUsage {
+            host: member.host,
             slots,
             may_exceed: rules.may_exceed(member.slots.stated),
-            ..Berth::default()
+            ..SlotUsage::default()
         }
     }
 
-    /// Each host's slots over all pools.
-    fn host_slots(&self, pools: &[Vec<Berth>]) -> Vec<u32> {
+    /// Returns each host's slots over all host sets.
+    fn slots_per_host(&self, host_sets: &[Vec<SlotUsage>]) -> Vec<u32> {
         let mut slots = vec![0_u32; self.hosts.len()];
-        for berth in pools.iter().flatten() {
-            let ceiling = self.plan.job.sites[berth.host as usize].ceiling;
-            let sum = &mut slots[berth.host as usize];
-            *sum = (sum.saturating_add(berth.slots)).min(ceiling.unwrap_or(u32::MAX));
+        for usage in host_sets.iter().flatten() {
+            let outer_slots = self.plan.job.specs[usage.host as usize].outer_slots;
+            let sum = &mut slots[usage.host as usize];
+            *sum = (sum.saturating_add(usage.slots)).min(outer_slots.unwrap_or(u32::MAX));
         }
         slots
     }
@@ -166,11 +167,11 @@ impl<'a> Work<'a> {
         let occupancy = &self.hosts[host as usize];
         // Ranks that a rankfile gives the same package each still have CPUs enough.
         let overloaded = occupancy.overloaded && self.rules.bind != Bind::Rankfile;
-        overloaded || occupancy.ranks as usize > self.shape(host).allowed_count
+        overloaded || occupancy.ranks as usize > self.layout(host).allowed_count
     }
 
     /// Drops a binding that nobody asked for from the hosts that are overloaded or oversubscribed.
-    fn unbind_crowded_hosts(&mut self, pools: &[Vec<Berth>]) -> Result<()> {
+    fn unbind_crowded_hosts(&mut self, host_sets: &[Vec<SlotUsage>]) -> Result<()> {
         let rules = self.rules;
         if !matches!(rules.bind, Bind::Object(_) | Bind::Rankfile) {
             return Ok(());
@@ -185,7 +186,7 @@ impl<'a> Work<'a> {
             };
         }
         let oversubscribe = rules.oversubscribes();
-        let hosts = self.hosts.iter().zip(self.host_slots(pools));
+        let hosts = self.hosts.iter().zip(self.slots_per_host(host_sets));
         let unbound: Vec<bool> = hosts
             .map(|(host, slots)| {
                 (by_object && host.overloaded) || (oversubscribe && host.ranks > slots)
@@ -193,7 +194,7 @@ impl<'a> Work<'a> {
             .collect();
         for process in &mut self.processes {
             if unbound[process.host as usize] {
-                process.seat = Seat::UNBOUND;
+                process.mask = MaskId::UNBOUND;
             }
         }
         Ok(())

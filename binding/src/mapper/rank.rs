@@ -1,14 +1,14 @@
-//! Hands out rank numbers, by putting one program's processes in order.
+//! Assigns rank numbers, by putting one program's processes in order.
 
 use std::collections::VecDeque;
 
-use super::{Process, Work};
+use super::{MapState, Process};
 use crate::policy::Target;
 use crate::topology::Span;
 use crate::{Dialect, Level, RankBy};
 
-fn default_order(work: &Work<'_>) -> RankBy {
-    let rules = work.rules;
+fn default_order(state: &MapState<'_>) -> RankBy {
+    let rules = state.rules;
     match (rules.target, rules.dialect) {
         (Target::Node, _) => RankBy::Node,
         (_, Dialect::Ompi4) => RankBy::Slot,
@@ -19,20 +19,20 @@ fn default_order(work: &Work<'_>) -> RankBy {
 }
 
 /// Sorts processes from mapping order into rank order. Every sort here is stable.
-pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
-    if work.rules.is_scripted() {
+pub(super) fn order(state: &MapState<'_>, processes: &mut [Process]) {
+    if state.rules.hosts_are_listed() {
         return;
     }
     processes.sort_by_key(|process| process.host);
-    let by = work.rules.rank_by.unwrap_or_else(|| default_order(work));
+    let by = state.rules.rank_by.unwrap_or_else(|| default_order(state));
 
-    // For each process: which visit to its object numbers it, and that object.
+    // Each process gets the visit to its object that numbers it, and that object.
     let mut turns: Vec<(u32, u32)> = Vec::new();
     for host in processes.chunk_by_mut(|a, b| a.host == b.host) {
         match by {
             RankBy::Slot => {}
             RankBy::Fill => host.sort_by_key(|process| process.region),
-            RankBy::Span if !work.rules.maps_to_objects() => {}
+            RankBy::Span if !state.rules.maps_to_objects() => {}
             RankBy::Node => turns.extend((0..host.len() as u32).map(|turn| (turn, 0))),
             RankBy::Span => {
                 host.sort_by_key(|process| process.region);
@@ -42,7 +42,7 @@ pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
             }
             RankBy::Object(level) | RankBy::FillBy(level) | RankBy::SpanBy(level) => {
                 let fill = matches!(by, RankBy::FillBy(_));
-                turns.extend(visit_objects(work, host, level, fill));
+                turns.extend(visit_objects(state, host, level, fill));
             }
         }
     }
@@ -60,17 +60,22 @@ pub(super) fn order(work: &Work<'_>, processes: &mut [Process]) {
 }
 
 /// Goes round one host's objects, and at each takes the earliest process that lies there, or all.
-fn visit_objects(work: &Work<'_>, host: &[Process], level: Level, fill: bool) -> Vec<(u32, u32)> {
-    let shape = work.shape(host[0].host);
+fn visit_objects(
+    state: &MapState<'_>,
+    host: &[Process],
+    level: Level,
+    fill: bool,
+) -> Vec<(u32, u32)> {
+    let layout = state.layout(host[0].host);
     let place = |process: &Process| -> Span {
-        let follows_seat = shape.regions.len() == 1 && work.rules.dialect != Dialect::Ompi4;
-        let seat = work.seats.spans(process.seat).first();
-        let by_seat = seat.filter(|_| follows_seat);
-        *by_seat.unwrap_or(&shape.regions[process.region as usize].spans[0])
+        let follows_mask = layout.regions.len() == 1 && state.rules.dialect != Dialect::Ompi4;
+        let mask = state.masks.spans(process.mask).first();
+        let by_mask = mask.filter(|_| follows_mask);
+        *by_mask.unwrap_or(&layout.regions[process.region as usize].spans[0])
     };
-    let mut queues = vec![VecDeque::new(); shape.topology.count(level)];
+    let mut queues = vec![VecDeque::new(); layout.topology.count(level)];
     for (at, process) in host.iter().enumerate() {
-        let objects = shape.topology.within(level, place(process));
+        let objects = layout.topology.within(level, place(process));
         // No visit gets further into a process's objects than there are processes.
         for queue in queues[objects].iter_mut().take(host.len()) {
             queue.push_back(at);

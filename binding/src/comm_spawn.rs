@@ -1,12 +1,12 @@
-//! Places a job that running ranks spawn, in the room that they leave on their hosts.
+//! Places a job that `MPI_Comm_spawn` starts, on the slots and CPUs that running ranks leave free.
 
 use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::hosts::{Entry, Slots, relative_index};
-use crate::plan::roster::{Capacity, Roster, Site, Source, key};
-use crate::plan::rules::Rules;
+use crate::hostlist::{Entry, Slots, relative_index};
+use crate::plan::host_table::{HostSpec, HostTable, ListKind, SlotCount, key};
+use crate::plan::policy_rules::Rules;
 use crate::policy::BindTarget;
 use crate::text::counted;
 use crate::{
@@ -17,59 +17,59 @@ use crate::{
 /// The hosts of a running job and of those that it spawns, with their slots.
 #[derive(Clone, Debug)]
 pub struct Room {
-    /// `None` for the slots of a host that is out of use.
-    hosts: IndexMap<String, (Site, Option<Capacity>)>,
-    /// The first job's.
+    /// Each host by its [`key`], with its slots. A host that is out of use has `None` for them.
+    hosts: IndexMap<String, (HostSpec, Option<SlotCount>)>,
+    /// The rules of the first job.
     rules: Rules,
-    heritage: Request,
+    inherited: Request,
 }
 
-/// What is known of one host of a [`Room`].
+/// The inventory and the running ranks of one host of a [`Room`].
 #[derive(Clone, Debug, Default)]
 pub struct Tenants<'a> {
-    /// `None` if it has not been asked yet.
+    /// The host's inventory, or `None` if the host has not been asked for it yet.
     pub inventory: Option<&'a Inventory>,
-    /// Its running ranks, each with the number of CPUs that it is to have to itself.
+    /// The running ranks, each with the number of CPUs that it is to have to itself.
     pub ranks: Vec<(&'a Binding, u32)>,
 }
 
-/// What comes of [`Room::place`]. Hosts are named by their position in [`Room::hosts`].
+/// The result of [`Room::place`]. Hosts are named by their position in [`Room::hosts`].
 #[derive(Debug)]
 pub enum Fit {
     /// The job fits.
     Placed {
-        /// Where.
+        /// The placement of the spawned job.
         placement: Placement,
-        /// Which host each of the placement's is.
+        /// The position of each of the placement's hosts.
         hosts: Vec<usize>,
         /// The CPUs that each rank is to have to itself.
         cpus_per_rank: u32,
     },
-    /// It needs the inventories of these hosts.
+    /// The job cannot be placed without the inventories of these hosts.
     Ask(Vec<usize>),
-    /// It would fit if there were more free slots.
+    /// The job would fit if there were more free slots.
     Full(Error),
 }
 
-/// How far a placement goes beyond the free slots. Each is tried in turn.
+/// The extent to which a placement goes beyond the free slots. Each is tried in turn.
 #[derive(Clone, Copy, PartialEq)]
-enum Stretch {
+enum Overcommit {
     None,
-    /// Up to the free CPUs, where the slots are no limit.
+    /// A host whose slots are no limit takes a rank for each free CPU.
     FreeCpus,
-    /// As far as need be, where the slots are no limit.
-    Crowd,
-    /// Anywhere, only to tell a lack of slots from a policy that cannot be met.
-    Regardless,
+    /// A host whose slots are no limit takes as many ranks as the job needs.
+    AsNeeded,
+    /// Every host takes any number, only to tell a lack of slots from a policy that cannot be met.
+    Unlimited,
 }
 
 impl Room {
-    /// The room of the job that `request` has led to `plan`.
+    /// Starts with the hosts of the first job, whose `request` has led to `plan`.
     pub fn new(request: &Request, plan: &Plan) -> Self {
         let rules = plan.rules.clone();
         let is_general =
             |bind: &crate::BindTo| matches!(bind.target, BindTarget::None | BindTarget::Object(_));
-        let heritage = Request {
+        let inherited = Request {
             allocation: request.allocation.clone(),
             local_host: request.local_host.clone(),
             no_local: rules.no_local,
@@ -84,7 +84,7 @@ impl Room {
         let mut room = Self {
             hosts: IndexMap::new(),
             rules,
-            heritage,
+            inherited,
         };
         room.add(plan);
         room
@@ -92,29 +92,29 @@ impl Room {
 
     /// Adds the hosts of a plan that are new.
     fn add(&mut self, plan: &Plan) {
-        let mut slots = vec![Capacity::default(); plan.job.sites.len()];
-        for member in plan.job.pools.iter().flatten() {
-            slots[member.site as usize].add(member.slots);
+        let mut slots = vec![SlotCount::default(); plan.job.specs.len()];
+        for member in plan.job.host_sets.iter().flatten() {
+            slots[member.host as usize].add(member.slots);
         }
 
-        for (site, slots) in plan.job.sites.iter().zip(slots) {
-            let key = key(&site.host.name, &self.heritage.local_host);
+        for (spec, slots) in plan.job.specs.iter().zip(slots) {
+            let key = key(&spec.host.name, &self.inherited.local_host);
             self.hosts
                 .entry(key)
-                .or_insert_with(|| (site.clone(), Some(slots)));
+                .or_insert_with(|| (spec.clone(), Some(slots)));
         }
     }
 
-    /// Its hosts. Later ones are added at the end.
+    /// Returns the hosts. Later ones are added at the end.
     pub fn hosts(&self) -> impl ExactSizeIterator<Item = &Host> {
-        self.hosts.values().map(|(site, _)| &site.host)
+        self.hosts.values().map(|(spec, _)| &spec.host)
     }
 
     /// Adds the hosts of a list that are new, with their slots as in a hostfile. They must lie in
     /// the job's allocation, if it has one.
     pub fn admit(&mut self, list: &HostList) -> Result<()> {
         let all = self.list(|_| Slots::Unstated);
-        let known = Roster::new(&all, Source::Allocation, None, &self.heritage.local_host)?;
+        let known = HostTable::new(&all, ListKind::Allocation, None, &self.inherited.local_host)?;
         let is_new = |entry: &&Entry| {
             relative_index(&entry.name).is_none()
                 && !entry.extras().excluded
@@ -124,8 +124,8 @@ impl Room {
         if !entries.is_empty() {
             let request = Request {
                 hostfile: HostList { entries },
-                allocation: self.heritage.allocation.clone(),
-                local_host: self.heritage.local_host.clone(),
+                allocation: self.inherited.allocation.clone(),
+                local_host: self.inherited.local_host.clone(),
                 ..Request::default()
             };
             self.add(&request.plan_for_sharing()?);
@@ -138,33 +138,33 @@ impl Room {
         self.hosts[host].1 = None;
     }
 
-    /// A request with what a spawned job inherits: the dialect, the binding and the memory policy.
+    /// Returns a request with the dialect, binding and memory policy that a spawned job inherits.
     pub fn request(&self) -> Request {
         Request {
             allocation: HostList::default(),
-            ..self.heritage.clone()
+            ..self.inherited.clone()
         }
     }
 
-    /// Places a job beside the `tenants` of each host.
-    pub fn place(&self, request: &Request, tenants: &[Tenants]) -> Result<Fit> {
-        if tenants.len() != self.hosts.len() {
+    /// Places a job beside the running ranks, given the `usage` of each host.
+    pub fn place(&self, request: &Request, usage: &[Tenants]) -> Result<Fit> {
+        if usage.len() != self.hosts.len() {
             let message = "the usage given is not that of this job's hosts";
             return Err(Error::Invalid(message.into()));
         }
-        for stretch in [Stretch::None, Stretch::FreeCpus, Stretch::Crowd] {
-            if let Ok(fit) = self.attempt(request, tenants, stretch) {
+        for overcommit in [Overcommit::None, Overcommit::FreeCpus, Overcommit::AsNeeded] {
+            if let Ok(fit) = self.attempt(request, usage, overcommit) {
                 return Ok(fit);
             }
         }
-        self.attempt(request, tenants, Stretch::Regardless)?;
-        let free = |(at, tenants)| u64::from(self.free(at, tenants).0);
-        let free: u64 = tenants.iter().enumerate().map(free).sum();
+        self.attempt(request, usage, Overcommit::Unlimited)?;
+        let free = |(at, usage)| u64::from(self.free(at, usage).0);
+        let free: u64 = usage.iter().enumerate().map(free).sum();
         let named = match names_hosts(request) {
             true => " on certain hosts",
             false => "",
         };
-        let ranks = counted(wanted(request), "rank");
+        let ranks = counted(requested_ranks(request), "rank");
         Ok(Fit::Full(Error::unmet(
             format!("room for {ranks}{named} was asked for"),
             format!("the job has {} in all", counted(free, "free slot")),
@@ -174,16 +174,16 @@ impl Room {
 
     fn list(&self, slots: impl Fn(usize) -> Slots) -> HostList {
         let mut entries = Vec::new();
-        for (at, (site, _)) in self.hosts.values().enumerate() {
-            entries.push(Entry::new(&site.host.name, slots(at)));
-            if site.nic.is_some() {
-                entries[at].extras_mut().nic = site.nic.clone();
+        for (at, (spec, _)) in self.hosts.values().enumerate() {
+            entries.push(Entry::new(&spec.host.name, slots(at)));
+            if spec.nic.is_some() {
+                entries[at].extras_mut().nic = spec.nic.clone();
             }
         }
         HostList { entries }
     }
 
-    /// The threads of each CPU that the job may use.
+    /// Returns the threads of each CPU that the job may use.
     fn cpus(&self, topology: &Topology) -> Vec<CpuSet> {
         let list = self.rules.cpu_list.as_ref();
         let listed = |(at, cpu)| list.is_none_or(|list| list.0.contains(&at)).then_some(cpu);
@@ -191,47 +191,57 @@ impl Room {
         all.filter_map(listed).collect()
     }
 
-    /// A host's free slots and its free CPUs. One that has not been asked has at least one CPU.
-    fn free(&self, host: usize, tenants: &Tenants) -> (u32, u32) {
-        let (site, Some(slots)) = &self.hosts[host] else {
+    /// Returns a host's free slots and CPUs. A host without an inventory has at least one CPU.
+    fn free(&self, host: usize, usage: &Tenants) -> (u32, u32) {
+        let (spec, Some(slots)) = &self.hosts[host] else {
             return (0, 0);
         };
-        let count = |level| tenants.inventory.map_or(1, |it| it.topology.count(level));
-        let slots = slots.on(count(self.rules.slot)).min(site.slot_limit());
+        let count = |level| usage.inventory.map_or(1, |it| it.topology.count(level));
+        let slots = slots.on(count(self.rules.slot)).min(spec.slot_limit());
         let listed = self.rules.cpu_list.as_ref().map(|list| list.0.len());
         let cpus = count(self.rules.cpu).min(listed.unwrap_or(usize::MAX)) as u32;
-        let ranks = tenants.ranks.len() as u32;
-        let taken = tenants.ranks.iter().map(|(_, cpus)| cpus).sum();
+        let ranks = usage.ranks.len() as u32;
+        let taken = usage.ranks.iter().map(|(_, cpus)| cpus).sum();
         (slots.saturating_sub(ranks), cpus.saturating_sub(taken))
     }
 
-    /// The slots that each host offers.
-    fn offers(&self, request: &Request, tenants: &[Tenants], stretch: Stretch) -> Vec<Slots> {
+    /// Returns the slots that each host offers.
+    fn available_slots(
+        &self,
+        request: &Request,
+        usage: &[Tenants],
+        overcommit: Overcommit,
+    ) -> Vec<Slots> {
         let asked = request.map_by.oversubscribe;
         let may_exceed = |at: usize| match self.hosts[at].1 {
-            _ if stretch == Stretch::Regardless => true,
-            Some(slots) if stretch != Stretch::None => {
+            _ if overcommit == Overcommit::Unlimited => true,
+            Some(slots) if overcommit != Overcommit::None => {
                 asked.unwrap_or(self.rules.may_exceed(slots.stated))
             }
             _ => false,
         };
         let all = || 0..self.hosts.len();
-        let base = |at| match self.free(at, &tenants[at]) {
+        let base = |at| match self.free(at, &usage[at]) {
             (slots, cpus) if may_exceed(at) => slots.max(cpus),
             (slots, _) => slots,
         };
-        let lacking = wanted(request).saturating_sub(all().map(base).fold(0, u32::saturating_add));
-        let extra = match stretch {
-            Stretch::None | Stretch::FreeCpus => 0,
-            Stretch::Crowd if !names_hosts(request) && request.map_by.per_target.is_none() => {
+        let lacking =
+            requested_ranks(request).saturating_sub(all().map(base).fold(0, u32::saturating_add));
+        let extra = match overcommit {
+            Overcommit::None | Overcommit::FreeCpus => 0,
+            Overcommit::AsNeeded
+                if !names_hosts(request) && request.map_by.per_target.is_none() =>
+            {
                 lacking.div_ceil(all().filter(|&at| may_exceed(at)).count().max(1) as u32)
             }
-            _ => wanted(request),
+            _ => requested_ranks(request),
         };
-        let offer = |at: usize| {
-            let ((site, slots), Tenants { inventory, ranks }) = (&self.hosts[at], &tenants[at]);
+        let available = |at: usize| {
+            let ((spec, slots), Tenants { inventory, ranks }) = (&self.hosts[at], &usage[at]);
             let by_cpus = slots.is_some_and(|slots| slots.per_cpu > 0 || may_exceed(at));
-            let most = site.max_slots.filter(|_| stretch != Stretch::Regardless);
+            let most = spec
+                .max_slots
+                .filter(|_| overcommit != Overcommit::Unlimited);
             let most = most.unwrap_or(u32::MAX).saturating_sub(ranks.len() as u32);
             let is_open = inventory.is_none() && by_cpus && extra == 0;
             match request.dialect {
@@ -242,13 +252,13 @@ impl Room {
                 _ => Slots::Stated(base(at)),
             }
         };
-        all().map(offer).collect()
+        all().map(available).collect()
     }
 
-    fn attempt(&self, request: &Request, tenants: &[Tenants], stretch: Stretch) -> Result<Fit> {
-        let offers = self.offers(request, tenants, stretch);
+    fn attempt(&self, request: &Request, usage: &[Tenants], overcommit: Overcommit) -> Result<Fit> {
+        let available_slots = self.available_slots(request, usage, overcommit);
         let mut request = request.clone();
-        request.allocation = self.list(|at| offers[at]);
+        request.allocation = self.list(|at| available_slots[at]);
         (request.oversubscribe, request.map_by.oversubscribe) = (Some(false), None);
         let mut plan = request.plan()?;
         plan.is_spawned = true;
@@ -259,8 +269,8 @@ impl Room {
         let hosts: Vec<_> = plan.hosts().iter().filter_map(position).collect();
         let (mut left, mut unknown) = (Vec::new(), Vec::new());
         for &at in &hosts {
-            match tenants[at].inventory {
-                Some(inventory) => left.push(self.what_is_left(inventory, &tenants[at])),
+            match usage[at].inventory {
+                Some(inventory) => left.push(self.free_inventory(inventory, &usage[at])),
                 None => unknown.push(at),
             }
         }
@@ -270,12 +280,12 @@ impl Room {
         let mut placement = plan.place(&left.into_iter().collect::<Result<Vec<_>>>()?)?;
         let cpus_per_rank = plan.rules.cpus_per_rank as u32;
         for (host, &at) in placement.hosts.iter_mut().zip(&hosts) {
-            let Some(Inventory { topology, .. }) = tenants[at].inventory else {
+            let Some(Inventory { topology, .. }) = usage[at].inventory else {
                 continue;
             };
             host.topology = topology.clone();
             host.host = self.hosts[at].0.host.clone();
-            let (_, free) = self.free(at, &tenants[at]);
+            let (_, free) = self.free(at, &usage[at]);
             host.crowded |= host.ranks.len() as u64 * u64::from(cpus_per_rank) > free.into();
             if host.crowded && !plan.rules.overload {
                 let listed = self.cpus(topology).iter().flat_map(CpuSet::iter).collect();
@@ -300,13 +310,14 @@ impl Room {
         })
     }
 
-    /// A host without the CPUs that its ranks have to themselves; all of it if none would be left.
-    /// A rank that is bound more widely keeps the first CPUs of its binding, and shares the rest.
-    fn what_is_left(&self, inventory: &Inventory, tenants: &Tenants) -> Result<Inventory> {
+    /// Returns a host without the CPUs that its ranks have to themselves, unless none would be
+    /// left. A rank that is bound more widely keeps the first CPUs of its binding, and shares the
+    /// rest.
+    fn free_inventory(&self, inventory: &Inventory, usage: &Tenants) -> Result<Inventory> {
         let Inventory { topology, gpus } = inventory;
         let all = self.cpus(topology);
         let mut free = all.clone();
-        let mut ranks = tenants.ranks.clone();
+        let mut ranks = usage.ranks.clone();
         ranks.sort_by_key(|(binding, _)| binding.cpus.as_ref().map_or(usize::MAX, CpuSet::len));
         for (binding, mut count) in ranks {
             free.retain(|cpu| {
@@ -322,7 +333,7 @@ impl Room {
     }
 }
 
-fn wanted(request: &Request) -> u32 {
+fn requested_ranks(request: &Request) -> u32 {
     let counts = request.programs.iter().map(|it| it.count.unwrap_or(1));
     counts.fold(0, u32::saturating_add)
 }
@@ -361,7 +372,7 @@ mod tests {
                 request.programs[0].hosts = host.parse().unwrap();
                 room.admit(&request.programs[0].hosts).unwrap();
             }
-            let tenants = |at| Tenants {
+            let usage = |at| Tenants {
                 inventory: asked.contains(&at).then_some(&model),
                 ranks: running
                     .iter()
@@ -372,7 +383,7 @@ mod tests {
             match room
                 .place(
                     &request,
-                    &(0..room.hosts().len()).map(tenants).collect::<Vec<_>>(),
+                    &(0..room.hosts().len()).map(usage).collect::<Vec<_>>(),
                 )
                 .unwrap()
             {

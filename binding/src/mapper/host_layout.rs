@@ -1,4 +1,4 @@
-//! A topology as one set of rules sees it. Equal hosts share one shape.
+//! Divides a host's topology into the regions that ranks are mapped to. Equal hosts share a layout.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -7,44 +7,44 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 
 use super::devices;
-use crate::plan::rules::{Bind, Rules};
+use crate::plan::policy_rules::{Bind, Rules};
 use crate::policy::Target;
 use crate::text::counted;
-use crate::topology::{Attachment, Span};
+use crate::topology::{PciLocation, Span};
 use crate::{Dialect, Error, Host, Inventory, Level, Result, Topology};
 
-/// Something that processes are mapped to: an object, a group of GPUs, or the whole host.
+/// An object, a group of GPUs, or the whole host, as something that processes are mapped to.
 #[derive(Debug)]
 pub(super) struct Region {
-    /// Its threads, in order and disjoint.
+    /// The region's threads, in order and disjoint.
     pub(super) spans: Vec<Span>,
-    /// The same, as logical CPU numbers.
+    /// The region's logical CPU numbers.
     pub(super) cpus: Vec<Range<usize>>,
 }
 
 #[derive(Debug)]
-pub(super) struct Shape {
+pub(super) struct HostLayout {
     pub(super) topology: Arc<Topology>,
     /// Whether the job may use each CPU.
     pub(super) allowed: Vec<bool>,
     pub(super) allowed_count: usize,
     /// The logical CPU numbers of each package.
     pub(super) packages: Vec<Range<usize>>,
-    /// What the mapping cycles over. There is at least one.
+    /// The regions that the mapping cycles over. There is at least one.
     pub(super) regions: Vec<Region>,
-    /// Where each granted GPU sits.
-    pub(super) gpus: Vec<Attachment>,
+    /// The location of each granted GPU.
+    pub(super) gpus: Vec<PciLocation>,
 }
 
-/// The distinct shapes, and which one each host has.
-pub(super) fn shapes(
+/// Returns the distinct layouts, and which one each host has.
+pub(super) fn layouts(
     rules: &Rules,
     hosts: &[Host],
     inventories: &[Inventory],
-) -> Result<(Vec<Shape>, Vec<u32>)> {
+) -> Result<(Vec<HostLayout>, Vec<u32>)> {
     let mut by_address = HashMap::new();
     let (mut by_value, mut known) = (IndexSet::new(), IndexSet::new());
-    let (mut shapes, mut positions) = (Vec::new(), Vec::with_capacity(hosts.len()));
+    let (mut layouts, mut positions) = (Vec::new(), Vec::with_capacity(hosts.len()));
     for (host, inventory) in hosts.iter().zip(inventories) {
         let topology = &inventory.topology;
         let look_up = || by_value.insert_full(topology).0;
@@ -57,11 +57,11 @@ pub(super) fn shapes(
         };
         let (position, is_new) = known.insert_full((kind, gpus.clone()));
         if is_new {
-            shapes.push(Shape::new(rules, &host.name, topology, gpus)?);
+            layouts.push(HostLayout::new(rules, &host.name, topology, gpus)?);
         }
         positions.push(position as u32);
     }
-    Ok((shapes, positions))
+    Ok((layouts, positions))
 }
 
 /// Sorts spans, and joins those that touch.
@@ -76,12 +76,12 @@ pub(super) fn join(spans: &mut Vec<Span>) {
     });
 }
 
-impl Shape {
+impl HostLayout {
     fn new(
         rules: &Rules,
         host: &str,
         topology: &Arc<Topology>,
-        gpus: Vec<Attachment>,
+        gpus: Vec<PciLocation>,
     ) -> Result<Self> {
         check_levels(rules, host, topology)?;
         let cpus = topology.count(rules.cpu);
@@ -110,7 +110,7 @@ impl Shape {
             }
             Target::Gpu => {
                 let near =
-                    |group: &[Attachment]| region(group.iter().map(|gpu| gpu.near).collect());
+                    |group: &[PciLocation]| region(group.iter().map(|gpu| gpu.near).collect());
                 gpus.chunks_exact(gpus_per_rank).map(near).collect()
             }
             _ => vec![region(vec![topology.whole()])],
@@ -142,8 +142,8 @@ impl Shape {
         cpus.filter(|&cpu| self.allowed[cpu])
     }
 
-    /// The runs of CPUs that one process's CPUs may be taken from, within a region.
-    pub(super) fn pots<'a>(
+    /// Returns the domains of a region. All CPUs of one process come from one domain.
+    pub(super) fn domains<'a>(
         &'a self,
         rules: &Rules,
         region: &'a Region,
@@ -154,10 +154,10 @@ impl Shape {
         }
     }
 
-    /// How many CPUs each of a host's pots holds.
-    pub(super) fn pot_sizes<'a>(&'a self, rules: &'a Rules) -> impl Iterator<Item = usize> + 'a {
-        let pots = self.regions.iter().flat_map(|it| self.pots(rules, it));
-        pots.map(|pot| count_allowed(&self.allowed, pot))
+    /// Returns how many usable CPUs each of a host's domains holds.
+    pub(super) fn domain_sizes<'a>(&'a self, rules: &'a Rules) -> impl Iterator<Item = usize> + 'a {
+        let domains = self.regions.iter().flat_map(|it| self.domains(rules, it));
+        domains.map(|domain| count_allowed(&self.allowed, domain))
     }
 }
 
@@ -166,7 +166,7 @@ fn count_allowed(allowed: &[bool], runs: &[Range<usize>]) -> usize {
     cpus.filter(|&cpu| allowed[cpu]).count()
 }
 
-/// Refuses objects that the host lacks, and as PRRTE, a binding wider than the mapping.
+/// Refuses objects that the host lacks, and in PRRTE's dialect a binding wider than the mapping.
 fn check_levels(rules: &Rules, host: &str, topology: &Topology) -> Result<()> {
     let prefix = rules.option_prefix;
     if let (Dialect::Prrte, Target::Object(mapped), Bind::Object(bound)) =
@@ -188,10 +188,10 @@ fn check_levels(rules: &Rules, host: &str, topology: &Topology) -> Result<()> {
         )),
         _ => Ok(()),
     };
-    if let Bind::Object(grain) | Bind::Hydra { bind: grain, .. } = rules.bind
+    if let Bind::Object(unit) | Bind::Hydra { bind: unit, .. } = rules.bind
         && rules.bind_named
     {
-        require("bind-to", grain.level)?;
+        require("bind-to", unit.level)?;
     }
     match rules.target {
         Target::Object(level) => require("map-by", level),

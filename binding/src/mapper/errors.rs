@@ -1,35 +1,35 @@
 //! Says why a program does not fit: what was asked, what there is, and what would help.
 
-use super::Work;
+use super::MapState;
 use super::map::Mapper;
-use crate::plan::rules::{Bind, Rules};
+use crate::plan::policy_rules::{Bind, Rules};
 use crate::policy::Target;
 use crate::text::counted;
 use crate::topology::Span;
 use crate::{Dialect, Error, Level};
 
-/// The ways to get more ranks bound.
+/// Returns the ways to get more ranks bound.
 fn cpu_remedy(rules: &Rules) -> String {
     let bind_to = format!("--{}bind-to", rules.option_prefix);
     match &rules.bind {
         _ if rules.cpus_per_rank > 1 => {
             format!("lower -n or the CPUs per rank, or add {bind_to} :overload-allowed")
         }
-        Bind::Object(grain) => {
-            let level = grain.level.word();
+        Bind::Object(unit) => {
+            let level = unit.level.word();
             format!("lower -n, or use {bind_to} {level}:overload-allowed or {bind_to} none")
         }
         _ => format!("lower -n, list more CPUs, or add {bind_to} :overload-allowed"),
     }
 }
 
-impl Work<'_> {
+impl MapState<'_> {
     /// Returns the error for a host on which bound ranks would share a CPU.
     pub(super) fn overload(&self, host: u32) -> Error {
         let (name, cpu) = (self.host_name(host), self.rules.cpu.noun());
         let ranks = counted(self.hosts[host as usize].ranks, "bound rank");
         let each = counted(self.rules.cpus_per_rank, cpu);
-        let cpus = counted(self.shape(host).allowed_count, cpu);
+        let cpus = counted(self.layout(host).allowed_count, cpu);
         let asked = format!("{name} is to run {ranks} of {each} each");
         let found = format!("some would share one of its {cpus}");
         Error::unmet(asked, found, cpu_remedy(self.rules))
@@ -37,11 +37,11 @@ impl Work<'_> {
 }
 
 impl Mapper<'_, '_> {
-    pub(super) fn shortage(&self) -> Error {
+    pub(super) fn mapping_error(&self) -> Error {
         let (rules, count) = (self.rules, self.count);
         let placed = count - self.left;
         let ranks = counted(count + self.earlier(), "rank");
-        let (asked, hosts) = (format!("the job asks for {ranks}"), self.hosts());
+        let (asked, hosts) = (format!("the job asks for {ranks}"), self.describe_hosts());
         let pattern: Option<u64> = self.all().map(|at| self.pattern(at)).sum();
         let is_short = |at| {
             self.pattern(at)
@@ -50,7 +50,7 @@ impl Mapper<'_, '_> {
         let open = (self.all()).find(|&at| self.has_slot(at, true) && is_short(at));
         let free = self.all().map(|at| u64::from(self.free_slots(at)));
         let slots = placed + free.sum::<u64>();
-        let bounded = !self.berths.iter().any(|berth| berth.may_exceed);
+        let bounded = !self.usages.iter().any(|usage| usage.may_exceed);
         let patterned = |most| {
             let found = format!("the ranks per host or object come to {most} on {hosts}");
             let mut remedy = "lower -n, add hosts, or raise the N of -N, -ppn or ppr:N".to_owned();
@@ -62,9 +62,9 @@ impl Mapper<'_, '_> {
         match (pattern, open) {
             (Some(most), _) if most < count => patterned(most),
             (_, Some(at)) if slots >= count || !bounded => match self.has_gpus(at) {
-                true => self.cpu_shortage(at),
+                true => self.too_few_cpus(at),
                 false => {
-                    let gpus: usize = self.all().map(|at| self.shape(at).gpus.len()).sum();
+                    let gpus: usize = self.all().map(|at| self.layout(at).gpus.len()).sum();
                     let each = counted(rules.gpus_per_rank.unwrap_or(1), "GPU");
                     Error::unmet(
                         format!("{asked} of {each} each"),
@@ -86,14 +86,14 @@ impl Mapper<'_, '_> {
         }
     }
 
-    /// Why a host with a free slot took no further rank.
-    pub(super) fn cpu_shortage(&self, at: usize) -> Error {
-        let (rules, shape) = (self.rules, self.shape(at));
+    /// Returns the error for a host that has a free slot but took no further rank.
+    pub(super) fn too_few_cpus(&self, at: usize) -> Error {
+        let (rules, layout) = (self.rules, self.layout(at));
         let (name, prefix) = (self.host_name(at), rules.option_prefix);
         let (each, cpu) = (rules.cpus_per_rank, rules.cpu.noun());
         let ranks = counted(self.count + self.earlier(), "bound rank");
         let asked = format!("the job asks for {ranks} of {} each", counted(each, cpu));
-        let largest = shape.pot_sizes(rules).max().unwrap_or(0);
+        let largest = layout.domain_sizes(rules).max().unwrap_or(0);
         // The noun names what a rank's CPUs must lie within, unless that is the whole host.
         let (limit, by_package) = match rules.target {
             Target::Object(level) => (Some(level.noun()), level == Level::Package),
@@ -101,10 +101,10 @@ impl Mapper<'_, '_> {
             _ if each > 1 && !rules.cross_packages => (Some("package"), true),
             _ => (None, false),
         };
-        let pot = limit.unwrap_or("host");
-        if largest < each && shape.allowed_count >= each {
-            let found = format!("no {pot} of {name} has more than {largest}");
-            let topology = &shape.topology;
+        let domain = limit.unwrap_or("host");
+        if largest < each && layout.allowed_count >= each {
+            let found = format!("no {domain} of {name} has more than {largest}");
+            let topology = &layout.topology;
             let holds = |&package: &Span| topology.within(rules.cpu, package).len() >= each;
             let fits_package = topology.objects(Level::Package).iter().any(holds);
             let remedy = match rules.dialect {
@@ -116,25 +116,25 @@ impl Mapper<'_, '_> {
             };
             return Error::unmet(asked, found, remedy);
         }
-        let mut found = format!("{name} has {} for it", counted(shape.allowed_count, cpu));
+        let mut found = format!("{name} has {} for it", counted(layout.allowed_count, cpu));
         if limit.is_some() && largest > 1 && (each > 1 || rules.per_object.is_some()) {
-            found += &format!(", at most {largest} in one {pot}");
+            found += &format!(", at most {largest} in one {domain}");
         }
-        if let placed @ 1.. = self.work.processes.len() {
+        if let placed @ 1.. = self.state.processes.len() {
             found += &format!(", and only {placed} can be placed");
         }
         Error::unmet(asked, found, cpu_remedy(rules))
     }
 
-    /// The ranks that earlier programs have on these hosts.
+    /// Returns the ranks that earlier programs have on these hosts.
     fn earlier(&self) -> u64 {
-        let used: u64 = self.berths.iter().map(|berth| u64::from(berth.used)).sum();
+        let used: u64 = self.usages.iter().map(|usage| u64::from(usage.used)).sum();
         used - (self.count - self.left)
     }
 
-    fn hosts(&self) -> String {
-        match &*self.berths {
-            [only] => self.work.host_name(only.host).to_owned(),
+    fn describe_hosts(&self) -> String {
+        match &*self.usages {
+            [only] => self.state.host_name(only.host).to_owned(),
             all => counted(all.len(), "host"),
         }
     }

@@ -1,17 +1,17 @@
-//! Host ranges such as `r[08-10]n[1,3]`.
+//! Expands host ranges such as `r[08-10]n[1,3]`.
 
 use std::ops::RangeInclusive;
 
 use super::check_name;
 use crate::limits;
-use crate::parse::{Fault, Parsed, number};
+use crate::parse::{ParseError, Parsed, number};
 use crate::text::quoted;
 
-/// Numbers, and the width to pad them to.
+/// A range of numbers, and the width to pad them to.
 type Run = (RangeInclusive<u32>, usize);
 
-/// The names that a pattern stands for. Its ranges may yield at most `room`.
-pub(super) fn expand(pattern: &str, room: usize) -> Parsed<'_, Vec<String>> {
+/// Returns the names that a pattern stands for. Its ranges may yield no more than `most`.
+pub(super) fn expand(pattern: &str, most: usize) -> Parsed<'_, Vec<String>> {
     if !pattern.contains('[') {
         check_name(pattern)?;
         return Ok(vec![pattern.to_owned()]);
@@ -22,7 +22,7 @@ pub(super) fn expand(pattern: &str, room: usize) -> Parsed<'_, Vec<String>> {
     let mut rest = pattern;
     while let Some(open) = rest.find('[') {
         let Some((inside, after)) = rest[open + 1..].split_once(']') else {
-            return Err(Fault::new(&rest[open..], "this '[' is never closed"));
+            return Err(ParseError::new(&rest[open..], "this '[' is never closed"));
         };
         let runs: Vec<Run> = inside.split(',').map(parse_run).collect::<Result<_, _>>()?;
         let sizes = runs.iter().map(|(run, _)| run.size_hint().0);
@@ -33,12 +33,13 @@ pub(super) fn expand(pattern: &str, room: usize) -> Parsed<'_, Vec<String>> {
         groups.push((&rest[..open], runs));
         rest = after;
     }
-    if count > room {
+    if count > most {
         let (shown, limit) = (quoted(pattern), limits::HOSTS);
         let message = format!("{shown} takes the list beyond the limit of {limit} hosts");
-        return Err(Fault::new(pattern, message));
+        return Err(ParseError::new(pattern, message));
     }
-    check_name(&(longest + rest)).map_err(|_| Fault::expected("a range of host names", pattern))?;
+    check_name(&(longest + rest))
+        .map_err(|_| ParseError::expected("a range of host names", pattern))?;
 
     let mut names = vec![String::new()];
     for (text, runs) in &groups {
@@ -60,7 +61,7 @@ fn parse_run(text: &str) -> Parsed<'_, Run> {
     let last = number(to.trim(), "a host number", u32::MAX)?;
     if first > last {
         let message = format!("the range {} runs backwards", quoted(text));
-        return Err(Fault::new(text, message));
+        return Err(ParseError::new(text, message));
     }
     Ok((first..=last, from.trim().len()))
 }

@@ -1,4 +1,4 @@
-//! Lists of hosts: `-H` values, hostfiles and a scheduler's allocation.
+//! Parses lists of hosts: `-H` values, hostfiles and a scheduler's allocation.
 
 mod ranges;
 
@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::parse::{Fault, Parsed, first_word, is_number, number};
+use crate::parse::{ParseError, Parsed, first_word, is_number, number};
 use crate::text::{FileError, TextFile, quoted};
 use crate::topology::is_device_name;
 use crate::{Error, Result, limits};
@@ -18,7 +18,7 @@ use crate::{Error, Result, limits};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Host {
-    /// Its name or address, as first written. It holds only letters, digits and `_-.:%`, and
+    /// The host's name or address, as first written. It holds only letters, digits and `_-.:%`, and
     /// never starts with `-`.
     pub name: String,
     /// The user to log in as.
@@ -34,7 +34,7 @@ pub(crate) enum Slots {
     #[default]
     Unstated,
     Stated(u32),
-    /// `*` or `auto`.
+    /// A slot for each CPU, written `*` or `auto`.
     PerCpu,
 }
 
@@ -44,7 +44,7 @@ pub(crate) struct Entry {
     /// A name, an address, or `+nK` for the K-th host of the enclosing list.
     pub(crate) name: String,
     pub(crate) slots: Slots,
-    /// What few entries have, kept apart because a list can hold millions.
+    /// The settings that few entries have. They are boxed because a list can hold millions.
     pub(crate) extras: Option<Box<Extras>>,
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Extras {
     pub(crate) max_slots: Option<u32>,
     /// A network card and its port.
     pub(crate) nic: Option<(String, Option<u8>)>,
-    /// Written `^name`: the host is not to be used.
+    /// Whether the host was written `^name`, and so is not to be used.
     pub(crate) excluded: bool,
     /// A setting of another launcher that has no effect here.
     pub(crate) unused: Option<&'static str>,
@@ -81,7 +81,7 @@ impl Entry {
     }
 }
 
-/// Hosts in the order written, repeats included.
+/// A list of hosts in the order written, repeats included.
 ///
 /// [`FromStr`] reads a `-H` value or a Slurm node list, such as `a:4,user@b,r[08-10]n[1-2],[::1]:2`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -102,7 +102,7 @@ impl HostList {
         let mut counted = std::collections::HashSet::new();
         for line in file.statements() {
             let first = list.entries.len();
-            let keyword = list.add_line(line).map_err(|fault| fault.in_file(&file))?;
+            let keyword = list.add_line(line).map_err(|error| error.in_file(&file))?;
             let Some(keyword) = keyword else { continue };
             for entry in &list.entries[first..] {
                 if !counted.insert(entry.name.to_ascii_lowercase()) {
@@ -126,7 +126,7 @@ impl HostList {
         Ok(())
     }
 
-    /// A machine's own name may be one that no list could hold. It is then `localhost`.
+    /// Lists this machine alone, as `localhost` if its own name is one that no list could hold.
     pub(crate) fn this_machine(name: &str) -> Self {
         let name = check_name(name).map_or("localhost", |()| name);
         let entries = vec![Entry::new(name, Slots::Unstated)];
@@ -138,12 +138,12 @@ impl HostList {
         self.entries.extend(other.entries);
     }
 
-    /// The names in the order written, with ranges expanded.
+    /// Returns the names in the order written, with ranges expanded.
     pub fn names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.entries.iter().map(|entry| entry.name.as_str())
     }
 
-    /// Whether it names no host.
+    /// Returns whether the list names no host.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -176,17 +176,17 @@ impl HostList {
             let (pattern, entry) = parse_item(item)?;
             if self.entries.len() >= limits::RANKS as usize {
                 let message = format!("a list may have at most {} entries", limits::RANKS);
-                return Err(Fault::new(item, message));
+                return Err(ParseError::new(item, message));
             }
-            let room = (limits::HOSTS as usize).saturating_sub(self.entries.len());
-            let names = ranges::expand(pattern, room)?.into_iter();
+            let most = (limits::HOSTS as usize).saturating_sub(self.entries.len());
+            let names = ranges::expand(pattern, most)?.into_iter();
             self.entries.extend(names.map(|name| Entry {
                 name,
                 ..entry.clone()
             }));
         }
         if self.entries.len() == first {
-            return Err(Fault::expected("a host name", text.trim()));
+            return Err(ParseError::expected("a host name", text.trim()));
         }
         Ok(())
     }
@@ -197,7 +197,7 @@ impl FromStr for HostList {
 
     fn from_str(text: &str) -> Result<Self> {
         let mut list = Self::default();
-        // Lines too, for `-H "$(cat hosts)"`.
+        // A value may have several lines, as in `-H "$(cat hosts)"`.
         for line in text.trim().split('\n') {
             list.add_hosts(line)?;
         }
@@ -205,7 +205,7 @@ impl FromStr for HostList {
     }
 }
 
-/// Where a line's hosts end: at the first space that does not adjoin a comma or a colon.
+/// Returns where a line's hosts end, at the first space that does not adjoin a comma or a colon.
 fn end_of_hosts(line: &str) -> usize {
     let mut rest = line;
     loop {
@@ -237,14 +237,17 @@ fn parse_item(item: &str) -> Parsed<'_, (&str, Entry)> {
     }
     if let Some(card) = fields.next() {
         if !is_device_name(card) {
-            return Err(Fault::expected("a network card such as mlx5_0", card));
+            return Err(ParseError::expected("a network card such as mlx5_0", card));
         }
         let port = fields.next().map(|port| number(port, "a port", 255));
         let port = port.transpose()?.map(|port| port as u8);
         entry.extras_mut().nic = Some((card.to_owned(), port));
     }
     match fields.next() {
-        Some(extra) => Err(Fault::expected("nothing after host:slots:card:port", extra)),
+        Some(extra) => Err(ParseError::expected(
+            "nothing after host:slots:card:port",
+            extra,
+        )),
         None => Ok((name, entry)),
     }
 }
@@ -253,7 +256,7 @@ fn parse_item(item: &str) -> Parsed<'_, (&str, Entry)> {
 pub(crate) fn parse_single(text: &str) -> Parsed<'_, Entry> {
     let (name, entry) = parse_item(text)?;
     if entry.slots != Slots::Unstated || entry.extras().excluded {
-        return Err(Fault::expected("a host name alone", text));
+        return Err(ParseError::expected("a host name alone", text));
     }
     check_name(name)?;
     let name = name.to_owned();
@@ -290,12 +293,12 @@ fn parse_slots(text: &str) -> Parsed<'_, Slots> {
 fn user_name(text: &str) -> Parsed<'_, String> {
     let plain = |c: char| c.is_alphanumeric() || "_-.@".contains(c);
     if text.is_empty() || text.starts_with('-') || !text.chars().all(plain) {
-        return Err(Fault::expected("a user name", text));
+        return Err(ParseError::expected("a user name", text));
     }
     Ok(text.to_owned())
 }
 
-/// The K of `+nK`.
+/// Returns the K of `+nK`.
 pub(crate) fn relative_index(name: &str) -> Option<usize> {
     let digits = name.strip_prefix('+')?.strip_prefix(['n', 'N'])?;
     is_number(digits).then(|| digits.parse().unwrap_or(usize::MAX))
@@ -304,7 +307,7 @@ pub(crate) fn relative_index(name: &str) -> Option<usize> {
 /// Refuses whatever ssh or a shell could take for more than a name.
 fn check_name(name: &str) -> Parsed<'_, ()> {
     let problem = match name.chars().find(|&c| !is_name_char(c)) {
-        _ if name.is_empty() => return Err(Fault::expected("a host name", name)),
+        _ if name.is_empty() => return Err(ParseError::expected("a host name", name)),
         _ if name.len() > limits::HOST_NAME_BYTES => {
             format!("it is longer than {} bytes", limits::HOST_NAME_BYTES)
         }
@@ -315,7 +318,7 @@ fn check_name(name: &str) -> Parsed<'_, ()> {
         None => return Ok(()),
     };
     let message = format!("{} is not a host name: {problem}", quoted(name));
-    Err(Fault::new(name, message))
+    Err(ParseError::new(name, message))
 }
 
 fn is_name_char(c: char) -> bool {
@@ -333,17 +336,20 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
             Some(after) => (key.to_ascii_lowercase(), first_word(after, Some(b','))),
             // Grid Engine and LSF write `name 4`.
             None if is_number(key) => ("slots".to_owned(), (key, after)),
-            // The rest of a line of Grid Engine's `$PE_HOSTFILE`: a queue and its processors.
+            // Grid Engine's `$PE_HOSTFILE` goes on with a queue and its processors.
             None if key.contains('@') && is_number(first_word(settings, None).0) => break,
             None => {
                 let what = "a setting such as slots=4 (each host needs its own line)";
-                return Err(Fault::expected(what, key));
+                return Err(ParseError::expected(what, key));
             }
         };
         match name.replace('-', "_").as_str() {
             "slots" | "slot" | "cpu" | "cpus" | "count" => {
                 if entry.slots != Slots::Unstated {
-                    return Err(Fault::new(key, "the slots are stated twice on this line"));
+                    return Err(ParseError::new(
+                        key,
+                        "the slots are stated twice on this line",
+                    ));
                 }
                 entry.slots = parse_slots(value)?;
                 keyword = Some(key).filter(|key| !is_number(key));
@@ -356,7 +362,7 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
             "port" => entry.extras_mut().port = Some(number(value, "a port", 65_535)? as u16),
             "ifhn" => entry.extras_mut().unused = Some("ifhn"),
             "binding" => entry.extras_mut().unused = Some("binding"),
-            _ => return Err(Fault::unknown("host setting", key, KNOWN)),
+            _ => return Err(ParseError::unknown("host setting", key, KNOWN)),
         }
         rest = after.trim_start_matches(',').trim_start();
         if name == "binding" && after.starts_with(',') {
@@ -366,7 +372,7 @@ fn apply_settings<'a>(entry: &mut Entry, settings: &'a str) -> Parsed<'a, Option
     match (entry.slots, entry.extras().max_slots) {
         (Slots::Stated(slots), Some(most)) if slots > most => {
             let message = format!("slots={slots} is above max_slots={most}");
-            Err(Fault::new(settings, message))
+            Err(ParseError::new(settings, message))
         }
         _ => Ok(keyword),
     }

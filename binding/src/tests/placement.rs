@@ -1,7 +1,7 @@
-//! The rules that the recorded PRRTE cases do not reach.
+//! Tests the rules that the recorded PRRTE cases do not reach.
 
 use super::{SMALL, SMT, check, inventory, place, request, saved, summary};
-use crate::topology::{Parts, Span};
+use crate::topology::{Span, TopologyParts};
 use crate::{Hardware, Level, Request, Topology};
 
 #[test]
@@ -369,7 +369,7 @@ fn cpus_are_described_for_people() {
 
 #[test]
 fn a_core_across_two_nodes_is_refused() {
-    let mut parts: Parts = inventory(SMT).topology.0.clone();
+    let mut parts: TopologyParts = inventory(SMT).topology.0.clone();
     let nodes = &mut parts.levels[Level::Numa as usize];
     (nodes[0], nodes[1].start) = (Span { start: 0, end: 7 }, 7);
     assert!(Topology::try_from(parts).is_err());

@@ -1,22 +1,22 @@
-//! Which hosts a list means: repeats merged, and names picked out of an enclosing list.
+//! Turns a list into distinct hosts: it merges repeats, and picks names out of an enclosing list.
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
-use crate::hosts::{Entry, Slots, relative_index};
+use crate::hostlist::{Entry, Slots, relative_index};
 use crate::text::{counted, nearest};
 use crate::{Error, Host, HostList, Result};
 
 /// A number of slots that may depend on the host's CPUs.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Capacity {
+pub(crate) struct SlotCount {
     pub(crate) fixed: u32,
     pub(crate) per_cpu: u32,
-    /// Whether someone stated it, which makes it a limit.
+    /// Whether someone stated the number, which makes it a limit.
     pub(crate) stated: bool,
 }
 
-impl Capacity {
+impl SlotCount {
     const ONE_PER_CPU: Self = Self {
         fixed: 0,
         per_cpu: 1,
@@ -36,7 +36,7 @@ impl Capacity {
     }
 }
 
-impl From<Slots> for Capacity {
+impl From<Slots> for SlotCount {
     fn from(slots: Slots) -> Self {
         let (fixed, per_cpu) = match slots {
             Slots::Unstated => (1, 0),
@@ -52,39 +52,39 @@ impl From<Slots> for Capacity {
     }
 }
 
-/// What holds for a host whichever program runs on it.
+/// The login, limits and network card of a host, which hold for every program on it.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Site {
+pub(crate) struct HostSpec {
     pub(crate) host: Host,
-    /// `max_slots`, which nothing lifts.
+    /// The hostfile's `max_slots`, which no option lifts.
     pub(crate) max_slots: Option<u32>,
     /// The slots that an enclosing list stated, which all programs share.
-    pub(crate) ceiling: Option<u32>,
-    /// The network card and port that its hostfile line names.
+    pub(crate) outer_slots: Option<u32>,
+    /// The network card and port that the host's line in the hostfile names.
     pub(crate) nic: Option<(String, Option<u8>)>,
 }
 
-impl Site {
+impl HostSpec {
     /// Returns the most slots that all programs together may have here.
     pub(crate) fn slot_limit(&self) -> u32 {
-        let limits = self.ceiling.into_iter().chain(self.max_slots);
+        let limits = self.outer_slots.into_iter().chain(self.max_slots);
         limits.min().unwrap_or(u32::MAX)
     }
 
     /// Takes over what a further mention adds.
-    pub(crate) fn absorb(&mut self, other: &Self) {
+    pub(crate) fn merge(&mut self, other: &Self) {
         let lower = |a: Option<u32>, b: Option<u32>| a.into_iter().chain(b).min();
         self.max_slots = lower(self.max_slots, other.max_slots);
-        self.ceiling = lower(self.ceiling, other.ceiling);
+        self.outer_slots = lower(self.outer_slots, other.outer_slots);
         self.host.user = self.host.user.take().or_else(|| other.host.user.clone());
         self.host.port = self.host.port.or(other.host.port);
         self.nic = self.nic.take().or_else(|| other.nic.clone());
     }
 }
 
-/// Where a list comes from, which decides what a bare name means.
+/// The origin of a list, which decides what a bare name means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
+pub(crate) enum ListKind {
     Allocation,
     Hostfile,
     Option,
@@ -96,16 +96,16 @@ fn unknown_host(name: &str, found: impl Into<String>, remedy: impl Into<String>)
     Error::unmet(format!("the host {name} was asked for"), found, remedy)
 }
 
-/// Distinct hosts in the order of first mention.
+/// The distinct hosts of a list, in the order of first mention.
 #[derive(Clone, Debug)]
-pub(crate) struct Roster<'a> {
-    source: Source,
+pub(crate) struct HostTable<'a> {
+    kind: ListKind,
     local_host: &'a str,
-    pub(crate) members: Vec<(Site, Capacity)>,
+    pub(crate) members: Vec<(HostSpec, SlotCount)>,
     /// Each mention, as a position in `members` and the slots that it gave.
     pub(crate) mentions: Vec<(u32, Slots)>,
     positions: HashMap<String, u32>,
-    /// Names without their domain, where that leaves no doubt.
+    /// The positions by name without the domain, where that leaves no doubt.
     short_positions: HashMap<String, Option<u32>>,
 }
 
@@ -116,7 +116,7 @@ fn short_name(name: &str) -> Option<&str> {
     name.parse::<IpAddr>().is_err().then_some(short)
 }
 
-/// One spelling for all that mean the same host. No name is looked up.
+/// Returns one spelling for all names that mean the same host. No name is looked up.
 pub(crate) fn key(name: &str, local_host: &str) -> String {
     let same = |a: &str, b: &str| a.eq_ignore_ascii_case(b);
     let aliases = [local_host, "127.0.0.1", "::1"];
@@ -129,47 +129,47 @@ pub(crate) fn key(name: &str, local_host: &str) -> String {
     }
 }
 
-impl<'a> Roster<'a> {
+impl<'a> HostTable<'a> {
     /// Merges a list. Within an `outer` one, it may only pick that one's hosts.
     pub(crate) fn new(
         list: &HostList,
-        source: Source,
+        kind: ListKind,
         outer: Option<&Self>,
         local_host: &'a str,
     ) -> Result<Self> {
-        let mut roster = Self::empty(source, local_host);
+        let mut table = Self::empty(kind, local_host);
         let is_excluded = |entry: &&Entry| entry.extras().excluded;
         let (excluded, included): (Vec<_>, Vec<_>) = list.entries.iter().partition(is_excluded);
-        // What each member would have if its name stood alone.
+        // These are the slots that each member would have if its name stood alone.
         let mut defaults = Vec::new();
         for entry in &included {
-            let (site, default) = roster.resolve(entry, outer)?;
-            let at = roster.enrol(site) as usize;
+            let (spec, default) = table.resolve(entry, outer)?;
+            let at = table.insert(spec) as usize;
             if at == defaults.len() {
                 defaults.push(default);
             }
-            roster.members[at].1.add(entry.slots.into());
-            roster.mentions.push((at as u32, entry.slots));
+            table.members[at].1.add(entry.slots.into());
+            table.mentions.push((at as u32, entry.slots));
         }
-        for ((site, slots), default) in roster.members.iter_mut().zip(defaults) {
+        for ((spec, slots), default) in table.members.iter_mut().zip(defaults) {
             if !slots.stated && slots.fixed == 1 {
-                let most = site.max_slots.filter(|_| source == Source::Hostfile);
+                let most = spec.max_slots.filter(|_| kind == ListKind::Hostfile);
                 *slots = most.map_or(default, |most| Slots::Stated(most).into());
             }
             slots.stated |= default.stated;
         }
-        let whole = outer.filter(|_| included.is_empty()).unwrap_or(&roster);
+        let whole = outer.filter(|_| included.is_empty()).unwrap_or(&table);
         if excluded.is_empty() {
-            return Ok(roster);
+            return Ok(table);
         }
         let found = excluded.iter().flat_map(|entry| whole.find(&entry.name));
         let unwanted: HashSet<u32> = found.collect();
         Ok(whole.retain(|at, _| !unwanted.contains(&(at as u32))))
     }
 
-    fn empty(source: Source, local_host: &'a str) -> Self {
+    fn empty(kind: ListKind, local_host: &'a str) -> Self {
         Self {
-            source,
+            kind,
             local_host,
             members: Vec::new(),
             mentions: Vec::new(),
@@ -178,13 +178,13 @@ impl<'a> Roster<'a> {
         }
     }
 
-    /// A copy with only some members.
-    pub(crate) fn retain(&self, keep: impl Fn(usize, &Site) -> bool) -> Self {
-        let mut kept = Self::empty(self.source, self.local_host);
+    /// Returns a copy with only some members.
+    pub(crate) fn retain(&self, keep: impl Fn(usize, &HostSpec) -> bool) -> Self {
+        let mut kept = Self::empty(self.kind, self.local_host);
         let mut moved = vec![None; self.members.len()];
-        for (at, (site, slots)) in self.members.iter().enumerate() {
-            if keep(at, site) {
-                let to = kept.enrol(site.clone());
+        for (at, (spec, slots)) in self.members.iter().enumerate() {
+            if keep(at, spec) {
+                let to = kept.insert(spec.clone());
                 kept.members[to as usize].1 = *slots;
                 moved[at] = Some(to);
             }
@@ -194,9 +194,9 @@ impl<'a> Roster<'a> {
         kept
     }
 
-    fn resolve(&self, entry: &Entry, outer: Option<&Self>) -> Result<(Site, Capacity)> {
+    fn resolve(&self, entry: &Entry, outer: Option<&Self>) -> Result<(HostSpec, SlotCount)> {
         let extras = entry.extras();
-        let mut site = Site {
+        let mut spec = HostSpec {
             host: Host {
                 name: entry.name.clone(),
                 user: extras.user.clone(),
@@ -204,7 +204,7 @@ impl<'a> Roster<'a> {
                 local: false,
             },
             max_slots: extras.max_slots,
-            ceiling: None,
+            outer_slots: None,
             nic: extras.nic.clone(),
         };
         let Some(outer) = outer else {
@@ -213,22 +213,22 @@ impl<'a> Roster<'a> {
                 let remedy = "give one with --hostfile, or name the host";
                 return Err(unknown_host(&entry.name, found, remedy));
             }
-            return Ok(match self.source {
-                Source::Option => (site, Slots::Unstated.into()),
-                _ => (site, Capacity::ONE_PER_CPU),
+            return Ok(match self.kind {
+                ListKind::Option => (spec, Slots::Unstated.into()),
+                _ => (spec, SlotCount::ONE_PER_CPU),
             });
         };
         let (enclosing, slots) = &outer.members[outer.find(&entry.name)? as usize];
-        site.host.name.clone_from(&enclosing.host.name);
-        site.ceiling = (slots.stated && slots.per_cpu == 0).then_some(slots.fixed);
-        site.absorb(enclosing);
-        Ok((site, *slots))
+        spec.host.name.clone_from(&enclosing.host.name);
+        spec.outer_slots = (slots.stated && slots.per_cpu == 0).then_some(slots.fixed);
+        spec.merge(enclosing);
+        Ok((spec, *slots))
     }
 
-    fn enrol(&mut self, mut site: Site) -> u32 {
-        let key = key(&site.host.name, self.local_host);
+    fn insert(&mut self, mut spec: HostSpec) -> u32 {
+        let key = key(&spec.host.name, self.local_host);
         if let Some(&at) = self.positions.get(&key) {
-            self.members[at as usize].0.absorb(&site);
+            self.members[at as usize].0.merge(&spec);
             return at;
         }
         let at = self.members.len() as u32;
@@ -236,13 +236,13 @@ impl<'a> Roster<'a> {
             let entry = self.short_positions.entry(short.to_owned());
             entry.and_modify(|taken| *taken = None).or_insert(Some(at));
         }
-        site.host.local = key == LOCAL_KEY;
+        spec.host.local = key == LOCAL_KEY;
         self.positions.insert(key, at);
-        self.members.push((site, Capacity::default()));
+        self.members.push((spec, SlotCount::default()));
         at
     }
 
-    /// The member that a name means, with or without its domain.
+    /// Returns the member that a name means, with or without its domain.
     pub(crate) fn find(&self, name: &str) -> Result<u32> {
         let key = key(name, self.local_host);
         let found = match relative_index(name) {
@@ -255,16 +255,16 @@ impl<'a> Roster<'a> {
     }
 
     fn stranger(&self, name: &str) -> Error {
-        const SHOWN: usize = 4;
-        let (list, remedy) = match self.source {
-            Source::Allocation => ("the allocation", "use only the hosts that were granted"),
-            Source::Hostfile => ("the hostfile", "add it there"),
-            Source::Option | Source::Implied => ("the list of hosts", "add it to -H"),
+        const MAX_SHOWN: usize = 4;
+        let (list, remedy) = match self.kind {
+            ListKind::Allocation => ("the allocation", "use only the hosts that were granted"),
+            ListKind::Hostfile => ("the hostfile", "add it there"),
+            ListKind::Option | ListKind::Implied => ("the list of hosts", "add it to -H"),
         };
-        let names = || self.members.iter().map(|(site, _)| site.host.name.as_str());
-        let mut shown = names().take(SHOWN).collect::<Vec<_>>().join(", ");
-        if self.members.len() > SHOWN {
-            shown += &format!(" and {}", counted(self.members.len() - SHOWN, "other"));
+        let names = || self.members.iter().map(|(spec, _)| spec.host.name.as_str());
+        let mut shown = names().take(MAX_SHOWN).collect::<Vec<_>>().join(", ");
+        if self.members.len() > MAX_SHOWN {
+            shown += &format!(" and {}", counted(self.members.len() - MAX_SHOWN, "other"));
         }
         let remedy = match nearest(name, names().take(10_000)) {
             _ if relative_index(name).is_some() => "the first host is +n0".to_owned(),

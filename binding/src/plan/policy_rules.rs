@@ -1,4 +1,4 @@
-//! One consistent set of rules from a request's options and its dialect's defaults.
+//! Makes one consistent set of rules from a request's options and its dialect's defaults.
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -10,40 +10,40 @@ use crate::{
     limits,
 };
 
-/// Objects of one level, taken `group` at a time.
+/// The objects of one level, taken `group` at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Grain {
+pub(crate) struct ObjectGroup {
     pub(crate) level: Level,
     pub(crate) group: usize,
 }
 
-impl Grain {
+impl ObjectGroup {
     fn new(level: Level, group: Option<u32>) -> Self {
         let group = group.unwrap_or(1) as usize;
         Self { level, group }
     }
 }
 
-/// What a process is bound to.
+/// The CPUs that a process is bound to.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Bind {
     None,
-    /// The object around the CPU that it claims.
-    Object(Grain),
-    /// The CPUs near the GPUs that it is mapped to.
+    /// The object around the CPU that the process claims.
+    Object(ObjectGroup),
+    /// The CPUs near the GPUs that the process is mapped to.
     NearGpus,
-    /// Its share of the host.
+    /// An equal share of the host.
     Share,
-    /// All of [`Rules::cpu_list`], or the entry at its own position.
+    /// All of [`Rules::cpu_list`], or the entry at the process's own position.
     List {
         ordered: bool,
     },
-    /// What its rankfile line says.
+    /// The CPUs on the rank's line of the rankfile.
     Rankfile,
-    /// As hydra does it: round the `map` objects, whatever is in use.
+    /// Hydra's binding, which goes round the `map` objects whatever is in use.
     Hydra {
-        map: Grain,
-        bind: Grain,
+        map: ObjectGroup,
+        bind: ObjectGroup,
     },
     KernelOrder,
     User(Vec<CpuSet>),
@@ -55,21 +55,21 @@ pub(crate) struct Rules {
     pub(crate) target: Target,
     /// Whether the user named the target.
     pub(crate) target_named: bool,
-    /// How many objects of the target count as one.
+    /// The number of objects of the target that count as one.
     pub(crate) group: usize,
     pub(crate) per_object: Option<u32>,
     pub(crate) per_host: Option<u32>,
     pub(crate) span: bool,
-    /// Whether hosts are taken as hydra takes them: line by line, round and round.
+    /// Whether hosts are taken as hydra takes them, line by line and then from the start again.
     pub(crate) hydra_order: bool,
     pub(crate) file: Option<PathBuf>,
     pub(crate) rank_by: Option<RankBy>,
     pub(crate) bind: Bind,
     /// Whether the user asked for the binding, so that it may not be dropped.
     pub(crate) bind_named: bool,
-    /// What counts as a CPU: a core or a thread.
+    /// The kind of object that counts as a CPU: a core or a thread.
     pub(crate) cpu: Level,
-    /// What a host without stated slots has a slot for.
+    /// The kind of object that gives a slot to a host without stated slots.
     pub(crate) slot: Level,
     pub(crate) cpus_per_rank: usize,
     /// Whether `--bind-to none` made a count of CPUs void.
@@ -87,7 +87,7 @@ pub(crate) struct Rules {
     pub(crate) nearest_nic: bool,
     pub(crate) fixed_variables: Arc<BTreeSet<String>>,
     pub(crate) option_prefix: &'static str,
-    /// Kept to settle the defaults that depend on the job's size.
+    /// The policies as given, for the defaults that depend on the job's size.
     asked: (MapBy, BindTo),
 }
 
@@ -95,7 +95,7 @@ fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::Invalid(message.into()))
 }
 
-/// Folds the options that have a `--map-by` spelling into that.
+/// Returns the `--map-by` value, with the options that have a spelling there folded in.
 fn merged_map(request: &Request) -> Result<MapBy> {
     let mut map = request.map_by.clone();
     let counts = [
@@ -250,15 +250,15 @@ impl Rules {
             asked: (map, bind),
         };
 
-        rules.settle(false);
-        rules.check_settled()?;
+        rules.apply_defaults(false);
+        rules.check_ranking()?;
         Ok(rules)
     }
 
-    /// Chooses the mapping and the binding. Open MPI's launchers treat a `pair` of ranks apart.
-    fn settle(&mut self, pair: bool) {
+    /// Chooses the mapping and the binding. Open MPI has other defaults for up to `two_ranks`.
+    fn apply_defaults(&mut self, two_ranks: bool) {
         let (map, bind) = &self.asked;
-        self.target = map.target.unwrap_or_else(|| self.default_target(pair));
+        self.target = map.target.unwrap_or_else(|| self.default_target(two_ranks));
         // `--cpu-list` beside an object only confines it, while `pe-list` alone is a policy.
         let follows_list = self.cpu_list.is_some()
             && self.cpus_per_rank == 1
@@ -275,34 +275,34 @@ impl Rules {
             BindTarget::None => Bind::None,
             _ if self.target == Target::Rankfile => Bind::Rankfile,
             &BindTarget::Object(level) if self.hydra_order => {
-                let bind = Grain::new(level, bind.group);
+                let bind = ObjectGroup::new(level, bind.group);
                 let map = match map.target {
-                    Some(Target::Object(level)) => Grain::new(level, map.group),
+                    Some(Target::Object(level)) => ObjectGroup::new(level, map.group),
                     _ => bind,
                 };
                 Bind::Hydra { map, bind }
             }
-            &BindTarget::Object(level) => Bind::Object(Grain::new(level, bind.group)),
-            BindTarget::Default | BindTarget::List => self.default_bind(pair),
+            &BindTarget::Object(level) => Bind::Object(ObjectGroup::new(level, bind.group)),
+            BindTarget::Default | BindTarget::List => self.default_bind(two_ranks),
         };
         if !self.target_named && self.target != Target::Gpu {
             match self.bind {
                 Bind::List { .. } => self.target = Target::Slot,
-                Bind::Object(grain) if self.target == Target::Object(grain.level) => {
-                    self.group = grain.group;
+                Bind::Object(unit) if self.target == Target::Object(unit.level) => {
+                    self.group = unit.group;
                 }
                 _ => {}
             }
         }
     }
 
-    fn default_target(&self, pair: bool) -> Target {
+    fn default_target(&self, two_ranks: bool) -> Target {
         let (map, bind) = &self.asked;
         let ompi4 = self.dialect == Dialect::Ompi4;
         match bind.target {
             _ if self.gpus_per_rank.is_some() => Target::Gpu,
             _ if self.per_host.is_some() || self.hydra_order => Target::Slot,
-            _ if ompi4 && !pair => Target::Object(Level::Numa),
+            _ if ompi4 && !two_ranks => Target::Object(Level::Numa),
             _ if self.cpus_per_rank > 1 => Target::Slot,
             _ if ompi4 => Target::Object(self.slot),
             BindTarget::Object(level) => Target::Object(level),
@@ -313,9 +313,9 @@ impl Rules {
         }
     }
 
-    fn default_bind(&self, pair: bool) -> Bind {
+    fn default_bind(&self, two_ranks: bool) -> Bind {
         let map = &self.asked.0;
-        let object = |level| Bind::Object(Grain::new(level, None));
+        let object = |level| Bind::Object(ObjectGroup::new(level, None));
         let follows_object = match self.dialect {
             Dialect::Ompi4 => self.target_named && self.per_object.is_none(),
             _ => self.target_named || self.dialect == Dialect::Prrte,
@@ -325,18 +325,22 @@ impl Rules {
             (Target::Gpu, _) => Bind::NearGpus,
             (_, Dialect::Hydra) => Bind::None,
             (Target::Object(level), _) if follows_object => {
-                Bind::Object(Grain::new(level, map.group))
+                Bind::Object(ObjectGroup::new(level, map.group))
             }
             (_, Dialect::Prun) => Bind::Share,
-            _ if pair => object(self.cpu),
+            _ if two_ranks => object(self.cpu),
             _ => object(Level::Numa),
         }
     }
 
-    fn check_settled(&self) -> Result<()> {
+    fn check_ranking(&self) -> Result<()> {
         let needs_object = matches!(self.rank_by, Some(RankBy::Fill | RankBy::Span));
         let has_default_object = !self.target_named && self.bind == Bind::Share;
-        if needs_object && !self.maps_to_objects() && !has_default_object && !self.is_scripted() {
+        if needs_object
+            && !self.maps_to_objects()
+            && !has_default_object
+            && !self.hosts_are_listed()
+        {
             let prefix = self.option_prefix;
             return invalid(format!(
                 "--rank-by fill and span go through the objects that ranks are mapped to; \
@@ -346,14 +350,14 @@ impl Rules {
         Ok(())
     }
 
-    /// The rules for a job of at most two ranks, where the dialect has others for it.
-    pub(crate) fn for_pair(&self) -> Option<Self> {
+    /// Returns the rules for a job of at most two ranks, where the dialect has others for it.
+    pub(crate) fn for_two_ranks(&self) -> Option<Self> {
         let mut rules = self.clone();
-        rules.settle(true);
+        rules.apply_defaults(true);
         (rules.bind != self.bind || rules.target != self.target).then_some(rules)
     }
 
-    /// The rules to fall back on when these run out of CPUs.
+    /// Returns the rules to fall back on when these run out of CPUs.
     pub(crate) fn relaxed(&self) -> Option<Self> {
         let lenient = matches!(self.dialect, Dialect::Prun | Dialect::Hydra);
         let oversubscribe = self.oversubscribes();
@@ -373,7 +377,7 @@ impl Rules {
             Bind::List { ordered } => oversubscribe && !ordered,
             Bind::Object(_) if !self.bind_named => lenient || oversubscribe || !self.target_named,
             // Ranks that are bound to more than a core share its CPUs in any case.
-            Bind::Object(grain) => lenient && grain.level > Level::L2,
+            Bind::Object(unit) => lenient && unit.level > Level::L2,
             _ => false,
         };
         (rules.overload && !self.overload && !self.refuses_overload()).then_some(rules)
@@ -383,17 +387,17 @@ impl Rules {
         self.asked.1.overload == Some(false)
     }
 
-    /// Whether the user let bound ranks share CPUs.
+    /// Returns whether the user let bound ranks share CPUs.
     pub(crate) fn overload_named(&self) -> bool {
         self.asked.1.overload == Some(true)
     }
 
-    /// Whether each rank's host follows from a list, whatever the hardware.
-    pub(crate) fn is_scripted(&self) -> bool {
+    /// Returns whether each rank's host follows from a list, whatever the hardware.
+    pub(crate) fn hosts_are_listed(&self) -> bool {
         self.hydra_order || matches!(self.target, Target::Sequence | Target::Rankfile)
     }
 
-    /// Whether a host may get more ranks than it has slots.
+    /// Returns whether a host may get more ranks than it has slots.
     pub(crate) fn may_exceed(&self, stated: bool) -> bool {
         self.oversubscribe.unwrap_or(match self.dialect {
             Dialect::Hydra => true,
@@ -402,7 +406,7 @@ impl Rules {
         })
     }
 
-    /// Whether the user asked for oversubscription.
+    /// Returns whether the user asked for oversubscription.
     pub(crate) fn oversubscribes(&self) -> bool {
         self.oversubscribe == Some(true)
     }
@@ -415,7 +419,7 @@ impl Rules {
         self.target == Target::Gpu || self.gpus_per_rank.is_some()
     }
 
-    /// Remarks on options that have no effect under these rules.
+    /// Returns remarks on options that have no effect under these rules.
     pub(crate) fn notes(&self) -> Vec<String> {
         let ordered = self.asked.0.ordered || self.asked.1.ordered;
         let wide = matches!(self.asked.1.target, BindTarget::Object(level) if level > Level::Core);
@@ -430,7 +434,7 @@ impl Rules {
                 "--{prefix}bind-to has no effect: the rankfile names each rank's CPUs"
             ));
         }
-        if self.is_scripted() && self.rank_by.is_some() {
+        if self.hosts_are_listed() && self.rank_by.is_some() {
             notes.push("--rank-by has no effect: the file gives the order".into());
         }
         if self.span && !self.maps_to_objects() {

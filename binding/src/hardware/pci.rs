@@ -12,7 +12,7 @@ use nix::unistd::{AccessFlags, access};
 
 use super::span_of;
 use crate::GpuGrant;
-use crate::topology::{Attachment, Gpu, Nic, Parts, Span, Vendor, is_device_name};
+use crate::topology::{Gpu, Nic, PciLocation, Span, TopologyParts, Vendor, is_device_name};
 
 const NVIDIA: u16 = 0x10de;
 const AMD: u16 = 0x1002;
@@ -26,9 +26,9 @@ pub(super) struct PciDevice {
     pub(super) address: String,
     pub(super) vendor: u16,
     pub(super) class: u16,
-    pub(super) at: Attachment,
+    pub(super) at: PciLocation,
     pub(super) cards: Vec<Card>,
-    /// As hwloc's NVML or RSMI backend recorded it.
+    /// The GPU's UUID, as hwloc's NVML or RSMI backend recorded it.
     pub(super) uuid: Option<String>,
 }
 
@@ -36,11 +36,11 @@ pub(super) struct PciDevice {
 #[derive(Clone, Debug)]
 pub(super) struct Card {
     pub(super) name: String,
-    /// Its first active port, if any is.
+    /// The device's first active port, if any is active.
     pub(super) port: Option<u8>,
 }
 
-/// The PCI devices that hwloc has found.
+/// Returns the PCI devices that hwloc has found.
 pub(super) fn list(loaded: &hwlocality::Topology, threads: &IndexSet<u32>) -> Vec<PciDevice> {
     let describe = |device: &TopologyObject| {
         let Some(ObjectAttributes::PCIDevice(pci)) = device.attributes() else {
@@ -51,7 +51,7 @@ pub(super) fn list(loaded: &hwlocality::Topology, threads: &IndexSet<u32>) -> Ve
             address: format!("{domain:04x}:{bus:02x}:{slot:02x}.{:x}", pci.function()),
             vendor: pci.vendor_id(),
             class: pci.class_id(),
-            at: attachment(device, threads),
+            at: pci_location(device, threads),
             cards: device.io_children().filter_map(card).collect(),
             uuid: recorded_uuid(device),
         })
@@ -61,7 +61,11 @@ pub(super) fn list(loaded: &hwlocality::Topology, threads: &IndexSet<u32>) -> Ve
 }
 
 /// Adds the GPUs and cards to `parts` in PCI order, and returns the GPUs' UUIDs.
-pub(super) fn collect(mut devices: Vec<PciDevice>, is_live: bool, parts: &mut Parts) -> GpuGrant {
+pub(super) fn collect(
+    mut devices: Vec<PciDevice>,
+    is_live: bool,
+    parts: &mut TopologyParts,
+) -> GpuGrant {
     devices.sort_by(|a, b| (a.address.len(), &a.address).cmp(&(b.address.len(), &b.address)));
     let mut gpus = GpuGrant::default();
     for device in devices {
@@ -91,7 +95,7 @@ pub(super) fn collect(mut devices: Vec<PciDevice>, is_live: bool, parts: &mut Pa
     gpus
 }
 
-fn attachment(device: &TopologyObject, threads: &IndexSet<u32>) -> Attachment {
+fn pci_location(device: &TopologyObject, threads: &IndexSet<u32>) -> PciLocation {
     // Where the job has none of the nearest CPUs, the next nearest will do.
     let near = device.ancestors().find_map(|above| span_of(above, threads));
     let is_bridge = |above: &&TopologyObject| above.object_type() == ObjectType::Bridge;
@@ -100,7 +104,7 @@ fn attachment(device: &TopologyObject, threads: &IndexSet<u32>) -> Attachment {
     route.reverse();
     let end = threads.len() as u32;
     let near = near.unwrap_or(Span { start: 0, end });
-    Attachment { near, route }
+    PciLocation { near, route }
 }
 
 fn info<'a>(object: &'a TopologyObject, key: &str) -> Option<&'a str> {
@@ -131,7 +135,7 @@ pub(super) fn amd_uuid(unique_id: &str) -> String {
     format!("GPU-{:0>16}", unique_id.trim().trim_start_matches("0x"))
 }
 
-/// What a GPU's kernel driver tells without a vendor's library.
+/// The facts that a GPU's kernel driver gives without a vendor's library.
 #[derive(Default)]
 struct DriverView {
     uuid: Option<String>,
@@ -171,7 +175,7 @@ impl DriverView {
         }
     }
 
-    /// Whether a cgroup hides the GPU. The vendors' libraries then do not count it either.
+    /// Returns whether a cgroup hides the GPU. The vendors' libraries then do not count it either.
     fn is_denied(&self) -> bool {
         let denied =
             |file| access(file, AccessFlags::R_OK | AccessFlags::W_OK) == Err(Errno::EPERM);

@@ -1,4 +1,4 @@
-//! The map of `--display-map`: each host's packages, NUMA nodes and cores, with the ranks on them.
+//! Draws `--display-map`: each host's packages, NUMA nodes and cores, with the ranks on them.
 //!
 //! ```text
 //! n[1-2]: 2 hosts alike, each with 2 ranks on 8 cores
@@ -17,23 +17,23 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use crate::text::counted;
 use crate::{Binding, CpuSet, Level, PlacedHost, Placement};
 
-/// How many kinds of host are drawn before the rest are only named.
+/// The number of kinds of host that are drawn before the rest are only named.
 const KINDS_DRAWN: usize = 32;
-/// How many items of a list of hosts or ranks are shown.
+/// The number of items that are shown of a list of hosts or ranks.
 const ITEMS_SHOWN: usize = 6;
-const NARROWEST: usize = 40;
+const MIN_WIDTH: usize = 40;
 const COLOURS: [u8; 6] = [36, 33, 32, 35, 34, 31];
 
-/// Text, with the colour that it has on a terminal.
+/// A piece of text, with the colour that it has on a terminal.
 struct Word(String, Option<u8>);
 
-struct Canvas {
+struct TextBuffer {
     text: String,
     width: usize,
     colour: bool,
 }
 
-impl Canvas {
+impl TextBuffer {
     const BOLD: u8 = 1;
     const FAINT: u8 = 2;
 
@@ -76,13 +76,13 @@ fn abridged(mut items: Vec<String>, separator: &str) -> String {
     items.join(separator)
 }
 
-/// Rising numbers as `0-3,8`.
+/// Writes rising numbers as `0-3,8`.
 fn numbers(ranks: &[u32]) -> String {
     let runs = CpuSet::from_iter(ranks.iter().copied()).to_string();
     abridged(runs.split(',').map(str::to_owned).collect(), ",")
 }
 
-/// Names as `n[01-16], login`.
+/// Writes host names as `n[01-16], login`.
 fn names(hosts: &[&PlacedHost]) -> String {
     fn split(host: &PlacedHost) -> (&str, &str) {
         let name = &host.host.name;
@@ -105,8 +105,8 @@ impl Placement {
     ///
     /// Hosts with the same hardware and bindings are drawn once.
     pub fn draw(&self, width: usize, colour: bool) -> String {
-        let width = width.max(NARROWEST);
-        let mut canvas = Canvas {
+        let width = width.max(MIN_WIDTH);
+        let mut out = TextBuffer {
             text: String::new(),
             width,
             colour,
@@ -114,25 +114,25 @@ impl Placement {
         let kinds = self.kinds();
         let used: usize = kinds.iter().map(Vec::len).sum();
         let (ranks, hosts) = (counted(self.ranks.len(), "rank"), counted(used, "host"));
-        canvas.sentence("", &format!("{ranks} on {hosts}"), None);
+        out.sentence("", &format!("{ranks} on {hosts}"), None);
         for kind in kinds.iter().take(KINDS_DRAWN) {
-            canvas.text.push('\n');
-            self.draw_kind(&mut canvas, kind);
+            out.text.push('\n');
+            self.draw_kind(&mut out, kind);
         }
         if kinds.len() > KINDS_DRAWN {
             let rest = names(&kinds[KINDS_DRAWN..].concat());
-            canvas.text.push('\n');
+            out.text.push('\n');
             let text = format!("Not drawn, as each differs again: {rest}");
-            canvas.sentence("", &text, None);
+            out.sentence("", &text, None);
         }
-        canvas.text
+        out.text
     }
 
     fn binding(&self, rank: u32) -> &Arc<Binding> {
         &self.ranks[rank as usize].binding
     }
 
-    /// The hosts that have ranks, grouped by what their drawing would show.
+    /// Returns the hosts that have ranks, grouped by what their drawing would show.
     fn kinds(&self) -> Vec<Vec<&PlacedHost>> {
         let mut sets = IndexSet::with_hasher(FxBuildHasher);
         let mut kinds: IndexMap<_, Vec<_>, FxBuildHasher> = IndexMap::default();
@@ -146,7 +146,7 @@ impl Placement {
         kinds.into_values().collect()
     }
 
-    fn draw_kind(&self, canvas: &mut Canvas, hosts: &[&PlacedHost]) {
+    fn draw_kind(&self, out: &mut TextBuffer, hosts: &[&PlacedHost]) {
         let host = hosts[0];
         let ranks = counted(host.ranks.len(), "rank");
         let cores = counted(host.topology.count(Level::Core), "core");
@@ -155,7 +155,7 @@ impl Placement {
             count => format!("{count} hosts alike, each with "),
         };
         let title = format!("{}: {alike}{ranks} on {cores}", names(hosts));
-        canvas.sentence("", &title, Some(Canvas::BOLD));
+        out.sentence("", &title, Some(TextBuffer::BOLD));
         if hosts.len() > 1 {
             let has = |host: &PlacedHost, mark| {
                 format!("{}{mark} has {}", host.host.name, numbers(&host.ranks))
@@ -163,20 +163,20 @@ impl Placement {
             let mut parts = vec![has(host, " (drawn)"), has(hosts[1], "")];
             parts.extend((hosts.len() > 3).then(|| "...".to_owned()));
             parts.extend(hosts[2..].last().map(|last| has(last, "")));
-            canvas.sentence("  ", &format!("ranks: {}", parts.join("; ")), None);
+            out.sentence("  ", &format!("ranks: {}", parts.join("; ")), None);
         }
 
         let (on_core, unbound) = self.ranks_by_core(host);
         if !unbound.is_empty() {
-            canvas.sentence("  ", &format!("unbound: {}", numbers(&unbound)), None);
+            out.sentence("  ", &format!("unbound: {}", numbers(&unbound)), None);
         }
         if unbound.len() < host.ranks.len() {
-            draw_cores(canvas, host, &on_core);
+            draw_cores(out, host, &on_core);
         }
-        self.draw_extras(canvas, host);
+        self.draw_extras(out, host);
     }
 
-    /// The ranks that may run on each core, and those that are unbound.
+    /// Returns the ranks that may run on each core, and those that are unbound.
     fn ranks_by_core(&self, host: &PlacedHost) -> (Vec<Vec<u32>>, Vec<u32>) {
         let mut on_core = vec![Vec::new(); host.topology.count(Level::Core)];
         let mut unbound = Vec::new();
@@ -195,7 +195,7 @@ impl Placement {
     }
 
     /// Lists the ranks' memory policies and devices, equal ones together.
-    fn draw_extras(&self, canvas: &mut Canvas, host: &PlacedHost) {
+    fn draw_extras(&self, out: &mut TextBuffer, host: &PlacedHost) {
         let extras = |rank: u32| (&self.binding(rank).memory, &self.binding(rank).variables);
         for ranks in host.ranks.chunk_by(|&a, &b| extras(a) == extras(b)) {
             let (memory, variables) = extras(ranks[0]);
@@ -208,14 +208,14 @@ impl Placement {
             if !texts.is_empty() {
                 let words = texts.into_iter().map(|text| Word(text, None));
                 let plural = if ranks.len() == 1 { "" } else { "s" };
-                canvas.line(&format!("  rank{plural} {}: ", numbers(ranks)), words);
+                out.line(&format!("  rank{plural} {}: ", numbers(ranks)), words);
             }
         }
     }
 }
 
-/// A row for each NUMA node of each package.
-fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
+/// Draws a row for each NUMA node of each package.
+fn draw_cores(out: &mut TextBuffer, host: &PlacedHost, on_core: &[Vec<u32>]) {
     let topology = &host.topology;
     let mut rows: Vec<(usize, String, Range<usize>)> = Vec::new();
     for (package, &span) in topology.objects(Level::Package).iter().enumerate() {
@@ -233,18 +233,18 @@ fn draw_cores(canvas: &mut Canvas, host: &PlacedHost, on_core: &[Vec<u32>]) {
     let heading_width = rows.iter().map(|row| row.1.len()).max().unwrap_or(0);
     let mut colours = COLOURS.into_iter().cycle();
     for package in rows.chunk_by(|a, b| a.0 == b.0) {
-        canvas.sentence("  ", &format!("package {}", package[0].0), None);
+        out.sentence("  ", &format!("package {}", package[0].0), None);
         for (_, heading, cores) in package {
             let cells = cells(on_core.get(cores.clone()).unwrap_or_default(), &mut colours);
             let heading = format!("{heading:heading_width$}  ");
-            let room = canvas.width - canvas.indent(&heading);
-            let words = cells.into_iter().flat_map(|cell| wrapped(cell, room));
-            canvas.line(&heading, words);
+            let columns = out.width - out.indent(&heading);
+            let words = cells.into_iter().flat_map(|cell| wrapped(cell, columns));
+            out.line(&heading, words);
         }
     }
 }
 
-/// A cell for each run of cores that have the same ranks: `[0-3 ####]`, `[5]` for a single core,
+/// Returns a cell for each run of cores with the same ranks: `[0-3 ####]`, `[5]` for a single core,
 /// or dots for free ones. Of a long, even row of ranks on a core each, only the ends are shown.
 fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Word> {
     let runs: Vec<&[Vec<u32>]> = on_core.chunk_by(|a, b| a == b).collect();
@@ -262,7 +262,7 @@ fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Wo
             cells.push(match (&run[0][..], run.len()) {
                 _ if hidden.contains(&at) && at > hidden.start => continue,
                 _ if hidden.contains(&at) => Word("and so on to".to_owned(), None),
-                ([], cores) => Word(".".repeat(cores), Some(Canvas::FAINT)),
+                ([], cores) => Word(".".repeat(cores), Some(TextBuffer::FAINT)),
                 (ranks, 1) => Word(format!("[{}]", numbers(ranks)), colours.next()),
                 (ranks, cores) => Word(
                     format!("[{} {}]", numbers(ranks), "#".repeat(cores)),
@@ -275,7 +275,7 @@ fn cells(on_core: &[Vec<u32>], colours: &mut impl Iterator<Item = u8>) -> Vec<Wo
 }
 
 /// Breaks a cell that is too long for a line.
-fn wrapped(Word(text, colour): Word, room: usize) -> Vec<Word> {
+fn wrapped(Word(text, colour): Word, columns: usize) -> Vec<Word> {
     let word = |piece| Word(String::from_utf8_lossy(piece).into_owned(), colour);
-    text.as_bytes().chunks(room).map(word).collect()
+    text.as_bytes().chunks(columns).map(word).collect()
 }

@@ -1,4 +1,4 @@
-//! Jobs on a part of their hosts.
+//! Tests jobs on a part of their hosts.
 
 use super::{SMT, inventory, request};
 use crate::{Inventory, Level};

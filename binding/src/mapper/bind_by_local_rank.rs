@@ -1,17 +1,17 @@
-//! Bindings that follow from a rank's position on its host, once the host's ranks are counted.
+//! Binds each rank by its position on its host, once the host's ranks are counted.
 
 use std::cmp::Reverse;
 use std::collections::hash_map::{Entry, HashMap};
 
-use super::Work;
-use super::seats::Seat;
-use crate::plan::rules::{Bind, Grain};
+use super::MapState;
+use super::bind::MaskId;
+use crate::plan::policy_rules::{Bind, ObjectGroup};
 use crate::topology::Span;
 use crate::{Error, Level, Result, Topology};
 
-impl Work<'_> {
+impl MapState<'_> {
     /// Applies the bindings that need only a process's position among those of its host.
-    pub(super) fn bind_by_position(&mut self) -> Result<()> {
+    pub(super) fn bind_by_local_rank(&mut self) -> Result<()> {
         let rules = self.rules;
         if !matches!(
             rules.bind,
@@ -22,23 +22,23 @@ impl Work<'_> {
         let mut tables = HashMap::new();
         let mut keys = Vec::with_capacity(self.hosts.len());
         for host in 0..self.hosts.len() {
-            keys.push((self.shape_of[host], self.hosts[host].ranks));
+            keys.push((self.layout_of[host], self.hosts[host].ranks));
             if let Entry::Vacant(new) = tables.entry(keys[host]) {
-                new.insert(self.seats_by_position(host as u32)?);
+                new.insert(self.masks_by_local_rank(host as u32)?);
             }
         }
         let mut turns: Vec<_> = keys.iter().map(|key| tables[key].iter().cycle()).collect();
         for process in &mut self.processes {
-            process.seat = *turns[process.host as usize]
+            process.mask = *turns[process.host as usize]
                 .next()
-                .unwrap_or(&Seat::UNBOUND);
+                .unwrap_or(&MaskId::UNBOUND);
         }
         Ok(())
     }
 
-    /// The seats that a host's processes take in turn.
-    fn seats_by_position(&mut self, host: u32) -> Result<Vec<Seat>> {
-        let topology = &self.shape(host).topology;
+    /// Returns the masks that a host's processes take in turn.
+    fn masks_by_local_rank(&mut self, host: u32) -> Result<Vec<MaskId>> {
+        let topology = &self.layout(host).topology;
         let ranks = self.hosts[host as usize].ranks as usize;
         let thread = |at: u32| topology.objects(Level::Thread)[at as usize];
         let mut positions: Vec<(u32, u32)> = topology.threads(topology.whole()).zip(0..).collect();
@@ -49,7 +49,7 @@ impl Work<'_> {
                 shares.into_iter().map(|share| vec![share]).collect()
             }
             &Bind::Hydra { map, bind } => (0..ranks)
-                .map(|at| hydra_seat(topology, map, bind, at))
+                .map(|at| hydra_mask(topology, map, bind, at))
                 .collect(),
             Bind::KernelOrder => positions.iter().map(|&(_, at)| vec![thread(at)]).collect(),
             Bind::User(sets) => {
@@ -63,14 +63,14 @@ impl Work<'_> {
                     )),
                 };
                 let sets = sets.iter().map(|set| set.iter().map(find).collect());
-                let mut seats: Vec<Vec<Span>> = sets.take(ranks).collect::<Result<_>>()?;
+                let mut masks: Vec<Vec<Span>> = sets.take(ranks).collect::<Result<_>>()?;
                 // Hydra leaves the ranks beyond its list unbound.
-                seats.resize(ranks, Vec::new());
-                seats
+                masks.resize(ranks, Vec::new());
+                masks
             }
             _ => vec![Vec::new()],
         };
-        Ok(all.into_iter().map(|spans| self.seats.of(spans)).collect())
+        Ok(all.into_iter().map(|spans| self.masks.of(spans)).collect())
     }
 }
 
@@ -95,15 +95,15 @@ fn shares(topology: &Topology, cpu: Level, ranks: usize) -> Vec<Span> {
     let within: Vec<_> = nodes.iter().map(units_of).collect();
     let total: usize = within.iter().map(|units| units.len()).sum();
 
-    // By largest remainder, and among equals the earlier node.
+    // Spare ranks go to the nodes with the largest remainder, and among equals to the earlier.
     let quotas = within.iter().map(|units| units.len() * ranks / total);
-    let mut dealt: Vec<usize> = quotas.collect();
+    let mut assigned: Vec<usize> = quotas.collect();
     let mut order: Vec<usize> = (0..nodes.len()).collect();
     order.sort_by_key(|&node| Reverse(within[node].len() * ranks % total));
-    let spare = ranks - dealt.iter().sum::<usize>();
-    order[..spare].iter().for_each(|&node| dealt[node] += 1);
+    let spare = ranks - assigned.iter().sum::<usize>();
+    order[..spare].iter().for_each(|&node| assigned[node] += 1);
 
-    let parts = within.iter().zip(dealt).filter(|(_, ranks)| *ranks > 0);
+    let parts = within.iter().zip(assigned).filter(|(_, ranks)| *ranks > 0);
     let mut shares: Vec<Span> = parts.flat_map(|(units, ranks)| cut(units, ranks)).collect();
     // A node too small for a rank of its own goes to its neighbour.
     Span::close_gaps(&mut shares, topology.whole().end);
@@ -114,23 +114,28 @@ fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-/// The objects that hydra binds a local rank to.
+/// Returns the objects that hydra binds a local rank to.
 ///
 /// It goes round groups of `map` objects, which wrap at the end of the host. On each return to a
 /// group it moves on to the next `bind` objects there.
-fn hydra_seat(topology: &Topology, map: Grain, bind: Grain, local_rank: usize) -> Vec<Span> {
+fn hydra_mask(
+    topology: &Topology,
+    map: ObjectGroup,
+    bind: ObjectGroup,
+    local_rank: usize,
+) -> Vec<Span> {
     let (domains, objects) = (topology.objects(map.level), topology.objects(bind.level));
     if domains.is_empty() || objects.is_empty() {
         return Vec::new();
     }
     let (map_group, bind_group) = (map.group.min(domains.len()), bind.group.min(objects.len()));
     let groups = domains.len() / gcd(domains.len(), map_group);
-    let (lap, group) = (local_rank / groups, local_rank % groups);
+    let (round, group) = (local_rank / groups, local_rank % groups);
     let members = (0..map_group).map(|at| domains[(group * map_group + at) % domains.len()]);
     let inside = members.flat_map(|span| topology.within(bind.level, span));
     let mut inside: Vec<usize> = inside.collect();
     inside.dedup();
-    let turn = lap * bind_group % inside.len().max(1);
+    let turn = round * bind_group % inside.len().max(1);
     let first = inside.get(turn).copied().unwrap_or(0);
     let taken = objects.iter().cycle().skip(first).take(bind_group);
     taken.copied().collect()

@@ -1,46 +1,46 @@
-//! Mappings in which a list names each rank's host: `seq`, rankfiles and hydra's order.
+//! Maps ranks whose hosts a list names: `seq`, rankfiles and hydra's order.
 
 use std::ops::Range;
 
+use super::bind::MaskId;
 use super::map::Mapper;
-use super::seats::Seat;
-use crate::plan::rules::Bind;
+use crate::plan::policy_rules::Bind;
 use crate::rankfile::{Field, Group, Rankfile};
 use crate::text::counted;
 use crate::topology::Span;
 use crate::{Dialect, Error, Level, Result, Topology};
 
 impl Mapper<'_, '_> {
-    pub(super) fn follow_script(&mut self, script: &[u32]) -> Result<()> {
-        let plan = self.work.plan;
-        for at in script.iter().map(|&at| at as usize) {
+    pub(super) fn map_by_list(&mut self, rank_hosts: &[u32]) -> Result<()> {
+        let plan = self.state.plan;
+        for at in rank_hosts.iter().map(|&at| at as usize) {
             if self.beyond_host_limit.is_some() {
                 break;
             }
             if !self.has_slot(at, true) {
-                return Err(self.overfull(at, script));
+                return Err(self.too_few_slots(at, rank_hosts));
             }
             match &plan.rankfile {
                 Some(rankfile) if self.rules.bind == Bind::Rankfile => {
-                    let seat = self.seat_from(rankfile, at)?;
-                    self.record(at, 0, seat);
+                    let mask = self.mask_from(rankfile, at)?;
+                    self.record(at, 0, mask);
                 }
-                _ if self.rules.hydra_order => self.record(at, 0, Seat::UNBOUND),
+                _ if self.rules.hydra_order => self.record(at, 0, MaskId::UNBOUND),
                 _ if self.place(at, true) => {}
-                _ => return Err(self.cpu_shortage(at)),
+                _ => return Err(self.too_few_cpus(at)),
             }
         }
         Ok(())
     }
 
-    fn overfull(&self, at: usize, script: &[u32]) -> Error {
+    fn too_few_slots(&self, at: usize, rank_hosts: &[u32]) -> Error {
         let (name, ranks) = (self.host_name(at), self.ranks(at) as usize);
-        let rest = &script[(self.count - self.left) as usize..];
+        let rest = &rank_hosts[(self.count - self.left) as usize..];
         let wanted = ranks + rest.iter().filter(|&&member| member as usize == at).count();
         Error::unmet(
             format!("{name} is to run {}", counted(wanted, "rank")),
             format!("it has only {}", counted(ranks, "slot")),
-            match self.berths[at].may_exceed {
+            match self.usages[at].may_exceed {
                 true => "raise its max_slots",
                 false => "give it more, or add --oversubscribe",
             },
@@ -48,20 +48,20 @@ impl Mapper<'_, '_> {
     }
 
     /// Claims the CPUs on the next rank's line.
-    fn seat_from(&mut self, rankfile: &Rankfile, at: usize) -> Result<Seat> {
-        let (rules, shape, host) = (self.rules, self.shape(at), self.berths[at].host as usize);
-        let rank = self.work.processes.len();
+    fn mask_from(&mut self, rankfile: &Rankfile, at: usize) -> Result<MaskId> {
+        let (rules, layout, host) = (self.rules, self.layout(at), self.usages[at].host as usize);
+        let rank = self.state.processes.len();
         let line = &rankfile.lines[rank];
         let (name, prefix) = (self.host_name(at), rules.option_prefix);
         let refuse = |message| rankfile.error(line, Field::Slot, message);
         let mut runs = Vec::new();
         for group in &rankfile.slots[line.slot as usize] {
-            runs.extend(resolve(group, &shape.topology, rules.cpu, name, refuse)?);
+            runs.extend(resolve(group, &layout.topology, rules.cpu, name, refuse)?);
         }
         // Open MPI 4 lets a rankfile's ranks share CPUs, and the meaning is plain.
         let may_share =
             rules.overload || (rules.dialect != Dialect::Prrte && !rules.refuses_overload());
-        if let Some(cpu) = self.work.hosts[host].claim_exactly(shape, &runs)
+        if let Some(cpu) = self.state.hosts[host].claim_exactly(layout, &runs)
             && !may_share
         {
             return Err(refuse(format!(
@@ -70,9 +70,9 @@ impl Mapper<'_, '_> {
                 rules.cpu.noun(),
             )));
         }
-        let cpus = shape.topology.objects(rules.cpu);
+        let cpus = layout.topology.objects(rules.cpu);
         let spans = runs.into_iter().filter_map(|run| Span::across(&cpus[run]));
-        Ok(self.work.seats.of(spans))
+        Ok(self.state.masks.of(spans))
     }
 }
 

@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 
-use super::shape::Shape;
+use super::host_layout::HostLayout;
 use crate::parse::is_number;
-use crate::plan::roster::Site;
-use crate::plan::rules::Rules;
+use crate::plan::host_table::HostSpec;
+use crate::plan::policy_rules::Rules;
 use crate::policy::Target;
 use crate::text::{counted, quoted};
-use crate::topology::{Attachment, Nic, Span, Vendor, is_device_name};
+use crate::topology::{Nic, PciLocation, Span, Vendor, is_device_name};
 use crate::{Error, Inventory, Level, Result, Topology};
 
 pub(super) type Variables = Vec<(String, String)>;
@@ -18,23 +18,23 @@ pub(super) type Variables = Vec<(String, String)>;
 /// Notes for the user by their topic, so that each is given for only one host.
 pub(super) type Notes = IndexMap<&'static str, String>;
 
-/// Where one rank is, as far as devices care.
-pub(super) struct Tenant<'a> {
-    /// Its threads; none when it is unbound.
+/// The threads and the region of one rank, which decide the devices that it gets.
+pub(super) struct RankLocation<'a> {
+    /// The rank's threads. An unbound rank has none.
     pub(super) spans: &'a [Span],
     pub(super) region: usize,
 }
 
-/// A host's GPUs of one make, and what the job inherited of them.
-struct Fleet<'a> {
+/// A host's GPUs of one vendor, and the list of them that the job inherited.
+struct VendorGpus<'a> {
     inventory: &'a Inventory,
     vendor: Vendor,
-    /// Positions in the topology's list, which the make's own numbers index.
+    /// The GPUs' positions in the topology's list, indexed by the vendor's own numbers.
     members: Vec<usize>,
     inherited: Option<Vec<&'a str>>,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> VendorGpus<'a> {
     fn new(inventory: &'a Inventory) -> Self {
         let gpus = &inventory.topology.0.gpus;
         // Beside NVIDIA's, an AMD GPU is most likely the one built into the processor.
@@ -65,8 +65,8 @@ impl<'a> Fleet<'a> {
         }
     }
 
-    /// The variables that give a rank its GPUs. Slurm, unless told their make, writes one list for
-    /// every vendor. GPUs that the topology lacks may then be of any make.
+    /// Returns the variables that give a rank its GPUs. Slurm, unless told their vendor, writes one
+    /// list for all vendors. GPUs that the topology lacks may then be of any vendor.
     fn variables(&self) -> Vec<&'static str> {
         let grant = &self.inventory.gpus;
         match self.members.is_empty() && grant.cuda_visible == grant.rocr_visible {
@@ -92,7 +92,7 @@ impl<'a> Fleet<'a> {
         members.find(|&gpu| self.uuid(gpu).is_some_and(|uuid| uuid.starts_with(name)))
     }
 
-    /// The name of each granted GPU: as inherited, else its UUID, else its place in PCI order.
+    /// Returns each granted GPU's name as inherited, else its UUID, else its place in PCI order.
     fn names(&self) -> Vec<String> {
         if let Some(names) = &self.inherited {
             return names.iter().map(|&name| name.to_owned()).collect();
@@ -104,17 +104,17 @@ impl<'a> Fleet<'a> {
 }
 
 impl Inventory {
-    /// For each GPU that the job may use, the position of the first NUMA node near it.
+    /// Returns the position of the first NUMA node near each GPU that the job may use.
     pub fn gpu_nodes(&self) -> Vec<usize> {
         let gpus = granted_gpus("", self).unwrap_or_default();
-        let node = |gpu: &Attachment| self.topology.within(Level::Numa, gpu.near).start;
+        let node = |gpu: &PciLocation| self.topology.within(Level::Numa, gpu.near).start;
         gpus.iter().map(node).collect()
     }
 
     /// Leaves the job only some of its GPUs, by their positions in [`gpu_nodes`](Self::gpu_nodes).
     pub fn keep_gpus(&mut self, positions: &[u32]) {
-        let fleet = Fleet::new(self);
-        let (names, vendor) = (fleet.names(), fleet.vendor);
+        let vendor_gpus = VendorGpus::new(self);
+        let (names, vendor) = (vendor_gpus.names(), vendor_gpus.vendor);
         let kept = positions.iter().filter_map(|&at| names.get(at as usize));
         let list = Some(kept.cloned().collect::<Vec<_>>().join(","));
         match vendor {
@@ -124,22 +124,26 @@ impl Inventory {
     }
 }
 
-/// The GPUs that the job may use on a host, in the order in which its ranks would see them.
-pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<Attachment>> {
-    let (fleet, topology) = (Fleet::new(inventory), &inventory.topology);
+/// Returns the GPUs that the job may use on a host, in the order in which its ranks would see them.
+pub(super) fn granted_gpus(host: &str, inventory: &Inventory) -> Result<Vec<PciLocation>> {
+    let (vendor_gpus, topology) = (VendorGpus::new(inventory), &inventory.topology);
     let place = |gpu: usize| topology.0.gpus[gpu].at.clone();
-    let Some(names) = &fleet.inherited else {
-        return Ok(fleet.members.iter().copied().map(place).collect());
+    let Some(names) = &vendor_gpus.inherited else {
+        return Ok(vendor_gpus.members.iter().copied().map(place).collect());
     };
-    let find = |name: &&str| match fleet.find(name) {
+    let find = |name: &&str| match vendor_gpus.find(name) {
         Some(gpu) => Ok(place(gpu)),
-        None if is_number(name) && !fleet.members.is_empty() => Err(Error::unmet(
-            format!("{} on {host} grants GPU {}", fleet.variable(), quoted(name)),
-            format!("it has only {}", counted(fleet.members.len(), "GPU")),
+        None if is_number(name) && !vendor_gpus.members.is_empty() => Err(Error::unmet(
+            format!(
+                "{} on {host} grants GPU {}",
+                vendor_gpus.variable(),
+                quoted(name)
+            ),
+            format!("it has only {}", counted(vendor_gpus.members.len(), "GPU")),
             "correct the variable, or unset it",
         )),
         // A MIG instance, or a GPU that a container hides, is as near to one CPU as to another.
-        None => Ok(Attachment {
+        None => Ok(PciLocation {
             near: topology.whole(),
             route: Vec::new(),
         }),
@@ -163,8 +167,8 @@ pub(super) fn too_few_gpus(rules: &Rules, host: &str, ranks: usize, granted: usi
     )
 }
 
-/// How far a device is from some threads: 0 among them, 1 in their package, else 2.
-fn distance(topology: &Topology, spans: &[Span], device: &Attachment) -> u8 {
+/// Returns how far a device is from some threads: 0 among them, 1 in their package, else 2.
+fn distance(topology: &Topology, spans: &[Span], device: &PciLocation) -> u8 {
     let packages = &topology.objects(Level::Package)[topology.within(Level::Package, device.near)];
     let touches = |other: Span| spans.iter().any(|span| span.overlaps(other));
     match spans.is_empty() || touches(device.near) {
@@ -173,31 +177,32 @@ fn distance(topology: &Topology, spans: &[Span], device: &Attachment) -> u8 {
     }
 }
 
-/// Each rank's GPUs, as positions in the shape's list of granted ones.
-fn deal_gpus(
+/// Returns each rank's GPUs, as positions in the layout's list of granted ones.
+fn assign_gpus(
     rules: &Rules,
-    shape: &Shape,
+    layout: &HostLayout,
     host: &str,
-    tenants: &[Tenant<'_>],
+    locations: &[RankLocation<'_>],
 ) -> Result<Vec<Vec<usize>>> {
     let by_gpu = rules.target == Target::Gpu;
     let each = rules.gpus_per_rank.unwrap_or(usize::from(by_gpu));
     if by_gpu || each == 0 {
-        let group =
-            |tenant: &Tenant<'_>| (tenant.region * each..(tenant.region + 1) * each).collect();
-        return Ok(tenants.iter().map(group).collect());
+        let group = |location: &RankLocation<'_>| {
+            (location.region * each..(location.region + 1) * each).collect()
+        };
+        return Ok(locations.iter().map(group).collect());
     }
-    let (wanted, granted) = (each * tenants.len(), shape.gpus.len());
+    let (wanted, granted) = (each * locations.len(), layout.gpus.len());
     if granted < each || (granted < wanted && !rules.oversubscribes()) {
-        return Err(too_few_gpus(rules, host, tenants.len(), granted));
+        return Err(too_few_gpus(rules, host, locations.len(), granted));
     }
     // Near GPUs are handed out first, so that no rank takes a far one that another is close to.
     let mut users = vec![0; granted];
-    let mut dealt = vec![Vec::new(); tenants.len()];
+    let mut assigned = vec![Vec::new(); locations.len()];
     let fair = wanted.div_ceil(granted);
     for (reach, most) in [(0, fair), (1, fair), (2, fair), (2, usize::MAX)] {
-        for (tenant, own) in tenants.iter().zip(&mut dealt) {
-            let away = |gpu: usize| distance(&shape.topology, tenant.spans, &shape.gpus[gpu]);
+        for (location, own) in locations.iter().zip(&mut assigned) {
+            let away = |gpu: usize| distance(&layout.topology, location.spans, &layout.gpus[gpu]);
             while own.len() < each {
                 let open = (0..granted).filter(|gpu| users[*gpu] < most && !own.contains(gpu));
                 let near = open.filter(|&gpu| away(gpu) <= reach);
@@ -209,24 +214,24 @@ fn deal_gpus(
             }
         }
     }
-    Ok(dealt)
+    Ok(assigned)
 }
 
-/// The cards worth choosing from: those that are up, and of those the InfiniBand ones.
+/// Returns the cards to choose from: those that are up, and of those the InfiniBand ones.
 fn candidates(topology: &Topology) -> Vec<&Nic> {
-    let merit = |nic: &Nic| (nic.port.is_some(), nic.infiniband);
+    let preference = |nic: &Nic| (nic.port.is_some(), nic.infiniband);
     let nics = topology.0.nics.iter();
-    let best = nics.clone().map(merit).max();
-    nics.filter(|nic| Some(merit(nic)) == best).collect()
+    let best = nics.clone().map(preference).max();
+    nics.filter(|nic| Some(preference(nic)) == best).collect()
 }
 
-/// The card nearest to each of a rank's GPUs, or without any, to its CPUs. Equals take turns.
+/// Returns the card nearest to each of a rank's GPUs, or else to its CPUs. Equal cards take turns.
 fn nearest_nics<'a>(
     topology: &Topology,
     nics: &[&'a Nic],
     users: &mut [u32],
     spans: &[Span],
-    gpus: &[&Attachment],
+    gpus: &[&PciLocation],
 ) -> Vec<&'a Nic> {
     let mut chosen = Vec::new();
     for turn in 0..gpus.len().max(1) {
@@ -265,21 +270,21 @@ fn nic_variables(topology: &Topology, cards: &[(&Nic, Option<u8>)]) -> [(&'stati
     ]
 }
 
-/// The variables of each of one host's ranks. `notes` gains what could not be done.
+/// Returns the variables of each of one host's ranks, and adds to `notes` what could not be done.
 pub(super) fn variables(
     rules: &Rules,
-    shape: &Shape,
-    site: &Site,
+    layout: &HostLayout,
+    spec: &HostSpec,
     inventory: &Inventory,
-    tenants: &[Tenant<'_>],
+    locations: &[RankLocation<'_>],
     notes: &mut Notes,
 ) -> Result<Vec<Variables>> {
-    let (topology, host) = (&*shape.topology, &site.host.name);
-    let fleet = Fleet::new(inventory);
-    let names = fleet.names();
+    let (topology, host) = (&*layout.topology, &spec.host.name);
+    let vendor_gpus = VendorGpus::new(inventory);
+    let names = vendor_gpus.names();
     let mut nics = candidates(topology);
     nics.retain(|_| rules.nearest_nic);
-    let named = site.nic.as_ref().and_then(|(name, port)| {
+    let named = spec.nic.as_ref().and_then(|(name, port)| {
         let found = topology.0.nics.iter().find(|nic| nic.name == *name);
         if found.is_none() {
             let note = format!("the hostfile names {name}, which {host} does not have");
@@ -291,28 +296,36 @@ pub(super) fn variables(
         let note = format!("--nearest-nic has no effect on {host}, which has no RDMA card");
         notes.entry("no card").or_insert(note);
     }
-    let unplaced = |name: &&&str| rules.target == Target::Gpu && fleet.find(name).is_none();
-    if let Some(name) = fleet.inherited.iter().flatten().find(unplaced) {
+    let unplaced = |name: &&&str| rules.target == Target::Gpu && vendor_gpus.find(name).is_none();
+    if let Some(name) = vendor_gpus.inherited.iter().flatten().find(unplaced) {
         let name = quoted(name);
         let note =
             format!("where GPU {name} sits on {host} is unknown, so its rank may use every CPU");
         notes.entry("unplaced").or_insert(note);
     }
     let mut users = vec![0; nics.len()];
-    let mut all = Vec::with_capacity(tenants.len());
-    for (tenant, gpus) in tenants.iter().zip(deal_gpus(rules, shape, host, tenants)?) {
+    let mut all = Vec::with_capacity(locations.len());
+    for (location, gpus) in locations
+        .iter()
+        .zip(assign_gpus(rules, layout, host, locations)?)
+    {
         let mut set = Vec::new();
         if rules.gpus_per_rank.is_some() {
             let own: Vec<&str> = gpus.iter().map(|&gpu| names[gpu].as_str()).collect();
-            set.extend(fleet.variables().iter().map(|&name| (name, own.join(","))));
+            set.extend(
+                vendor_gpus
+                    .variables()
+                    .iter()
+                    .map(|&name| (name, own.join(","))),
+            );
         }
         // Left alone, CUDA numbers the fastest GPU first.
         let by_number = names.iter().any(|name| is_number(name)) || rules.gpus_per_rank.is_none();
-        if !gpus.is_empty() && fleet.vendor == Vendor::Nvidia && by_number {
+        if !gpus.is_empty() && vendor_gpus.vendor == Vendor::Nvidia && by_number {
             set.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()));
         }
-        let places: Vec<_> = gpus.iter().map(|&gpu| &shape.gpus[gpu]).collect();
-        let nearest = nearest_nics(topology, &nics, &mut users, tenant.spans, &places);
+        let places: Vec<_> = gpus.iter().map(|&gpu| &layout.gpus[gpu]).collect();
+        let nearest = nearest_nics(topology, &nics, &mut users, location.spans, &places);
         let cards: Vec<_> = match named {
             Some(card) => vec![card],
             None => nearest.into_iter().map(|nic| (nic, None)).collect(),

@@ -1,4 +1,4 @@
-//! The drawn map.
+//! Tests the drawing of `--display-map`.
 
 use super::{SMALL, inventory, place};
 

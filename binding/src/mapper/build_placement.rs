@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::devices::{self, Notes, Tenant, Variables};
-use super::seats::Seat;
-use super::shape::Shape;
-use super::{Berth, Work};
-use crate::plan::rules::Bind;
+use super::bind::MaskId;
+use super::devices::{self, Notes, RankLocation, Variables};
+use super::host_layout::HostLayout;
+use super::{MapState, SlotUsage};
+use crate::plan::policy_rules::Bind;
 use crate::text::counted;
 use crate::topology::Span;
 use crate::{
@@ -17,24 +17,24 @@ use crate::{
     Rank, Result,
 };
 
-impl Work<'_> {
-    /// `ends` holds the number of processes up to and including each program.
-    pub(super) fn finish(
+impl MapState<'_> {
+    /// Builds the result. `ends` holds the number of processes up to and including each program.
+    pub(super) fn build_placement(
         &self,
         inventories: &[Inventory],
-        pools: &[Vec<Berth>],
+        host_sets: &[Vec<SlotUsage>],
         ends: &[usize],
     ) -> Result<Placement> {
-        let mut hosts = self.placed_hosts(pools);
+        let mut hosts = self.placed_hosts(host_sets);
         let mut ranks = Vec::with_capacity(self.processes.len());
         let mut bindings = FxHashMap::default();
         let mut app = 0;
         for (rank, process) in self.processes.iter().enumerate() {
             app += usize::from(rank == ends[app]);
-            let key = (self.shape_of[process.host as usize], process.seat);
+            let key = (self.layout_of[process.host as usize], process.mask);
             let binding = Arc::clone(match bindings.entry(key) {
                 Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => new.insert(self.binding(process.host, process.seat)?.into()),
+                Entry::Vacant(new) => new.insert(self.binding(process.host, process.mask)?.into()),
             });
             let neighbours = &mut hosts[process.host as usize].ranks;
             let (app, host, local_rank) = (app as u32, process.host, neighbours.len() as u32);
@@ -47,7 +47,7 @@ impl Work<'_> {
             neighbours.push(rank as u32);
         }
 
-        let first = &self.shapes[0].topology;
+        let first = &self.layouts[0].topology;
         let idle = self.plan.idle_slots.on(first.count(self.rules.slot));
         let slots = (hosts.iter()).fold(idle, |sum, host| sum.saturating_add(host.slots));
         let mut placement = Placement {
@@ -63,13 +63,13 @@ impl Work<'_> {
         Ok(placement)
     }
 
-    fn placed_hosts(&self, pools: &[Vec<Berth>]) -> Vec<PlacedHost> {
-        let slots = self.host_slots(pools);
+    fn placed_hosts(&self, host_sets: &[Vec<SlotUsage>]) -> Vec<PlacedHost> {
+        let slots = self.slots_per_host(host_sets);
         let hosts = self.plan.hosts().iter().zip(&self.hosts).zip(0..);
         hosts
             .map(|((host, occupancy), at)| PlacedHost {
                 host: host.clone(),
-                topology: Arc::clone(&self.shape(at).topology),
+                topology: Arc::clone(&self.layout(at).topology),
                 ranks: Vec::with_capacity(occupancy.ranks as usize),
                 slots: slots[at as usize],
                 crowded: self.is_crowded(at),
@@ -77,38 +77,43 @@ impl Work<'_> {
             .collect()
     }
 
-    fn binding(&self, host: u32, seat: Seat) -> Result<Binding> {
-        let shape = self.shape(host);
-        let topology = &shape.topology;
+    fn binding(&self, host: u32, mask: MaskId) -> Result<Binding> {
+        let layout = self.layout(host);
+        let topology = &layout.topology;
         let whole = [topology.whole()];
         // A list of CPUs confines even the ranks that are otherwise unbound.
-        let spans = match self.seats.spans(seat) {
+        let spans = match self.masks.spans(mask) {
             [] if self.rules.cpu_list.is_some() => &whole,
             spans => spans,
         };
         let units = topology.objects(self.rules.cpu);
         let mut usable = Vec::new();
         for &span in spans {
-            usable.extend(shape.allowed_in(self.rules, span).map(|cpu| Span {
+            usable.extend(layout.allowed_in(self.rules, span).map(|cpu| Span {
                 start: units[cpu].start.max(span.start),
                 end: units[cpu].end.min(span.end),
             }));
         }
         let cpus = CpuSet::from_iter(usable.iter().flat_map(|&span| topology.threads(span)));
         Ok(Binding {
-            memory: self.memory(host, shape, &usable)?,
+            memory: self.memory(host, layout, &usable)?,
             cpus: Some(cpus).filter(|cpus| !cpus.is_empty()),
             variables: Vec::new(),
         })
     }
 
-    fn memory(&self, host: u32, shape: &Shape, spans: &[Span]) -> Result<Option<MemoryBinding>> {
+    fn memory(
+        &self,
+        host: u32,
+        layout: &HostLayout,
+        spans: &[Span],
+    ) -> Result<Option<MemoryBinding>> {
         let policy = self.rules.memory.as_ref();
         let Some((mode, named)) = policy.and_then(|it| Some((it.mode?, &it.nodes))) else {
             return Ok(None);
         };
-        let parts = &shape.topology.0;
-        let numbers = |&span: &Span| &parts.numa_numbers[shape.topology.within(Level::Numa, span)];
+        let parts = &layout.topology.0;
+        let numbers = |&span: &Span| &parts.numa_numbers[layout.topology.within(Level::Numa, span)];
         let own = spans.iter().flat_map(numbers).copied();
         let mut nodes: Vec<u32> = match (named, mode) {
             (Some(nodes), _) => nodes.clone(),
@@ -137,7 +142,7 @@ impl Work<'_> {
         let is_wanted = !rules.overload_named() && !self.plan.is_spawned;
         if let Some((at, host)) = crowded.next().filter(|_| is_wanted) {
             let (name, ranks) = (&host.host.name, counted(host.ranks.len(), "rank"));
-            let cpus = counted(self.shape(at).allowed_count, rules.cpu.noun());
+            let cpus = counted(self.layout(at).allowed_count, rules.cpu.noun());
             let others = match crowded.count() {
                 0 => String::new(),
                 count => format!(" (likewise on {})", counted(count, "other host")),
@@ -166,23 +171,23 @@ impl Work<'_> {
 
     fn add_devices(&self, inventories: &[Inventory], placement: &mut Placement) -> Result<()> {
         let mut notes = Notes::new();
-        let mut bindings: FxHashMap<(u32, Seat, Variables), Arc<Binding>> = FxHashMap::default();
+        let mut bindings: FxHashMap<(u32, MaskId, Variables), Arc<Binding>> = FxHashMap::default();
         for (at, host) in (0..).zip(&placement.hosts) {
             if host.ranks.is_empty() {
                 continue;
             }
             let processes = || host.ranks.iter().map(|&rank| self.processes[rank as usize]);
-            let tenants = processes().map(|process| Tenant {
-                spans: self.seats.spans(process.seat),
+            let locations = processes().map(|process| RankLocation {
+                spans: self.masks.spans(process.mask),
                 region: process.region as usize,
             });
-            let (site, inventory) = (&self.plan.job.sites[at as usize], &inventories[at as usize]);
-            let tenants: Vec<_> = tenants.collect();
-            let (rules, shape) = (self.rules, self.shape(at));
-            let all = devices::variables(rules, shape, site, inventory, &tenants, &mut notes)?;
+            let (spec, inventory) = (&self.plan.job.specs[at as usize], &inventories[at as usize]);
+            let locations: Vec<_> = locations.collect();
+            let (rules, layout) = (self.rules, self.layout(at));
+            let all = devices::variables(rules, layout, spec, inventory, &locations, &mut notes)?;
             for ((&rank, process), variables) in host.ranks.iter().zip(processes()).zip(all) {
                 let binding = &mut placement.ranks[rank as usize].binding;
-                let key = (self.shape_of[at as usize], process.seat, variables);
+                let key = (self.layout_of[at as usize], process.mask, variables);
                 let shared = bindings.entry(key).or_insert_with_key(|(_, _, variables)| {
                     let mut own = Binding::clone(binding);
                     own.variables.clone_from(variables);
