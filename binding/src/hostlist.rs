@@ -83,7 +83,7 @@ impl Entry {
 
 /// A list of hosts in the order written, repeats included.
 ///
-/// [`FromStr`] reads a `-H` value or a Slurm node list, such as `a:4,user@b,r[08-10]n[1-2],[::1]:2`.
+/// [`FromStr`] reads a `-H` value or a Slurm node list: `a:4,user@b,r[08-10]n[1-2],[::1]:2`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct HostList {
     pub(crate) entries: Vec<Entry>,

@@ -259,11 +259,8 @@ fn nic_variables(topology: &Topology, cards: &[(&Nic, Option<u8>)]) -> [(&'stati
     let extends =
         |long: &Nic, short: &Nic| long.name != short.name && long.name.starts_with(&short.name);
     let is_ambiguous = |(nic, _): &(&Nic, _)| topology.0.nics.iter().any(|it| extends(it, nic));
-    let exact = cards
-        .iter()
-        .any(is_ambiguous)
-        .then_some("=")
-        .unwrap_or_default();
+    let needs_exact = cards.iter().any(is_ambiguous);
+    let exact = if needs_exact { "=" } else { "" };
     [
         ("NCCL_IB_HCA", format!("{exact}{list}")),
         ("UCX_NET_DEVICES", list),
