@@ -1,7 +1,7 @@
-//! The fences, barriers and other collectives that this node has entered, as a state machine.
+//! Tracks the fences, barriers and other collectives that this node has entered, as a state machine.
 //!
-//! A collective goes on without its lost ranks. Every node hears of the losses in one order, so
-//! each enters again under a key that counts them, among the nodes that still have a member.
+//! A collective goes on without its lost ranks. Every node hears of the losses in one order, so each
+//! enters again under a key that counts them, among the nodes that still have a member.
 
 #![forbid(unsafe_code)]
 
@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::job::Job;
-use crate::{Fence, NamespaceId, Nodes};
+use crate::{Fence, NamespaceId, Nodes, Reply};
 
-/// What a collective has brought together.
-pub(crate) struct Gathered {
+/// The result of a collective.
+pub(crate) struct CollectiveResult {
     /// Every node's contribution, in any order.
     pub(crate) data: Vec<u8>,
     /// Whether a member was lost.
@@ -23,12 +23,12 @@ pub(crate) struct Gathered {
 pub(crate) type Member = (Arc<Job>, Option<u32>);
 
 pub(crate) struct Collective {
-    /// Equal on all nodes.
+    /// The collective's key, which is equal on all nodes.
     pub(crate) key: Vec<u8>,
     pub(crate) members: Vec<Member>,
     pub(crate) data: Vec<u8>,
-    /// Gets `None` if the host fails it.
-    pub(crate) done: Box<dyn FnOnce(Option<Gathered>) + Send>,
+    /// The reply that gets the result. It is dropped if the host fails the collective.
+    pub(crate) done: Reply<CollectiveResult>,
 }
 
 impl Collective {
@@ -40,12 +40,12 @@ impl Collective {
         self.members.iter().map(of_member).sum()
     }
 
-    /// `None` if no other node has a member left, or this one has none.
+    /// Returns the nodes with a member left, or `None` unless those are this one and another.
     fn nodes(&self) -> Option<Nodes> {
         let mut nodes = BTreeSet::new();
         for (job, rank) in &self.members {
             match *rank {
-                None => nodes.extend(job.living_nodes()),
+                None => nodes.extend(job.surviving_nodes()),
                 Some(rank) if job.loss(rank).is_none() => {
                     nodes.extend(job.spec.ranks.node_of(rank))
                 }
@@ -65,24 +65,22 @@ impl Collective {
 }
 
 /// Names one entry into a fence of the host's.
-pub(crate) type Ticket = u64;
+pub(crate) type FenceId = u64;
 
 #[derive(Default)]
 pub(crate) struct Collectives {
-    /// Oldest first, each with the losses that it was entered with.
-    open: BTreeMap<Ticket, (Collective, usize)>,
-    last: Ticket,
+    /// The collectives that wait for the host, oldest first, each with its count of losses at entry.
+    open: BTreeMap<FenceId, (Collective, usize)>,
+    last: FenceId,
 }
 
 impl Collectives {
-    /// Gives the fence that the host is to carry, unless this node could finish by itself.
-    pub(crate) fn enter(&mut self, collective: Collective) -> Option<(Ticket, Fence)> {
+    /// Returns the fence that the host is to carry, unless this node could finish by itself.
+    pub(crate) fn enter(&mut self, collective: Collective) -> Option<(FenceId, Fence)> {
         let losses = collective.losses();
         let Some(nodes) = collective.nodes() else {
-            (collective.done)(Some(Gathered {
-                data: collective.data,
-                partial: losses > 0,
-            }));
+            let (data, partial) = (collective.data, losses > 0);
+            collective.done.send(CollectiveResult { data, partial });
             return None;
         };
         let mut key = collective.key.clone();
@@ -95,19 +93,19 @@ impl Collectives {
         Some((self.last, Fence { key, nodes, data }))
     }
 
-    pub(crate) fn handle_answer(&mut self, ticket: Ticket, data: Option<Vec<u8>>) {
-        if let Some((collective, losses)) = self.open.remove(&ticket) {
+    pub(crate) fn handle_answer(&mut self, fence_id: FenceId, data: Option<Vec<u8>>) {
+        if let (Some((collective, losses)), Some(data)) = (self.open.remove(&fence_id), data) {
             let partial = losses > 0;
-            (collective.done)(data.map(|data| Gathered { data, partial }));
+            collective.done.send(CollectiveResult { data, partial });
         }
     }
 
-    /// A job has noted a loss. Gives the fences that take the place of those which it was in.
-    pub(crate) fn handle_loss(&mut self) -> Vec<(Ticket, Fence)> {
-        let (stale, sound): (BTreeMap<_, _>, _) = std::mem::take(&mut self.open)
+    /// Returns the fences that replace those in which a member has just been lost.
+    pub(crate) fn handle_loss(&mut self) -> Vec<(FenceId, Fence)> {
+        let (stale, current): (BTreeMap<_, _>, _) = std::mem::take(&mut self.open)
             .into_iter()
             .partition(|(_, (collective, losses))| collective.losses() != *losses);
-        self.open = sound;
+        self.open = current;
         stale
             .into_values()
             .filter_map(|(collective, _)| self.enter(collective))
@@ -120,7 +118,7 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
-    use crate::job::sample;
+    use crate::tests::sample;
     use crate::{Loss, Stage};
 
     const LOSS: Loss = Loss {
@@ -139,7 +137,7 @@ mod tests {
                 key: b"k".into(),
                 members: ranks.iter().map(|&rank| (job.clone(), rank)).collect(),
                 data: b"mine".into(),
-                done: Box::new(move |all| {
+                done: Reply::new(move |all: Option<CollectiveResult>| {
                     sender.send(all.map(|all| (all.data, all.partial))).unwrap()
                 }),
             }
@@ -152,19 +150,19 @@ mod tests {
         let mut keys = vec![whole.key];
         let mut last = stale;
         for (rank, nodes) in [(2, Nodes::All), (3, Nodes::Only(vec![0, 1]))] {
-            job.lose(rank, LOSS);
-            let [(ticket, fence)] = &open.handle_loss()[..] else {
+            job.record_loss(rank, LOSS);
+            let [(fence_id, fence)] = &open.handle_loss()[..] else {
                 panic!("only the whole job's fence has lost a member");
             };
             assert_eq!((&fence.nodes, &fence.data[..]), (&nodes, &b"mine"[..]));
             assert!(!keys.contains(&fence.key));
             keys.push(fence.key.clone());
-            last = *ticket;
+            last = *fence_id;
         }
-        for (ticket, data) in [(stale, "late"), (last, "rest"), (pair, "pair")] {
-            open.handle_answer(ticket, Some(data.into()));
+        for (fence_id, data) in [(stale, "late"), (last, "rest"), (pair, "pair")] {
+            open.handle_answer(fence_id, Some(data.into()));
         }
-        job.lose(1, LOSS);
+        job.record_loss(1, LOSS);
         assert!(open.enter(among(&[None])).is_none());
         let expected = [("rest", true), ("pair", false), ("mine", true)];
         assert_eq!(

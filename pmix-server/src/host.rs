@@ -1,4 +1,4 @@
-//! What the server asks of the launcher that embeds it.
+//! Defines what the server asks of the launcher that embeds it.
 
 use std::fmt;
 use std::io::Write;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Answer, Process, Refusal, Request};
 
-/// How long `PMIx_Abort` waits before it returns, and so before the rank exits. Its peers cannot
+/// `PMIx_Abort` waits this long before it returns, and so before the rank exits. Its peers cannot
 /// fail of its exit meanwhile, so a [`Host`] that hears of a death has found the abort's cause.
 pub const ABORT_PAUSE: std::time::Duration = std::time::Duration::from_millis(500);
 
@@ -55,10 +55,11 @@ pub trait Host: Send + Sync + 'static {
         reply.send(Answer::Refused(Refusal::Unsupported));
     }
 
-    /// This node's topology as hwloc XML, which spares each rank its own discovery.
+    /// Returns this node's topology as hwloc XML, which spares each rank its own discovery.
     ///
-    /// Asked at most once, when a rank first needs it; it may take a few milliseconds. Return
-    /// `None` if the XML would lack I/O devices that the ranks need to see (RDMA devices, GPUs).
+    /// The server asks at most once, when a rank first needs it; it may take a few milliseconds.
+    /// Return `None` if the XML would lack I/O devices that the ranks need to see (RDMA devices,
+    /// GPUs).
     fn topology_xml(&self) -> Option<String> {
         None
     }
@@ -67,7 +68,7 @@ pub trait Host: Send + Sync + 'static {
 /// One node's entry into a collective.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fence {
-    /// Equal on all nodes for the same collective; at most 64 bytes.
+    /// The collective's key, which is equal on all nodes and has at most 64 bytes.
     pub key: Vec<u8>,
     /// The nodes that take part: this one and at least one other.
     pub nodes: Nodes,
@@ -91,7 +92,7 @@ type Callback<T> = Box<dyn FnOnce(Option<T>) + Send>;
 pub struct Reply<T = Vec<u8>>(Option<Callback<T>>);
 
 impl<T> Reply<T> {
-    /// A reply that calls `answer` once, with what is sent or with `None` for a failure.
+    /// Makes a reply that calls `answer` once, with what is sent or with `None` for a failure.
     /// `answer` runs on the thread that sends or drops the reply, and must not block.
     pub fn new(answer: impl FnOnce(Option<T>) + Send + 'static) -> Self {
         Self(Some(Box::new(answer)))

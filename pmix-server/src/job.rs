@@ -1,4 +1,4 @@
-//! A registered namespace: what follows from its description, and how far its ranks have come.
+//! Tracks each registered namespace and the state of its ranks.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{App, Host, Loss, Namespace, NamespaceId, Stage, lock};
+use crate::util::lock;
+use crate::{App, Host, Loss, Namespace, NamespaceId, Stage};
 
-/// How far a rank has come. Its script may run several programs, in turn or side by side.
+/// The state of one rank. Its script may run several programs, in turn or side by side.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Condition {
-    /// 0 where the host has not said.
+pub(crate) struct RankState {
+    /// The rank's process id, or 0 if the host has not given it.
     pub(crate) pid: u32,
     joined: bool,
     /// Whether it has joined again after it had finalised.
@@ -29,15 +30,15 @@ pub(crate) struct Job {
     pub(crate) nodes: Vec<u32>,
     /// The first rank of each program.
     pub(crate) app_starts: Vec<u32>,
-    /// Set during registration if libpmix is started before the ranks.
-    pub(crate) needs_libpmix_variables: AtomicBool,
-    progress: Mutex<Vec<Condition>>,
-    /// On all nodes, by rank.
+    /// Whether libpmix is started before the ranks, which is decided during registration.
+    pub(crate) starts_libpmix: AtomicBool,
+    states: Mutex<Vec<RankState>>,
+    /// The lost ranks of all nodes.
     lost: Mutex<BTreeMap<u32, Loss>>,
 }
 
 impl Job {
-    /// `spec` has been validated.
+    /// The caller has validated `spec`.
     pub(crate) fn new(id: NamespaceId, spec: Namespace) -> Self {
         let local: Vec<u32> = spec.ranks.ranks_on(spec.node).collect();
         let starts = spec.apps.iter().scan(0, |next, app| {
@@ -45,12 +46,12 @@ impl Job {
         });
         Self {
             id,
-            progress: Mutex::new(vec![Condition::default(); local.len()]),
+            states: Mutex::new(vec![RankState::default(); local.len()]),
             local,
             lost: Mutex::default(),
             nodes: spec.ranks.nodes(),
             app_starts: starts.collect(),
-            needs_libpmix_variables: AtomicBool::new(false),
+            starts_libpmix: AtomicBool::new(false),
             spec,
         }
     }
@@ -67,14 +68,14 @@ impl Job {
         self.local.binary_search(&rank).ok()
     }
 
-    /// The number and the description of the program that `rank` runs.
+    /// Returns the number and the description of the program that `rank` runs.
     pub(crate) fn app_of(&self, rank: u32) -> (usize, &App) {
         let number = self.app_starts.partition_point(|&start| start <= rank) - 1;
         (number, &self.spec.apps[number])
     }
 
-    /// Whether this is news.
-    pub(crate) fn lose(&self, rank: u32, loss: Loss) -> bool {
+    /// Records that a rank is lost, and returns whether that was not yet known.
+    pub(crate) fn record_loss(&self, rank: u32, loss: Loss) -> bool {
         rank < self.size() && lock(&self.lost).insert(rank, loss).is_none()
     }
 
@@ -86,37 +87,30 @@ impl Job {
         lock(&self.lost).len()
     }
 
-    /// The nodes with a rank that is not lost.
-    pub(crate) fn living_nodes(&self) -> Vec<u32> {
+    /// Returns the nodes with a rank that is not lost.
+    pub(crate) fn surviving_nodes(&self) -> Vec<u32> {
         let lost = lock(&self.lost);
+        let is_alive = |rank| !lost.contains_key(&rank);
         let mut nodes = self.nodes.clone();
-        if !lost.is_empty() {
-            nodes.retain(|&node| {
-                self.spec
-                    .ranks
-                    .ranks_on(node)
-                    .any(|rank| !lost.contains_key(&rank))
-            });
-        }
+        nodes.retain(|&node| lost.is_empty() || self.spec.ranks.ranks_on(node).any(is_alive));
         nodes
     }
 
-    /// The ranks that have failed, as MPICH reads them.
-    pub(crate) fn lost_list(&self) -> String {
+    /// Returns the ranks that have failed, as MPICH reads them.
+    pub(crate) fn failed_ranks(&self) -> String {
         let lost = lock(&self.lost);
         let failed = lost.iter().filter(|(_, loss)| !loss.is_orderly());
-        crate::joined(failed.map(|(rank, _)| rank), ",")
+        crate::util::joined(failed.map(|(rank, _)| rank), ",")
     }
 
-    /// Why the program that `rank` is starting can never wire up, if it is a later one of its script
-    /// and another rank's script has ended. Open MPI and MPICH 5 would ignore an error, and hang.
+    /// Returns why the program that `rank` is starting can never wire up, if it is a later one of its
+    /// script and another rank's script has ended. Open MPI and MPICH 5 would ignore an error, and
+    /// hang.
     pub(crate) fn unmatched_program(&self, rank: u32) -> Option<String> {
-        self.condition(rank)
-            .filter(|condition| condition.rejoined)?;
+        self.rank_state(rank).filter(|state| state.rejoined)?;
         let lost = lock(&self.lost);
-        let (gone, _) = lost
-            .iter()
-            .find(|(_, loss)| loss.stage == Stage::Finalized)?;
+        let mut ended = lost.iter();
+        let (gone, _) = ended.find(|(_, loss)| loss.stage == Stage::Finalized)?;
         Some(format!(
             "rank {rank} has started another program, which waits for rank {gone}, but that has ended; \
              every rank's script must run the same MPI programs"
@@ -124,18 +118,18 @@ impl Job {
     }
 
     pub(crate) fn start(&self, rank: u32, pid: u32) {
-        self.update(rank, |progress| progress.pid = pid);
+        self.update_state(rank, |state| state.pid = pid);
     }
 
     pub(crate) fn join(&self, rank: u32, host: &dyn Host) {
-        // What a rank has left behind, or what stands in for it, is not waited for.
+        // Nothing waits for a process that connects in the name of a rank that has exited.
         if self.has_exited(rank) {
             return;
         }
-        let joined = self.update(rank, |progress| {
-            progress.rejoined |= progress.joined && progress.unfinalized == 0;
-            progress.joined = true;
-            progress.unfinalized = progress.unfinalized.saturating_add(1);
+        let joined = self.update_state(rank, |state| {
+            state.rejoined |= state.joined && state.unfinalized == 0;
+            state.joined = true;
+            state.unfinalized = state.unfinalized.saturating_add(1);
         });
         if joined.is_some() {
             host.joined(self.id.rank(rank));
@@ -143,72 +137,67 @@ impl Job {
     }
 
     pub(crate) fn finalize(&self, rank: u32, host: &dyn Host) {
-        let now = self.update(rank, |progress| {
-            progress.unfinalized = progress.unfinalized.saturating_sub(1)
+        let now = self.update_state(rank, |state| {
+            state.unfinalized = state.unfinalized.saturating_sub(1)
         });
-        if now.is_some_and(|progress| progress.unfinalized == 0) {
+        if now.is_some_and(|state| state.unfinalized == 0) {
             host.finalized(self.id.rank(rank));
         }
     }
 
     pub(crate) fn abort(&self, rank: u32, code: i32, message: &str, host: &dyn Host) {
-        // What Open MPI 4 and MPICH 5 send where they have nothing to say.
-        let message = if matches!(message, "N/A" | "abort") {
-            ""
-        } else {
-            message
+        // Open MPI 4 and MPICH 5 send these words where they have no message.
+        let message = match message {
+            "N/A" | "abort" => "",
+            _ => message.trim(),
         };
-        host.abort(self.id.rank(rank), code, message.trim().into());
+        host.abort(self.id.rank(rank), code, message.into());
     }
 
     pub(crate) fn exit(&self, rank: u32) -> Stage {
-        match self.update(rank, |progress| progress.exited = true) {
-            Some(Condition {
-                unfinalized: 1.., ..
-            }) => Stage::Joined,
-            Some(Condition { joined: true, .. }) => Stage::Finalized,
+        match self.update_state(rank, |state| state.exited = true) {
+            Some(state) if state.unfinalized > 0 => Stage::Joined,
+            Some(state) if state.joined => Stage::Finalized,
             _ => Stage::NeverJoined,
         }
     }
 
-    /// `None` for a rank of another node.
-    pub(crate) fn condition(&self, rank: u32) -> Option<Condition> {
-        self.update(rank, |_| {})
+    /// Returns a rank's state, or `None` for a rank of another node.
+    pub(crate) fn rank_state(&self, rank: u32) -> Option<RankState> {
+        self.update_state(rank, |_| {})
     }
 
-    /// This node's ranks with their conditions, for another node.
-    pub(crate) fn conditions(&self) -> Vec<u8> {
-        let progress = lock(&self.progress);
-        let rows: Vec<_> = self.local.iter().zip(&*progress).collect();
+    /// Serialises this node's ranks with their states, for another node.
+    pub(crate) fn rank_states(&self) -> Vec<u8> {
+        let states = lock(&self.states);
+        let rows: Vec<_> = self.local.iter().zip(&*states).collect();
         postcard::to_stdvec(&rows).expect("numbers always serialise")
     }
 
-    /// The process ids of this node's ranks that have not exited, as far as the host has said.
+    /// Returns the process ids of this node's ranks that have not exited, as far as the host has
+    /// said.
     pub(crate) fn running_pids(&self) -> Vec<u32> {
-        let progress = lock(&self.progress);
-        let running = progress.iter().filter(|it| it.pid != 0 && !it.exited);
+        let states = lock(&self.states);
+        let running = states.iter().filter(|it| it.pid != 0 && !it.exited);
         running.map(|it| it.pid).collect()
     }
 
     pub(crate) fn has_exited(&self, rank: u32) -> bool {
-        self.condition(rank).is_some_and(|progress| progress.exited)
+        self.rank_state(rank).is_some_and(|state| state.exited)
     }
 
     pub(crate) fn remove_stray_files(&self) {
-        if lock(&self.progress)
-            .iter()
-            .any(|progress| progress.unfinalized > 0)
-        {
+        if lock(&self.states).iter().any(|it| it.unfinalized > 0) {
             for path in self.spec.stray_files() {
                 let _ = std::fs::remove_file(path);
             }
         }
     }
 
-    fn update(&self, rank: u32, change: impl FnOnce(&mut Condition)) -> Option<Condition> {
-        let progress = &mut lock(&self.progress)[self.local_rank(rank)?];
-        change(progress);
-        Some(*progress)
+    fn update_state(&self, rank: u32, change: impl FnOnce(&mut RankState)) -> Option<RankState> {
+        let state = &mut lock(&self.states)[self.local_rank(rank)?];
+        change(state);
+        Some(*state)
     }
 }
 
@@ -230,13 +219,12 @@ impl Jobs {
     }
 
     pub(crate) fn named(&self, name: &[u8]) -> Option<Arc<Job>> {
-        lock(&self.0)
-            .values()
-            .find(|job| job.spec.name.as_bytes() == name)
-            .cloned()
+        let is_named = |job: &&Arc<Job>| job.spec.name.as_bytes() == name;
+        lock(&self.0).values().find(is_named).cloned()
     }
 
-    /// Whether there may be other nodes. Later jobs know at least the hosts that earlier ones do.
+    /// Returns whether there may be other nodes. Later jobs know at least the hosts that earlier ones
+    /// do.
     pub(crate) fn span_nodes(&self) -> bool {
         let jobs = lock(&self.0);
         jobs.values().any(|job| job.spec.hosts.len() > 1)
@@ -245,29 +233,4 @@ impl Jobs {
     pub(crate) fn all(&self) -> Vec<Arc<Job>> {
         lock(&self.0).values().cloned().collect()
     }
-}
-
-/// FNV-1a in 128 bits: short names that every node derives alike.
-pub(crate) fn digest(bytes: impl IntoIterator<Item = u8>) -> u128 {
-    const BASIS: u128 = 0x6c62272e07bb014262b821756295c58d;
-    const PRIME: u128 = 0x0000000001000000000000000000013b;
-    bytes.into_iter().fold(BASIS, |hash, byte| {
-        (hash ^ u128::from(byte)).wrapping_mul(PRIME)
-    })
-}
-
-#[cfg(test)]
-pub(crate) fn sample(nodes: &[u32], node: u32) -> Arc<Job> {
-    let ranks: crate::RankMap = nodes.iter().copied().collect();
-    let hosts: Vec<_> = (0..ranks.node_count())
-        .map(|node| format!("n{node}"))
-        .collect();
-    let app = App {
-        ranks: ranks.size(),
-        argv: vec!["app".into()],
-        ..App::default()
-    };
-    let spec = Namespace::new("job@1".into(), hosts, ranks, node, vec![app]);
-    spec.validate().unwrap();
-    Arc::new(Job::new(NamespaceId(0), spec))
 }

@@ -10,7 +10,9 @@
 //! version of it.
 
 mod collectives;
+mod config;
 mod context;
+mod enclosing_job;
 mod environment;
 mod error;
 mod host;
@@ -19,12 +21,19 @@ mod loopback;
 mod namespace;
 mod pmi;
 mod pmix;
+mod queue;
 mod rank_map;
 mod request;
 mod server;
+#[cfg(test)]
+mod tests;
+mod util;
+mod variable;
 
-pub use environment::{Variable, belongs_to_enclosing_job, prepare_process};
-pub use error::Error;
+pub use config::Config;
+pub use enclosing_job::belongs_to_enclosing_job;
+pub use environment::prepare_process;
+pub use error::{Error, LibpmixError};
 pub use host::{ABORT_PAUSE, Fence, Host, Nodes, Reply};
 pub use namespace::{App, Loss, Namespace, NamespaceId, Notice, Process, Stage};
 pub use pmix::pmix_version;
@@ -32,19 +41,5 @@ pub use rank_map::RankMap;
 pub use request::{
     Answer, Audience, Lifetime, Peer, Published, Refusal, Request, Spawn, SpawnProgram,
 };
-pub use server::{Config, Server};
-
-/// Locks a mutex even if its last holder panicked, so that the server can still be shut down.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-fn joined(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .collect::<Vec<_>>()
-        .join(separator)
-}
+pub use server::Server;
+pub use variable::Variable;

@@ -1,4 +1,4 @@
-//! Loopback ports that only this user can use.
+//! Opens loopback ports that only this user can use.
 //!
 //! PMI has no secret and libpmix believes the uid that a client claims, so the kernel is asked who
 //! owns the other end of each connection before a byte of it is read.
@@ -6,31 +6,27 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
+use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 
 use crate::{Error, Host};
 
+const CLOEXEC: SockFlag = SockFlag::SOCK_CLOEXEC;
+
 /// The top bits of a poll token say whose it is, and the rest are that owner's.
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
+pub(crate) enum TokenKind {
     Waker,
     PmiPort,
     PmiClient,
-    RelayPort,
-    RelayLink,
+    ProxyPort,
+    ProxyLink,
 }
 
-impl Source {
-    const ALL: [Self; 5] = [
-        Self::Waker,
-        Self::PmiPort,
-        Self::PmiClient,
-        Self::RelayPort,
-        Self::RelayLink,
-    ];
+impl TokenKind {
     const SHIFT: u32 = usize::BITS - 3;
 
     pub(crate) fn token(self, index: usize) -> Token {
@@ -38,10 +34,9 @@ impl Source {
     }
 
     pub(crate) fn of(token: Token) -> (Self, usize) {
-        (
-            Self::ALL[token.0 >> Self::SHIFT],
-            token.0 & ((1 << Self::SHIFT) - 1),
-        )
+        use TokenKind::*;
+        let kind = [Waker, PmiPort, PmiClient, ProxyPort, ProxyLink][token.0 >> Self::SHIFT];
+        (kind, token.0 & ((1 << Self::SHIFT) - 1))
     }
 }
 
@@ -63,16 +58,12 @@ impl Port {
         open().map_err(Error::io("listen on the loopback interface"))
     }
 
-    /// The next waiting connection of this user. Those of others are closed.
+    /// Returns the next waiting connection of this user. Those of others are closed.
     pub(crate) fn accept(&self, host: &dyn Host) -> Option<TcpStream> {
         loop {
-            let checked = self
-                .listener
-                .accept()
-                .and_then(|(stream, peer)| Ok((stream, owner(peer, self.address)?)));
-            match checked {
-                // SAFETY: geteuid has no preconditions.
-                Ok((stream, Some(uid))) if uid == unsafe { libc::geteuid() } => {
+            let accepted = self.listener.accept();
+            match accepted.and_then(|(stream, peer)| Ok((stream, owner(peer, self.address)?))) {
+                Ok((stream, Some(uid))) if uid == nix::unistd::geteuid().as_raw() => {
                     let _ = stream.set_nodelay(true);
                     return Some(stream);
                 }
@@ -92,9 +83,9 @@ impl Port {
     }
 }
 
-/// Whether 127.0.0.1 is this host's only IPv4 address.
+/// Returns whether 127.0.0.1 is this host's only IPv4 address.
 pub(crate) fn is_only_address() -> bool {
-    let Ok(socket) = socket(libc::AF_INET, libc::SOCK_DGRAM, 0) else {
+    let Ok(socket) = socket(AddressFamily::Inet, SockType::Datagram, CLOEXEC, None) else {
         return false;
     };
     // SAFETY: zeroes are a valid request, for which the kernel writes only the size of the list.
@@ -127,7 +118,7 @@ pub(crate) fn write_some(mut stream: impl Write, bytes: &[u8]) -> io::Result<usi
     Ok(done)
 }
 
-/// Reads what has arrived, which may be nothing; `None` once the peer has gone.
+/// Reads what has arrived, which may be nothing. Returns `None` once the peer has gone.
 pub(crate) fn read_some(mut stream: impl Read, buffer: &mut [u8]) -> Option<&[u8]> {
     loop {
         match stream.read(buffer) {
@@ -140,16 +131,7 @@ pub(crate) fn read_some(mut stream: impl Read, buffer: &mut [u8]) -> Option<&[u8
     }
 }
 
-fn socket(domain: libc::c_int, kind: libc::c_int, protocol: libc::c_int) -> io::Result<OwnedFd> {
-    // SAFETY: socket takes no pointers.
-    match unsafe { libc::socket(domain, kind | libc::SOCK_CLOEXEC, protocol) } {
-        -1 => Err(io::Error::last_os_error()),
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-    }
-}
-
-/// Who owns the socket at `from` that is connected to `to`. A closed socket has no owner: the
+/// Returns who owns the socket at `from` that is connected to `to`. A closed socket has no owner: the
 /// kernel lists it with uid 0 and without an inode.
 fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
     let (SocketAddr::V4(from), SocketAddr::V4(to)) = (from, to) else {
@@ -157,18 +139,15 @@ fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
     };
     // Kernels without the tcp_diag module answer as if there were no such socket.
     owner_by_sock_diag(from, to).or_else(|_| {
-        Ok(owner_in_table(
-            &std::fs::read_to_string("/proc/net/tcp")?,
-            from,
-            to,
-        ))
+        let table = std::fs::read_to_string("/proc/net/tcp")?;
+        Ok(owner_in_table(&table, from, to))
     })
 }
 
 fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const HEADER: usize = size_of::<libc::nlmsghdr>();
-    // An nlmsghdr and an inet_diag_req_v2, as in sock_diag(7).
+    // The request is an nlmsghdr and an inet_diag_req_v2, as in sock_diag(7).
     let mut request = [0u8; HEADER + 56];
     let (header, body) = request.split_at_mut(HEADER);
     header[..4].copy_from_slice(&((HEADER + body.len()) as u32).to_ne_bytes());
@@ -176,25 +155,23 @@ fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option
     header[6..8].copy_from_slice(&(libc::NLM_F_REQUEST as u16).to_ne_bytes());
     body[0] = libc::AF_INET as u8;
     body[1] = libc::IPPROTO_TCP as u8;
-    body[4..8].fill(0xff); // in any state
+    body[4..8].fill(0xff); // The socket may be in any state.
     body[8..10].copy_from_slice(&from.port().to_be_bytes());
     body[10..12].copy_from_slice(&to.port().to_be_bytes());
     body[12..16].copy_from_slice(&from.ip().octets());
     body[28..32].copy_from_slice(&to.ip().octets());
-    body[48..56].fill(0xff); // with any cookie
+    body[48..56].fill(0xff); // It may have any cookie.
 
-    let mut kernel = File::from(socket(
-        libc::AF_NETLINK,
-        libc::SOCK_DGRAM,
-        libc::NETLINK_SOCK_DIAG,
-    )?);
+    let diag = SockProtocol::NetlinkSockDiag;
+    let kernel = socket(AddressFamily::Netlink, SockType::Datagram, CLOEXEC, diag)?;
+    let mut kernel = File::from(kernel);
     kernel.write_all(&request)?;
     let mut answer = [0u8; 512];
     if kernel.read(&mut answer)? < HEADER + 72 || answer[4..6] != SOCK_DIAG_BY_FAMILY.to_ne_bytes()
     {
         return Err(ErrorKind::NotFound.into());
     }
-    // An inet_diag_msg. Where the connection has gone, the kernel may answer for a listener.
+    // This is an inet_diag_msg. If the connection has gone, it may describe a listener.
     let body = &answer[HEADER..];
     let word = |at: usize| u32::from_ne_bytes([body[at], body[at + 1], body[at + 2], body[at + 3]]);
     let (uid, inode) = (word(64), word(68));
@@ -203,27 +180,21 @@ fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option
 
 fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
     let name = |at: SocketAddrV4| {
-        format!(
-            "{:08X}:{:04X}",
-            u32::from_ne_bytes(at.ip().octets()),
-            at.port()
-        )
+        let ip = u32::from_ne_bytes(at.ip().octets());
+        format!("{ip:08X}:{:04X}", at.port())
     };
     let (from, to) = (name(from), name(to));
-    table.lines().find_map(
-        |line| match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [_, local, remote, _, _, _, _, uid, _, inode, ..]
-                if local == from && remote == to && inode != "0" =>
-            {
-                uid.parse().ok()
-            }
-            _ => None,
-        },
-    )
+    table.lines().find_map(|line| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        let &[_, local, remote, _, _, _, _, uid, _, inode] = fields.first_chunk()?;
+        (local == from && remote == to && inode != "0").then(|| uid.parse().ok())?
+    })
 }
 
-#[cfg(all(test, target_endian = "little"))]
+#[cfg(test)]
 mod tests {
+    #![cfg(target_endian = "little")]
+
     use super::*;
 
     #[test]

@@ -1,4 +1,4 @@
-//! The description of one job, and the names of its processes.
+//! Describes one job, and names its processes.
 
 use std::collections::HashSet;
 use std::ffi::OsString;
@@ -7,8 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::job::Job;
-use crate::{Error, Peer, RankMap, Variable, environment};
+use crate::{Error, Peer, RankMap};
 
 /// PMIx counts the ranks of a node in 16 bits.
 const MAX_LOCAL_RANKS: usize = u16::MAX as usize;
@@ -20,11 +19,18 @@ const SETTINGS: [&str; 4] = [
     "I_MPI_PMI_LIBRARY",
 ];
 
+/// Returns early with an [`Error::Invalid`].
+macro_rules! invalid {
+    ($text:literal) => {
+        return Err(Error::Invalid(format!($text)))
+    };
+}
+
 /// One job: what an MPI program sees as `MPI_COMM_WORLD`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Namespace {
-    /// The same on all nodes, and unguessable: see [`Namespace::unique_name`].
+    /// The job's name, which is the same on all nodes and [unguessable](Namespace::unique_name).
     pub name: String,
     /// The nodes' names, by node index. All namespaces of one server number the nodes alike;
     /// a node need not have ranks.
@@ -35,14 +41,14 @@ pub struct Namespace {
     pub node: u32,
     /// The programs, in rank order. Together they cover every rank.
     pub apps: Vec<App>,
-    /// How many ranks the job's resources could hold. At first, the job's size.
+    /// The number of ranks that the job's resources could hold. The default is the job's size.
     pub universe_size: u32,
-    /// For each of this node's ranks in ascending order, the OS indexes of the CPUs that it is
-    /// bound to (`0-3,8`), or `None` if it is unbound. Empty if none is bound.
+    /// The OS indexes of the CPUs (`0-3,8`) of each of this node's ranks in ascending order, or
+    /// `None` for an unbound rank. The list is empty if no rank is bound.
     pub cpus: Vec<Option<String>>,
     /// Whether this node's ranks outnumber its cores, and so should yield when idle.
     pub crowded: bool,
-    /// The name of each program's process set, without commas. Empty if there are none.
+    /// The name of each program's process set, without commas. The list may be empty.
     pub process_sets: Vec<String>,
     /// The rank that spawned this job.
     pub parent: Option<Peer>,
@@ -54,7 +60,7 @@ pub struct Namespace {
 /// One program of a job, run by consecutive ranks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct App {
-    /// How many ranks run it. They follow those of the program before.
+    /// The number of its ranks. They follow those of the program before.
     pub ranks: u32,
     /// The program and its arguments.
     pub argv: Vec<OsString>,
@@ -63,7 +69,7 @@ pub struct App {
 }
 
 impl Namespace {
-    /// A job of unbound ranks on a node that is not crowded.
+    /// Describes a job of unbound ranks on a node that is not oversubscribed.
     pub fn new(
         name: String,
         hosts: impl Into<Arc<[String]>>,
@@ -93,16 +99,12 @@ impl Namespace {
         &mut self,
         variables: impl IntoIterator<Item = &'a (OsString, OsString)>,
     ) {
-        let bears = |name: &OsString| SETTINGS.iter().any(|setting| name == setting);
-        self.settings.extend(
-            variables
-                .into_iter()
-                .filter(|(name, _)| bears(name))
-                .cloned(),
-        );
+        let is_setting = |(name, _): &&(OsString, _)| SETTINGS.iter().any(|it| name == it);
+        let settings = variables.into_iter().filter(is_setting);
+        self.settings.extend(settings.cloned());
     }
 
-    /// The ranks' value for one of [`SETTINGS`].
+    /// Returns the ranks' value for one of [`SETTINGS`].
     pub(crate) fn setting(&self, name: &str) -> Option<OsString> {
         debug_assert!(SETTINGS.contains(&name));
         let noted = self.settings.iter().rfind(|(noted, _)| noted == name);
@@ -111,44 +113,26 @@ impl Namespace {
             .or_else(|| std::env::var_os(name))
     }
 
-    /// A name with 128 random bits, to be made once for a job and sent to all its nodes. Keep it
-    /// out of argument lists, logs and file names that other users can read.
+    /// Returns a name with 128 random bits, to be made once for a job and sent to all its nodes. Keep
+    /// it out of argument lists, logs and file names that other users can read.
     pub fn unique_name() -> Result<String, Error> {
         let mut bytes = [0; 16];
         getrandom::fill(&mut bytes)
             .map_err(std::io::Error::from)
             .map_err(Error::io("get random bytes"))?;
-        // Open MPI reads the number after the `@` as the job's place in its family.
+        // Open MPI reads the number after the `@` as the job's local job id.
         Ok(format!("prun-{:032x}@1", u128::from_ne_bytes(bytes)))
     }
 
-    /// The name of the `number`-th job, from 1, that descends from the job called `first`. Open MPI
-    /// tells up to 65,534 of them apart.
+    /// Returns the name of the `number`-th job, from 1, that descends from the job called `first`.
+    /// Open MPI tells up to 65,534 of them apart.
     pub fn spawned_name(first: &str, number: u32) -> String {
-        format!("{}@{}", family(first), u64::from(number) + 1)
+        format!("{}@{}", base_name(first), u64::from(number) + 1)
     }
 
-    /// For each rank, those of its variables that need no running server, for showing what a launch
-    /// would do. Empty if the description is invalid, or the rank is not on [this node](Self::node).
-    #[doc(hidden)] // For prun's dry run.
-    pub fn variables(&self) -> impl Fn(u32) -> Vec<Variable> + use<> {
-        let job = (self.validate_ranks().ok()).map(|()| Job::new(NamespaceId(0), self.clone()));
-        let common = job.as_ref().map(environment::for_node).unwrap_or_default();
-        move |rank| match job
-            .as_ref()
-            .and_then(|job| Some((job, job.local_rank(rank)?)))
-        {
-            Some((job, local)) => {
-                [common.clone(), environment::for_rank(job, rank, local)].concat()
-            }
-            None => Vec::new(),
-        }
-    }
-
-    /// The files that an MPI may create on this node outside the job's folders, and leave behind
-    /// if its ranks are killed. The server removes them; a launcher that has a way to clean up
+    /// Returns the files that an MPI may create on this node outside the job's folders, and leave
+    /// behind if its ranks are killed. The server removes them; a launcher that has a way to clean up
     /// after its own death should too.
-    #[doc(hidden)] // For prun's keeper; it rests on how MPICH names its files.
     pub fn stray_files(&self) -> Vec<PathBuf> {
         // MPICH 5 names its segments after a 32-bit FNV-1a of the job's name, and the node.
         let fnv = |hash: u32, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193);
@@ -160,71 +144,50 @@ impl Namespace {
     }
 
     pub(crate) fn validate(&self) -> Result<(), Error> {
-        let invalid = |text: String| Err(Error::Invalid(text));
-        let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte);
-        if self.name.is_empty() || self.name.len() > MAX_NAME || !self.name.bytes().all(plain) {
-            return invalid(format!(
-                "its name must be 1 to {MAX_NAME} letters, digits or `-_.@`"
-            ));
+        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte);
+        if !(1..=MAX_NAME).contains(&self.name.len()) || !self.name.bytes().all(is_plain) {
+            invalid!("its name must be 1 to {MAX_NAME} letters, digits or `-_.@`");
         }
-        if let Some(host) = self
-            .hosts
-            .iter()
-            .find(|host| host.is_empty() || host.contains([',', '\0']))
-        {
-            return invalid(format!("{host:?} is not a host's name"));
+        let is_bad = |name: &&String| name.is_empty() || name.contains([',', '\0']);
+        if let Some(host) = self.hosts.iter().find(is_bad) {
+            invalid!("{host:?} is not a host's name");
         }
-        let sets = &self.process_sets;
-        if let Some(set) = sets
-            .iter()
-            .find(|set| set.is_empty() || set.contains([',', '\0']))
-        {
-            return invalid(format!("{set:?} cannot name a process set"));
+        if let Some(set) = self.process_sets.iter().find(is_bad) {
+            invalid!("{set:?} cannot name a process set");
         }
-        if !sets.is_empty() && sets.len() != self.apps.len() {
-            return invalid("some of its programs have no process set".into());
+        if !self.process_sets.is_empty() && self.process_sets.len() != self.apps.len() {
+            invalid!("some of its programs have no process set");
         }
         self.validate_ranks()
     }
 
-    /// The checks whose cost does not grow with the number of hosts.
-    fn validate_ranks(&self) -> Result<(), Error> {
-        let invalid = |text: String| Err(Error::Invalid(text));
-        let size = self.ranks.size();
+    /// Makes the checks whose cost does not grow with the number of hosts.
+    pub(crate) fn validate_ranks(&self) -> Result<(), Error> {
+        let (size, hosts, lists) = (self.ranks.size(), self.hosts.len(), self.cpus.len());
         let counted: u64 = self.apps.iter().map(|app| u64::from(app.ranks)).sum();
         if size == 0 || counted != u64::from(size) {
-            return invalid(format!(
-                "its programs have {counted} ranks and its map has {size}"
-            ));
+            invalid!("its programs have {counted} ranks and its map has {size}");
         }
         let last = self.node.max(self.ranks.node_count() - 1);
-        if last as usize >= self.hosts.len() {
-            return invalid(format!(
-                "it uses node {last} but names {} hosts",
-                self.hosts.len()
-            ));
+        if last as usize >= hosts {
+            invalid!("it uses node {last} but names {hosts} hosts");
         }
-        let local = self
-            .ranks
-            .ranks_on(self.node)
-            .take(MAX_LOCAL_RANKS + 1)
-            .count();
+        let local = self.ranks.ranks_on(self.node);
+        let local = local.take(MAX_LOCAL_RANKS + 1).count();
         if local > MAX_LOCAL_RANKS {
-            return invalid(format!("one node can have at most {MAX_LOCAL_RANKS} ranks"));
+            invalid!("one node can have at most {MAX_LOCAL_RANKS} ranks");
         }
-        if !self.cpus.is_empty() && self.cpus.len() != local {
-            return invalid(format!(
-                "it has {} CPU lists for {local} ranks",
-                self.cpus.len()
-            ));
+        if lists != 0 && lists != local {
+            invalid!("it has {lists} CPU lists for {local} ranks");
         }
         Ok(())
     }
 }
 
-/// What a job's name shares with those of its parent and its children.
-pub(crate) fn family(name: &str) -> &str {
-    name.rsplit_once('@').map_or(name, |(family, _)| family)
+/// Returns what a job's name shares with those of its parent and its children.
+pub(crate) fn base_name(name: &str) -> &str {
+    name.rsplit_once('@')
+        .map_or(name, |(base_name, _)| base_name)
 }
 
 /// A registered namespace. It has meaning only for the server that returned it.
@@ -232,7 +195,7 @@ pub(crate) fn family(name: &str) -> &str {
 pub struct NamespaceId(pub(crate) u32);
 
 impl NamespaceId {
-    /// The process with this rank.
+    /// Returns the process with this rank.
     pub fn rank(self, rank: u32) -> Process {
         Process {
             namespace: self,
@@ -244,13 +207,13 @@ impl NamespaceId {
 /// One rank of one namespace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Process {
-    /// Its job.
+    /// The process's job.
     pub namespace: NamespaceId,
-    /// Its rank in that job.
+    /// The process's rank in that job.
     pub rank: u32,
 }
 
-/// How far a rank has come.
+/// Says how far a rank has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     /// It has not connected. Ranks that have will wait for it.
@@ -261,7 +224,7 @@ pub enum Stage {
     Finalized,
 }
 
-/// What the launcher [tells](crate::Server::announce) a node's ranks, as a PMIx event.
+/// Says what the launcher [tells](crate::Server::announce) a node's ranks, as a PMIx event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {
@@ -276,19 +239,19 @@ pub enum Notice {
     JobEnded(NamespaceId, i32),
 }
 
-/// How a rank was lost.
+/// Says how a rank was lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Loss {
-    /// Its exit status, as a shell shows it.
+    /// The rank's exit status, as a shell shows it.
     pub status: i32,
     /// Whether a signal killed it.
     pub signalled: bool,
-    /// How far it had come.
+    /// The stage that the rank had reached.
     pub stage: Stage,
 }
 
 impl Loss {
-    /// Whether the rank finalised and exited with 0, and so has not failed.
+    /// Returns whether the rank finalised and exited with 0, and so has not failed.
     pub fn is_orderly(&self) -> bool {
         self.status == 0 && self.stage == Stage::Finalized
     }
@@ -322,7 +285,7 @@ mod tests {
             ),
         ];
         for (damage, expected) in cases {
-            let mut spec = crate::job::sample(&[0, 0, 1], 0).spec.clone();
+            let mut spec = crate::tests::sample(&[0, 0, 1], 0).spec.clone();
             damage(&mut spec);
             let message = spec.validate().unwrap_err().to_string();
             assert!(message.contains(expected), "{message}");

@@ -1,4 +1,4 @@
-//! Which node each rank runs on, in a few bytes for regular layouts of any size.
+//! Records which node each rank runs on, in a few bytes for regular layouts of any size.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,12 +8,12 @@ use crate::Error;
 const MAX_SIZE: u32 = i32::MAX as u32;
 const MAX_NODES: u32 = 1 << 24;
 
-/// `each` consecutive ranks on each of `nodes` consecutive nodes, all that `rounds` times over.
+/// A run of `each` ranks on each of `nodes` consecutive nodes, repeated `rounds` times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-struct Block {
-    first_node: u32,
-    nodes: u32,
-    each: u32,
+pub(crate) struct Block {
+    pub(crate) first_node: u32,
+    pub(crate) nodes: u32,
+    pub(crate) each: u32,
     rounds: u32,
 }
 
@@ -21,6 +21,32 @@ impl Block {
     fn round_size(&self) -> u32 {
         self.nodes * self.each
     }
+
+    fn end_node(&self) -> u32 {
+        self.first_node + self.nodes
+    }
+}
+
+/// Groups the nodes of consecutive ranks into blocks of one round each.
+pub(crate) fn blocks(nodes: impl IntoIterator<Item = u32>) -> Vec<Block> {
+    let mut nodes = nodes.into_iter().peekable();
+    let mut blocks: Vec<Block> = Vec::new();
+    while let Some(node) = nodes.next() {
+        let mut each = 1;
+        while nodes.next_if_eq(&node).is_some() {
+            each += 1;
+        }
+        match blocks.last_mut() {
+            Some(last) if last.each == each && last.end_node() == node => last.nodes += 1,
+            _ => blocks.push(Block {
+                first_node: node,
+                nodes: 1,
+                each,
+                rounds: 1,
+            }),
+        }
+    }
+    blocks
 }
 
 /// A map from rank to node index.
@@ -41,21 +67,18 @@ pub struct RankMap {
 }
 
 impl RankMap {
-    /// The number of ranks.
+    /// Returns the number of ranks.
     pub fn size(&self) -> u32 {
         self.size
     }
 
-    /// One more than the highest node index that has a rank.
+    /// Returns one more than the highest node index that has a rank.
     pub(crate) fn node_count(&self) -> u32 {
-        let ends = self
-            .blocks
-            .iter()
-            .map(|(_, block)| block.first_node + block.nodes);
+        let ends = self.blocks.iter().map(|(_, block)| block.end_node());
         ends.max().unwrap_or(0)
     }
 
-    /// The node of `rank`, or `None` if there is no such rank.
+    /// Returns the node of `rank`, or `None` if there is no such rank.
     pub fn node_of(&self, rank: u32) -> Option<u32> {
         if rank >= self.size {
             return None;
@@ -65,13 +88,11 @@ impl RankMap {
         Some(block.first_node + (rank - first) % block.round_size() / block.each)
     }
 
-    /// The ranks on `node`, in ascending order.
+    /// Returns the ranks on `node`, in ascending order.
     pub fn ranks_on(&self, node: u32) -> impl Iterator<Item = u32> + '_ {
         self.blocks
             .iter()
-            .filter(move |(_, block)| {
-                (block.first_node..block.first_node + block.nodes).contains(&node)
-            })
+            .filter(move |(_, block)| (block.first_node..block.end_node()).contains(&node))
             .flat_map(move |&(first, block)| {
                 (0..block.rounds).flat_map(move |round| {
                     let start =
@@ -81,23 +102,17 @@ impl RankMap {
             })
     }
 
-    /// Whether each node's ranks are consecutive, in a pattern that is short to write out.
-    pub(crate) fn is_few_runs(&self) -> bool {
-        let runs: u64 = self
-            .blocks
-            .iter()
-            .map(|(_, block)| u64::from(block.nodes) * u64::from(block.rounds))
-            .sum();
+    /// Returns whether each node's ranks are consecutive, in a pattern that is short to write out.
+    pub(crate) fn is_blockwise(&self) -> bool {
+        let runs = |(_, block): &(_, Block)| u64::from(block.nodes) * u64::from(block.rounds);
+        let runs: u64 = self.blocks.iter().map(runs).sum();
         self.blocks.len() <= 40 && runs == self.nodes().len() as u64
     }
 
-    /// The nodes that have ranks, in ascending order.
+    /// Returns the nodes that have ranks, in ascending order.
     pub fn nodes(&self) -> Vec<u32> {
-        let mut spans: Vec<_> = self
-            .blocks
-            .iter()
-            .map(|(_, b)| (b.first_node, b.first_node + b.nodes))
-            .collect();
+        let span = |(_, block): &(_, Block)| (block.first_node, block.end_node());
+        let mut spans: Vec<_> = self.blocks.iter().map(span).collect();
         spans.sort_unstable();
         let mut nodes = Vec::new();
         for (start, end) in spans {
@@ -110,28 +125,10 @@ impl RankMap {
 /// Collects each rank's node index, in rank order.
 ///
 /// # Panics
-/// With more than 2^31 - 1 ranks, or a node index of 2^24 or more.
+/// It panics with more than 2^31 - 1 ranks, or a node index of 2^24 or more.
 impl FromIterator<u32> for RankMap {
     fn from_iter<I: IntoIterator<Item = u32>>(nodes: I) -> Self {
-        let mut nodes = nodes.into_iter().peekable();
-        let mut blocks: Vec<Block> = Vec::new();
-        while let Some(node) = nodes.next() {
-            let mut each = 1;
-            while nodes.next_if_eq(&node).is_some() {
-                each += 1;
-            }
-            match blocks.last_mut() {
-                Some(last) if last.each == each && last.first_node + last.nodes == node => {
-                    last.nodes += 1
-                }
-                _ => blocks.push(Block {
-                    first_node: node,
-                    nodes: 1,
-                    each,
-                    rounds: 1,
-                }),
-            }
-        }
+        let mut blocks = blocks(nodes);
         blocks.dedup_by(|next, kept| {
             let same = Block { rounds: 1, ..*kept } == *next;
             kept.rounds += u32::from(same);

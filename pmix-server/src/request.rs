@@ -1,4 +1,4 @@
-//! What ranks ask of the launcher that only it can do, in the same terms for PMIx and PMI.
+//! Defines what ranks ask of the launcher that only it can do, in the same terms for PMIx and PMI.
 
 use std::ffi::OsString;
 use std::time::Duration;
@@ -15,29 +15,29 @@ pub enum Request {
     /// Keep these values under these keys. Answer with [`Answer::Done`].
     Publish {
         /// The keys, each with its value as opaque bytes.
-        #[serde(with = "in_bulk")]
+        #[serde(with = "byte_values")]
         entries: Vec<(String, Vec<u8>)>,
-        /// Who can look them up.
+        /// The ranks that can look the values up.
         audience: Audience,
-        /// When they go.
+        /// The time for which the values are kept.
         lifetime: Lifetime,
     },
-    /// Answer with [`Answer::Found`].
+    /// Look values up. Answer with [`Answer::Found`].
     Lookup {
-        /// What to look for.
+        /// The keys to look for.
         keys: Vec<String>,
-        /// How many of them must have been published before the answer is given.
+        /// The number of keys that must have been published before the answer is given.
         at_least: u32,
-        /// How long to wait for that.
+        /// The longest time to wait for them.
         timeout: Option<Duration>,
     },
     /// Withdraw these keys of the asking rank, or all its keys if none is named.
     Unpublish(Vec<String>),
     /// Send a signal. Answer with [`Answer::Done`].
     Signal {
-        /// Who gets it.
+        /// The ranks that get the signal.
         targets: Vec<Peer>,
-        /// Its number.
+        /// The signal's number.
         signal: i32,
         /// Whether the targets are meant to end, so that their ending is no failure.
         dismiss: bool,
@@ -48,17 +48,17 @@ pub enum Request {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Answer {
-    /// It is done.
+    /// The request was carried out.
     Done,
     /// The new job's [name](crate::Namespace::name).
     Spawned(String),
     /// Those of the keys that have been published, which may be none.
     Found(Vec<Published>),
-    /// It was not done.
+    /// The request was not carried out.
     Refused(Refusal),
 }
 
-/// Why a request was refused, as far as the protocols can say it.
+/// Says why a request was refused, as far as the protocols can say it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Refusal {
@@ -83,26 +83,26 @@ pub enum Refusal {
 pub struct Peer {
     /// The job's [name](crate::Namespace::name).
     pub job: String,
-    /// `None` stands for all its ranks.
+    /// The rank, or `None` for all of the job's ranks.
     pub rank: Option<u32>,
 }
 
 /// A value that was looked up.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Published {
-    /// Its key.
+    /// The value's key.
     pub key: String,
-    /// As it was published.
+    /// The value as it was published.
     #[serde(with = "serde_bytes")]
     pub value: Vec<u8>,
-    /// Who published it.
+    /// The rank that published the value.
     pub owner: Peer,
 }
 
-/// Who can look up a published value.
+/// Says who can look up a published value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Audience {
-    /// Its owner.
+    /// The value's owner.
     Rank,
     /// The ranks on its owner's node.
     Node,
@@ -112,16 +112,16 @@ pub enum Audience {
     All,
 }
 
-/// How long a published value stays, unless it is withdrawn.
+/// Says how long a published value stays, unless it is withdrawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Lifetime {
-    /// Until it is looked up. Such values may share a key, and are then read in turn.
+    /// The value stays until it is looked up. Such values may share a key, and are read in turn.
     FirstRead,
-    /// Until its owner ends.
+    /// The value stays until its owner ends.
     Rank,
-    /// Until its owner's job ends.
+    /// The value stays until its owner's job ends.
     Job,
-    /// Until all jobs have ended.
+    /// The value stays until all jobs have ended.
     All,
 }
 
@@ -129,9 +129,9 @@ pub enum Lifetime {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Spawn {
-    /// Its programs, in rank order. There is at least one.
+    /// The job's programs, in rank order. There is at least one.
     pub programs: Vec<SpawnProgram>,
-    /// For [`Namespace::inherited`](crate::Namespace::inherited).
+    /// The entries for [`Namespace::inherited`](crate::Namespace::inherited).
     pub inherited: Vec<(Vec<u8>, Vec<u8>)>,
     /// Whether the parent will wait until the new ranks have called `MPI_Init`.
     pub awaited: bool,
@@ -147,7 +147,7 @@ pub struct SpawnProgram {
     pub program: OsString,
     /// The arguments after its name.
     pub args: Vec<OsString>,
-    /// How many ranks run it; `None` fills the free slots.
+    /// The number of its ranks, or `None` to fill the free slots.
     pub ranks: Option<u32>,
     /// Variables to set, on top of the parent job's.
     pub variables: Vec<(OsString, OsString)>,
@@ -162,7 +162,7 @@ pub(crate) const TEXT_VALUE: u8 = b't';
 pub(crate) const PACKED_VALUE: u8 = b'p';
 
 /// Serde would take the values byte by byte.
-mod in_bulk {
+mod byte_values {
     use serde::{Deserialize, Deserializer, Serializer};
     use serde_bytes::{ByteBuf, Bytes};
 

@@ -1,28 +1,29 @@
-//! One job's PMI service on one node, as a state machine: `handle_*` in, [`Output`] out.
+//! Serves one job's PMI on one node, as a state machine that takes `handle_*` and gives [`Output`].
 
 #![forbid(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use super::dynamic::{self, Translation};
-use super::mapping::process_mapping;
-use super::wire::{Request, Response, Version};
+use super::process_mapping::process_mapping;
+use super::spawn_and_names::{self, Translation};
+use super::wire::{ProtocolError, Request, Response, Result, Version};
 use crate::job::Job;
 use crate::{Answer, Loss, Refusal, Spawn, Stage};
 
-/// What clients are told. Their buffers have these sizes, so the numbers cannot grow.
+/// Clients are told these limits. Their buffers have these sizes, so the numbers cannot grow.
 const ADVERTISED: [(&str, u32); 3] = [
     ("kvsname_max", 256),
     ("keylen_max", 64),
     ("vallen_max", 1024),
 ];
-/// The most that a job can store on one node, counting `ENTRY_COST` more for each entry.
+/// A job can store this many bytes on one node, counting `ENTRY_COST` more for each entry.
 const MAX_STORED: usize = 1 << 30;
 const ENTRY_COST: usize = 96;
-/// The most requests of one client that may be waiting for others.
+/// A client can have this many requests waiting for other ranks.
 const MAX_WAITING: usize = 1024;
-/// The most programs in one spawn.
+/// A spawn can have this many programs.
 const MAX_PROGRAMS: usize = 4096;
 
 pub(super) type ClientId = usize;
@@ -34,26 +35,20 @@ pub(super) enum Output {
     Close(ClientId),
     Joined(u32),
     Finalized(u32),
-    Abort {
-        rank: u32,
-        code: i32,
-        message: String,
-    },
+    /// A rank asks for the job to end, with an exit code and a message.
+    Abort(u32, i32, String),
     /// All local ranks are in a barrier: exchange this, and call [`Engine::handle_fence`].
     Fence(Vec<u8>),
     /// Put this to the host, and call [`Engine::handle_answer`] with the number.
-    Ask {
-        number: u64,
-        rank: u32,
-        request: crate::Request,
-    },
+    Ask(u64, u32, crate::Request),
     Problem(String),
 }
 
 /// MPICH 5 connects anew for each session, and finalises only its last connection. So a rank that
 /// finalises one connection has also finalised the older ones that have been silent since it began.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 enum Activity {
+    #[default]
     InUse,
     /// It has been silent since a later connection of its rank began.
     Superseded,
@@ -61,9 +56,10 @@ enum Activity {
     Abandoned,
 }
 
+#[derive(Default)]
 struct Client {
     version: Version,
-    /// Its local rank, from when it names itself until it finalises.
+    /// The client's local rank, from when it names itself until it finalises.
     local: Option<usize>,
     activity: Activity,
     input: Vec<u8>,
@@ -71,6 +67,9 @@ struct Client {
     /// The part of a spawn that has come.
     spawn: Spawn,
 }
+
+/// A function that writes the node's topology to a file, and returns its path.
+type TopologyFile = Box<dyn Fn() -> Option<Vec<u8>> + Send>;
 
 /// A request that is answered later.
 struct Waiter(ClientId, Response);
@@ -81,62 +80,55 @@ type Attribute = (u32, Vec<u8>);
 
 pub(super) struct Engine {
     job: Arc<Job>,
-    topology_file: Box<dyn Fn() -> Option<Vec<u8>> + Send>,
+    topology_file: TopologyFile,
     clients: HashMap<ClientId, Client>,
-    /// By local rank, the open connections that have named it and not finalised.
+    /// The open connections that have named each local rank and not finalised.
     connections: Vec<Vec<ClientId>>,
     store: HashMap<Vec<u8>, Vec<u8>>,
     stored: usize,
-    /// Put here since the last barrier, and not yet known to other nodes.
-    fresh: Vec<Entry>,
-    /// By local rank: one rank can have several clients, such as an MPI and another library.
+    /// The entries put here since the last barrier, which other nodes do not know yet.
+    unexchanged: Vec<Entry>,
+    /// Each local rank's barrier requests. A rank can have several clients, such as two libraries.
     arrived: Vec<VecDeque<Waiter>>,
-    /// How many of the ranks that are not lost are in no barrier.
+    /// The number of local ranks that are neither lost nor in a barrier.
     missing: usize,
-    /// By local rank.
+    /// Whether each local rank is lost.
     lost: Vec<bool>,
     /// Whether a rank was lost before it joined or left after it finalised. The others are not
     /// told of either as a death, and would go on to ask for what it never put.
-    hopeless: bool,
-    asked: HashMap<u64, Waiter>,
-    last_asked: u64,
+    barriers_fail: bool,
+    host_requests: HashMap<u64, Waiter>,
+    last_host_request: u64,
     /// Barriers that are complete here and wait for the other nodes, oldest first.
     exchanging: VecDeque<Vec<Waiter>>,
     programs_finished: Vec<u32>,
     attributes: HashMap<Attribute, Vec<u8>>,
     attribute_waiters: HashMap<Attribute, Vec<Waiter>>,
-    mapping: Option<Option<String>>,
+    mapping: OnceCell<Option<String>>,
     output: VecDeque<Output>,
 }
 
 impl Engine {
-    pub(super) fn new(
-        job: Arc<Job>,
-        topology_file: Box<dyn Fn() -> Option<Vec<u8>> + Send>,
-    ) -> Self {
+    pub(super) fn new(job: Arc<Job>, topology_file: TopologyFile) -> Self {
+        let cost = |(key, value): &Entry| key.len() + value.len() + ENTRY_COST;
         Self {
             topology_file,
             clients: HashMap::new(),
             connections: vec![Vec::new(); job.local.len()],
             store: job.spec.inherited.iter().cloned().collect(),
-            stored: job
-                .spec
-                .inherited
-                .iter()
-                .map(|(key, value)| key.len() + value.len() + ENTRY_COST)
-                .sum(),
-            fresh: Vec::new(),
+            stored: job.spec.inherited.iter().map(cost).sum(),
+            unexchanged: Vec::new(),
             arrived: job.local.iter().map(|_| VecDeque::new()).collect(),
             missing: job.local.len(),
             lost: vec![false; job.local.len()],
-            hopeless: false,
-            asked: HashMap::new(),
-            last_asked: 0,
+            barriers_fail: false,
+            host_requests: HashMap::new(),
+            last_host_request: 0,
             exchanging: VecDeque::new(),
             programs_finished: vec![0; job.local.len()],
             attributes: HashMap::new(),
             attribute_waiters: HashMap::new(),
-            mapping: None,
+            mapping: OnceCell::new(),
             output: VecDeque::new(),
             job,
         }
@@ -146,34 +138,21 @@ impl Engine {
         self.output.pop_front()
     }
 
-    /// The ranks that wait in a barrier.
+    /// Returns the ranks that wait in a barrier.
     pub(super) fn in_barrier(&self) -> impl Iterator<Item = u32> {
-        let waiters = self
-            .arrived
-            .iter()
-            .flatten()
-            .chain(self.exchanging.iter().flatten());
+        let exchanging = self.exchanging.iter().flatten();
+        let waiters = self.arrived.iter().flatten().chain(exchanging);
         waiters.filter_map(|Waiter(id, _)| Some(self.job.local[self.clients.get(id)?.local?]))
     }
 
-    /// The open connections of `rank`.
+    /// Returns the open connections of `rank`.
     pub(super) fn clients_of(&self, rank: u32) -> Vec<ClientId> {
         let local = self.job.local_rank(rank);
         local.map_or_else(Vec::new, |local| self.connections[local].clone())
     }
 
     pub(super) fn handle_open(&mut self, id: ClientId) {
-        self.clients.insert(
-            id,
-            Client {
-                version: Version::One,
-                local: None,
-                activity: Activity::InUse,
-                input: Vec::new(),
-                waiting: 0,
-                spawn: Spawn::default(),
-            },
-        );
+        self.clients.insert(id, Client::default());
     }
 
     pub(super) fn handle_close(&mut self, id: ClientId) {
@@ -200,14 +179,12 @@ impl Engine {
                 break Some(fault);
             }
             // `release` cannot count for this client while it is out of the table.
-            let answered = self
-                .output
-                .range(first_new..)
-                .filter(|o| matches!(o, Output::Send(to, _) if *to == id));
+            let is_answer = |it: &&Output| matches!(it, Output::Send(to, _) if *to == id);
+            let answered = self.output.range(first_new..).filter(is_answer);
             let expects = usize::from(client.spawn.programs.is_empty());
             client.waiting = (client.waiting + expects).saturating_sub(answered.count());
             if client.waiting > MAX_WAITING {
-                break Some("too many requests without waiting for an answer");
+                break Some(ProtocolError::TooManyRequests);
             }
         };
         match fault {
@@ -220,9 +197,8 @@ impl Engine {
                 if let Some(local) = client.local {
                     self.connections[local].retain(|&other| other != id);
                     let rank = self.job.local[local];
-                    self.output.push_back(Output::Problem(format!(
-                        "rank {rank} broke the PMI protocol: {fault}"
-                    )));
+                    let message = format!("rank {rank} broke the PMI protocol: {fault}");
+                    self.output.push_back(Output::Problem(message));
                 }
                 self.output.push_back(Output::Close(id));
             }
@@ -235,46 +211,37 @@ impl Engine {
         let Some(waiters) = self.exchanging.pop_front() else {
             return;
         };
-        let running = self
-            .job
-            .local
-            .iter()
-            .filter(|&&rank| partial && !self.job.has_exited(rank));
-        if let Some(problem) = running
-            .copied()
-            .find_map(|rank| self.job.unmatched_program(rank))
-        {
+        let ranks = self.job.local.iter().copied();
+        let mut running = ranks.filter(|&rank| partial && !self.job.has_exited(rank));
+        if let Some(problem) = running.find_map(|rank| self.job.unmatched_program(rank)) {
             return self.output.push_back(Output::Problem(problem));
         }
-        let merged = !(partial && self.hopeless) && data.is_some_and(|data| self.merge(data));
+        let merged = !(partial && self.barriers_fail) && data.is_some_and(|data| self.merge(data));
         for Waiter(id, response) in waiters {
-            self.release(
-                id,
-                if merged {
-                    response.success()
-                } else {
-                    response.failure("barrier_failed")
-                },
-            );
+            let bytes = match merged {
+                true => response.success(),
+                false => response.failure("barrier_failed"),
+            };
+            self.release(id, bytes);
         }
     }
 
     /// Takes the host's answer to an [`Output::Ask`], or `None` if it gave none.
     pub(super) fn handle_answer(&mut self, number: u64, answer: Option<Answer>) {
-        if let Some(Waiter(id, response)) = self.asked.remove(&number) {
+        if let Some(Waiter(id, response)) = self.host_requests.remove(&number) {
             let answer = answer.unwrap_or(Answer::Refused(Refusal::Failed));
-            self.release(id, dynamic::respond(response, answer));
+            self.release(id, spawn_and_names::respond(response, answer));
         }
     }
 
     /// A rank of any node has ended, and barriers are not to wait for it.
     pub(super) fn handle_loss(&mut self, rank: u32, loss: Loss) {
-        self.hopeless |= loss.stage == Stage::NeverJoined || loss.is_orderly();
+        self.barriers_fail |= loss.stage == Stage::NeverJoined || loss.is_orderly();
         if let Some(local) = self.job.local_rank(rank) {
             self.lost[local] = true;
             self.arrived[local].clear();
             self.count_missing();
-            self.pass_barriers();
+            self.complete_barriers();
         }
     }
 
@@ -301,12 +268,7 @@ impl Engine {
         self.output.push_back(Output::Send(id, bytes));
     }
 
-    fn request(
-        &mut self,
-        id: ClientId,
-        client: &mut Client,
-        request: &Request,
-    ) -> Result<(), &'static str> {
+    fn request(&mut self, id: ClientId, client: &mut Client, request: &Request) -> Result<()> {
         let response = Response::to(client.version, request);
         if std::mem::replace(&mut client.activity, Activity::InUse) == Activity::Abandoned {
             let rank = client.local.map(|local| self.job.local[local]);
@@ -320,14 +282,14 @@ impl Engine {
             (b"initack" | b"fullinit", Some(local)) => {
                 Some(self.describe(client.version, local, response))
             }
-            (_, None) => return Err("a request before its rank is known"),
+            (_, None) => return Err(ProtocolError::NoRank),
             (b"finalize", Some(local)) => {
                 client.local = None;
                 self.finalize(id, local);
                 Some(response.success())
             }
             (_, Some(_)) if client.spawn.programs.len() > MAX_PROGRAMS => {
-                return Err("a spawn of too many programs");
+                return Err(ProtocolError::TooManyPrograms);
             }
             (_, Some(local)) => self.serve(local, request, &mut client.spawn, Waiter(id, response)),
         };
@@ -357,13 +319,11 @@ impl Engine {
         client: &mut Client,
         request: &Request,
         response: Response,
-    ) -> Result<Vec<u8>, &'static str> {
-        let rank = ["pmiid", "pmirank", "srcid"]
-            .iter()
-            .find_map(|key| request.number(key));
-        let local = rank
-            .and_then(|rank| self.job.local_rank(rank))
-            .ok_or("not a rank of this node")?;
+    ) -> Result<Vec<u8>> {
+        let mut keys = ["pmiid", "pmirank", "srcid"].into_iter();
+        let rank = keys.find_map(|key| request.number(key));
+        let local = rank.and_then(|rank| self.job.local_rank(rank));
+        let local = local.ok_or(ProtocolError::ForeignRank)?;
         client.local = Some(local);
         for other in &self.connections[local] {
             if let Some(older) = self.clients.get_mut(other)
@@ -379,20 +339,17 @@ impl Engine {
 
     fn describe(&self, version: Version, local: usize, response: Response) -> Vec<u8> {
         let (rank, size) = (self.job.local[local], self.job.size());
+        let response = match (version, &self.job.spec.parent) {
+            (Version::Two, Some(parent)) => response.field("spawner-jobid", &parent.job),
+            _ => response,
+        };
         match version {
             Version::One => {
                 let settings =
                     format!("cmd=set size={size}\ncmd=set rank={rank}\ncmd=set debug=0\n");
                 [response.finish(), settings.into_bytes()].concat()
             }
-            Version::Two => self
-                .job
-                .spec
-                .parent
-                .iter()
-                .fold(response, |response, parent| {
-                    response.field("spawner-jobid", &parent.job)
-                })
+            Version::Two => response
                 .field("pmi-version", 2)
                 .field("pmi-subversion", 0)
                 .field("rank", rank)
@@ -435,20 +392,12 @@ impl Engine {
             },
             b"info-getnodeattr" => {
                 let name = (self.programs_finished[local], key.to_vec());
-                let value = self
-                    .attributes
-                    .get(&name)
-                    .cloned()
-                    .or_else(|| self.node_attribute(key));
-                if value.is_none()
-                    && request
-                        .get("wait")
-                        .is_some_and(|wait| wait.eq_ignore_ascii_case(b"true"))
-                {
-                    self.attribute_waiters
-                        .entry(name)
-                        .or_default()
-                        .push(Waiter(id, response));
+                let value = self.attributes.get(&name).cloned();
+                let value = value.or_else(|| self.node_attribute(key));
+                let wait = request.get("wait").unwrap_or_default();
+                if value.is_none() && wait.eq_ignore_ascii_case(b"true") {
+                    let waiters = self.attribute_waiters.entry(name).or_default();
+                    waiters.push(Waiter(id, response));
                     return None;
                 }
                 response.value(value.as_deref())
@@ -463,25 +412,17 @@ impl Engine {
                     .find_map(|key| request.get(key));
                 let message = String::from_utf8_lossy(text.unwrap_or_default()).replace("\\ ", " ");
                 let code = request.number("exitcode").unwrap_or(1);
-                self.output.push_back(Output::Abort {
-                    rank,
-                    code,
-                    message,
-                });
+                self.output.push_back(Output::Abort(rank, code, message));
                 return None;
             }
-            _ => match dynamic::translate(request, spawn) {
-                Translation::Refuse(refusal) => dynamic::refuse(response, refusal),
+            _ => match spawn_and_names::translate(request, spawn) {
+                Translation::Refuse(refusal) => spawn_and_names::refuse(response, refusal),
                 Translation::Incomplete => return None,
                 Translation::Ask(request) => {
-                    self.last_asked += 1;
-                    let number = self.last_asked;
-                    self.asked.insert(number, Waiter(id, response));
-                    self.output.push_back(Output::Ask {
-                        number,
-                        rank,
-                        request,
-                    });
+                    self.last_host_request += 1;
+                    let number = self.last_host_request;
+                    self.host_requests.insert(number, Waiter(id, response));
+                    self.output.push_back(Output::Ask(number, rank, request));
                     return None;
                 }
             },
@@ -489,7 +430,7 @@ impl Engine {
     }
 
     /// Takes `added` bytes of the allowance in place of `removed`, if they are there.
-    fn charge(&mut self, key: &[u8], added: usize, removed: Option<usize>) -> bool {
+    fn reserve(&mut self, key: &[u8], added: usize, removed: Option<usize>) -> bool {
         let cost = |value| key.len() + value + ENTRY_COST;
         let stored = self.stored + cost(added) - removed.map_or(0, cost);
         if stored <= MAX_STORED {
@@ -500,7 +441,7 @@ impl Engine {
 
     /// A key may be put again: a rank's second program uses the same keys as its first.
     fn insert(&mut self, key: &[u8], value: &[u8]) -> bool {
-        let fits = self.charge(key, value.len(), self.store.get(key).map(Vec::len));
+        let fits = self.reserve(key, value.len(), self.store.get(key).map(Vec::len));
         if fits {
             self.store.insert(key.to_vec(), value.to_vec());
         }
@@ -509,17 +450,17 @@ impl Engine {
 
     fn put(&mut self, key: &[u8], value: &[u8]) -> bool {
         if self.job.nodes.len() > 1 {
-            if !self.charge(key, value.len(), None) {
+            if !self.reserve(key, value.len(), None) {
                 return false;
             }
-            self.fresh.push((key.to_vec(), value.to_vec()));
+            self.unexchanged.push((key.to_vec(), value.to_vec()));
         }
         self.insert(key, value)
     }
 
     fn put_attribute(&mut self, local: usize, key: &[u8], value: &[u8]) -> bool {
         let name = (self.programs_finished[local], key.to_vec());
-        if !self.charge(key, value.len(), self.attributes.get(&name).map(Vec::len)) {
+        if !self.reserve(key, value.len(), self.attributes.get(&name).map(Vec::len)) {
             return false;
         }
         for Waiter(id, response) in self.attribute_waiters.remove(&name).unwrap_or_default() {
@@ -529,16 +470,16 @@ impl Engine {
         true
     }
 
-    fn job_attribute(&mut self, key: &[u8]) -> Option<Vec<u8>> {
+    fn job_attribute(&self, key: &[u8]) -> Option<Vec<u8>> {
         match key {
             b"PMI_process_mapping" => {
                 let mapping = self
                     .mapping
-                    .get_or_insert_with(|| process_mapping(&self.job.spec.ranks));
+                    .get_or_init(|| process_mapping(&self.job.spec.ranks));
                 mapping.clone().map(String::into_bytes)
             }
             b"PMI_dead_processes" => {
-                Some(self.job.lost_list().into_bytes()).filter(|list| !list.is_empty())
+                Some(self.job.failed_ranks().into_bytes()).filter(|list| !list.is_empty())
             }
             b"universeSize" => Some(self.job.spec.universe_size.to_string().into_bytes()),
             b"PMI_hwloc_xmlfile" => {
@@ -551,7 +492,7 @@ impl Engine {
     fn node_attribute(&self, key: &[u8]) -> Option<Vec<u8>> {
         let text = match key {
             b"localRanksCount" => self.job.local.len().to_string(),
-            b"localRanks" => crate::joined(&self.job.local, ","),
+            b"localRanks" => crate::util::joined(&self.job.local, ","),
             _ => return None,
         };
         Some(text.into_bytes())
@@ -563,17 +504,16 @@ impl Engine {
         }
         self.missing -= usize::from(self.arrived[local].is_empty());
         self.arrived[local].push_back(waiter);
-        self.pass_barriers();
+        self.complete_barriers();
     }
 
     fn count_missing(&mut self) {
         let ranks = self.arrived.iter().zip(&self.lost);
-        self.missing = ranks
-            .filter(|(queue, lost)| queue.is_empty() && !**lost)
-            .count();
+        let missing = ranks.filter(|(queue, lost)| queue.is_empty() && !**lost);
+        self.missing = missing.count();
     }
 
-    fn pass_barriers(&mut self) {
+    fn complete_barriers(&mut self) {
         while self.missing == 0 && self.lost.contains(&false) {
             let waiters = self.arrived.iter_mut().filter_map(VecDeque::pop_front);
             self.exchanging.push_back(waiters.collect());
@@ -587,7 +527,7 @@ impl Engine {
             return self.handle_fence(Some(&[]), self.lost.contains(&true));
         }
         let mut data = Vec::new();
-        for (key, value) in std::mem::take(&mut self.fresh) {
+        for (key, value) in std::mem::take(&mut self.unexchanged) {
             self.stored -= key.len() + value.len() + ENTRY_COST;
             data = postcard::to_extend(&(key, value), data).expect("bytes always serialise");
         }

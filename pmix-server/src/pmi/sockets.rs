@@ -1,4 +1,4 @@
-//! Each job's PMI port and the connections to it.
+//! Serves each job's PMI port and the connections to it.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
@@ -9,11 +9,16 @@ use mio::net::TcpStream;
 use mio::{Interest, Registry};
 
 use super::engine::{ClientId, Engine, Output};
-use crate::collectives::{Collective, Gathered};
-use crate::context::{Command, Context};
-use crate::job::{Job, digest};
-use crate::loopback::{Port, Source, connection_problem, read_some, write_some};
-use crate::{Answer, Error, Loss, NamespaceId, Process};
+use crate::collectives::{Collective, CollectiveResult};
+use crate::context::Context;
+use crate::job::Job;
+use crate::loopback::{Port, TokenKind, connection_problem, read_some, write_some};
+use crate::queue::Sender;
+use crate::util::digest;
+use crate::{Error, Loss, NamespaceId, Process};
+
+/// An input for one job's engine, which the server's thread applies.
+pub(crate) struct Command(NamespaceId, Box<dyn FnOnce(&mut Engine) + Send>);
 
 struct Service {
     job: Arc<Job>,
@@ -30,17 +35,23 @@ struct Connection {
 
 pub(crate) struct Sockets {
     context: Arc<Context>,
-    registry: Registry,
+    registry: Arc<Registry>,
+    commands: Sender<Command>,
     services: HashMap<NamespaceId, Service>,
     connections: HashMap<ClientId, Connection>,
     next_client: ClientId,
 }
 
 impl Sockets {
-    pub(crate) fn new(context: Arc<Context>, registry: Registry) -> Self {
+    pub(crate) fn new(
+        context: Arc<Context>,
+        registry: Arc<Registry>,
+        commands: Sender<Command>,
+    ) -> Self {
         Self {
             context,
             registry,
+            commands,
             services: HashMap::new(),
             connections: HashMap::new(),
             next_client: 0,
@@ -49,7 +60,7 @@ impl Sockets {
 
     /// A client names only its rank, so each job has a port of its own.
     pub(crate) fn add(&mut self, job: Arc<Job>) -> Result<(), Error> {
-        let port = Port::open(&self.registry, Source::PmiPort.token(job.id.0 as usize))?;
+        let port = Port::open(&self.registry, TokenKind::PmiPort.token(job.id.0 as usize))?;
         let context = self.context.clone();
         let topology_file = move || Some(context.topology_file()?.into_os_string().into_vec());
         let engine = Engine::new(job.clone(), Box::new(topology_file));
@@ -82,37 +93,29 @@ impl Sockets {
             let id = self.next_client;
             self.next_client += 1;
             let interest = Interest::READABLE | Interest::WRITABLE;
-            match self
-                .registry
-                .register(&mut stream, Source::PmiClient.token(id), interest)
-            {
-                Ok(()) => {
-                    service.engine.handle_open(id);
-                    self.connections.insert(
-                        id,
-                        Connection {
-                            stream,
-                            namespace,
-                            unsent: Vec::new(),
-                        },
-                    );
-                }
-                Err(error) => self.context.host.problem(connection_problem(&error)),
+            let token = TokenKind::PmiClient.token(id);
+            if let Err(error) = self.registry.register(&mut stream, token, interest) {
+                self.context.host.problem(connection_problem(&error));
+                continue;
             }
+            service.engine.handle_open(id);
+            let connection = Connection {
+                stream,
+                namespace,
+                unsent: Vec::new(),
+            };
+            self.connections.insert(id, connection);
         }
     }
 
     /// Serves a connection until it has no more to say or takes no more.
-    pub(crate) fn pump(&mut self, id: ClientId) {
+    pub(crate) fn handle_ready(&mut self, id: ClientId) {
         let mut buffer = [0; 4096];
         while let Some(connection) = self.connections.get_mut(&id) {
             connection.flush();
             let namespace = connection.namespace;
-            let Some(service) = self
-                .services
-                .get_mut(&namespace)
-                .filter(|_| connection.unsent.is_empty())
-            else {
+            let service = self.services.get_mut(&namespace);
+            let Some(service) = service.filter(|_| connection.unsent.is_empty()) else {
                 return;
             };
             match read_some(&connection.stream, &mut buffer) {
@@ -123,7 +126,7 @@ impl Sockets {
                     self.connections.remove(&id);
                 }
             }
-            self.act(namespace);
+            self.apply_outputs(namespace);
         }
     }
 
@@ -133,36 +136,23 @@ impl Sockets {
             return;
         };
         for id in service.engine.clients_of(process.rank) {
-            self.pump(id);
+            self.handle_ready(id);
         }
     }
 
-    pub(crate) fn barrier_done(&mut self, namespace: NamespaceId, gathered: Option<Gathered>) {
-        let partial = gathered.as_ref().is_some_and(|gathered| gathered.partial);
-        let data = gathered.map(|gathered| gathered.data);
-        self.tell(namespace, |engine| {
-            engine.handle_fence(data.as_deref(), partial)
-        });
+    pub(crate) fn record_loss(&mut self, Process { namespace, rank }: Process, loss: Loss) {
+        let input = move |engine: &mut Engine| engine.handle_loss(rank, loss);
+        self.handle(Command(namespace, Box::new(input)));
     }
 
-    pub(crate) fn answered(&mut self, namespace: NamespaceId, number: u64, answer: Option<Answer>) {
-        self.tell(namespace, |engine| engine.handle_answer(number, answer));
-    }
-
-    pub(crate) fn lose(&mut self, process: Process, loss: Loss) {
-        self.tell(process.namespace, |engine| {
-            engine.handle_loss(process.rank, loss)
-        });
-    }
-
-    fn tell(&mut self, namespace: NamespaceId, input: impl FnOnce(&mut Engine)) {
+    pub(crate) fn handle(&mut self, Command(namespace, input): Command) {
         if let Some(service) = self.services.get_mut(&namespace) {
             input(&mut service.engine);
-            self.act(namespace);
+            self.apply_outputs(namespace);
         }
     }
 
-    fn act(&mut self, namespace: NamespaceId) {
+    fn apply_outputs(&mut self, namespace: NamespaceId) {
         let Some(Service { job, engine, .. }) = self.services.get_mut(&namespace) else {
             return;
         };
@@ -178,36 +168,32 @@ impl Sockets {
                 Output::Close(id) => drop(self.connections.remove(&id)),
                 Output::Joined(rank) => job.join(rank, host),
                 Output::Finalized(rank) => job.finalize(rank, host),
-                Output::Abort {
-                    rank,
-                    code,
-                    message,
-                } => job.abort(rank, code, &message, host),
+                Output::Abort(rank, code, message) => job.abort(rank, code, &message, host),
                 Output::Problem(message) => host.problem(message),
-                Output::Ask {
-                    number,
-                    rank,
-                    request,
-                } => {
-                    let reply = self
-                        .context
-                        .reply(move |answer| Command::PmiAnswer(namespace, number, answer));
+                Output::Ask(number, rank, request) => {
+                    let reply = self.commands.reply(move |answer| {
+                        Command(
+                            namespace,
+                            Box::new(move |it| it.handle_answer(number, answer)),
+                        )
+                    });
                     host.ask(namespace.rank(rank), request, reply);
                 }
                 Output::Fence(data) => {
-                    let reply = self
-                        .context
-                        .reply(move |gathered| Command::PmiBarrier(namespace, gathered));
-                    self.context.post(Command::Enter(Collective {
+                    let done = self.commands.reply(move |all: Option<CollectiveResult>| {
+                        let partial = all.as_ref().is_some_and(|all| all.partial);
+                        let data = all.map(|all| all.data);
+                        Command(
+                            namespace,
+                            Box::new(move |it| it.handle_fence(data.as_deref(), partial)),
+                        )
+                    });
+                    self.context.collectives.post(Collective {
                         key: [&b"pmi"[..], &digest(job.spec.name.bytes()).to_le_bytes()].concat(),
                         members: vec![(job.clone(), None)],
                         data,
-                        done: Box::new(|gathered| {
-                            if let Some(gathered) = gathered {
-                                reply.send(gathered)
-                            }
-                        }),
-                    }));
+                        done,
+                    });
                 }
             }
         }

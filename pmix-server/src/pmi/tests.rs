@@ -1,7 +1,7 @@
-//! Conversations with the engine, in both versions.
+//! Holds conversations with the engine, in both versions.
 
 use super::engine::{ClientId, Engine, Output};
-use crate::job::sample;
+use crate::tests::sample;
 use crate::{Answer, Loss, Request, Spawn, SpawnProgram, Stage};
 
 fn engine(nodes: &[u32], node: u32) -> Engine {
@@ -254,11 +254,7 @@ fn a_spawn_means_the_same_in_both_versions() {
         let (number, rank, request) = (client as u64 + 1, client as u32, request.clone());
         assert_eq!(
             say(&mut engine, client, text),
-            [Output::Ask {
-                number,
-                rank,
-                request
-            }]
+            [Output::Ask(number, rank, request)]
         );
         engine.handle_answer(number, Some(Answer::Spawned("job@2".into())));
         assert_eq!(outputs(&mut engine), [sent(client, &answers[client])]);

@@ -1,16 +1,40 @@
-//! Requests and responses in both versions' framing.
+//! Parses requests and writes responses in both versions' framing.
 //!
-//! PMI-1 sends a line of `key=value` words. PMI-2 sends a six-digit length and then
-//! `key=value;` pairs, in which `;;` stands for a semicolon. Both begin with PMI-1's `init`.
+//! PMI-1 sends a line of `key=value` words. PMI-2 sends a six-digit length and then `key=value;`
+//! pairs, in which `;;` stands for a semicolon. Both begin with PMI-1's `init`.
 
 use std::fmt::Display;
 
-/// The longest request, as in the clients' own PMI-2 code.
+use memchr::{memchr, memmem};
+
+/// A request can be this long, as in the clients' own PMI-2 code.
 pub(super) const MAX_REQUEST: usize = 64 << 10;
 const LENGTH_DIGITS: usize = 6;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Says how a client broke the protocol.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ProtocolError {
+    #[error("a request of over 64 KiB")]
+    TooLong,
+    #[error("a request without a command")]
+    NoCommand,
+    #[error("a request without a length")]
+    NoLength,
+    #[error("a request before its rank is known")]
+    NoRank,
+    #[error("not a rank of this node")]
+    ForeignRank,
+    #[error("too many requests without waiting for an answer")]
+    TooManyRequests,
+    #[error("a spawn of too many programs")]
+    TooManyPrograms,
+}
+
+pub(super) type Result<T> = std::result::Result<T, ProtocolError>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Version {
+    #[default]
     One,
     Two,
 }
@@ -20,13 +44,13 @@ pub(super) struct Request(Vec<(Vec<u8>, Vec<u8>)>);
 
 impl Request {
     /// Takes one request from the front of `input`, if a whole one is there.
-    pub(super) fn take(version: Version, input: &mut &[u8]) -> Result<Option<Self>, &'static str> {
+    pub(super) fn take(version: Version, input: &mut &[u8]) -> Result<Option<Self>> {
         let frame = match version {
             Version::One => one_frame(input),
             Version::Two => two_frame(input)?,
         };
         if frame.map_or(input.len(), <[u8]>::len) > MAX_REQUEST + LENGTH_DIGITS {
-            return Err("a request of over 64 KiB");
+            return Err(ProtocolError::TooLong);
         }
         let Some(frame) = frame else { return Ok(None) };
         *input = &input[frame.len()..];
@@ -35,7 +59,7 @@ impl Request {
             Version::Two => Self::parse_two(&frame[LENGTH_DIGITS..]),
         };
         if request.command().is_empty() {
-            return Err("a request without a command");
+            return Err(ProtocolError::NoCommand);
         }
         Ok(Some(request))
     }
@@ -45,19 +69,16 @@ impl Request {
         for line in frame.split(|&byte| byte == b'\n') {
             // A spawn has a field to a line, so that arguments can hold spaces.
             if frame.starts_with(b"mcmd=") {
-                let equals = line.iter().position(|&byte| byte == b'=');
+                let equals = memchr(b'=', line);
                 fields.extend(equals.map(|at| (line[..at].to_vec(), line[at + 1..].to_vec())));
                 continue;
             }
             let mut rest = line.trim_ascii();
-            while let Some(equals) = rest.iter().position(|&byte| byte == b'=') {
+            while let Some(equals) = memchr(b'=', rest) {
                 let (key, tail) = (&rest[..equals], &rest[equals + 1..]);
                 // These come last, and clients differ on whether they escape spaces in them.
                 let to_the_end = matches!(key, b"value" | b"message" | b"error_msg");
-                let end = tail
-                    .iter()
-                    .position(|&byte| byte == b' ')
-                    .filter(|_| !to_the_end);
+                let end = memchr(b' ', tail).filter(|_| !to_the_end);
                 let (value, tail) = tail.split_at(end.unwrap_or(tail.len()));
                 fields.push((key.to_vec(), value.to_vec()));
                 rest = tail.trim_ascii_start();
@@ -68,7 +89,7 @@ impl Request {
 
     fn parse_two(mut rest: &[u8]) -> Self {
         let mut fields = Vec::new();
-        while let Some(equals) = rest.iter().position(|&byte| byte == b'=') {
+        while let Some(equals) = memchr(b'=', rest) {
             let key = rest[..equals].to_vec();
             let mut value = Vec::new();
             rest = &rest[equals + 1..];
@@ -105,25 +126,23 @@ impl Request {
     }
 }
 
-/// A line; or for a spawn, the lines from `mcmd=` to `endcmd`.
+/// Returns a line, or for a spawn the lines from `mcmd=` to `endcmd`.
 fn one_frame(input: &[u8]) -> Option<&[u8]> {
     let end: &[u8] = if input.starts_with(b"mcmd=") {
         b"\nendcmd\n"
     } else {
         b"\n"
     };
-    let at = input.windows(end.len()).position(|window| window == end)?;
+    let at = memmem::find(input, end)?;
     Some(&input[..at + end.len()])
 }
 
-fn two_frame(input: &[u8]) -> Result<Option<&[u8]>, &'static str> {
+fn two_frame(input: &[u8]) -> Result<Option<&[u8]>> {
     let Some(digits) = input.get(..LENGTH_DIGITS) else {
         return Ok(None);
     };
-    let length = std::str::from_utf8(digits)
-        .ok()
-        .and_then(|text| text.trim().parse::<usize>().ok());
-    Ok(input.get(..LENGTH_DIGITS + length.ok_or("a request without a length")?))
+    let length = String::from_utf8_lossy(digits).trim().parse::<usize>();
+    Ok(input.get(..LENGTH_DIGITS + length.or(Err(ProtocolError::NoLength))?))
 }
 
 #[derive(Debug)]
@@ -136,24 +155,18 @@ impl Response {
     /// Begins the response to `request`.
     pub(super) fn to(version: Version, request: &Request) -> Self {
         let command = request.command();
+        let verb = command.strip_suffix(b"_name").unwrap_or(command);
         let name = match (version, command) {
             (Version::One, b"init") => b"response_to_init".to_vec(),
             (Version::One, b"initack") => command.to_vec(),
             (Version::One, b"barrier_in") => b"barrier_out".to_vec(),
             (Version::One, b"finalize") => b"finalize_ack".to_vec(),
             (Version::One, [b'g', b'e', b't', b'_', what @ ..]) => what.to_vec(),
-            (Version::One, _) => [
-                command.strip_suffix(b"_name").unwrap_or(command),
-                b"_result",
-            ]
-            .concat(),
+            (Version::One, _) => [verb, b"_result"].concat(),
             (Version::Two, _) => [command, b"-response"].concat(),
         };
-        let response = Self {
-            version,
-            bytes: Vec::new(),
-        }
-        .bytes("cmd", &name);
+        let bytes = Vec::new();
+        let response = Self { version, bytes }.bytes("cmd", &name);
         match request.get("thrid") {
             Some(thread) => response.bytes("thrid", thread),
             None => response,
@@ -197,7 +210,7 @@ impl Response {
         .finish()
     }
 
-    /// The response to a look-up.
+    /// Returns the response to a look-up.
     pub(super) fn value(self, value: Option<&[u8]>) -> Vec<u8> {
         match (self.version, value) {
             (Version::One, Some(value)) => self
@@ -213,7 +226,8 @@ impl Response {
         }
     }
 
-    /// The response to a look-up in the name service. PMI-2's clients differ on the field's name.
+    /// Returns the response to a look-up in the name service. PMI-2's clients differ on the field's
+    /// name.
     pub(super) fn port(self, port: &[u8]) -> Vec<u8> {
         let response = self.bytes("port", port);
         match response.version {
@@ -222,17 +236,11 @@ impl Response {
         }
     }
 
-    pub(super) fn finish(mut self) -> Vec<u8> {
+    pub(super) fn finish(self) -> Vec<u8> {
+        let length = self.bytes.len();
         match self.version {
-            Version::One => {
-                self.bytes.push(b'\n');
-                self.bytes
-            }
-            Version::Two => [
-                format!("{:<LENGTH_DIGITS$}", self.bytes.len()).into_bytes(),
-                self.bytes,
-            ]
-            .concat(),
+            Version::One => [&self.bytes, &b"\n"[..]].concat(),
+            Version::Two => [format!("{length:<LENGTH_DIGITS$}").into(), self.bytes].concat(),
         }
     }
 }

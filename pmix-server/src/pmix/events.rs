@@ -1,4 +1,4 @@
-//! Events for this node's ranks: those of other nodes' ranks, and the launcher's own notices.
+//! Gives this node's ranks the events of other nodes' ranks, and the launcher's own notices.
 
 use std::any::Any;
 
@@ -6,103 +6,69 @@ use serde::{Deserialize, Serialize};
 
 use super::ffi::{self, Info, Opaque, Pmix, Proc, Status, key};
 use super::info::{InfoList, Unpacked};
-use super::running::SERVER_NAMESPACE;
+use super::libpmix_server::server_process;
 use crate::context::Context;
-use crate::{Loss, Notice, Stage};
+use crate::{Notice, Stage};
 
 const MAX_INFOS: usize = 4096;
 
 /// An event on its way to other nodes.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Event {
-    pub(super) code: Status,
-    pub(super) namespace: String,
-    pub(super) rank: u32,
-    pub(super) range: u8,
-    pub(super) infos: Vec<Vec<u8>>,
+pub(crate) struct Event {
+    pub(crate) code: Status,
+    pub(crate) namespace: String,
+    pub(crate) rank: u32,
+    pub(crate) range: u8,
+    pub(crate) infos: Vec<Vec<u8>>,
 }
 
-/// Passes on another node's event; `None` if it is malformed.
-pub(super) fn deliver(pmix: &'static Pmix, event: &[u8]) -> Option<()> {
-    let event: Event = postcard::from_bytes(event)
-        .ok()
-        .filter(|event: &Event| event.infos.len() <= MAX_INFOS)?;
+/// Passes on another node's event, or returns `None` if it is malformed.
+pub(crate) fn deliver(pmix: &'static Pmix, event: &[u8]) -> Option<()> {
+    let event = postcard::from_bytes::<Event>(event).ok();
+    let event = event.filter(|event| event.infos.len() <= MAX_INFOS)?;
     let unpacked = Unpacked::new(pmix, event.infos)?;
     let source = Proc::new(event.namespace.as_bytes(), event.rank);
     let infos = (unpacked.infos.as_ptr(), unpacked.infos.len());
-    notify(
-        pmix,
-        event.code,
-        &source,
-        event.range,
-        infos,
-        Box::new(unpacked),
-    );
+    let owner = Box::new(unpacked);
+    notify(pmix, event.code, &source, event.range, infos, owner);
     Some(())
 }
 
 /// Only the handlers that name the event's code get it: Open MPI's handler for all others aborts.
-pub(super) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -> Option<()> {
-    let (code, namespace, rank, status) = match notice {
+pub(crate) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -> Option<()> {
+    let (code, job, rank, status) = match notice {
         Notice::RankLost(_, loss) if loss.is_orderly() => return None,
-        Notice::RankLost(
-            process,
-            Loss {
-                status,
-                signalled,
-                stage,
-            },
-        ) => {
-            let code = match stage {
-                _ if signalled => ffi::ERR_PROC_ABORTED_BY_SIG,
+        Notice::RankLost(process, loss) => {
+            let job = context.jobs.get(process.namespace)?;
+            let code = match loss.stage {
+                // A spawned program need not be a client.
+                Stage::NeverJoined if loss.status == 0 && job.spec.parent.is_some() => return None,
+                _ if loss.signalled => ffi::ERR_PROC_ABORTED_BY_SIG,
                 Stage::Finalized => ffi::ERR_EXIT_NONZERO_TERM,
                 Stage::Joined | Stage::NeverJoined => ffi::ERR_PROC_TERM_WO_SYNC,
             };
-            (code, process.namespace, process.rank, status)
+            (code, job, process.rank, loss.status)
         }
         Notice::JobEnded(namespace, status) => {
-            (ffi::EVENT_JOB_END, namespace, ffi::RANK_WILDCARD, status)
+            let job = context.jobs.get(namespace)?;
+            (ffi::EVENT_JOB_END, job, ffi::RANK_WILDCARD, status)
         }
     };
-    let job = context.jobs.get(namespace)?;
-    // A spawned program need not be a client.
-    if let Notice::RankLost(
-        _,
-        Loss {
-            status: 0,
-            stage: Stage::NeverJoined,
-            ..
-        },
-    ) = notice
-        && job.spec.parent.is_some()
-    {
-        return None;
-    }
-    let mut list = InfoList::default();
-    list.process(
-        key::EVENT_AFFECTED_PROC,
-        Proc::new(job.spec.name.as_bytes(), rank),
-    )
-    .int(key::EXIT_CODE, ffi::INT, status);
+    let mut list = Box::<InfoList>::default();
+    let affected = Proc::new(job.spec.name.as_bytes(), rank);
+    list.process(key::EVENT_AFFECTED_PROC, affected)
+        .int(key::EXIT_CODE, ffi::INT, status);
     if code == ffi::EVENT_JOB_END {
-        let outcome = if status == 0 {
-            ffi::SUCCESS
-        } else {
-            ffi::ERR_JOB_NON_ZERO_TERM
+        let outcome = match status {
+            0 => ffi::SUCCESS,
+            _ => ffi::ERR_JOB_NON_ZERO_TERM,
         };
         list.int(key::JOB_TERM_STATUS, ffi::STATUS, outcome);
     }
     list.flag(key::EVENT_NON_DEFAULT, true);
-    let source = Proc::new(SERVER_NAMESPACE.as_bytes(), 0);
+    let source = server_process(0);
     let infos = (list.as_ptr(), list.len());
-    notify(
-        pmix,
-        code,
-        &source,
-        ffi::RANGE_SESSION,
-        infos,
-        Box::new(list),
-    );
+    notify(pmix, code, &source, ffi::RANGE_SESSION, infos, list);
     Some(())
 }
 
@@ -119,18 +85,10 @@ fn notify(
         // SAFETY: it is the box made below, and libpmix calls back once.
         drop(unsafe { Box::from_raw(owner.cast::<Box<dyn Any>>()) });
     }
-    let owner = Box::into_raw(Box::new(owner));
+    let (done, owner) = (Some(delivered as ffi::OpFn), Box::into_raw(Box::new(owner)));
     // SAFETY: the infos live until the callback, which comes exactly if this reports success.
     unsafe {
-        let status = (pmix.notify_event)(
-            code,
-            source,
-            range,
-            infos,
-            count,
-            Some(delivered),
-            owner.cast(),
-        );
+        let status = (pmix.notify_event)(code, source, range, infos, count, done, owner.cast());
         if status != ffi::SUCCESS {
             drop(Box::from_raw(owner));
         }

@@ -1,17 +1,19 @@
-//! The part of the PMIx standard's ABI that the server uses, as libpmix 4.2 and later have it.
+//! Declares the part of the PMIx standard's ABI that the server uses, as libpmix 4.2 and later have
+//! it.
 //!
 //! A test checks the layouts and constants against the installed headers.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 
-pub(super) type Status = c_int;
+pub(crate) type Status = c_int;
 
 /// Each name is the header's, less its `PMIX_`.
 macro_rules! constants {
     ($($name:ident: $kind:ty = $value:expr;)*) => {
-        $(pub(in crate::pmix) const $name: $kind = $value;)*
+        $(pub(crate) const $name: $kind = $value;)*
         #[cfg(test)]
-        pub(in crate::pmix) const CONSTANTS: &[(&str, &dyn std::fmt::Debug)] = &[$((stringify!($name), &$name)),*];
+        pub(crate) const CONSTANTS: &[(&str, &dyn std::fmt::Debug)] = &[$((stringify!($name), &$name)),*];
     };
 }
 
@@ -82,14 +84,31 @@ constants! {
     MAX_KEYLEN: usize = 511;
 }
 
-pub(super) mod key;
+pub(crate) mod key;
 
 /// Copies `text` into a fixed array, cut short if need be, with a NUL after it.
-pub(super) fn terminated<const N: usize>(text: &[u8]) -> [u8; N] {
+pub(crate) fn terminated<const N: usize>(text: &[u8]) -> [u8; N] {
     let mut array = [0; N];
     let length = text.len().min(N - 1);
     array[..length].copy_from_slice(&text[..length]);
     array
+}
+
+/// # Safety
+/// Unless it is null, `items` points to `count` items that outlive `'a`.
+pub(crate) unsafe fn slice<'a, T>(items: *const T, count: usize) -> &'a [T] {
+    if items.is_null() {
+        return &[];
+    }
+    // SAFETY: this function's contract requires it.
+    unsafe { std::slice::from_raw_parts(items, count) }
+}
+
+/// # Safety
+/// `text` is null, or a NUL-terminated string that outlives `'a`.
+pub(crate) unsafe fn string<'a>(text: *const c_char) -> Option<&'a OsStr> {
+    // SAFETY: this function's contract requires it.
+    (!text.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes()))
 }
 
 fn until_nul(array: &[u8]) -> &[u8] {
@@ -99,71 +118,72 @@ fn until_nul(array: &[u8]) -> &[u8] {
 #[derive(Clone)]
 #[repr(C)]
 pub(crate) struct Proc {
-    pub(super) nspace: [u8; MAX_NSLEN + 1],
-    pub(super) rank: u32,
+    pub(crate) nspace: [u8; MAX_NSLEN + 1],
+    pub(crate) rank: u32,
 }
 
 impl Proc {
-    pub(super) fn new(namespace: &[u8], rank: u32) -> Self {
+    pub(crate) fn new(namespace: &[u8], rank: u32) -> Self {
         Self {
             nspace: terminated(namespace),
             rank,
         }
     }
 
-    pub(super) fn namespace(&self) -> &[u8] {
+    pub(crate) fn namespace(&self) -> &[u8] {
         until_nul(&self.nspace)
     }
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Bytes {
-    pub(super) start: *mut u8,
-    pub(super) length: usize,
+pub(crate) struct Bytes {
+    pub(crate) start: *mut u8,
+    pub(crate) length: usize,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Envar {
-    pub(super) name: *const c_char,
-    pub(super) value: *const c_char,
+pub(crate) struct Envar {
+    pub(crate) name: *const c_char,
+    pub(crate) value: *const c_char,
     separator: c_char,
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) union Data {
+pub(crate) union Data {
     uint8: u8,
-    pub(super) size: usize,
+    pub(crate) size: usize,
     int64: i64,
-    pub(super) bytes: Bytes,
-    pub(super) envar: Envar,
-    pub(super) flag: bool,
-    pub(super) uint16: u16,
-    pub(super) uint32: u32,
-    pub(super) int: c_int,
-    pub(super) pointer: *const c_void,
+    pub(crate) bytes: Bytes,
+    pub(crate) envar: Envar,
+    pub(crate) flag: bool,
+    pub(crate) uint16: u16,
+    pub(crate) uint32: u32,
+    pub(crate) int: c_int,
+    pub(crate) pointer: *const c_void,
     /// The size of the largest member, `pmix_envar_t`.
-    pub(super) words: [usize; 3],
+    pub(crate) words: [usize; 3],
 }
 
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(super) struct Value {
-    pub(super) kind: u16,
-    pub(super) data: Data,
+pub(crate) struct Value {
+    pub(crate) kind: u16,
+    pub(crate) data: Data,
 }
 
 impl Value {
-    pub(super) fn pointing(kind: u16, pointer: *const c_void) -> Self {
+    /// Makes a value of this kind, whose member `set` writes.
+    pub(crate) fn new(kind: u16, set: impl FnOnce(&mut Data)) -> Self {
         let mut data = Data { words: [0; 3] };
-        data.pointer = pointer;
+        set(&mut data);
         Self { kind, data }
     }
 
     /// Clients choose among the integer types freely.
-    pub(super) fn number(&self) -> Option<i64> {
+    pub(crate) fn number(&self) -> Option<i64> {
         // SAFETY: the kind says which member is set.
         Some(unsafe {
             match self.kind {
@@ -179,229 +199,132 @@ impl Value {
     }
 
     /// A directive without a value is a flag that is set.
-    pub(super) fn is_true(&self) -> bool {
+    pub(crate) fn is_true(&self) -> bool {
         // SAFETY: the kind says that the first byte is set.
         self.kind == UNDEF || (self.kind == BOOL && unsafe { self.data.uint8 } != 0)
     }
 
     /// # Safety
     /// The value is one that libpmix made.
-    pub(super) unsafe fn bytes(&self) -> Option<&[u8]> {
+    pub(crate) unsafe fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: the kind says which member is set.
-        (self.kind == BYTE_OBJECT).then(|| unsafe {
-            super::callbacks::slice(self.data.bytes.start, self.data.bytes.length)
-        })
+        let bytes = || unsafe { slice(self.data.bytes.start, self.data.bytes.length) };
+        (self.kind == BYTE_OBJECT).then(bytes)
     }
 
     /// # Safety
     /// The value is one that libpmix made.
-    pub(super) unsafe fn text(&self) -> Option<&CStr> {
+    pub(crate) unsafe fn text(&self) -> Option<&OsStr> {
         // SAFETY: the kind says that the pointer is set, to a string or null.
-        unsafe {
-            (self.kind == STRING && !self.data.pointer.is_null())
-                .then(|| CStr::from_ptr(self.data.pointer.cast()))
-        }
+        (self.kind == STRING).then(|| unsafe { string(self.data.pointer.cast()) })?
     }
 }
 
 #[repr(C)]
-pub(super) struct Info {
-    pub(super) key: [u8; MAX_KEYLEN + 1],
-    pub(super) flags: u32,
-    pub(super) value: Value,
+pub(crate) struct Info {
+    pub(crate) key: [u8; MAX_KEYLEN + 1],
+    pub(crate) flags: u32,
+    pub(crate) value: Value,
 }
 
 impl Info {
-    pub(super) fn name(&self) -> String {
+    pub(crate) fn new(key: &str, value: Value) -> Self {
+        let (key, flags) = (terminated(key.as_bytes()), 0);
+        Self { key, flags, value }
+    }
+
+    pub(crate) fn name(&self) -> String {
         String::from_utf8_lossy(until_nul(&self.key)).into()
     }
 
-    pub(super) fn is(&self, key: &str) -> bool {
+    pub(crate) fn is(&self, key: &str) -> bool {
         until_nul(&self.key) == key.as_bytes()
     }
 }
 
 #[repr(C)]
-pub(super) struct PData {
-    pub(super) process: Proc,
-    pub(super) key: [u8; MAX_KEYLEN + 1],
-    pub(super) value: Value,
+pub(crate) struct PData {
+    pub(crate) process: Proc,
+    pub(crate) key: [u8; MAX_KEYLEN + 1],
+    pub(crate) value: Value,
 }
 
 #[repr(C)]
-pub(super) struct App {
-    pub(super) cmd: *const c_char,
-    pub(super) argv: Strings,
-    pub(super) env: Strings,
-    pub(super) cwd: *const c_char,
-    pub(super) maxprocs: c_int,
-    pub(super) info: *const Info,
-    pub(super) ninfo: usize,
+pub(crate) struct App {
+    pub(crate) cmd: *const c_char,
+    pub(crate) argv: Strings,
+    pub(crate) env: Strings,
+    pub(crate) cwd: *const c_char,
+    pub(crate) maxprocs: c_int,
+    pub(crate) info: *const Info,
+    pub(crate) ninfo: usize,
 }
 
 #[repr(C)]
-pub(super) struct Query {
-    pub(super) keys: Strings,
-    pub(super) qualifiers: *const Info,
-    pub(super) nqual: usize,
+pub(crate) struct Query {
+    pub(crate) keys: Strings,
+    pub(crate) qualifiers: *const Info,
+    pub(crate) nqual: usize,
 }
 
 #[repr(C)]
-pub(super) struct ProcInfo {
-    pub(super) process: Proc,
-    pub(super) hostname: *const c_char,
-    pub(super) executable: *const c_char,
-    pub(super) pid: libc::pid_t,
-    pub(super) exit_code: c_int,
-    pub(super) state: u8,
+pub(crate) struct ProcInfo {
+    pub(crate) process: Proc,
+    pub(crate) hostname: *const c_char,
+    pub(crate) executable: *const c_char,
+    pub(crate) pid: libc::pid_t,
+    pub(crate) exit_code: c_int,
+    pub(crate) state: u8,
 }
 
 #[repr(C)]
-pub(super) struct DataArray {
-    pub(super) kind: u16,
-    pub(super) size: usize,
-    pub(super) array: *const c_void,
+pub(crate) struct DataArray {
+    pub(crate) kind: u16,
+    pub(crate) size: usize,
+    pub(crate) array: *const c_void,
 }
 
+#[derive(Default)]
 #[repr(C)]
-pub(super) struct DataBuffer {
-    pub(super) base: *mut u8,
-    pub(super) pack: *mut u8,
-    pub(super) unpack: *mut u8,
-    pub(super) allocated: usize,
-    pub(super) used: usize,
+pub(crate) struct DataBuffer {
+    pub(crate) base: *mut u8,
+    pub(crate) pack: *mut u8,
+    pub(crate) unpack: *mut u8,
+    pub(crate) allocated: usize,
+    pub(crate) used: usize,
 }
 
 /// Both `pmix_topology_t` and `pmix_cpuset_t`: an object and the name of the library it is from.
+#[derive(Default)]
 #[repr(C)]
-pub(super) struct Sourced {
-    pub(super) source: *const c_char,
-    pub(super) object: *mut c_void,
+pub(crate) struct HwlocObject {
+    pub(crate) source: *const c_char,
+    pub(crate) object: *mut c_void,
 }
 
-/// Null, or strings up to a null pointer.
-pub(super) type Strings = *const *const c_char;
-pub(super) type Opaque = *mut c_void;
-pub(super) type ReleaseFn = unsafe extern "C" fn(Opaque);
-pub(super) type OpFn = unsafe extern "C" fn(Status, Opaque);
-pub(super) type ModexFn =
+/// A list of strings that ends with a null pointer. The list itself may be null.
+pub(crate) type Strings = *const *const c_char;
+pub(crate) type Opaque = *mut c_void;
+pub(crate) type ReleaseFn = unsafe extern "C" fn(Opaque);
+pub(crate) type OpFn = unsafe extern "C" fn(Status, Opaque);
+pub(crate) type ModexFn =
     unsafe extern "C" fn(Status, *const u8, usize, Opaque, Option<ReleaseFn>, Opaque);
-pub(super) type InfoFn =
+pub(crate) type InfoFn =
     unsafe extern "C" fn(Status, *mut Info, usize, Opaque, Option<ReleaseFn>, Opaque);
-pub(super) type LookupFn = unsafe extern "C" fn(Status, *const PData, usize, Opaque);
-pub(super) type SpawnFn = unsafe extern "C" fn(Status, *const c_char, Opaque);
-type ConnectionFn =
-    unsafe extern "C" fn(*const Proc, usize, *const Info, usize, Option<OpFn>, Opaque) -> Status;
-pub(super) type DmodexFn = unsafe extern "C" fn(Status, *mut u8, usize, Opaque);
+pub(crate) type LookupFn = unsafe extern "C" fn(Status, *const PData, usize, Opaque);
+pub(crate) type SpawnFn = unsafe extern "C" fn(Status, *const c_char, Opaque);
 
-/// `pmix_server_module_t`. libpmix answers "not supported" for each empty slot.
-#[repr(C)]
-pub(super) struct Module {
-    pub(super) client_connected:
-        unsafe extern "C" fn(*const Proc, Opaque, Option<OpFn>, Opaque) -> Status,
-    pub(super) client_finalized:
-        unsafe extern "C" fn(*const Proc, Opaque, Option<OpFn>, Opaque) -> Status,
-    pub(super) abort: unsafe extern "C" fn(
-        *const Proc,
-        Opaque,
-        c_int,
-        *const c_char,
-        *const Proc,
-        usize,
-        Option<OpFn>,
-        Opaque,
-    ) -> Status,
-    pub(super) fence_nb: unsafe extern "C" fn(
-        *const Proc,
-        usize,
-        *const Info,
-        usize,
-        *mut u8,
-        usize,
-        ModexFn,
-        Opaque,
-    ) -> Status,
-    pub(super) direct_modex:
-        unsafe extern "C" fn(*const Proc, *const Info, usize, ModexFn, Opaque) -> Status,
-    pub(super) publish:
-        unsafe extern "C" fn(*const Proc, *const Info, usize, Option<OpFn>, Opaque) -> Status,
-    pub(super) lookup:
-        unsafe extern "C" fn(*const Proc, Strings, *const Info, usize, LookupFn, Opaque) -> Status,
-    pub(super) unpublish: unsafe extern "C" fn(
-        *const Proc,
-        Strings,
-        *const Info,
-        usize,
-        Option<OpFn>,
-        Opaque,
-    ) -> Status,
-    pub(super) spawn: unsafe extern "C" fn(
-        *const Proc,
-        *const Info,
-        usize,
-        *const App,
-        usize,
-        SpawnFn,
-        Opaque,
-    ) -> Status,
-    pub(super) connect: ConnectionFn,
-    pub(super) disconnect: ConnectionFn,
-    pub(super) register_events_to_listener: [usize; 3],
-    pub(super) notify_event: unsafe extern "C" fn(
-        Status,
-        *const Proc,
-        u8,
-        *const Info,
-        usize,
-        Option<OpFn>,
-        Opaque,
-    ) -> Status,
-    pub(super) query:
-        unsafe extern "C" fn(*const Proc, *const Query, usize, InfoFn, Opaque) -> Status,
-    pub(super) tool_connected: usize,
-    pub(super) log: unsafe extern "C" fn(
-        *const Proc,
-        *const Info,
-        usize,
-        *const Info,
-        usize,
-        Option<OpFn>,
-        Opaque,
-    ),
-    pub(super) allocate: usize,
-    pub(super) job_control: unsafe extern "C" fn(
-        *const Proc,
-        *const Proc,
-        usize,
-        *const Info,
-        usize,
-        InfoFn,
-        Opaque,
-    ) -> Status,
-    pub(super) monitor_to_push_stdin: [usize; 5],
-    pub(super) group: unsafe extern "C" fn(
-        c_int,
-        *const c_char,
-        *const Proc,
-        usize,
-        *const Info,
-        usize,
-        InfoFn,
-        Opaque,
-    ) -> Status,
-    /// libpmix copies as many slots as its version has: 28 in 4.2, and more in each release.
-    pub(super) later: [usize; 102],
-}
+pub(crate) type DmodexFn = unsafe extern "C" fn(Status, *mut u8, usize, Opaque);
 
 macro_rules! functions {
     ($(#[$doc:meta])* $table:ident { $($field:ident = $symbol:literal: fn($($argument:ty),*) $(-> $result:ty)?;)* }) => {
         $(#[$doc])*
-        pub(super) struct $table {
-            $(pub(super) $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        pub(crate) struct $table {
+            $(pub(crate) $field: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl $table {
-            pub(super) fn find(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
+            pub(crate) fn find(library: &'static libloading::Library) -> Result<Self, libloading::Error> {
                 // SAFETY: each type is that of the C declaration, and the library is never unloaded.
                 unsafe { Ok(Self { $($field: *library.get($symbol.as_bytes())?,)* }) }
             }
@@ -414,7 +337,7 @@ functions! {
     Pmix {
         version = "PMIx_Get_version": fn() -> *const c_char;
         error_string = "PMIx_Error_string": fn(Status) -> *const c_char;
-        init = "PMIx_server_init": fn(*const Module, *const Info, usize) -> Status;
+        init = "PMIx_server_init": fn(*const *const (), *const Info, usize) -> Status;
         finalize = "PMIx_server_finalize": fn() -> Status;
         register_nspace = "PMIx_server_register_nspace": fn(*const u8, c_int, *const Info, usize, Option<OpFn>, Opaque) -> Status;
         deregister_nspace = "PMIx_server_deregister_nspace": fn(*const u8, Option<OpFn>, Opaque);
@@ -428,9 +351,9 @@ functions! {
         pack = "PMIx_Data_pack": fn(*const Proc, *mut DataBuffer, *const c_void, i32, u16) -> Status;
         unpack = "PMIx_Data_unpack": fn(*const Proc, *mut DataBuffer, *mut c_void, *mut i32, u16) -> Status;
         value_destruct = "PMIx_Value_destruct": fn(*mut Value);
-        parse_cpuset = "PMIx_Parse_cpuset_string": fn(*mut c_char, *mut Sourced) -> Status;
-        cpuset_destruct = "PMIx_Cpuset_destruct": fn(*mut Sourced);
-        locality_string = "PMIx_server_generate_locality_string": fn(*const Sourced, *mut *mut c_char) -> Status;
+        parse_cpuset = "PMIx_Parse_cpuset_string": fn(*mut c_char, *mut HwlocObject) -> Status;
+        cpuset_destruct = "PMIx_Cpuset_destruct": fn(*mut HwlocObject);
+        locality_string = "PMIx_server_generate_locality_string": fn(*const HwlocObject, *mut *mut c_char) -> Status;
     }
 }
 

@@ -1,41 +1,38 @@
-//! Arrays of `pmix_info_t`: building ours, and carrying libpmix's between nodes.
+//! Builds arrays of `pmix_info_t`, and packs libpmix's own for other nodes.
 
 use std::any::Any;
-use std::ffi::{CStr, CString, OsStr, OsString, c_char, c_int, c_void};
+use std::ffi::{OsStr, OsString, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
 use super::ffi::{
-    self, Bytes, Data, DataArray, DataBuffer, Info, Pmix, Proc, Sourced, Strings, Value,
+    self, Bytes, Data, DataArray, DataBuffer, HwlocObject, Info, Pmix, Proc, Strings, Value, slice,
+    string,
 };
 
 /// An array for libpmix to copy from, with everything that it points to.
 #[derive(Default)]
-pub(super) struct InfoList {
+pub(crate) struct InfoList {
     infos: Vec<Info>,
-    /// Each is a `Vec`, whose contents stay where they are when it moves.
+    /// The `Vec`s that the infos point into. Their contents stay in place when they move.
     owned: Vec<Box<dyn Any>>,
 }
 
 impl InfoList {
-    pub(super) fn as_ptr(&self) -> *const Info {
+    pub(crate) fn as_ptr(&self) -> *const Info {
         self.infos.as_ptr()
     }
 
-    pub(super) fn as_mut_ptr(&mut self) -> *mut Info {
+    pub(crate) fn as_mut_ptr(&mut self) -> *mut Info {
         self.infos.as_mut_ptr()
     }
 
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.infos.len()
     }
 
     fn push(&mut self, key: &str, kind: u16, set: impl FnOnce(&mut Data)) -> &mut Self {
-        let mut info = empty_info();
-        info.key = ffi::terminated(key.as_bytes());
-        info.value.kind = kind;
-        set(&mut info.value.data);
-        self.infos.push(info);
+        self.infos.push(Info::new(key, Value::new(kind, set)));
         self
     }
 
@@ -45,36 +42,36 @@ impl InfoList {
         self.push(key, kind, |data| data.pointer = pointer)
     }
 
-    pub(super) fn flag(&mut self, key: &str, value: bool) -> &mut Self {
+    pub(crate) fn flag(&mut self, key: &str, value: bool) -> &mut Self {
         self.push(key, ffi::BOOL, |data| data.flag = value)
     }
 
-    pub(super) fn u16(&mut self, key: &str, value: u16) -> &mut Self {
+    pub(crate) fn u16(&mut self, key: &str, value: u16) -> &mut Self {
         self.push(key, ffi::UINT16, |data| data.uint16 = value)
     }
 
-    pub(super) fn u32(&mut self, key: &str, value: u32) -> &mut Self {
+    pub(crate) fn u32(&mut self, key: &str, value: u32) -> &mut Self {
         self.push(key, ffi::UINT32, |data| data.uint32 = value)
     }
 
-    pub(super) fn rank(&mut self, key: &str, value: u32) -> &mut Self {
+    pub(crate) fn rank(&mut self, key: &str, value: u32) -> &mut Self {
         self.push(key, ffi::PROC_RANK, |data| data.uint32 = value)
     }
 
-    pub(super) fn size(&mut self, key: &str, value: usize) -> &mut Self {
+    pub(crate) fn size(&mut self, key: &str, value: usize) -> &mut Self {
         self.push(key, ffi::SIZE, |data| data.size = value)
     }
 
-    pub(super) fn int(&mut self, key: &str, kind: u16, value: c_int) -> &mut Self {
+    pub(crate) fn int(&mut self, key: &str, kind: u16, value: c_int) -> &mut Self {
         self.push(key, kind, |data| data.int = value)
     }
 
-    pub(super) fn process(&mut self, key: &str, process: Proc) -> &mut Self {
+    pub(crate) fn process(&mut self, key: &str, process: Proc) -> &mut Self {
         self.push_owned(key, ffi::PROC, vec![process])
     }
 
     /// Adds bytes, if there are any, that libpmix may take over and free.
-    pub(super) fn gift(&mut self, key: &str, bytes: &[u8]) -> &mut Self {
+    pub(crate) fn malloc_bytes(&mut self, key: &str, bytes: &[u8]) -> &mut Self {
         if bytes.is_empty() {
             return self;
         }
@@ -91,8 +88,8 @@ impl InfoList {
         })
     }
 
-    /// A string that lives as long as this list.
-    pub(super) fn keep_text(&mut self, text: &[u8]) -> *const c_char {
+    /// Returns a string that lives as long as this list.
+    pub(crate) fn keep_text(&mut self, text: &[u8]) -> *const c_char {
         let text = [text, b"\0"].concat();
         let pointer = text.as_ptr().cast();
         self.owned.push(Box::new(text));
@@ -100,73 +97,53 @@ impl InfoList {
     }
 
     /// `kind` is what libpmix calls a `T`.
-    pub(super) fn array<T: 'static>(&mut self, key: &str, kind: u16, items: Vec<T>) -> &mut Self {
-        let array = DataArray {
-            kind,
-            size: items.len(),
-            array: items.as_ptr().cast(),
-        };
+    pub(crate) fn array<T: 'static>(&mut self, key: &str, kind: u16, items: Vec<T>) -> &mut Self {
+        let (size, array) = (items.len(), items.as_ptr().cast());
         self.owned.push(Box::new(items));
-        self.push_owned(key, ffi::DATA_ARRAY, vec![array])
+        self.push_owned(key, ffi::DATA_ARRAY, vec![DataArray { kind, size, array }])
     }
 
-    pub(super) fn text(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
+    pub(crate) fn text(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
         self.push_owned(key, ffi::STRING, [value.as_ref(), b"\0"].concat())
     }
 
-    pub(super) fn topology(&mut self, key: &str, topology: *mut c_void) -> &mut Self {
-        self.push_owned(
-            key,
-            ffi::TOPO,
-            vec![Sourced {
-                source: c"hwloc".as_ptr(),
-                object: topology,
-            }],
-        )
+    pub(crate) fn topology(&mut self, key: &str, object: *mut c_void) -> &mut Self {
+        let source = c"hwloc".as_ptr();
+        self.push_owned(key, ffi::TOPO, vec![HwlocObject { source, object }])
     }
 
-    pub(super) fn list(&mut self, key: &str, mut list: Self) -> &mut Self {
+    pub(crate) fn list(&mut self, key: &str, mut list: Self) -> &mut Self {
         list.infos.shrink_to_fit();
-        let array = DataArray {
-            kind: ffi::INFO,
-            size: list.len(),
-            array: list.as_ptr().cast(),
-        };
-        self.owned.push(Box::new(list));
-        self.push_owned(key, ffi::DATA_ARRAY, vec![array])
+        self.owned.push(Box::new(std::mem::take(&mut list.owned)));
+        self.array(key, ffi::INFO, std::mem::take(&mut list.infos))
     }
 }
 
 impl Drop for InfoList {
     fn drop(&mut self) {
-        for gift in self
-            .infos
-            .iter()
-            .filter(|info| info.value.kind == ffi::BYTE_OBJECT)
-        {
-            // SAFETY: only `gift` makes these, and libpmix sets to null what it takes over.
-            unsafe { libc::free(gift.value.data.bytes.start.cast()) };
+        let is_bytes = |info: &&Info| info.value.kind == ffi::BYTE_OBJECT;
+        for info in self.infos.iter().filter(is_bytes) {
+            // SAFETY: only `malloc_bytes` makes these, and libpmix sets to null what it takes over.
+            unsafe { libc::free(info.value.data.bytes.start.cast()) };
         }
     }
 }
 
-pub(super) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
-    infos
-        .iter()
-        .find(|info| info.is(key))
-        .map(|info| &info.value)
+pub(crate) fn find<'a>(infos: &'a [Info], key: &str) -> Option<&'a Value> {
+    Some(&infos.iter().find(|info| info.is(key))?.value)
 }
 
-/// # Safety
-/// `text` is null, or a NUL-terminated string that outlives `'a`.
-pub(super) unsafe fn string<'a>(text: *const c_char) -> Option<&'a OsStr> {
-    // SAFETY: by this function's contract.
-    (!text.is_null()).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes()))
+pub(crate) fn is_set(infos: &[Info], key: &str) -> bool {
+    find(infos, key).is_some_and(Value::is_true)
+}
+
+pub(crate) fn number(infos: &[Info], key: &str) -> Option<i64> {
+    find(infos, key)?.number()
 }
 
 /// # Safety
 /// `array` and its strings are valid, and outlive `'a`.
-pub(super) unsafe fn strings<'a>(array: Strings) -> Vec<&'a OsStr> {
+pub(crate) unsafe fn strings<'a>(array: Strings) -> Vec<&'a OsStr> {
     if array.is_null() {
         return Vec::new();
     }
@@ -176,63 +153,22 @@ pub(super) unsafe fn strings<'a>(array: Strings) -> Vec<&'a OsStr> {
         .collect()
 }
 
-/// The name and the value of a `NAME=value`.
-pub(super) fn variable(entry: &OsStr) -> Option<(OsString, OsString)> {
-    let bytes = entry.as_bytes();
-    let (name, value) = bytes.split_at(bytes.iter().position(|&byte| byte == b'=')?);
-    Some((
-        OsStr::from_bytes(name).into(),
-        OsStr::from_bytes(&value[1..]).into(),
-    ))
-}
-
-fn empty_info() -> Info {
-    Info {
-        key: [0; ffi::MAX_KEYLEN + 1],
-        flags: 0,
-        value: Value {
-            kind: 0,
-            data: Data { words: [0; 3] },
-        },
-    }
-}
-
-/// Takes over a string that C allocated.
-///
-/// # Safety
-/// `text` is null, or a NUL-terminated string from `malloc` that nothing else uses.
-pub(super) unsafe fn take_string(text: *mut c_char) -> Option<CString> {
-    // SAFETY: by this function's contract.
-    unsafe {
-        let copy = (!text.is_null()).then(|| CStr::from_ptr(text).to_owned());
-        libc::free(text.cast());
-        copy
-    }
+/// Returns the name and the value of a `NAME=value`.
+pub(crate) fn variable(entry: &OsStr) -> Option<(OsString, OsString)> {
+    let parts = entry.as_bytes().splitn(2, |&byte| byte == b'=');
+    let mut parts = parts.map(|part| OsStr::from_bytes(part).into());
+    parts.next().zip(parts.next())
 }
 
 /// Packs each of `infos` in libpmix's own format, leaving out those that have none (pointers).
-pub(super) fn pack(pmix: &Pmix, infos: &[Info]) -> Vec<Vec<u8>> {
+pub(crate) fn pack(pmix: &Pmix, infos: &[Info]) -> Vec<Vec<u8>> {
     let pack_one = |info: &Info| {
-        let null = ptr::null_mut();
-        let mut buffer = DataBuffer {
-            base: null,
-            pack: null,
-            unpack: null,
-            allocated: 0,
-            used: 0,
-        };
+        let (mut buffer, info) = (DataBuffer::default(), ptr::from_ref(info));
         // SAFETY: `info` is libpmix's own, and an all-zero buffer is an empty one. Afterwards it
         // holds `used` bytes from `malloc`, which are ours.
         unsafe {
-            let status = (pmix.pack)(
-                ptr::null(),
-                &mut buffer,
-                ptr::from_ref(info).cast(),
-                1,
-                ffi::INFO,
-            );
-            let bytes = (status == ffi::SUCCESS)
-                .then(|| super::callbacks::slice(buffer.base, buffer.used).to_vec());
+            let status = (pmix.pack)(ptr::null(), &mut buffer, info.cast(), 1, ffi::INFO);
+            let bytes = (status == ffi::SUCCESS).then(|| slice(buffer.base, buffer.used).to_vec());
             libc::free(buffer.base.cast());
             bytes
         }
@@ -241,17 +177,15 @@ pub(super) fn pack(pmix: &Pmix, infos: &[Info]) -> Vec<Vec<u8>> {
 }
 
 /// Infos that libpmix unpacked, and whose values it allocated.
-pub(super) struct Unpacked {
+pub(crate) struct Unpacked {
     pmix: &'static Pmix,
-    pub(super) infos: Vec<Info>,
+    pub(crate) infos: Vec<Info>,
 }
 
 impl Unpacked {
-    pub(super) fn new(pmix: &'static Pmix, packed: Vec<Vec<u8>>) -> Option<Self> {
-        let mut unpacked = Self {
-            pmix,
-            infos: Vec::new(),
-        };
+    pub(crate) fn new(pmix: &'static Pmix, packed: Vec<Vec<u8>>) -> Option<Self> {
+        let infos = Vec::new();
+        let mut unpacked = Self { pmix, infos };
         for mut bytes in packed {
             let (used, span) = (bytes.len(), bytes.as_mut_ptr_range());
             let mut buffer = DataBuffer {
@@ -261,17 +195,11 @@ impl Unpacked {
                 allocated: used,
                 used,
             };
-            let (mut info, mut count) = (empty_info(), 1);
+            let (mut info, mut count) = (Info::new("", Value::new(ffi::UNDEF, |_| {})), 1);
+            let into = (&raw mut info).cast();
             // SAFETY: libpmix reads within the buffer without freeing it, and writes one info.
-            let status = unsafe {
-                (pmix.unpack)(
-                    ptr::null(),
-                    &mut buffer,
-                    (&raw mut info).cast(),
-                    &mut count,
-                    ffi::INFO,
-                )
-            };
+            let status =
+                unsafe { (pmix.unpack)(ptr::null(), &mut buffer, into, &mut count, ffi::INFO) };
             if status != ffi::SUCCESS {
                 return None;
             }

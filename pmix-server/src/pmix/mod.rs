@@ -1,35 +1,26 @@
-//! PMIx, served by the system's libpmix.
+//! Serves PMIx through the system's libpmix.
 //!
-//! Ranks connect to a port of ours, and the [`relay`] passes their bytes on to libpmix. So libpmix
+//! Ranks connect to a port of ours, and the [`proxy`] passes their bytes on to libpmix. So libpmix
 //! need not be loaded until a rank speaks, and never sees another user's connection.
 
-mod callbacks;
-mod clients;
-mod describe;
+mod direct_modex;
 mod events;
 mod ffi;
-mod finish;
-mod gate;
-mod gathering;
+mod globals;
 mod info;
+mod job_info;
+mod libpmix_server;
 mod library;
-mod losses;
-mod queries;
-mod relay;
-mod requests;
-mod running;
-mod segments;
+mod proxy;
 mod service;
-mod spawn;
-mod store;
+mod shortcuts;
 #[cfg(test)]
 mod tests;
 mod topology;
-mod watch;
+mod upcalls;
 
-pub(crate) use ffi::Proc;
+pub(crate) use direct_modex::Fetch;
 pub(crate) use library::SONAME;
 pub use library::pmix_version;
-pub(crate) use running::{Command, Fetch};
-pub(crate) use service::Service;
-pub(crate) use store::INDEX_SIZE;
+pub(crate) use service::{Command, Service};
+pub(crate) use shortcuts::shared_store::INDEX_SIZE;

@@ -1,92 +1,110 @@
-//! When libpmix starts, and how ranks find it.
+//! Decides when libpmix starts, and hands it the ranks' connections and the server's commands.
 
 use std::collections::{HashSet, VecDeque};
-use std::ffi::OsString;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use mio::Registry;
 
-use super::library::{self, Library};
-use super::losses::{Losses, Occasion};
-use super::relay::{Pause, Relay, hang_up};
-use super::running::{self, Command, Fetch, Running, SERVER_NAMESPACE};
-use super::{clients, ffi, store};
+use super::Fetch;
+use super::ffi::{self, ModexFn, Status};
+use super::libpmix_server::{LibpmixServer, SERVER_NAMESPACE, server_dir};
+use super::library::Library;
+use super::proxy::{Pause, Proxy, close_and_wait};
+use super::shortcuts::lost_ranks::{LostRanks, Trigger};
+use super::shortcuts::shared_store::{self, HASH_STORE};
+use super::shortcuts::{Shortcut, late_start, ranks_libpmix};
+use super::upcalls::completion::{Completion, Task};
 use crate::context::Context;
 use crate::job::Job;
 use crate::loopback::connection_problem;
-use crate::{Error, NamespaceId, Notice, Process, Reply};
+use crate::queue::Sender;
+use crate::{Error, Loss, NamespaceId, Notice, Process, Reply, Variable};
 
-/// Clients of each era look for the server under another name.
-const URI_VARIABLES: [&str; 5] = [
-    "PMIX_SERVER_URI41",
-    "PMIX_SERVER_URI4",
-    "PMIX_SERVER_URI3",
-    "PMIX_SERVER_URI21",
-    "PMIX_SERVER_URI2",
-];
-
-/// As many events as libpmix itself keeps for ranks that have yet to connect.
+/// libpmix itself keeps this many events for ranks that have yet to connect.
 const KEPT_EVENTS: usize = 512;
-/// After this many lulls in a row with a connection that libpmix has not accepted, it never will.
-const LULLS_UNTIL_STUCK: u32 = 40;
+/// If libpmix leaves a connection unaccepted for this many idle periods, it never will accept it.
+const MAX_IDLE_PERIODS: u32 = 40;
+
+/// PMIx work for the server's thread.
+pub(crate) enum Command {
+    /// The host answered a fence or a fetch.
+    Answer(Completion<ModexFn>, Status, Vec<u8>),
+    Run(Task),
+    Announce(Notice),
+    /// Another node wants a rank's data.
+    Fetch(Vec<u8>, Reply),
+    /// libpmix has, or does not have, the data for the fetch with this number.
+    Fetched(u64, Option<Vec<u8>>),
+    Deliver(Vec<u8>),
+    Exited(Process),
+}
 
 enum State {
     NotStarted,
-    Running(Running),
-    /// Why libpmix is of no use, until a rank has needed it and the host has been told.
-    Failed(Option<String>),
+    Running(LibpmixServer),
+    /// libpmix is of no use. The reason is kept until a rank needs it and the host is told.
+    Failed(Option<Error>),
 }
 
 pub(crate) struct Service {
     context: Arc<Context>,
-    relay: Relay,
-    /// A tested libpmix: we can write its variables ourselves, and load it when a rank first speaks.
-    tested: Option<PathBuf>,
+    proxy: Proxy,
+    commands: Sender<Command>,
+    /// The libpmix to load when a rank first speaks, if its release allows that.
+    late_library: Option<PathBuf>,
+    /// Whether a job may get the shared store though the user has not asked for it.
+    may_share: bool,
     /// The jobs that use libpmix's shared stores.
     shared: HashSet<NamespaceId>,
     state: State,
-    /// What has come before libpmix was started.
+    /// The fetches and events that came before libpmix was started.
     early_fetches: Vec<(Vec<u8>, Reply)>,
     early_events: VecDeque<Command>,
-    losses: Losses,
-    /// For how many lulls in a row libpmix has left a connection unaccepted.
-    unaccepted: u32,
+    lost_ranks: LostRanks,
+    /// The number of idle periods in a row in which libpmix has left a connection unaccepted.
+    stalled_periods: u32,
 }
 
 impl Service {
-    pub(crate) fn new(context: Arc<Context>, registry: Registry) -> Result<Self, Error> {
-        let tested = library::find_tested(context.config.libpmix.as_deref());
+    pub(crate) fn new(
+        context: Arc<Context>,
+        registry: Arc<Registry>,
+        commands: Sender<Command>,
+    ) -> Result<Self, Error> {
+        let chosen = context.config.libpmix.as_deref();
+        let (late_library, version) = late_start::find_library(chosen).unzip();
+        let version = version.or_else(|| Some(Library::load(chosen).ok()?.version));
         Ok(Self {
-            relay: Relay::open(registry)?,
+            proxy: Proxy::open(registry)?,
             context,
-            tested,
+            commands,
+            late_library,
+            may_share: version.is_some_and(|version| version.allows(Shortcut::SharedStore)),
             shared: HashSet::new(),
             state: State::NotStarted,
             early_fetches: Vec::new(),
             early_events: VecDeque::new(),
-            losses: Losses::default(),
-            unaccepted: 0,
+            lost_ranks: LostRanks::default(),
+            stalled_periods: 0,
         })
     }
 
     /// `job` is already among the context's jobs. A failure matters only to ranks that use PMIx,
     /// so it is reported when one does.
     pub(crate) fn add(&mut self, job: &Job) {
-        let ours = self
-            .tested
-            .as_deref()
-            .filter(|_| self.context.config.libpmix.is_none());
+        let ours = self.replaceable_library();
         // When jobs connect, libpmix looks for each in the store of the other.
-        let follows = job.spec.parent.is_some() && !job.local.is_empty() && !self.shared.is_empty();
-        if follows || store::is_shared(job, ours) {
+        let inherits =
+            job.spec.parent.is_some() && !job.local.is_empty() && !self.shared.is_empty();
+        if inherits || shared_store::is_shared(job, self.may_share, ours) {
             self.shared.insert(job.id);
         }
         match &self.state {
-            State::NotStarted if !self.is_lazy(job) => self.start(),
-            State::Running(running) => {
-                if let Err(error) = running.register(job) {
+            State::NotStarted if !self.starts_late(job) => self.start(),
+            State::Running(libpmix) => {
+                if let Err(error) = libpmix.register(job) {
                     self.context.host.problem(error.to_string());
                 }
             }
@@ -95,142 +113,112 @@ impl Service {
     }
 
     pub(crate) fn remove(&mut self, job: &Job) {
-        self.losses.remove_job(job.id);
-        while let Some(link) = self.relay.take_last(|client| client.rank_in(job).is_some()) {
-            hang_up(link);
+        self.lost_ranks.remove_job(job.id);
+        while let Some(link) = self.proxy.take_last(|client| client.rank_in(job).is_some()) {
+            close_and_wait(link);
         }
-        if let State::Running(running) = &mut self.state {
-            running.deregister(job);
+        if let State::Running(libpmix) = &mut self.state {
+            libpmix.deregister(job);
         }
         self.shared.remove(&job.id);
         if self.context.jobs.all().is_empty() {
-            self.relay.close_links();
+            self.proxy.close_links();
         }
+    }
+
+    /// Returns the libpmix that will serve, if the ranks' own may still take its place.
+    fn replaceable_library(&self) -> Option<&Path> {
+        let is_chosen = self.context.config.libpmix.is_some();
+        self.late_library.as_deref().filter(|_| !is_chosen)
+    }
+
+    fn load_library(&self) -> Result<&'static Library, Error> {
+        if let Some(ours) = self.replaceable_library()
+            && self.shared.is_empty()
+            && let Some(theirs) = ranks_libpmix::find(&self.context)
+            && ranks_libpmix::serves_better(&theirs, ours)
+            && let Ok(library) = Library::load(Some(&theirs))
+        {
+            return Ok(library);
+        }
+        let chosen = self.context.config.libpmix.as_deref();
+        Ok(Library::load(self.late_library.as_deref().or(chosen))?)
     }
 
     fn start(&mut self) {
         let jobs = self.context.jobs.all();
         let Some(first) = jobs.first() else { return };
-        let chosen = self.context.config.libpmix.as_deref();
-        let theirs = self
-            .tested
-            .as_deref()
-            .filter(|_| chosen.is_none() && self.shared.is_empty())
-            .and_then(|ours| {
-                clients::mapped(&self.context, library::SONAME)
-                    .filter(|theirs| library::serves_better(theirs, ours))
-            });
-        let start = || {
-            let (library, tested) = match theirs
-                .as_deref()
-                .map(|path| (Library::load(Some(path)), path))
-            {
-                Some((Ok(library), path)) => (library, library::is_tested(path)),
-                _ => (
-                    Library::load(self.tested.as_deref().or(chosen))?,
-                    self.tested.is_some(),
-                ),
-            };
-            let shares = !self.shared.is_empty();
-            let running = Running::start(&self.context, library, tested, shares, first)?;
-            jobs.iter().try_for_each(|job| running.register(job))?;
-            Ok(running)
-        };
-        self.state = start().map_or_else(
-            |error: Error| State::Failed(Some(error.to_string())),
-            State::Running,
-        );
+        let started = self.load_library().and_then(|library| {
+            let (commands, shares) = (self.commands.clone(), !self.shared.is_empty());
+            let libpmix = LibpmixServer::start(&self.context, library, commands, shares, first)?;
+            jobs.iter().try_for_each(|job| libpmix.register(job))?;
+            self.proxy.parses = libpmix.allows(Shortcut::RequestParser);
+            Ok(libpmix)
+        });
+        self.state = started.map_or_else(|error| State::Failed(Some(error)), State::Running);
         let fetches = std::mem::take(&mut self.early_fetches).into_iter();
         let early = fetches.map(|(request, reply)| Command::Fetch(request, reply));
         for command in early.chain(std::mem::take(&mut self.early_events)) {
-            if let State::Running(running) = &mut self.state {
-                running.handle(command);
+            if let State::Running(libpmix) = &mut self.state {
+                libpmix.handle(command);
             }
         }
     }
 
-    fn running(&mut self) -> Option<&mut Running> {
-        if let State::NotStarted = self.state {
-            self.start();
-        }
-        match &mut self.state {
-            State::Running(running) => Some(running),
-            _ => None,
-        }
+    fn uri(&self) -> String {
+        format!("{SERVER_NAMESPACE}.0;tcp4://{}", self.proxy.address())
     }
 
-    fn uri(&self) -> OsString {
-        format!("{SERVER_NAMESPACE}.0;tcp4://{}", self.relay.address()).into()
-    }
-
-    /// What `PMIx_server_setup_fork` gives all ranks on the tested releases. Without any libpmix
-    /// these still bring an Open MPI rank to us, where it would otherwise run as a job of one.
-    pub(crate) fn node_variables(&self, job: &Job) -> Vec<(String, OsString)> {
-        let folder = running::server_dir(&self.context).into_os_string();
-        let mut variables = vec![
-            ("PMIX_NAMESPACE", job.spec.name.as_str().into()),
-            ("PMIX_HOSTNAME", job.hostname().into()),
-            ("PMIX_SERVER_TMPDIR", folder.clone()),
-            ("PMIX_SYSTEM_TMPDIR", folder),
-            ("PMIX_SECURITY_MODE", "native".into()),
-        ];
-        variables.extend(URI_VARIABLES.map(|name| (name, self.uri())));
-        let asked = !self.is_lazy(job) && self.is_running();
-        if asked && self.shared.contains(&job.id) {
-            let (name, _) = store::INDEX_SIZE;
-            variables.extend(std::env::var_os(name).map(|size| (name, size)));
+    /// Returns the variables that all of a job's ranks on this node need.
+    pub(crate) fn node_variables(&self, job: &Job) -> Vec<Variable> {
+        let mut variables = late_start::variables(job, &server_dir(&self.context), &self.uri());
+        let is_early = !self.starts_late(job) && self.is_running();
+        if is_early && self.shared.contains(&job.id) {
+            let (name, _) = shared_store::INDEX_SIZE;
+            variables.extend(std::env::var_os(name).map(|size| Variable::forced(name, size)));
         } else {
-            variables.push(("PMIX_GDS_MODULE", store::PLAIN.into()));
+            variables.push(Variable::forced("PMIX_GDS_MODULE", HASH_STORE));
         }
-        if !asked {
-            variables.push((
-                "PMIX_BFROP_BUFFER_TYPE",
-                "PMIX_BFROP_BUFFER_NON_DESC".into(),
-            ));
+        if !is_early {
+            let (name, value) = late_start::BUFFER_TYPE;
+            variables.push(Variable::forced(name, value));
         }
         variables
-            .into_iter()
-            .map(|(name, value)| (name.into(), value))
-            .collect()
     }
 
     pub(crate) fn is_running(&self) -> bool {
         matches!(self.state, State::Running(_))
     }
 
-    /// Whether the job's ranks can start before libpmix has.
-    pub(crate) fn is_lazy(&self, job: &Job) -> bool {
-        self.tested.is_some() && !self.shared.contains(&job.id)
+    /// Returns whether the job's ranks can start before libpmix has.
+    pub(crate) fn starts_late(&self, job: &Job) -> bool {
+        self.late_library.is_some() && !self.shared.contains(&job.id)
     }
 
-    /// What a libpmix that was started up front wants a rank to have besides.
-    pub(crate) fn rank_variables(&self, job: &Job, rank: u32) -> Vec<(String, OsString)> {
-        let State::Running(running) = &self.state else {
+    /// Returns what a libpmix that was started up front wants a rank to have besides.
+    pub(crate) fn rank_variables(&self, job: &Job, rank: u32) -> Vec<Variable> {
+        let State::Running(libpmix) = &self.state else {
             return Vec::new();
         };
         let common = self.node_variables(job);
-        let mut variables = running.variables(&job.spec.name, rank);
+        let mut variables = libpmix.variables(&job.spec.name, rank);
         variables
-            .retain(|(name, _)| name != "PMIX_RANK" && common.iter().all(|(ours, _)| ours != name));
-        for (_, uri) in variables
-            .iter_mut()
-            .filter(|(name, _)| name.starts_with("PMIX_SERVER_URI"))
-        {
-            *uri = self.uri();
+            .retain(|it| it.name != "PMIX_RANK" && common.iter().all(|ours| ours.name != it.name));
+        let is_uri = |it: &&mut Variable| it.name.starts_with("PMIX_SERVER_URI");
+        for uri in variables.iter_mut().filter(is_uri) {
+            uri.value = self.uri().into();
         }
         variables
     }
 
     pub(crate) fn in_fence(&self) -> Vec<Process> {
         let jobs = self.context.jobs.all();
-        self.relay
-            .watches()
-            .filter_map(|watch| watch.waiter(&jobs))
-            .collect()
+        let clients = self.proxy.parsers();
+        clients.filter_map(|client| client.waiter(&jobs)).collect()
     }
 
     pub(crate) fn accept(&mut self) {
-        self.relay.accept(&*self.context.host);
+        self.proxy.accept(&*self.context.host);
     }
 
     fn report_no_descriptors(&self) {
@@ -238,65 +226,75 @@ impl Service {
         self.context.host.problem(connection_problem(&error));
     }
 
-    pub(crate) fn pump(&mut self, link: usize) {
-        if self.relay.needs_libpmix(link) {
-            match self.running().map(|running| running.connect()) {
-                Some(stream) => match stream.and_then(|stream| self.relay.attach(link, stream)) {
+    /// Connects a rank's link to libpmix, which is started if need be.
+    fn attach(&mut self, link: usize) {
+        if let State::NotStarted = self.state {
+            self.start();
+        }
+        match &mut self.state {
+            State::Running(libpmix) => {
+                match libpmix.connect().and_then(|it| self.proxy.attach(link, it)) {
                     Ok(()) => {}
-                    Err(_) if self.relay.was_short_of_descriptors() => self.report_no_descriptors(),
+                    Err(_) if self.proxy.was_short_of_descriptors() => self.report_no_descriptors(),
                     Err(error) => self.context.host.problem(connection_problem(&error)),
-                },
-                // The rank is left waiting, so that the job ends with this message and not its own.
-                None => {
-                    if let State::Failed(reason) = &mut self.state
-                        && let Some(reason) = reason.take()
-                    {
-                        self.context.host.problem(reason);
-                    }
                 }
             }
+            // The rank is left waiting, so that the job ends with this message and not its own.
+            State::Failed(reason) => {
+                if let Some(reason) = reason.take() {
+                    self.context.host.problem(reason.to_string());
+                }
+            }
+            State::NotStarted => {}
         }
-        while let Some(pause) = self.relay.pump(link) {
+    }
+
+    pub(crate) fn handle_ready(&mut self, link: usize) {
+        if self.proxy.needs_libpmix(link) {
+            self.attach(link);
+        }
+        while let Some(pause) = self.proxy.handle_ready(link) {
             match pause {
-                Pause::Collective => self.review_collectives(Occasion::Request(link)),
+                Pause::Collective => self.check_collectives(Trigger::Request(link)),
                 // libpmix 5 closes its listener when it has no descriptor for a connection.
                 Pause::Refused => return self.report_no_descriptors(),
             }
         }
-        self.count_out_the_lost();
+        self.remove_lost_ranks();
     }
 
     pub(crate) fn handle(&mut self, command: Command) {
         let command = match command {
             Command::Fetch(request, reply) => match Fetch::read(&self.context, &request) {
-                Some((job, Fetch::CONDITIONS)) => return reply.send(job.conditions()),
+                Some((job, Fetch::RANK_STATES)) => return reply.send(job.rank_states()),
                 _ => Command::Fetch(request, reply),
             },
             other => other,
         };
-        let is_local = |process: Process| {
-            let job = self.context.jobs.get(process.namespace);
-            job.is_some_and(|job| job.local_rank(process.rank).is_some())
-        };
         match command {
-            Command::Announce(Notice::RankLost(process, loss)) if is_local(process) => {
-                self.losses.add(process, loss);
-                self.review_collectives(Occasion::Loss(process));
-            }
+            Command::Announce(Notice::RankLost(process, loss)) => self.handle_loss(process, loss),
             Command::Answer(_, ffi::ERR_PARTIAL_SUCCESS, _) => {
-                self.review_collectives(Occasion::PartialAnswer)
+                self.check_collectives(Trigger::PartialAnswer)
             }
             _ => {}
         }
         match &mut self.state {
-            State::Running(running) => running.handle(command),
-            State::NotStarted => self.keep_for_the_start(command),
+            State::Running(libpmix) => libpmix.handle(command),
+            State::NotStarted => self.queue_until_start(command),
             State::Failed(_) => {}
         }
     }
 
+    fn handle_loss(&mut self, process: Process, loss: Loss) {
+        let job = self.context.jobs.get(process.namespace);
+        if job.is_some_and(|job| job.local_rank(process.rank).is_some()) {
+            self.lost_ranks.add(process, loss);
+            self.check_collectives(Trigger::Loss(process));
+        }
+    }
+
     /// Only a rank starts libpmix, since it may bring its own.
-    fn keep_for_the_start(&mut self, command: Command) {
+    fn queue_until_start(&mut self, command: Command) {
         match command {
             Command::Fetch(request, reply) => self.early_fetches.push((request, reply)),
             Command::Announce(Notice::RankLost(_, loss)) if loss.is_orderly() => {}
@@ -312,38 +310,39 @@ impl Service {
         });
     }
 
-    fn review_collectives(&mut self, occasion: Occasion) {
-        self.losses.review(&self.context, &mut self.relay, occasion);
-        self.count_out_the_lost();
+    fn check_collectives(&mut self, trigger: Trigger) {
+        self.lost_ranks
+            .check_collectives(&self.context, &mut self.proxy, trigger);
+        self.remove_lost_ranks();
     }
 
-    fn count_out_the_lost(&mut self) {
-        if let State::Running(running) = &mut self.state {
-            self.losses
-                .count_out(&self.context, &mut self.relay, running);
+    fn remove_lost_ranks(&mut self) {
+        if let State::Running(libpmix) = &mut self.state {
+            self.lost_ranks
+                .remove_marked(&self.context, &mut self.proxy, libpmix);
         }
     }
 
-    /// There is a lull in the traffic. Says whether to call this again after the next.
-    pub(crate) fn rest(&mut self) -> bool {
-        let State::Running(running) = &mut self.state else {
+    /// Handles a pause in the traffic, and returns whether to call this again after the next.
+    pub(crate) fn handle_idle(&mut self) -> bool {
+        let State::Running(libpmix) = &mut self.state else {
             return false;
         };
-        running.tidy();
+        libpmix.trim_store();
         // libpmix 4 stops accepting for good once it has had no descriptor for a connection.
-        let is_stuck = self.relay.was_short_of_descriptors()
-            && self.relay.awaits_welcome()
-            && running.has_backlog();
-        self.unaccepted = if is_stuck { self.unaccepted + 1 } else { 0 };
-        if self.unaccepted == LULLS_UNTIL_STUCK {
+        let is_stuck = self.proxy.was_short_of_descriptors()
+            && self.proxy.awaits_handshake()
+            && libpmix.has_backlog();
+        self.stalled_periods = (self.stalled_periods + 1) * u32::from(is_stuck);
+        if self.stalled_periods == MAX_IDLE_PERIODS {
             self.report_no_descriptors();
         }
-        (1..LULLS_UNTIL_STUCK).contains(&self.unaccepted)
+        (1..MAX_IDLE_PERIODS).contains(&self.stalled_periods)
     }
 
     pub(crate) fn stop(&mut self) {
-        // First, since libpmix's thread may be waiting for the rest of a handshake.
-        self.relay.close_links();
+        // This comes first, since libpmix's thread may be waiting for the rest of a handshake.
+        self.proxy.close_links();
         self.state = State::Failed(None);
     }
 }

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 use std::process::Command;
 
 use super::ffi::*;
+use super::upcalls::{SLOTS, UPCALLS};
 
 #[test]
 fn the_bindings_match_the_headers() {
@@ -27,50 +28,39 @@ fn the_bindings_match_the_headers() {
             .iter()
             .map(|(name, value)| format!("!__builtin_strcmp(PMIX_{name}, {value:?})")),
     );
-    let module = |slot| format!("offsetof(pmix_server_module_t, {slot})");
+
     let layout = [
-        ("sizeof(pmix_proc_t)".into(), size_of::<Proc>()),
-        ("sizeof(pmix_info_t)".into(), size_of::<Info>()),
-        ("sizeof(pmix_pdata_t)".into(), size_of::<PData>()),
-        ("sizeof(pmix_app_t)".into(), size_of::<App>()),
-        ("sizeof(pmix_query_t)".into(), size_of::<Query>()),
-        ("sizeof(pmix_proc_info_t)".into(), size_of::<ProcInfo>()),
-        ("sizeof(pmix_envar_t)".into(), size_of::<Envar>()),
+        ("sizeof(pmix_proc_t)", size_of::<Proc>()),
+        ("sizeof(pmix_info_t)", size_of::<Info>()),
+        ("sizeof(pmix_pdata_t)", size_of::<PData>()),
+        ("sizeof(pmix_app_t)", size_of::<App>()),
+        ("sizeof(pmix_query_t)", size_of::<Query>()),
+        ("sizeof(pmix_proc_info_t)", size_of::<ProcInfo>()),
+        ("sizeof(pmix_envar_t)", size_of::<Envar>()),
         (
-            "offsetof(pmix_proc_info_t, state)".into(),
+            "offsetof(pmix_proc_info_t, state)",
             offset_of!(ProcInfo, state),
         ),
-        ("offsetof(pmix_app_t, info)".into(), offset_of!(App, info)),
-        (module("publish"), offset_of!(Module, publish)),
-        (module("lookup"), offset_of!(Module, lookup)),
-        (module("unpublish"), offset_of!(Module, unpublish)),
-        (module("spawn"), offset_of!(Module, spawn)),
-        (module("connect"), offset_of!(Module, connect)),
-        (module("disconnect"), offset_of!(Module, disconnect)),
-        (module("query"), offset_of!(Module, query)),
-        (module("group"), offset_of!(Module, group)),
-        ("sizeof(pmix_data_array_t)".into(), size_of::<DataArray>()),
-        ("sizeof(pmix_data_buffer_t)".into(), size_of::<DataBuffer>()),
-        ("sizeof(pmix_topology_t)".into(), size_of::<Sourced>()),
-        ("sizeof(pmix_cpuset_t)".into(), size_of::<Sourced>()),
+        ("offsetof(pmix_app_t, info)", offset_of!(App, info)),
+        ("sizeof(pmix_data_array_t)", size_of::<DataArray>()),
+        ("sizeof(pmix_data_buffer_t)", size_of::<DataBuffer>()),
+        ("sizeof(pmix_topology_t)", size_of::<HwlocObject>()),
+        ("sizeof(pmix_cpuset_t)", size_of::<HwlocObject>()),
         (
-            "offsetof(pmix_info_t, value.data)".into(),
+            "offsetof(pmix_info_t, value.data)",
             offset_of!(Info, value.data),
         ),
         (
-            "offsetof(pmix_data_buffer_t, bytes_used)".into(),
+            "offsetof(pmix_data_buffer_t, bytes_used)",
             offset_of!(DataBuffer, used),
         ),
-        (module("direct_modex"), offset_of!(Module, direct_modex)),
-        (module("notify_event"), offset_of!(Module, notify_event)),
-        (module("log"), offset_of!(Module, log)),
-        (module("job_control"), offset_of!(Module, job_control)),
     ];
     facts.extend(layout.map(|(expression, ours)| format!("{expression} == {ours}")));
-    facts.push(format!(
-        "sizeof(pmix_server_module_t) <= {}",
-        size_of::<Module>()
-    ));
+    let word = size_of::<usize>();
+    facts.extend(UPCALLS.map(|(slot, name, _)| {
+        format!("offsetof(pmix_server_module_t, {name}) == {}", slot * word)
+    }));
+    facts.push(format!("sizeof(pmix_server_module_t) <= {}", SLOTS * word));
 
     let checks: String = facts
         .iter()

@@ -1,15 +1,14 @@
-//! The node's topology for libpmix, and each rank's place in it.
+//! Gives libpmix the node's topology, and each rank's place in it.
 
-use std::ffi::{CString, c_void};
+use std::ffi::{CString, OsStr, OsString, c_void};
 use std::ptr;
 
-use super::ffi::{self, Hwloc, Pmix, Sourced};
-use super::info::take_string;
+use super::ffi::{self, Hwloc, HwlocObject, Pmix, string};
 
 const HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM: std::ffi::c_ulong = 2;
 
-/// An hwloc topology made from `xml`. libpmix keeps pointing to it, so it is never freed.
-pub(super) fn from_xml(hwloc: &Hwloc, xml: &str) -> Option<*mut c_void> {
+/// Returns an hwloc topology made from `xml`. libpmix keeps pointing to it, so it is never freed.
+pub(crate) fn from_xml(hwloc: &Hwloc, xml: &str) -> Option<*mut c_void> {
     let xml = CString::new(xml).ok()?;
     let length = xml.as_bytes_with_nul().len().try_into().ok()?;
     let mut topology = ptr::null_mut();
@@ -29,19 +28,16 @@ pub(super) fn from_xml(hwloc: &Hwloc, xml: &str) -> Option<*mut c_void> {
     None
 }
 
-/// `PMIX_CPUSET`'s form of a list of CPUs.
-pub(super) fn cpuset(cpus: &str) -> String {
+/// Returns a list of CPUs in the form of `PMIX_CPUSET`.
+pub(crate) fn cpuset(cpus: &str) -> String {
     format!("hwloc:{cpus}")
 }
 
-/// The sockets, caches and cores that `cpus` touch, as `PMIX_LOCALITY_STRING` names them.
+/// Returns the sockets, caches and cores that `cpus` touch, as `PMIX_LOCALITY_STRING` names them.
 /// libpmix must be running.
-pub(super) fn locality(pmix: &Pmix, cpus: &str) -> Option<CString> {
+pub(crate) fn locality(pmix: &Pmix, cpus: &str) -> Option<OsString> {
     let mut text = CString::new(cpuset(cpus)).ok()?.into_bytes_with_nul();
-    let mut set = Sourced {
-        source: ptr::null(),
-        object: ptr::null_mut(),
-    };
+    let mut set = HwlocObject::default();
     let mut locality = ptr::null_mut();
     // SAFETY: `text` is writable, as libpmix needs in spite of its prototype. The set is
     // destructed only if it was made, and the string is ours to free.
@@ -51,6 +47,8 @@ pub(super) fn locality(pmix: &Pmix, cpus: &str) -> Option<CString> {
         }
         (pmix.locality_string)(&set, &mut locality);
         (pmix.cpuset_destruct)(&mut set);
-        take_string(locality)
+        let copy = string(locality).map(OsStr::to_owned);
+        libc::free(locality.cast());
+        copy
     }
 }

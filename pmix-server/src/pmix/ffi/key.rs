@@ -1,4 +1,4 @@
-//! The keys of the PMIx standard that the server reads or writes.
+//! Lists the keys of the PMIx standard that the server reads or writes.
 
 constants! {
     ADD_HOST: &str = "pmix.addhost";

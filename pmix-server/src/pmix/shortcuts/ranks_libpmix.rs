@@ -1,16 +1,38 @@
-//! Which libraries the ranks have loaded. They may sit behind any wrapper, so `/proc` is asked.
+//! Finds the libpmix that the ranks have loaded, where it would serve them better than the host's.
+//!
+//! Ranks may sit behind any wrapper, so `/proc` is asked.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::Version;
 use crate::context::Context;
+use crate::pmix::SONAME;
 
-/// The first file whose name starts with `name` that a process of one of our jobs has mapped.
-pub(super) fn mapped(context: &Context, name: &str) -> Option<PathBuf> {
+/// The files of libpmix 5 are `libpmix.so.2.13.0` and up.
+const FIRST_OF_FIVE: u32 = 13;
+
+/// Returns whether the ranks' own libpmix is to serve them in place of ours. libpmix 4 and 5 do not
+/// understand each other's groups, on which Open MPI's sessions are built.
+pub(crate) fn serves_better(theirs: &Path, ours: &Path) -> bool {
+    let is_five = |path: &Path| {
+        let path = path.canonicalize().ok()?;
+        let minor = path.file_name()?.to_str()?.split('.').nth(3)?;
+        Some(minor.parse::<u32>().ok()? >= FIRST_OF_FIVE)
+    };
+    match (is_five(theirs), is_five(ours)) {
+        (Some(true), Some(false)) => true,
+        (Some(false), Some(true)) => Version::of_file(theirs).is_some(),
+        _ => false,
+    }
+}
+
+/// Returns the first libpmix that a process of one of our jobs has mapped.
+pub(crate) fn find(context: &Context) -> Option<PathBuf> {
     let jobs = context.jobs.all();
-    let marks: Vec<_> = jobs
+    let markers: Vec<_> = jobs
         .iter()
         .filter(|job| !job.local.is_empty())
         .map(|job| format!("PMIX_NAMESPACE={}", job.spec.name).into_bytes())
@@ -24,18 +46,18 @@ pub(super) fn mapped(context: &Context, name: &str) -> Option<PathBuf> {
         folder.metadata().ok().filter(|it| it.uid() == user)?;
         let environment = std::fs::read(folder.join("environ")).ok()?;
         let mut variables = environment.split(|&byte| byte == 0);
-        variables.find(|variable| marks.iter().any(|mark| mark == variable))?;
+        variables.find(|variable| markers.iter().any(|marker| marker == variable))?;
         let maps = std::fs::read(folder.join("maps")).ok()?;
         maps.split(|&byte| byte == b'\n').find_map(|line| {
             let path = &line[line.iter().position(|&byte| byte == b'/')?..];
             let file = path.rsplit(|&byte| byte == b'/').next()?;
-            file.starts_with(name.as_bytes())
+            file.starts_with(SONAME.as_bytes())
                 .then(|| OsStr::from_bytes(path).into())
         })
     })
 }
 
-/// The nearest to this process's own come first, since ranks start at about the time that it does.
+/// Lists all processes, those nearest to this one first, since ranks start soon after it.
 fn all_pids() -> Vec<u32> {
     let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut pids: Vec<u32> = entries

@@ -1,17 +1,15 @@
-//! `PMIx_Spawn`, in the launcher's terms.
+//! Translates `PMIx_Spawn` into a request to the host.
 
-use std::ffi::{CString, OsStr};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::CString;
 use std::path::Path;
 
-use super::callbacks::{context, slice};
-use super::ffi::{self, App, Envar, Info, Opaque, Proc, SpawnFn, Status, key};
-use super::finish::status_of;
-use super::info::{find, string, strings, variable};
-use super::requests::ask;
+use super::completion::{ask_host, status_of};
+use crate::pmix::ffi::{self, App, Envar, Info, Opaque, Proc, SpawnFn, Status, key, slice, string};
+use crate::pmix::globals::context;
+use crate::pmix::info::{is_set, strings, variable};
 use crate::{Answer, Request, Spawn, SpawnProgram, belongs_to_enclosing_job};
 
-/// Directives, each with the name that `MPI_Comm_spawn` knows it by.
+/// This gives the name by which `MPI_Comm_spawn` knows each directive.
 const HINTS: [(&str, &str); 10] = [
     (key::HOST, "host"),
     (key::HOSTFILE, "hostfile"),
@@ -24,8 +22,8 @@ const HINTS: [(&str, &str); 10] = [
     (key::BINDTO, "bind_to"),
     (key::PSET_NAME, "pset"),
 ];
-/// What holds of any job, or is read elsewhere.
-const MET: [&str; 11] = [
+/// These directives hold of any job, or are read elsewhere.
+const IGNORED: [&str; 11] = [
     key::FWD_STDOUT,
     key::FWD_STDERR,
     key::FWD_STDDIAG,
@@ -38,7 +36,7 @@ const MET: [&str; 11] = [
     key::REQUESTOR_IS_CLIENT,
     key::REQUESTOR_IS_TOOL,
 ];
-/// Where Open MPI tells a child how to reach its waiting parent.
+/// Open MPI tells a child in this variable how to reach its waiting parent.
 const PARENT_PORT: &str = "OMPI_PARENT_PORT";
 
 pub(super) unsafe extern "C" fn spawn(
@@ -53,14 +51,14 @@ pub(super) unsafe extern "C" fn spawn(
     // SAFETY: libpmix's arguments are valid during the call.
     unsafe {
         let request = describe(slice(infos, info_count), slice(apps, app_count));
-        ask(process, request, (callback, state), |unfinished, answer| {
+        ask_host(process, request, (callback, state), |completion, answer| {
             let status = status_of(answer.as_ref());
             let name = match answer {
                 Some(Answer::Spawned(name)) => CString::new(name).unwrap_or_default(),
                 _ => CString::default(),
             };
             // The callback is called once with its own state, and copies the name.
-            unfinished.with(move |_, callback, state| callback(status, name.as_ptr(), state));
+            completion.with(move |_, callback, state| callback(status, name.as_ptr(), state));
         })
     }
 }
@@ -68,13 +66,13 @@ pub(super) unsafe extern "C" fn spawn(
 /// # Safety
 /// libpmix made the arguments.
 unsafe fn describe(infos: &[Info], apps: &[App]) -> Result<Request, Status> {
-    // SAFETY: by this function's contract.
+    // SAFETY: this function's contract requires it.
     let programs = apps.iter().map(|app| unsafe { program(app, infos) });
     let programs = programs.collect::<Result<Vec<_>, _>>()?;
     let first = programs.first().ok_or(ffi::ERR_BAD_PARAM)?;
     Ok(Request::Spawn(Spawn {
         awaited: first.variables.iter().any(|(name, _)| name == PARENT_PORT),
-        notify: find(infos, key::NOTIFY_COMPLETION).is_some_and(|value| value.is_true()),
+        notify: is_set(infos, key::NOTIFY_COMPLETION),
         inherited: Vec::new(),
         programs,
     }))
@@ -83,7 +81,7 @@ unsafe fn describe(infos: &[Info], apps: &[App]) -> Result<Request, Status> {
 /// # Safety
 /// libpmix made the arguments.
 unsafe fn program(app: &App, of_job: &[Info]) -> Result<SpawnProgram, Status> {
-    // SAFETY: by this function's contract.
+    // SAFETY: this function's contract requires it.
     let (command, argv, environment, directory, own) = unsafe {
         (
             string(app.cmd),
@@ -105,8 +103,8 @@ unsafe fn program(app: &App, of_job: &[Info]) -> Result<SpawnProgram, Status> {
         hints: Vec::from_iter(directory.map(|directory| ("wdir".into(), directory.into()))),
     };
     for info in of_job.iter().chain(own) {
-        // SAFETY: by this function's contract.
-        unsafe { follow(info, &mut program) }?;
+        // SAFETY: this function's contract requires it.
+        unsafe { apply_directive(info, &mut program) }?;
     }
     // libpmix passes on the parent's `OMPI_*`, among which are those that we gave it.
     let shm_dir = context().map(|context| context.config.shm_dir.clone().into_os_string());
@@ -118,9 +116,9 @@ unsafe fn program(app: &App, of_job: &[Info]) -> Result<SpawnProgram, Status> {
 
 /// # Safety
 /// libpmix made the directive.
-unsafe fn follow(info: &Info, program: &mut SpawnProgram) -> Result<(), Status> {
-    // SAFETY: by this function's contract.
-    let text = unsafe { info.value.text() }.map(|text| OsStr::from_bytes(text.to_bytes()));
+unsafe fn apply_directive(info: &Info, program: &mut SpawnProgram) -> Result<(), Status> {
+    // SAFETY: this function's contract requires it.
+    let text = unsafe { info.value.text() };
     match (HINTS.iter().find(|(key, _)| info.is(key)), text) {
         (Some(&(key::PREFIX, hint)), Some(prefix)) => {
             let folder = Path::new(prefix).join("bin");
@@ -134,11 +132,10 @@ unsafe fn follow(info: &Info, program: &mut SpawnProgram) -> Result<(), Status> 
                 let Envar { name, value, .. } = info.value.data.envar;
                 (string(name).ok_or(ffi::ERR_BAD_PARAM)?, string(value))
             };
-            program
-                .variables
-                .push((name.into(), value.unwrap_or_default().into()));
+            let variable = (name.into(), value.unwrap_or_default().into());
+            program.variables.push(variable);
         }
-        _ if MET.iter().any(|key| info.is(key)) => {}
+        _ if IGNORED.iter().any(|key| info.is(key)) => {}
         _ if info.flags & ffi::INFO_REQD != 0 => return Err(ffi::ERR_NOT_SUPPORTED),
         (None, text) => program
             .hints

@@ -1,34 +1,32 @@
-//! libpmix's collectives: fences, connections between jobs, and groups. To the host all are fences.
+//! Handles the upcalls for fences, connections between jobs, and groups. The host sees fences.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char, c_int};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use super::callbacks::{Pending, context, slice};
-use super::ffi::{self, Info, InfoFn, ModexFn, OpFn, Opaque, Proc, Status, key};
-use super::finish::Unfinished;
-use super::info::find;
-use super::running::Command;
-use crate::collectives::{Collective, Gathered, Member};
-use crate::context::{self, Context};
-use crate::job::digest;
-use crate::lock;
+use super::completion::Completion;
+use crate::Reply;
+use crate::collectives::{Collective, CollectiveResult, Member};
+use crate::context::Context;
+use crate::pmix::ffi::{self, Info, InfoFn, ModexFn, OpFn, Opaque, Proc, Status, key, slice};
+use crate::pmix::globals::{GROUPS, context, library};
+use crate::pmix::info::{find, is_set, number};
+use crate::pmix::shortcuts::Shortcut;
+use crate::util::{digest, lock};
 
 /// Enters the collective that `kind` and its participants name. `done` gets its status and data.
 fn enter(
-    context: &Context,
     kind: &[u8],
     (processes, infos): (&[Proc], &[Info]),
     data: Vec<u8>,
     done: impl FnOnce(Status, Vec<u8>) + Send + 'static,
 ) {
-    let names: BTreeSet<_> = processes
-        .iter()
-        .map(|process| (process.namespace(), process.rank))
-        .collect();
+    let Some(context) = context() else {
+        return done(ffi::ERR_UNREACH, Vec::new());
+    };
+    let names = BTreeSet::from_iter(processes.iter().map(|it| (it.namespace(), it.rank)));
     // libpmix 4.2 answers all participants only if a refusal comes through the callback.
-    let Some(members) = members(context, &names) else {
+    let Some(members) = members(&context, &names) else {
         return done(ffi::ERR_BAD_PARAM, Vec::new());
     };
     let bytes = names.iter().flat_map(|(namespace, rank)| {
@@ -36,22 +34,24 @@ fn enter(
         name.chain(rank.to_le_bytes())
     });
     let digest = digest(kind.iter().copied().chain([0]).chain(bytes));
-    // Not a success if a local participant was lost on the way into the collective.
-    let local = find(infos, key::LOCAL_COLLECTIVE_STATUS).and_then(|value| value.number());
+    // This is an error if a local participant was lost on the way into the collective.
+    let local = number(infos, key::LOCAL_COLLECTIVE_STATUS);
     let local = local.map_or(ffi::SUCCESS, |status| status as Status);
-    context.post(context::Command::Enter(Collective {
+    context.collectives.post(Collective {
         key: [&b"pmix"[..], &digest.to_le_bytes()].concat(),
         members,
         data,
-        done: Box::new(move |gathered| match gathered {
-            Some(Gathered { partial: true, .. }) => done(ffi::ERR_PARTIAL_SUCCESS, Vec::new()),
-            Some(Gathered { data, .. }) => done(local, data),
+        done: Reply::new(move |result| match result {
+            Some(CollectiveResult { partial: true, .. }) => {
+                done(ffi::ERR_PARTIAL_SUCCESS, Vec::new())
+            }
+            Some(CollectiveResult { data, .. }) => done(local, data),
             None => done(ffi::ERR_UNREACH, Vec::new()),
         }),
-    }));
+    });
 }
 
-/// `None` if one of them does not exist.
+/// Finds the named processes, or returns `None` if one of them does not exist.
 fn members(context: &Context, names: &BTreeSet<(&[u8], u32)>) -> Option<Vec<Member>> {
     let mut members: Vec<Member> = Vec::new();
     for &(namespace, rank) in names {
@@ -82,33 +82,17 @@ pub(super) unsafe extern "C" fn fence_nb(
     state: Opaque,
 ) -> Status {
     // SAFETY: libpmix's arguments are valid during the call.
-    let (given, contribution) = unsafe {
-        (
-            (slice(processes, process_count), slice(infos, info_count)),
-            slice(data, length).to_vec(),
-        )
-    };
-    let Some(context) = context() else {
-        return ffi::ERR_UNREACH;
-    };
-    if super::running::HOST_FREES_FENCE_DATA.get() == Some(&true) {
+    let given = unsafe { (slice(processes, process_count), slice(infos, info_count)) };
+    // SAFETY: the same holds for the data.
+    let contribution = unsafe { slice(data, length) }.to_vec();
+    if library().is_some_and(|library| library.version.allows(Shortcut::FreeFenceData)) {
         // SAFETY: these releases hand over a buffer from `malloc` and forget it.
         unsafe { libc::free(data.cast()) };
     }
-    let (pending, owner) = (Pending::new(callback, state), Arc::downgrade(&context));
-    enter(
-        &context,
-        b"fence",
-        given,
-        contribution,
-        move |status, data| {
-            if let Some(context) = owner.upgrade() {
-                context.post(context::Command::Pmix(Command::Answer(
-                    pending, status, data,
-                )));
-            }
-        },
-    );
+    let completion = Completion::new(callback, state);
+    enter(b"fence", given, contribution, |status, data| {
+        completion.data(status, data)
+    });
     ffi::SUCCESS
 }
 
@@ -123,12 +107,9 @@ pub(super) unsafe extern "C" fn connection<const KIND: u8>(
 ) -> Status {
     // SAFETY: libpmix's arguments are valid during the call.
     let given = unsafe { (slice(processes, process_count), slice(infos, info_count)) };
-    let Some(context) = context() else {
-        return ffi::ERR_UNREACH;
-    };
-    let unfinished = Unfinished::new(&context, callback, state);
-    enter(&context, &[KIND], given, Vec::new(), |status, _| {
-        unfinished.status(status)
+    let completion = Completion::new(callback, state);
+    enter(&[KIND], given, Vec::new(), |status, _| {
+        completion.status(status)
     });
     ffi::SUCCESS
 }
@@ -147,34 +128,23 @@ pub(super) unsafe extern "C" fn group(
         return ffi::ERR_BAD_PARAM;
     };
     // SAFETY: libpmix's arguments are valid during the call.
-    let (name, processes, infos) = unsafe {
-        (
-            CStr::from_ptr(name).to_bytes(),
-            slice(processes, process_count),
-            slice(infos, info_count),
-        )
-    };
-    let unfinished = Unfinished::new(&context, callback, state);
+    let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+    // SAFETY: the same holds for the arrays.
+    let (processes, infos) = unsafe { (slice(processes, process_count), slice(infos, info_count)) };
+    let completion = Completion::new(callback, state);
     match operation {
-        ffi::GROUP_CONSTRUCT => construct(&context, name, processes, infos, unfinished),
+        ffi::GROUP_CONSTRUCT => construct(&context, name, processes, infos, completion),
         ffi::GROUP_DESTRUCT => {
-            lock(&context.groups).remove(name);
+            lock(&GROUPS).remove(name);
             // libpmix 5.0 takes a group with a whole job in it for local on some nodes, and asks
             // twice about a local one unless it is answered at once.
             let is_whole = |process: &Proc| process.rank == ffi::RANK_WILDCARD;
-            if find(infos, key::GROUP_LOCAL_ONLY).is_some_and(|value| value.is_true())
-                || processes.iter().any(is_whole)
-            {
+            if is_set(infos, key::GROUP_LOCAL_ONLY) || processes.iter().any(is_whole) {
                 return ffi::OPERATION_SUCCEEDED;
             }
             let kind = [b"destruct ", name].concat();
-            enter(
-                &context,
-                &kind,
-                (processes, infos),
-                Vec::new(),
-                |status, _| unfinished.infos(move |_| status),
-            );
+            let done = |status, _| completion.infos(move |_| status);
+            enter(&kind, (processes, infos), Vec::new(), done);
         }
         _ => return ffi::ERR_NOT_SUPPORTED,
     }
@@ -183,11 +153,11 @@ pub(super) unsafe extern "C" fn group(
 
 /// Each node proposes a context id that no other can, and the lowest is taken.
 fn construct(
-    context: &Arc<Context>,
+    context: &Context,
     name: &[u8],
     processes: &[Proc],
     infos: &[Info],
-    unfinished: Unfinished<InfoFn>,
+    completion: Completion<InfoFn>,
 ) {
     static PROPOSALS: AtomicU32 = AtomicU32::new(0);
 
@@ -198,23 +168,23 @@ fn construct(
     let contribution = postcard::to_stdvec(&(proposal, own.unwrap_or_default()))
         .expect("a number and bytes always serialise");
     let kind = [b"construct ", name].concat();
-    let (name, members, owner) = (name.to_vec(), processes.to_vec(), Arc::downgrade(context));
+    let (name, members) = (name.to_vec(), processes.to_vec());
     let done = move |status, data: Vec<u8>| {
-        unfinished.infos(move |list| {
+        completion.infos(move |list| {
             let (mut id, mut endpoints, mut rest) = (u64::MAX, Vec::new(), &data[..]);
             while let Ok(((proposal, part), more)) = postcard::take_from_bytes::<(u64, &[u8])>(rest)
             {
                 (id, rest) = (id.min(proposal), more);
                 endpoints.extend_from_slice(part);
             }
-            if let Some(context) = owner.upgrade().filter(|_| status == ffi::SUCCESS) {
-                lock(&context.groups).insert(name, members.clone());
+            if status == ffi::SUCCESS {
+                lock(&GROUPS).insert(name, members.clone());
                 list.size(key::GROUP_CONTEXT_ID, id as usize)
                     .array(key::GROUP_MEMBERSHIP, ffi::PROC, members)
-                    .gift(key::GROUP_ENDPT_DATA, &endpoints);
+                    .malloc_bytes(key::GROUP_ENDPT_DATA, &endpoints);
             }
             status
         })
     };
-    enter(context, &kind, (processes, infos), contribution, done);
+    enter(&kind, (processes, infos), contribution, done);
 }

@@ -1,4 +1,4 @@
-//! PMI's spawn and name service, in the launcher's terms.
+//! Translates PMI's spawn and name service into requests to the host.
 
 #![forbid(unsafe_code)]
 
@@ -9,7 +9,7 @@ use super::wire::{self, Response};
 use crate::request::TEXT_VALUE;
 use crate::{Answer, Audience, Lifetime, Refusal, Request, Spawn, SpawnProgram};
 
-/// What a client's command comes to.
+/// The outcome of translating a client's command.
 pub(super) enum Translation {
     Ask(Request),
     /// PMI-1 sends a command for each program of a spawn, and expects one answer after the last.
@@ -30,8 +30,8 @@ pub(super) fn translate(request: &wire::Request, spawn: &mut Spawn) -> Translati
                 return Translation::Incomplete;
             }
             let mut spawn = std::mem::take(spawn);
-            let is_sound = |one: &SpawnProgram| !one.program.is_empty() && one.ranks > Some(0);
-            if spawn.programs.is_empty() || !spawn.programs.iter().all(is_sound) {
+            let is_valid = |one: &SpawnProgram| !one.program.is_empty() && one.ranks > Some(0);
+            if spawn.programs.is_empty() || !spawn.programs.iter().all(is_valid) {
                 return Translation::Refuse(Refusal::Invalid);
             }
             spawn.awaited = !spawn.inherited.is_empty();

@@ -1,15 +1,17 @@
-//! A job's information, under the keys of the PMIx standard.
+//! Describes a job under the keys of the PMIx standard.
 
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use super::ffi::{Pmix, Proc, RANK_WILDCARD, key};
 use super::info::InfoList;
 use super::topology;
+use crate::Peer;
 use crate::job::Job;
-use crate::{Peer, joined};
+use crate::util::joined;
 
-pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) -> InfoList {
+pub(crate) fn describe(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) -> InfoList {
     let spec = &job.spec;
     let mut list = InfoList::default();
     list.text(key::JOBID, &spec.name)
@@ -32,16 +34,12 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
         list.flag(key::NODE_OVERSUBSCRIBED, true);
     }
     for (number, (app, &first)) in spec.apps.iter().zip(&job.app_starts).enumerate() {
-        let argv: Vec<&[u8]> = app
-            .argv
-            .iter()
-            .map(|argument| argument.as_bytes())
-            .collect();
+        let argv = app.argv.join(OsStr::new(" "));
         let mut keys = InfoList::default();
         keys.u32(key::APPNUM, number as u32)
             .u32(key::APP_SIZE, app.ranks)
             .rank(key::APPLDR, first)
-            .text(key::APP_ARGV, argv.join(&b' '))
+            .text(key::APP_ARGV, argv.as_bytes())
             .text(key::WDIR, app.wdir.as_os_str().as_bytes());
         // libpmix 5 looks for it here, and libpmix 4 with each rank.
         if let Some(set) = spec.process_sets.get(number) {
@@ -53,15 +51,11 @@ pub(super) fn job(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Path) ->
     // libpmix derives each node's peers, size and leader from these two maps.
     let mut ranks_by_node = vec![Vec::new(); job.nodes.len()];
     for rank in 0..job.size() {
-        let node = spec
-            .ranks
-            .node_of(rank)
-            .and_then(|node| job.nodes.binary_search(&node).ok());
+        let node = spec.ranks.node_of(rank);
+        let node = node.and_then(|node| job.nodes.binary_search(&node).ok());
         let node = node.expect("every rank is on a listed node");
-        list.list(
-            key::PROC_INFO_ARRAY,
-            process(pmix, job, rank, node, ranks_by_node[node].len()),
-        );
+        let keys = process(pmix, job, rank, node, ranks_by_node[node].len());
+        list.list(key::PROC_INFO_ARRAY, keys);
         ranks_by_node[node].push(rank);
     }
     let names = job.nodes.iter().map(|&node| &spec.hosts[node as usize]);

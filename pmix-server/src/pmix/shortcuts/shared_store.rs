@@ -1,10 +1,10 @@
-//! Which of libpmix's data stores a job's ranks use.
+//! Chooses which of libpmix's data stores a job's ranks use.
 //!
 //! With `hash`, each rank asks the server for each peer's data: work that grows with the square of
-//! the job. libpmix's default stores share that data in memory, but they need libpmix running
-//! before the ranks start, serve only one program a rank, and crash the server of libpmix 4 on a
-//! value over 4 MiB. So they are used where a job is large and only Open MPI, whose values are
-//! small, puts anything.
+//! the job. libpmix's default stores share that data in memory, but they need libpmix running before
+//! the ranks start, serve only one program a rank, and crash the server of libpmix 4 on a value over
+//! 4 MiB. So they are used where a job is large and only Open MPI, whose values are small, puts
+//! anything.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -12,38 +12,38 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::library::{SONAME, serves_better};
+use memchr::memmem;
+
+use super::ranks_libpmix::serves_better;
 use crate::App;
 use crate::job::Job;
+use crate::pmix::SONAME;
 
-pub(super) const PLAIN: &str = "hash";
-/// The size of the pieces in which libpmix 4's shared store indexes the ranks. Server and clients
-/// must agree on it. This holds 10,000 ranks; the default takes 4 MiB from the start.
+pub(crate) const HASH_STORE: &str = "hash";
+/// libpmix 4's shared store indexes the ranks in pieces of this size. Server and clients must agree
+/// on it. This holds 10,000 ranks; the default takes 4 MiB from the start.
 pub(crate) const INDEX_SIZE: (&str, &str) = ("NS_META_SEG_SIZE", "262144");
 /// Below this, starting libpmix first costs more than the store saves.
-const LARGE: u32 = 16;
-/// Open MPI's library from 3.0 on.
+const MIN_SHARED_RANKS: u32 = 16;
+/// Open MPI's library has this name from 3.0 on.
 const OPEN_MPI: &[u8] = b"\0libmpi.so.40";
 /// A program that spawns will meet other jobs, which the shared store serves poorly. One that calls
 /// libpmix itself may put values of any size.
-const UNSUITED: [&[u8]; 3] = [b"\0MPI_Comm_spawn", b"\0mpi_comm_spawn", b"\0PMIx_"];
+const EXCLUDING_SYMBOLS: [&[u8]; 3] = [b"\0MPI_Comm_spawn", b"\0mpi_comm_spawn", b"\0PMIx_"];
 /// The names of a program's libraries follow its dynamic symbols, near the start of the file.
-const HEAD: u64 = 256 << 10;
+const MAX_SEARCHED: u64 = 256 << 10;
 
-/// Whether the choice of store is left to libpmix and its settings. `ours` is the libpmix that
-/// serves unless the ranks bring a better one, which can be known only once they run.
-pub(super) fn is_shared(job: &Job, ours: Option<&Path>) -> bool {
-    match job.spec.setting("PMIX_MCA_gds") {
+/// Returns whether the choice of store is left to libpmix and its settings. `ours` is the libpmix
+/// that serves unless the ranks bring a better one, which can be known only once they run.
+pub(crate) fn is_shared(job: &Job, is_allowed: bool, ours: Option<&Path>) -> bool {
+    let spec = &job.spec;
+    let suits = |app| suits_shared_store(job, app, ours) == Some(true);
+    match spec.setting("PMIX_MCA_gds") {
         _ if job.local.is_empty() => false,
-        Some(chosen) => chosen != PLAIN,
+        Some(chosen) => chosen != HASH_STORE,
+        None if !is_allowed => false,
         None => {
-            job.size() >= LARGE
-                && job.spec.parent.is_none()
-                && job
-                    .spec
-                    .apps
-                    .iter()
-                    .all(|app| suits_shared_store(job, app, ours) == Some(true))
+            job.size() >= MIN_SHARED_RANKS && spec.parent.is_none() && spec.apps.iter().all(suits)
         }
     }
 }
@@ -54,30 +54,15 @@ fn suits_shared_store(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool>
         Some(app.wdir.join(program)).filter(|path| path.is_file())?
     } else {
         let search = job.spec.setting("PATH")?;
-        std::env::split_paths(&search)
-            .map(|folder| folder.join(program))
-            .find(|path| path.is_file())?
+        let mut files = std::env::split_paths(&search).map(|folder| folder.join(program));
+        files.find(|path| path.is_file())?
     };
     let mut head = Vec::new();
-    File::open(path)
-        .ok()?
-        .take(HEAD)
-        .read_to_end(&mut head)
-        .ok()?;
-    let find = |library: &&[u8]| {
-        // SAFETY: both ranges are those of live slices.
-        let found = unsafe {
-            libc::memmem(
-                head.as_ptr().cast(),
-                head.len(),
-                library.as_ptr().cast(),
-                library.len(),
-            )
-        };
-        found.addr().checked_sub(head.as_ptr().addr())
-    };
+    let file = File::open(path).ok()?;
+    file.take(MAX_SEARCHED).read_to_end(&mut head).ok()?;
+    let find = |name: &&[u8]| memmem::find(&head, name);
     let at = find(&OPEN_MPI).filter(|_| head.starts_with(b"\x7fELF"))?;
-    if UNSUITED.iter().find_map(find).is_some() {
+    if EXCLUDING_SYMBOLS.iter().find_map(find).is_some() {
         return Some(false);
     }
     // The program's own search path is among the strings that follow.
@@ -90,12 +75,8 @@ fn suits_shared_store(job: &Job, app: &App, ours: Option<&Path>) -> Option<bool>
         .flat_map(|text| text.split(|&byte| byte == b':'))
         .filter(|folder| folder.starts_with(b"/"))
         .map(|folder| Path::new(OsStr::from_bytes(folder)).join(SONAME));
-    let theirs = files.find(|file| file.exists());
-    Some(
-        !theirs
-            .zip(ours)
-            .is_some_and(|(theirs, ours)| serves_better(&theirs, ours)),
-    )
+    let both = files.find(|file| file.exists()).zip(ours);
+    Some(!both.is_some_and(|(theirs, ours)| serves_better(&theirs, ours)))
 }
 
 #[cfg(test)]
@@ -114,10 +95,10 @@ mod tests {
         std::os::unix::fs::symlink(five, folder.path().join(SONAME)).unwrap();
         let shared = |ranks: usize, program: &[u8], store: Option<&str>| {
             std::fs::write(folder.path().join("app"), program).unwrap();
-            let mut spec = crate::job::sample(&vec![0; ranks], 0).spec.clone();
+            let mut spec = crate::tests::sample(&vec![0; ranks], 0).spec.clone();
             spec.note_environment(&[("PATH".into(), folder.path().into())]);
             spec.note_environment(&store.map(|store| ("PMIX_MCA_gds".into(), store.into())));
-            is_shared(&Job::new(crate::NamespaceId(0), spec), Some(&ours))
+            is_shared(&Job::new(crate::NamespaceId(0), spec), true, Some(&ours))
         };
         let client = b"\x7fELF\0libmpi.so.40\0";
         assert!(shared(16, client, None));

@@ -7,15 +7,16 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// A multiple of every page size.
+use nix::fcntl::{FallocateFlags, fallocate};
+
+/// This is a multiple of every page size.
 const STEP: usize = 64 << 10;
 
-/// The data files of the store in the server's `folder` that are not yet in `seen`.
-pub(super) fn new_in(folder: &Path, seen: &mut HashSet<PathBuf>) -> Vec<PathBuf> {
+/// Returns the data files of the store in the server's `folder` that are not yet in `seen`.
+pub(crate) fn new_files(folder: &Path, seen: &mut HashSet<PathBuf>) -> Vec<PathBuf> {
     let store = folder.join(format!("pmix_dstor_ds21_{}", std::process::id()));
     let entries = std::fs::read_dir(store).into_iter().flatten().flatten();
     let now: HashSet<_> = entries
@@ -30,7 +31,7 @@ pub(super) fn new_in(folder: &Path, seen: &mut HashSet<PathBuf>) -> Vec<PathBuf>
 /// Frees the pages of zeroes at a file's end. It reads the same afterwards and keeps its room on
 /// the disk, so a later write cannot fail; a file system that cannot do that, such as tmpfs,
 /// refuses. Nothing may write to the file meanwhile, so this runs on libpmix's thread.
-pub(super) fn free_zeroes(path: &Path) -> io::Result<()> {
+pub(crate) fn free_zeroes(path: &Path) -> io::Result<()> {
     let file = File::options().read(true).write(true).open(path)?;
     let size = file.metadata()?.len();
     let (mut start, mut part, zeroes) = (size, vec![0; STEP], vec![0; STEP]);
@@ -45,11 +46,8 @@ pub(super) fn free_zeroes(path: &Path) -> io::Result<()> {
         return Ok(());
     }
     let (offset, length) = (start as libc::off_t, (size - start) as libc::off_t);
-    // SAFETY: fallocate takes no pointers, and what it zeroes is zero.
-    match unsafe { libc::fallocate(file.as_raw_fd(), libc::FALLOC_FL_ZERO_RANGE, offset, length) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+    let mode = FallocateFlags::FALLOC_FL_ZERO_RANGE;
+    Ok(fallocate(&file, mode, offset, length)?)
 }
 
 #[cfg(test)]

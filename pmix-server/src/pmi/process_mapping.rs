@@ -1,15 +1,15 @@
-//! `PMI_process_mapping`, from which MPICH and its kin learn which ranks share a node.
+//! Writes `PMI_process_mapping`, from which MPICH and MPIs built on it learn who shares a node.
 
 use std::collections::HashMap;
 use std::fmt::Write;
 
-use crate::RankMap;
+use crate::rank_map::{RankMap, blocks};
 
 /// Clients read a line of 1,024 bytes, which also holds the response's other words.
 const MAX_LENGTH: usize = 960;
 
-/// `(vector,(first node,nodes,ranks on each),...)`, which clients repeat until every rank has a
-/// node. `None` if that is too long; clients then compare host names instead.
+/// Returns `(vector,(first node,nodes,ranks on each),...)`, which clients repeat until every rank has
+/// a node. If that is too long it returns `None`, and clients compare host names instead.
 pub(super) fn process_mapping(map: &RankMap) -> Option<String> {
     // MPICH wants nodes numbered without gaps, in the order of their first ranks.
     let mut numbers = HashMap::new();
@@ -20,24 +20,14 @@ pub(super) fn process_mapping(map: &RankMap) -> Option<String> {
         })
         .collect();
     let forms = [vector(&nodes), vector(&nodes[..period(&nodes)])];
-    forms
-        .into_iter()
-        .flatten()
-        .min_by_key(|text| text.matches('(').count())
+    let forms = forms.into_iter().flatten();
+    forms.min_by_key(|text| text.matches('(').count())
 }
 
 fn vector(nodes: &[u32]) -> Option<String> {
-    let mut blocks: Vec<(u32, u32, usize)> = Vec::new();
-    for run in nodes.chunk_by(|a, b| a == b) {
-        match blocks.last_mut() {
-            Some((first, count, each)) if *each == run.len() && *first + *count == run[0] => {
-                *count += 1
-            }
-            _ => blocks.push((run[0], 1, run.len())),
-        }
-    }
     let mut text = String::from("(vector");
-    for (first, count, each) in blocks {
+    for block in blocks(nodes.iter().copied()) {
+        let (first, count, each) = (block.first_node, block.nodes, block.each);
         write!(text, ",({first},{count},{each})").ok()?;
         if text.len() >= MAX_LENGTH {
             return None;
@@ -46,7 +36,8 @@ fn vector(nodes: &[u32]) -> Option<String> {
     Some(text + ")")
 }
 
-/// The length of the shortest prefix that, repeated, gives `items` (by Knuth, Morris and Pratt).
+/// Returns the length of the shortest prefix that, repeated, gives `items` (by Knuth, Morris and
+/// Pratt).
 fn period(items: &[u32]) -> usize {
     let mut borders = vec![0; items.len()];
     let mut border = 0;

@@ -1,0 +1,277 @@
+//! Starts and stops libpmix as a server, and registers jobs with it.
+
+use std::collections::HashSet;
+use std::ffi::{CString, c_char};
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{fs, io, ptr};
+
+use nix::unistd::{getegid, geteuid};
+
+use super::direct_modex::DirectModex;
+use super::ffi::{self, Opaque, Proc, Status, key};
+use super::globals::{OWNER, Owner};
+use super::info::{InfoList, strings, variable};
+use super::library::Library;
+use super::shortcuts::unix_listener::Listener;
+use super::shortcuts::{Shortcut, progress_thread, store_trimming, topology_copies};
+use super::{Command, events, job_info, topology, upcalls};
+use crate::context::Context;
+use crate::job::Job;
+use crate::queue::Sender;
+use crate::{Error, Variable};
+
+/// The server has this namespace, and its rank is always 0.
+pub(crate) const SERVER_NAMESPACE: &str = "prun-server";
+
+pub(crate) struct LibpmixServer {
+    library: &'static Library,
+    context: Arc<Context>,
+    /// libpmix's own port, which is known once it has started.
+    address: SocketAddr,
+    /// The Unix socket that has replaced libpmix's port, on the releases that allow it.
+    listener: Option<Listener>,
+    modex: DirectModex,
+    /// The shared store's files that have been trimmed, or `None` if they are left alone.
+    segments: Option<HashSet<PathBuf>>,
+}
+
+pub(crate) fn server_dir(context: &Context) -> PathBuf {
+    context.config.temp_dir.join("pmix")
+}
+
+pub(crate) fn server_process(rank: u32) -> Proc {
+    Proc::new(SERVER_NAMESPACE.as_bytes(), rank)
+}
+
+fn create_dir(path: &Path) -> Result<(), Error> {
+    let mut builder = fs::DirBuilder::new();
+    let created = builder.recursive(true).mode(0o700).create(path);
+    created.map_err(|error| Error::Folder(path.into(), error))
+}
+
+impl LibpmixServer {
+    /// Starts libpmix on the node that `job` calls this one. `shares` says whether a job is to
+    /// use a shared store.
+    pub(crate) fn start(
+        context: &Arc<Context>,
+        library: &'static Library,
+        commands: Sender<Command>,
+        shares: bool,
+        job: &Job,
+    ) -> Result<Self, Error> {
+        let owner = Owner {
+            context: Arc::downgrade(context),
+            library,
+            commands,
+        };
+        OWNER.set(owner).or(Err(Error::PmixStarted))?;
+        let folder = server_dir(context);
+        create_dir(&folder)?;
+        let mut settings = InfoList::default();
+        settings
+            .text(key::SERVER_NSPACE, SERVER_NAMESPACE)
+            .rank(key::SERVER_RANK, 0)
+            .text(key::HOSTNAME, job.hostname())
+            .text(key::SERVER_TMPDIR, folder.as_os_str().as_bytes())
+            .text(key::SYSTEM_TMPDIR, folder.as_os_str().as_bytes())
+            .flag(key::SERVER_REMOTE_CONNECTIONS, false)
+            .flag(key::TCP_DISABLE_IPV6, true)
+            .flag(key::SERVER_SHARE_TOPOLOGY, true);
+        // libpmix 4 makes files for its shared stores even so, which costs less in memory than on disk.
+        if !shares {
+            settings.text(key::DSTPATH, context.config.shm_dir.as_os_str().as_bytes());
+        }
+        // Without one from the host, libpmix discovers the topology itself, I/O devices and all.
+        let hwloc = library.hwloc.as_ref();
+        if let Some(topology) = hwloc.and_then(|it| topology::from_xml(it, context.topology()?)) {
+            settings.topology(key::TOPOLOGY2, topology);
+        }
+        let module = upcalls::module().as_ptr();
+        // SAFETY: the module is static, and libpmix copies the settings.
+        let status = unsafe { (library.pmix.init)(module, settings.as_ptr(), settings.len()) };
+        library.check("start", status)?;
+
+        let mut libpmix = Self {
+            library,
+            context: context.clone(),
+            address: ([0; 4], 0).into(),
+            listener: None,
+            modex: DirectModex::new(&library.pmix),
+            segments: (shares && library.version.allows(Shortcut::StoreTrimming))
+                .then(HashSet::new),
+        };
+        libpmix.address = libpmix.find_address()?;
+        if libpmix.allows(Shortcut::UnixListener) {
+            // The temporary folder may be on a file system that has no sockets.
+            let listener = Listener::replace(libpmix.address, &context.config.shm_dir);
+            let listener = listener.map_err(Error::io("close libpmix's port to other users"))?;
+            libpmix.listener = Some(listener);
+        }
+        topology_copies::withdraw(library, &folder, &[key::LOCAL_TOPO, key::HWLOC_XML_V1]);
+        Ok(libpmix)
+    }
+
+    pub(crate) fn allows(&self, shortcut: Shortcut) -> bool {
+        self.library.version.allows(shortcut)
+    }
+
+    /// Returns where libpmix listens at first, from a URI such as
+    /// `prun-server.0;tcp4://127.0.0.1:4242`.
+    fn find_address(&self) -> Result<SocketAddr, Error> {
+        let uri = self.own_string(key::SERVER_URI).unwrap_or_default();
+        let address = uri.split_once(";tcp4://").unwrap_or_default().1;
+        let is_local = |address: &SocketAddr| address.ip().is_loopback();
+        (address.parse().ok().filter(is_local)).ok_or(Error::PmixAddress)
+    }
+
+    fn own_string(&self, key: &str) -> Option<String> {
+        let (pmix, key) = (&self.library.pmix, CString::new(key).ok()?);
+        let (own, mut value) = (server_process(0), ptr::null_mut());
+        // SAFETY: on success the value is ours and from `malloc`; its kind says what it holds.
+        unsafe {
+            let status = (pmix.get)(&own, key.as_ptr(), ptr::null(), 0, &mut value);
+            let found = value.as_mut().filter(|_| status == ffi::SUCCESS)?;
+            let text = found.text().map(|text| text.to_string_lossy().into_owned());
+            (pmix.value_destruct)(value);
+            libc::free(value.cast());
+            text
+        }
+    }
+
+    /// Returns the variables that libpmix wants a process to have.
+    pub(crate) fn variables(&self, namespace: &str, rank: u32) -> Vec<Variable> {
+        let mut array: *mut *mut c_char = ptr::null_mut();
+        let mut variables = Vec::new();
+        // SAFETY: libpmix leaves null, or a null-terminated array of strings, all from `malloc`.
+        // What it has set by then is right even if it goes on to fail.
+        unsafe {
+            (self.library.pmix.setup_fork)(&Proc::new(namespace.as_bytes(), rank), &mut array);
+            for entry in strings(array.cast()) {
+                let pair = variable(entry);
+                variables.extend(pair.map(|it| Variable::forced(it.0.to_string_lossy(), it.1)));
+                libc::free(entry.as_bytes().as_ptr().cast_mut().cast());
+            }
+            libc::free(array.cast());
+        }
+        variables
+    }
+
+    /// Connects to libpmix, without blocking on the result's reads and writes.
+    pub(crate) fn connect(&self) -> io::Result<UnixStream> {
+        let stream = match &self.listener {
+            Some(listener) => listener.connect()?,
+            None => {
+                let stream = TcpStream::connect(self.address)?;
+                stream.set_nodelay(true)?;
+                // The proxy makes only calls that any stream socket takes.
+                OwnedFd::from(stream).into()
+            }
+        };
+        stream.set_nonblocking(true)?;
+        Ok(stream)
+    }
+
+    pub(crate) fn has_backlog(&self) -> bool {
+        self.listener.as_ref().is_some_and(Listener::has_backlog)
+    }
+
+    pub(crate) fn register(&self, job: &Job) -> Result<(), Error> {
+        unsafe extern "C" fn ignore(_: Status, _: Opaque) {}
+
+        let (library, none) = (self.library, ptr::null_mut());
+        let job_dir = self.job_dir(job);
+        create_dir(&job_dir)?;
+        let folder = server_dir(&self.context);
+        if job.spec.parent.is_some() {
+            topology_copies::withdraw(library, &folder, &[key::HWLOC_XML_V2]);
+        }
+        let infos = job_info::describe(&library.pmix, job, &folder, &job_dir);
+        let mut process = Proc::new(job.spec.name.as_bytes(), ffi::RANK_WILDCARD);
+        let (name, local) = (process.nspace.as_ptr(), job.local.len() as i32);
+        // SAFETY: without a callback, it returns when it has copied the infos.
+        let status = unsafe {
+            (library.pmix.register_nspace)(name, local, infos.as_ptr(), infos.len(), None, none)
+        };
+        library.check("register the job", status)?;
+        let (uid, gid) = (geteuid().as_raw(), getegid().as_raw());
+        for rank in &job.local {
+            process.rank = *rank;
+            // libpmix works in order, so waiting for the last is waiting for all.
+            let done = (Some(rank) != job.local.last()).then_some(ignore as ffi::OpFn);
+            // SAFETY: it copies the name before it returns.
+            let status =
+                unsafe { (library.pmix.register_client)(&process, uid, gid, none, done, none) };
+            library.check("register a rank", status)?;
+        }
+        Ok(())
+    }
+
+    /// Deregisters a job, and removes the files that its ranks asked to have cleaned up.
+    pub(crate) fn deregister(&mut self, job: &Job) {
+        let whole = Proc::new(job.spec.name.as_bytes(), ffi::RANK_WILDCARD);
+        // SAFETY: without a callback, it returns when it is done.
+        unsafe {
+            (self.library.pmix.deregister_nspace)(whole.nspace.as_ptr(), None, ptr::null_mut())
+        };
+        self.modex.remove_job(job.id);
+        let _ = fs::remove_dir_all(self.job_dir(job));
+    }
+
+    fn job_dir(&self, job: &Job) -> PathBuf {
+        server_dir(&self.context).join(job.id.0.to_string())
+    }
+
+    pub(crate) fn handle(&mut self, command: Command) {
+        let pmix = &self.library.pmix;
+        match command {
+            Command::Answer(completion, status, data) => completion.call(status, data),
+            Command::Run(task) => progress_thread::run(self.library, task),
+            Command::Announce(notice) => _ = events::announce(pmix, &self.context, notice),
+            Command::Fetch(request, reply) => self.modex.serve(&self.context, &request, reply),
+            Command::Fetched(number, data) => self.modex.finish(number, data),
+            Command::Deliver(event) => {
+                if events::deliver(pmix, &event).is_none() {
+                    tracing::warn!("dropped a malformed PMIx event from another node");
+                }
+            }
+            Command::Exited(process) => self.modex.handle_exit(process),
+        }
+    }
+
+    /// Frees what the shared store has taken and not used.
+    pub(crate) fn trim_store(&mut self) {
+        let Some(seen) = &mut self.segments else {
+            return;
+        };
+        for path in store_trimming::new_files(&server_dir(&self.context), seen) {
+            let trim = move |_| drop(store_trimming::free_zeroes(&path));
+            progress_thread::run(self.library, Box::new(trim));
+        }
+    }
+
+    /// Has libpmix no longer count a rank among this node's, when a collective names it.
+    pub(crate) fn deregister_client(&mut self, job: &Job, rank: u32) {
+        self.modex
+            .deregister_client(job, rank, self.context.jobs.span_nodes());
+    }
+}
+
+impl Drop for LibpmixServer {
+    /// The wait is limited, since a rank killed while it read a shared store has left that locked.
+    fn drop(&mut self) {
+        let (finalize, (done, finished)) = (self.library.pmix.finalize, mpsc::channel::<()>());
+        let _ = std::thread::Builder::new().spawn(move || {
+            // SAFETY: libpmix was started, and nothing else calls it from now on.
+            unsafe { finalize() };
+            drop(done);
+        });
+        let _ = finished.recv_timeout(Duration::from_secs(1));
+    }
+}

@@ -1,0 +1,136 @@
+//! Lists the releases of libpmix on which each short cut has been tried, and so is taken.
+
+use std::path::Path;
+
+use Shortcut::*;
+
+/// A short cut, which has the module of its name, unless its comment says otherwise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Shortcut {
+    /// libpmix starts after the ranks, and so may be [their own](super::ranks_libpmix).
+    LateStart,
+    UnixListener,
+    /// Clients' requests are read, and [lost ranks](super::lost_ranks) are taken out of collectives.
+    RequestParser,
+    ProgressThread,
+    SharedStore,
+    StoreTrimming,
+    TopologyCopies,
+    /// The fence's upcall frees its data. The standard does not say who does, and a wrong guess
+    /// would free it twice, so this needs a release that was tried and not only its series.
+    FreeFenceData,
+}
+
+/// The releases that share their first two numbers.
+struct Series {
+    number: [u32; 2],
+    /// The last numbers of the releases that were tried.
+    tried: &'static [u32],
+    /// The start of the library's file name, where the release's last number is known to follow.
+    file: Option<&'static str>,
+    shortcuts: &'static [Shortcut],
+}
+
+#[rustfmt::skip]
+const TABLE: [Series; 4] = [
+    Series { number: [4, 2], tried: &[2], file: Some("libpmix.so.2.6."), shortcuts: &[
+        LateStart, UnixListener, RequestParser, ProgressThread, SharedStore, StoreTrimming, TopologyCopies, FreeFenceData,
+    ] },
+    Series { number: [5, 0], tried: &[6, 8], file: Some("libpmix.so.2.13."), shortcuts: &[
+        LateStart, UnixListener, RequestParser, ProgressThread, SharedStore, TopologyCopies, FreeFenceData,
+    ] },
+    Series { number: [6, 0], tried: &[0], file: None, shortcuts: &[
+        UnixListener, RequestParser, ProgressThread, SharedStore, TopologyCopies,
+    ] },
+    Series { number: [6, 1], tried: &[0], file: None, shortcuts: &[
+        UnixListener, RequestParser, ProgressThread, SharedStore, TopologyCopies,
+    ] },
+];
+
+/// The three numbers of a release. The default is an unknown release, which allows no short cut.
+#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+pub(crate) struct Version(pub(crate) [u32; 3]);
+
+impl Version {
+    /// Reads a text such as `OpenPMIx 4.2.2 (PMIx Standard: ...)`.
+    pub(crate) fn parse(text: &str) -> Option<Self> {
+        let parts = text.split(|c: char| !c.is_ascii_digit());
+        let numbers: Vec<_> = parts.filter_map(|digits| digits.parse().ok()).collect();
+        numbers.first_chunk().copied().map(Self)
+    }
+
+    /// Tells the release from the library's file name, without the cost of loading it.
+    pub(crate) fn of_file(path: &Path) -> Option<Self> {
+        let path = path.canonicalize().ok()?;
+        let name = path.file_name()?.to_str()?;
+        TABLE.iter().find_map(|series| {
+            let patch = name.strip_prefix(series.file?)?.parse().ok()?;
+            Some(Self([series.number[0], series.number[1], patch]))
+        })
+    }
+
+    pub(crate) fn allows(self, shortcut: Shortcut) -> bool {
+        let [number @ .., patch] = self.0;
+        TABLE.iter().any(|series| {
+            series.number == number
+                && series.shortcuts.contains(&shortcut)
+                && (shortcut != FreeFenceData || series.tried.contains(&patch))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn short_cuts_are_taken_by_series() {
+        let allows = |text, shortcut| Version::parse(text).unwrap_or_default().allows(shortcut);
+        assert!(allows("OpenPMIx 4.2.2 (PMIx Standard: 4.2)", FreeFenceData));
+        assert!(allows("OpenPMIx 5.0.9a1", UnixListener));
+        assert!(!allows("OpenPMIx 5.0.9a1", FreeFenceData));
+        for text in ["OpenPMIx 5.1.0", "OpenPMIx 7.0.0", "another library"] {
+            assert!(
+                TABLE[0].shortcuts.iter().all(|&it| !allows(text, it)),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_manual_shows_the_table() {
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/wire-up.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        let row = |cell: &dyn Fn(&Series) -> String| {
+            format!(
+                " | {} |",
+                crate::util::joined(TABLE.iter().map(cell), " | ")
+            )
+        };
+        let heading = row(&|Series {
+                                number: [a, b],
+                                tried,
+                                ..
+                            }| {
+            crate::util::joined(tried.iter().map(|c| format!("{a}.{b}.{c}")), ", ")
+        });
+        let mut lines = manual
+            .lines()
+            .skip_while(|line| !line.ends_with(&heading))
+            .skip(2);
+        for shortcut in TABLE[0].shortcuts {
+            let cells = row(&|it| {
+                if it.shortcuts.contains(shortcut) {
+                    "yes"
+                } else {
+                    "no"
+                }
+                .into()
+            });
+            assert!(
+                lines.next().is_some_and(|line| line.ends_with(&cells)),
+                "{shortcut:?}"
+            );
+        }
+    }
+}
