@@ -191,10 +191,8 @@ fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u
     })
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_endian = "little"))]
 mod tests {
-    #![cfg(target_endian = "little")]
-
     use super::*;
 
     #[test]
