@@ -180,9 +180,9 @@ impl Starter {
         let layer = preload::layer(&site.folders, app, &self.job.files)
             .map_err(|why| (Step::Preload, why))?;
         variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
-        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
         let terminal = self.job.output.terminal
-            || buffering::needs_terminal(&program.file, &app.args, directory);
+            || buffering::prepare(app, &file, &self.job.search_path, &mut variables);
+        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
         Ok((program, terminal))
     }
 
