@@ -82,13 +82,15 @@ static void leave(void)
     MPI_Finalize();
 }
 #else
-/* Each rank leaves a daemon for the launcher to find, and odd ranks ignore SIGTERM. */
+static pid_t helper;
+
+/* Each rank starts a daemon, which a failing job must not leave. Odd ranks ignore SIGTERM. */
 static void join(int argc, char **argv)
 {
     rank = atoi(getenv("PRUN_RANK"));
     if (rank % 2)
         signal(SIGTERM, SIG_IGN);
-    if (fork() == 0) {
+    if ((helper = fork()) == 0) {
         setsid();
         closefrom(0);
         for (;;)
@@ -97,7 +99,13 @@ static void join(int argc, char **argv)
 }
 
 static int agree(int released) { return released; }
-static void leave(void) {}
+
+/* The daemon would outlive a job that succeeds. */
+static void leave(void)
+{
+    if (helper > 0)
+        kill(helper, SIGKILL);
+}
 #endif
 
 int main(int argc, char **argv)

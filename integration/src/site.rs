@@ -210,14 +210,16 @@ impl Site {
                 .flat_map(|path| ["--share".into(), path])
         };
         let start = |name| cmd(script(name)).args(&self.options);
-        match self.kind {
+        let entrance = match self.kind {
             Kind::Host => cmd("env"),
             Kind::Isolated => start("isolated").args(shares()).arg("env"),
             Kind::Cluster(n) => start("cluster")
                 .args(shares())
                 .args([&n.to_string(), "--", "env"]),
             Kind::Guest => start("guest").args(["--", "env"]),
-        }
+        };
+        // A shell makes its background commands ignore these, and prun would keep to that.
+        entrance.arg("--default-signal=INT,QUIT")
     }
 }
 

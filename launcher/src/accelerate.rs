@@ -36,16 +36,36 @@ pub enum Accelerate {
     Verify,
 }
 
-impl FromStr for Accelerate {
-    type Err = String;
+/// The text is none of [`Accelerate`]'s modes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("expected yes, no, report or verify")]
+pub struct ParseAccelerateError;
 
-    fn from_str(text: &str) -> Result<Self, String> {
+/// Why ranks cannot be given the layer.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum LayerError {
+    #[error(
+        "cannot accelerate: {LIBRARY} is neither in {0} nor in {1}; `make install` installs it, and `cargo install` does not"
+    )]
+    Missing(PathBuf, PathBuf),
+    #[error("cannot accelerate with {0}: {reason}", reason = crate::sys::reason(.1))]
+    Unreadable(PathBuf, std::io::Error),
+    #[error("cannot accelerate with {0}: it is not a library; install it again")]
+    NotElf(PathBuf),
+    #[error("cannot accelerate with {0}: LD_PRELOAD cannot name a path with a space or a colon")]
+    Unnameable(PathBuf),
+}
+
+impl FromStr for Accelerate {
+    type Err = ParseAccelerateError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.trim().to_ascii_lowercase().as_str() {
             "no" | "n" | "false" | "off" | "0" => Ok(Self::No),
             "yes" | "y" | "true" | "on" | "1" => Ok(Self::Yes),
             "report" => Ok(Self::Report),
             "verify" => Ok(Self::Verify),
-            _ => Err("expected yes, no, report or verify".into()),
+            _ => Err(ParseAccelerateError),
         }
     }
 }
@@ -72,7 +92,7 @@ pub(crate) struct Layer {
 
 impl Layer {
     /// The one that belongs to the binary `prun`: beside it, or in `lib/prun` beside its folder.
-    pub(crate) fn find(mode: Accelerate, prun: &Path) -> Result<Option<Self>, String> {
+    pub(crate) fn find(mode: Accelerate, prun: &Path) -> Result<Option<Self>, LayerError> {
         if mode == Accelerate::No {
             return Ok(None);
         }
@@ -80,32 +100,20 @@ impl Layer {
         let folder = prun.parent().unwrap_or(&prun);
         let installed = folder.parent().unwrap_or(folder).join("lib/prun");
         let mut places = [folder, &installed].into_iter().map(|it| it.join(LIBRARY));
-        let path = places.find(|path| path.is_file()).ok_or_else(|| {
-            format!(
-                "cannot accelerate: {LIBRARY} is neither in {} nor in {}; \
-                 `make install` installs it, and `cargo install` does not",
-                folder.display(),
-                installed.display()
-            )
-        })?;
+        let path = places.find(|path| path.is_file());
+        let path = path.ok_or_else(|| LayerError::Missing(folder.into(), installed.clone()))?;
         let copy = None;
         Ok(Some(Self { mode, path, copy }))
     }
 
     /// The same, from another file, if the loader can take that.
-    pub(crate) fn at(&self, path: PathBuf) -> Result<Self, String> {
-        let refuse = |why: &str| format!("cannot accelerate with {}: {why}", path.display());
+    pub(crate) fn at(&self, path: PathBuf) -> Result<Self, LayerError> {
         let mut magic = [0; 4];
-        std::fs::File::open(&path)
-            .and_then(|mut file| file.read_exact(&mut magic))
-            .map_err(|error| refuse(&crate::sys::reason(&error)))?;
-        if magic != *b"\x7fELF" {
-            return Err(refuse("it is not a library; install it again"));
-        }
-        if !is_nameable(&path) {
-            return Err(refuse(
-                "LD_PRELOAD cannot name a path with a space or a colon",
-            ));
+        match std::fs::File::open(&path).and_then(|mut file| file.read_exact(&mut magic)) {
+            Err(error) => return Err(LayerError::Unreadable(path, error)),
+            Ok(()) if magic != *b"\x7fELF" => return Err(LayerError::NotElf(path)),
+            Ok(()) if !is_nameable(&path) => return Err(LayerError::Unnameable(path)),
+            Ok(()) => {}
         }
         Ok(Self {
             path,

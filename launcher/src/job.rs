@@ -6,15 +6,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prun_binding::{Inventory, Request};
+use prun_binding::Request;
 use serde::{Deserialize, Serialize};
 
-use crate::pool::{Pool, Route};
-use crate::spec::{Goal, Spec};
-use crate::{Event, Failure, InputWriter, Plan, Running};
+use crate::pool::Pool;
 
 /// As long as Slurm and torchrun give a rank to write its checkpoint.
-pub(crate) const DEFAULT_GRACE: Duration = Duration::from_secs(30);
+/// The nanosecond tells it from 30 s that a user has asked for.
+pub(crate) const DEFAULT_GRACE: Duration = Duration::new(30, 1);
 
 pub(crate) const DEFAULT_START_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -120,38 +119,6 @@ impl Job {
         let mut placement = Request::default();
         placement.programs = vec![prun_binding::Program::with_count(count)];
         Self::new(vec![program], placement)
-    }
-
-    /// Starts the job. What goes wrong from here on is told by [`Running::wait`].
-    pub fn start(&self) -> Result<Running, Failure> {
-        Running::start(Spec::resolve(self, Goal::Run)?)
-    }
-
-    /// Starts the job with what is written to the [`InputWriter`] in place of [`Input::source`].
-    pub fn start_with_input(&self) -> Result<(Running, InputWriter), Failure> {
-        Running::start_with_input(Spec::resolve(self, Goal::Run)?)
-    }
-
-    /// Places the job without running it. The hosts are asked for their topologies.
-    pub fn plan(&self) -> Result<Plan, Failure> {
-        let mut running = Running::start(Spec::resolve(self, Goal::Plan)?)?;
-        let mut plan = None;
-        while let Some(event) = running.next_event() {
-            if let Event::Placed(placed) = event {
-                plan = Some(placed);
-            }
-        }
-        match (running.wait().failure, plan) {
-            (Some(failure), _) => Err(failure),
-            (None, Some(plan)) => Ok(Arc::unwrap_or_clone(plan)),
-            (None, None) => Err(Failure::host("the job ended before it was placed")),
-        }
-    }
-
-    /// Places the job as if every host had this hardware. No host is looked up or contacted.
-    pub fn plan_on(&self, inventory: &Inventory) -> Result<Plan, Failure> {
-        let spec = Spec::resolve(self, Goal::Plan)?;
-        Plan::new(&spec, &spec.request.all_like(inventory), None)
     }
 }
 
@@ -271,7 +238,6 @@ pub struct Remote {
     pub start_timeout: Duration,
     /// The job ends once a host has been silent for this long; by default five minutes.
     pub liveness: Duration,
-    pub(crate) route: Route,
 }
 
 impl Default for Remote {
@@ -284,7 +250,6 @@ impl Default for Remote {
             prefix: None,
             start_timeout: DEFAULT_START_TIMEOUT,
             liveness: Duration::from_secs(300),
-            route: Route::default(),
         }
     }
 }

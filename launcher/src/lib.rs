@@ -25,6 +25,7 @@
 mod accelerate;
 mod agent;
 pub mod doctor;
+mod entry;
 mod event;
 pub mod inspect;
 mod job;
@@ -40,6 +41,7 @@ mod scheduler;
 #[cfg(test)]
 mod simulation;
 mod spec;
+mod start;
 mod sys;
 mod tree;
 mod variables;
@@ -48,8 +50,8 @@ mod words;
 
 use std::time::{Duration, Instant};
 
-pub use accelerate::Accelerate;
-pub use agent::run_agent_if_asked;
+pub use accelerate::{Accelerate, ParseAccelerateError};
+pub use entry::run_agent_if_asked;
 pub use event::{Event, Phase, RankId, Stream};
 pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
 pub use outcome::{Exit, Failure, FailureKind, Outcome, RankResult, Usage};

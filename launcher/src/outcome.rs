@@ -19,9 +19,21 @@ pub struct Outcome {
     /// Empty if the job ended before it was launched.
     pub ranks: Vec<RankResult>,
     pub(crate) lost_ranks: bool,
+    /// Whether the failure is a host that a Slurm step has gone on without.
+    pub(crate) tolerated: bool,
 }
 
 impl Outcome {
+    /// The end of a job that had no ranks.
+    pub(crate) fn of(failure: Option<Failure>) -> Self {
+        Self {
+            failure,
+            ranks: Vec::new(),
+            lost_ranks: false,
+            tolerated: false,
+        }
+    }
+
     /// Whether a host was lost before it had said that its ranks had ended, so that they may still run.
     pub fn has_lost_ranks(&self) -> bool {
         self.lost_ranks

@@ -37,15 +37,22 @@ impl Plan {
         inventories: &[Inventory],
         networks: Option<&[Network]>,
     ) -> Result<Self, Failure> {
-        let mut inventories = Cow::Borrowed(inventories);
-        let (mut gpus, notes) = GpuChoice::apply(spec, &mut inventories);
-        let mut placement = place(spec, &inventories)?;
-        placement.notes.extend(notes);
-        gpus.follow(&placement);
-        let network = networks
-            .map(|networks| network::choose(spec, &placement, networks))
-            .transpose()?
-            .unwrap_or_default();
+        let (placement, gpus) = match &spec.tasks {
+            Some(tasks) => (tasks.place(inventories)?, GpuChoice::default()),
+            None => {
+                let mut inventories = Cow::Borrowed(inventories);
+                let (mut gpus, notes) = GpuChoice::apply(spec, &mut inventories);
+                let mut placement = place(spec, &inventories)?;
+                placement.notes.extend(notes);
+                gpus.follow(&placement);
+                (placement, gpus)
+            }
+        };
+        let network = match (networks, &spec.tasks) {
+            (Some(networks), Some(tasks)) => tasks.interfaces(networks),
+            (Some(networks), None) => network::choose(spec, &placement, networks)?,
+            (None, _) => Choices::default(),
+        };
         let is_wanted = |name: &OsString| !variables::is_host_specific(name) && spec.forwards(name);
         let forwarded = spec.environment.iter().filter(|(name, _)| is_wanted(name));
         let job = JobInfo {
@@ -145,6 +152,20 @@ impl Plan {
             variables::add_wire_up(&mut table, &forwarded, wire_up);
             table
         }
+    }
+
+    /// Says in a line where a rank may run, given the CPUs that the kernel allows it.
+    pub fn describe_binding(&self, rank: u32, cpus: Option<&prun_binding::CpuSet>) -> String {
+        let placed = &self.placement.ranks[rank as usize];
+        let host = &self.placement.hosts[placed.host as usize];
+        let place = match (cpus, &placed.binding.cpus) {
+            (None, _) => "is not bound".into(),
+            (Some(cpus), None) => format!("is not bound: cpus {cpus}"),
+            (Some(cpus), Some(_)) => {
+                format!("is bound to cpus {cpus} ({})", host.topology.describe(cpus))
+            }
+        };
+        format!("rank {rank} on {} {place}", host.host.name)
     }
 
     /// Lines that the user should read. A running job also sends them as events.

@@ -4,7 +4,7 @@ mod input;
 mod queue;
 
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
@@ -14,8 +14,9 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use crate::inspect::Inspector;
-use crate::pool::Admission;
-use crate::root::driver::Order;
+use crate::inspect::desk::Desk;
+use crate::remote::Connection;
+use crate::root::driver::{Channels, Driver, Order, Task};
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
@@ -69,29 +70,33 @@ pub enum NoEvent {
 }
 
 impl Running {
-    pub(crate) fn start(spec: Spec) -> Result<Self, Failure> {
-        Self::start_thread(spec, None)
+    /// Runs a tree of agents, whose head is started here unless a link to one is given.
+    pub(crate) fn drive(spec: Spec, head: Option<Connection>) -> Result<Self, Failure> {
+        Self::start(None, |channels| {
+            Driver::start(spec, head, channels).map(Driver::into_task)
+        })
     }
 
-    pub(crate) fn start_with_input(mut spec: Spec) -> Result<(Self, InputWriter), Failure> {
-        let (writer, source) = InputWriter::new().map_err(cannot_start)?;
-        let source = spec.job.input.source.insert(source.into()).clone();
-        // Ranks get pipes as in any other job: a socket cannot be opened as /dev/stdin.
-        spec.may_share_input = false;
-        Ok((Self::start_thread(spec, Some(Refusal(source)))?, writer))
-    }
-
-    fn start_thread(spec: Spec, refusal: Option<Refusal>) -> Result<Self, Failure> {
+    /// `prepare` runs in this thread, so that it may still fork, and gives the work for the job's own.
+    pub(crate) fn start(
+        input: Option<Arc<OwnedFd>>,
+        prepare: impl FnOnce(Channels) -> Result<Task, Failure>,
+    ) -> Result<Self, Failure> {
         let bell = EventFd::from_flags(BELL).map_err(|errno| cannot_start(errno.into()))?;
-        let bell = Arc::new(bell);
+        let (bell, desk, refusal) = (Arc::new(bell), Desk::new(), input.map(Refusal));
         let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), Queue::open());
-        let (admission, inspector) =
-            Admission::start(spec, their_orders, bell.clone(), their_events)?;
+        let inspector = desk.inspector();
+        let task = prepare(Channels {
+            orders: their_orders,
+            bell: bell.clone(),
+            events: their_events,
+            desk,
+        })?;
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
         let thread = thread::Builder::new().name("prun-job".into()).spawn(|| {
             let _refusal = refusal;
-            admission.run()
+            task()
         });
         let _ = mask.and_then(|mask| mask.thread_set_mask());
         Ok(Self {
@@ -171,17 +176,13 @@ impl Running {
 
     fn join(&mut self) -> Outcome {
         while self.next_event().is_some() {}
-        let broken = || Outcome {
-            failure: Some(Failure::host("prun's own thread failed")),
-            ranks: Vec::new(),
-            lost_ranks: true,
-        };
+        let broken = || Outcome::of(Some(Failure::host("prun's own thread failed")));
         let joined = self.thread.take().and_then(|thread| thread.join().ok());
         joined.or(self.outcome.take()).unwrap_or_else(broken)
     }
 }
 
-fn cannot_start(error: io::Error) -> Failure {
+pub(crate) fn cannot_start(error: io::Error) -> Failure {
     let reason = crate::sys::reason(&error);
     Failure::host(format!("cannot start the job in this process: {reason}"))
 }

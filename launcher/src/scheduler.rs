@@ -17,7 +17,7 @@ pub(crate) struct Allocation {
     pub(crate) slurm: Option<Slurm>,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Slurm {
     /// The nodes of each component. Only a heterogeneous job has several.
     pub(crate) components: Vec<Vec<String>>,
@@ -172,27 +172,27 @@ impl Allocation {
         Ok(allocation)
     }
 
-    fn add(&mut self, host: &str, slots: Option<&str>) -> Result<(), String> {
-        let slots = slots
-            .and_then(|slots| slots.parse().ok())
-            .ok_or_else(|| format!("{host} needs a number of slots after it"))?;
-        self.hosts
-            .push(host, Some(slots))
-            .map_err(|error| error.to_string())
+    fn add(&mut self, host: &str, slots: Option<&str>) -> prun_binding::Result<()> {
+        let slots = slots.and_then(|slots| slots.parse().ok()).ok_or_else(|| {
+            prun_binding::Error::Invalid(format!("{host} needs a number of slots after it"))
+        })?;
+        self.hosts.push(host, Some(slots))
     }
 
     /// Grid Engine's lines are `HOST SLOTS QUEUE ...`. Those of PBS and LSF are one slot each.
-    fn read_node_file(&mut self, file: &TextFile, has_slots: bool) -> Result<(), String> {
+    fn read_node_file(&mut self, file: &TextFile, has_slots: bool) -> prun_binding::Result<()> {
         for line in file.text().lines() {
             let mut words = line.split_whitespace();
             if let Some(host) = words.next().filter(|host| !host.starts_with('#')) {
                 let slots = if has_slots { words.next() } else { Some("1") };
                 self.add(host, slots)
-                    .map_err(|why| file.error(host, why).to_string())?;
+                    .map_err(|why| file.error(host, why.to_string()))?;
             }
         }
         if self.hosts.is_empty() {
-            Err("the file names no host".into())
+            Err(prun_binding::Error::Invalid(
+                "the file names no host".into(),
+            ))
         } else {
             Ok(())
         }

@@ -2,6 +2,8 @@
 //!
 //! All that the root needs from the file system is found here, so that the root does no I/O.
 
+mod step_layout;
+
 use std::collections::{BTreeSet, HashMap};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
@@ -10,29 +12,42 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use prun_binding::{Host, Request};
 
 use crate::accelerate::Layer;
-use crate::pool::Lease;
 use crate::scheduler::{self, Allocation, Slurm};
 use crate::sys::search::search;
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, Preloaded, Scrutiny, Variables};
+use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
 
-/// How far a job is to go.
+pub(crate) use step_layout::{StepLayout, StepPolicy};
+
+/// Whether this process's own executable can serve as an agent.
+pub(crate) static SERVES_AS_AGENT: AtomicBool = AtomicBool::new(false);
+
+/// What a tree of agents is brought up for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
+    /// It ends once the job is placed.
     Plan,
     Run,
+    /// Its head becomes the master of the job's pool, with a daemon on each host.
+    Pool,
+    /// It answers the doctor's questions, on whichever hosts come up.
+    Check,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Spec {
     pub(crate) job: Job,
     pub(crate) goal: Goal,
+    pub(crate) hosts: Vec<Host>,
     pub(crate) request: prun_binding::Plan,
     /// The same with Slurm's CPUs and GPUs a task, for where the hosts allow it.
     pub(crate) per_task: Vec<prun_binding::Plan>,
@@ -41,7 +56,7 @@ pub(crate) struct Spec {
     pub(crate) asked: Request,
     pub(crate) srun: Option<Slurm>,
     /// The step that starts the agents, if Slurm does.
-    step: Vec<Component>,
+    pub(crate) step: Vec<Component>,
     pub(crate) local_host: String,
     /// This process's variables, less those of a job that it may itself run in.
     pub(crate) environment: Table,
@@ -54,21 +69,31 @@ pub(crate) struct Spec {
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
     pub(crate) scrutiny: Scrutiny,
-    /// The line to the job's pool, until the job has asked for room.
-    pub(crate) lease: Option<Lease>,
+    pub(crate) route: Route,
+    /// Where the ranks are, if they are the tasks of a step under the srun plugin.
+    pub(crate) tasks: Option<Arc<StepLayout>>,
 }
 
 impl Spec {
     pub(crate) fn resolve(job: &Job, goal: Goal) -> Result<Self, Failure> {
+        Self::resolve_with(job, goal, |request| {
+            request.plan().map_err(Failure::request)
+        })
+    }
+
+    /// `plan` chooses the hosts for the job's request, once that has its allocation.
+    pub(crate) fn resolve_with(
+        job: &Job,
+        goal: Goal,
+        plan: impl FnOnce(&Request) -> Result<prun_binding::Plan, Failure>,
+    ) -> Result<Self, Failure> {
         let (programs, placed) = (job.programs.len(), job.placement.programs.len().max(1));
-        if programs != placed {
+        if programs != placed && matches!(goal, Goal::Plan | Goal::Run) {
             return Err(Failure::request(format!(
                 "the job has {programs} programs, and its placement {placed}"
             )));
         }
-        let environment: Table = std::env::vars_os()
-            .filter(|(name, _)| !variables::is_of_enclosing_job(name))
-            .collect();
+        let environment = variables::of_this_process();
         let set = explicit(&job.environment, &environment)?;
         let mut files = Vec::new();
         if goal == Goal::Run {
@@ -101,21 +126,13 @@ impl Spec {
         request
             .fixed_variables
             .extend(names.map(|(name, _)| name.to_string_lossy().into_owned()));
-        let lease = job
-            .pool
-            .as_ref()
-            .map(|pool| Lease::open(pool, &mut request))
-            .transpose()?;
         let slurm = allocate(job, &mut request, &environment)?;
-        let plan = match &lease {
-            Some(lease) => lease.plan(&request)?,
-            None => request.plan().map_err(Failure::request)?,
-        };
+        let plan = plan(&request)?;
         let step = match (job.remote.launcher, &slurm) {
             (Launcher::Auto | Launcher::Slurm, Some(slurm)) => {
                 slurm.step(plan.hosts(), &environment)
             }
-            (Launcher::Slurm, None) if lease.is_none() => {
+            (Launcher::Slurm, None) => {
                 return Err(Failure::request(
                     "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
                 ));
@@ -136,9 +153,15 @@ impl Spec {
                 .as_ref()
                 .map(|slurm| slurm.per_task(&request, plan.hosts()))
                 .unwrap_or_default(),
+            hosts: plan.hosts().into(),
             request: plan,
-            in_slurm: slurm.is_some() || lease.as_ref().is_some_and(Lease::in_slurm),
-            lease,
+            in_slurm: slurm.is_some(),
+            route: if goal == Goal::Pool {
+                Route::Daemons
+            } else {
+                Route::Agents
+            },
+            tasks: None,
             step,
             srun: slurm.filter(|_| matches!(job.remote.launcher, Launcher::Auto | Launcher::Slurm)),
             local_host: request.local_host.clone(),
@@ -161,10 +184,37 @@ impl Spec {
         Ok(spec)
     }
 
+    /// The job of a step's tasks. Ranks that they spawn may go anywhere in the allocation.
+    pub(crate) fn for_step(layout: StepLayout) -> Result<Self, Failure> {
+        let allocation = Allocation::detect(&variables::of_this_process()).unwrap_or_default();
+        let mut job = Job::new(layout.programs(), Request::default());
+        job.placement.programs = vec![prun_binding::Program::with_count(1); job.programs.len()];
+        job.placement.oversubscribe = Some(true);
+        job.placement.allocation = match allocation.slurm {
+            Some(_) => allocation.hosts,
+            None => layout.slots(),
+        };
+        // Slurm ends each agent with its node's last task, so none can relay for another. Slurm also
+        // decides when a silent node is down.
+        (job.remote.fanout, job.remote.liveness) = (u32::MAX, Duration::MAX);
+        job.agent = std::env::current_exe().ok();
+        (job.accelerate, job.report_bindings) = (layout.policy.accelerate, layout.policy.report);
+        let mut spec = Self::resolve(&job, Goal::Run)?;
+        (spec.asked.programs, spec.asked.oversubscribe) = (Vec::new(), None);
+        // Every node has the plugin's own installation.
+        spec.files.clear();
+        let layers = spec.apps.iter_mut().flat_map(|app| &mut app.layer);
+        layers.for_each(|layer| layer.copy = None);
+        (spec.hosts, spec.srun, spec.in_slurm) = (layout.hosts(), allocation.slurm, true);
+        spec.tasks = Some(layout.into());
+        Ok(spec)
+    }
+
     /// Gives every program the layer for MPI's collectives, and has it carried to other hosts.
     fn add_layer(&mut self) -> Result<(), Failure> {
         let agent = self.agent().unwrap_or_default();
-        let mut layer = Layer::find(self.job.accelerate, &agent).map_err(Failure::host)?;
+        let mut layer = Layer::find(self.job.accelerate, &agent)
+            .map_err(|why| Failure::host(why.to_string()))?;
         if let Some(layer) = &mut layer
             && (self.hosts().len() > 1 || self.head() != 0)
         {
@@ -186,13 +236,13 @@ impl Spec {
     }
 
     pub(crate) fn hosts(&self) -> &[Host] {
-        self.request.hosts()
+        &self.hosts
     }
 
     /// The head's node: this host's index, or one past the last if the head is to have no ranks.
     /// A pool's job on one other host has its head there.
     pub(crate) fn head(&self) -> Node {
-        if self.job.remote.route.is_direct() {
+        if self.route.is_direct() {
             return 0;
         }
         let in_step = |node| {
@@ -217,7 +267,7 @@ impl Spec {
     pub(crate) fn agent(&self) -> io::Result<PathBuf> {
         match &self.job.agent {
             Some(path) => path::absolute(path),
-            None if crate::agent::serves_as_agent() => std::env::current_exe(),
+            None if SERVES_AS_AGENT.load(Ordering::Relaxed) => std::env::current_exe(),
             None => Ok(std::env::current_exe()?.with_file_name("prun")),
         }
     }
@@ -226,17 +276,21 @@ impl Spec {
     pub(crate) fn start(&self, agent: PathBuf) -> Start {
         let node = self.head();
         let others = (0..).zip(self.hosts()).filter(|&(other, _)| other != node);
+        let policy = self.tasks.as_ref().map(|tasks| &tasks.policy);
+        let wants_all = matches!(self.goal, Goal::Pool | Goal::Check);
+        let mut plans = self.per_task.iter().chain([&self.request]);
         let settings = Settings {
             remote: self.job.remote.clone(),
+            route: self.route.clone(),
             agent,
-            devices: self
-                .per_task
-                .iter()
-                .chain([&self.request])
-                .any(prun_binding::Plan::needs_devices),
-            interfaces: self.hosts().len() > 1
+            devices: wants_all
+                || plans.any(prun_binding::Plan::needs_devices)
+                || policy.is_some_and(StepPolicy::needs_devices),
+            interfaces: wants_all
+                || self.hosts().len() > 1
                 || self.job.interface.is_some()
                 || (self.asked.plan_for_sharing()).is_ok_and(|room| room.hosts().len() > 1),
+            binds_tasks: policy.is_some_and(StepPolicy::binds),
             spare_port: self.job.torch,
             grace: self.job.grace,
             verbose: tracing::event_enabled!(tracing::Level::INFO),
@@ -254,6 +308,13 @@ impl Spec {
             surveyed: false,
             below,
             step: self.step.clone(),
+            pool: (self.job.pool.as_ref().filter(|_| self.goal == Goal::Pool)).map(|pool| {
+                PoolSetup {
+                    name: pool.name().into(),
+                    hosts: self.hosts.iter().map(|host| host.name.clone()).collect(),
+                    in_slurm: self.in_slurm,
+                }
+            }),
             settings: Arc::new(settings),
         }
     }

@@ -108,6 +108,12 @@ pub(crate) fn is_of_enclosing_job(name: &OsStr) -> bool {
         || prun_pmix_server::belongs_to_enclosing_job(name)
 }
 
+/// This process's variables, less those of a job that it runs in.
+pub(crate) fn of_this_process() -> Table {
+    let all = std::env::vars_os();
+    all.filter(|(name, _)| !is_of_enclosing_job(name)).collect()
+}
+
 /// The forwarded variables that a program takes.
 pub(crate) fn forwarded<'a>(
     job: &'a JobInfo,

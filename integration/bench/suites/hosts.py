@@ -88,19 +88,35 @@ def idle() -> Table:
     return table
 
 
+def simulate(name: str) -> str:
+    test = ["--lib", name, "--", "--ignored", "--nocapture"]
+    command = ["cargo", "test", "--quiet", "--release", "--package", "prun-launcher", *test]
+    done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
+    return done.stdout
+
+
 @part("Simulated scale", ())
 def simulated() -> Table:
     """Simulated: the real root and relays on a virtual clock, with 128 make-believe ranks on each
     node and a fan-out of 32. A login or a message is one round. The whole job has a fence of all
     nodes with four bytes from each, a fence of pairs, a fetch and the exits. Bytes are the most on
     any one link between agents; memory is the peak of the root's heap."""
-    test = ["--lib", "print_costs", "--", "--ignored", "--nocapture"]
-    command = ["cargo", "test", "--quiet", "--release", "--package", "prun-launcher", *test]
-    output = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True, check=True)
     table = Table("Nodes", "Rounds to start", "Rounds in all", "Down", "Up", "At the root")
-    for line in re.findall(r"cost ([\d ]+)", output.stdout):
+    for line in re.findall(r"cost ([\d ]+)", simulate("print_costs")):
         nodes, to_start, rounds, *sizes = map(int, line.split())
         down, up, heap = (size / 1024 for size in sizes)
         sent = [f"{figure(size)} KiB" for size in (down, up)]
         table.row(f"{nodes:,}", str(to_start), str(rounds), *sent, f"{figure(heap / 1024)} MiB")
+    return table
+
+
+@part("A simulated step", ())
+def step() -> Table:
+    """Simulated: the same job as a step under the srun plugin, where the head has a link to every
+    node. Bytes are all that the head sends. The time is the real time of the whole simulation on
+    one core, with the work of the root, the head and every node, and without any socket."""
+    table = Table("Nodes", "Rounds in all", "Sent by the head", "Time")
+    for line in re.findall(r"step ([\d .]+)", simulate("print_step_costs")):
+        nodes, rounds, sent, seconds = line.split()
+        table.row(f"{int(nodes):,}", rounds, f"{figure(int(sent) / 2**20)} MiB", f"{seconds} s")
     return table

@@ -54,7 +54,7 @@ pub(crate) const OF_A_JOB: &Table = table! { job, value;
     "forward-env" => job.environment.only = value.forwarded(),
     "path" => job.search_path.push(value.raw.into()),
     "iface" => job.interface = Some(value.text()?.into()),
-    "accelerate" => job.accelerate = value.text()?.parse()?,
+    "accelerate" => job.accelerate = value.text()?.parse().map_err(|e: prun::ParseAccelerateError| e.to_string())?,
     "torch" => job.torch = value.switch()?,
     "timeout" => job.timeout = Some(value.seconds()?).filter(|time| !time.is_zero()),
     "grace" => job.grace = value.seconds()?,

@@ -6,7 +6,7 @@
 #![cfg(slurm)]
 
 mod config;
-#[path = "../../src/plugin/record.rs"]
+#[path = "../../src/wire/spank_record.rs"]
 #[allow(dead_code, reason = "the binary uses the rest")]
 mod record;
 mod slurm;

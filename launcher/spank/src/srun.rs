@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{self, Child, Command, Stdio};
+use std::process::{self, Child, Command};
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -101,7 +101,8 @@ impl Root {
             let mut command = Command::new(&agent);
             command.args([FLAG, VERSION, Role::ROOT, &config.timeout.to_string()]);
             command.args(config.ports.map(|port| port.to_string()));
-            command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+            // Spawned ranks' output goes to srun's own.
+            command.stdin(OwnedFd::from(theirs));
             // SAFETY: `detach` makes only system calls.
             let process = unsafe { command.pre_exec(|| sys::detach(3)) }.spawn()?;
             Ok(Self {
@@ -277,6 +278,8 @@ pub(crate) fn end() {
         return;
     };
     let own = OWN_STATUS.load(Ordering::Relaxed).to_string();
+    // Ranks that the tasks have spawned may run on for any time.
+    let _ = root.socket.set_read_timeout(None);
     match root.ask(Kind::OVER, &[own.into()]) {
         Ok((kind, status)) if kind == Kind::EXIT => {
             STATUS.store(

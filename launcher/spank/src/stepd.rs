@@ -1,7 +1,7 @@
 //! The plugin's part in slurmstepd, which runs as root.
 //!
-//! As root it makes a few descriptors, sends each task's wait status, and waits a limited time for
-//! one byte. It opens no file and reads nothing that the user's processes wrote. No state changes
+//! As root it makes a few descriptors, sends each task's wait status, and waits for one byte
+//! as long as the agent shows that it is alive. It opens no file and reads nothing that the user's processes wrote. No state changes
 //! after the tasks are forked, since with `contain_spank` the later hooks run in a copy.
 
 use std::fs::File;
@@ -14,11 +14,11 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use crate::config::Config;
-use crate::record::{FLAG, Role, VERSION};
+use crate::record::{FLAG, Role, STILL_BUSY, VERSION};
 use crate::slurm::{Number, Spank};
 use crate::{TICKET, sys};
 
-/// How long the agent gets to take in a task's end; after the last it hands over and cleans up.
+/// How long the agent may stay silent after a task's end.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// A step that asked for prun. Its tasks inherit all this, up to their exec.
@@ -75,7 +75,11 @@ pub(crate) fn task_ended(spank: Spank) {
     let tell = || {
         door.set_write_timeout(Some(PATIENCE))?;
         sys::send(door, notice.as_flattened())?;
-        (&*door).read_exact(&mut [0])
+        let mut answer = [STILL_BUSY];
+        while answer == [STILL_BUSY] {
+            (&*door).read_exact(&mut answer)?;
+        }
+        io::Result::Ok(())
     };
     if tell().is_err() {
         // One wait for an agent that is stuck is enough.

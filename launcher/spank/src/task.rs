@@ -79,14 +79,17 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
         ),
     })?;
     match (kind.as_str(), &fields[..]) {
-        (Kind::GO, changes) => changes
-            .iter()
-            .map(|change| split_entry(change))
-            .try_for_each(|(name, value)| {
+        (Kind::GO, [agent, changes @ ..]) => {
+            let agent: libc::c_ulong = record::number(agent).unwrap_or(0);
+            // SAFETY: prctl takes numbers alone. Under Yama, this lets the agent take the task's stack.
+            unsafe { libc::prctl(libc::PR_SET_PTRACER, agent) };
+            let mut changes = changes.iter().map(|change| split_entry(change));
+            changes.try_for_each(|(name, value)| {
                 let done = spank.set_variable(name, value);
                 done.then_some(())
                     .ok_or_else(|| format!("Slurm refused to set {}", name.display()))
-            }),
+            })
+        }
         (Kind::EXIT, [status]) => sys::exit(record::number(status).unwrap_or(OWN_FAILURE)),
         (_, why) => Err(why
             .first()

@@ -4,14 +4,13 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use super::host_check::Agent;
 use super::program::{self, Program};
 use super::starter::Site;
-use crate::doctor::host::Agent;
-use crate::doctor::messages::{Brief, Question};
 use crate::variables::matches_any;
-use crate::wire::news::News;
+use crate::wire::host_check::{Answer, Brief, Question};
 
-pub(super) fn answer(site: &Site, question: Question) -> News {
+pub(super) fn answer(site: &Site, question: Question) -> Answer {
     let (own, prefix) = (site.environment.clone(), site.prefix.clone());
     let find_program = move |brief: &Brief| {
         let app = brief.program.as_ref()?;
@@ -31,8 +30,7 @@ pub(super) fn answer(site: &Site, question: Question) -> News {
             let file = OsStr::from_bytes(found.path.as_bytes()).into();
             Ok((file, found.variables))
         };
-        let found = program::check_directory(directory).and_then(find);
-        Some(found.map_err(|(_, why)| why))
+        Some(program::check_directory(directory).and_then(find))
     };
     let agent = Agent {
         node: site.node,
@@ -40,7 +38,7 @@ pub(super) fn answer(site: &Site, question: Question) -> News {
         open_files: site.open_files,
         find_program,
     };
-    News::Examined(site.node, Box::new(agent.answer(question)))
+    agent.answer(question)
 }
 
 fn is_library(file: &Path) -> bool {

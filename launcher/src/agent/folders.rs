@@ -67,7 +67,7 @@ impl Folders {
 
     /// Removes the pairs that killed agents have left inside these, and what their ranks have left.
     pub(crate) fn remove_inner(&self) {
-        let inner = super::survey::entries(&self.shm).filter(|entry| entry.path().is_dir());
+        let inner = crate::sys::entries(&self.shm).filter(|entry| entry.path().is_dir());
         for folders in inner.map(|entry| self.within(entry.file_name())) {
             folders.remove_segments();
             folders.remove();
@@ -138,5 +138,5 @@ fn make_private(path: &Path, may_exist: bool) -> io::Result<()> {
         .recursive(may_exist)
         .mode(0o700)
         .create(path);
-    made.map_err(|error| super::cannot(&format!("make {}", path.display()), error))
+    made.map_err(|error| crate::sys::cannot(&format!("make {}", path.display()), error))
 }

@@ -1,12 +1,12 @@
-//! How a process becomes an agent, and the keeper that stays above it.
+//! The keeper, a process that stays above an agent and cleans up after it.
 //!
-//! Each of the two cleans up after the other. The keeper does nothing else, so that it outlives an
-//! agent that crashes, is killed or is stopped.
+//! The keeper does nothing else, so that it outlives an agent that crashes, is killed or is stopped.
+//! The agent in turn cleans up when its keeper is killed.
 
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::prctl;
@@ -15,20 +15,15 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
 use super::folders::Folders;
-use super::{Inheritance, cannot, step};
-use crate::sys::poll::Wait;
+use super::step;
+use crate::Exit;
+use crate::sys::poll::{Wait, await_readable};
 use crate::sys::reap::{self, Reaped};
-use crate::sys::{self};
-use crate::wire::PROTOCOL;
+use crate::sys::{self, cannot};
+use crate::wire::invocation::{GREETING, Mode, SERVED};
 use crate::wire::link::Link;
-use crate::{Exit, pool};
+use crate::wire::secret::Secret;
 
-/// The first argument of an agent; the protocol and a [`Mode`] follow.
-pub(crate) const AGENT_FLAG: &str = "--prun-agent";
-/// The line after which a login's output is frames.
-pub(crate) const GREETING: &str = "@prun agent";
-/// The status with which a login's agent ends. No other program is likely to.
-pub(crate) const SERVED: i32 = 86;
 /// The status by which an agent tells its keeper to spare the processes that are left.
 pub(super) const LEFT_PROCESSES: i32 = 87;
 /// What the keeper gets each second from an agent that has lost its link and waits for its ranks.
@@ -40,46 +35,38 @@ pub(crate) const KEEPER_GONE: Signal = Signal::SIGPWR;
 const PATIENCE: Duration = Duration::from_secs(2);
 const LONGEST_PARTING: Duration = super::SRUN_PARTING.saturating_add(PATIENCE);
 
-static SERVES_AS_AGENT: AtomicBool = AtomicBool::new(false);
-
-/// The ways in which the agent's binary is run.
-pub(crate) struct Mode;
-
-impl Mode {
-    /// As the root's child, with the link on descriptors 0 and 1 and the job's input on 3.
-    pub(crate) const HEAD: &str = "head";
-    /// At the far end of a login: it greets first. The milliseconds that it waits for an answer follow.
-    pub(crate) const LOGIN: &str = "login";
-    /// As a task of a Slurm step: it waits for its parent's call.
-    pub(crate) const STEP: &str = "step";
-    /// As a pool's master, with the link to its founder on descriptors 0 and 1. After `LOGIN` or
-    /// `STEP`, it makes a pool's daemon in place of an agent.
-    pub(crate) const POOL: &str = "pool";
-    /// Only to see that it runs.
-    pub(crate) const PROBE: &str = "probe";
-    /// To ask an MPI library for its version.
-    pub(crate) const MPI_VERSION: &str = "mpi-version";
-    /// As the built-in ssh client.
-    pub(crate) const SSH: &str = "ssh";
+/// What an agent starts from.
+pub(crate) struct Inheritance {
+    /// An agent under the srun plugin has none, since slurmstepd cleans up after it.
+    pub(super) keeper: Option<Pid>,
+    pub(crate) parent: Link,
+    pub(crate) signals: SignalFd,
+    /// An agent that is a Slurm task reads here the signals that its keeper gets.
+    pub(crate) task_signals: Option<PipeReader>,
+    pub(super) secret: Option<Secret>,
+    /// The head has the standard input of the process that launched the job.
+    pub(super) input: Option<OwnedFd>,
+    /// The head of a step under the srun plugin has a link to each node, in order.
+    pub(crate) callers: Vec<Link>,
 }
 
-/// Turns this process into an agent, never to return, if that is what it was started as.
-///
-/// Call it first in `main`, before any thread starts, to let a program serve as its own agent.
-pub fn run_agent_if_asked() {
-    let mut args = std::env::args_os().skip(1);
-    let run = match args.next() {
-        Some(flag) if flag == AGENT_FLAG => run,
-        Some(flag) if flag == crate::plugin::FLAG => crate::plugin::run,
-        _ => return SERVES_AS_AGENT.store(true, Ordering::Relaxed),
-    };
-    sys::tune_allocator();
-    let status = status_of(run(&args.collect::<Vec<_>>()));
-    // SAFETY: `_exit` is always sound. It skips the exit handlers of libpmix, whose threads may run.
-    unsafe { libc::_exit(status) }
+impl Inheritance {
+    pub(crate) fn new(keeper: Option<Pid>, parent: Link) -> io::Result<Self> {
+        Ok(Self {
+            keeper,
+            parent,
+            signals: signal_fd(
+                step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE | STILL_ENDING,
+            )?,
+            task_signals: None,
+            secret: None,
+            input: None,
+            callers: Vec::new(),
+        })
+    }
 }
 
-/// The life of a head that is a copy of the launching process. It gives the exit status.
+/// Runs a head that is a copy of the launching process.
 pub(crate) fn run_forked_head() -> i32 {
     for (name, _) in std::env::vars_os().filter(|(name, _)| {
         crate::variables::is_of_enclosing_job(name) && !name.as_encoded_bytes().contains(&b'=')
@@ -87,18 +74,17 @@ pub(crate) fn run_forked_head() -> i32 {
         // SAFETY: a forked process has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    status_of(keep(Mode::HEAD, &[]))
+    exit_with(keep(Mode::HEAD, &[], super::serve))
 }
 
-fn status_of(result: io::Result<i32>) -> i32 {
-    result.unwrap_or_else(|error| {
+/// Ends this process without the exit handlers of libpmix, whose threads may still run.
+pub(crate) fn exit_with(result: io::Result<i32>) -> ! {
+    let status = result.unwrap_or_else(|error| {
         say(&error.to_string());
         125
-    })
-}
-
-pub(crate) fn serves_as_agent() -> bool {
-    SERVES_AS_AGENT.load(Ordering::Relaxed)
+    });
+    // SAFETY: `_exit` is always sound.
+    unsafe { libc::_exit(status) }
 }
 
 /// The parent keeps our last lines for its report.
@@ -106,38 +92,18 @@ fn say(text: &str) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-fn run(args: &[OsString]) -> io::Result<i32> {
-    let [protocol, mode, rest @ ..] = args else {
-        return Err(io::Error::other(format!(
-            "{AGENT_FLAG} is for prun's own use"
-        )));
-    };
-    if protocol != PROTOCOL {
-        let wanted = protocol.display();
-        return Err(io::Error::other(format!(
-            "this is prun {PROTOCOL}, and the job needs {wanted}"
-        )));
-    }
-    match mode.to_str() {
-        Some(Mode::PROBE) => Ok(0),
-        Some(Mode::MPI_VERSION) => crate::doctor::program::print_mpi_version(rest),
-        Some(Mode::SSH) => crate::remote::builtin_ssh(rest),
-        Some(mode @ (Mode::HEAD | Mode::LOGIN | Mode::STEP)) => keep(mode, rest),
-        // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
-        Some(Mode::POOL) => match unsafe { unistd::fork() }? {
-            ForkResult::Child => keep(Mode::POOL, &[]),
-            // The pool outlives its founder, and is no child of it.
-            ForkResult::Parent { .. } => Ok(0),
-        },
-        _ => Err(io::Error::other(format!(
-            "no such kind of agent: {}",
-            mode.display()
-        ))),
-    }
+/// Whether the arguments after the mode ask for a pool's daemon in place of an agent.
+pub(crate) fn is_for_daemon(arguments: &[OsString]) -> bool {
+    arguments.last().is_some_and(|last| last == Mode::POOL)
 }
 
-fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
-    let is_daemon = arguments.last().is_some_and(|last| last == Mode::POOL);
+/// Forks, and runs `serve` in the child while this process is its keeper. Both return their exit
+/// status. No other thread may exist.
+pub(crate) fn keep(
+    mode: &str,
+    arguments: &[OsString],
+    serve: impl FnOnce(Inheritance, Folders) -> io::Result<i32>,
+) -> io::Result<i32> {
     SigSet::all().thread_set_mask()?;
     sys::reset_signal_handlers();
     // A login's shell may have made us a group leader, and then its session does as well.
@@ -148,15 +114,12 @@ fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
-        Ok(ForkResult::Child) => match become_agent(mode, arguments, keeper, heard)? {
-            Some(own) if mode == Mode::POOL => {
-                pool::master::serve(own.parent, own.signals).map(|()| 0)
-            }
-            Some(own) if is_daemon => be_daemon(own, &folders),
-            Some(own) => super::serve(own, folders).map_err(io::Error::other),
-            None => Ok(0),
-        },
+        Ok(ForkResult::Child) => {
+            become_agent(mode, arguments, keeper, heard)?.map_or(Ok(0), |own| serve(own, folders))
+        }
         Ok(ForkResult::Parent { child }) => {
+            // It may own links, which must close when the agent closes them.
+            drop(serve);
             let _ = prctl::set_name(c"prun-keeper");
             if mode == Mode::POOL {
                 let _ = unistd::chdir("/");
@@ -165,7 +128,7 @@ fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
             if exit != Some(Exit::Code(LEFT_PROCESSES as u8)) {
                 reap::kill_descendants();
             }
-            match is_daemon {
+            match is_for_daemon(arguments) {
                 true => folders.remove_inner(),
                 false => folders.remove_segments(),
             }
@@ -181,33 +144,7 @@ fn keep(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
     }
 }
 
-/// The life of a pool's daemon, and that of each agent that it forks.
-fn be_daemon(own: Inheritance, folders: &Folders) -> io::Result<i32> {
-    let daemon = unistd::getpid();
-    folders.make().and_then(|()| folders.make_temp())?;
-    let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, folders) else {
-        return Ok(0);
-    };
-    unistd::dup2_stdout(&forked.stderr)?;
-    unistd::dup2_stderr(forked.stderr)?;
-    // A session would cost a scheduling group of its own.
-    unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
-    serve_under(daemon)?;
-
-    let own = Inheritance {
-        keeper: daemon,
-        parent: Link::new(forked.link, None)?,
-        signals: agents_signals()?,
-        task_signals: forked.task_signals,
-        secret: None,
-        input: None,
-    };
-    // A job may be long in coming.
-    hears_from(&own.parent, None);
-    super::serve(own, forked.folders).map_err(io::Error::other)
-}
-
-fn serve_under(keeper: Pid) -> io::Result<()> {
+pub(crate) fn serve_under(keeper: Pid) -> io::Result<()> {
     let _ = prctl::set_name(c"prun-agent");
     prctl::set_child_subreaper(true)?;
     prctl::set_pdeathsig(KEEPER_GONE)?;
@@ -225,11 +162,7 @@ pub(crate) fn ask_for_time(keeper: Pid) {
     }
 }
 
-fn agents_signals() -> io::Result<SignalFd> {
-    signal_fd(step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE | STILL_ENDING)
-}
-
-pub(crate) fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
+fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
     Ok(SignalFd::with_flags(
         &signals,
         SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
@@ -316,14 +249,11 @@ fn become_agent(
     if mode == Mode::LOGIN && !greet(&mut parent, arguments) {
         return Ok(None);
     }
-    let signals = agents_signals()?;
     Ok(Some(Inheritance {
-        keeper,
-        parent,
-        signals,
         task_signals,
         secret,
         input,
+        ..Inheritance::new(Some(keeper), parent)?
     }))
 }
 
@@ -335,18 +265,5 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
         .first()
         .and_then(|text| text.to_str()?.parse().ok());
     let deadline = millis.map(|millis| crate::after(Instant::now(), Duration::from_millis(millis)));
-    hears_from(parent, deadline)
-}
-
-/// Waits for bytes or the link's end, and reads nothing.
-fn hears_from(parent: &Link, deadline: Option<Instant>) -> bool {
-    while deadline.is_none_or(|deadline| Instant::now() < deadline) {
-        let mut wait = Wait::new();
-        parent.watch(&mut wait, ());
-        wait.until(deadline);
-        if wait.run().next().is_some() {
-            return true;
-        }
-    }
-    false
+    await_readable(&*parent, deadline)
 }

@@ -61,25 +61,6 @@ impl Lines {
     }
 }
 
-/// The last bytes of a stream.
-#[derive(Debug, Default)]
-pub(crate) struct Tail(Vec<u8>);
-
-impl Tail {
-    const SIZE: usize = 2048;
-
-    pub(crate) fn push(&mut self, bytes: &[u8]) {
-        let bytes = &bytes[bytes.len().saturating_sub(Self::SIZE)..];
-        self.0
-            .drain(..(self.0.len() + bytes.len()).saturating_sub(Self::SIZE));
-        self.0.extend_from_slice(bytes);
-    }
-
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -15,24 +15,26 @@ use prun_pmix_server::Stage;
 use super::echoes::Cancellation;
 use super::folders::Folders;
 use super::input::Inputs;
+use super::lookout::{Lookout, Subject};
 use super::oom::OomKills;
 use super::output::{self, Outputs, PipeId};
 use super::program::Snag;
 use super::ranks::{self, Rank, Ranks};
+use super::slurm_tasks::SlurmTasks;
 use super::starter::{self, Site, Started, Starter};
 use super::wire_up::{Demand, WireUp};
 use super::worker::Worker;
-use super::{cannot, preload, survey};
-use crate::inspect::lookout::{Lookout, Subject};
-use crate::inspect::messages::Answer;
+use super::{examination, preload, survey};
+use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::sys::processes;
 use crate::variables::Table;
 use crate::wire::launch::{InputRoute, Introduction, JobInfo, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
-use crate::wire::{Down, FIRST, Feed, Node, Proc, Settings, Start, Tidings, Up};
+use crate::wire::query::{Answer, Findings, Question};
+use crate::wire::{Chunk, Down, FIRST, Feed, Node, Proc, Settings, Start, Tidings, Up, is_among};
 use crate::words::rank_ranges;
-use crate::{Exit, Usage};
+use crate::{Exit, Stream, Usage};
 
 /// How long an ending job waits for a rank's `exec` that is under way.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -40,7 +42,8 @@ const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
 const QUIET_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
+pub(super) enum Source {
+    SlurmTasks,
     Output,
     Input,
     WireUp,
@@ -52,6 +55,7 @@ enum Work {
     Started(Started),
     Launched(Result<Vec<CpuSet>, Snag>),
     BlockStored(io::Result<()>),
+    Answered(u32, Findings),
 }
 
 /// How far the wait for the processes that hold the ended ranks' output has come.
@@ -105,6 +109,13 @@ pub(super) struct Local {
     stays: bool,
     /// Whether a rank has ended without the time to tidy up.
     any_cut_short: bool,
+    /// Under the srun plugin these are the first job's ranks.
+    tasks: Option<SlurmTasks>,
+    /// When slurmstepd is next told that this agent has spawned jobs to serve.
+    hold_step_at: Option<Instant>,
+    /// Whether the parent has what the ranks committed, and answers for this node.
+    modex_kept: bool,
+    hung_up: bool,
 }
 
 impl Local {
@@ -113,11 +124,12 @@ impl Local {
         folders: Folders,
         input: Option<OwnedFd>,
         in_step: bool,
+        mut tasks: Option<SlurmTasks>,
     ) -> io::Result<Self> {
         let site = Site {
             node: start.node,
             head: start.head,
-            inherits: start.head || in_step,
+            inherits: start.head || in_step || tasks.is_some(),
             folders,
             environment: survey::own_environment(),
             prefix: start.settings.remote.prefix.clone(),
@@ -127,6 +139,9 @@ impl Local {
         };
         // An agent keeps these settings for its libraries. Its ranks start from the table above.
         std::mem::forget(survey::prepare_process(start.settings.devices));
+        if let Some(tasks) = &mut tasks {
+            tasks.adopt_cpus(start.settings.binds_tasks)?;
+        }
         Ok(Self {
             site: site.into(),
             input,
@@ -151,13 +166,19 @@ impl Local {
             done: 0,
             writers: Writers::NotAwaited,
             succeeded: None,
-            may_leave_processes: !in_step && start.settings.remote.route.ticket().is_none(),
+            may_leave_processes: !in_step
+                && tasks.is_none()
+                && start.settings.route.ticket().is_none(),
             oom_kills: None,
             most_ranks: 0,
             cancellation: Cancellation::default(),
             is_fed: false,
             stays: false,
             any_cut_short: false,
+            tasks,
+            hold_step_at: None,
+            modex_kept: false,
+            hung_up: false,
         })
     }
 
@@ -176,7 +197,11 @@ impl Local {
     /// Whether no other node can need this one once its ranks have ended. They may need its PMIx
     /// data, the files that it put in a shared directory, or its word that it has taken input.
     pub(super) fn is_spent(&self) -> bool {
-        !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
+        let is_needed = |wire_up: &WireUp| match self.modex_kept {
+            true => wire_up.is_serving(),
+            false => wire_up.was_used(),
+        };
+        !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(is_needed)
     }
 
     /// The next message for the relay. The end of a launch comes after all its news and output.
@@ -203,6 +228,10 @@ impl Local {
         if let Some(worker) = &self.worker {
             wait.readable(worker.readiness(), super::Source::Local(Source::Worker));
         }
+        if let Some(tasks) = &self.tasks {
+            tasks.watch(wait, super::Source::Local(Source::SlurmTasks));
+        }
+        wait.until(self.hold_step_at);
         wait.until(self.abandon_at);
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
@@ -217,6 +246,11 @@ impl Local {
             Source::Output => self.outputs.read_ready(now, buffer),
             Source::WireUp => self.wire_up.iter().for_each(WireUp::silence_bell),
             Source::Worker => self.worker.iter().for_each(Worker::clear_readiness),
+            Source::SlurmTasks => {
+                if let Some((pid, exit)) = self.tasks.as_mut().and_then(SlurmTasks::next_exit) {
+                    self.end_rank(now, pid, exit, None, buffer);
+                }
+            }
             Source::Input => {}
         }
     }
@@ -224,6 +258,9 @@ impl Local {
     pub(super) fn handle_down(&mut self, now: Instant, message: Down) {
         match message {
             Down::Launch(launch) => {
+                if self.launches == 0 {
+                    self.ranks.note_earlier_children();
+                }
                 self.launches += 1;
                 self.stays |= launch.id != FIRST;
                 self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
@@ -253,14 +290,13 @@ impl Local {
             }
             Down::Signal(signal) => self.ranks.signal(now, signal),
             Down::Tidings(Tidings::Signal(signal, targets)) => {
-                self.ranks.signal_chosen(signal, &targets)
+                self.ranks
+                    .signal_chosen(signal, |proc| is_among(proc, &targets));
             }
             Down::Tidings(Tidings::AllEnded { succeeded }) => self.succeeded = Some(succeeded),
             Down::Stop { signal, grace } => self.stop(now, signal, grace),
-            Down::Examine(question) => {
-                self.report(super::examination::answer(&self.site, question))
-            }
-            Down::Ask(id, question) => self.lookout.ask(now, id, question, self.subjects()),
+            Down::Ask(id, question) => self.ask(now, id, question),
+            Down::ModexKept => self.modex_kept = true,
             Down::RollCall => {
                 self.stays = true;
                 self.report(News::Present(self.node()));
@@ -272,8 +308,41 @@ impl Local {
                 }
             }
             Down::Credit(credit) => self.outputs.add_credit(credit),
-            Down::Start(_) | Down::Recruit { .. } | Down::Ping => {}
+            Down::Start(_) | Down::Recruit { .. } | Down::OpenPool(_) | Down::Ping => {}
         }
+    }
+
+    fn ask(&mut self, now: Instant, id: u32, question: Question) {
+        let (mut findings, site) = (Findings::default(), self.site.clone());
+        match question {
+            Question::Signal(signal, chosen) => {
+                let is_chosen = |proc| {
+                    chosen
+                        .as_ref()
+                        .is_none_or(|it| it.binary_search(&proc).is_ok())
+                };
+                findings.signalled = self.ranks.signal_chosen(signal, is_chosen);
+                self.answer(id, findings);
+            }
+            Question::Check(question) => match self.worker() {
+                Ok(worker) => worker.run(move |give| {
+                    findings
+                        .checks
+                        .push((site.node, examination::answer(&site, question)));
+                    give(Work::Answered(id, findings))
+                }),
+                Err(error) => {
+                    let why = cannot("start a thread", error).to_string();
+                    self.report(News::trouble(site.node, Step::Agent, why))
+                }
+            },
+            _ => self.lookout.ask(now, id, question, self.subjects()),
+        }
+    }
+
+    fn answer(&mut self, id: u32, findings: Findings) {
+        let node = self.node();
+        self.report(News::Answer(Box::new(Answer { id, node, findings })));
     }
 
     fn stop(&mut self, now: Instant, signal: i32, grace: Duration) {
@@ -287,9 +356,17 @@ impl Local {
 
     /// Ends what is left now that the parent is gone, unless a job that succeeded has left it.
     pub(super) fn hang_up(&mut self, now: Instant) {
-        if !self.leaves_processes() {
+        self.hung_up = true;
+        if !self.leaves_processes() && !self.spares_tasks() {
             self.stop(now, libc::SIGTERM, self.grace);
         }
+    }
+
+    /// Whether Slurm's tasks run on without the root. They lose nothing by it until one joins.
+    fn spares_tasks(&self) -> bool {
+        self.tasks.as_ref().is_some_and(SlurmTasks::any_left)
+            && self.ranks.any_running()
+            && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
     }
 
     /// Whether what the ranks have started is to run on after this agent.
@@ -352,7 +429,24 @@ impl Local {
 
     fn launch(&mut self, launch: Launch) -> Result<(), Snag> {
         let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
+        let is_first = launch.id == FIRST;
         let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
+        if let Some(tasks) = self.tasks.as_mut().filter(|_| is_first) {
+            self.ranks.task_group = tasks.find_group();
+            for (rank, pid) in tasks.ranks() {
+                let proc = Proc { job: FIRST, rank };
+                (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
+                self.ranks.add(Rank {
+                    proc,
+                    pid,
+                    stderr: None,
+                    measured_since: None,
+                });
+            }
+            let outcome = starter.release(tasks);
+            self.finish_start(outcome);
+            return Ok(());
+        }
         let worker = self
             .worker()
             .map_err(|error| (Step::Spawn, cannot("start a thread", error).to_string()))?;
@@ -384,6 +478,9 @@ impl Local {
     fn collect_work(&mut self, now: Instant, buffer: &mut [u8]) {
         while let Some(work) = self.worker.as_ref().and_then(Worker::poll) {
             match work {
+                // A launch that was given up may bring a rank that has been killed and reaped since.
+                Work::Started(rank)
+                    if self.starting == 0 && !crate::sys::reap::owns_group(rank.pid) => {}
                 Work::Started(rank) => {
                     if let Err(error) = self.add_rank(now, rank, buffer) {
                         let why = cannot("watch a rank's streams", error).to_string();
@@ -396,6 +493,7 @@ impl Local {
                 }
                 Work::Launched(_) => {}
                 Work::BlockStored(outcome) => self.finish_block(outcome),
+                Work::Answered(id, findings) => self.answer(id, findings),
             }
         }
         if self.abandon_at.take_if(|due| *due <= now).is_some() {
@@ -425,12 +523,12 @@ impl Local {
         self.ranks.add(Rank {
             proc,
             pid,
-            stderr,
+            stderr: Some(stderr),
             measured_since: rank.measured_since,
         });
         self.most_ranks = self.most_ranks.max(self.ranks.count());
         if let Some((exit, used)) = self.early_exits.remove(&pid) {
-            self.end_rank(now, pid, exit, &used, buffer);
+            self.end_rank(now, pid, exit, Some(&used), buffer);
         }
         Ok(())
     }
@@ -482,12 +580,16 @@ impl Local {
         }
         (self.oom_kills.iter_mut()).for_each(|kills| kills.advance(now));
         while let Some((id, findings)) = self.lookout.poll(now, &self.site.environment) {
-            let node = self.node();
-            self.report(News::Answer(Box::new(Answer { id, node, findings })));
+            self.answer(id, findings);
         }
         if self.done < self.launches && is_idle {
             self.wind_up(now, buffer);
         }
+        if self.hung_up && !self.ranks.is_ending() {
+            self.hang_up(now);
+        }
+        let tasks = self.tasks.as_mut().filter(|_| self.stays);
+        self.hold_step_at = tasks.and_then(|tasks| tasks.hold_step(now));
     }
 
     /// Takes a node whose ranks have ended towards its end.
@@ -519,6 +621,16 @@ impl Local {
         self.outputs.drain_all(now, buffer);
         self.done = self.launches;
         self.messages.push_back(Up::Done(self.done));
+        // Slurm ends this agent with its last task, and other nodes may still ask for the ranks' data.
+        let hands_over = self.tasks.is_some() && !self.stays;
+        if let Some(wire_up) = self
+            .wire_up
+            .as_mut()
+            .filter(|it| hands_over && it.was_used())
+        {
+            wire_up.collect_modex();
+            self.serve_demands(now, buffer);
+        }
     }
 
     /// Lets what the ranks started finish its output, as a `tee` or a compressor does.
@@ -549,12 +661,20 @@ impl Local {
     fn serve_demands(&mut self, now: Instant, buffer: &mut [u8]) {
         while let Some(demand) = self.wire_up.as_mut().and_then(WireUp::poll) {
             match demand {
+                Demand::Send(Up::Modex(_)) if self.stays => {}
                 Demand::Send(message) => self.messages.push_back(message),
-                Demand::Log(proc, text) => {
-                    if let Some(rank) = self.ranks.find(proc) {
-                        self.outputs.inject(rank.stderr, text);
+                Demand::Log(proc, text) => match self.ranks.find(proc).map(|rank| rank.stderr) {
+                    Some(Some(pipe)) => self.outputs.inject(pipe, text),
+                    Some(None) => {
+                        let (stream, bytes) = (Stream::Stderr, text.into());
+                        self.messages.push_back(Up::Output(Chunk {
+                            proc,
+                            stream,
+                            bytes,
+                        }))
                     }
-                }
+                    None => {}
+                },
                 Demand::Remove(paths) => paths.iter().for_each(|path| self.site.folders.note(path)),
                 Demand::Abort {
                     proc,
@@ -572,12 +692,12 @@ impl Local {
         &mut self,
         now: Instant,
         proc: Proc,
-        rank: Option<(Pid, PipeId)>,
+        rank: Option<(Pid, Option<PipeId>)>,
         cause: Cause,
         buffer: &mut [u8],
     ) {
         let last_words = rank
-            .map(|(_, pipe)| self.outputs.last_words(now, pipe, buffer))
+            .and_then(|(_, pipe)| Some(self.outputs.last_words(now, pipe?, buffer)))
             .unwrap_or_default()
             .into();
         let pid = rank.map_or(0, |(pid, _)| pid.as_raw());
@@ -603,15 +723,16 @@ impl Local {
         if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
             self.early_exits.insert(pid, (exit, *used));
         }
-        self.end_rank(now, pid, exit, used, buffer);
+        self.end_rank(now, pid, exit, Some(used), buffer);
     }
 
+    /// Only a child of this agent comes with what it has `used`.
     fn end_rank(
         &mut self,
         now: Instant,
         pid: Pid,
         exit: Exit,
-        used: &libc::rusage,
+        used: Option<&libc::rusage>,
         buffer: &mut [u8],
     ) {
         let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
@@ -623,17 +744,19 @@ impl Local {
         // An abort that it asked for is the cause, and must be heard first.
         self.serve_demands(now, buffer);
         let rank = self.ranks.remove(pid);
-        if let Some(since) = rank.as_ref().and_then(|rank| rank.measured_since) {
+        if let Some((since, used)) = rank.as_ref().and_then(|rank| rank.measured_since).zip(used) {
             self.report(News::Used(proc, Usage::new(since.elapsed(), used).into()));
         }
         let rank = rank.map(|rank| (rank.pid, rank.stderr));
         self.inputs.close(proc);
         let cause = match exit {
             _ if self.ranks.is_ending() => None,
+            // A task that is not in MPI is Slurm's affair, however it ends.
+            _ if used.is_none() && stage != Stage::Joined => None,
             Exit::Code(0) => (stage == Stage::Joined).then_some(Cause::Unfinalized),
             // A wrapper script passes on the SIGKILL of its program as a status.
             _ if exit.status() == 137
-                && (self.oom_kills.as_ref()).is_some_and(|kills| {
+                && (self.oom_kills.as_ref().zip(used)).is_some_and(|(kills, used)| {
                     kills.explain(used.ru_maxrss as u64 * 1024, self.most_ranks)
                 }) =>
             {
@@ -649,11 +772,18 @@ impl Local {
 
     /// Slurm sent a signal to this node's task, or to every process here.
     pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
-        if self.cancellation.is_shown_by(now, signal) {
+        // Under the srun plugin Slurm signals the ranks itself, and any SIGTERM leaves their end to it.
+        let is_cancelled = match self.tasks {
+            Some(_) => signal == libc::SIGTERM,
+            None => self.cancellation.is_shown_by(now, signal),
+        };
+        if is_cancelled {
             self.ranks.leave_to_slurm();
             self.report(News::Cancelled);
         }
-        self.ranks.handle_slurm_signal(now, signal, to_all);
+        if self.tasks.is_none() {
+            self.ranks.handle_slurm_signal(now, signal, to_all);
+        }
     }
 
     pub(super) fn grace(&self) -> Duration {
@@ -662,14 +792,22 @@ impl Local {
 
     /// Whether processes are left that were told to end, and still have time to.
     pub(super) fn in_grace(&mut self) -> bool {
-        self.ranks.in_grace() || self.starting > 0
+        self.ranks.in_grace() || self.starting > 0 || self.spares_tasks()
     }
 
     pub(super) fn remove_files(self) {
-        drop(self.wire_up);
-        if self.any_cut_short || self.ranks.any_running() {
-            self.site.folders.remove_segments();
+        let is_untidy = self.any_cut_short || self.ranks.any_running();
+        let was_in_mpi = self.wire_up.as_ref().is_some_and(WireUp::was_used);
+        let remove = || {
+            drop(self.wire_up);
+            if is_untidy {
+                self.site.folders.remove_segments();
+            }
+            self.site.folders.remove();
+        };
+        match self.tasks {
+            Some(tasks) => tasks.finish(is_untidy && was_in_mpi, remove),
+            None => remove(),
         }
-        self.site.folders.remove();
     }
 }

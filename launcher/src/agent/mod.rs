@@ -10,177 +10,157 @@ mod echoes;
 mod examination;
 mod file_claim;
 pub(crate) mod folders;
+mod frames;
+mod host_check;
 mod input;
-mod keeper;
+pub(crate) mod keeper;
 mod lines;
 mod local;
+mod lookout;
 mod oom;
 mod output;
 mod preload;
 mod program;
 mod ranks;
 mod segments;
+mod slurm_tasks;
 mod starter;
 mod step;
+mod stepd_socket;
 pub(crate) mod survey;
-pub(crate) mod wire_up;
+mod tracer;
+mod wire_up;
 mod worker;
 
 use std::io::{self, PipeReader, Read};
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
-use crate::remote::{Children, Srun};
+use crate::remote::{self, Children};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
-use crate::tree::{Action, LOCAL, PortId, Relay};
+use crate::tree::{Action, LOCAL, Relay};
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::news::{News, Step};
-use crate::wire::secret::Secret;
-use crate::wire::{Down, Start, Up};
+use crate::wire::{Down, Up};
 use folders::Folders;
-pub use keeper::run_agent_if_asked;
-pub(crate) use keeper::{
-    AGENT_FLAG, GREETING, KEEPER_GONE, Mode, SERVED, STILL_ENDING, ask_for_time, run_forked_head,
-    serves_as_agent, signal_fd,
-};
-pub(crate) use lines::Tail;
+pub(crate) use host_check::program::print_mpi_version;
+use keeper::{Inheritance, KEEPER_GONE};
 use local::Local;
+use slurm_tasks::SlurmTasks;
 pub(crate) use starter::raise_open_files;
-pub(crate) use step::sent_by_slurm;
 
 /// How long logins have to end by themselves once the link to the parent is gone.
 const PARTING: Duration = Duration::from_secs(1);
 /// How long srun has after a job that ran to its end, for epilogs and its own books.
 const SRUN_PARTING: Duration = Duration::from_secs(10);
 
+/// A parent that was cut off in the middle of its first message would otherwise keep us for ever.
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
+enum Source {
     Parent,
     Signals,
     TaskSignals,
-    Srun,
-    Child(PortId),
+    Children(remote::Source),
     Local(local::Source),
 }
 
-/// What the keeper hands to the agent.
-struct Inheritance {
-    keeper: Pid,
-    parent: Link,
-    signals: SignalFd,
-    /// For an agent that Slurm started: the signals that its keeper gets, and the job's secret.
-    task_signals: Option<PipeReader>,
-    secret: Option<Secret>,
-    /// The standard input of the process that launched the job; only the head has it.
-    input: Option<OwnedFd>,
+impl From<remote::Source> for Source {
+    fn from(source: remote::Source) -> Self {
+        Self::Children(source)
+    }
 }
 
 struct Agent {
-    keeper: Pid,
+    keeper: Option<Pid>,
     parent: Link,
     signals: SignalFd,
     task_signals: Option<PipeReader>,
-    /// The steps that the head has started; and for further ones, its own start and the secret.
-    srun: Vec<Srun>,
-    stepper: Option<(Start, Secret)>,
     relay: Relay,
     children: Children,
     local: Local,
     buffer: Vec<u8>,
     /// Whether a host here or below has failed.
     troubled: bool,
-    /// Whether it has started agents on its own host, which are its descendants.
-    has_local_children: bool,
     /// When the ranks below are killed, once they have been told to end.
     kill_at: Option<Instant>,
 }
 
 /// Serves until the job is over or the parent is gone, and gives the agent's exit status. The error
 /// is for the parent's report.
-fn serve(inheritance: Inheritance, folders: Folders) -> Result<i32, String> {
-    let Inheritance {
-        keeper,
-        mut parent,
-        signals,
-        task_signals,
-        mut secret,
-        input,
-    } = inheritance;
-    let mut buffer = vec![0; READ_SIZE];
-    let Some((start, early)) = await_start(&mut parent, &mut buffer)? else {
-        return Ok(0);
-    };
-    let local = folders
-        .make()
-        .and_then(|()| Local::new(&start, folders, input, task_signals.is_some()))
-        .map_err(|error| error.to_string())?;
-    let steps = !start.step.is_empty();
-    if steps {
-        let failed = |error| cannot("make the job's secret", error).to_string();
-        secret = Some(Secret::new().map_err(failed)?);
+pub(crate) fn serve(mut own: Inheritance, folders: Folders) -> io::Result<i32> {
+    let deadline = Instant::now() + START_TIMEOUT;
+    match own.parent.receive(&mut vec![0; READ_SIZE], Some(deadline)) {
+        Ok(orders) => Agent::serve(own, orders, folders, None),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(error),
+        Err(_) => Ok(0),
     }
-    let stepper = secret
-        .clone()
-        .filter(|_| steps)
-        .map(|secret| (start.clone(), secret));
-    let children = Children::new(&start, local.environment(), secret);
-    let has_local_children = start.settings.remote.launcher == crate::Launcher::Local
-        || start.below.iter().any(|target| target.host.local);
-    let relay = Relay::new(Instant::now(), start);
-    let mut agent = Agent {
-        keeper,
-        kill_at: None,
-        has_local_children,
-        parent,
-        signals,
-        task_signals,
-        srun: Vec::new(),
-        stepper,
-        relay,
-        children,
-        local,
-        buffer,
-        troubled: false,
-    };
-    agent.start_step();
-    early
-        .into_iter()
-        .for_each(|message| agent.relay.handle_down(message));
-    let result = agent.run();
-    let status = agent.part();
-    result.map(|()| status)
 }
 
-/// The first message, and any that came with it.
-fn await_start(parent: &mut Link, buffer: &mut [u8]) -> Result<Option<(Start, Vec<Down>)>, String> {
-    // A parent that was cut off in the middle of it would otherwise keep us for ever.
-    let deadline = Instant::now() + Duration::from_secs(300);
-    while Instant::now() < deadline {
-        let Ok(bytes) = parent.read(buffer) else {
-            return Ok(None);
-        };
-        let messages: Result<Vec<Down>, _> = parent.decode(bytes).into_iter().collect();
-        let mut messages = messages.map_err(|error| error.to_string())?.into_iter();
-        match messages.next() {
-            Some(Down::Start(start)) => return Ok(Some((start, messages.collect()))),
-            Some(_) => return Err("its parent sent orders before a start".into()),
-            None => {}
+/// Serves the tasks that slurmstepd starts on this node under the srun plugin.
+pub(crate) fn serve_slurm_tasks() -> io::Result<i32> {
+    let _ = nix::sys::prctl::set_name(c"prun-agent");
+    nix::sys::prctl::set_child_subreaper(true)?;
+    let folders = Folders::choose()?;
+    let mut tasks = SlurmTasks::open(&folders)?;
+    match tasks.join_root() {
+        Some((parent, orders)) => Agent::serve(
+            Inheritance::new(None, parent)?,
+            orders,
+            folders,
+            Some(tasks),
+        ),
+        None => {
+            tasks.finish(false, || folders.remove());
+            Ok(0)
         }
-        let mut wait = Wait::new();
-        parent.watch(&mut wait, ());
-        wait.until(Some(deadline));
-        wait.run().for_each(drop);
     }
-    Err("its parent never said what to do".into())
 }
 
 impl Agent {
-    fn run(&mut self) -> Result<(), String> {
+    /// `orders` are the parent's first messages.
+    fn serve(
+        own: Inheritance,
+        orders: Vec<Down>,
+        folders: Folders,
+        tasks: Option<SlurmTasks>,
+    ) -> io::Result<i32> {
+        let mut orders = orders.into_iter();
+        let Some(Down::Start(start)) = orders.next() else {
+            return Err(io::Error::other("its parent never said what to do"));
+        };
+        folders.make()?;
+        let local = Local::new(
+            &start,
+            folders,
+            own.input,
+            own.task_signals.is_some(),
+            tasks,
+        )?;
+        let mut agent = Self {
+            keeper: own.keeper,
+            parent: own.parent,
+            signals: own.signals,
+            task_signals: own.task_signals,
+            children: Children::new(&start, local.environment(), own.secret, own.callers),
+            relay: Relay::new(Instant::now(), start),
+            local,
+            buffer: vec![0; READ_SIZE],
+            troubled: false,
+            kill_at: None,
+        };
+        orders.for_each(|message| agent.relay.handle_down(message));
+        let result = agent.run();
+        let status = agent.part();
+        result.map(|()| status)
+    }
+
+    fn run(&mut self) -> io::Result<()> {
         let mut leaving = false;
         loop {
             self.pump()?;
@@ -196,20 +176,14 @@ impl Agent {
             self.parent.watch(&mut wait, Source::Parent);
             self.watch_here(&mut wait);
             self.children.watch(&mut wait);
-            self.srun.iter().for_each(|srun| srun.watch(&mut wait));
             wait.until(Some(self.relay.deadline()));
             for source in wait.run() {
                 let now = Instant::now();
                 match source {
                     Source::Parent if self.read_parent()? => {}
                     Source::Parent => return Ok(()),
-                    Source::Srun => self
-                        .srun
-                        .iter_mut()
-                        .for_each(|srun| srun.handle_ready(now, &mut self.buffer, &mut self.relay)),
-                    Source::Child(port) => {
-                        self.children
-                            .handle_ready(now, port, &mut self.buffer, &mut self.relay)
+                    Source::Children(source) => {
+                        (self.children).handle_ready(now, source, &mut self.buffer, &mut self.relay)
                     }
                     source => self.handle_here(now, source),
                 }
@@ -217,20 +191,7 @@ impl Agent {
         }
     }
 
-    fn start_step(&mut self) {
-        let Some((start, secret)) = &self.stepper else {
-            return;
-        };
-        match Srun::start(start, self.local.environment(), secret) {
-            Ok(srun) => self.srun.push(srun),
-            Err(error) => start.below.iter().for_each(|target| {
-                self.local
-                    .report(News::trouble(target.node, Step::Srun, error.to_string()))
-            }),
-        }
-    }
-
-    /// What happens on this host, with or without a parent.
+    /// Waits for what happens on this host, with or without a parent.
     fn watch_here(&self, wait: &mut Wait<Source>) {
         wait.readable(&self.signals, Source::Signals);
         self.task_signals
@@ -254,15 +215,12 @@ impl Agent {
                 }
             }
             Source::Local(source) => self.local.handle_ready(now, source, &mut self.buffer),
-            Source::Parent | Source::Srun | Source::Child(_) => {}
+            Source::Parent | Source::Children(_) => {}
         }
     }
 
     /// Does what is due, and passes messages on until none is left.
-    fn pump(&mut self) -> Result<(), String> {
-        self.srun
-            .iter_mut()
-            .for_each(|srun| srun.advance(Instant::now(), &mut self.relay));
+    fn pump(&mut self) -> io::Result<()> {
         self.dispatch()?;
         self.children.advance(Instant::now(), &mut self.relay);
         // The children have their orders by now, and work while this node does.
@@ -273,11 +231,11 @@ impl Agent {
     }
 
     fn advance_local(&mut self) {
-        let logins = || logins(&self.children, &self.srun);
-        self.local.advance(&mut self.buffer, logins);
+        self.local
+            .advance(&mut self.buffer, || self.children.processes());
     }
 
-    fn dispatch(&mut self) -> Result<(), String> {
+    fn dispatch(&mut self) -> io::Result<()> {
         let now = Instant::now();
         if self.relay.is_beat_due(now) {
             self.children.check_acknowledged(&mut self.relay);
@@ -309,22 +267,20 @@ impl Agent {
                 }
                 Some(Action::Connect(port, target)) => self.children.connect(now, port, target),
                 Some(Action::Step(step, targets)) => {
-                    let (start, _) = self
-                        .stepper
-                        .as_mut()
-                        .ok_or("its parent asked for srun outside Slurm")?;
-                    (start.step, start.below) = (step, targets);
-                    self.start_step();
+                    let environment = self.local.environment();
+                    (self.children).start_step(&step, &targets, environment, &mut self.relay);
                 }
-                Some(Action::Close(LOCAL)) => return Err("it broke its own protocol".into()),
+                Some(Action::Close(LOCAL)) => {
+                    return Err(io::Error::other("it broke its own protocol"));
+                }
                 Some(Action::Close(port)) => self.children.close(port),
-                Some(Action::CutOff(why)) => return Err(why),
+                Some(Action::CutOff(why)) => return Err(io::Error::other(why)),
             }
         }
     }
 
     /// Whether the link is still there.
-    fn read_parent(&mut self) -> Result<bool, String> {
+    fn read_parent(&mut self) -> io::Result<bool> {
         let Ok(bytes) = self.parent.read(&mut self.buffer) else {
             return Ok(false);
         };
@@ -332,8 +288,7 @@ impl Agent {
             self.relay.handle_heard(None);
         }
         for message in self.parent.decode(bytes) {
-            self.relay
-                .handle_down(message.map_err(|error| error.to_string())?);
+            self.relay.handle_down(message.map_err(io::Error::other)?);
         }
         Ok(true)
     }
@@ -341,7 +296,8 @@ impl Agent {
     fn read_signals(&mut self, now: Instant) {
         while let Ok(Some(info)) = self.signals.read_signal() {
             let signal = info.ssi_signo as i32;
-            let under_slurm = self.task_signals.is_some() || !self.srun.is_empty();
+            let under_slurm =
+                self.task_signals.is_some() || self.children.has_steps() || self.keeper.is_none();
             let why = match Signal::try_from(signal) {
                 Ok(Signal::SIGCHLD) => continue,
                 Ok(KEEPER_GONE) => "its agent's keeper was killed".into(),
@@ -368,16 +324,15 @@ impl Agent {
     /// Ends everything that this agent started, and gives its exit status.
     fn part(mut self) -> i32 {
         let now = Instant::now();
-        let mut leaving = self.children.hang_up();
-        leaving.extend(self.srun.iter_mut().filter_map(Srun::hang_up));
+        let leaving = self.children.hang_up();
         let kill_at = self
             .kill_at
             .unwrap_or(crate::after(now, self.local.grace()));
         let deadline = match self.relay.is_done() {
             _ if self.troubled || !self.relay.is_launched() => now + PARTING,
-            true if self.srun.is_empty() => now + PARTING,
+            true if !self.children.has_steps() => now + PARTING,
             true => now + SRUN_PARTING,
-            false if self.srun.is_empty() && !self.has_local_children => now + PARTING,
+            false if !self.children.has_dependants() => now + PARTING,
             // The agents below do not outlive srun or this agent, so their ranks' grace comes first.
             false => kill_at.max(now) + 2 * PARTING,
         };
@@ -395,7 +350,7 @@ impl Agent {
                 break;
             }
             if now >= next_sign {
-                keeper::ask_for_time(self.keeper);
+                self.keeper.into_iter().for_each(keeper::ask_for_time);
                 next_sign = now + PARTING;
             }
             let mut wait = Wait::new();
@@ -407,7 +362,7 @@ impl Agent {
         }
         let leaves_processes = self.local.leaves_processes();
         if leaves_processes {
-            let logins = logins(&self.children, &self.srun);
+            let logins = self.children.processes();
             (logins.into_iter()).for_each(|login| reap::signal_family(login, libc::SIGKILL));
         } else {
             reap::kill_descendants();
@@ -418,18 +373,4 @@ impl Agent {
             false => 0,
         }
     }
-}
-
-/// The ssh and srun processes through which an agent has started others.
-fn logins(children: &Children, srun: &[Srun]) -> Vec<Pid> {
-    let steps = srun.iter().filter_map(Srun::process);
-    children.processes().chain(steps).collect()
-}
-
-/// A failure of the agent's own set-up, in words.
-pub(crate) fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
-    io::Error::other(format!(
-        "cannot {action}: {}",
-        crate::sys::reason(&error.into())
-    ))
 }

@@ -11,10 +11,11 @@ use nix::fcntl::OFlag;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::termios::{self, OutputFlags, SetArg};
 
-use super::lines::{Lines, Tail};
+use super::lines::Lines;
 use crate::Stream;
 use crate::sys;
 use crate::wire::{Chunk, Proc, WINDOW, chunk_cost};
+use crate::words::Tail;
 
 /// Bounds what is taken from a failed rank's pipe, which its children may go on filling. A terminal
 /// gives a few kilobytes a read.

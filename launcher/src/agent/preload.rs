@@ -55,7 +55,7 @@ pub(super) fn layer(
     folders: &Folders,
     app: &App,
     files: &[Preloaded],
-) -> Result<Option<Layer>, String> {
+) -> Result<Option<Layer>, crate::accelerate::LayerError> {
     let Some(layer) = &app.layer else {
         return Ok(None);
     };
@@ -85,7 +85,8 @@ pub(super) fn layer(
         }
         io::Result::Ok(link)
     };
-    let path = place().map_err(|error| format!("cannot accelerate: {error}"))?;
+    let path = place()
+        .map_err(|error| crate::accelerate::LayerError::Unreadable(layer.path.clone(), error))?;
     layer.at(path).map(Some)
 }
 

@@ -14,7 +14,7 @@ use super::output::PipeId;
 use crate::job::DEFAULT_GRACE;
 use crate::sys::processes::{self, Stat};
 use crate::sys::reap;
-use crate::wire::{JobId, Proc, is_among};
+use crate::wire::Proc;
 use crate::words::{list, seconds, signal_name};
 
 /// How often the agent looks at who is left during the grace period.
@@ -23,10 +23,17 @@ const GRACE_CHECK: Duration = Duration::from_secs(2);
 pub(super) struct Rank {
     pub(super) proc: Proc,
     pub(super) pid: Pid,
-    /// Where its error messages go.
-    pub(super) stderr: PipeId,
+    /// Where its error messages go. A task that slurmstepd has started writes to srun.
+    pub(super) stderr: Option<PipeId>,
     /// When it started, if its usage is to be reported.
     pub(super) measured_since: Option<Instant>,
+}
+
+impl Rank {
+    /// Whether slurmstepd has started it, and not this agent.
+    pub(super) fn is_slurm_task(&self) -> bool {
+        self.stderr.is_none()
+    }
 }
 
 enum Ending {
@@ -54,9 +61,13 @@ pub(super) struct Ranks {
     /// The children that this agent has adopted from ranks, and the groups that no rank leads.
     orphans: HashSet<Pid>,
     other_groups: HashSet<Pid>,
+    /// The children from before the first rank, such as the connection master of a jump host's ssh.
+    earlier: Vec<Pid>,
     ending: Ending,
     /// Only where Slurm signals the ranks too.
     echoes: Option<Echoes>,
+    /// The one process group of all tasks that slurmstepd has started.
+    pub(super) task_group: Option<Pid>,
 }
 
 impl Ranks {
@@ -65,8 +76,17 @@ impl Ranks {
             running: HashMap::new(),
             orphans: HashSet::new(),
             other_groups: HashSet::new(),
+            earlier: Vec::new(),
             ending: Ending::No,
             echoes: in_step.then(Echoes::default),
+            task_group: None,
+        }
+    }
+
+    /// Takes note of the children that are none of the ranks'. Call it before any rank starts.
+    pub(super) fn note_earlier_children(&mut self) {
+        if reap::has_children() {
+            self.earlier = processes::own_children();
         }
     }
 
@@ -76,11 +96,17 @@ impl Ranks {
     }
 
     /// Sends a group that has only now become known the signal that the others have had.
-    fn catch_up(&self, group: Pid) {
-        match &self.ending {
+    fn catch_up(&mut self, group: Pid) {
+        match &mut self.ending {
             // Slurm may have signalled every process already.
             Ending::No | Ending::LeftToSlurm => {}
             Ending::Grace(grace) => {
+                let members = reap::descendants()
+                    .into_iter()
+                    .filter(|&pid| getpgid(Some(pid)) == Ok(group));
+                grace
+                    .handlers
+                    .extend(members.filter(|&pid| !ignores(pid, grace.signal)));
                 reap::signal_family(group, grace.signal);
                 reap::signal_family(group, libc::SIGCONT);
             }
@@ -103,6 +129,7 @@ impl Ranks {
     /// Takes note of a reaped child, and gives the rank that it was, if any.
     pub(super) fn remove(&mut self, pid: Pid) -> Option<Rank> {
         self.orphans.remove(&pid);
+        self.earlier.retain(|&other| other != pid);
         let rank = self.running.remove(&pid)?;
         if reap::owns_group(pid) {
             self.other_groups.insert(pid);
@@ -116,7 +143,8 @@ impl Ranks {
             return;
         }
         for child in processes::own_children() {
-            let is_ours = |pid| logins.contains(&pid) || pid == getpgrp();
+            let is_ours =
+                |pid| logins.contains(&pid) || self.earlier.contains(&pid) || pid == getpgrp();
             let group = getpgid(Some(child)).unwrap_or(child);
             if self.running.contains_key(&child) || is_ours(child) || is_ours(group) {
                 continue;
@@ -139,7 +167,7 @@ impl Ranks {
     /// Whether any rank is left, or anything that one has started.
     pub(super) fn has_processes(&mut self) -> bool {
         self.other_groups.retain(|&group| reap::owns_group(group));
-        !self.orphans.is_empty() || self.groups().any(reap::owns_group)
+        self.any_running() || !self.orphans.is_empty() || self.groups().any(reap::owns_group)
     }
 
     /// All those processes.
@@ -161,6 +189,16 @@ impl Ranks {
         (self.other_groups).extend(groups.filter(|group| !self.running.contains_key(group)));
         self.groups()
             .for_each(|group| reap::signal_family(group, signal));
+        let tasks: Vec<_> = self.running().filter(|rank| rank.is_slurm_task()).collect();
+        for task in tasks
+            .iter()
+            .filter(|task| getpgid(Some(task.pid)).ok() != self.task_group)
+        {
+            reap::send(task.pid.as_raw(), signal);
+        }
+        if let Some(group) = self.task_group.filter(|_| !tasks.is_empty()) {
+            reap::send(-group.as_raw(), signal);
+        }
     }
 
     pub(super) fn signal(&mut self, now: Instant, signal: i32) {
@@ -172,11 +210,17 @@ impl Ranks {
         }
     }
 
-    /// Signals some ranks at another's request.
-    pub(super) fn signal_chosen(&self, signal: i32, targets: &[(JobId, Option<u32>)]) {
-        for rank in self.running().filter(|rank| is_among(rank.proc, targets)) {
-            reap::signal_family(rank.pid, signal);
+    /// Signals some ranks, each with what a wrapper script has started, and gives those that run.
+    pub(super) fn signal_chosen(&self, signal: i32, is_chosen: impl Fn(Proc) -> bool) -> Vec<Proc> {
+        let chosen = || self.running().filter(|rank| is_chosen(rank.proc));
+        for rank in chosen() {
+            match rank.is_slurm_task() {
+                true => (reap::families(vec![rank.pid]).iter())
+                    .for_each(|pid| reap::send(pid.as_raw(), signal)),
+                false => reap::signal_family(rank.pid, signal),
+            }
         }
+        chosen().map(|rank| rank.proc).collect()
     }
 
     pub(super) fn leave_to_slurm(&mut self) {
@@ -195,6 +239,10 @@ impl Ranks {
 
     pub(super) fn stop(&mut self, now: Instant, signal: i32, period: Duration) {
         let kill_at = crate::after(now, period);
+        // Under the srun plugin the root stops a step that Slurm is ending only if a rank has failed.
+        if matches!(self.ending, Ending::LeftToSlurm) && self.running().any(Rank::is_slurm_task) {
+            self.ending = Ending::No;
+        }
         match &mut self.ending {
             _ if signal == libc::SIGKILL => self.kill(),
             Ending::No => {

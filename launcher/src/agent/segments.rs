@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::folders::SHM;
-use super::survey::entries;
+use crate::sys::entries;
 use crate::variables::matches_any;
 
 /// What libraries call their segments. Other files in /dev/shm may be the user's data.

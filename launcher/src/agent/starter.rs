@@ -21,6 +21,7 @@ use prun_pmix_server::Variable;
 use super::folders::Folders;
 use super::output::Kind;
 use super::program::{self, Program, Snag};
+use super::slurm_tasks::SlurmTasks;
 use super::wire_up::WireUp;
 use super::{buffering, debugger, preload};
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
@@ -171,6 +172,47 @@ impl Starter {
         Ok(applied)
     }
 
+    /// Lets the tasks that slurmstepd has started go on, in place of [`run`](Self::run). They have
+    /// their environment from srun, and get only what prun adds.
+    pub(super) fn release(self, tasks: &mut SlurmTasks) -> Result<Vec<CpuSet>, Snag> {
+        let Layout {
+            bindings,
+            crowded,
+            variables,
+            ..
+        } = &*self.layout;
+        let layout = Layout {
+            bindings: bindings.clone(),
+            crowded: *crowded,
+            variables: variables.clone(),
+            ..Layout::default()
+        };
+        let first = &self.job.apps[self.queue.first().map_or(0, |pending| pending.app)];
+        let layer = preload::layer(&self.site.folders, first, &[])
+            .map_err(|why| (Step::Spawn, why.to_string()))?;
+        let mut applied = Vec::new();
+        for Pending {
+            local,
+            rank,
+            app,
+            wire_up,
+        } in self.queue
+        {
+            let ours = |own: &Table| {
+                let mut ours = variables::for_rank(&layout, rank, local);
+                variables::add_for_app(&mut ours, &self.job, &self.job.apps[app], &layout);
+                variables::add_wire_up(&mut ours, own, self.common.clone());
+                variables::add_wire_up(&mut ours, own, wire_up);
+                ours.extend(crate::accelerate::variables(layer.as_ref(), own));
+                ours
+            };
+            let cpus = tasks.release(local, bindings[local].cpus.as_ref(), ours);
+            let cpus = cpus.map_err(|error| (Step::Spawn, error.to_string()))?;
+            applied.extend(self.job.report_bindings.then_some(cpus));
+        }
+        Ok(applied)
+    }
+
     /// The program, and whether its standard output is to be a terminal.
     fn find_program(&self, app: &App) -> Result<(Program, bool), Snag> {
         let (site, directory) = (&*self.site, &app.directory);
@@ -178,7 +220,7 @@ impl Starter {
         let file = self.preload(app, site, directory)?;
         let mut variables = self.variables(app, site, self.common.clone());
         let layer = preload::layer(&site.folders, app, &self.job.files)
-            .map_err(|why| (Step::Preload, why))?;
+            .map_err(|why| (Step::Preload, why.to_string()))?;
         variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
         let terminal = self.job.output.terminal
             || buffering::prepare(app, &file, &self.job.search_path, &mut variables);

@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::siginfo;
 
-use super::cannot;
-use crate::remote::LISTENING;
+use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::wire::gate::{Gate, address_towards};
+use crate::wire::invocation::LISTENING;
 use crate::wire::link::Link;
 use crate::wire::secret::{SECRET_VARIABLE, Secret};
 

@@ -13,10 +13,11 @@ use nix::sys::socket::{
 use prun_binding::Hardware;
 
 use crate::network::INTERFACE_VARIABLES;
-use crate::pool::Known;
-use crate::remote::SAVED_LIBRARY_PATH;
+use crate::sys::{entries, spawn::Mask};
 use crate::variables::{self, Table};
+use crate::wire::invocation::SAVED_LIBRARY_PATH;
 use crate::wire::news::{Address, Facts, Network, News, Step};
+use crate::wire::pool::Known;
 use crate::wire::{Node, Settings};
 
 pub(crate) const RDMA_DEVICES: &str = "/sys/class/infiniband";
@@ -28,11 +29,12 @@ const OTHER_DEVICES: &[&str] = &[
     "/dev/cxi0",
 ];
 
+/// What a pool's daemon has found, which the agents that it forks need not look for again.
+pub(crate) static POOL_HOST: OnceLock<Known> = OnceLock::new();
+
 /// The environment that this process would have had, were it not an agent or part of a job.
 pub(crate) fn own_environment() -> Table {
-    let mut table: Table = std::env::vars_os()
-        .filter(|(name, _)| !variables::is_of_enclosing_job(name))
-        .collect();
+    let mut table = variables::of_this_process();
     match table.remove(std::ffi::OsStr::new(SAVED_LIBRARY_PATH)) {
         Some(path) if path.is_empty() => table.remove(std::ffi::OsStr::new("LD_LIBRARY_PATH")),
         Some(path) => table.insert("LD_LIBRARY_PATH".into(), path),
@@ -75,7 +77,7 @@ pub(crate) fn prepare_process(devices: bool) -> SavedEnvironment {
 }
 
 /// This host's interfaces.
-pub(crate) fn network(environment: &Table) -> Network {
+fn network(environment: &Table) -> Network {
     Network {
         addresses: addresses(),
         rdma_ports: rdma_ports(),
@@ -92,10 +94,20 @@ pub(crate) fn survey(
     settings: &Settings,
     environment: &Table,
 ) -> (News, Option<OwnedFd>) {
-    let route = &settings.remote.route;
+    let route = &settings.route;
     // A root with no head on its host may be in any process, and leaves that alone.
     let _saved = (!route.is_direct()).then(|| prepare_process(settings.devices));
-    let known = route.ticket().map(|ticket| Ok(ticket.known(node)));
+    // Such an agent is confined to its job's part of the host.
+    let own_part = || {
+        let cpus = Mask::of(nix::unistd::Pid::from_raw(0))
+            .ok()?
+            .iter()
+            .collect();
+        POOL_HOST.get()?.clone().only(&cpus)
+    };
+    let known = route
+        .ticket()
+        .map(|ticket| Ok(ticket.narrow(node, own_part())));
     let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
         Ok(Known { inventory, network }) => (inventory, network),
         Err(error) => return (News::trouble(node, Step::Agent, error.to_string()), None),
@@ -170,10 +182,6 @@ pub(crate) fn addresses() -> Vec<Address> {
         .flatten()
         .filter_map(describe)
         .collect()
-}
-
-pub(crate) fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 fn rdma_ports() -> Vec<String> {

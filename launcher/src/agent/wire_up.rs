@@ -13,10 +13,15 @@ use prun_pmix_server::{
     Variable,
 };
 
+use serde_bytes::ByteBuf;
+
 use super::folders::Folders;
 use crate::wire::launch::{Introduction, Layout};
 use crate::wire::news::{Asker, News, Step};
 use crate::wire::{Down, FIRST, JobId, Mail, Node, Proc, Tidings, Up};
+
+/// Stands for the parent in the fetches whose answers it is to keep.
+const PARENT: Node = Node::MAX;
 
 enum Request {
     Abort(Process, i32, String),
@@ -125,6 +130,10 @@ pub(crate) struct WireUp {
     /// The jobs that no rank here has joined yet.
     unjoined: HashMap<NamespaceId, Namespace>,
     used: bool,
+    /// How many fetches the server has yet to answer.
+    serving: usize,
+    /// While the committed data is collected for the parent: each request, and the answers so far.
+    modex: Option<(Vec<ByteBuf>, Vec<(ByteBuf, ByteBuf)>)>,
 }
 
 impl WireUp {
@@ -154,6 +163,8 @@ impl WireUp {
             told_joined: false,
             unjoined: HashMap::new(),
             used: false,
+            serving: 0,
+            modex: None,
         })
     }
 
@@ -243,10 +254,29 @@ impl WireUp {
         waiting.filter_map(|process| self.proc(process)).collect()
     }
 
-    /// The requests by which other nodes may yet ask for what this one's ranks committed.
-    pub(crate) fn fetch_requests(&self) -> Vec<Vec<u8>> {
+    /// Collects what this node's ranks have committed. [`poll`](Self::poll) gives it as [`Up::Modex`].
+    pub(crate) fn collect_modex(&mut self) {
         let of_job = |&(_, id): &(JobId, NamespaceId)| self.server.fetch_requests(id);
-        self.namespaces.iter().flat_map(of_job).collect()
+        let requests: Vec<_> = self
+            .namespaces
+            .iter()
+            .flat_map(of_job)
+            .map(ByteBuf::from)
+            .collect();
+        for (id, request) in (0..).zip(requests.clone()) {
+            self.deliver(Mail::Fetch {
+                from: PARENT,
+                to: self.node,
+                id,
+                request,
+            });
+        }
+        self.modex = Some((requests, Vec::new()));
+    }
+
+    /// Whether another node waits for an answer from this one.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.serving > 0
     }
 
     /// Whether other nodes may still ask for what this one's ranks published.
@@ -267,6 +297,9 @@ impl WireUp {
             if let Some(demand) = self.take(request) {
                 return Some(demand);
             }
+        }
+        if let Some((_, data)) = self.modex.take_if(|_| self.serving == 0) {
+            return Some(Demand::Send(Up::Modex(data)));
         }
         let joined = !self.joined.is_empty();
         let change =
@@ -325,6 +358,14 @@ impl WireUp {
                     request: request.into(),
                 })
             }
+            Request::Mail(Mail::Answer { to, id, data }) => {
+                self.serving -= 1;
+                if let Some((requests, answers)) = self.modex.as_mut().filter(|_| to == PARENT) {
+                    answers.extend(requests.get(id as usize).cloned().zip(data));
+                    return None;
+                }
+                Up::Mail(Mail::Answer { to, id, data })
+            }
             Request::Mail(mail) => Up::Mail(mail),
         };
         Some(Demand::Send(message))
@@ -375,6 +416,7 @@ impl WireUp {
             Mail::Fetch {
                 from, id, request, ..
             } => {
+                self.serving += 1;
                 let inbox = self.inbox.clone();
                 let answer = move |data: Option<Vec<u8>>| {
                     inbox.push(Request::Mail(Mail::Answer {

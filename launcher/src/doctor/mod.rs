@@ -1,20 +1,15 @@
 //! Checks hosts for what would make jobs fail or crawl.
 
-// `visit` reaches the hosts and asks, `host` answers on each, and `checks` judges the answers.
+// `visit` reaches the hosts and asks their agents, and `checks` judges the answers.
 mod checks;
-mod command;
-pub(crate) mod host;
-pub(crate) mod messages;
-pub(crate) mod program;
 mod visit;
 
 use crate::spec::{Goal, Spec};
-use crate::{Failure, Job, Program};
+use crate::{Failure, Job};
 
-/// What `prun --version` says.
-const PRUN: &str = concat!("prun ", env!("CARGO_PKG_VERSION"));
-/// Names the libpmix that a job loads in place of the system's.
-const LIBPMIX: &str = "PRUN_LIBPMIX";
+/// No tree of agents is deeper than this.
+const LEVELS: u32 = 4;
+const MARGIN: std::time::Duration = std::time::Duration::from_secs(20);
 
 /// What one check says of some hosts.
 #[derive(Clone, Debug)]
@@ -60,14 +55,11 @@ impl std::fmt::Display for Level {
 /// Reaches the job's hosts as the job would without a pool, and checks each. The first program, if
 /// there is one, is looked at but not run. A host that cannot be reached is one more finding.
 pub fn examine(job: &Job) -> Result<Vec<Finding>, Failure> {
-    let (mut job, has_program) = (job.clone(), !job.programs.is_empty());
-    if !has_program {
-        job.programs.push(Program::default());
-    }
-    job.pool = None;
-    // An agent is silent while it examines its host. A longer silence is a finding.
-    job.remote.liveness = 2 * host::PATIENCE;
-    let spec = Spec::resolve(&job, Goal::Plan)?;
-    let visits = visit::all(&spec, has_program)?;
-    Ok(checks::judge(&spec, &visits))
+    let mut job = job.clone();
+    // The head must be the very binary that other hosts are to run, and so no fork of this process.
+    (job.pool, job.owns_process) = (None, false);
+    // Agents have their own deadlines, and the head tries again what those below could not.
+    job.timeout = Some((job.remote.start_timeout.saturating_mul(LEVELS)).saturating_add(MARGIN));
+    let spec = Spec::resolve(&job, Goal::Check)?;
+    Ok(checks::judge(&spec, &visit::all(&spec)?))
 }

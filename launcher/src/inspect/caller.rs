@@ -1,20 +1,15 @@
 //! Finds this user's jobs, and asks them.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::Weak;
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-use nix::sys::socket::{MsgFlags, send};
-
-use super::messages::{Question, Reply};
 use super::{Snapshot, Stacks, Summary};
 use crate::RankId;
-use crate::sys::poll::Wait;
 use crate::sys::processes::Stat;
-use crate::sys::rendezvous;
+use crate::sys::{self, rendezvous};
 use crate::wire::link::{Link, READ_SIZE};
+use crate::wire::query::{Question, Reply};
 use crate::wire::{PROTOCOL, frame};
 
 pub(super) const KIND: &str = "job";
@@ -115,7 +110,7 @@ impl Inspector {
         }
     }
 
-    fn ask(&self, question: &Question) -> io::Result<Reply> {
+    pub(crate) fn ask(&self, question: &Question) -> io::Result<Reply> {
         if self.protocol != PROTOCOL {
             let version = self.protocol.escape_debug();
             let text = format!("it runs under prun {version}; use the prunctl of that version");
@@ -137,36 +132,22 @@ impl Inspector {
             io::ErrorKind::WouldBlock => silent(),
             _ => error,
         })?;
-        stream.set_nonblocking(false)?;
-        stream.set_write_timeout(Some(OWN_TIME))?;
-        let mut unsent = &frame::encode(question)[..];
-        while !unsent.is_empty() {
-            // The caller's process may not ignore SIGPIPE.
-            match send(stream.as_raw_fd(), unsent, MsgFlags::MSG_NOSIGNAL) {
-                Ok(count) => unsent = &unsent[count..],
-                Err(Errno::EINTR) => {}
-                Err(Errno::EAGAIN) => return Err(silent()),
-                Err(_) => return Err(over()),
+        let sent =
+            rendezvous::send_all(&stream, &frame::encode(question), Instant::now() + OWN_TIME);
+        sent.map_err(|error| {
+            if sys::is_transient(&error) {
+                silent()
+            } else {
+                over()
             }
-        }
-        let mut link = Link::new(stream.into(), None)?;
+        })?;
         let deadline = Instant::now() + OWN_TIME + question.patience();
-        let mut buffer = vec![0; READ_SIZE];
-        while Instant::now() < deadline {
-            let bytes = link.read(&mut buffer).map_err(|_| over())?;
-            match link.decode(bytes).pop() {
-                Some(Ok(Reply::Refused(why))) => {
-                    return Err(io::Error::new(io::ErrorKind::InvalidInput, why));
-                }
-                Some(reply) => return reply.map_err(io::Error::other),
-                None => {}
-            }
-            let mut wait = Wait::new();
-            link.watch(&mut wait, ());
-            wait.until(Some(deadline));
-            wait.run().for_each(drop);
+        let mut link = Link::new(stream.into(), None)?;
+        let replies = link.receive(&mut vec![0; READ_SIZE], Some(deadline));
+        match replies.map_err(|_| over())?.pop().ok_or_else(silent)? {
+            Reply::Refused(why) => Err(io::Error::new(io::ErrorKind::InvalidInput, why)),
+            reply => Ok(reply),
         }
-        Err(silent())
     }
 }
 

@@ -11,10 +11,10 @@ use nix::sys::socket::{Shutdown, shutdown};
 
 use super::Inspector;
 use super::caller::KIND;
-use super::messages::{Question, Reply};
 use crate::sys::poll::Wait;
 use crate::sys::rendezvous;
 use crate::wire::link::Link;
+use crate::wire::query::{Caller, Question, Reply};
 
 /// Further callers wait their turn.
 const MOST_CALLERS: usize = 16;
@@ -22,9 +22,6 @@ const MOST_CALLERS: usize = 16;
 const REST: Duration = Duration::from_millis(100);
 
 static JOBS: AtomicU64 = AtomicU64::new(0);
-
-/// Names one connection.
-pub(crate) type Caller = u64;
 
 pub(crate) struct Desk {
     inspector: Inspector,

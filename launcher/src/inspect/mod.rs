@@ -10,11 +10,7 @@
 // A question goes from `caller` to the job's `desk`, and down the tree to each node's `lookout`.
 mod caller;
 pub(crate) mod desk;
-mod frames;
-pub(crate) mod lookout;
-pub(crate) mod messages;
 mod text;
-mod tracer;
 
 use std::time::Duration;
 

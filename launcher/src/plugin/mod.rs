@@ -1,45 +1,52 @@
 //! The processes behind `srun --prun`, which the plugin in `launcher/spank` starts.
 //!
-//! Slurm starts the tasks, and ends each node's agent with its last task. So the agents are leaves
-//! around one root beside srun, which keeps what their ranks committed.
+//! Slurm starts the tasks, and ends each node's agent with its last task. So the agents cannot relay
+//! for each other. They call a process beside srun, which then runs them as an ordinary job.
 
-mod bind;
-mod door;
-mod hub;
-mod judge;
-mod messages;
-mod node;
-#[allow(dead_code, reason = "the plugin uses the rest")]
-mod record;
-mod roll;
-mod root;
-#[cfg(test)]
-mod tests;
+pub(crate) mod rendezvous;
+mod srun_side;
 
 use std::ffi::OsString;
-use std::io;
+use std::fs::File;
+use std::io::{self, Seek};
 
-pub(crate) use record::FLAG;
-use record::{Role, VERSION};
+use crate::agent::{self, folders::Folders};
+use crate::wire::spank_record::{self, Role, VERSION};
 
-/// Runs with the arguments after [`FLAG`]. The plugin has blocked all signals.
+/// Runs with the arguments after [`spank_record::FLAG`]. The plugin has blocked all signals.
 pub(crate) fn run(args: &[OsString]) -> io::Result<i32> {
     let words: Vec<_> = args.iter().filter_map(|arg| arg.to_str()).collect();
-    // Both hold a socket for each of many peers, and start no program.
-    crate::agent::raise_open_files();
+    // Each role may hold a socket for each of many peers.
+    agent::raise_open_files();
     let done = match words[..] {
         [VERSION, Role::ROOT, seconds, first, last] => {
             match (seconds.parse(), first.parse(), last.parse()) {
-                (Ok(seconds), Ok(first), Ok(last)) => root::run(seconds, first..=last),
+                (Ok(seconds), Ok(first), Ok(last)) => {
+                    srun_side::run(seconds, first..=last).map(|()| 0)
+                }
                 _ => Err(io::ErrorKind::InvalidInput.into()),
             }
         }
-        [VERSION, Role::NODE] => node::run(),
-        [VERSION, Role::SWEEP] => node::sweep(),
+        [VERSION, Role::NODE] => agent::serve_slurm_tasks(),
+        [VERSION, Role::SWEEP] => remove_leftovers().map(|()| 0),
         _ => Err(io::Error::other(
             "this prun and libprun_spank.so are of different releases",
         )),
     };
-    done.map_err(|error| io::Error::other(format!("prun: {error}")))?;
-    Ok(0)
+    done.map_err(|error| io::Error::other(format!("prun: {error}")))
+}
+
+/// Removes the files of an agent that Slurm has killed.
+fn remove_leftovers() -> io::Result<()> {
+    let mut note = File::from(crate::sys::inherited(0)?);
+    note.rewind()?;
+    if let [temp, shm] = &spank_record::read(note)?.1[..] {
+        let folders = Folders {
+            temp: temp.into(),
+            shm: shm.into(),
+        };
+        folders.remove_segments();
+        folders.remove();
+    }
+    Ok(())
 }

@@ -4,27 +4,23 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
-use nix::errno::Errno;
-use nix::sys::socket::{self, MsgFlags, sockopt};
+use nix::sys::socket::{self, sockopt};
 use serde::Serialize;
 
 use super::Pool;
-use super::messages::{Answer, Hello};
+use super::messages::Answer;
 use crate::Failure;
-use crate::sys::poll::Wait;
+use crate::remote::pool::{SOCKET_KIND as KIND, call};
+use crate::sys::poll::{Wait, await_readable};
 use crate::sys::{self, rendezvous};
 use crate::wire::PROTOCOL;
 use crate::wire::frame::{self, Decoder, FrameError};
+use crate::wire::pool::{Hello, MASTER_TIMEOUT};
 use crate::words::{list, seconds};
-
-const KIND: &str = "pool";
-/// How long a job waits for an answer that the master has at hand. Thousands may call at once.
-pub(super) const PATIENCE: Duration = Duration::from_secs(30);
-const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(20);
 
 impl Pool {
     /// This user's pools that are running on this host, by name.
@@ -70,54 +66,22 @@ impl Pool {
 
 const TAKEN: &str = "cannot be used, since another user holds its socket; choose another name";
 
-/// The error is what follows "the pool NAME".
-pub(super) fn listen(name: &str) -> Result<UnixListener, String> {
-    rendezvous::listen(KIND, name).map_err(|error| match error.kind() {
-        ErrorKind::AddrInUse => match rendezvous::call(KIND, name) {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => TAKEN.into(),
-            _ => "is running already; stop it first, or give the new one another --name".into(),
-        },
-        _ => format!("cannot listen: {}", sys::reason(&error)),
+/// The error's text follows "the pool NAME".
+pub(super) fn listen(name: &str) -> io::Result<UnixListener> {
+    rendezvous::listen(KIND, name).map_err(|error| {
+        io::Error::other(match error.kind() {
+            ErrorKind::AddrInUse => match rendezvous::call(KIND, name) {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => TAKEN.into(),
+                _ => "is running already; stop it first, or give the new one another --name".into(),
+            },
+            _ => format!("cannot listen: {}", sys::reason(&error)),
+        })
     })
 }
 
 /// The process at the other end of a socket; 0 if it is out of sight.
 pub(super) fn peer(socket: impl AsFd) -> i32 {
     socket::getsockopt(&socket, sockopt::PeerCredentials).map_or(0, |peer| peer.pid())
-}
-
-/// A non-blocking connection to a master.
-pub(super) fn call(name: &str, hello: Hello) -> io::Result<UnixStream> {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        match rendezvous::call(KIND, name) {
-            Err(error) if sys::is_transient(&error) && Instant::now() < deadline => {
-                std::thread::sleep(FULL_QUEUE_PAUSE);
-            }
-            result => {
-                let stream = result?;
-                send_all(&stream, &hello.to_bytes())?;
-                return Ok(stream);
-            }
-        }
-    }
-}
-
-/// Writes without the SIGPIPE that the host process may not expect.
-fn send_all(stream: &UnixStream, mut bytes: &[u8]) -> io::Result<()> {
-    let deadline = Instant::now() + PATIENCE;
-    while !bytes.is_empty() {
-        match socket::send(stream.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL) {
-            Err(Errno::EINTR | Errno::EAGAIN) if Instant::now() < deadline => {
-                let mut wait = Wait::new();
-                wait.writable(stream, ());
-                wait.until(Some(deadline));
-                wait.run().for_each(drop);
-            }
-            count => bytes = &bytes[count?..],
-        }
-    }
-    Ok(())
 }
 
 /// A caller's end of a connection to a master.
@@ -132,7 +96,11 @@ pub(super) struct Line {
 impl Line {
     pub(super) fn send(&self, message: &impl Serialize) {
         // If the master is gone, the wait for its answer says so.
-        let _ = send_all(&self.stream, &frame::encode(message));
+        let _ = rendezvous::send_all(
+            &self.stream,
+            &frame::encode(message),
+            Instant::now() + MASTER_TIMEOUT,
+        );
     }
 
     /// The next answer, unless the deadline or `other` comes first. A refusal is a failure.
@@ -190,13 +158,10 @@ impl Line {
     pub(super) fn closes_within(&mut self, limit: Duration) -> bool {
         let deadline = crate::after(Instant::now(), limit);
         let mut buffer = [0; 16 << 10];
-        while Instant::now() < deadline {
-            let mut wait = Wait::new();
-            wait.readable(&self.stream, ());
-            wait.until(Some(deadline));
-            match wait.run().next().map(|()| self.stream.read(&mut buffer)) {
-                Some(Ok(0)) => return true,
-                Some(Err(error)) if !sys::is_transient(&error) => return true,
+        while await_readable(&self.stream, Some(deadline)) {
+            match self.stream.read(&mut buffer) {
+                Ok(0) => return true,
+                Err(error) if !sys::is_transient(&error) => return true,
                 _ => {}
             }
         }

@@ -1,20 +1,15 @@
-//! Stands before a job's driver: a job for a pool starts only once it has been given its cores.
+//! A job's wait in its pool's queue. Its driver starts only once it has been given its cores.
 
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use nix::sys::eventfd::EventFd;
 use prun_binding::Placement;
 
 use super::Lease;
-use super::address::PATIENCE;
 use super::messages::{Answer, Grant};
-use crate::inspect::Inspector;
-use crate::inspect::desk::Desk;
-use crate::root::driver::{Driver, Order};
-use crate::running::EventSender;
+use crate::root::driver::{Channels, Driver, Order, Task};
 use crate::spec::{Goal, Spec};
+use crate::wire::pool::MASTER_TIMEOUT;
 use crate::words::{counted, signal_name};
 use crate::{Event, Exit, Failure, FailureKind, Outcome};
 
@@ -30,85 +25,47 @@ const ENDING: [i32; 5] = [
     libc::SIGTERM,
 ];
 
-pub(crate) enum Admission {
-    Admitted(Box<Driver>, Option<Lease>),
-    Waiting(Box<Waiting>),
-    /// A dry run, which the pool need not know of.
-    Planned,
-}
-
-pub(crate) struct Waiting {
+struct Waiting {
     spec: Spec,
     lease: Lease,
     placement: Placement,
     /// How many jobs waited ahead of it, until that has been told.
     ahead: Option<u32>,
-    orders: Receiver<Order>,
-    bell: Arc<EventFd>,
-    events: EventSender,
-    desk: Desk,
+    channels: Channels,
 }
 
-impl Admission {
-    /// Takes the job's place in the queue, so that jobs run in the order of their starts.
-    pub(crate) fn start(
-        mut spec: Spec,
-        orders: Receiver<Order>,
-        bell: Arc<EventFd>,
-        events: EventSender,
-    ) -> Result<(Self, Inspector), Failure> {
-        let desk = Desk::new();
-        let inspector = desk.inspector();
-        let Some(lease) = spec.lease.take() else {
-            let driver = Driver::start(spec, orders, bell, events, desk)?;
-            return Ok((Self::Admitted(Box::new(driver), None), inspector));
-        };
+impl Lease {
+    /// Takes the job's place in the queue at once, so that jobs run in the order of their starts.
+    pub(crate) fn enqueue(self, spec: Spec, channels: Channels) -> Result<Task, Failure> {
         if spec.goal == Goal::Plan {
-            events.send(Event::Placed(Arc::new(lease.dry_run(&spec)?)));
-            return Ok((Self::Planned, inspector));
+            channels
+                .events
+                .send(Event::Placed(Arc::new(self.dry_run(&spec)?)));
+            return Ok(Box::new(move || {
+                drop(channels);
+                Outcome::of(None)
+            }));
         }
         let mut waiting = Waiting {
-            placement: lease.ask(&spec)?,
+            placement: self.ask(&spec)?,
             ahead: None,
             spec,
-            lease,
-            orders,
-            bell,
-            events,
-            desk,
+            lease: self,
+            channels,
         };
         // A head can be forked only before the job's thread exists.
         if waiting.spec.job.owns_process {
-            let answer = waiting.lease.line.answer(PATIENCE)?;
+            let answer = waiting.lease.line.answer(MASTER_TIMEOUT)?;
             if let Some(grant) = waiting.take(answer)? {
-                return Ok((waiting.admit(grant)?, inspector));
+                return waiting.admit(grant);
             }
         }
-        Ok((Self::Waiting(Box::new(waiting)), inspector))
-    }
-
-    /// Runs the job to its end. All signals must be blocked in this thread.
-    pub(crate) fn run(self) -> Outcome {
-        match self {
-            Self::Admitted(driver, lease) => {
-                let outcome = driver.run();
-                lease.into_iter().for_each(|lease| lease.end(&outcome));
-                outcome
+        Ok(Box::new(move || {
+            match waiting.wait().and_then(|grant| waiting.admit(grant)) {
+                Ok(run) => run(),
+                Err(failure) => Outcome::of(Some(failure)),
             }
-            Self::Waiting(mut waiting) => {
-                let admitted = waiting.wait().and_then(|grant| waiting.admit(grant));
-                admitted.map_or_else(|failure| unstarted(Some(failure)), Self::run)
-            }
-            Self::Planned => unstarted(None),
-        }
-    }
-}
-
-fn unstarted(failure: Option<Failure>) -> Outcome {
-    Outcome {
-        failure,
-        ranks: Vec::new(),
-        lost_ranks: false,
+        }))
     }
 }
 
@@ -125,19 +82,24 @@ impl Waiting {
     fn wait(&mut self) -> Result<Grant, Failure> {
         let telling = Instant::now() + SILENT_WAIT;
         loop {
-            let heard = (self.lease.line).hear(self.ahead.map(|_| telling), Some(&*self.bell))?;
+            let heard =
+                (self.lease.line).hear(self.ahead.map(|_| telling), Some(&*self.channels.bell))?;
             let grant = heard.map(|answer| self.take(answer)).transpose()?.flatten();
             if let Some(grant) = grant {
                 return Ok(grant);
             }
-            let _ = self.bell.read();
+            let _ = self.channels.bell.read();
             let pool = self.lease.line.pool.name();
             // No rank is there to take any other order.
-            let stop = self.orders.try_iter().find_map(|order| match order {
-                Order::Stop(signal, _) => Some(signal),
-                Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
-                _ => None,
-            });
+            let stop = self
+                .channels
+                .orders
+                .try_iter()
+                .find_map(|order| match order {
+                    Order::Stop(signal, _) => Some(signal),
+                    Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
+                    _ => None,
+                });
             if let Some(signal) = stop {
                 let (status, name) = (Exit::Signal(signal as u8).status(), signal_name(signal));
                 let report =
@@ -148,14 +110,18 @@ impl Waiting {
                 let ahead = counted(ahead as usize, "job");
                 let note =
                     format!("waiting for room in the pool {pool}; {ahead} had waited before");
-                self.events.send(Event::Note(note));
+                self.channels.events.send(Event::Note(note));
             }
         }
     }
 
-    fn admit(mut self, grant: Grant) -> Result<Admission, Failure> {
-        self.lease.seat(&mut self.spec, &self.placement, grant)?;
-        let driver = Driver::start(self.spec, self.orders, self.bell, self.events, self.desk)?;
-        Ok(Admission::Admitted(Box::new(driver), Some(self.lease)))
+    fn admit(mut self, grant: Grant) -> Result<Task, Failure> {
+        let head = self.lease.seat(&mut self.spec, &self.placement, grant)?;
+        let driver = Driver::start(self.spec, head, self.channels)?;
+        Ok(Box::new(move || {
+            let outcome = driver.run();
+            self.lease.end(&outcome);
+            outcome
+        }))
     }
 }

@@ -7,10 +7,11 @@ use std::os::unix::net::UnixListener;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use serde::Serialize;
 
-use super::messages::{Answer, Ask, Hello, JobNumber};
+use super::messages::{Answer, Ask};
 use crate::sys::poll::Wait;
 use crate::sys::rendezvous;
 use crate::wire::link::{Link, Shared};
+use crate::wire::pool::{Hello, JobNumber};
 use crate::wire::{PROTOCOL, frame};
 
 /// Never used twice. A caller that leads to an agent has its channel's id.

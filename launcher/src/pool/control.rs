@@ -7,9 +7,10 @@ use nix::unistd::Pid;
 
 use super::address;
 use super::master::PARTING;
-use super::messages::{Answer, Hello};
+use super::messages::Answer;
 use super::{Pool, PoolStatus};
 use crate::Failure;
+use crate::wire::pool::Hello;
 
 /// How long a master has to take an order to stop, before it gets signals.
 const HEARING: Duration = Duration::from_secs(1);

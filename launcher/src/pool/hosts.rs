@@ -8,14 +8,12 @@ use nix::unistd::Pid;
 
 use super::messages::{FromNode, ToNode};
 use crate::Launcher;
-use crate::agent::Source;
-use crate::remote::{Children, Parent, Srun};
+use crate::remote::{Children, Parent, Source};
 use crate::sys::poll::Wait;
 use crate::tree::PortId;
 use crate::tree::pulse::{BULK, Pulse, Silence};
 use crate::variables::Table;
 use crate::wire::news::{NODE_FAILURE, News, Step, failed_nodes};
-use crate::wire::secret::Secret;
 use crate::wire::{Node, Settings, Start, Target};
 
 /// What the master is to know.
@@ -109,7 +107,6 @@ impl Parent for Roll {
 pub(super) struct Hosts {
     settings: Arc<Settings>,
     children: Children,
-    srun: Option<Srun>,
     roll: Roll,
     port_of: Vec<Option<PortId>>,
     pulse: Pulse,
@@ -118,25 +115,17 @@ pub(super) struct Hosts {
 impl Hosts {
     /// Starts a daemon on each host below.
     pub(super) fn reach(start: &Start, environment: &Table) -> Self {
-        let (mut roll, mut secret, mut srun) = (Roll::default(), None, None);
-        if start.step.is_empty() {
-            roll.add_hosts(start.below.clone());
-        } else {
-            match Secret::new().and_then(|new| Srun::start(start, environment, secret.insert(new)))
-            {
-                Ok(started) => srun = Some(started),
-                Err(error) => roll.heard.extend(
-                    start
-                        .below
-                        .iter()
-                        .map(|target| Heard::Failed(target.node, Step::Srun, error.to_string())),
-                ),
-            }
+        let (mut roll, mut children) = (
+            Roll::default(),
+            Children::new(start, environment, None, Vec::new()),
+        );
+        match start.step.is_empty() {
+            true => roll.add_hosts(start.below.clone()),
+            false => children.start_step(&start.step, &start.below, environment, &mut roll),
         }
         Self {
             settings: start.settings.clone(),
-            children: Children::new(start, environment, secret),
-            srun,
+            children,
             roll,
             port_of: vec![None; start.below.len() + 1],
             pulse: Pulse::new(Instant::now(), start.settings.remote.liveness),
@@ -155,18 +144,11 @@ impl Hosts {
 
     pub(super) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
         self.children.watch(wait);
-        self.srun.iter().for_each(|srun| srun.watch(wait));
         wait.until(Some(self.pulse.next()));
     }
 
     pub(super) fn handle_ready(&mut self, now: Instant, source: Source, buffer: &mut [u8]) {
-        match (source, &mut self.srun) {
-            (Source::Child(port), _) => {
-                (self.children).handle_ready(now, port, buffer, &mut self.roll);
-            }
-            (Source::Srun, Some(srun)) => srun.handle_ready(now, buffer, &mut self.roll),
-            _ => {}
-        }
+        (self.children).handle_ready(now, source, buffer, &mut self.roll);
     }
 
     pub(super) fn handle_exit(&mut self, pid: Pid, exit: crate::Exit) {
@@ -175,14 +157,13 @@ impl Hosts {
 
     /// Does what is due, and gives what has been heard.
     pub(super) fn advance(&mut self, now: Instant) -> VecDeque<Heard> {
-        if let Some(srun) = &mut self.srun {
-            srun.advance(now, &mut self.roll);
-        }
+        self.children.advance(now, &mut self.roll);
         for target in std::mem::take(&mut self.roll.to_reach) {
             self.roll.ports.push(Port {
                 node: target.node,
                 name: target.host.name.clone(),
-                inherits: self.srun.is_some() || self.settings.remote.launcher == Launcher::Local,
+                inherits: self.children.has_steps()
+                    || self.settings.remote.launcher == Launcher::Local,
                 silence: None,
                 busy: false,
                 failed: false,
@@ -244,8 +225,6 @@ impl Hosts {
 
     /// Closes every link, and gives the processes that will end once the daemons have.
     pub(super) fn hang_up(&mut self) -> Vec<Pid> {
-        let mut leaving = self.children.hang_up();
-        leaving.extend(self.srun.as_mut().and_then(Srun::hang_up));
-        leaving
+        self.children.hang_up()
     }
 }

@@ -1,4 +1,4 @@
-//! The master's books: the queue, the jobs that run, and their channels.
+//! The pool's queue, the jobs that run and their channels, as a state machine without I/O.
 //!
 //! A job keeps its cores until its launcher has hung up and every agent of it is gone.
 
@@ -6,20 +6,39 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::callers::{CallerId, Callers, Role};
-use super::hosts::Hosts;
+use super::callers::{CallerId, Role};
 use super::ledger::{Account, Ledger, cores_of};
-use super::messages::{Answer, Ask, ChannelId, Grant, JobNumber, Offer, Seat, ToNode};
+use super::messages::{Answer, Ask, ChannelId, Grant, Offer, Seat, ToNode};
 use super::{PoolHost, PoolJob, PoolShare, PoolStatus};
 use crate::wire::link::Shared;
-use crate::wire::news::{Network, News, Step};
+use crate::wire::news::Network;
+use crate::wire::pool::JobNumber;
 use crate::wire::{Node, Up, frame};
 use crate::words::{counted, list};
 
-/// The master's connections of both kinds.
-pub(super) struct Links {
-    pub(super) callers: Callers,
-    pub(super) hosts: Hosts,
+/// What the master is to do with its connections.
+pub(super) enum Action {
+    Send(CallerId, Shared),
+    SetRole(CallerId, Role),
+    /// The caller waits in the queue, and has nothing to say.
+    Park(CallerId),
+    Close(CallerId),
+    ToDaemon(Node, ToNode),
+}
+
+#[derive(Default)]
+pub(super) struct Actions(pub(super) Vec<Action>);
+
+impl Actions {
+    fn send(&mut self, caller: CallerId, message: &impl serde::Serialize) {
+        self.0
+            .push(Action::Send(caller, frame::encode(message).into()));
+    }
+
+    fn dismiss(&mut self, caller: CallerId, last_words: &impl serde::Serialize) {
+        self.send(caller, last_words);
+        self.0.push(Action::Close(caller));
+    }
 }
 
 struct Job {
@@ -36,8 +55,6 @@ struct Job {
 struct Channel {
     job: JobNumber,
     host: Node,
-    /// What the job calls that host.
-    node: Node,
     /// Whether the caller has sent anything, and so expects an agent's messages.
     started: bool,
     hung_up: bool,
@@ -57,10 +74,12 @@ pub(super) struct Jobs {
     salt: u64,
     ended: u64,
     since: Instant,
+    most_waiting: usize,
+    pub(super) actions: Actions,
 }
 
 impl Jobs {
-    pub(super) fn new(offer: Offer, networks: Vec<Network>) -> Self {
+    pub(super) fn new(offer: Offer, networks: Vec<Network>, most_waiting: usize) -> Self {
         let cores: Vec<_> = offer.topologies.iter().map(|it| cores_of(it)).collect();
         let hosts = (0..).zip(&offer.hosts).map(|(node, host)| {
             let gpus = offer
@@ -83,6 +102,8 @@ impl Jobs {
             last: 0,
             salt: getrandom::u64().unwrap_or_default(),
             ended: 0,
+            most_waiting,
+            actions: Actions::default(),
             since: Instant::now(),
         }
     }
@@ -97,39 +118,42 @@ impl Jobs {
         periods.max().unwrap_or_default()
     }
 
-    pub(super) fn offer(&self, caller: CallerId, callers: &mut Callers) {
-        callers.set_role(caller, Role::Asking);
-        callers.send_bytes(caller, self.offer_frame.clone());
+    pub(super) fn offer(&mut self, caller: CallerId) {
+        self.actions.0.push(Action::SetRole(caller, Role::Asking));
+        self.actions
+            .0
+            .push(Action::Send(caller, self.offer_frame.clone()));
     }
 
-    pub(super) fn ask(&mut self, caller: CallerId, ask: Ask, links: &mut Links) {
+    pub(super) fn ask(&mut self, caller: CallerId, pid: i32, ask: Ask) {
         if !self.ledger.can_ever_fit(&ask.demand) {
-            return links.callers.dismiss(caller, &self.too_small());
+            return self.actions.dismiss(caller, &self.too_small());
         }
-        // The jobs that run need descriptors too, to reach their agents.
-        if self.waiting.len() >= links.callers.most / 2 {
+        if self.waiting.len() >= self.most_waiting {
             let waiting = counted(self.waiting.len(), "job");
             let what = format!(
                 "can take no more jobs now, with {waiting} waiting\n  \
                  launch fewer at once, or start the pool with a higher `ulimit -Hn`"
             );
-            return links.callers.dismiss(caller, &Answer::Refused(what));
+            return self.actions.dismiss(caller, &Answer::Refused(what));
         }
         self.last += 1;
         let job = Job {
             lease: Some(caller),
-            pid: links.callers.pid(caller),
+            pid,
             ask,
             since: Instant::now(),
             seats: Vec::new(),
             users: 1,
         };
-        links.callers.set_role(caller, Role::Lease(self.last));
+        self.actions
+            .0
+            .push(Action::SetRole(caller, Role::Lease(self.last)));
         self.waiting.insert(self.last, job);
-        self.admit(links);
+        self.admit();
         if let Some(ahead) = self.waiting.len().checked_sub(1) {
-            links.callers.send(caller, &Answer::Queued(ahead as u32));
-            links.callers.park(caller);
+            self.actions.send(caller, &Answer::Queued(ahead as u32));
+            self.actions.0.push(Action::Park(caller));
         }
     }
 
@@ -142,7 +166,7 @@ impl Jobs {
     }
 
     /// Starts the jobs at the front of the queue for which there is room.
-    fn admit(&mut self, links: &mut Links) {
+    fn admit(&mut self) {
         while let Some(first) = self.waiting.first_entry()
             && let Some(seats) = self.ledger.grant(&first.get().ask.demand)
         {
@@ -158,126 +182,131 @@ impl Jobs {
             };
             (job.seats, job.since) = (seats, Instant::now());
             if let Some(lease) = job.lease {
-                links.callers.send(lease, &Answer::Granted(grant));
+                self.actions.send(lease, &Answer::Granted(grant));
             }
             if let Some(lease) = job.lease.take_if(|_| direct) {
-                self.open(lease, number, 0, &job.seats[0], links);
+                self.open(lease, number, &job.seats[0]);
             }
             self.running.insert(number, job);
         }
     }
 
     /// A job's head calls for one of its nodes.
-    pub(super) fn seat(
-        &mut self,
-        caller: CallerId,
-        number: JobNumber,
-        node: Node,
-        links: &mut Links,
-    ) {
+    pub(super) fn seat(&mut self, caller: CallerId, number: JobNumber, node: Node) {
         let number = number ^ self.salt;
         let job = self.running.get_mut(&number);
         let Some((seat, job)) =
             job.and_then(|job| Some((job.seats.get(node as usize)?.clone(), job)))
         else {
-            return links.callers.close(caller);
+            return self.actions.0.push(Action::Close(caller));
         };
         if let Some(why) = self.losses.get(&seat.host) {
-            return links.callers.dismiss(caller, &lost(node, why));
+            return self.actions.dismiss(caller, &Up::Closed(why.clone()));
         }
         job.users += 1;
         match self.offer.hosts[seat.host as usize].home {
-            true => links.callers.set_role(caller, Role::Hold(number)),
-            false => self.open(caller, number, node, &seat, links),
+            true => self
+                .actions
+                .0
+                .push(Action::SetRole(caller, Role::Hold(number))),
+            false => self.open(caller, number, &seat),
         }
     }
 
-    fn open(&mut self, id: CallerId, job: JobNumber, node: Node, seat: &Seat, links: &mut Links) {
-        links.callers.set_role(id, Role::Channel);
-        links
-            .hosts
-            .send(seat.host, &ToNode::Open(id, seat.cpus.clone()));
+    fn open(&mut self, id: CallerId, job: JobNumber, seat: &Seat) {
+        self.actions.0.push(Action::SetRole(id, Role::Channel));
+        self.actions.0.push(Action::ToDaemon(
+            seat.host,
+            ToNode::Open(id, seat.cpus.clone()),
+        ));
         let channel = Channel {
             job,
             host: seat.host,
-            node,
             started: false,
             hung_up: false,
         };
         self.channels.insert(id, channel);
     }
 
-    pub(super) fn pass_down(&mut self, id: ChannelId, bytes: &[u8], hosts: &mut Hosts) {
+    pub(super) fn pass_down(&mut self, id: ChannelId, bytes: &[u8]) {
         if let Some(channel) = self.channels.get_mut(&id) {
             channel.started = true;
-            hosts.send(channel.host, &ToNode::Data(id, bytes.to_vec().into()));
+            self.actions.0.push(Action::ToDaemon(
+                channel.host,
+                ToNode::Data(id, bytes.to_vec().into()),
+            ));
         }
     }
 
-    pub(super) fn pass_up(&mut self, id: ChannelId, bytes: Vec<u8>, callers: &mut Callers) {
+    pub(super) fn pass_up(&mut self, id: ChannelId, bytes: Vec<u8>) {
         if self.channels.get(&id).is_some_and(|it| !it.hung_up) {
-            callers.send_bytes(id, bytes.into());
+            self.actions.0.push(Action::Send(id, bytes.into()));
         }
     }
 
     /// The jobs on a host share its link, and none must take another's data for silence.
-    pub(super) fn tell_busy(&self, host: Node, callers: &mut Callers) {
+    pub(super) fn tell_busy(&mut self, host: Node) {
         let there =
             (self.channels.iter()).filter(|(_, it)| it.host == host && it.started && !it.hung_up);
-        there.for_each(|(&id, _)| callers.send(id, &Up::News(vec![News::Busy])));
+        there.for_each(|(&id, _)| self.actions.send(id, &Up::Congested));
     }
 
     /// A silent host keeps its jobs, and is given no new one.
-    pub(super) fn set_silent(&mut self, host: Node, silent: bool, links: &mut Links) {
+    pub(super) fn set_silent(&mut self, host: Node, silent: bool) {
         self.ledger.hosts[host as usize].silent = silent;
-        self.admit(links);
+        self.admit();
     }
 
     /// A caller has hung up.
-    pub(super) fn hung_up(&mut self, id: CallerId, role: Role, links: &mut Links) {
+    pub(super) fn hung_up(&mut self, id: CallerId, role: Role) {
         match (role, self.channels.get_mut(&id)) {
             (_, Some(channel)) => {
                 channel.hung_up = true;
-                return links.hosts.send(channel.host, &ToNode::Close(id));
+                return self
+                    .actions
+                    .0
+                    .push(Action::ToDaemon(channel.host, ToNode::Close(id)));
             }
             (Role::Lease(number), _) if self.running.contains_key(&number) => {
-                return self.leave(number, links);
+                return self.leave(number);
             }
             (Role::Lease(number), _) => drop(self.waiting.remove(&number)),
-            (Role::Hold(number), _) => self.leave(number, links),
+            (Role::Hold(number), _) => self.leave(number),
             _ => {}
         }
-        links.callers.close(id);
-        self.admit(links);
+        self.actions.0.push(Action::Close(id));
+        self.admit();
     }
 
     /// A channel's agent is gone.
-    pub(super) fn closed(&mut self, id: ChannelId, why: Option<&str>, links: &mut Links) {
+    pub(super) fn closed(&mut self, id: ChannelId, why: Option<&str>) {
         let Some(channel) = self.channels.remove(&id) else {
             return;
         };
         if let Some(why) = why {
-            links.callers.send(id, &lost(channel.node, why));
+            self.actions.send(id, &Up::Closed(why.into()));
         }
-        links.callers.close(id);
-        self.leave(channel.job, links);
+        self.actions.0.push(Action::Close(id));
+        self.leave(channel.job);
     }
 
-    fn leave(&mut self, number: JobNumber, links: &mut Links) {
+    fn leave(&mut self, number: JobNumber) {
         let Some(job) = self.running.get_mut(&number) else {
             return;
         };
         job.users -= 1;
         if job.users == 0 {
             self.ledger.release(&job.seats);
-            job.lease.into_iter().for_each(|id| links.callers.close(id));
+            job.lease
+                .into_iter()
+                .for_each(|id| self.actions.0.push(Action::Close(id)));
             self.running.remove(&number);
             self.ended += 1;
-            self.admit(links);
+            self.admit();
         }
     }
 
-    pub(super) fn lose(&mut self, host: Node, why: String, links: &mut Links) {
+    pub(super) fn lose(&mut self, host: Node, why: String) {
         self.offer.hosts[host as usize].lost = true;
         self.ledger.hosts[host as usize].lost = true;
         self.offer_frame = Arc::new(frame::encode(&Answer::Offer(self.offer.clone())));
@@ -285,28 +314,27 @@ impl Jobs {
         self.waiting.retain(|_, job| {
             let fits = self.ledger.can_ever_fit(&job.ask.demand);
             if let (false, Some(lease)) = (fits, job.lease) {
-                links.callers.dismiss(lease, &refusal);
+                self.actions.dismiss(lease, &refusal);
             }
             fits
         });
         let there = self.channels.iter().filter(|(_, it)| it.host == host);
         for id in there.map(|(&id, _)| id).collect::<Vec<_>>() {
-            self.closed(id, Some(&why), links);
+            self.closed(id, Some(&why));
         }
         self.losses.insert(host, why);
-        self.admit(links);
+        self.admit();
     }
 
     /// Ends every job. `what` follows "the pool".
-    pub(super) fn end(mut self, what: &str, links: &mut Links) {
+    pub(super) fn end(&mut self, what: &str) {
         let leases = std::mem::take(&mut self.waiting).into_values();
         for lease in leases.filter_map(|job| job.lease) {
-            links.callers.dismiss(lease, &Answer::Refused(what.into()));
+            self.actions.dismiss(lease, &Answer::Refused(what.into()));
         }
         for id in self.channels.keys().copied().collect::<Vec<_>>() {
-            self.closed(id, Some(&format!("its pool {what}")), links);
+            self.closed(id, Some(&format!("its pool {what}")));
         }
-        links.callers.break_holds();
     }
 
     pub(super) fn status(&self) -> PoolStatus {
@@ -345,9 +373,4 @@ impl Jobs {
             jobs: jobs.collect(),
         }
     }
-}
-
-/// What an agent would have said of its own loss.
-fn lost(node: Node, why: &str) -> Up {
-    Up::News(vec![News::trouble(node, Step::Lost, why)])
 }

@@ -7,22 +7,20 @@ use std::time::Duration;
 
 use prun_binding::{HostList, Inventory, Placement, Request};
 
-use super::address::{Line, PATIENCE};
+use super::Pool;
+use super::address::Line;
 use super::ledger::{Demand, Wish};
-use super::messages::{Answer, Ask, Grant, Hello, Offer};
-use super::ticket::{Known, Ticket};
-use super::{Pool, Route};
-use crate::spec::Spec;
+use super::messages::{Answer, Ask, Grant, Offer};
+use crate::remote::{self, Connection};
+use crate::spec::{Goal, Spec};
+use crate::wire::pool::{Hello, Known, MASTER_TIMEOUT, Route, Ticket};
 use crate::words::{counted, list};
-use crate::{Exit, Failure, Launcher, Outcome, Plan};
+use crate::{Exit, Failure, Job, Launcher, Outcome, Plan};
 
 /// Agents are gone well within this once their links have closed.
 const PARTING: Duration = Duration::from_secs(15);
 /// The wait after a job that was killed or has left a host behind, whose word may be long in coming.
 const SHORT_PARTING: Duration = Duration::from_secs(2);
-/// The time for which a job in a Slurm step bears silence. Its pool knows a suspended host from a
-/// lost one, and the job does not.
-const FOR_EVER: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 #[derive(Debug)]
 pub(crate) struct Lease {
@@ -31,27 +29,23 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// Calls the pool, and makes its hosts the request's allocation.
-    pub(crate) fn open(pool: &Pool, request: &mut Request) -> Result<Self, Failure> {
+    /// Calls the pool, and resolves the job with the pool's hosts for its allocation.
+    pub(crate) fn open(pool: &Pool, job: &Job, goal: Goal) -> Result<(Spec, Self), Failure> {
         let mut line = pool.call(Hello::Job)?;
-        let Answer::Offer(offer) = line.answer(PATIENCE)? else {
+        let Answer::Offer(offer) = line.answer(MASTER_TIMEOUT)? else {
             return Err(line.confused());
         };
-        request.allocation = HostList::default();
+        let mut job = job.clone();
+        (job.placement.allocation, job.remote.launcher) = (HostList::default(), Launcher::Auto);
         for host in offer.hosts.iter().filter(|host| !host.lost) {
-            let pushed = request.allocation.push(&host.name, Some(host.slots));
+            let pushed = job.placement.allocation.push(&host.name, Some(host.slots));
             pushed.map_err(|_| line.confused())?;
         }
-        Ok(Self { line, offer })
-    }
-
-    pub(crate) fn in_slurm(&self) -> bool {
-        self.offer.in_slurm
-    }
-
-    /// The job's plan on all that it may use of the pool.
-    pub(crate) fn plan(&self, request: &Request) -> Result<prun_binding::Plan, Failure> {
-        request.plan_for_sharing().map_err(|why| self.refusal(why))
+        let lease = Self { line, offer };
+        let plan = |request: &Request| request.plan_for_sharing().map_err(|why| lease.refusal(why));
+        let mut spec = Spec::resolve_with(&job, goal, plan)?;
+        spec.in_slurm = lease.offer.in_slurm;
+        Ok((spec, lease))
     }
 
     fn refusal(&self, why: impl std::fmt::Display) -> Failure {
@@ -136,13 +130,13 @@ impl Lease {
         Ok(placement)
     }
 
-    /// Confines a job to what it was granted.
+    /// Confines a job to what it was granted. Gives the link to its head, if that is on another host.
     pub(super) fn seat(
         &self,
         spec: &mut Spec,
         placement: &Placement,
         grant: Grant,
-    ) -> Result<(), Failure> {
+    ) -> Result<Option<Connection>, Failure> {
         let confused = || self.line.confused();
         let mut shares = vec![None; spec.hosts().len()];
         let mut allocation = HostList::default();
@@ -160,6 +154,7 @@ impl Lease {
             *shares.get_mut(seat.wish as usize).ok_or_else(confused)? = Some((host, seat.slots));
         }
         spec.request = spec.request.confined(placement, &shares);
+        spec.hosts = spec.request.hosts().into();
         // Spawned jobs go no further either.
         let request = &mut spec.asked;
         (request.allocation, request.hosts, request.hostfile) =
@@ -178,21 +173,25 @@ impl Lease {
             },
             home: self.offer.hosts[own.host as usize].home,
             known: known.only(&own.cpus).ok_or_else(confused)?,
-            link: (grant
-                .direct
-                .then(|| self.line.stream.try_clone())
-                .transpose())
-            .map_err(|error| self.line.pool.failure(format!("cannot be used: {error}")))?,
+            direct: grant.direct,
         };
         spec.may_share_input &= !grant.direct;
+        spec.route = Route::Pool(Arc::new(ticket));
         let remote = &mut spec.job.remote;
-        remote.route = Route::Pool(Arc::new(ticket));
-        (remote.launcher, remote.fanout) = (Launcher::Auto, u32::MAX);
+        remote.fanout = u32::MAX;
         remote.prefix = remote.prefix.take().or_else(|| self.offer.prefix.clone());
         if self.offer.in_step {
-            remote.liveness = FOR_EVER;
+            // The pool can tell a host that Slurm has suspended from a lost one, and the job cannot.
+            remote.liveness = Duration::MAX;
         }
-        Ok(())
+        let head = || {
+            self.line
+                .stream
+                .try_clone()
+                .and_then(remote::pool::connection)
+        };
+        let head = grant.direct.then(head).transpose();
+        head.map_err(|error| self.line.pool.failure(format!("cannot be used: {error}")))
     }
 
     /// Waits until the job's agents are gone and its cores are free.

@@ -1,4 +1,6 @@
-//! A pool's master: one thread that waits on its callers, its daemons and, at first, its founder.
+//! A pool's master: one thread that waits on its callers and its daemons.
+//!
+//! Until the pool is open, the master is the head agent of the root that is starting it.
 
 use std::io;
 use std::sync::Arc;
@@ -10,19 +12,23 @@ use prun_binding::Topology;
 
 use super::callers::{self, CallerId, Callers, Role, Said};
 use super::hosts::{Heard, Hosts};
-use super::jobs::{Jobs, Links};
-use super::messages::{Answer, FromFounder, FromNode, Hello, Offer, Offered, ToFounder};
+use super::jobs::{Action, Jobs};
+use super::messages::{Answer, FromNode, Offer, Offered};
 use super::{address, node};
 use crate::agent::{self, survey};
+use crate::remote;
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
-use crate::wire::Node;
 use crate::wire::link::{Link, READ_SIZE};
-use crate::wire::news::{Facts, News};
+use crate::wire::news::{Facts, News, Step};
+use crate::wire::pool::{Hello, PoolSetup};
+use crate::wire::{Down, Node, Up};
 use crate::words::signal_name;
 
 /// How long the daemons have to end beyond their jobs' grace periods, and srun to finish.
 pub(super) const PARTING: Duration = node::PATIENCE.saturating_add(Duration::from_secs(2));
+/// How often the root hears from the master while the hosts come up.
+const PING: Duration = Duration::from_millis(250);
 /// The descriptors that are kept from callers: these, and two for each host.
 const RESERVED_FILES: usize = 32;
 
@@ -30,12 +36,12 @@ const RESERVED_FILES: usize = 32;
 enum Source {
     Founder,
     Signals,
-    Hosts(agent::Source),
+    Hosts(remote::Source),
     Callers(callers::Source),
 }
 
-impl From<agent::Source> for Source {
-    fn from(source: agent::Source) -> Self {
+impl From<remote::Source> for Source {
+    fn from(source: remote::Source) -> Self {
         Self::Hosts(source)
     }
 }
@@ -48,7 +54,10 @@ impl From<callers::Source> for Source {
 
 /// A pool whose hosts are coming up.
 struct Founding {
-    founder: Link,
+    root: Link,
+    name: String,
+    node: Node,
+    next_ping: Instant,
     offer: Offer,
     facts: Vec<Option<Facts>>,
 }
@@ -62,7 +71,8 @@ enum Stage {
 
 struct Master {
     stage: Stage,
-    links: Links,
+    callers: Callers,
+    hosts: Hosts,
     signals: SignalFd,
     /// Once the pool is ending, the longest grace period of its jobs.
     grace: Duration,
@@ -74,7 +84,9 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
         libc::SIGTERM | libc::SIGINT | libc::SIGHUP => {
             Some(format!("its daemon got {}", signal_name(signal)))
         }
-        _ if signal == agent::KEEPER_GONE as i32 => Some("its daemon's keeper was killed".into()),
+        _ if signal == agent::keeper::KEEPER_GONE as i32 => {
+            Some("its daemon's keeper was killed".into())
+        }
         _ => None,
     }
 }
@@ -83,20 +95,24 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
 pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
     let _ = nix::sys::prctl::set_name(c"prun-pool");
     let mut buffer = vec![0; READ_SIZE];
-    let Some(FromFounder::Found {
+    let Ok(Some(Down::Start(start))) = founder
+        .receive(&mut buffer, None)
+        .map(|all| all.into_iter().next())
+    else {
+        return Ok(());
+    };
+    let Some(PoolSetup {
         name,
-        start,
-        names,
+        hosts: names,
         in_slurm,
-    }) = first_message(&mut founder, &mut buffer)
+    }) = start.pool.clone()
     else {
         return Ok(());
     };
     let listener = match address::listen(&name) {
         Ok(listener) => listener,
         Err(what) => {
-            founder.send(&ToFounder::Refused(what));
-            founder.flush();
+            refuse(founder, start.node, &name, &what.to_string());
             return Ok(());
         }
     };
@@ -106,20 +122,21 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
         .try_into()
         .unwrap_or(usize::MAX);
     let environment = survey::own_environment();
-    let links = Links {
-        callers: Callers::new(
-            listener,
-            usize::saturating_sub(files, RESERVED_FILES + 2 * names.len()),
-        )?,
-        hosts: Hosts::reach(&start, &environment),
-    };
+    let callers = Callers::new(
+        listener,
+        usize::saturating_sub(files, RESERVED_FILES + 2 * names.len()),
+    )?;
+    let hosts = Hosts::reach(&start, &environment);
     let offered = |(node, name)| Offered {
         name,
         home: node == start.node,
         ..Offered::default()
     };
     let mut founding = Founding {
-        founder,
+        root: founder,
+        name,
+        node: start.node,
+        next_ping: Instant::now(),
         facts: vec![None; names.len()],
         offer: Offer {
             in_slurm,
@@ -134,7 +151,8 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
     }
     let mut master = Master {
         stage: Stage::Founding(founding),
-        links,
+        callers,
+        hosts,
         signals,
         grace: Duration::ZERO,
     };
@@ -147,16 +165,14 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
     Ok(())
 }
 
-fn first_message(founder: &mut Link, buffer: &mut [u8]) -> Option<FromFounder> {
-    loop {
-        let mut wait = Wait::new();
-        founder.watch(&mut wait, ());
-        wait.run().for_each(drop);
-        let bytes = founder.read(buffer).ok()?;
-        if let Some(message) = founder.decode(bytes).pop() {
-            return message.ok();
-        }
-    }
+/// Tells the root that the pool does not open. `what` follows "the pool NAME".
+fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
+    root.send(&Up::News(vec![News::trouble(
+        node,
+        Step::Pool,
+        format!("the pool {name} {what}"),
+    )]));
+    root.flush();
 }
 
 impl Founding {
@@ -174,60 +190,84 @@ impl Founding {
             host.gpus = facts.gpus.clone();
             self.facts[facts.node as usize] = Some(facts.clone());
         }
-        self.founder.send(&ToFounder::News(vec![news]));
+        self.root.send(&Up::News(vec![news]));
     }
 
     /// None if a host has been lost since the founder heard of it.
-    fn open(&mut self, slots: &[u32]) -> Option<Jobs> {
+    fn open(&mut self, slots: &[u32], most_waiting: usize) -> Option<Jobs> {
         let facts = self.facts.iter_mut();
         let networks = facts.map(|facts| Some(facts.take()?.network));
         let networks = networks.collect::<Option<_>>()?;
         for (host, &slots) in self.offer.hosts.iter_mut().zip(slots) {
             host.slots = slots;
         }
-        self.founder.send(&ToFounder::Opened);
-        self.founder.flush();
+        self.root.send(&Up::Bye);
+        self.root.flush();
         // The logins may have needed the founder's directory, which must be free to go now.
         let _ = nix::unistd::chdir("/");
-        Some(Jobs::new(self.offer.clone(), networks))
+        Some(Jobs::new(self.offer.clone(), networks, most_waiting))
     }
 }
 
 impl Master {
     fn turn(&mut self, buffer: &mut [u8]) {
-        for heard in self.links.hosts.advance(Instant::now()) {
+        for heard in self.hosts.advance(Instant::now()) {
             self.hear(heard);
+            self.act();
         }
-        self.links.hosts.flush();
-        self.links.callers.flush();
+        self.hosts.flush();
+        self.callers.flush();
         let mut wait = Wait::new();
         match &mut self.stage {
             Stage::Founding(founding) => {
-                founding.founder.flush();
-                founding.founder.watch(&mut wait, Source::Founder);
+                if Instant::now() >= founding.next_ping {
+                    founding.root.send(&Up::Ping);
+                    founding.next_ping = Instant::now() + PING;
+                }
+                founding.root.flush();
+                founding.root.watch(&mut wait, Source::Founder);
+                wait.until(Some(founding.next_ping));
             }
             Stage::Open(_) => {}
             Stage::Ending(_) => return,
         }
-        self.links.hosts.watch(&mut wait);
+        self.hosts.watch(&mut wait);
         self.wait(wait, buffer);
     }
 
     fn wait(&mut self, mut wait: Wait<Source>, buffer: &mut [u8]) {
         wait.readable(&self.signals, Source::Signals);
-        self.links.callers.watch(&mut wait);
+        self.callers.watch(&mut wait);
         for source in wait.run() {
             match source {
                 Source::Founder => self.read_founder(buffer),
                 Source::Signals => self.read_signals(),
-                Source::Hosts(source) => {
-                    (self.links.hosts).handle_ready(Instant::now(), source, buffer)
-                }
+                Source::Hosts(source) => (self.hosts).handle_ready(Instant::now(), source, buffer),
                 Source::Callers(source) => {
-                    for id in self.links.callers.ready(source) {
+                    for id in self.callers.ready(source) {
                         self.read_caller(id, buffer);
+                        self.act();
                     }
                 }
+            }
+        }
+    }
+
+    fn act(&mut self) {
+        if let Stage::Open(jobs) = &mut self.stage {
+            let actions = std::mem::take(&mut jobs.actions.0);
+            self.carry_out(actions);
+        }
+    }
+
+    fn carry_out(&mut self, actions: Vec<Action>) {
+        for action in actions {
+            match action {
+                Action::Send(id, bytes) => self.callers.send_bytes(id, bytes),
+                Action::SetRole(id, role) => self.callers.set_role(id, role),
+                Action::Park(id) => self.callers.park(id),
+                Action::Close(id) => self.callers.close(id),
+                Action::ToDaemon(node, message) => self.hosts.send(node, &message),
             }
         }
     }
@@ -245,15 +285,15 @@ impl Master {
                 founding.tell(News::trouble(node, step, detail));
             }
             (Stage::Open(jobs), Heard::Message(FromNode::Data(id, bytes))) => {
-                jobs.pass_up(id, bytes.into_vec(), &mut self.links.callers);
+                jobs.pass_up(id, bytes.into_vec());
             }
             (Stage::Open(jobs), Heard::Message(FromNode::Closed(id, why))) => {
-                jobs.closed(id, why.as_deref(), &mut self.links);
+                jobs.closed(id, why.as_deref());
             }
             (Stage::Open(jobs), Heard::Silent(node, silent)) => {
-                jobs.set_silent(node, silent, &mut self.links);
+                jobs.set_silent(node, silent);
             }
-            (Stage::Open(jobs), Heard::Busy(node)) => jobs.tell_busy(node, &mut self.links.callers),
+            (Stage::Open(jobs), Heard::Busy(node)) => jobs.tell_busy(node),
             (Stage::Open(_), Heard::Failed(node, _, detail)) => self.lose(node, detail),
             _ => {}
         }
@@ -261,7 +301,7 @@ impl Master {
 
     fn lose(&mut self, node: Node, why: String) {
         if let Stage::Open(jobs) = &mut self.stage {
-            jobs.lose(node, why, &mut self.links);
+            jobs.lose(node, why);
             if !jobs.any_host_left() {
                 self.end("has lost all its hosts".into());
             }
@@ -272,14 +312,15 @@ impl Master {
         let Stage::Founding(founding) = &mut self.stage else {
             return;
         };
-        let read = founding.founder.read(buffer);
-        match read.map(|bytes| founding.founder.decode(bytes).pop()) {
-            Ok(None) => {}
-            Ok(Some(Ok(FromFounder::Open(slots)))) => match founding.open(&slots) {
+        let Ok(orders) = founding.root.receive(buffer, Some(Instant::now())) else {
+            return self.end("did not start".into());
+        };
+        if let Some(Down::OpenPool(slots)) = orders.last() {
+            // The jobs that run need descriptors too, to reach their agents.
+            match founding.open(slots, self.callers.most / 2) {
                 Some(jobs) => self.stage = Stage::Open(jobs),
                 None => self.end("lost a host as it started".into()),
-            },
-            _ => self.end("did not start".into()),
+            }
         }
     }
 
@@ -290,48 +331,48 @@ impl Master {
             }
         }
         while let Reaped::Child(pid, exit) = reap::reap() {
-            self.links.hosts.handle_exit(pid, exit);
+            self.hosts.handle_exit(pid, exit);
         }
     }
 
     fn read_caller(&mut self, id: CallerId, buffer: &mut [u8]) {
-        let Some(said) = self.links.callers.read(id, buffer) else {
+        let Some(said) = self.callers.read(id, buffer) else {
             return;
         };
-        let links = &mut self.links;
         match (&mut self.stage, said) {
             (_, Said::Hello(Hello::Stop)) => {
-                links.callers.set_role(id, Role::Silent);
+                self.callers.set_role(id, Role::Silent);
                 self.end("was stopped".into());
-                self.links.callers.send(id, &Answer::Stopping(self.grace));
+                self.callers.send(id, &Answer::Stopping(self.grace));
             }
             (Stage::Open(jobs), said) => match said {
-                Said::Hello(Hello::Job) => jobs.offer(id, &mut links.callers),
-                Said::Hello(Hello::Seat(job, node)) => jobs.seat(id, job, node, links),
-                Said::Hello(_) => links.callers.dismiss(id, &Answer::Status(jobs.status())),
-                Said::Ask(ask) => jobs.ask(id, ask, links),
-                Said::Data(bytes) => jobs.pass_down(id, bytes, &mut links.hosts),
-                Said::End(role) => jobs.hung_up(id, role, links),
+                Said::Hello(Hello::Job) => jobs.offer(id),
+                Said::Hello(Hello::Seat(job, node)) => jobs.seat(id, job, node),
+                Said::Hello(_) => self.callers.dismiss(id, &Answer::Status(jobs.status())),
+                Said::Ask(ask) => jobs.ask(id, self.callers.pid(id), ask),
+                Said::Data(bytes) => jobs.pass_down(id, bytes),
+                Said::End(role) => jobs.hung_up(id, role),
             },
             (_, Said::End(_) | Said::Data(_) | Said::Hello(Hello::Seat(..))) => {
-                links.callers.close(id)
+                self.callers.close(id)
             }
             (Stage::Founding(_), _) => {
-                (links.callers).dismiss(id, &Answer::Refused("is still starting".into()));
+                (self.callers).dismiss(id, &Answer::Refused("is still starting".into()));
             }
-            (Stage::Ending(what), _) => links.callers.dismiss(id, &Answer::Refused(what.clone())),
+            (Stage::Ending(what), _) => self.callers.dismiss(id, &Answer::Refused(what.clone())),
         }
     }
 
     fn end(&mut self, what: String) {
         match std::mem::replace(&mut self.stage, Stage::Ending(what.clone())) {
-            Stage::Founding(Founding { mut founder, .. }) => {
-                founder.send(&ToFounder::Refused(what));
-                founder.flush();
-            }
-            Stage::Open(jobs) => {
+            Stage::Founding(Founding {
+                root, node, name, ..
+            }) => refuse(root, node, &name, &what),
+            Stage::Open(mut jobs) => {
                 self.grace = jobs.longest_grace();
-                jobs.end(&what, &mut self.links)
+                jobs.end(&what);
+                self.carry_out(jobs.actions.0);
+                self.callers.break_holds();
             }
             Stage::Ending(first) => self.stage = Stage::Ending(first),
         }
@@ -339,12 +380,12 @@ impl Master {
 
     /// Waits until the daemons, and the jobs that have ranks on this host, are gone.
     fn part(&mut self, buffer: &mut [u8]) {
-        let logins = self.links.hosts.hang_up();
+        let logins = self.hosts.hang_up();
         let deadline = crate::after(Instant::now() + PARTING, self.grace);
         loop {
-            self.links.callers.flush();
+            self.callers.flush();
             let any_login = logins.iter().any(|&login| reap::owns_group(login));
-            if Instant::now() >= deadline || !(any_login || self.links.callers.any_hold()) {
+            if Instant::now() >= deadline || !(any_login || self.callers.any_hold()) {
                 return reap::kill_descendants();
             }
             let mut wait = Wait::new();

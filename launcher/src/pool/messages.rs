@@ -1,4 +1,4 @@
-//! What a pool's master says with its founder, its callers and its node daemons.
+//! What a pool's master says with its callers and its node daemons.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -11,41 +11,11 @@ use serde_bytes::ByteBuf;
 use super::PoolStatus;
 use super::ledger::Demand;
 use crate::wire::news::{Network, News};
-use crate::wire::{Node, PROTOCOL, Settings, Start};
+use crate::wire::pool::JobNumber;
+use crate::wire::{Node, Settings};
 
-/// A job's number in its pool.
-pub(super) type JobNumber = u64;
 /// A stream of bytes between a caller and one agent.
 pub(super) type ChannelId = u64;
-
-/// What a caller says first. It has one size in all versions, since other protocols follow it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Hello {
-    /// Answered by an [`Offer`], upon which the caller sends an [`Ask`].
-    Job,
-    /// A job's head wants the agent of this node of the job. For the head's own node there is none,
-    /// and the connection only keeps the cores.
-    Seat(JobNumber, Node),
-    Status,
-    /// The connection closes when the pool has ended.
-    Stop,
-}
-
-impl Hello {
-    pub(super) const SIZE: usize = 64;
-
-    pub(super) fn to_bytes(self) -> Vec<u8> {
-        let mut bytes = postcard::to_stdvec(&(PROTOCOL, self)).unwrap_or_default();
-        bytes.resize(Self::SIZE, 0);
-        bytes
-    }
-
-    /// None if the caller is of another version.
-    pub(super) fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (protocol, hello) = postcard::from_bytes::<(&str, Self)>(bytes).ok()?;
-        (protocol == PROTOCOL).then_some(hello)
-    }
-}
 
 /// From the master to a caller.
 #[derive(Debug, Serialize, Deserialize)]
@@ -127,28 +97,6 @@ pub(super) struct Seat {
     pub(super) cpus: CpuSet,
     /// Positions among those that the pool has there.
     pub(super) gpus: Vec<u32>,
-}
-
-/// From the process that starts a pool.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum FromFounder {
-    Found {
-        name: String,
-        start: Start,
-        /// Every host's name, by node.
-        names: Vec<String>,
-        in_slurm: bool,
-    },
-    /// All hosts are up, and have these slots.
-    Open(Vec<u32>),
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum ToFounder {
-    News(Vec<News>),
-    /// What follows "the pool NAME".
-    Refused(String),
-    Opened,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -20,18 +20,17 @@ mod ledger;
 pub(crate) mod master;
 mod messages;
 pub(crate) mod node;
+#[cfg(test)]
+mod simulation;
 mod status;
-mod ticket;
 
 use std::path::PathBuf;
 
 use prun_binding::HostList;
 
 use crate::{Failure, Remote};
-pub(crate) use admission::Admission;
 pub(crate) use lease::Lease;
 pub use status::{PoolHost, PoolJob, PoolShare, PoolStatus};
-pub(crate) use ticket::{Hold, Known, Route};
 
 const LONGEST_NAME: usize = 40;
 

@@ -8,42 +8,36 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signalfd::SignalFd;
-use nix::unistd::{ForkResult, Pid};
+use nix::unistd::Pid;
 use prun_binding::{CpuSet, Inventory};
 
 use super::messages::{ChannelId, FromNode, ToNode};
-use super::ticket::Known;
 use crate::Exit;
 use crate::agent::folders::Folders;
-use crate::agent::{STILL_ENDING, ask_for_time, cannot, survey};
-use crate::remote::{Connection, SAVED_LIBRARY_PATH};
+use crate::agent::keeper::{STILL_ENDING, ask_for_time};
+use crate::agent::survey;
+use crate::remote::{Connection, Fork};
+use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
 use crate::sys::spawn::Mask;
 use crate::tree::pulse::{Pulse, Silence};
 use crate::variables::{is_host_specific, matches};
 use crate::wire::Settings;
+use crate::wire::invocation::SAVED_LIBRARY_PATH;
 use crate::wire::link::{Link, READ_SIZE, WholeFrames};
 use crate::wire::news::News;
+use crate::wire::pool::Known;
 
 /// How long an agent may outlive its link without a sign that it is waiting for its ranks.
 pub(super) const PATIENCE: Duration = Duration::from_secs(3);
 /// How often the orphans of a killed agent are looked for, and for how long.
 const SWEEP: Duration = Duration::from_millis(5);
 const LONGEST_SWEEP: Duration = Duration::from_secs(5);
-
-static HOST: OnceLock<Known> = OnceLock::new();
-
-/// In an agent that a daemon forked: the job's part of the host.
-pub(super) fn known() -> Option<Known> {
-    let host = HOST.get()?.clone();
-    host.only(&Mask::of(Pid::from_raw(0)).ok()?.iter().collect())
-}
 
 /// What a forked agent starts from.
 pub(crate) struct Forked {
@@ -240,7 +234,7 @@ impl Daemon<'_> {
         {
             let (gpus, network) = (facts.gpus.clone(), facts.network.clone());
             let inventory = Inventory::new(topology, gpus);
-            let _ = HOST.set(Known { inventory, network });
+            let _ = survey::POOL_HOST.set(Known { inventory, network });
         }
         self.master.send(&FromNode::Surveyed(news));
         self.master.flush();
@@ -268,19 +262,10 @@ impl Daemon<'_> {
             Ok(pipe) => pipe.unzip(),
             Err(error) => return Ok(Err(cannot("make a pipe", error))),
         };
-        let mut own = None;
-        let connection = Connection::with_child(None, |fds| {
-            // SAFETY: the daemon has one thread.
-            match unsafe { nix::unistd::fork() }? {
-                ForkResult::Parent { child } => Ok(child),
-                ForkResult::Child => {
-                    own = Some([fds[0], fds[2]].map(|fd| fd.try_clone_to_owned()));
-                    Ok(Pid::from_raw(0))
-                }
-            }
-        });
-        match own {
-            Some([Ok(link), Ok(stderr)]) => {
+        // SAFETY: the daemon has one thread.
+        let connection = match unsafe { Connection::fork() } {
+            Ok(Fork::Parent(connection)) => connection,
+            Ok(Fork::Child { link, stderr }) => {
                 return Err(End::Forked(Forked {
                     link,
                     stderr,
@@ -288,11 +273,9 @@ impl Daemon<'_> {
                     task_signals: heard,
                 }));
             }
-            // SAFETY: `_exit` is always sound. This copy must not act as the daemon.
-            Some(_) => unsafe { libc::_exit(125) },
-            None => {}
-        }
-        let agent = |connection: Connection| Agent {
+            Err(error) => return Ok(Err(cannot("start a process", error))),
+        };
+        Ok(Ok(Agent {
             pid: connection.pid.unwrap_or(Pid::from_raw(0)),
             connection,
             folders,
@@ -301,10 +284,7 @@ impl Daemon<'_> {
             talking: true,
             deadline: None,
             exit: None,
-        };
-        Ok(connection
-            .map(agent)
-            .map_err(|error| cannot("start a process", error)))
+        }))
     }
 
     fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<io::Result<()>, End> {

@@ -10,10 +10,10 @@ use prun_binding::Host;
 
 use super::Connection;
 use crate::Launcher;
-use crate::agent::{AGENT_FLAG, Mode};
 use crate::sys::search::search;
 use crate::sys::spawn::{Role, c_environment};
 use crate::variables::Table;
+use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::{PROTOCOL, Settings, Start};
 
 /// The one word that a login shell, of whatever family, has to understand.
@@ -31,7 +31,7 @@ impl Logins {
     pub(super) fn new(start: &Start, environment: &Table) -> Self {
         // Most agents start no other. The head may be given further hosts for a spawn.
         let has_hosts = start.head || !start.below.is_empty();
-        let logs_in = has_hosts && start.settings.remote.route.ticket().is_none();
+        let logs_in = has_hosts && start.settings.route.ticket().is_none();
         let environment = environment.iter().filter(|_| logs_in);
         Self {
             settings: start.settings.clone(),

@@ -3,18 +3,18 @@
 use std::ffi::{CStr, CString, OsString};
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
 use nix::fcntl::OFlag;
-use nix::unistd::Pid;
+use nix::unistd::{ForkResult, Pid};
 
-use crate::agent::Tail;
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, Setup, Spawn, c_string};
 use crate::sys::{self, reap};
 use crate::wire::link::Link;
+use crate::words::Tail;
 
 const LINES_KEPT: usize = 4;
 
@@ -26,6 +26,11 @@ pub(crate) struct Connection {
     pub(crate) link: Link,
     stderr: Option<File>,
     said: Tail,
+}
+
+pub(crate) enum Fork {
+    Parent(Connection),
+    Child { link: OwnedFd, stderr: OwnedFd },
 }
 
 impl Connection {
@@ -75,6 +80,30 @@ impl Connection {
             stderr: Some(stderr.into()),
             said: Tail::default(),
         })
+    }
+
+    /// Forks a child that goes on from this call with its ends of the link and of standard error.
+    ///
+    /// # Safety
+    /// This process must have one thread.
+    pub(crate) unsafe fn fork() -> io::Result<Fork> {
+        let mut own = None;
+        let connection = Self::with_child(None, |fds| {
+            // SAFETY: the caller vouches for it.
+            match unsafe { nix::unistd::fork() }? {
+                ForkResult::Parent { child } => Ok(child),
+                ForkResult::Child => {
+                    own = Some([fds[0], fds[2]].map(|fd| fd.try_clone_to_owned()));
+                    Ok(Pid::from_raw(0))
+                }
+            }
+        });
+        match own {
+            Some([Ok(link), Ok(stderr)]) => Ok(Fork::Child { link, stderr }),
+            // SAFETY: `_exit` is always sound. This copy must not act as its parent.
+            Some(_) => unsafe { libc::_exit(125) },
+            None => connection.map(Fork::Parent),
+        }
     }
 
     pub(crate) fn without_process(link: Link) -> Self {

@@ -8,12 +8,11 @@
 use std::os::unix::ffi::OsStrExt;
 
 use super::bundle::Bundle;
-use crate::agent::{AGENT_FLAG, GREETING, Mode, SERVED, Tail};
+use crate::wire::invocation::{AGENT_FLAG, GREETING, Mode, SERVED};
 use crate::wire::news::Step;
 use crate::wire::{PROTOCOL, Settings};
+use crate::words::Tail;
 
-/// Where `install.sh` keeps the `LD_LIBRARY_PATH` that ranks are to have.
-pub(crate) const SAVED_LIBRARY_PATH: &str = "PRUN_AGENT_LIBRARY_PATH";
 const LONGEST_CUE: usize = 100;
 
 /// What the other end wants.
@@ -114,7 +113,7 @@ pub(super) fn opening(settings: &Settings) -> Vec<u8> {
          for prun in",
         Mode::LOGIN,
         settings.remote.start_timeout.as_millis(),
-        settings.remote.route.argument().unwrap_or_default()
+        settings.route.argument().unwrap_or_default()
     )
     .into_bytes();
     let installed = settings

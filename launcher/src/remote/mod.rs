@@ -7,8 +7,10 @@ mod command;
 mod connection;
 mod handshake;
 mod parent;
+pub(crate) mod pool;
 mod srun;
 
+use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -18,23 +20,22 @@ use nix::unistd::Pid;
 use serde::Serialize;
 
 use crate::Exit;
-use crate::agent::Source;
-use crate::pool::{Hold, Route};
 use crate::sys::poll::Wait;
 use crate::tree::{LOCAL, PortId};
 use crate::variables::Table;
 use crate::wire::gate;
+use crate::wire::link::Link;
 use crate::wire::news::{News, Step};
 use crate::wire::secret::{Proving, Secret};
-use crate::wire::{Down, Start, Target, frame};
+use crate::wire::{Component, Down, Node, Start, Target, frame};
 use crate::words::seconds;
 use bundle::Bundle;
 use command::Logins;
-pub(crate) use connection::Connection;
-pub(crate) use handshake::SAVED_LIBRARY_PATH;
+pub(crate) use connection::{Connection, Fork};
 use handshake::{Cue, Handshake};
 pub(crate) use parent::Parent;
-pub(crate) use srun::{LISTENING, Srun};
+use pool::Hold;
+use srun::Srun;
 
 /// How long a login whose output has ended may take to say why.
 const LAST_WORDS: Duration = Duration::from_millis(500);
@@ -47,6 +48,14 @@ pub(crate) fn builtin_ssh(_: &[std::ffi::OsString]) -> io::Result<i32> {
     Err(io::Error::other(
         "this prun has no built-in ssh client; build it with `--features builtin-ssh`",
     ))
+}
+
+/// What has become ready in a wait.
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Child(PortId),
+    Srun(usize),
+    Hold,
 }
 
 enum State {
@@ -73,25 +82,76 @@ struct Child {
 
 /// The children of one agent. The child at port `p` has index `p - 1`.
 pub(crate) struct Children {
-    node: crate::wire::Node,
+    node: Node,
     logins: Logins,
     children: Vec<Child>,
     /// Read when a host first turns out to lack prun.
     bundle: Option<Bundle>,
+    /// The secret of the agents that Slurm starts, and the steps that run them.
     secret: Option<Secret>,
+    steps: Vec<Srun>,
+    /// The links of agents that have called this one, as those under the srun plugin do.
+    callers: HashMap<Node, Link>,
     hold: Option<Hold>,
 }
 
 impl Children {
-    pub(crate) fn new(start: &Start, environment: &Table, secret: Option<Secret>) -> Self {
+    pub(crate) fn new(
+        start: &Start,
+        environment: &Table,
+        secret: Option<Secret>,
+        callers: Vec<Link>,
+    ) -> Self {
         Self {
             node: start.node,
             logins: Logins::new(start, environment),
             children: Vec::new(),
             bundle: None,
             secret,
+            steps: Vec::new(),
+            callers: (0..).zip(callers).collect(),
             hold: Hold::take(start),
         }
+    }
+
+    /// Has srun start the agents of these hosts. `parent` gets them once they listen.
+    pub(crate) fn start_step(
+        &mut self,
+        step: &[Component],
+        hosts: &[Target],
+        environment: &Table,
+        parent: &mut impl Parent,
+    ) {
+        let secret = self.secret.take().map_or_else(Secret::new, Ok);
+        let settings = &self.logins.settings;
+        let start = |secret| {
+            Srun::start(
+                step,
+                hosts,
+                settings,
+                environment,
+                self.secret.insert(secret),
+            )
+        };
+        match secret.and_then(start) {
+            Ok(srun) => self.steps.push(srun),
+            Err(error) => {
+                let failed =
+                    |host: &Target| News::trouble(host.node, Step::Srun, error.to_string());
+                parent.handle_news(Instant::now(), hosts.iter().map(failed).collect());
+            }
+        }
+    }
+
+    pub(crate) fn has_steps(&self) -> bool {
+        !self.steps.is_empty()
+    }
+
+    /// Whether some agents below end with this one, since they run in its step or on its host.
+    pub(crate) fn has_dependants(&self) -> bool {
+        self.has_steps()
+            || self.logins.settings.remote.launcher == crate::Launcher::Local
+            || self.children.iter().any(|child| child.target.host.local)
     }
 
     pub(crate) fn connect(&mut self, now: Instant, port: PortId, target: Target) {
@@ -144,14 +204,20 @@ impl Children {
         }
     }
 
-    /// The logins that run on this host.
-    pub(crate) fn processes(&self) -> impl Iterator<Item = Pid> {
-        (self.children.iter()).filter_map(|child| child.connection.as_ref()?.pid)
+    /// The ssh and srun processes that run on this host.
+    pub(crate) fn processes(&self) -> Vec<Pid> {
+        let logins = self
+            .children
+            .iter()
+            .filter_map(|child| child.connection.as_ref()?.pid);
+        logins
+            .chain(self.steps.iter().filter_map(Srun::process))
+            .collect()
     }
 
     /// Closes every link, and gives the processes that will end once their agents have.
     pub(crate) fn hang_up(&mut self) -> Vec<Pid> {
-        let mut leaving = Vec::new();
+        let mut leaving: Vec<_> = self.steps.iter_mut().filter_map(Srun::hang_up).collect();
         for port in 1..=self.children.len() {
             match &mut self.children[port - 1] {
                 Child {
@@ -178,7 +244,10 @@ impl Children {
     }
 
     pub(crate) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
-        (self.hold.iter()).for_each(|hold| hold.watch(wait, Source::Child(LOCAL).into()));
+        (self.hold.iter()).for_each(|hold| hold.watch(wait, Source::Hold.into()));
+        for (index, srun) in self.steps.iter().enumerate() {
+            srun.watch(wait, Source::Srun(index).into());
+        }
         let has_room = self.has_room();
         for (port, child) in (1..).zip(&self.children) {
             match (&child.state, &child.connection) {
@@ -201,10 +270,19 @@ impl Children {
         if let Some(hold) = self.hold.as_mut().filter(|hold| hold.is_missing()) {
             hold.handle_broken(now, parent);
         }
+        self.steps
+            .iter_mut()
+            .for_each(|srun| srun.advance(now, parent));
         let mut has_room = self.has_room();
         for port in 1..=self.children.len() {
             let child = &mut self.children[port - 1];
             match &child.state {
+                State::Queued(_) if self.callers.contains_key(&child.target.node) => {
+                    let link = self.callers.remove(&child.target.node);
+                    (child.connection, child.state) =
+                        (link.map(Connection::without_process), State::Linked);
+                    parent.handle_connected(port);
+                }
                 State::Queued(at) if *at <= now && has_room => {
                     self.log_in(now, port, parent);
                     has_room = self.has_room();
@@ -250,9 +328,9 @@ impl Children {
     }
 
     fn log_in(&mut self, now: Instant, port: PortId, parent: &mut impl Parent) {
-        if let Route::Pool(ticket) = &self.logins.settings.remote.route {
+        if let Some(ticket) = self.logins.settings.route.ticket() {
             let child = &mut self.children[port - 1];
-            return match ticket.call(child.target.node) {
+            return match pool::call_agent(ticket, child.target.node) {
                 Ok(connection) => {
                     (child.connection, child.state) = (Some(connection), State::Linked);
                     parent.handle_connected(port);
@@ -404,13 +482,20 @@ impl Children {
     pub(crate) fn handle_ready(
         &mut self,
         now: Instant,
-        port: PortId,
+        source: Source,
         buffer: &mut [u8],
         parent: &mut impl Parent,
     ) {
-        if let (LOCAL, Some(hold)) = (port, &mut self.hold) {
-            return hold.handle_broken(now, parent);
-        }
+        let port = match source {
+            Source::Child(port) => port,
+            Source::Srun(index) => return self.steps[index].handle_ready(now, buffer, parent),
+            Source::Hold => {
+                return self
+                    .hold
+                    .iter_mut()
+                    .for_each(|it| it.handle_broken(now, parent));
+            }
+        };
         let child = &mut self.children[port - 1];
         let Some(connection) = &mut child.connection else {
             return;

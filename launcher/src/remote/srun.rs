@@ -12,17 +12,15 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::{Connection, Parent};
-use crate::agent::{AGENT_FLAG, Mode, Source};
 use crate::sys::poll::Wait;
 use crate::sys::search::search;
 use crate::sys::spawn::{Role, c_environment, c_variable};
 use crate::variables::{Table, matches_any};
+use crate::wire::invocation::{AGENT_FLAG, LISTENING, Mode};
 use crate::wire::news::{News, Step};
 use crate::wire::secret::{SECRET_VARIABLE, Secret};
-use crate::wire::{Component, PROTOCOL, Settings, Start, Target};
+use crate::wire::{Component, PROTOCOL, Settings, Target};
 
-/// What an agent prints ahead of its node's name and its address.
-pub(crate) const LISTENING: &str = "@prun listening";
 const LONGEST_LINE: usize = 1024;
 /// A job's first step waits for each node's prolog, so by default it gets longer than a login.
 const PROLOG_TIMEOUT: Duration = Duration::from_secs(300);
@@ -137,7 +135,7 @@ fn arguments(components: &[Component], settings: &Settings, environment: &Table)
             .map(|prefix| prefix.join("bin/prun"));
         args.push(installed.unwrap_or_else(|| settings.agent.clone()).into());
         args.extend([AGENT_FLAG, PROTOCOL, Mode::STEP].map(Into::into));
-        args.extend(settings.remote.route.argument().map(Into::into));
+        args.extend(settings.route.argument().map(Into::into));
     }
     args
 }
@@ -155,13 +153,13 @@ pub(crate) struct Srun {
 }
 
 impl Srun {
-    pub(crate) fn start(start: &Start, environment: &Table, secret: &Secret) -> io::Result<Self> {
-        let Start {
-            step: components,
-            below: targets,
-            settings,
-            ..
-        } = start;
+    pub(crate) fn start(
+        components: &[Component],
+        targets: &[Target],
+        settings: &Settings,
+        environment: &Table,
+        secret: &Secret,
+    ) -> io::Result<Self> {
         let srun = search(
             "srun".as_ref(),
             &[],
@@ -199,9 +197,9 @@ impl Srun {
         })
     }
 
-    pub(crate) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
+    pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
         if !self.ended {
-            self.connection.watch(wait, Source::Srun.into());
+            self.connection.watch(wait, tag);
         }
         wait.until((!self.awaited.is_empty()).then_some(self.deadline));
     }

@@ -14,16 +14,18 @@ use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
 use super::{Action, Root, Want};
-use crate::agent::{AGENT_FLAG, Mode, run_forked_head, survey::survey};
-use crate::inspect::desk::{Caller, Desk};
+use crate::agent::{keeper::run_forked_head, survey::survey};
+use crate::inspect::desk::Desk;
 use crate::remote::Connection;
 use crate::running::EventSender;
-use crate::spec::Spec;
+use crate::spec::{Goal, Spec};
 use crate::sys;
 use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, c_environment};
+use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::link::READ_SIZE;
+use crate::wire::query::Caller;
 use crate::wire::{PROTOCOL, Start, Up};
 use crate::{Failure, Outcome};
 
@@ -42,6 +44,18 @@ pub(crate) enum Order {
     /// Output of this cost was taken.
     Taken(usize),
 }
+
+/// A driver's ends of the ways to its owner and to those who ask about the job.
+pub(crate) struct Channels {
+    pub(crate) orders: Receiver<Order>,
+    /// It is readable when an order has come.
+    pub(crate) bell: Arc<EventFd>,
+    pub(crate) events: EventSender,
+    pub(crate) desk: Desk,
+}
+
+/// The work of a job's thread, in which all signals are blocked.
+pub(crate) type Task = Box<dyn FnOnce() -> Outcome + Send>;
 
 #[derive(Clone, Copy)]
 enum Source {
@@ -65,24 +79,27 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    /// Starts the head agent.
+    /// Starts the head agent, unless a link to one is given.
     pub(crate) fn start(
         spec: Spec,
-        orders: Receiver<Order>,
-        bell: Arc<EventFd>,
-        events: EventSender,
-        mut desk: Desk,
+        head: Option<Connection>,
+        channels: Channels,
     ) -> Result<Self, Failure> {
+        let Channels {
+            orders,
+            bell,
+            events,
+            mut desk,
+        } = channels;
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
             Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
         })?;
-        let direct = spec.job.remote.route.direct_link();
-        let forkable = (spec.job.owns_process && spec.job.agent.is_none() && direct.is_none())
+        let forkable = (spec.job.owns_process && spec.job.agent.is_none() && head.is_none())
             .then(Forkable::check)
             .flatten();
-        let surveyed = forkable.is_some() || direct.is_some();
-        let head = direct.unwrap_or_else(|| start_head(&spec, &agent, forkable));
+        let surveyed = forkable.is_some() || spec.route.is_direct();
+        let head = head.map_or_else(|| start_head(&spec, &agent, forkable), Ok);
         let head = head.map_err(|error| {
             let advice = match error.kind() {
                 io::ErrorKind::NotFound => "; name the prun binary as the job's agent",
@@ -123,6 +140,10 @@ impl Driver {
             driver.root.handle_up(Instant::now(), Up::News(vec![news]));
         }
         Ok(driver)
+    }
+
+    pub(crate) fn into_task(self) -> Task {
+        Box::new(|| self.run())
     }
 
     /// Runs the job to its end. All signals must be blocked in this thread.
@@ -169,7 +190,10 @@ impl Driver {
             ..
         } = self;
         drop((orders, waiting_owners, desk));
-        part(&mut head, &mut buffer);
+        // A pool's master stays once it has opened, and the agents of a pool's job are the pool's to await.
+        if head.pid.is_some() || (root.spec().goal == Goal::Pool && root.has_failed()) {
+            part(&mut head, &mut buffer);
+        }
         let (event, outcome) = root.conclude(Instant::now());
         events.send(event);
         outcome
@@ -279,11 +303,7 @@ impl Driver {
     }
 }
 
-pub(crate) fn start_head(
-    spec: &Spec,
-    agent: &Path,
-    forkable: Option<Forkable>,
-) -> io::Result<Connection> {
+fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Result<Connection> {
     let input = spec.job.input.source.as_ref().map(AsFd::as_fd);
     if let Some(process) = forkable {
         sys::tune_allocator();
@@ -292,29 +312,43 @@ pub(crate) fn start_head(
     }
 
     let environment = c_environment(&spec.environment);
-    let args = [AGENT_FLAG, PROTOCOL, Mode::HEAD].map(Into::into);
-    Connection::start(agent, &args, &environment, Role::Keeper, input)
+    let is_pool = spec.goal == Goal::Pool;
+    let args = [
+        AGENT_FLAG,
+        PROTOCOL,
+        if is_pool { Mode::POOL } else { Mode::HEAD },
+    ];
+    let mut head = Connection::start(
+        agent,
+        &args.map(Into::into),
+        &environment,
+        Role::Keeper,
+        input,
+    )?;
+    // A pool's master forks, so that it is no child of ours.
+    if let Some(parent) = head.pid.take_if(|_| is_pool) {
+        let _ = waitpid(parent, None);
+    }
+    Ok(head)
 }
 
 /// Closes the link, and waits until the head has ended everything. The keeper holds its end of the
 /// link open until then.
-pub(crate) fn part(head: &mut Connection, buffer: &mut [u8]) {
-    let Some(keeper) = head.pid else { return };
+fn part(head: &mut Connection, buffer: &mut [u8]) {
     head.link.hang_up();
     let deadline = Instant::now() + PARTING;
-    while head.link.read(buffer).is_ok() {
-        if Instant::now() >= deadline {
-            // The host process may reap children itself, so make sure that the id is still ours.
-            if waitpid(keeper, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive) {
-                let _ = kill(keeper, Signal::SIGKILL);
-            }
-            break;
-        }
+    while head.link.read(buffer).is_ok() && Instant::now() < deadline {
         let mut wait = Wait::new();
         head.watch(&mut wait, ());
         wait.until(Some(deadline));
         wait.run().for_each(drop);
         head.read_stderr();
+    }
+    let Some(keeper) = head.pid else { return };
+    // The host process may reap children itself, so make sure that the id is still ours.
+    let is_stuck = || waitpid(keeper, Some(WaitPidFlag::WNOHANG)) == Ok(WaitStatus::StillAlive);
+    if Instant::now() >= deadline && is_stuck() {
+        let _ = kill(keeper, Signal::SIGKILL);
     }
     let _ = waitpid(keeper, None);
 }

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant};
 
 use super::report::Reason;
 use super::{Action, Root, Stage, Timer};
+use crate::spec::Goal;
 use crate::tree::pulse::{LONGEST_TICK, NOTABLE, OVERDUE};
-use crate::wire::Down;
 use crate::wire::news::{Cause, NODE_FAILURE, RankFailure, Step, Trouble, failed_nodes};
+use crate::wire::{Down, Node};
 use crate::words::{list, seconds};
 use crate::{Event, Exit, Failure, Phase};
 
@@ -86,9 +87,33 @@ impl Root {
     }
 
     pub(super) fn watch_for_desertion(&mut self, now: Instant) {
-        match self.progress.deserter() {
-            Some(_) => self.set(Timer::Desertion, now, DESERTION),
-            _ => self.timers[Timer::Desertion as usize] = None,
+        let is_missing = self.progress.deserter().is_some() || self.lacks_node();
+        match is_missing && !(self.cancelled && self.spec.tasks.is_some()) {
+            true => self.set(Timer::Desertion, now, DESERTION),
+            false => self.timers[Timer::Desertion as usize] = None,
+        }
+    }
+
+    /// These hosts have not answered the doctor in this time.
+    pub(super) fn give_up_on(
+        &mut self,
+        now: Instant,
+        nodes: impl IntoIterator<Item = Node>,
+        limit: Duration,
+    ) {
+        for node in nodes {
+            let detail = format!(
+                "no answer in {}, from it or the host that logged in to it",
+                seconds(limit)
+            );
+            self.handle_trouble(
+                now,
+                Trouble {
+                    node,
+                    step: Step::Lost,
+                    detail,
+                },
+            );
         }
     }
 
@@ -96,9 +121,16 @@ impl Root {
         let Some(trouble) = self.blame_spawn(trouble) else {
             return;
         };
-        let (node, lost) = (trouble.node, trouble.step == Step::Lost);
+        let (node, lost) = (trouble.node, trouble.step.is_loss());
+        if lost && self.spec.tasks.is_some() && matches!(self.stage, Stage::Run) {
+            return self.handle_step_node_lost(now, trouble);
+        }
         self.report.add_trouble(now, trouble);
         match self.stage {
+            _ if self.spec.goal == Goal::Check => {
+                self.family.muster.give_up(node);
+                self.place_if_mustered(now);
+            }
             Stage::Agents if !lost => {
                 self.family.muster.give_up(node);
                 self.set(Timer::Stop, now, OTHER_HOSTS);
@@ -114,12 +146,15 @@ impl Root {
         self.report.srun_said = Some(said);
         let hosts = (0..).zip(self.family.host_names(&self.spec));
         for (node, _) in hosts.filter(|(_, name)| failed.contains(name)) {
-            let (step, detail) = (Step::Lost, NODE_FAILURE.into());
+            let (step, detail) = (Step::NodeFailure, NODE_FAILURE.into());
             self.handle_trouble(now, Trouble { node, step, detail });
         }
     }
 
     pub(super) fn handle_failure(&mut self, now: Instant, failure: RankFailure) {
+        if self.spec.tasks.is_some() && failure.proc.job == 0 {
+            return self.handle_task_failure(now, failure);
+        }
         let dismissed = self.is_dismissal(&failure);
         if dismissed || self.spec.job.keep_going {
             self.expect_loss(&failure);
@@ -187,7 +222,7 @@ impl Root {
             Stage::Over => return,
             Stage::Agents => self.report.awaited = self.family.muster.awaited().collect(),
             Stage::Run if !self.progress.all_ended() => self.end_phase(now, Phase::Run),
-            Stage::Preload | Stage::Run => {}
+            Stage::Check | Stage::Opening | Stage::Preload | Stage::Run => {}
         }
         self.release();
         self.tell_silences(now, true);

@@ -4,9 +4,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 use super::{Action, Root, Stage};
-use crate::inspect::desk::Caller;
-use crate::inspect::messages::{Answer, Findings, Question, Reply};
 use crate::inspect::{RankView, Snapshot, StackGroup, Stacks, Summary};
+use crate::wire::pool::Known;
+use crate::wire::query::Caller;
+use crate::wire::query::{Answer, Findings, HostState, Question, Reply};
 use crate::wire::{Down, Node, Proc};
 use crate::{RankResult, words};
 
@@ -51,6 +52,7 @@ impl Root {
     pub(crate) fn handle_question(&mut self, now: Instant, caller: Caller, question: Question) {
         let reply = match &question {
             Question::Summary => Reply::Summary(self.summary(now)),
+            Question::Hosts => Reply::Hosts(self.host_states()),
             Question::Signal(signal, ranks) => match self.refusal(*signal, ranks.as_deref()) {
                 Some(why) => Reply::Refused(why),
                 None => return self.inquire(now, Asker::Caller(caller), question),
@@ -71,6 +73,31 @@ impl Root {
         let stranger = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
         let known = words::rank_ranges(&known);
         Some(format!("it has no rank {stranger}, only {known}"))
+    }
+
+    fn host_states(&self) -> Vec<HostState> {
+        let troubles = self.report.troubles();
+        let state = |node| HostState {
+            hardware: (self.family.muster.facts(node).cloned())
+                .map(|(inventory, network)| Known { inventory, network }),
+            trouble: (troubles.get(&node)).map(|trouble| (trouble.step, trouble.detail.clone())),
+        };
+        (0..=self.spec.hosts().len() as Node).map(state).collect()
+    }
+
+    /// The nodes that can answer a question now. One whose ranks have ended may be gone.
+    fn answering(&self) -> BTreeSet<Node> {
+        match self.stage {
+            Stage::Run => self.progress.unended().collect(),
+            Stage::Check => {
+                let (troubles, all) = (self.report.troubles(), 0..=self.spec.hosts().len() as Node);
+                all.filter(|&node| {
+                    self.family.muster.facts(node).is_some() && !troubles.contains_key(&node)
+                })
+                .collect()
+            }
+            _ => BTreeSet::new(),
+        }
     }
 
     fn summary(&self, now: Instant) -> Summary {
@@ -95,7 +122,7 @@ impl Root {
         self.inquiries.open.push(Inquiry {
             id,
             asker,
-            awaited: self.progress.unended().collect(),
+            awaited: self.answering(),
             due: now + question.patience(),
             question,
             findings: Findings::default(),
@@ -106,16 +133,15 @@ impl Root {
     pub(super) fn settle_inquiries(&mut self, now: Instant) {
         let mut index = 0;
         while let Some(inquiry) = self.inquiries.open.get(index) {
-            // A node whose ranks have ended may be gone.
-            let is_awaited = |node| inquiry.awaited.contains(&node);
-            if now < inquiry.due
-                && matches!(self.stage, Stage::Run)
-                && self.progress.unended().any(is_awaited)
-            {
+            if now < inquiry.due && !inquiry.awaited.is_disjoint(&self.answering()) {
                 index += 1;
                 continue;
             }
             let inquiry = self.inquiries.open.remove(index);
+            if let Stage::Check = self.stage {
+                let silent = &inquiry.awaited & &self.answering();
+                self.give_up_on(now, silent, inquiry.question.patience());
+            }
             let reply = self.reply(&inquiry.question, inquiry.findings);
             match (inquiry.asker, reply) {
                 (Asker::Caller(caller), reply) => {
@@ -132,9 +158,11 @@ impl Root {
     }
 
     fn reply(&self, question: &Question, mut findings: Findings) -> Reply {
-        if let Question::Signal(..) = question {
-            findings.signalled.sort_unstable();
-            return Reply::Signalled(findings.signalled);
+        findings.signalled.sort_unstable();
+        match question {
+            Question::Signal(..) => return Reply::Signalled(findings.signalled),
+            Question::Check(_) => return Reply::Checked(findings.checks),
+            _ => {}
         }
         let mut processes: HashMap<_, _> = findings.processes.into_iter().collect();
         let view = |rank: RankResult| RankView {

@@ -16,6 +16,7 @@ mod progress;
 mod report;
 mod requests;
 mod silences;
+mod slurm_step;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,27 +24,26 @@ use std::time::{Duration, Instant};
 
 use prun_pmix_server::Stage::NeverJoined;
 
-use crate::inspect::desk::Caller;
-use crate::inspect::messages::{Question, Reply};
 use crate::spec::{Goal, Spec};
 use crate::tree::pulse::{LONGEST_TICK, Pulse, Silence};
 use crate::wire::news::News;
+use crate::wire::query::Caller;
+use crate::wire::query::{Question, Reply};
 use crate::wire::{Down, Feed, Start, Tidings, Up, WINDOW, chunk_cost};
 use crate::words::list;
 use crate::{Event, Outcome, Phase, Plan, RankResult};
-pub(crate) use blame::Blame;
-pub(crate) use departures::Departures;
-pub(crate) use ending::DESERTION;
+use blame::Blame;
 use family::Family;
 use feeds::Feeds;
 pub(crate) use feeds::Want;
 use inquiries::{Asker, Inquiries};
 use muster::Muster;
-pub(crate) use names::Names;
+use names::Names;
 use progress::{Progress, Terms};
+pub(crate) use report::explain;
 use report::{Reason, Report};
-pub(crate) use report::{describe_rank, explain};
 use requests::Losses;
+pub(crate) use slurm_step::{CANCELLATION_LAG, may_be_slurms};
 
 const PROGRESS: Duration = Duration::from_millis(250);
 
@@ -59,6 +59,10 @@ pub(crate) enum Action {
 
 enum Stage {
     Agents,
+    /// The agents answer the doctor's questions, and start no rank.
+    Check,
+    /// A new pool's master has been told to open.
+    Opening,
     Preload,
     Run,
     Over,
@@ -153,6 +157,10 @@ impl Root {
         &self.spec
     }
 
+    pub(crate) fn has_failed(&self) -> bool {
+        self.report.has_failed()
+    }
+
     /// Starts a timer, unless it is due sooner already.
     fn set(&mut self, timer: Timer, now: Instant, wait: Duration) {
         let (slot, due) = (&mut self.timers[timer as usize], crate::after(now, wait));
@@ -217,6 +225,11 @@ impl Root {
                 }
             }
             (Timer::Progress, _) => {}
+            (Timer::Timeout, Stage::Agents) if self.spec.goal == Goal::Check => {
+                let awaited: Vec<_> = self.family.muster.awaited().collect();
+                self.give_up_on(now, awaited, self.spec.job.timeout.unwrap_or_default());
+            }
+            (Timer::Timeout, Stage::Check) => {}
             // With all ranks ended in time, only the reader of their output is slow.
             (Timer::Timeout, Stage::Run)
                 if self.progress.all_ended() && !self.report.silences.any_now() =>
@@ -234,10 +247,11 @@ impl Root {
                 }
             }
             (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
+            (Timer::Desertion, _) if self.lacks_node() => self.stop(now, libc::SIGTERM),
             (Timer::Desertion, _) => match self.progress.deserter() {
                 // A parent in `MPI_Comm_spawn` heeds no event.
                 Some(proc) if proc.job > 0 || !self.spec.job.keep_going => {
-                    self.fail(now, Reason::Deserted(proc))
+                    self.fail(now, Reason::Deserted(proc, self.progress.exit_of(proc)))
                 }
                 Some(_) => {
                     for (proc, exit) in self.progress.take_deserters() {
@@ -304,6 +318,9 @@ impl Root {
             // A further launch was on its way.
             Up::Done(launches) if launches < self.progress.launches() => {}
             Up::Done(_) if matches!(self.stage, Stage::Run) => self.finish(now),
+            Up::Bye if matches!(self.stage, Stage::Opening) => self.finish(now),
+            Up::Closed(why) => self.handle_lost(now, why),
+            Up::Congested => self.postpone_giving_up(now),
             Up::Ping => {}
             _ => self.handle_lost(
                 now,
@@ -332,7 +349,10 @@ impl Root {
             (News::Busy, _) => self.postpone_giving_up(now),
             (News::Cancelled, stage) => {
                 let running = matches!(stage, Stage::Run);
-                self.report.cancelled(now);
+                match self.spec.tasks {
+                    Some(_) => self.handle_step_cancelled(now),
+                    None => self.report.cancelled(now),
+                }
                 self.cancelled = true;
                 if !running {
                     self.finish(now);
@@ -388,11 +408,27 @@ impl Root {
         if !matches!(self.stage, Stage::Agents) || !muster.is_complete() {
             return;
         }
+        if self.spec.goal == Goal::Check {
+            if !muster.has_answer(self.spec.head()) {
+                return;
+            }
+            self.stage = Stage::Check;
+            return self.end_phase(now, Phase::Agents);
+        }
         let Some((inventories, networks)) = muster.all().filter(|_| !self.report.has_failed())
         else {
             return self.finish(now);
         };
         self.end_phase(now, Phase::Agents);
+        if self.spec.goal == Goal::Pool {
+            self.stage = Stage::Opening;
+            return match self.spec.request.place(&inventories) {
+                Ok(placement) => self.send(Down::OpenPool(
+                    placement.hosts.iter().map(|it| it.slots).collect(),
+                )),
+                Err(error) => self.handle_error(now, crate::Failure::request(error)),
+            };
+        }
         // The one step of the root that takes time itself. Only the report of the phases uses it.
         let placing = Instant::now();
         let plan = match Plan::new(&self.spec, &inventories, Some(&networks)) {
@@ -409,9 +445,9 @@ impl Root {
             .iter()
             .for_each(|note| self.tell(Event::Note(note.clone())));
         match self.spec.goal {
-            Goal::Plan => self.finish(now),
             Goal::Run if self.spec.files.is_empty() => self.launch(),
             Goal::Run => {}
+            _ => self.finish(now),
         }
     }
 
@@ -507,7 +543,8 @@ impl Root {
     }
 
     /// How the job ended, once the head has; and the event for that last phase.
-    pub(crate) fn conclude(self, now: Instant) -> (Event, Outcome) {
+    pub(crate) fn conclude(mut self, now: Instant) -> (Event, Outcome) {
+        let tolerated = self.conclude_step();
         let ranks = self.results();
         let failure = self
             .report
@@ -524,6 +561,7 @@ impl Root {
                 failure,
                 ranks,
                 lost_ranks: !self.progress.all_ended(),
+                tolerated,
             },
         )
     }

@@ -79,6 +79,11 @@ impl Muster {
         self.awaited == 0
     }
 
+    /// Whether a head that has no ranks has answered as well.
+    pub(super) fn has_answer(&self, node: Node) -> bool {
+        !matches!(self.answers[node as usize], Answer::Awaited)
+    }
+
     pub(super) fn awaited(&self) -> impl Iterator<Item = Node> {
         (0..)
             .zip(&self.answers[..self.hosts])

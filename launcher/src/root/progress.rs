@@ -213,12 +213,13 @@ impl Progress {
             .filter(|_| self.any_joined())
     }
 
+    pub(super) fn exit_of(&self, proc: Proc) -> Exit {
+        self.jobs[proc.job as usize].exits[proc.rank as usize].unwrap_or(Exit::Code(0))
+    }
+
     pub(super) fn take_deserters(&mut self) -> Vec<(Proc, Exit)> {
         let deserters = std::mem::take(&mut self.outsiders).into_iter();
-        let exit = |proc: Proc| self.jobs[proc.job as usize].exits[proc.rank as usize];
-        deserters
-            .filter_map(|proc| Some((proc, exit(proc)?)))
-            .collect()
+        deserters.map(|proc| (proc, self.exit_of(proc))).collect()
     }
 
     pub(super) fn add_note(&mut self, node: Node, note: String) {

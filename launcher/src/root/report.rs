@@ -1,12 +1,12 @@
 //! Collects what went wrong in a job, and writes the one report.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use super::Blame;
 use super::silences::Silences;
 use crate::spec::Spec;
-use crate::wire::news::{Cause, NODE_FAILURE, RankFailure, Step, Trouble};
+use crate::wire::news::{Cause, RankFailure, Step, Trouble};
 use crate::wire::{Node, Proc};
 use crate::words::{counted, last_lines, list, seconds, signal_name};
 use crate::{Exit, Failure, FailureKind};
@@ -24,7 +24,7 @@ pub(super) enum Reason {
     Hosts,
     /// See [`Report::blame`].
     Rank,
-    Deserted(Proc),
+    Deserted(Proc, Exit),
     Timeout {
         running: usize,
     },
@@ -54,6 +54,25 @@ impl Report {
 
     pub(super) fn set(&mut self, now: Instant, reason: Reason) {
         self.first.get_or_insert((now, reason));
+    }
+
+    pub(super) fn reason(&self) -> Option<&Reason> {
+        self.first.as_ref().map(|(_, reason)| reason)
+    }
+
+    /// Forgets what went wrong first, since it was Slurm's doing.
+    pub(super) fn excuse(&mut self) {
+        self.first = None;
+        self.blame.excuse_deaths();
+    }
+
+    /// The first trouble of each host that has any.
+    pub(super) fn troubles(&self) -> HashMap<Node, &Trouble> {
+        self.troubles
+            .iter()
+            .rev()
+            .map(|trouble| (trouble.node, trouble))
+            .collect()
     }
 
     pub(super) fn add_trouble(&mut self, now: Instant, trouble: Trouble) {
@@ -86,7 +105,7 @@ impl Report {
         node_of: impl Fn(Proc) -> Option<Node>,
     ) -> Option<Failure> {
         // Slurm ends the whole step when a node fails, so the other hosts' loss is no news.
-        let is_node_failure = |trouble: &Trouble| trouble.detail == NODE_FAILURE;
+        let is_node_failure = |trouble: &Trouble| trouble.step == Step::NodeFailure;
         if self.troubles.iter().any(is_node_failure) {
             self.troubles.retain(is_node_failure);
         }
@@ -124,13 +143,18 @@ impl Report {
                 }
                 (FailureKind::Rank(rank), status, lines)
             }
-            Reason::Deserted(rank) => {
+            Reason::Deserted(rank, exit) => {
+                let end = if exit == Exit::Code(0) {
+                    "exited".into()
+                } else {
+                    exit.to_string()
+                };
                 let what = format!(
-                    "{} on {} exited without calling MPI_Init, and the other ranks would wait for it for ever",
+                    "{} on {} {end} without calling MPI_Init, and the other ranks would wait for it for ever",
                     title(rank),
                     host_of(rank)
                 );
-                (FailureKind::Rank(rank), 1, vec![what])
+                (FailureKind::Rank(rank), exit.status().max(1), vec![what])
             }
             Reason::Timeout { running } => {
                 let limit = seconds(spec.job.timeout.unwrap_or_default());
@@ -202,7 +226,7 @@ pub(super) fn title(Proc { job, rank }: Proc) -> String {
     }
 }
 
-pub(crate) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
+pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
     let (status, what) = match &failure.cause {
         Cause::Exit(exit) => (exit.status(), exit.to_string()),
         Cause::OutOfMemory => (
@@ -273,7 +297,8 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
         Step::ExecProgram => ("cannot run the program", None),
         Step::Spawn => ("cannot start the ranks", None),
         Step::WireUp => ("cannot connect the ranks", None),
-        Step::Lost => ("lost", None),
+        Step::Pool => ("cannot start the pool", None),
+        Step::Lost | Step::NodeFailure => ("lost", None),
     }
 }
 
@@ -316,7 +341,7 @@ fn describe_hosts(
 /// A line for each different trouble, with the hosts that have it.
 pub(super) fn host_lines(troubles: &[Trouble], names: &[String]) -> Vec<String> {
     let mut groups: Vec<(Step, String, Vec<&str>)> = Vec::new();
-    let mut known = std::collections::HashMap::new();
+    let mut known = HashMap::new();
     for trouble in troubles {
         let host = name(names, trouble.node);
         let detail = if troubles.len() > FOLD_ABOVE {

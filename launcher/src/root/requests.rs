@@ -18,7 +18,7 @@ pub(super) struct Losses {
     failing: BTreeSet<Proc>,
     untold: Vec<(Proc, Loss)>,
     /// Until a rank has joined nobody listens, and a job of many failing commands costs nothing.
-    heeded: bool,
+    pub(super) heeded: bool,
     pub(super) departures: Departures,
 }
 
@@ -57,7 +57,8 @@ impl Root {
                 .map(|(id, ..)| (id, peer.rank))
         };
         let targets: Vec<_> = targets.iter().map(id_of).collect::<Option<_>>()?;
-        if dismiss {
+        // Slurm takes any task's death for a failure, so none of a step can be dismissed.
+        if dismiss && self.spec.tasks.is_none() {
             targets
                 .iter()
                 .for_each(|&(job, rank)| self.dismiss(job, rank));
@@ -101,6 +102,7 @@ impl Root {
         let was_last = self
             .progress
             .exited(proc, exit, stage != Stage::NeverJoined);
+        self.losses.heeded |= stage != Stage::NeverJoined;
         self.names.handle_exit(proc);
         self.family.handle_exit();
         if proc.job == 0 {

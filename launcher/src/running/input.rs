@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use nix::errno::Errno;
 use nix::sys::socket::{self, MsgFlags};
 
-use crate::sys::poll::Wait;
+use crate::sys::poll::await_writable;
 
 /// The writing end of a job's standard input, from
 /// [`Job::start_with_input`](crate::Job::start_with_input). Dropping it ends the input.
@@ -29,7 +29,7 @@ pub struct InputWriter {
 
 impl InputWriter {
     /// Also gives the end that the job reads.
-    pub(super) fn new() -> io::Result<(Self, OwnedFd)> {
+    pub(crate) fn new() -> io::Result<(Self, OwnedFd)> {
         let (socket, theirs) = UnixStream::pair()?;
         let owner = super::Owner::this_process();
         Ok((Self { socket, owner }, theirs.into()))
@@ -42,12 +42,7 @@ impl InputWriter {
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         loop {
             match socket::send(self.socket.as_raw_fd(), bytes, flags) {
-                Err(Errno::EAGAIN) if Instant::now() < deadline => {
-                    let mut wait = Wait::new();
-                    wait.writable(&self.socket, ());
-                    wait.until(Some(deadline));
-                    wait.run().for_each(drop);
-                }
+                Err(Errno::EAGAIN) if await_writable(&self.socket, Some(deadline)) => {}
                 // That is how a socket says that its reader left bytes unread.
                 Err(Errno::ECONNRESET) => return Err(Errno::EPIPE.into()),
                 result => return Ok(result?),

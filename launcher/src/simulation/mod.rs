@@ -8,6 +8,7 @@ mod family;
 mod node;
 mod outages;
 mod scale;
+mod slurm_step;
 mod stories;
 
 use std::cell::RefCell;
@@ -114,8 +115,12 @@ struct World {
 
 impl World {
     fn new(job: &Job, topology: &str, seed: u64) -> Self {
-        let inventory = Hardware::load(topology).unwrap().inventory().unwrap();
         let spec = scale::in_root(|| Spec::resolve(job, Goal::Run).unwrap());
+        Self::of(spec, topology, seed)
+    }
+
+    fn of(spec: Spec, topology: &str, seed: u64) -> Self {
+        let inventory = Hardware::load(topology).unwrap().inventory().unwrap();
         let (head, now) = (spec.head(), Instant::now());
         Self {
             start: now,
@@ -273,6 +278,7 @@ impl World {
                 if let Down::Start(start) = decode(&frame) {
                     let mut ranks = Ranks::new(node, &self.topology, self.lines);
                     ranks.waits = self.ranks_wait;
+                    ranks.are_tasks = self.root.spec().tasks.is_some();
                     ranks.kin = self
                         .story
                         .clone()
@@ -325,7 +331,8 @@ impl World {
             let Some(action) = agent.relay.poll(self.now) else {
                 if node != self.head
                     && agent.relay.is_spent()
-                    && agent.ranks.kin.as_ref().is_some_and(family::Kin::leaves)
+                    && (agent.ranks.modex_kept
+                        || agent.ranks.kin.as_ref().is_some_and(family::Kin::leaves))
                 {
                     self.send_up(node, &Up::Bye);
                     return self.end(node);

@@ -22,6 +22,9 @@ pub(super) struct Ranks {
     lines: u32,
     /// Whether they go on running after their last line.
     pub(super) waits: bool,
+    /// Whether they are a Slurm step's tasks, whose agent leaves once its parent keeps their data.
+    pub(super) are_tasks: bool,
+    pub(super) modex_kept: bool,
     written: Option<u32>,
     credit: isize,
     messages: VecDeque<Up>,
@@ -44,6 +47,8 @@ impl Ranks {
             running: Vec::new(),
             lines,
             waits: false,
+            are_tasks: false,
+            modex_kept: false,
             written: None,
             credit: WINDOW as isize,
             messages,
@@ -102,8 +107,10 @@ impl Ranks {
                     data: Some(Vec::new().into()),
                 }));
             }
-            Down::Mail(Mail::Answer { to, .. }) => {
+            Down::ModexKept => self.modex_kept = true,
+            Down::Mail(Mail::Answer { to, data, .. }) => {
                 assert_eq!(to, node);
+                assert!(data.is_some() || !self.are_tasks);
                 self.written = Some(0);
             }
             Down::Credit(credit) => self.credit += credit as isize,
@@ -148,6 +155,7 @@ impl Ranks {
                 Up::News(exits.chain([News::Ended(self.node)]).collect()),
                 Up::Done(1),
             ]);
+            (self.messages).extend(self.are_tasks.then(|| Up::Modex(vec![Default::default()])));
         }
     }
 

@@ -46,6 +46,18 @@ pub(crate) fn reason(error: &io::Error) -> String {
     }
 }
 
+/// An error that says what could not be done, and why.
+pub(crate) fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
+    io::Error::other(format!("cannot {action}: {}", reason(&error.into())))
+}
+
+/// What a folder holds, or nothing if it cannot be read.
+pub(crate) fn entries(
+    folder: impl AsRef<std::path::Path>,
+) -> impl Iterator<Item = std::fs::DirEntry> {
+    std::fs::read_dir(folder).into_iter().flatten().flatten()
+}
+
 /// Whether a failed read or write is merely to be tried again.
 pub(crate) fn is_transient(error: &io::Error) -> bool {
     matches!(

@@ -66,10 +66,31 @@ impl<T> Wait<T> {
     }
 }
 
+/// Waits until a descriptor is readable or the deadline has passed, and says which.
+pub(crate) fn await_readable(fd: impl AsFd, deadline: Option<Instant>) -> bool {
+    await_ready(fd, libc::POLLIN, deadline)
+}
+
+/// The same for room to write.
+pub(crate) fn await_writable(fd: impl AsFd, deadline: Option<Instant>) -> bool {
+    await_ready(fd, libc::POLLOUT, deadline)
+}
+
+fn await_ready(fd: impl AsFd, events: libc::c_short, deadline: Option<Instant>) -> bool {
+    loop {
+        let mut wait = Wait::new();
+        wait.add(&fd, events, ());
+        wait.until(deadline);
+        if wait.run().next().is_some() {
+            return true;
+        }
+        if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            return false;
+        }
+    }
+}
+
 /// Whether the other end has closed, whatever is left to read.
 pub(crate) fn has_hung_up(fd: impl AsFd) -> bool {
-    let mut wait = Wait::new();
-    wait.hung_up(fd, ());
-    wait.until(Some(Instant::now()));
-    wait.run().next().is_some()
+    await_ready(fd, libc::POLLRDHUP, Some(Instant::now()))
 }

@@ -82,7 +82,8 @@ pub(crate) fn signal_family(leader: Pid, signal: i32) {
     }
 }
 
-fn send(target: libc::pid_t, signal: i32) {
+/// Signals a process, or with a negative id a group. The caller must know that the id is still its own.
+pub(crate) fn send(target: libc::pid_t, signal: i32) {
     // SAFETY: kill touches no memory. nix's wrapper has no real-time signals.
     unsafe { libc::kill(target, signal) };
 }

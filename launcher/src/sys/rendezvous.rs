@@ -4,13 +4,19 @@
 //! call such a name, and so each end checks who the other is.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Instant;
 
+use nix::errno::Errno;
 use nix::sys::socket::{
-    AddressFamily, SockFlag, SockType, UnixAddr, getsockopt, socket, sockopt::PeerCredentials,
+    AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, getsockopt, send, socket,
+    sockopt::PeerCredentials,
 };
 use nix::unistd::geteuid;
+
+use super::poll::await_writable;
 
 fn prefix(kind: &str) -> String {
     format!("prun/{}/{kind}/", geteuid())
@@ -36,7 +42,6 @@ pub(crate) fn accept(listener: &UnixListener) -> Option<UnixStream> {
 
 /// A non-blocking connection to a listener of this user.
 pub(crate) fn call(kind: &str, name: &str) -> io::Result<UnixStream> {
-    use std::os::fd::AsRawFd;
     // A blocking call would wait for ever at a listener that takes none.
     let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
     let fd = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
@@ -64,4 +69,15 @@ pub(crate) fn names(kind: &str) -> io::Result<Vec<String>> {
 
 fn is_this_user(stream: &UnixStream) -> bool {
     getsockopt(stream, PeerCredentials).is_ok_and(|peer| peer.uid() == geteuid().as_raw())
+}
+
+/// Writes to a non-blocking socket, without the SIGPIPE that the host process may not expect.
+pub(crate) fn send_all(stream: &UnixStream, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
+    while !bytes.is_empty() {
+        match send(stream.as_raw_fd(), bytes, MsgFlags::MSG_NOSIGNAL) {
+            Err(Errno::EINTR | Errno::EAGAIN) if await_writable(stream, Some(deadline)) => {}
+            count => bytes = &bytes[count?..],
+        }
+    }
+    Ok(())
 }

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use prun_pmix_server::{Fence, Nodes};
+use serde_bytes::ByteBuf;
 
 use crate::wire::launch::Launch;
 use crate::wire::news::{NODE_FAILURE, News, Step, failed_nodes};
@@ -28,6 +29,10 @@ use pulse::{LONGEST_TICK, OVERDUE, Pulse, Silence};
 pub(crate) type PortId = usize;
 /// The port of the node's own ranks.
 pub(crate) const LOCAL: PortId = 0;
+
+/// With more children than this, all get the same launch and pick their own part. A copy for each
+/// would hold the list of all hosts once for every host.
+const MOST_COPIES: usize = 256;
 
 /// What the agent is to do.
 #[derive(Debug)]
@@ -92,7 +97,9 @@ pub(crate) struct Relay {
     ports: Vec<Port>,
     routes: HashMap<Node, PortId>,
     /// The ports with ranks of the first job, and whether no others have any.
-    first: Option<(Vec<PortId>, bool)>,
+    first: Option<(Arc<[PortId]>, bool)>,
+    /// What the ranks of nodes that have left had committed, by the request that fetches it.
+    modex: HashMap<Node, HashMap<ByteBuf, ByteBuf>>,
     fences: Fences,
     outbox: Outbox,
     output: VecDeque<(PortId, Chunk)>,
@@ -125,6 +132,7 @@ impl Relay {
             ports: vec![Port::new(me, State::Open)],
             routes: HashMap::from([(start.node, LOCAL)]),
             first: None,
+            modex: HashMap::new(),
             fences: Fences::default(),
             outbox: Outbox::awaiting(usize::from(!start.surveyed)),
             output: VecDeque::new(),
@@ -137,10 +145,15 @@ impl Relay {
             ending: false,
             actions: VecDeque::new(),
         };
-        if start.step.is_empty() {
-            relay.add_hosts(start.below);
-        }
+        relay.start_agents(start.below, start.step);
         relay
+    }
+
+    fn start_agents(&mut self, hosts: Vec<Target>, step: Vec<Component>) {
+        match step.is_empty() {
+            true => self.add_hosts(hosts),
+            false => self.actions.push_back(Action::Step(step, hosts)),
+        }
     }
 
     /// Starts the agents of these hosts, directly or through each other.
@@ -321,6 +334,7 @@ impl Relay {
                 surveyed: false,
                 below,
                 step: Vec::new(),
+                pool: None,
                 settings: self.settings.clone(),
             };
             self.send(vec![id], Down::Start(start));
@@ -335,8 +349,9 @@ impl Relay {
             State::Closed => {}
             State::Open => {
                 self.actions.push_back(Action::Close(id));
+                let step = if step.is_loss() { step } else { Step::Lost };
                 self.outbox
-                    .push(now, News::trouble(target.node, Step::Lost, detail));
+                    .push(now, News::trouble(target.node, step, detail));
             }
             State::Connecting(below) if self.head => {
                 self.outbox
@@ -403,27 +418,28 @@ impl Relay {
             Down::Recruit { targets, step } => {
                 // A job that began on one host has had no need of them.
                 Arc::make_mut(&mut self.settings).interfaces = true;
-                if step.is_empty() {
-                    self.add_hosts(targets);
-                } else {
-                    self.actions.push_back(Action::Step(step, targets));
-                }
+                self.start_agents(targets, step);
                 Ok(())
             }
             Down::Feed { ref nodes, .. } | Down::Introduce(ref nodes, _) => {
                 self.send(self.ports_to(nodes).0, message);
                 Ok(())
             }
-            Down::Launch(launch) => self.launch(&launch),
+            Down::Launch(launch) => self.launch(launch),
+            Down::Ask(..) if !self.is_launched() => {
+                self.send((0..self.ports.len()).collect(), message);
+                Ok(())
+            }
             Down::Signal(_) | Down::Tidings(_) | Down::Stop { .. } | Down::Ask(..) => {
                 self.ending |= matches!(message, Down::Stop { .. });
                 self.send(self.launched_ports(), message);
                 Ok(())
             }
-            Down::Examine(_) => {
-                self.send((0..self.ports.len()).collect(), message);
+            Down::ModexKept => {
+                self.send(vec![LOCAL], message);
                 Ok(())
             }
+            Down::OpenPool(_) => Err("an order for a pool's master"),
             Down::FenceDone { job, ref key, .. } => {
                 let ports = self
                     .fences
@@ -456,24 +472,33 @@ impl Relay {
         }
     }
 
-    fn launch(&mut self, launch: &Launch) -> Result<(), &'static str> {
-        let mut shares = BTreeMap::<PortId, Vec<_>>::new();
+    fn launch(&mut self, launch: Launch) -> Result<(), &'static str> {
+        let (mut shares, mut count) = (BTreeMap::<PortId, Vec<_>>::new(), 0);
         for &share in &launch.shares {
-            let port = self
-                .routes
-                .get(&share.0)
-                .ok_or("ranks for an unknown host")?;
-            shares.entry(*port).or_default().push(share);
+            if let Some(&port) = self.routes.get(&share.0) {
+                shares.entry(port).or_default().push(share);
+                self.modex.remove(&share.0);
+                count += 1;
+            }
+        }
+        if count == 0 || (self.head && count < launch.shares.len()) {
+            return Err("ranks for an unknown host");
         }
         self.launches += 1;
-        self.outbox.await_more(launch.shares.len());
-        let whole = launch.shares.len() == launch.job.ranks.nodes().len();
+        self.outbox.await_more(count);
+        shares.keys().for_each(|&id| self.ports[id].launches += 1);
         if launch.id == FIRST {
+            let whole = count == launch.job.ranks.nodes().len();
             self.first = Some((shares.keys().copied().collect(), whole));
+        }
+        if shares.len() > MOST_COPIES {
+            self.send(
+                shares.split_off(&1).into_keys().collect(),
+                Down::Launch(launch.clone()),
+            );
         }
         // Children first, so that they need not wait for this node's ranks to start.
         for (id, shares) in shares.into_iter().rev() {
-            self.ports[id].launches += 1;
             let narrow = launch.narrow(&shares).ok_or("ranks without a layout")?;
             self.send(vec![id], Down::Launch(narrow));
         }
@@ -511,7 +536,12 @@ impl Relay {
                             self.outbox.push(now, News::SrunSaid(said));
                             for id in 1..self.ports.len() {
                                 if failed.contains(&self.ports[id].target.host.name) {
-                                    self.handle_failed(now, id, Step::Lost, NODE_FAILURE.into());
+                                    self.handle_failed(
+                                        now,
+                                        id,
+                                        Step::NodeFailure,
+                                        NODE_FAILURE.into(),
+                                    );
                                 }
                             }
                         }
@@ -532,6 +562,14 @@ impl Relay {
             }
             Up::Fence(job, fence) => self.fence(from, job, fence)?,
             Up::Mail(mail) => self.route(Some(from), mail),
+            Up::Modex(_) if from == LOCAL => self.actions.push_back(Action::Up(message)),
+            Up::Modex(data) => {
+                self.modex
+                    .insert(port.target.node, data.into_iter().collect());
+                self.send(vec![from], Down::ModexKept);
+            }
+            Up::Closed(why) => self.handle_failed(now, from, Step::Lost, why),
+            Up::Congested => self.handle_busy(),
             Up::Done(launches) => port.done = launches,
             Up::Bye if port.done >= port.launches => {
                 port.state = State::Closed;
@@ -546,9 +584,12 @@ impl Relay {
     fn fence(&mut self, from: PortId, job: JobId, fence: Fence) -> Result<(), &'static str> {
         let (ports, whole) = match &fence.nodes {
             Nodes::All => self.first.clone().ok_or("a fence of an unknown job")?,
-            Nodes::Only(nodes) => self.ports_to(nodes),
+            Nodes::Only(nodes) => {
+                let (ports, whole) = self.ports_to(nodes);
+                (ports.into(), whole)
+            }
         };
-        if !ports.contains(&from) || (self.head && !whole) {
+        if ports.binary_search(&from).is_err() || (self.head && !whole) {
             return Err("a fence among the wrong hosts");
         }
         let Some(merged) = self.fences.enter(job, from, &ports, fence) else {
@@ -556,7 +597,7 @@ impl Relay {
         };
         if whole {
             self.send(
-                ports,
+                ports.to_vec(),
                 Down::FenceDone {
                     job,
                     key: merged.key,
@@ -564,7 +605,7 @@ impl Relay {
                 },
             );
         } else {
-            self.fences.hold(job, merged.key.clone(), ports);
+            self.fences.hold(job, merged.key.clone(), ports.to_vec());
             self.actions.push_back(Action::Up(Up::Fence(job, merged)));
         }
         Ok(())
@@ -581,17 +622,27 @@ impl Relay {
             }
             return self.send(ports, Down::Mail(mail));
         };
-        match (self.routes.get(&to), mail) {
-            (Some(&id), mail) if self.ports[id].is_open() => self.send(vec![id], Down::Mail(mail)),
+        let port = self.routes.get(&to).map(|&id| (id, &self.ports[id]));
+        let kept = self.modex.get(&to);
+        match (port, mail) {
+            (Some((id, port)), mail)
+                if port.is_open() && !(kept.is_some() && matches!(mail, Mail::Fetch { .. })) =>
+            {
+                self.send(vec![id], Down::Mail(mail))
+            }
             (None, mail) if may_go_up => self.actions.push_back(Action::Up(Up::Mail(mail))),
-            (_, Mail::Fetch { from, id, .. }) => self.route(
-                Some(LOCAL),
-                Mail::Answer {
-                    to: from,
+            (
+                _,
+                Mail::Fetch {
+                    from: to,
                     id,
-                    data: None,
+                    request,
+                    ..
                 },
-            ),
+            ) => {
+                let data = kept.and_then(|kept| kept.get(&request).cloned());
+                self.route(Some(LOCAL), Mail::Answer { to, id, data })
+            }
             _ => {}
         }
     }

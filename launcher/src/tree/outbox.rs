@@ -33,7 +33,6 @@ impl Outbox {
         let (answers, urgent) = match &news {
             News::Ready { nodes, .. } => (nodes.len(), false),
             News::Started { .. } => (1, false),
-            News::Examined(..) => (0, true),
             News::Unreached(targets) => (targets.len(), true),
             News::Trouble(trouble) => (usize::from(trouble.step == Step::Login), true),
             // A spawn may wait for its slot.

@@ -6,12 +6,14 @@ use std::io::{self, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Instant;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::frame::{self, Decoder, FrameError};
-use crate::sys::{self, poll::Wait};
+use crate::sys;
+use crate::sys::poll::{Wait, await_readable};
 
 /// The size of the buffer that callers lend to [`Link::read`].
 pub(crate) const READ_SIZE: usize = 256 << 10;
@@ -156,6 +158,24 @@ impl Link {
         bytes: &[u8],
     ) -> Vec<Result<M, FrameError>> {
         self.decoder.feed(bytes)
+    }
+
+    /// Waits for the next messages, and gives none if the deadline comes first.
+    pub(crate) fn receive<M: DeserializeOwned>(
+        &mut self,
+        buffer: &mut [u8],
+        deadline: Option<Instant>,
+    ) -> io::Result<Vec<M>> {
+        while await_readable(&self.reader, deadline) {
+            let bytes = self.read(buffer)?;
+            let messages: Result<Vec<M>, _> = self.decode(bytes).into_iter().collect();
+            let messages =
+                messages.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+            if !messages.is_empty() {
+                return Ok(messages);
+            }
+        }
+        Ok(Vec::new())
     }
 
     /// Whether the link can be closed with no loss of what was sent. If not, it is to be kept until

@@ -5,10 +5,17 @@
 
 pub(crate) mod frame;
 pub(crate) mod gate;
+pub(crate) mod host_check;
+pub(crate) mod invocation;
 pub(crate) mod launch;
 pub(crate) mod link;
 pub(crate) mod news;
+pub(crate) mod pool;
+pub(crate) mod query;
 pub(crate) mod secret;
+#[allow(dead_code, reason = "the plugin uses the rest")]
+pub(crate) mod spank_record;
+pub(crate) mod step;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -20,10 +27,11 @@ use prun_pmix_server::{Answer, Fence, Loss};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use crate::inspect::messages::Question;
 use crate::{Remote, Stream};
 use launch::{Introduction, Launch};
 use news::News;
+use pool::{PoolSetup, Route};
+use query::Question;
 
 /// Only agents that agree on this work together.
 pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+5");
@@ -64,6 +72,7 @@ pub(crate) struct Component {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Settings {
     pub(crate) remote: Remote,
+    pub(crate) route: Route,
     /// The agent's path on the head, where other hosts may have it too.
     pub(crate) agent: PathBuf,
     /// Whether topologies must include GPUs and network cards.
@@ -74,6 +83,8 @@ pub(crate) struct Settings {
     pub(crate) spare_port: bool,
     /// The time that ranks get to end when their agent has lost its parent.
     pub(crate) grace: Duration,
+    /// Whether a policy replaces the binding that Slurm has given a step's tasks.
+    pub(crate) binds_tasks: bool,
     /// Whether the root logs what agents do.
     pub(crate) verbose: bool,
 }
@@ -90,6 +101,8 @@ pub(crate) struct Start {
     pub(crate) below: Vec<Target>,
     /// For the head: the step that starts those agents, if Slurm is to.
     pub(crate) step: Vec<Component>,
+    /// What the receiver needs if it is to be a pool's master.
+    pub(crate) pool: Option<PoolSetup>,
     pub(crate) settings: Arc<Settings>,
 }
 
@@ -119,10 +132,12 @@ pub(crate) enum Down {
         signal: i32,
         grace: Duration,
     },
-    /// Each node with ranks answers with [`News::Answer`] and this number.
+    /// Each node with ranks, or each node before a launch, answers with [`News::Answer`] and this number.
     Ask(u32, Question),
-    /// Every node answers with [`News::Examined`].
-    Examine(crate::doctor::messages::Question),
+    /// A new pool's hosts are all up, and have these slots. Its master answers with [`Up::Bye`].
+    OpenPool(Vec<u32>),
+    /// The answer to [`Up::Modex`].
+    ModexKept,
     FenceDone {
         job: JobId,
         key: Vec<u8>,
@@ -174,8 +189,15 @@ pub(crate) enum Up {
     Mail(Mail),
     /// Below the sender, the ranks of this many launches have ended and their output is sent.
     Done(u32),
+    /// What the sender's ranks have committed, by the request that fetches it. The receiver answers
+    /// those requests from now on, since Slurm ends a node's agent with its last task.
+    Modex(Vec<(ByteBuf, ByteBuf)>),
     /// Nobody can need the sender any more, so it exits.
     Bye,
+    /// A pool's master, which carries the link, says that the agent is gone for this reason.
+    Closed(String),
+    /// The master says that other jobs' data is holding this link up.
+    Congested,
     Ping,
 }
 

@@ -9,8 +9,8 @@ use prun_pmix_server::{Request, Stage};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
+use super::query::Answer;
 use super::{Down, JobId, Mail, Node, Proc, Target};
-use crate::inspect::messages::Answer;
 use crate::{Exit, Usage};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,7 +50,6 @@ pub(crate) enum News {
     /// What a rank that has ended used, if that was asked.
     Used(Proc, Box<Usage>),
     Answer(Box<Answer>),
-    Examined(Node, Box<crate::doctor::messages::Answer>),
     Failed(Box<RankFailure>),
     Trouble(Box<Trouble>),
     /// A node has been silent for this long, and is still waited for.
@@ -182,6 +181,15 @@ pub(crate) enum Step {
     ExecProgram,
     Spawn,
     WireUp,
+    Pool,
     /// Its agent was up, and is gone or silent.
     Lost,
+    /// Slurm has given the node up.
+    NodeFailure,
+}
+
+impl Step {
+    pub(crate) fn is_loss(self) -> bool {
+        matches!(self, Self::Lost | Self::NodeFailure)
+    }
 }

@@ -191,7 +191,7 @@ fn only_the_out_of_memory_killers_work_is_blamed_on_it() {
             .says("SIGKILL")
             .never_says("memory");
         // Another process runs out of memory: in the rank's cgroup, or beside that of a large rank.
-        job("sh -c 'tail /dev/zero 2>&-; kill -KILL $$'")
+        job("sh -c '(tail /dev/zero 2>&- &) | cat; kill -KILL $$'")
             .exits(137)
             .never_says("memory");
         let hog = "(echo 0 >/sys/fs/cgroup/other/cgroup.procs; exec tail /dev/zero) 2>&-";

@@ -1,13 +1,13 @@
 //! Dynamic jobs under Slurm: through prun in an allocation, and in a step of the plugin.
 
-use prun_integration::{Mpi, pmix_program};
+use prun_integration::{Mpi, pmix_program, sh, write};
 
 use super::{Allocation, with_plugin};
 use crate::dynamic::{NEWEST, script};
 use crate::jobs::installed;
 
 #[test]
-fn prun_spawns_in_a_further_step_and_the_plugin_serves_all_but_spawn() {
+fn prun_spawns_in_a_further_step_and_the_plugin_serves_names_sessions_and_groups() {
     with_plugin(2, || {
         for mpi in installed(NEWEST) {
             script(mpi, "salloc -Q -N2 --ntasks-per-node 2 prun -n 1 @ spawn 2")
@@ -31,16 +31,54 @@ fn prun_spawns_in_a_further_step_and_the_plugin_serves_all_but_spawn() {
                     .contains(&"mpi://WORLD has 2")
             );
         }
-        for mpi in installed([Mpi::Mpich5]) {
-            step(mpi, "missing")
-                .ok()
-                .says("a step of srun cannot spawn");
-        }
         if let Some(client) = pmix_program("pmix_dynamic") {
             let scenes = "names groups queries signals unsupported legacy";
             job.sh(format!("srun --prun -N2 -n3 {client} {scenes}"))
                 .ok()
                 .quiet();
         }
+    });
+}
+
+#[test]
+fn a_task_spawns_inside_its_step_and_beyond_it() {
+    with_plugin(2, || {
+        for mpi in installed(NEWEST) {
+            let line = "salloc -Q -N2 --ntasks-per-node 2 srun --prun -N1 -n1 @ spawn 2";
+            let outcome = script(mpi, line).ok();
+            let mut lines = outcome.lines();
+            lines.sort_unstable();
+            let expected = [
+                "child 0 of 2, app 0, on n1 in work",
+                "child 1 of 2, app 0, on n2 in work",
+                "spawn: 3 in all",
+            ];
+            assert_eq!(lines, expected);
+        }
+        for mpi in installed([Mpi::Mpich5]) {
+            script(mpi, "salloc -Q -N2 srun --prun -N1 -n1 @ missing").ok().says("cannot find the program");
+        }
+    });
+}
+
+#[test]
+fn prunctl_lists_traces_and_signals_the_tasks_of_a_step() {
+    with_plugin(2, || {
+        let script = "trap 'echo got $PRUN_RANK; exit' USR1; echo up; sleep 600 & wait";
+        write("task", script);
+        let mut step = sh("exec srun --prun -N2 -n2 sh task").spawn();
+        step.await_lines(2);
+        let listing = sh("prunctl ps --json").ok().stdout;
+        let listing: serde_json::Value = serde_json::from_str(&listing).unwrap();
+        let ranks = listing["jobs"][0]["ranks"].as_array().unwrap();
+        let hosts: Vec<_> = ranks.iter().map(|rank| &rank["host"]).collect();
+        assert_eq!(hosts, ["n1", "n2"]);
+        assert!(ranks.iter().all(|rank| rank["state"] == "sleeping"), "{listing}");
+        let stacks = sh("prunctl stacks").ok().stdout;
+        assert!(stacks.contains("__libc_start"), "{stacks}");
+        sh("prunctl signal USR1 1").ok();
+        assert_eq!(step.await_lines(3)[2], "got 1");
+        sh("prunctl signal USR1").ok();
+        step.wait().prints(["up", "up", "got 1", "got 0"]);
     });
 }

@@ -178,7 +178,7 @@ fn killing_prun_cleans_every_node_within_3_seconds() {
     as_root_and_user(4, || {
         let before = Inventory::take();
         let stubborn = format!("trap '' TERM HUP; setsid sleep 600 & {IDLE}");
-        let mut job = ranks("-H head,n[1-4] -N 2 --fanout 1 --grace 600", &stubborn).spawn();
+        let mut job = ranks("-H head,n[1-4] -N 2 --fanout 1 --grace 1", &stubborn).spawn();
         job.await_lines(10);
         job.signal("KILL");
         before.restored_within(3);

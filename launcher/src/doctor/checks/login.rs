@@ -52,7 +52,7 @@ fn remedy(step: Step, detail: &str) -> &'static str {
 
 pub(super) fn login(case: &Case, findings: &mut Findings) {
     let spec = case.spec;
-    let in_step = !spec.start(Default::default()).step.is_empty();
+    let in_step = !spec.step.is_empty();
     for (node, visit) in (0..).zip(case.visits) {
         if let Some((step, detail)) = &visit.trouble {
             // Without the names, hosts with the same trouble share a line.

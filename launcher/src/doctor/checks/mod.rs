@@ -7,10 +7,10 @@ mod software;
 
 use std::collections::HashMap;
 
-use super::messages::Facts;
 use super::visit::Visit;
 use super::{Finding, Level};
 use crate::spec::Spec;
+use crate::wire::host_check::Facts;
 
 /// A host that has answered.
 #[derive(Clone, Copy)]

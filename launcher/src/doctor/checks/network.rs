@@ -1,9 +1,9 @@
 //! Interfaces, addresses and RDMA ports.
 
 use super::{Case, Findings, Host, Level};
-use crate::doctor::messages::{Facts, Port};
 use crate::doctor::visit::Visit;
 use crate::network::{self, Census};
+use crate::wire::host_check::{Facts, Port};
 use crate::words::list;
 
 /// With more failed calls than this, they share a line.

@@ -1,8 +1,8 @@
 //! What is installed: prun, the system, libpmix, the program's MPI and Slurm.
 
 use super::{Case, Findings, Host, Level};
-use crate::doctor::PRUN;
-use crate::doctor::messages::{Linkage, OnPath, OtherPrun, Slurm};
+use crate::wire::host_check::{CommandError, PRUN};
+use crate::wire::host_check::{Linkage, OnPath, OtherPrun, Slurm};
 use crate::words::list;
 
 fn describe(other: &OtherPrun) -> String {
@@ -60,13 +60,14 @@ pub(super) fn libpmix(case: &Case, findings: &mut Findings) {
             }
             _ => (Level::Warning, "Open MPI needs it"),
         };
-        let (why, remedy) = why.split_once("; ").unwrap_or((why, "install libpmix"));
-        findings.add(level, visit, format!("{why}, and {whom}"), remedy);
+        findings.add(level, visit, format!("{why}, and {whom}"), prun_pmix_server::LibpmixError::REMEDY);
     }
 }
 
 pub(super) fn mpi(case: &Case, findings: &mut Findings) {
-    let program = case.spec.apps[0].program.display();
+    let Some(program) = case.spec.apps.first().map(|app| app.program.display()) else {
+ return;
+ };
     let mut used = Vec::new();
     for &Host { visit, facts } in &case.hosts {
         let (level, text, remedy) = match &facts.program {
@@ -140,7 +141,7 @@ pub(super) fn slurm(case: &Case, findings: &mut Findings) {
         Level::Warning,
         "bring the hosts to one release; the plugin loads only into the one that it was built for",
     );
-    let some_have_plugin = working().any(|(_, slurm)| slurm.plugin == Ok(true));
+    let some_have_plugin = working().any(|(_, slurm)| matches!(slurm.plugin, Ok(true)));
     let install = "list libprun_spank.so in plugstack.conf, on the nodes and wherever srun runs";
     for &Host { visit, facts } in &case.all {
         match facts.slurm.as_ref().map(|it| (&it.version, &it.plugin)) {
@@ -151,7 +152,7 @@ pub(super) fn slurm(case: &Case, findings: &mut Findings) {
                 "srun is not on its PATH, though other hosts have it",
                 "if it is to be a node of Slurm's, install Slurm there",
             ),
-            Some((_, Err(why))) if why.contains("prun") => findings.add(
+            Some((_, Err(CommandError::Complaint(why)))) => findings.add(
                 Level::Problem,
                 visit,
                 format!("srun cannot load the plugin: {why}"),

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use prun_binding::{self as binding, HostList, Request, Room};
 use prun_pmix_server::{Spawn, SpawnProgram};
 
+use crate::Failure;
 use crate::wire::launch::{App, JobInfo, Variables};
 
 pub(super) struct Offspring {
@@ -32,7 +33,7 @@ pub(super) struct Ancestry<'a> {
 
 impl Offspring {
     /// Reads the hostfiles that the spawn names. The error is for the user.
-    pub(super) fn new(spawn: &Spawn, room: &Room, ancestry: &Ancestry) -> Result<Self, String> {
+    pub(super) fn new(spawn: &Spawn, room: &Room, ancestry: &Ancestry) -> Result<Self, Failure> {
         let mut offspring = Self {
             request: room.request(),
             apps: Vec::new(),
@@ -45,7 +46,7 @@ impl Offspring {
             placed.count = program.ranks;
             for (key, value) in &program.hints {
                 let followed = offspring.follow(key, value, ancestry.parent, &mut app, &mut placed);
-                followed.map_err(|why| format!("info key {key}: {why}"))?;
+                followed.map_err(|why| Failure::request(format!("info key {key}: {why}")))?;
             }
             offspring.hosts.extend(placed.hosts.clone());
             offspring.hosts.extend(placed.hostfile.clone());
@@ -62,7 +63,7 @@ impl Offspring {
                     placed
                         .hostfile
                         .push(&host.name, None)
-                        .map_err(|error| error.to_string())?;
+                        .map_err(Failure::request)?;
                 }
             }
         }
@@ -105,7 +106,7 @@ impl Offspring {
     }
 }
 
-fn app(program: &SpawnProgram, ancestry: &Ancestry) -> Result<App, String> {
+fn app(program: &SpawnProgram, ancestry: &Ancestry) -> Result<App, Failure> {
     let Ancestry {
         first,
         origin,
@@ -113,7 +114,9 @@ fn app(program: &SpawnProgram, ancestry: &Ancestry) -> Result<App, String> {
         chosen,
     } = ancestry;
     if let Some((name, _)) = program.variables.iter().find(|(name, _)| name.is_empty()) {
-        return Err(format!("{name:?} cannot be the name of a variable"));
+        return Err(Failure::request(format!(
+            "{name:?} cannot be the name of a variable"
+        )));
     }
     let given = program
         .variables

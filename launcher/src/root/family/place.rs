@@ -19,10 +19,13 @@ const VACATING: Duration = Duration::from_secs(3);
 /// Open MPI counts a family's jobs in 16 bits.
 const MAX_JOBS: JobId = u16::MAX as JobId - 1;
 
+fn invalid(why: impl ToString) -> Refused {
+    (Refusal::Invalid, Some(why.to_string()))
+}
+
 impl Root {
     /// Leaves the spawn in a state in which it waits for something.
     pub(super) fn place_spawn(&mut self, now: Instant) -> Result<(), Refused> {
-        let invalid = |why: String| (Refusal::Invalid, Some(why));
         let (Some((asker, spawn)), Some(room)) = (self.family.queue.front(), &mut self.family.room)
         else {
             return Err((Refusal::Failed, None));
@@ -52,8 +55,7 @@ impl Root {
         };
         let offspring = Offspring::new(spawn, room, &ancestry).map_err(invalid)?;
         if may_grow(&self.spec) {
-            room.admit(&offspring.hosts)
-                .map_err(|error| invalid(error.to_string()))?;
+            room.admit(&offspring.hosts).map_err(invalid)?;
         }
         let lineage = Lineage {
             parent: Peer {
@@ -68,10 +70,7 @@ impl Root {
             origin: Some(origin),
             ..terms
         };
-        match self
-            .fit(&offspring)
-            .map_err(|error| invalid(error.to_string()))?
-        {
+        match self.fit(&offspring).map_err(invalid)? {
             Fit::Ask(hosts) => self.recruit(&hosts),
             Fit::Full(error) => {
                 let any_spawned = self
@@ -175,7 +174,7 @@ impl Root {
         placement: Placement,
         offspring: Offspring,
         lineage: Lineage,
-    ) -> Result<Plan, String> {
+    ) -> Result<Plan, crate::Failure> {
         let Offspring {
             mut apps,
             search_path,
@@ -195,8 +194,7 @@ impl Root {
         }
         let networks = self.family.muster.networks();
         let choices = match self.spec.job.interface {
-            Some(_) => network::choose(&self.spec, &placement, &networks)
-                .map_err(|failure| failure.to_string())?,
+            Some(_) => network::choose(&self.spec, &placement, &networks)?,
             None => {
                 // A host whose agent has left and come back is in here twice.
                 let mut nodes: Vec<_> = self

@@ -5,13 +5,18 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Frame, Process, Snapshot, Stacks, Summary};
-use crate::wire::{Node, Proc};
+use super::news::Step;
+use super::pool::Known;
+use super::{Node, Proc, host_check};
+use crate::inspect::{Frame, Process, Snapshot, Stacks, Summary};
 
 /// How long a node may spend on its ranks' stacks.
-pub(super) const TRACING: Duration = Duration::from_secs(60);
+pub(crate) const TRACING: Duration = Duration::from_secs(60);
 /// How long an answer may take besides.
-pub(super) const ANSWERING: Duration = Duration::from_secs(5);
+pub(crate) const ANSWERING: Duration = Duration::from_secs(5);
+
+/// Names one connection to the root's query socket.
+pub(crate) type Caller = u64;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Question {
@@ -22,6 +27,10 @@ pub(crate) enum Question {
     },
     /// For these ranks, which are in order, or for all.
     Signal(i32, Option<Vec<Proc>>),
+    /// The doctor asks the root what it knows of each host.
+    Hosts,
+    /// The doctor asks each host that is up.
+    Check(host_check::Question),
 }
 
 impl Question {
@@ -29,6 +38,7 @@ impl Question {
     pub(crate) fn patience(&self) -> Duration {
         match self {
             Self::Stacks { .. } => TRACING + ANSWERING,
+            Self::Check(_) => host_check::CHECK_TIMEOUT + ANSWERING,
             _ => ANSWERING,
         }
     }
@@ -43,12 +53,14 @@ pub(crate) struct Findings {
     pub(crate) processes: Vec<(Proc, Process)>,
     pub(crate) traces: BTreeMap<Trace, Vec<Proc>>,
     pub(crate) signalled: Vec<Proc>,
+    pub(crate) checks: Vec<(Node, host_check::Answer)>,
 }
 
 impl Findings {
     pub(crate) fn add(&mut self, more: Self) {
         self.processes.extend(more.processes);
         self.signalled.extend(more.signalled);
+        self.checks.extend(more.checks);
         for (trace, ranks) in more.traces {
             self.traces.entry(trace).or_default().extend(ranks);
         }
@@ -70,5 +82,14 @@ pub(crate) enum Reply {
     Ranks(Snapshot),
     Stacks(Stacks),
     Signalled(Vec<Proc>),
+    Hosts(Vec<HostState>),
+    Checked(Vec<(Node, host_check::Answer)>),
     Refused(String),
+}
+
+/// What the root knows of one host.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct HostState {
+    pub(crate) hardware: Option<Known>,
+    pub(crate) trouble: Option<(Step, String)>,
 }

@@ -1,7 +1,7 @@
 //! Reads the stacks that the tools print, and trims them so that ranks at one place compare equal.
 
-use super::Frame;
-use super::messages::Trace;
+use crate::inspect::Frame;
+use crate::wire::query::Trace;
 use crate::words::last_lines;
 
 pub(super) const MOST_FRAMES: usize = 256;

@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 /// `prun` is run with this flag, [`VERSION`] and a [`Role`].
 pub(crate) const FLAG: &str = "--prun-spank";
 /// Any change to this file needs a new one.
-pub(crate) const VERSION: &str = "1";
+pub(crate) const VERSION: &str = "2";
 /// Names the variables that a task got from us. Its prefix carries it past `--export=NONE`.
 pub(crate) const ADDED: &str = "SLURM_PRUN_ADDED";
 /// The address from which srun launched the step, as Slurm tells each task.
@@ -20,6 +20,11 @@ pub(crate) const SRUN_HOST: &str = "SLURM_SRUN_COMM_HOST";
 pub(crate) const NOTE_FD: RawFd = 3;
 /// The status for a failure of prun itself.
 pub(crate) const OWN_FAILURE: u8 = 125;
+/// The byte by which the agent lets slurmstepd go on after a task's end.
+pub(crate) const RELEASE: u8 = 0;
+/// The byte that it sends every few seconds while it needs longer, since Slurm ends it with the
+/// node's last task and spawned ranks may still be running.
+pub(crate) const STILL_BUSY: u8 = 1;
 /// Well above what the kernel allows a program's arguments and environment.
 const MAX_RECORD: usize = 64 << 20;
 
@@ -30,7 +35,7 @@ impl Role {
     /// and the first and the last port that it may take.
     pub(crate) const ROOT: &str = "root";
     /// On a node, with the step's door as standard input. A task knocks with a socket of its own;
-    /// slurmstepd says that one has ended (its local id and wait status), and waits for a byte.
+    /// slurmstepd says that one has ended (its local id and wait status), and waits for [`RELEASE`].
     pub(crate) const NODE: &str = "node";
     /// After an agent that was killed, with its note as standard input.
     pub(crate) const SWEEP: &str = "sweep";
@@ -53,7 +58,8 @@ impl Kind {
     /// within its component, the node's count of tasks, the step's cores, the count of its
     /// arguments, those, and its environment.
     pub(crate) const TASK: &str = "task";
-    /// Go on. For a task, changes to its environment follow: `NAME=VALUE`, or a `NAME` to remove.
+    /// Go on. For a task, the agent's pid follows, and then changes to its environment: `NAME=VALUE`,
+    /// or a `NAME` to remove.
     pub(crate) const GO: &str = "go";
     /// Exit with this status. The user has been told why.
     pub(crate) const EXIT: &str = "exit";
@@ -99,4 +105,15 @@ pub(crate) fn split_entry(entry: &OsStr) -> (&OsStr, Option<&OsStr>) {
         .splitn(2, |&byte| byte == b'=')
         .map(OsStr::from_bytes);
     (parts.next().unwrap_or_default(), parts.next())
+}
+
+#[test]
+fn a_record_is_read_whole_or_not_at_all() {
+    let bytes = encode("kind", ["", "a=b\n"]);
+    assert_eq!(
+        read(&bytes[..]).unwrap(),
+        ("kind".into(), vec!["".into(), "a=b\n".into()])
+    );
+    assert!((0..bytes.len()).all(|cut| read(&bytes[..cut]).is_err()));
+    assert!(read(&[255; 8][..]).is_err() && read(&[0; 4][..]).is_err());
 }

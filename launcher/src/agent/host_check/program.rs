@@ -5,11 +5,11 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use super::command::{self, first_line};
-use super::messages::Linkage;
-use crate::agent::{AGENT_FLAG, Mode};
 use crate::sys::spawn::c_string;
 use crate::variables::{Table, matches_any};
 use crate::wire::PROTOCOL;
+use crate::wire::host_check::Linkage;
+use crate::wire::invocation::{AGENT_FLAG, Mode};
 
 /// The libraries that hold an MPI's C functions.
 const MPI_LIBRARIES: &[&str] = &[
@@ -31,12 +31,12 @@ pub(super) fn linkage(file: &Path, variables: &Table) -> Linkage {
     if start != *b"\x7fELF" {
         return Linkage::Script;
     }
-    let Some(ldd) = super::host::on("ldd", &Table::new()) else {
+    let Some(ldd) = super::on("ldd", &Table::new()) else {
         return Linkage::Opaque("there is no ldd".into());
     };
     let listing = match command::output(&ldd, &[file.as_ref()], variables) {
         Ok(listing) => listing,
-        Err(why) => return Linkage::Opaque(why),
+        Err(why) => return Linkage::Opaque(why.to_string()),
     };
     let (found, missing) = libraries(&listing);
     let is_mpi =

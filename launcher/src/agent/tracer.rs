@@ -11,13 +11,13 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
 use super::frames::{self, MOST_FRAMES, Tool};
-use super::messages::{Findings, TRACING, Trace};
 use crate::sys::processes::is_traced;
 use crate::sys::search::search;
 use crate::sys::spawn::{Role, Setup, Spawn, c_string};
 use crate::sys::{self, reap};
 use crate::variables::Table;
 use crate::wire::Proc;
+use crate::wire::query::{Findings, TRACING, Trace};
 
 /// A rank that is stuck inside the kernel cannot be stopped, and its tool would wait for ever.
 const ONE_RANK: Duration = Duration::from_secs(30);

@@ -12,27 +12,27 @@ use std::time::Duration;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::Pid;
 
-use super::record::{self, ADDED, Kind, SRUN_HOST, number, split_entry};
 use crate::Exit;
 use crate::variables::{self, Table};
 use crate::wire::secret::Secret;
+use crate::wire::spank_record::{self as record, ADDED, Kind, SRUN_HOST, number, split_entry};
 
-/// A task describes itself as soon as it has knocked.
+/// A task describes itself as soon as it has sent its socket.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Only slurmstepd and the tasks, until they exec, hold its other end.
-pub(super) struct Door(pub(super) UnixStream);
+pub(super) struct StepdSocket(pub(super) UnixStream);
 
-pub(super) enum Knock {
+pub(super) enum Message {
     /// `None` if it died while it spoke.
-    Task(Option<(Task, Box<Step>)>),
-    /// The task with this local id has ended. slurmstepd waits until it is [released](Door::release).
+    Task(Option<(Task, Box<StepInfo>)>),
+    /// The task with this local id has ended. slurmstepd waits until it is [answered](StepdSocket::answer).
     Ended(u32, Exit),
     Closed,
 }
 
 /// What all tasks of a node say alike.
-pub(super) struct Step {
+pub(super) struct StepInfo {
     pub(super) root: SocketAddr,
     pub(super) secret: Secret,
     pub(super) timeout: Duration,
@@ -50,13 +50,12 @@ pub(super) struct Task {
     pub(super) pid: Pid,
     pub(super) local_id: u32,
     pub(super) rank: u32,
-    pub(super) ended: bool,
     /// Its socket and its environment, until it has been answered.
     waiting: Option<(UnixStream, Table)>,
 }
 
-impl Door {
-    pub(super) fn next(&self) -> Knock {
+impl StepdSocket {
+    pub(super) fn receive(&self) -> Message {
         let (mut notice, mut space) = ([[0; 4]; 2], nix::cmsg_space!(RawFd));
         let mut data = [IoSliceMut::new(notice.as_flattened_mut())];
         let Ok(message) = recvmsg::<()>(
@@ -65,18 +64,18 @@ impl Door {
             Some(&mut space),
             MsgFlags::MSG_CMSG_CLOEXEC,
         ) else {
-            return Knock::Closed;
+            return Message::Closed;
         };
         match (
             message.bytes,
             message.cmsgs().ok().and_then(|mut all| all.next()),
         ) {
-            (0, _) => Knock::Closed,
+            (0, _) => Message::Closed,
             (_, Some(ControlMessageOwned::ScmRights(fds))) => {
                 // SAFETY: the kernel has just made this descriptor.
-                Knock::Task(
+                Message::Task(
                     fds.first()
-                        .and_then(|&fd| hear(unsafe { UnixStream::from_raw_fd(fd) })),
+                        .and_then(|&fd| read_task(unsafe { UnixStream::from_raw_fd(fd) })),
                 )
             }
             (8, _) => {
@@ -86,24 +85,24 @@ impl Door {
                     .map_or(Exit::Code(status.code().unwrap_or(1) as u8), |signal| {
                         Exit::Signal(signal as u8)
                     });
-                Knock::Ended(u32::from_le_bytes(notice[0]), exit)
+                Message::Ended(u32::from_le_bytes(notice[0]), exit)
             }
-            _ => Knock::Task(None),
+            _ => Message::Task(None),
         }
     }
 
-    pub(super) fn release(&self) {
-        let _ = (&self.0).write(&[0]);
+    pub(super) fn answer(&self, byte: u8) {
+        let _ = (&self.0).write(&[byte]);
     }
 }
 
-impl AsFd for Door {
+impl AsFd for StepdSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
 }
 
-fn hear(socket: UnixStream) -> Option<(Task, Box<Step>)> {
+fn read_task(socket: UnixStream) -> Option<(Task, Box<StepInfo>)> {
     socket.set_read_timeout(Some(PATIENCE)).ok()?;
     socket.set_write_timeout(Some(PATIENCE)).ok()?;
     let (_, fields) = record::read(&socket).ok()?;
@@ -132,7 +131,7 @@ fn hear(socket: UnixStream) -> Option<(Task, Box<Step>)> {
     };
     // These variables count across the components of a step, which SPANK's own items do not.
     let rank: u32 = number(given("SLURM_PROCID")?)?;
-    let step = Step {
+    let step = StepInfo {
         root: SocketAddr::new(number(given(SRUN_HOST)?)?, port.parse().ok()?),
         secret: Secret::from_text(secret)?,
         timeout: Duration::from_secs(number(timeout)?),
@@ -148,17 +147,12 @@ fn hear(socket: UnixStream) -> Option<(Task, Box<Step>)> {
         pid,
         local_id: number(local_id)?,
         rank,
-        ended: false,
         waiting: Some((socket, environment)),
     };
     Some((task, Box::new(step)))
 }
 
 impl Task {
-    pub(super) fn is_waiting(&self) -> bool {
-        self.waiting.is_some()
-    }
-
     /// Keeps it from starting.
     pub(super) fn refuse(&mut self, kind: &str, field: &str) {
         if let Some((mut socket, _)) = self.waiting.take() {
@@ -186,6 +180,8 @@ impl Task {
         let set = ours
             .into_iter()
             .map(|(name, value)| [name, value].join(OsStr::new("=")));
-        socket.write_all(&record::encode(Kind::GO, stale.into_keys().chain(set)))
+        let agent = OsString::from(std::process::id().to_string());
+        let fields = [agent].into_iter().chain(stale.into_keys()).chain(set);
+        socket.write_all(&record::encode(Kind::GO, fields))
     }
 }

@@ -1,5 +1,8 @@
 //! What an agent finds out about its host for the doctor. It judges nothing.
 
+mod command;
+pub(super) mod program;
+
 use std::ffi::{CStr, OsStr};
 use std::fs;
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
@@ -12,25 +15,23 @@ use std::time::{Duration, SystemTime};
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
-use super::command::{self, first_line};
-use super::messages::{
-    Answer, Brief, Facts, Linkage, OnPath, OtherPrun, Port, Question, Rdma, Slurm,
-};
-use super::{LIBPMIX, PRUN};
-use crate::agent::survey::{RDMA_DEVICES, entries};
-use crate::sys::{self, search::search};
+use self::command::first_line;
+use super::survey::RDMA_DEVICES;
+use crate::sys::{self, entries, search::search};
 use crate::variables::Table;
 use crate::wire::Node;
+use crate::wire::host_check::{
+    Answer, Brief, CHECK_TIMEOUT, CommandError, Facts, LIBPMIX, Linkage, OnPath, OtherPrun, PRUN,
+    Port, Question, Rdma, Slurm, Stuck,
+};
 
-/// How long a host may take over its facts.
-pub(super) const PATIENCE: Duration = Duration::from_secs(15);
 const CALL: Duration = Duration::from_secs(3);
 
 /// Open until the agent ends. The kernel answers the one call, and nothing is ever read.
 static PORT: OnceLock<TcpListener> = OnceLock::new();
 
 /// A program's file and the variables that its ranks would have, or why it cannot be run.
-pub(crate) type Found = Result<(PathBuf, Table), String>;
+pub(crate) type Found = Result<(PathBuf, Table), super::program::Snag>;
 
 /// What the agent knows already.
 pub(crate) struct Agent<F> {
@@ -44,9 +45,7 @@ pub(crate) struct Agent<F> {
 impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
     pub(crate) fn answer(self, question: Question) -> Answer {
         match question {
-            Question::Time(number) => {
-                Answer::Time(number, SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
-            }
+            Question::Time => Answer::Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
             Question::Listen(addresses) => {
                 let own = addresses.get(&self.node);
                 let bound = own.and_then(|&ip| TcpListener::bind((ip, 0)).ok());
@@ -58,7 +57,7 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
     }
 
     /// A file system or a name server that hangs holds only the thread, and is named.
-    fn gather_in_time(self, brief: Arc<Brief>) -> Result<Box<Facts>, String> {
+    fn gather_in_time(self, brief: Arc<Brief>) -> Result<Box<Facts>, Stuck> {
         let (steps, taken) = mpsc::channel();
         let (sender, facts) = mpsc::channel();
         let gather = move || {
@@ -66,10 +65,13 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
             let _ = sender.send(Box::new(facts));
         };
         if let Err(error) = thread::Builder::new().spawn(gather) {
-            return Err(format!("starting a thread ({})", sys::reason(&error)));
+            return Err(Stuck(format!(
+                "starting a thread ({})",
+                sys::reason(&error)
+            )));
         }
-        (facts.recv_timeout(PATIENCE))
-            .map_err(|_| taken.try_iter().last().unwrap_or_default().into())
+        (facts.recv_timeout(CHECK_TIMEOUT))
+            .map_err(|_| Stuck(taken.try_iter().last().unwrap_or_default().into()))
     }
 
     fn gather(self, brief: &Brief, begin: &dyn Fn(&'static str)) -> Facts {
@@ -88,10 +90,11 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
         let chosen = given.map(|(_, path)| path).or(own.get(OsStr::new(LIBPMIX)));
         let chosen = chosen.filter(|path| !path.is_empty());
         let pmix = prun_pmix_server::pmix_version(chosen.map(Path::new));
+        let pmix = pmix.map_err(|error| crate::wire::host_check::NoLibpmix(error.cause().to_string()));
         begin("looking at the program");
         let program = (self.find_program)(brief).map(|found| match found {
-            Ok((file, variables)) => super::program::linkage(&file, &variables),
-            Err(why) => Linkage::Missing(why),
+            Ok((file, variables)) => program::linkage(&file, &variables),
+            Err((_, why)) => Linkage::Missing(why),
         });
         begin("looking up its own name");
         let name_is_loopback = name_is_loopback();
@@ -138,7 +141,7 @@ fn other_prun(path: &Path, variables: &Table) -> OtherPrun {
     let said = command::output(path, &["--version".as_ref()], variables);
     OtherPrun {
         path: path.into(),
-        says: first_line(&said.unwrap_or_else(|why| why)),
+        says: first_line(&said.unwrap_or_else(|why| why.to_string())),
     }
 }
 
@@ -221,13 +224,18 @@ fn slurm(srun: &Path, variables: &Table) -> Slurm {
     let version = ask("--version").and_then(|said| {
         let line = said.lines().find(|line| line.starts_with("slurm"));
         let number = line.and_then(|line| line.split_whitespace().nth(1));
-        number.map(first_line).ok_or_else(|| first_line(&said))
+        number
+            .map(first_line)
+            .ok_or_else(|| CommandError::Complaint(first_line(&said)))
     });
     // Plugins add their options to the help.
     let help = ask("--help");
     let complaint = |said: &str| {
         let mut lines = said.lines().filter(|line| line.contains("prun"));
-        lines.find(|line| line.contains("error")).map(first_line)
+        lines
+            .find(|line| line.contains("error"))
+            .map(first_line)
+            .map(CommandError::Complaint)
     };
     let plugin = help.and_then(|said| complaint(&said).map_or(Ok(said.contains("--prun")), Err));
     Slurm { version, plugin }

@@ -5,24 +5,25 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use crate::sys::poll::Wait;
+use crate::sys::poll::await_readable;
 use crate::sys::spawn::{Role, Setup, Spawn, c_environment, c_string};
 use crate::sys::{self, reap};
 use crate::variables::Table;
-use crate::words::seconds;
+use crate::wire::host_check::{COMMAND_TIMEOUT, CommandError};
 
-const PATIENCE: Duration = Duration::from_secs(4);
 const MOST_OUTPUT: usize = 1 << 20;
 
 /// Both its outputs, whatever its status; or why there are none.
-pub(super) fn output(path: &Path, args: &[&OsStr], variables: &Table) -> Result<String, String> {
+pub(super) fn output(
+    path: &Path,
+    args: &[&OsStr],
+    variables: &Table,
+) -> Result<String, CommandError> {
     run(path, args, variables).map_err(|error| match error.kind() {
-        io::ErrorKind::TimedOut => {
-            format!("{} did not end in {}", path.display(), seconds(PATIENCE))
-        }
-        _ => format!("cannot run {}: {}", path.display(), sys::reason(&error)),
+        io::ErrorKind::TimedOut => CommandError::TimedOut(path.into()),
+        _ => CommandError::Unstarted(path.into(), sys::reason(&error)),
     })
 }
 
@@ -44,13 +45,10 @@ fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
     .run()?;
     drop(writer);
 
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + COMMAND_TIMEOUT;
     let (mut bytes, mut buffer) = (Vec::new(), [0; 8192]);
     let result = loop {
-        let mut wait = Wait::new();
-        wait.readable(&reader, ());
-        wait.until(Some(deadline));
-        if wait.run().next().is_none() {
+        if !await_readable(&reader, Some(deadline)) {
             break Err(io::ErrorKind::TimedOut.into());
         }
         match reader.read(&mut buffer) {

@@ -11,10 +11,17 @@ use serde::{Deserialize, Serialize};
 use crate::wire::Node;
 use crate::wire::launch::{App, Variables};
 
+/// What `prun --version` says.
+pub(crate) const PRUN: &str = concat!("prun ", env!("CARGO_PKG_VERSION"));
+/// Names the libpmix that a job loads in place of the system's.
+pub(crate) const LIBPMIX: &str = "PRUN_LIBPMIX";
+pub(crate) const COMMAND_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long a host may take to gather its facts.
+pub(crate) const CHECK_TIMEOUT: Duration = Duration::from_secs(15);
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Question {
-    /// The number comes back, so that a late answer is not taken for the next.
-    Time(u32),
+    Time,
     /// Each of these nodes is to open a port on its address.
     Listen(Arc<BTreeMap<Node, IpAddr>>),
     Facts(Arc<Brief>),
@@ -34,11 +41,32 @@ pub(crate) struct Brief {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Answer {
-    /// Since 1970.
-    Time(u32, Duration),
+    /// The host's clock, as the time since 1970.
+    Time(Duration),
     Listening(Option<u16>),
-    /// Or what the host was stuck at.
-    Facts(Result<Box<Facts>, String>),
+    Facts(Result<Box<Facts>, Stuck>),
+}
+
+/// What a host was doing when its time ran out, such as "loading libpmix".
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Stuck(pub(crate) String);
+
+/// Why libpmix cannot be loaded.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct NoLibpmix(pub(crate) String);
+
+/// Why a program gave no usable answer.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub(crate) enum CommandError {
+    #[error("{0} did not end in {limit}", limit = crate::words::seconds(COMMAND_TIMEOUT))]
+    TimedOut(PathBuf),
+    #[error("cannot run {0}: {1}")]
+    Unstarted(PathBuf, String),
+    /// It has printed this line instead.
+    #[error("{0}")]
+    Complaint(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -50,7 +78,7 @@ pub(crate) struct Facts {
     /// The distribution, the C library and the architecture.
     pub(crate) system: String,
     pub(crate) kernel: String,
-    pub(crate) pmix: Result<String, String>,
+    pub(crate) pmix: Result<String, NoLibpmix>,
     pub(crate) program: Option<Linkage>,
     /// Soft and hard, as ranks get them.
     pub(crate) open_files: (u64, u64),
@@ -115,7 +143,7 @@ pub(crate) struct Port {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Slurm {
     /// Or why srun does not work.
-    pub(crate) version: Result<String, String>,
+    pub(crate) version: Result<String, CommandError>,
     /// Whether srun has our plugin; or its complaint about loading it.
-    pub(crate) plugin: Result<bool, String>,
+    pub(crate) plugin: Result<bool, CommandError>,
 }

@@ -7,14 +7,13 @@ use std::time::Instant;
 use nix::unistd::Pid;
 use prun_binding::CpuSet;
 
-use super::messages::{Findings, Question};
 use super::tracer::Tracer;
-use super::{Process, State};
+use crate::inspect::{Process, State};
 use crate::sys::processes::{Kinship, Stat};
-use crate::sys::reap;
 use crate::sys::spawn::Mask;
 use crate::variables::Table;
 use crate::wire::Proc;
+use crate::wire::query::{Findings, Question};
 
 /// What the agent knows of a rank that is running.
 pub(crate) struct Subject {
@@ -34,17 +33,6 @@ pub(crate) struct Lookout {
 impl Lookout {
     pub(crate) fn ask(&mut self, now: Instant, id: u32, question: Question, ranks: Vec<Subject>) {
         let mut findings = Findings::default();
-        if let Question::Signal(signal, chosen) = question {
-            let is_chosen = |rank: &Subject| {
-                let listed = |chosen: &Vec<_>| chosen.binary_search(&rank.proc).is_ok();
-                chosen.as_ref().is_none_or(listed)
-            };
-            for rank in ranks.into_iter().filter(is_chosen) {
-                reap::signal_family(rank.pid, signal);
-                findings.signalled.push(rank.proc);
-            }
-            return self.answers.push_back((id, findings));
-        }
         let kinship = Kinship::read();
         let look = |rank: Subject| Some((rank.proc, describe(&rank, &kinship)?));
         findings

@@ -1,0 +1,396 @@
+//! The process beside srun. It takes the agents' calls, runs the step as a job and reports its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::ops::RangeInclusive;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::prctl;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{self, Pid, getppid};
+
+use super::rendezvous::{CallerId, Rendezvous};
+use crate::agent::{self, keeper};
+use crate::remote::{Connection, Fork};
+use crate::root::may_be_slurms;
+use crate::spec::{Spec, StepLayout, StepPolicy};
+use crate::sys::{self, cannot, poll::Wait};
+use crate::wire::gate::Gate;
+use crate::wire::invocation::Mode;
+use crate::wire::link::{Link, READ_SIZE};
+use crate::wire::secret::Secret;
+use crate::wire::spank_record::{self as record, Kind};
+use crate::{Event, Failure, FailureKind, NoEvent, Outcome, Plan, Running, Stream};
+
+/// How long tasks that no agent can end get to exit by themselves, before srun is told to kill them.
+const KILL_DELAY: Duration = Duration::from_secs(3);
+/// How long the agents' last reports may take once srun has seen all tasks end.
+const LAST_REPORTS: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Source {
+    Gate,
+    Alarm,
+    Link(CallerId),
+    Job,
+    /// It comes last, so that all that was said before srun's end is heard.
+    Srun,
+}
+
+/// Where a task that has no agent reports that. The word is not the job's secret: it travels in
+/// the clear, and only once the step is lost.
+struct Alarm {
+    socket: UdpSocket,
+    word: String,
+}
+
+impl Alarm {
+    fn hear(&self) -> Option<String> {
+        let mut buffer = [0; 4096];
+        let (length, sender) = self.socket.recv_from(&mut buffer).ok()?;
+        let (word, text) = buffer[..length].split_at_checked(self.word.len())?;
+        // In constant time.
+        if word
+            .iter()
+            .zip(self.word.bytes())
+            .fold(0, |differ, (a, b)| differ | (a ^ b))
+            != 0
+        {
+            return None;
+        }
+        let _ = self.socket.send_to(&[0], sender);
+        crate::words::last_lines(text, 1).pop()
+    }
+}
+
+/// The sockets at which the nodes call.
+struct Listener {
+    gate: Gate,
+    alarm: Alarm,
+}
+
+/// The plugin in srun, which is this process's parent.
+struct Srun {
+    socket: UnixStream,
+    pid: Pid,
+    /// The status with which srun is about to exit, once it has said so.
+    status: Option<u8>,
+}
+
+/// Listens on all this host's addresses, since only the nodes know by which they reach srun.
+fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(Gate, UdpSocket)> {
+    let both =
+        std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|only| only.starts_with(b"0"));
+    let open = |any: IpAddr, port| {
+        io::Result::Ok((
+            Gate::open_at((any, port).into(), secret)?,
+            UdpSocket::bind((any, port))?,
+        ))
+    };
+    let mut last_error = io::ErrorKind::InvalidInput.into();
+    for port in ports.clone() {
+        let opened = both
+            .then(|| open(Ipv6Addr::UNSPECIFIED.into(), port).ok())
+            .flatten();
+        match opened.map_or_else(|| open(Ipv4Addr::UNSPECIFIED.into(), port), Ok) {
+            Ok(sockets) => return Ok(sockets),
+            Err(error) => last_error = error,
+        }
+    }
+    Err(match ports.into_inner() {
+        (0, _) => cannot("open a port", last_error),
+        (first, last) => cannot(
+            &format!("open any of plugstack.conf's ports={first}-{last}"),
+            last_error,
+        ),
+    })
+}
+
+fn say(text: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("prun: {text}\n").as_bytes());
+}
+
+/// Serves until srun says that the step is over. It is no error if srun is gone before.
+pub(super) fn run(timeout: u64, ports: RangeInclusive<u16>) -> io::Result<()> {
+    let _ = prctl::set_name(c"prun-root");
+    let mut srun = Srun {
+        socket: sys::inherited(0)?.into(),
+        pid: getppid(),
+        status: None,
+    };
+    let ended = serve(&mut srun, Duration::from_secs(timeout), ports);
+    let answer = match ended {
+        Ok(Some(status)) => record::encode(Kind::EXIT, [status.to_string()]),
+        Ok(None) => record::encode(Kind::GO, [""]),
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(()),
+        Err(error) => {
+            say(error);
+            record::encode(Kind::EXIT, [record::OWN_FAILURE.to_string()])
+        }
+    };
+    let _ = srun.socket.write_all(&answer);
+    Ok(())
+}
+
+/// Gives the status that is to replace srun's own, if any.
+fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::Result<Option<u8>> {
+    let (secret, word) = (Secret::new()?, Secret::new()?.to_text());
+    let (gate, socket) = listen(ports, &secret)?;
+    socket.set_nonblocking(true)?;
+    let (alarm_port, port) = (socket.local_addr()?.port(), gate.address()?.port());
+    let ticket = format!("{alarm_port} {word} {port} {}", secret.to_text());
+    let mut listener = Listener {
+        gate,
+        alarm: Alarm { socket, word },
+    };
+
+    // The options are checked now, so that a mistake shows before the wait in the queue.
+    let (_, options) = record::read(&srun.socket)?;
+    let options: Vec<_> = options.iter().map(|text| text.to_string_lossy()).collect();
+    let [map_by, bind_to, report, accelerate] = &options[..] else {
+        return Ok(None);
+    };
+    let policy = match StepPolicy::new(map_by, bind_to, report == "true", accelerate) {
+        Ok(policy) => policy,
+        Err(failure) => return Ok(Some(report_failure(&failure))),
+    };
+    srun.socket
+        .write_all(&record::encode(Kind::TICKET, [ticket]))?;
+
+    let rendezvous = Rendezvous::new(timeout, policy);
+    let (outcome, listener) = match listener.gather(srun, rendezvous)? {
+        None => return Ok(None),
+        Some(Err(failure)) => (Outcome::of(Some(failure)), Some(listener)),
+        Some(Ok((layout, links))) => {
+            drop(listener);
+            match start(layout, links, srun) {
+                Ok(running) => (srun.supervise(running)?, None),
+                Err(failure) => (Outcome::of(Some(failure)), None),
+            }
+        }
+    };
+    // If Slurm has ended the step, srun says so itself.
+    let failure =
+        (outcome.failure.as_ref()).filter(|failure| failure.kind() != FailureKind::Stopped);
+    let status = failure.filter(|_| !outcome.tolerated).map(report_failure);
+    let has_strays = status.is_some() && (outcome.ranks.is_empty() || outcome.has_lost_ranks());
+    let own = srun.await_end(listener, has_strays.then(|| Instant::now() + KILL_DELAY))?;
+    // Tasks that lose their server may crash of it, and only their agent could have told us.
+    let have_crashed = own != 0 && !may_be_slurms(own);
+    Ok(status.or_else(|| failure.filter(|_| have_crashed).map(report_failure)))
+}
+
+fn report_failure(failure: &Failure) -> u8 {
+    say(failure);
+    failure.status()
+}
+
+/// A step whose nodes have all reported, with a link to each in order.
+type Gathered = Result<(StepLayout, Vec<Link>), Failure>;
+
+impl Listener {
+    fn watch(&self, wait: &mut Wait<Source>) {
+        wait.readable(&self.alarm.socket, Source::Alarm);
+        self.gate.watch(wait, Source::Gate);
+    }
+
+    /// Takes calls until all nodes have reported, the step has failed, or srun is done.
+    fn gather(
+        &mut self,
+        srun: &mut Srun,
+        mut rendezvous: Rendezvous,
+    ) -> io::Result<Option<Gathered>> {
+        let (mut links, mut calls, mut buffer) =
+            (BTreeMap::<_, Link>::new(), 0, vec![0; READ_SIZE]);
+        while srun.status.is_none() {
+            if let Some(result) = rendezvous.poll(Instant::now()) {
+                let mut take =
+                    |callers: Vec<_>| callers.iter().filter_map(|id| links.remove(id)).collect();
+                return Ok(Some(
+                    result.map(|(layout, callers)| (layout, take(callers))),
+                ));
+            }
+            let mut wait = Wait::new();
+            self.watch(&mut wait);
+            wait.readable(&srun.socket, Source::Srun);
+            (links.iter()).for_each(|(&id, link)| link.watch(&mut wait, Source::Link(id)));
+            wait.until(rendezvous.deadline());
+            for source in wait.run().collect::<BTreeSet<_>>() {
+                let now = Instant::now();
+                match source {
+                    Source::Gate => {
+                        for link in self.gate.admit() {
+                            calls += 1;
+                            links.insert(calls, link);
+                        }
+                    }
+                    Source::Alarm => (self.alarm.hear().into_iter())
+                        .for_each(|text| rendezvous.fail(now, Failure::host(text))),
+                    Source::Link(id) => match links
+                        .get_mut(&id)
+                        .map(|link| link.receive(&mut buffer, Some(now)))
+                    {
+                        Some(Ok(hellos)) => hellos
+                            .into_iter()
+                            .for_each(|hello| rendezvous.handle_hello(now, id, hello)),
+                        _ => {
+                            links.remove(&id);
+                            rendezvous.handle_lost(now, id);
+                        }
+                    },
+                    Source::Srun | Source::Job => {
+ srun.read()?;
+ if srun.status.is_none() { rendezvous.handle_launch(now); }
+ }
+                }
+            }
+        }
+        let failure = rendezvous.take_failure(Instant::now());
+        if failure.is_none() && calls == 0 && rendezvous.deadline().is_some() {
+            say("no task of the step was served; if any ran, its node lacks the plugin");
+        }
+        Ok(failure.map(Err))
+    }
+}
+
+/// Forks a head agent that takes over the links, and runs the job's root in this process.
+fn start(layout: StepLayout, links: Vec<Link>, srun: &Srun) -> Result<Running, Failure> {
+    if std::env::var_os("SLURM_JOB_ID").is_none() {
+        for (name, value) in layout.allocation() {
+            // SAFETY: this process has one thread until the job runs.
+            unsafe { std::env::set_var(name, value) };
+        }
+    }
+    let spec = Spec::for_step(layout)?;
+    // SAFETY: the same.
+    match unsafe { Connection::fork() }.map_err(crate::running::cannot_start)? {
+        Fork::Parent(head) => {
+            drop(links);
+            Running::drive(spec, Some(head))
+        }
+        Fork::Child { link, stderr } => {
+            let become_head = || {
+                // srun must see this socket close when the root ends.
+                nix::unistd::close(std::os::fd::AsRawFd::as_raw_fd(&srun.socket))?;
+                unistd::dup2_stdin(&link)?;
+                unistd::dup2_stdout(link)?;
+                unistd::dup2_stderr(stderr)?;
+                keeper::keep(Mode::STEP_HEAD, &[], |mut own, folders| {
+                    let _ = prctl::set_name(c"prun-head");
+                    own.callers = links;
+                    agent::serve(own, folders)
+                })
+            };
+            keeper::exit_with(become_head())
+        }
+    }
+}
+
+impl Srun {
+    /// Reads srun's next record. Its end is an error.
+    fn read(&mut self) -> io::Result<()> {
+        let (kind, fields) =
+            record::read(&self.socket).map_err(|_| io::ErrorKind::UnexpectedEof)?;
+        if kind == Kind::OVER {
+            self.status = Some(
+                fields
+                    .first()
+                    .and_then(|own| record::number(own))
+                    .unwrap_or(0),
+            );
+        }
+        Ok(())
+    }
+
+    /// Shows the job's events until it is over.
+    fn supervise(&mut self, mut running: Running) -> io::Result<Outcome> {
+        let (mut plan, mut give_up_at) = (None, None);
+        loop {
+            match running.next_event_within(Duration::ZERO) {
+                Ok(event) => {
+                    show(event, &mut plan);
+                    continue;
+                }
+                Err(NoEvent::Ended) => return Ok(running.wait()),
+                Err(NoEvent::Yet) => {}
+            }
+            if give_up_at.is_some_and(|due| Instant::now() >= due) {
+                running.control().stop(libc::SIGKILL);
+                give_up_at = Some(Instant::now() + LAST_REPORTS);
+            }
+            let mut wait = Wait::new();
+            wait.readable(running.descriptor()?, Source::Job);
+            wait.readable(&self.socket, Source::Srun);
+            wait.until(give_up_at);
+            if wait.run().any(|source| source == Source::Srun) {
+                if let Err(gone) = self.read() {
+                    // Each agent decides for its own tasks once this process has ended.
+                    std::mem::forget(running);
+                    return Err(gone);
+                }
+                give_up_at = self.status.map(|_| Instant::now() + LAST_REPORTS);
+            }
+        }
+    }
+
+    /// Waits until srun is about to exit, and gives its status. Nodes that call late are turned away.
+    fn await_end(
+        &mut self,
+        mut listener: Option<Listener>,
+        mut kill_at: Option<Instant>,
+    ) -> io::Result<u8> {
+        loop {
+            if let Some(status) = self.status {
+                return Ok(status);
+            }
+            // srun answers SIGTERM with SIGKILL for all its tasks.
+            if kill_at.take_if(|due| Instant::now() >= *due).is_some() && getppid() == self.pid {
+                let _ = kill(self.pid, Signal::SIGTERM);
+            }
+            let mut wait = Wait::new();
+            listener
+                .iter()
+                .for_each(|listener| listener.watch(&mut wait));
+            wait.readable(&self.socket, Source::Srun);
+            wait.until(kill_at);
+            for source in wait.run().collect::<BTreeSet<_>>() {
+                match (source, &mut listener) {
+                    (Source::Gate, Some(listener)) => drop(listener.gate.admit()),
+                    (Source::Alarm, Some(listener)) => drop(listener.alarm.hear()),
+                    _ => self.read()?,
+                }
+            }
+        }
+    }
+}
+
+/// Only spawned ranks' output comes this way, and what the tasks log through PMIx.
+fn show(event: Event, plan: &mut Option<Arc<Plan>>) {
+    match (event, &*plan) {
+        (Event::Placed(placed), None) => *plan = Some(placed),
+        (Event::Note(note), _) => say(note),
+        (Event::Bound(bindings), Some(plan)) => {
+            let lines = (0..)
+                .zip(&bindings)
+                .map(|(rank, cpus)| plan.describe_binding(rank, Some(cpus)));
+            lines.for_each(say);
+        }
+        (
+            Event::Output {
+                stream: Stream::Stdout,
+                bytes,
+                ..
+            },
+            _,
+        ) => {
+            let _ = io::stdout()
+                .write_all(&bytes)
+                .and_then(|()| io::stdout().flush());
+        }
+        (Event::Output { bytes, .. }, _) => drop(io::stderr().write_all(&bytes)),
+        _ => {}
+    }
+}

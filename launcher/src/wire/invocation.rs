@@ -1,0 +1,35 @@
+//! How the `prun` binary is run as an agent, and what it prints before its link is up.
+
+/// The first argument of an agent; the protocol and a [`Mode`] follow.
+pub(crate) const AGENT_FLAG: &str = "--prun-agent";
+/// The line after which a login's output is frames.
+pub(crate) const GREETING: &str = "@prun agent";
+/// The status with which a login's agent ends. No other program is likely to.
+pub(crate) const SERVED: i32 = 86;
+/// What an agent prints ahead of its node's name and its address.
+pub(crate) const LISTENING: &str = "@prun listening";
+/// Where `install.sh` keeps the `LD_LIBRARY_PATH` that ranks are to have.
+pub(crate) const SAVED_LIBRARY_PATH: &str = "PRUN_AGENT_LIBRARY_PATH";
+
+/// The ways in which the agent's binary is run.
+pub(crate) struct Mode;
+
+impl Mode {
+    /// As the root's child, with the link on descriptors 0 and 1 and the job's input on 3.
+    pub(crate) const HEAD: &str = "head";
+    /// As the head of a step under the srun plugin, which has no input. It is only ever forked.
+    pub(crate) const STEP_HEAD: &str = "step-head";
+    /// At the far end of a login: it greets first. The milliseconds that it waits for an answer follow.
+    pub(crate) const LOGIN: &str = "login";
+    /// As a task of a Slurm step: it waits for its parent's call.
+    pub(crate) const STEP: &str = "step";
+    /// As a pool's master, with the link to the process that starts the pool on descriptors 0 and 1. After `LOGIN` or
+    /// `STEP`, it makes a pool's daemon in place of an agent.
+    pub(crate) const POOL: &str = "pool";
+    /// Only to see that it runs.
+    pub(crate) const PROBE: &str = "probe";
+    /// To ask an MPI library for its version.
+    pub(crate) const MPI_VERSION: &str = "mpi-version";
+    /// As the built-in ssh client.
+    pub(crate) const SSH: &str = "ssh";
+}
