@@ -16,7 +16,7 @@ use crate::{
 
 /// The hosts of a running job and of those that it spawns, with their slots.
 #[derive(Clone, Debug)]
-pub struct Room {
+pub struct SpawnHosts {
     /// Each host by its [`key`], with its slots. A host that is out of use has `None` for them.
     hosts: IndexMap<String, (HostSpec, Option<SlotCount>)>,
     /// The rules of the first job.
@@ -24,18 +24,18 @@ pub struct Room {
     inherited: Request,
 }
 
-/// The inventory and the running ranks of one host of a [`Room`].
+/// The inventory and the running ranks of one host of a [`SpawnHosts`].
 #[derive(Clone, Debug, Default)]
-pub struct Tenants<'a> {
+pub struct HostUsage<'a> {
     /// The host's inventory, or `None` if the host has not been asked for it yet.
     pub inventory: Option<&'a Inventory>,
     /// The running ranks, each with the number of CPUs that it is to have to itself.
     pub ranks: Vec<(&'a Binding, u32)>,
 }
 
-/// The result of [`Room::place`]. Hosts are named by their position in [`Room::hosts`].
+/// The result of [`SpawnHosts::place`]. Hosts are named by their position in [`SpawnHosts::hosts`].
 #[derive(Debug)]
-pub enum Fit {
+pub enum SpawnOutcome {
     /// The job fits.
     Placed {
         /// The placement of the spawned job.
@@ -46,7 +46,7 @@ pub enum Fit {
         cpus_per_rank: u32,
     },
     /// The job cannot be placed without the inventories of these hosts.
-    Ask(Vec<usize>),
+    NeedsInventories(Vec<usize>),
     /// The job would fit if there were more free slots.
     Full(Error),
 }
@@ -63,7 +63,7 @@ enum Overcommit {
     Unlimited,
 }
 
-impl Room {
+impl SpawnHosts {
     /// Starts with the hosts of the first job, whose `request` has led to `plan`.
     pub fn new(request: &Request, plan: &Plan) -> Self {
         let rules = plan.rules.clone();
@@ -81,17 +81,17 @@ impl Room {
             fixed_variables: request.fixed_variables.clone(),
             ..Request::default()
         };
-        let mut room = Self {
+        let mut all_hosts = Self {
             hosts: IndexMap::new(),
             rules,
             inherited,
         };
-        room.add(plan);
-        room
+        all_hosts.add_plan(plan);
+        all_hosts
     }
 
     /// Adds the hosts of a plan that are new.
-    fn add(&mut self, plan: &Plan) {
+    fn add_plan(&mut self, plan: &Plan) {
         let mut slots = vec![SlotCount::default(); plan.job.specs.len()];
         for member in plan.job.host_sets.iter().flatten() {
             slots[member.host as usize].add(member.slots);
@@ -112,7 +112,7 @@ impl Room {
 
     /// Adds the hosts of a list that are new, with their slots as in a hostfile. They must lie in
     /// the job's allocation, if it has one.
-    pub fn admit(&mut self, list: &HostList) -> Result<()> {
+    pub fn add_hosts(&mut self, list: &HostList) -> Result<()> {
         let all = self.list(|_| Slots::Unstated);
         let known = HostTable::new(&all, ListKind::Allocation, None, &self.inherited.local_host)?;
         let is_new = |entry: &&Entry| {
@@ -128,13 +128,13 @@ impl Room {
                 local_host: self.inherited.local_host.clone(),
                 ..Request::default()
             };
-            self.add(&request.plan_for_sharing()?);
+            self.add_plan(&request.plan_on_all_hosts()?);
         }
         Ok(())
     }
 
     /// Takes a host out of use.
-    pub fn close(&mut self, host: usize) {
+    pub fn disable_host(&mut self, host: usize) {
         self.hosts[host].1 = None;
     }
 
@@ -147,14 +147,14 @@ impl Room {
     }
 
     /// Places a job beside the running ranks, given the `usage` of each host.
-    pub fn place(&self, request: &Request, usage: &[Tenants]) -> Result<Fit> {
+    pub fn place(&self, request: &Request, usage: &[HostUsage]) -> Result<SpawnOutcome> {
         if usage.len() != self.hosts.len() {
             let message = "the usage given is not that of this job's hosts";
             return Err(Error::Invalid(message.into()));
         }
         for overcommit in [Overcommit::None, Overcommit::FreeCpus, Overcommit::AsNeeded] {
-            if let Ok(fit) = self.attempt(request, usage, overcommit) {
-                return Ok(fit);
+            if let Ok(outcome) = self.attempt(request, usage, overcommit) {
+                return Ok(outcome);
             }
         }
         self.attempt(request, usage, Overcommit::Unlimited)?;
@@ -165,7 +165,7 @@ impl Room {
             false => "",
         };
         let ranks = counted(requested_ranks(request), "rank");
-        Ok(Fit::Full(Error::unmet(
+        Ok(SpawnOutcome::Full(Error::unmet(
             format!("room for {ranks}{named} was asked for"),
             format!("the job has {} in all", counted(free, "free slot")),
             "start it with more slots, or with --oversubscribe",
@@ -192,7 +192,7 @@ impl Room {
     }
 
     /// Returns a host's free slots and CPUs. A host without an inventory has at least one CPU.
-    fn free(&self, host: usize, usage: &Tenants) -> (u32, u32) {
+    fn free(&self, host: usize, usage: &HostUsage) -> (u32, u32) {
         let (spec, Some(slots)) = &self.hosts[host] else {
             return (0, 0);
         };
@@ -209,7 +209,7 @@ impl Room {
     fn available_slots(
         &self,
         request: &Request,
-        usage: &[Tenants],
+        usage: &[HostUsage],
         overcommit: Overcommit,
     ) -> Vec<Slots> {
         let asked = request.map_by.oversubscribe;
@@ -237,7 +237,7 @@ impl Room {
             _ => requested_ranks(request),
         };
         let available = |at: usize| {
-            let ((spec, slots), Tenants { inventory, ranks }) = (&self.hosts[at], &usage[at]);
+            let ((spec, slots), HostUsage { inventory, ranks }) = (&self.hosts[at], &usage[at]);
             let by_cpus = slots.is_some_and(|slots| slots.per_cpu > 0 || may_exceed(at));
             let most = spec
                 .max_slots
@@ -255,7 +255,12 @@ impl Room {
         all().map(available).collect()
     }
 
-    fn attempt(&self, request: &Request, usage: &[Tenants], overcommit: Overcommit) -> Result<Fit> {
+    fn attempt(
+        &self,
+        request: &Request,
+        usage: &[HostUsage],
+        overcommit: Overcommit,
+    ) -> Result<SpawnOutcome> {
         let available_slots = self.available_slots(request, usage, overcommit);
         let mut request = request.clone();
         request.allocation = self.list(|at| available_slots[at]);
@@ -275,7 +280,7 @@ impl Room {
             }
         }
         if !unknown.is_empty() {
-            return Ok(Fit::Ask(unknown));
+            return Ok(SpawnOutcome::NeedsInventories(unknown));
         }
         let mut placement = plan.place(&left.into_iter().collect::<Result<Vec<_>>>()?)?;
         let cpus_per_rank = plan.rules.cpus_per_rank as u32;
@@ -303,7 +308,7 @@ impl Room {
                 "spawned ranks on {name} share CPUs with others, so they yield while they wait"
             ));
         }
-        Ok(Fit::Placed {
+        Ok(SpawnOutcome::Placed {
             placement,
             hosts,
             cpus_per_rank,
@@ -313,7 +318,7 @@ impl Room {
     /// Returns a host without the CPUs that its ranks have to themselves, unless none would be
     /// left. A rank that is bound more widely keeps the first CPUs of its binding, and shares the
     /// rest.
-    fn free_inventory(&self, inventory: &Inventory, usage: &Tenants) -> Result<Inventory> {
+    fn free_inventory(&self, inventory: &Inventory, usage: &HostUsage) -> Result<Inventory> {
         let Inventory { topology, gpus } = inventory;
         let all = self.cpus(topology);
         let mut free = all.clone();
@@ -328,7 +333,7 @@ impl Room {
             });
         }
         let left = if free.is_empty() { all } else { free };
-        let narrow = topology.only(&left.iter().flat_map(CpuSet::iter).collect());
+        let narrow = topology.restrict(&left.iter().flat_map(CpuSet::iter).collect());
         Ok(Inventory::new(narrow?.into(), gpus.clone()))
     }
 }
@@ -362,17 +367,17 @@ mod tests {
         change(&mut request);
         let plan = request.plan().unwrap();
         let first = plan.place(&plan.all_like(&model)).unwrap();
-        let mut room = Room::new(&request, &request.plan_for_sharing().unwrap());
+        let mut all_hosts = SpawnHosts::new(&request, &request.plan_on_all_hosts().unwrap());
         let mut running = vec![(0, first.ranks[0].binding.clone())];
         let mut asked = vec![0];
         let mut spawn = |&(count, host): &(u32, &str)| loop {
-            let mut request = room.request();
+            let mut request = all_hosts.request();
             request.programs.push(Program::with_count(count));
             if !host.is_empty() {
                 request.programs[0].hosts = host.parse().unwrap();
-                room.admit(&request.programs[0].hosts).unwrap();
+                all_hosts.add_hosts(&request.programs[0].hosts).unwrap();
             }
-            let usage = |at| Tenants {
+            let usage = |at| HostUsage {
                 inventory: asked.contains(&at).then_some(&model),
                 ranks: running
                     .iter()
@@ -380,16 +385,16 @@ mod tests {
                     .map(|(_, binding)| (&**binding, 1))
                     .collect(),
             };
-            match room
+            match all_hosts
                 .place(
                     &request,
-                    &(0..room.hosts().len()).map(usage).collect::<Vec<_>>(),
+                    &(0..all_hosts.hosts().len()).map(usage).collect::<Vec<_>>(),
                 )
                 .unwrap()
             {
-                Fit::Ask(hosts) => asked.extend(hosts),
-                Fit::Full(error) => return error.to_string(),
-                Fit::Placed {
+                SpawnOutcome::NeedsInventories(hosts) => asked.extend(hosts),
+                SpawnOutcome::Full(error) => return error.to_string(),
+                SpawnOutcome::Placed {
                     placement, hosts, ..
                 } => {
                     let describe = |rank: &crate::Rank| {

@@ -45,14 +45,14 @@ mod tests;
 pub mod text;
 mod topology;
 
-pub use comm_spawn::{Fit, Room, Tenants};
+pub use comm_spawn::{HostUsage, SpawnHosts, SpawnOutcome};
 pub use cpuset::{CpuList, CpuSet};
 pub use error::{Error, Result};
 pub use hardware::Hardware;
 pub use hostlist::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
-pub use plan::resource_needs::Appetite;
+pub use plan::resource_needs::ResourceNeeds;
 pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};
 pub use text::FileError;

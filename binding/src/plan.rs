@@ -30,14 +30,14 @@ pub struct Plan {
 impl Request {
     /// Reads the files that the policies name, and checks all that does not depend on hardware.
     pub fn plan(&self) -> Result<Plan> {
-        let mut plan = self.plan_for_sharing()?;
+        let mut plan = self.plan_on_all_hosts()?;
         plan.keep_members(&plan.wanted_members())?;
         Ok(plan)
     }
 
     /// Works like [`plan`](Self::plan), but keeps the hosts that are needed only if others are
     /// taken.
-    pub fn plan_for_sharing(&self) -> Result<Plan> {
+    pub fn plan_on_all_hosts(&self) -> Result<Plan> {
         let counts = || self.programs.iter().map(|program| program.count);
         if counts().any(|count| count == Some(0)) {
             let message = "a program cannot have 0 ranks; drop -n to fill the slots";
@@ -106,7 +106,7 @@ impl Plan {
     }
 
     /// Returns the same plan without its other hosts, if it has all of these and in this order.
-    pub fn only_on(mut self, hosts: &[Host]) -> Option<Self> {
+    pub fn restrict_to_hosts(mut self, hosts: &[Host]) -> Option<Self> {
         let kept: rustc_hash::FxHashSet<_> = hosts.iter().collect();
         let wanted = self.members_on(|at| kept.contains(&self.hosts[at]));
         self.keep_members(&wanted).ok()?;

@@ -243,7 +243,7 @@ impl Topology {
 
     /// Returns the same host as if the job had been granted only these threads. In a part of a
     /// host, each device counts as near all threads, since some may have too few beside them.
-    pub fn only(&self, cpus: &CpuSet) -> Result<Self, Error> {
+    pub fn restrict(&self, cpus: &CpuSet) -> Result<Self, Error> {
         let mut parts = self.0.clone();
         // This table gives the new position of each old one, and of the end.
         let mut moved = vec![0];

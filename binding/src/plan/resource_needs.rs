@@ -9,7 +9,7 @@ use crate::{Dialect, Host, Level, Placement, Plan};
 /// The resources that a job needs of hosts that it shares with others.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Appetite {
+pub struct ResourceNeeds {
     /// The cores that a rank needs.
     pub cores_per_rank: u32,
     /// The GPUs that a rank needs.
@@ -20,14 +20,14 @@ pub struct Appetite {
     /// Whether the job may be split over its hosts in any way.
     pub any_split: bool,
     /// Whether the ranks may outnumber their cores.
-    pub may_crowd: bool,
+    pub may_oversubscribe: bool,
     /// Whether a rankfile or a sequence names the hosts.
     pub lists_hosts: bool,
 }
 
 impl Plan {
     /// Returns what the job needs of hosts that it shares.
-    pub fn appetite(&self) -> Appetite {
+    pub fn resource_needs(&self) -> ResourceNeeds {
         let rules = &self.rules;
         let small = |level: Level, group: usize| level <= Level::Core && group == 1;
         let any_cores = match rules.target {
@@ -36,10 +36,10 @@ impl Plan {
             Target::Gpu => rules.gpus_per_rank.is_some(),
             _ => false,
         };
-        let may_crowd = matches!(rules.bind, Bind::None | Bind::Share);
+        let may_oversubscribe = matches!(rules.bind, Bind::None | Bind::Share);
         let on_cores = matches!(rules.bind, Bind::Object(unit) if small(unit.level, unit.group))
             || rules.bind == Bind::NearGpus;
-        let whole_hosts = !(any_cores && (may_crowd || on_cores))
+        let whole_hosts = !(any_cores && (may_oversubscribe || on_cores))
             || rules.cpu_list.is_some()
             || rules.nearest_nic
 || self.job.specs.iter().any(|spec| spec.nic.is_some())
@@ -49,13 +49,13 @@ impl Plan {
             || (rules.cpus_per_rank > 1 && rules.dialect == Dialect::Prrte);
         let spread = rules.target == Target::Node || rules.per_host.is_some() || rules.span;
         let limited = self.job.specs.iter().any(|spec| spec.max_slots.is_some());
-        Appetite {
+        ResourceNeeds {
             cores_per_rank: rules.cpus_per_rank as u32,
             gpus_per_rank: rules.gpus_per_rank.unwrap_or(0) as u32,
             whole_hosts,
             any_split: self.job.host_sets.len() == 1
                 && !(whole_hosts || spread || limited || rules.hosts_are_listed()),
-            may_crowd,
+            may_oversubscribe,
             lists_hosts: rules.file.is_some(),
         }
     }

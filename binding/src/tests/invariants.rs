@@ -166,7 +166,7 @@ fn random_placements_are_sound_and_need_no_host_that_is_left_out() {
             .collect();
         let request = request(&words).unwrap();
         let on_all = request
-            .plan_for_sharing()
+            .plan_on_all_hosts()
             .and_then(|plan| place(&plan, &hardware));
         let outcome = request.plan().and_then(|plan| place(&plan, &hardware));
         if let Ok(expected) = on_all {

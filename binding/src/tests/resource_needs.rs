@@ -6,14 +6,14 @@ use crate::{Inventory, Level};
 #[test]
 fn a_part_of_a_host_keeps_its_objects_and_their_numbers() {
     let cpus = "3-4,12,19-20,28".parse().unwrap();
-    let part = inventory(SMT).topology.only(&cpus).unwrap();
+    let part = inventory(SMT).topology.restrict(&cpus).unwrap();
     let counts = [Level::Thread, Level::Core, Level::Numa, Level::Package].map(|it| part.count(it));
     assert_eq!((counts, part.cpus()), ([6, 3, 3, 2], cpus));
     assert_eq!(
         part.describe(&"12,28".parse().unwrap()),
         "package 1, NUMA node 3, core 2"
     );
-    assert!(part.only(&"0".parse().unwrap()).is_err());
+    assert!(part.restrict(&"0".parse().unwrap()).is_err());
 }
 
 #[test]
@@ -31,13 +31,13 @@ fn only_a_policy_that_speaks_of_hardware_needs_whole_hosts() {
         ("n=2 cpus=1,2", true, false),
         ("n=2 nic", true, false),
     ] {
-        let appetite = request(words)
+        let needs = request(words)
             .unwrap()
-            .plan_for_sharing()
+            .plan_on_all_hosts()
             .unwrap()
-            .appetite();
+            .resource_needs();
         assert_eq!(
-            (appetite.whole_hosts, appetite.any_split),
+            (needs.whole_hosts, needs.any_split),
             (whole, any_split),
             "{words}"
         );
@@ -49,14 +49,18 @@ fn a_confined_job_keeps_its_ranks_and_its_policy() {
     let model = inventory(SMT);
     let plan = request("granted=a:16,b:16,c:16 n=3 map=slot:PE=2 gpus=1")
         .unwrap()
-        .plan_for_sharing()
+        .plan_on_all_hosts()
         .unwrap();
     let mut host = model.clone();
     host.gpus.cuda_visible = Some("4,5,6,7".into());
     let idle = plan.place(&vec![host.clone(); 3]).unwrap();
     let share = |at: usize, slots| Some((plan.hosts()[at].clone(), slots));
     let part = |cpus: &str, gpus: &[u32]| {
-        let topology = model.topology.only(&cpus.parse().unwrap()).unwrap().into();
+        let topology = model
+            .topology
+            .restrict(&cpus.parse().unwrap())
+            .unwrap()
+            .into();
         let mut part = Inventory {
             topology,
             ..host.clone()
