@@ -42,7 +42,7 @@ fn describe(placement: &Placement, argv: &[OsString]) -> Result<Namespace> {
     let mut job = Namespace::new(Namespace::unique_name()?, hosts, nodes, 0, apps);
     let cpus = |rank: &Rank| rank.binding.cpus.as_ref().map(ToString::to_string);
     job.cpus = placement.ranks.iter().map(cpus).collect();
-    job.crowded = placement.hosts[0].crowded;
+    job.oversubscribed = placement.hosts[0].crowded;
     Ok(job)
 }
 

@@ -71,7 +71,7 @@ pub(crate) fn for_node(job: &Job) -> Vec<Variable> {
     if !spec.inherited.is_empty() {
         variables.push(Variable::number("PMI_SPAWNED", 1));
     }
-    if spec.crowded {
+    if spec.oversubscribed {
         variables.extend(WHEN_OVERSUBSCRIBED.map(|(name, value)| Variable::default(name, value)));
     }
     variables

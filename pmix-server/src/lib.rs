@@ -39,7 +39,7 @@ pub use namespace::{App, Loss, Namespace, NamespaceId, Notice, Process, Stage};
 pub use pmix::pmix_version;
 pub use rank_map::RankMap;
 pub use request::{
-    Answer, Audience, Lifetime, Peer, Published, Refusal, Request, Spawn, SpawnProgram,
+    Answer, DataRange, Peer, Persistence, Published, Refusal, Request, Spawn, SpawnProgram,
 };
 pub use server::Server;
 pub use variable::Variable;

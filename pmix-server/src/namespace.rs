@@ -47,7 +47,7 @@ pub struct Namespace {
     /// `None` for an unbound rank. The list is empty if no rank is bound.
     pub cpus: Vec<Option<String>>,
     /// Whether this node's ranks outnumber its cores, and so should yield when idle.
-    pub crowded: bool,
+    pub oversubscribed: bool,
     /// The name of each program's process set, without commas. The list may be empty.
     pub process_sets: Vec<String>,
     /// The rank that spawned this job.
@@ -85,7 +85,7 @@ impl Namespace {
             node,
             apps,
             cpus: Vec::new(),
-            crowded: false,
+            oversubscribed: false,
             process_sets: Vec::new(),
             parent: None,
             inherited: Vec::new(),

@@ -18,9 +18,9 @@ pub enum Request {
         #[serde(with = "byte_values")]
         entries: Vec<(String, Vec<u8>)>,
         /// The ranks that can look the values up.
-        audience: Audience,
+        data_range: DataRange,
         /// The time for which the values are kept.
-        lifetime: Lifetime,
+        persistence: Persistence,
     },
     /// Look values up. Answer with [`Answer::Found`].
     Lookup {
@@ -101,7 +101,7 @@ pub struct Published {
 
 /// Says who can look up a published value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Audience {
+pub enum DataRange {
     /// The value's owner.
     Rank,
     /// The ranks on its owner's node.
@@ -114,7 +114,7 @@ pub enum Audience {
 
 /// Says how long a published value stays, unless it is withdrawn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Lifetime {
+pub enum Persistence {
     /// The value stays until it is looked up. Such values may share a key, and are read in turn.
     FirstRead,
     /// The value stays until its owner ends.

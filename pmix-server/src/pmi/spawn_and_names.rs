@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::wire::{self, Response};
 use crate::request::TEXT_VALUE;
-use crate::{Answer, Audience, Lifetime, Refusal, Request, Spawn, SpawnProgram};
+use crate::{Answer, DataRange, Persistence, Refusal, Request, Spawn, SpawnProgram};
 
 /// The outcome of translating a client's command.
 pub(super) enum Translation {
@@ -39,8 +39,8 @@ pub(super) fn translate(request: &wire::Request, spawn: &mut Spawn) -> Translati
         }
         (b"publish", Some(name), Some(port)) => Request::Publish {
             entries: vec![(name, [&[TEXT_VALUE], port].concat())],
-            audience: Audience::All,
-            lifetime: Lifetime::All,
+            data_range: DataRange::All,
+            persistence: Persistence::All,
         },
         (b"lookup", Some(name), _) => Request::Lookup {
             keys: vec![name],

@@ -30,7 +30,7 @@ pub(crate) fn describe(pmix: &Pmix, job: &Job, session_dir: &Path, job_dir: &Pat
             .process(key::PARENT_ID, parent);
     }
     // Open MPI 5 yields if the key is there at all.
-    if spec.crowded {
+    if spec.oversubscribed {
         list.flag(key::NODE_OVERSUBSCRIBED, true);
     }
     for (number, (app, &first)) in spec.apps.iter().zip(&job.app_starts).enumerate() {

@@ -10,11 +10,9 @@ use crate::{Error, LibpmixError};
 pub(crate) const SONAME: &str = "libpmix.so.2";
 const OLDEST: Version = Version([4, 2, 0]);
 
-/// Loads this libpmix or the system's, and returns its version; or why it cannot serve and, after a
-/// semicolon, the way out.
-pub fn pmix_version(path: Option<&Path>) -> Result<String, String> {
-    let library = Library::load(path).map_err(|error| error.to_string())?;
-    Ok(version_text(&library.pmix))
+/// Loads this libpmix or the system's, and returns its version.
+pub fn pmix_version(path: Option<&Path>) -> Result<String, LibpmixError> {
+    Ok(version_text(&Library::load(path)?.pmix))
 }
 
 fn version_text(pmix: &Pmix) -> String {

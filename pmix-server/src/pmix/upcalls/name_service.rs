@@ -10,7 +10,7 @@ use crate::pmix::ffi::{
 use crate::pmix::globals::library;
 use crate::pmix::info::{self, Unpacked, find, number, strings};
 use crate::request::{PACKED_VALUE, TEXT_VALUE};
-use crate::{Answer, Audience, Lifetime, Published, Request};
+use crate::{Answer, DataRange, Persistence, Published, Request};
 
 fn complete(completion: Completion<Option<OpFn>>, answer: Option<Answer>) {
     completion.status(status_of(answer.as_ref()));
@@ -46,23 +46,23 @@ unsafe fn publish_request(infos: &[Info]) -> Result<Request, Status> {
         };
         entries.push((info.name(), value));
     }
-    let audience = match number(infos, key::RANGE).map(|range| range as u8) {
-        Some(ffi::RANGE_PROC_LOCAL) => Audience::Rank,
-        Some(ffi::RANGE_LOCAL) => Audience::Node,
-        Some(ffi::RANGE_NAMESPACE) => Audience::Job,
+    let data_range = match number(infos, key::RANGE).map(|range| range as u8) {
+        Some(ffi::RANGE_PROC_LOCAL) => DataRange::Rank,
+        Some(ffi::RANGE_LOCAL) => DataRange::Node,
+        Some(ffi::RANGE_NAMESPACE) => DataRange::Job,
         Some(ffi::RANGE_CUSTOM) => return Err(ffi::ERR_NOT_SUPPORTED),
-        _ => Audience::All,
+        _ => DataRange::All,
     };
-    let lifetime = match number(infos, key::PERSISTENCE).map(|kind| kind as u8) {
-        Some(ffi::PERSIST_FIRST_READ) => Lifetime::FirstRead,
-        Some(ffi::PERSIST_PROC) => Lifetime::Rank,
-        Some(ffi::PERSIST_APP) | None => Lifetime::Job,
-        Some(_) => Lifetime::All,
+    let persistence = match number(infos, key::PERSISTENCE).map(|kind| kind as u8) {
+        Some(ffi::PERSIST_FIRST_READ) => Persistence::FirstRead,
+        Some(ffi::PERSIST_PROC) => Persistence::Rank,
+        Some(ffi::PERSIST_APP) | None => Persistence::Job,
+        Some(_) => Persistence::All,
     };
     Ok(Request::Publish {
         entries,
-        audience,
-        lifetime,
+        data_range,
+        persistence,
     })
 }
 
