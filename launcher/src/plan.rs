@@ -243,14 +243,14 @@ fn place(spec: &Spec, inventories: &[Inventory]) -> Result<Placement, Failure> {
     };
     let fuller = spec.per_task.iter().find_map(|request| {
         // Left to itself, it would start one rank for each GPU, though tasks may share one.
-        let fuller = match request.appetite().cores_per_rank {
+        let fuller = match request.resource_needs().cores_per_rank {
             1 => request.with_counts_of(&plain).place(inventories).ok()?,
             _ => request.place(inventories).ok()?,
         };
         (hosts_of(&fuller) == hosts_of(&plain)).then_some((request, fuller))
     });
     let (request, mut placement) = fuller.unwrap_or((&spec.request, plain));
-    let divides_gpus = |request: &prun_binding::Plan| request.appetite().gpus_per_rank > 0;
+    let divides_gpus = |request: &prun_binding::Plan| request.resource_needs().gpus_per_rank > 0;
     if spec.per_task.iter().any(divides_gpus) && !divides_gpus(request) {
         let note =
             "the ranks cannot each have a Slurm task's GPUs, so a host's ranks all see the same";

@@ -124,7 +124,7 @@ impl Slurm {
                 request.gpus_per_rank = Some(count);
                 request.oversubscribe = request.oversubscribe.or(shared.then_some(true));
             }
-            request.plan().ok()?.only_on(hosts)
+            request.plan().ok()?.restrict_to_hosts(hosts)
         };
         choices.into_iter().filter_map(plan).collect()
     }

@@ -289,7 +289,7 @@ impl Spec {
             interfaces: wants_all
                 || self.hosts().len() > 1
                 || self.job.interface.is_some()
-                || (self.asked.plan_for_sharing()).is_ok_and(|room| room.hosts().len() > 1),
+                || (self.asked.plan_on_all_hosts()).is_ok_and(|room| room.hosts().len() > 1),
             binds_tasks: policy.is_some_and(StepPolicy::binds),
             spare_port: self.job.torch,
             grace: self.job.grace,

@@ -25,7 +25,7 @@ impl GpuChoice {
             spec.forwards(list.name.as_ref()) && !spec.set.iter().any(|(name, _)| name == list.name)
         });
         // A pool has by now set GPUs aside for the job, and other jobs have the rest.
-        let dealt = spec.job.pool.is_some() && spec.request.appetite().gpus_per_rank > 0;
+        let dealt = spec.job.pool.is_some() && spec.request.resource_needs().gpus_per_rank > 0;
         let (mut choice, mut notes) = (Self::default(), Vec::new());
         for list in lists {
             let (mut exempt, mut note) = (HashSet::new(), None);

@@ -42,7 +42,7 @@ impl Lease {
             pushed.map_err(|_| line.confused())?;
         }
         let lease = Self { line, offer };
-        let plan = |request: &Request| request.plan_for_sharing().map_err(|why| lease.refusal(why));
+        let plan = |request: &Request| request.plan_on_all_hosts().map_err(|why| lease.refusal(why));
         let mut spec = Spec::resolve_with(&job, goal, plan)?;
         spec.in_slurm = lease.offer.in_slurm;
         Ok((spec, lease))
@@ -96,7 +96,7 @@ impl Lease {
         let members = self.members(spec)?;
         let placement = spec.request.place(&self.inventories(&members)?);
         let placement = placement.map_err(|why| self.refusal(why))?;
-        let (appetite, job) = (spec.request.appetite(), &spec.job);
+        let (appetite, job) = (spec.request.resource_needs(), &spec.job);
         let wish = |(&host, placed): (&u32, &prun_binding::PlacedHost)| Wish {
             host,
             slots: placed.slots,
@@ -111,7 +111,7 @@ impl Lease {
             among: members.iter().zip(&placement.hosts).map(wish).collect(),
             cores_per_rank: appetite.cores_per_rank,
             gpus_per_rank: appetite.gpus_per_rank,
-            may_crowd: appetite.may_crowd,
+            may_oversubscribe: appetite.may_oversubscribe,
             whole_hosts: appetite.whole_hosts,
             movable: !names_hosts(&job.placement) && !appetite.lists_hosts,
             any_split: appetite.any_split.then(|| ranks.max(universe.unwrap_or(0))),
@@ -167,7 +167,7 @@ impl Lease {
         let ticket = Ticket {
             pool: self.line.pool.name.clone(),
             job: grant.job,
-            gpus: match spec.request.appetite().gpus_per_rank {
+            gpus: match spec.request.resource_needs().gpus_per_rank {
                 0 => Vec::new(),
                 _ => grant.seats.iter().map(|seat| seat.gpus.clone()).collect(),
             },

@@ -17,7 +17,7 @@ pub(super) struct Demand {
     pub(super) among: Vec<Wish>,
     pub(super) cores_per_rank: u32,
     pub(super) gpus_per_rank: u32,
-    pub(super) may_crowd: bool,
+    pub(super) may_oversubscribe: bool,
     pub(super) whole_hosts: bool,
     /// Whether a host's ranks may go to another one of the same make.
     pub(super) movable: bool,
@@ -122,7 +122,7 @@ impl Account {
 
     /// How many ranks fit in some room.
     fn capacity(&self, demand: &Demand, room: Room) -> u32 {
-        let by_cores = match room == self.all() && demand.may_crowd && demand.cores_per_rank <= 1 {
+        let by_cores = match room == self.all() && demand.may_oversubscribe && demand.cores_per_rank <= 1 {
             _ if self.lost => 0,
             true => room.slots,
             false => room.slots.min(room.cores / self.cores_per_rank(demand)),

@@ -458,7 +458,7 @@ impl Root {
             let terms = Terms {
                 awaited: true,
                 cpus_per_rank: plans
-                    .map(|plan| plan.appetite().cores_per_rank)
+                    .map(|plan| plan.resource_needs().cores_per_rank)
                     .max()
                     .unwrap_or(1),
                 ..Terms::default()

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use prun_pmix_server::{Answer, Audience, Lifetime, Peer, Published, Refusal, Request};
+use prun_pmix_server::{Answer, DataRange, Persistence, Peer, Published, Refusal, Request};
 
 use crate::wire::news::Asker;
 use crate::wire::{JobId, Proc};
@@ -17,17 +17,17 @@ struct Entry {
     /// Its owner's job.
     job: String,
     value: Vec<u8>,
-    audience: Audience,
-    lifetime: Lifetime,
+    data_range: DataRange,
+    persistence: Persistence,
 }
 
 impl Entry {
     fn is_for(&self, asker: &Asker) -> bool {
-        match self.audience {
-            Audience::Rank => asker.proc == self.owner.proc,
-            Audience::Node => asker.node == self.owner.node,
-            Audience::Job => asker.proc.job == self.owner.proc.job,
-            Audience::All => true,
+        match self.data_range {
+            DataRange::Rank => asker.proc == self.owner.proc,
+            DataRange::Node => asker.node == self.owner.node,
+            DataRange::Job => asker.proc.job == self.owner.proc.job,
+            DataRange::All => true,
         }
     }
 
@@ -64,15 +64,15 @@ impl Names {
         match request {
             Request::Publish {
                 entries,
-                audience,
-                lifetime,
+                data_range,
+                persistence,
             } => {
                 let entry = |value| Entry {
                     owner: asker,
                     job: job.into(),
                     value,
-                    audience,
-                    lifetime,
+                    data_range,
+                    persistence,
                 };
                 let entries = entries.into_iter().map(|(key, value)| (key, entry(value)));
                 let answer = self.publish(entries.collect());
@@ -112,8 +112,8 @@ impl Names {
             self.entries.get(key).into_iter().flatten().any(|old| {
                 let in_turn = [old, new]
                     .iter()
-                    .all(|it| it.lifetime == Lifetime::FirstRead);
-                old.audience == new.audience && old.is_for(&new.owner) && !in_turn
+                    .all(|it| it.persistence == Persistence::FirstRead);
+                old.data_range == new.data_range && old.is_for(&new.owner) && !in_turn
             })
         };
         let cost: usize = entries.iter().map(|(key, entry)| entry.cost(key)).sum();
@@ -135,7 +135,7 @@ impl Names {
         let entries = self.entries.get(key)?.iter().enumerate();
         let visible = entries.filter(|(_, entry)| entry.is_for(asker));
         visible
-            .min_by_key(|(_, entry)| entry.audience)
+            .min_by_key(|(_, entry)| entry.data_range)
             .map(|(at, _)| at)
     }
 
@@ -163,7 +163,7 @@ impl Names {
                 rank: Some(entry.owner.proc.rank),
             },
         };
-        if entry.lifetime == Lifetime::FirstRead {
+        if entry.persistence == Persistence::FirstRead {
             self.stored -= entries.remove(at).cost(key);
             if entries.is_empty() {
                 self.entries.remove(key);
@@ -185,11 +185,11 @@ impl Names {
 
     pub(crate) fn handle_exit(&mut self, proc: Proc) {
         self.waiting.retain(|lookup| lookup.asker.proc != proc);
-        self.remove(|_, entry| entry.lifetime == Lifetime::Rank && entry.owner.proc == proc);
+        self.remove(|_, entry| entry.persistence == Persistence::Rank && entry.owner.proc == proc);
     }
 
     pub(crate) fn handle_job_end(&mut self, job: JobId) {
-        self.remove(|_, entry| entry.lifetime == Lifetime::Job && entry.owner.proc.job == job);
+        self.remove(|_, entry| entry.persistence == Persistence::Job && entry.owner.proc.job == job);
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
@@ -239,11 +239,11 @@ mod tests {
             .collect()
     }
 
-    fn publish(value: &str, audience: Audience, lifetime: Lifetime) -> Request {
+    fn publish(value: &str, data_range: DataRange, persistence: Persistence) -> Request {
         Request::Publish {
             entries: vec![("key".into(), value.into())],
-            audience,
-            lifetime,
+            data_range,
+            persistence,
         }
     }
 
@@ -258,17 +258,17 @@ mod tests {
     #[test]
     fn a_value_is_seen_by_its_audience_for_its_lifetime() {
         let (names, owner) = (&mut Names::default(), asker(0, 0));
-        for (value, audience, lifetime) in [
-            ("all", Audience::All, Lifetime::All),
-            ("job", Audience::Job, Lifetime::Job),
-            ("node", Audience::Node, Lifetime::Rank),
+        for (value, data_range, persistence) in [
+            ("all", DataRange::All, Persistence::All),
+            ("job", DataRange::Job, Persistence::Job),
+            ("node", DataRange::Node, Persistence::Rank),
         ] {
             assert_eq!(
-                ask(names, owner, publish(value, audience, lifetime)),
+                ask(names, owner, publish(value, data_range, persistence)),
                 ["Done"]
             );
             assert_eq!(
-                ask(names, owner, publish(value, audience, lifetime)),
+                ask(names, owner, publish(value, data_range, persistence)),
                 ["Refused(Duplicate)"]
             );
         }
@@ -290,7 +290,7 @@ mod tests {
     #[test]
     fn lookups_wait_in_turn_until_their_time_is_up() {
         let names = &mut Names::default();
-        let once = |value| publish(value, Audience::All, Lifetime::FirstRead);
+        let once = |value| publish(value, DataRange::All, Persistence::FirstRead);
         for rank in 1..=4 {
             assert!(ask(names, asker(0, rank), lookup(1)).is_empty());
         }

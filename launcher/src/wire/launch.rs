@@ -119,7 +119,7 @@ impl JobInfo {
             apps,
         );
         namespace.universe_size = self.universe_size;
-        namespace.crowded = layout.crowded;
+        namespace.oversubscribed = layout.crowded;
         if let Some(Lineage { parent, inherited }) = self.lineage.clone() {
             (namespace.parent, namespace.inherited) = (Some(parent), inherited);
         }

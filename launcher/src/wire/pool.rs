@@ -57,7 +57,7 @@ pub(crate) struct Known {
 impl Known {
     /// What a job that has these CPUs would have found.
     pub(crate) fn only(mut self, cpus: &CpuSet) -> Option<Self> {
-        self.inventory.topology = Arc::new(self.inventory.topology.only(cpus).ok()?);
+        self.inventory.topology = Arc::new(self.inventory.topology.restrict(cpus).ok()?);
         Some(self)
     }
 }

@@ -25,7 +25,7 @@ fn parts(ledger: &Ledger, ranks: &[u32]) -> Demand {
     Demand {
         among: ledger.hosts.iter().enumerate().map(wish).collect(),
         cores_per_rank: 1,
-        may_crowd: true,
+        may_oversubscribe: true,
         movable: true,
         ..Demand::default()
     }
@@ -128,7 +128,7 @@ fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
             let demand = Demand {
                 cores_per_rank: random.u32(1..4),
                 gpus_per_rank: u32::from(ranks[0] < 3 && random.bool()),
-                may_crowd: random.bool(),
+                may_oversubscribe: random.bool(),
                 whole_hosts: random.u8(..8) == 0,
                 movable: random.bool(),
                 any_split: random.bool().then(|| ranks.iter().sum()),

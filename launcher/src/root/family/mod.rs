@@ -11,7 +11,7 @@ use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use prun_binding::{Host, Room};
+use prun_binding::{Host, SpawnHosts};
 use prun_pmix_server::{Answer, Namespace, Refusal, Spawn};
 
 use super::muster::Muster;
@@ -48,7 +48,7 @@ pub(super) struct Family {
     /// Until when the first of the queue may wait for slots.
     patience: Option<Instant>,
     /// From the first spawn on; and the node of each of its hosts that has an agent.
-    room: Option<Room>,
+    room: Option<SpawnHosts>,
     agents: HashMap<usize, Node>,
     /// The hosts whose agents were started for a spawn. Their nodes follow the head's.
     recruits: Vec<Host>,
@@ -135,7 +135,7 @@ impl Root {
                 awaited.remove(&trouble.node);
                 let hosts = family.agents.extract_if(|_, node| *node == trouble.node);
                 hosts
-                    .for_each(|(host, _)| family.room.iter_mut().for_each(|room| room.close(host)));
+                    .for_each(|(host, _)| family.room.iter_mut().for_each(|room| room.disable_host(host)));
                 let lines = report::host_lines(&[trouble], &family.host_names(&self.spec));
                 self.note(format!("{}; no spawned rank goes there", lines.concat()));
             }
@@ -202,9 +202,9 @@ impl Root {
     fn call_the_roll(&mut self) {
         let spec = &self.spec;
         let whole = may_grow(spec)
-            .then(|| spec.asked.plan_for_sharing().ok())
+            .then(|| spec.asked.plan_on_all_hosts().ok())
             .flatten();
-        let room = Room::new(&spec.asked, whole.as_ref().unwrap_or(&spec.request));
+        let room = SpawnHosts::new(&spec.asked, whole.as_ref().unwrap_or(&spec.request));
         let nodes: HashMap<_, _> = spec
             .hosts()
             .iter()
@@ -225,7 +225,7 @@ impl Root {
     /// Has agents started on these hosts of the room.
     fn recruit(&mut self, hosts: &[usize]) {
         let (family, spec) = (&mut self.family, &self.spec);
-        let all: Vec<_> = family.room.iter().flat_map(Room::hosts).collect();
+        let all: Vec<_> = family.room.iter().flat_map(SpawnHosts::hosts).collect();
         let (head, mut targets) = (spec.head(), Vec::new());
         let first = (spec.hosts().len() + 1 + family.recruits.len()) as Node;
         for &at in hosts {

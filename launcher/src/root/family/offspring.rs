@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::PathBuf;
 
-use prun_binding::{self as binding, HostList, Request, Room};
+use prun_binding::{self as binding, HostList, Request, SpawnHosts};
 use prun_pmix_server::{Spawn, SpawnProgram};
 
 use crate::Failure;
@@ -33,7 +33,7 @@ pub(super) struct Ancestry<'a> {
 
 impl Offspring {
     /// Reads the hostfiles that the spawn names. The error is for the user.
-    pub(super) fn new(spawn: &Spawn, room: &Room, ancestry: &Ancestry) -> Result<Self, Failure> {
+    pub(super) fn new(spawn: &Spawn, room: &SpawnHosts, ancestry: &Ancestry) -> Result<Self, Failure> {
         let mut offspring = Self {
             request: room.request(),
             apps: Vec::new(),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use prun_binding::{Fit, Host, PlacedHost, Placement, Tenants};
+use prun_binding::{SpawnOutcome, Host, PlacedHost, Placement, HostUsage};
 use prun_pmix_server::{Namespace, Peer, Refusal};
 
 use super::offspring::{Ancestry, Offspring};
@@ -55,7 +55,7 @@ impl Root {
         };
         let offspring = Offspring::new(spawn, room, &ancestry).map_err(invalid)?;
         if may_grow(&self.spec) {
-            room.admit(&offspring.hosts).map_err(invalid)?;
+            room.add_hosts(&offspring.hosts).map_err(invalid)?;
         }
         let lineage = Lineage {
             parent: Peer {
@@ -71,8 +71,8 @@ impl Root {
             ..terms
         };
         match self.fit(&offspring).map_err(invalid)? {
-            Fit::Ask(hosts) => self.recruit(&hosts),
-            Fit::Full(error) => {
+            SpawnOutcome::NeedsInventories(hosts) => self.recruit(&hosts),
+            SpawnOutcome::Full(error) => {
                 let any_spawned = self
                     .progress
                     .known()
@@ -82,7 +82,7 @@ impl Root {
                 }
                 self.family.state = State::Vacancy;
             }
-            Fit::Placed {
+            SpawnOutcome::Placed {
                 placement,
                 hosts,
                 cpus_per_rank,
@@ -103,7 +103,7 @@ impl Root {
         Ok(())
     }
 
-    fn fit(&self, offspring: &Offspring) -> prun_binding::Result<Fit> {
+    fn fit(&self, offspring: &Offspring) -> prun_binding::Result<SpawnOutcome> {
         let Family {
             room: Some(room),
             agents,
@@ -129,11 +129,11 @@ impl Root {
             }
         }
         let tenants = |host| match agents.get(&host) {
-            Some(node) => Tenants {
+            Some(node) => HostUsage {
                 inventory: muster.facts(*node).map(|(inventory, _)| inventory),
                 ranks: by_node.remove(node).unwrap_or_default(),
             },
-            None => Tenants::default(),
+            None => HostUsage::default(),
         };
         room.place(
             &offspring.request,
