@@ -8,10 +8,9 @@ use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
+use crate::Accelerate;
+use crate::wire::launch::Layer;
 use crate::variables::Table;
 
 const LIBRARY: &str = "libprun_mpi.so";
@@ -20,26 +19,6 @@ const MODE: &str = "PRUN_ACCELERATE";
 const PRELOAD: &str = "LD_PRELOAD";
 /// What parts the entries of `LD_PRELOAD`. There is no way to quote them.
 const SEPARATORS: &[u8] = b": ";
-
-/// Whether an MPI program's blocking collectives run on prun's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Accelerate {
-    /// They are left to the MPI.
-    #[default]
-    No,
-    /// They do, where ours are the faster.
-    Yes,
-    /// The same, and rank 0 ends with a table of the calls.
-    Report,
-    /// They run both ways, and differences beyond rounding are reported.
-    Verify,
-}
-
-/// The text is none of [`Accelerate`]'s modes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("expected yes, no, report or verify")]
-pub struct ParseAccelerateError;
 
 /// Why ranks cannot be given the layer.
 #[derive(Debug, thiserror::Error)]
@@ -56,20 +35,6 @@ pub(crate) enum LayerError {
     Unnameable(PathBuf),
 }
 
-impl FromStr for Accelerate {
-    type Err = ParseAccelerateError;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "no" | "n" | "false" | "off" | "0" => Ok(Self::No),
-            "yes" | "y" | "true" | "on" | "1" => Ok(Self::Yes),
-            "report" => Ok(Self::Report),
-            "verify" => Ok(Self::Verify),
-            _ => Err(ParseAccelerateError),
-        }
-    }
-}
-
 impl Accelerate {
     fn word(self) -> &'static str {
         match self {
@@ -79,15 +44,6 @@ impl Accelerate {
             Self::Verify => "verify",
         }
     }
-}
-
-/// The layer of one program's ranks.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Layer {
-    mode: Accelerate,
-    pub(crate) path: PathBuf,
-    /// The preloaded file, for hosts that have something else at `path`.
-    pub(crate) copy: Option<u32>,
 }
 
 impl Layer {

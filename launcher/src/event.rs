@@ -4,9 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use prun_binding::CpuSet;
-use serde::{Deserialize, Serialize};
 
-use crate::Plan;
+use crate::{Plan, Stream};
 
 /// Something that happened in a job.
 #[derive(Clone, Debug)]
@@ -56,34 +55,6 @@ pub enum Event {
     },
     /// One line that the user should read.
     Note(String),
-}
-
-/// One rank of the job that was started, or of one that it spawned. `Display` gives `3` for the
-/// first kind, and `1:3` for the second.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct RankId {
-    /// 0 for the job that was started; those that are spawned count from 1.
-    pub job: u32,
-    /// Its rank in that job.
-    pub rank: u32,
-}
-
-impl std::fmt::Display for RankId {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.job {
-            0 => write!(f, "{}", self.rank),
-            job => write!(f, "{job}:{}", self.rank),
-        }
-    }
-}
-
-/// One of a rank's two outputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Stream {
-    /// Standard output.
-    Stdout,
-    /// Standard error.
-    Stderr,
 }
 
 /// The phases of a job, in order. `Display` names one.

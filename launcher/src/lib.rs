@@ -24,13 +24,12 @@
 
 mod accelerate;
 mod agent;
+mod api;
 pub mod doctor;
 mod entry;
 mod event;
 pub mod inspect;
-mod job;
 mod network;
-mod outcome;
 mod plan;
 mod plugin;
 pub mod pool;
@@ -48,18 +47,14 @@ mod variables;
 mod wire;
 mod words;
 
-use std::time::{Duration, Instant};
-
-pub use accelerate::{Accelerate, ParseAccelerateError};
+pub use api::accelerate::{Accelerate, ParseAccelerateError};
 pub use entry::run_agent_if_asked;
-pub use event::{Event, Phase, RankId, Stream};
-pub use job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
-pub use outcome::{Exit, Failure, FailureKind, Outcome, RankResult, Usage};
+pub use event::{Event, Phase};
+pub use api::job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
+pub use sys::exit::Exit;
+pub use api::rank::{RankId, Stream};
+pub use api::outcome::{Failure, FailureKind, Outcome, RankResult, Usage};
 pub use plan::Plan;
 pub use prun_binding as binding;
 pub use running::{Control, InputWriter, NoEvent, Running};
 
-/// A deadline. Users may ask for more time than a clock can hold; a century is as good.
-fn after(now: Instant, wait: Duration) -> Instant {
-    now + wait.min(Duration::from_secs(100 * 365 * 86_400))
-}

@@ -202,6 +202,14 @@ pub(crate) fn choose(
     Ok(choices)
 }
 
+/// The variables for each node of a Slurm step. Nodes of one name are the same host.
+pub(crate) fn choose_for_step(names: &[&str], networks: &[Network]) -> Choices {
+    let hosts: std::collections::BTreeMap<_, _> = names.iter().zip(networks).collect();
+    let choices = avoid_shared_addresses(&hosts.values().copied().collect::<Vec<_>>());
+    let choices: HashMap<_, _> = hosts.into_keys().zip(choices).collect();
+    names.iter().map(|name| choices[name].clone()).collect()
+}
+
 /// The choice for hosts whose ranks another launcher starts, where no option can name an interface.
 pub(crate) fn avoid_shared_addresses(networks: &[&Network]) -> Choices {
     let mut census = Census::default();

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::RankId;
-
 const MOST_NAMES: usize = 200;
 const LONGEST_LINE: usize = 300;
 
@@ -32,16 +30,6 @@ pub(crate) fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String 
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
-}
-
-/// Ranks that are in order, as `0-3,7,1:0-1`.
-pub(crate) fn rank_ranges(ranks: &[RankId]) -> String {
-    let runs = ranks.chunk_by(|a, b| a.job == b.job && a.rank.checked_add(1) == Some(b.rank));
-    let show = |run: &[RankId]| match run {
-        [first, .., last] => format!("{first}-{}", last.rank),
-        _ => run[0].to_string(),
-    };
-    list(runs.map(show)).replace(", ", ",")
 }
 
 /// The last lines that have any text, cut to length, and harmless to a terminal.

@@ -1,6 +1,6 @@
 //! Reads the stacks that the tools print, and trims them so that ranks at one place compare equal.
 
-use crate::inspect::Frame;
+use crate::api::snapshot::Frame;
 use crate::wire::query::Trace;
 use crate::words::last_lines;
 

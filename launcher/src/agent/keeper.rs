@@ -264,6 +264,6 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
     let millis = arguments
         .first()
         .and_then(|text| text.to_str()?.parse().ok());
-    let deadline = millis.map(|millis| crate::after(Instant::now(), Duration::from_millis(millis)));
+    let deadline = millis.map(|millis| crate::sys::poll::after(Instant::now(), Duration::from_millis(millis)));
     await_readable(&*parent, deadline)
 }

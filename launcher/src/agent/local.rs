@@ -33,7 +33,7 @@ use crate::wire::launch::{InputRoute, Introduction, JobInfo, Launch};
 use crate::wire::news::{Cause, News, RankFailure, Step};
 use crate::wire::query::{Answer, Findings, Question};
 use crate::wire::{Chunk, Down, FIRST, Feed, Node, Proc, Settings, Start, Tidings, Up, is_among};
-use crate::words::rank_ranges;
+use crate::api::rank::rank_ranges;
 use crate::{Exit, Stream, Usage};
 
 /// How long an ending job waits for a rank's `exec` that is under way.

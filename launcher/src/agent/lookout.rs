@@ -8,7 +8,7 @@ use nix::unistd::Pid;
 use prun_binding::CpuSet;
 
 use super::tracer::Tracer;
-use crate::inspect::{Process, State};
+use crate::api::snapshot::{Process, State};
 use crate::sys::processes::{Kinship, Stat};
 use crate::sys::spawn::Mask;
 use crate::variables::Table;

@@ -257,7 +257,7 @@ impl Agent {
                 }
                 Some(Action::Down(ports, message)) => {
                     if let Down::Stop { grace, .. } = message {
-                        let due = crate::after(now, grace);
+                        let due = crate::sys::poll::after(now, grace);
                         self.kill_at = Some(self.kill_at.map_or(due, |other| other.min(due)));
                     }
                     self.children.send(&ports, &message);
@@ -327,7 +327,7 @@ impl Agent {
         let leaving = self.children.hang_up();
         let kill_at = self
             .kill_at
-            .unwrap_or(crate::after(now, self.local.grace()));
+            .unwrap_or(crate::sys::poll::after(now, self.local.grace()));
         let deadline = match self.relay.is_done() {
             _ if self.troubled || !self.relay.is_launched() => now + PARTING,
             true if !self.children.has_steps() => now + PARTING,

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use super::file_claim::Claim;
 use super::folders::{self, Folders};
-use crate::accelerate::{Layer, is_nameable};
+use crate::accelerate::is_nameable;
+use crate::wire::launch::Layer;
 use crate::wire::launch::{App, Preloaded};
 
 fn received(folders: &Folders, index: u32) -> PathBuf {

@@ -11,7 +11,7 @@ use nix::unistd::{Pid, getpgid, getpgrp};
 
 use super::echoes::Echoes;
 use super::output::PipeId;
-use crate::job::DEFAULT_GRACE;
+use crate::api::job::DEFAULT_GRACE;
 use crate::sys::processes::{self, Stat};
 use crate::sys::reap;
 use crate::wire::Proc;
@@ -238,7 +238,7 @@ impl Ranks {
     }
 
     pub(super) fn stop(&mut self, now: Instant, signal: i32, period: Duration) {
-        let kill_at = crate::after(now, period);
+        let kill_at = crate::sys::poll::after(now, period);
         // Under the srun plugin the root stops a step that Slurm is ending only if a rank has failed.
         if matches!(self.ending, Ending::LeftToSlurm) && self.running().any(Rank::is_slurm_task) {
             self.ending = Ending::No;

@@ -37,7 +37,7 @@ impl Rendezvous {
 
     /// srun is about to start the tasks. Until now it may have waited in the queue.
     pub(crate) fn handle_launch(&mut self, now: Instant) {
-        self.due.get_or_insert(crate::after(now, self.timeout));
+        self.due.get_or_insert(crate::sys::poll::after(now, self.timeout));
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {

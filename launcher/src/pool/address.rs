@@ -156,7 +156,7 @@ impl Line {
 
     /// Whether the master closes the connection within this time. What it still sends is dropped.
     pub(super) fn closes_within(&mut self, limit: Duration) -> bool {
-        let deadline = crate::after(Instant::now(), limit);
+        let deadline = crate::sys::poll::after(Instant::now(), limit);
         let mut buffer = [0; 16 << 10];
         while await_readable(&self.stream, Some(deadline)) {
             match self.stream.read(&mut buffer) {

@@ -7,7 +7,7 @@ use prun_binding::Placement;
 
 use super::Lease;
 use super::messages::{Answer, Grant};
-use crate::root::driver::{Channels, Driver, Order, Task};
+use crate::running::driver::{Channels, Driver, Order, Task};
 use crate::spec::{Goal, Spec};
 use crate::wire::pool::MASTER_TIMEOUT;
 use crate::words::{counted, signal_name};

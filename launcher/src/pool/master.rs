@@ -381,7 +381,7 @@ impl Master {
     /// Waits until the daemons, and the jobs that have ranks on this host, are gone.
     fn part(&mut self, buffer: &mut [u8]) {
         let logins = self.hosts.hang_up();
-        let deadline = crate::after(Instant::now() + PARTING, self.grace);
+        let deadline = crate::sys::poll::after(Instant::now() + PARTING, self.grace);
         loop {
             self.callers.flush();
             let any_login = logins.iter().any(|&login| reap::owns_group(login));

@@ -350,7 +350,7 @@ impl Children {
         child.exit = None;
         child
             .deadline
-            .get_or_insert(crate::after(now, self.logins.patience()));
+            .get_or_insert(crate::sys::poll::after(now, self.logins.patience()));
         match self.logins.start(&child.target.host) {
             Ok(mut connection) => {
                 connection
@@ -373,7 +373,7 @@ impl Children {
         match secret.and_then(|secret| gate::call(address, secret)) {
             Ok((link, proving)) => {
                 let child = &mut self.children[port - 1];
-                child.deadline = Some(crate::after(now, self.logins.call_patience()));
+                child.deadline = Some(crate::sys::poll::after(now, self.logins.call_patience()));
                 child.connection = Some(Connection::without_process(link));
                 child.state = State::Call(proving);
             }
@@ -503,7 +503,7 @@ impl Children {
         connection.read_stderr();
         if matches!(child.state, State::Login(_)) && connection.link.flush_some() {
             // A copy of prun may take any time, as long as it is moving.
-            child.deadline = Some(crate::after(now, self.logins.patience()));
+            child.deadline = Some(crate::sys::poll::after(now, self.logins.patience()));
         }
         match (&mut child.state, connection.link.read(buffer)) {
             (State::Login(handshake), Err(_)) => {

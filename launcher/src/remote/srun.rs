@@ -173,7 +173,7 @@ impl Srun {
         let mut variables = c_environment(kept);
         variables.push(c_variable(SECRET_VARIABLE, secret.to_text())?);
         let timeout = match settings.remote.start_timeout {
-            crate::job::DEFAULT_START_TIMEOUT => PROLOG_TIMEOUT,
+            crate::api::job::DEFAULT_START_TIMEOUT => PROLOG_TIMEOUT,
             chosen => chosen,
         };
         let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
@@ -193,7 +193,7 @@ impl Srun {
             line: Vec::new(),
             ended: false,
             told: None,
-            deadline: crate::after(Instant::now(), timeout),
+            deadline: crate::sys::poll::after(Instant::now(), timeout),
         })
     }
 

@@ -67,7 +67,7 @@ impl Root {
     /// The word that ranks have ended may be behind output that is still moving.
     pub(super) fn postpone_giving_up(&mut self, now: Instant) {
         if let (Some(due), false) = (&mut self.timers[Timer::GiveUp as usize], self.killed) {
-            *due = crate::after(now, LEAST_WAIT).max(*due);
+            *due = crate::sys::poll::after(now, LEAST_WAIT).max(*due);
         }
     }
 

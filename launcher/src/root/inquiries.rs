@@ -4,12 +4,12 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
 use super::{Action, Root, Stage};
-use crate::inspect::{RankView, Snapshot, StackGroup, Stacks, Summary};
+use crate::api::snapshot::{RankView, Snapshot, StackGroup, Stacks, Summary};
 use crate::wire::pool::Known;
 use crate::wire::query::Caller;
 use crate::wire::query::{Answer, Findings, HostState, Question, Reply};
 use crate::wire::{Down, Node, Proc};
-use crate::{RankResult, words};
+use crate::RankResult;
 
 /// Who wants to know.
 #[derive(Clone, Copy)]
@@ -71,7 +71,7 @@ impl Root {
         }
         let known: Vec<_> = self.results().iter().map(|rank| rank.id).collect();
         let stranger = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
-        let known = words::rank_ranges(&known);
+        let known = crate::api::rank::rank_ranges(&known);
         Some(format!("it has no rank {stranger}, only {known}"))
     }
 

@@ -5,7 +5,6 @@
 
 pub(crate) mod blame;
 mod departures;
-pub(crate) mod driver;
 mod ending;
 mod family;
 mod feeds;
@@ -163,7 +162,7 @@ impl Root {
 
     /// Starts a timer, unless it is due sooner already.
     fn set(&mut self, timer: Timer, now: Instant, wait: Duration) {
-        let (slot, due) = (&mut self.timers[timer as usize], crate::after(now, wait));
+        let (slot, due) = (&mut self.timers[timer as usize], crate::sys::poll::after(now, wait));
         *slot = Some(slot.map_or(due, |earlier| earlier.min(due)));
     }
 

@@ -89,7 +89,7 @@ impl Names {
                 asker,
                 at_least: keys.len().min(at_least as usize),
                 keys,
-                due: timeout.map(|timeout| crate::after(now, timeout)),
+                due: timeout.map(|timeout| crate::sys::poll::after(now, timeout)),
             }),
             Request::Unpublish(keys) => {
                 let is_named = |key: &String| keys.is_empty() || keys.contains(key);

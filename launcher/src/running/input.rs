@@ -38,7 +38,7 @@ impl InputWriter {
     /// Like [`write`](Write::write), but waits no longer than `limit`, which may be zero, and then
     /// fails with [`WouldBlock`](io::ErrorKind::WouldBlock).
     pub fn write_within(&mut self, bytes: &[u8], limit: Duration) -> io::Result<usize> {
-        let deadline = crate::after(Instant::now(), limit);
+        let deadline = crate::sys::poll::after(Instant::now(), limit);
         let flags = MsgFlags::MSG_NOSIGNAL | MsgFlags::MSG_DONTWAIT;
         loop {
             match socket::send(self.socket.as_raw_fd(), bytes, flags) {

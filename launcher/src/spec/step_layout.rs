@@ -7,8 +7,6 @@ use std::sync::Arc;
 
 use prun_binding::{Binding, Host, HostList, Inventory, Placement, Request};
 
-use crate::network::{self, Choices};
-use crate::wire::news::Network;
 use crate::wire::step::NodeTasks;
 use crate::words::list;
 use crate::{Accelerate, Failure, Program};
@@ -212,12 +210,8 @@ impl StepLayout {
         Ok(whole)
     }
 
-    /// Each node's variables that keep its ranks off interfaces which lead nowhere.
-    pub(crate) fn interfaces(&self, networks: &[Network]) -> Choices {
-        let names = || self.nodes.iter().map(|(name, _)| name);
-        let hosts: BTreeMap<_, _> = names().zip(networks).collect();
-        let choices = network::avoid_shared_addresses(&hosts.values().copied().collect::<Vec<_>>());
-        let choices: HashMap<_, _> = hosts.into_keys().zip(choices).collect();
-        names().map(|name| choices[name].clone()).collect()
+    /// Each node's name as Slurm has it.
+    pub(crate) fn names(&self) -> Vec<&str> {
+        self.nodes.iter().map(|(name, _)| name.as_str()).collect()
     }
 }

@@ -1,5 +1,6 @@
 //! Thin, safe edges over the system calls that the launcher needs.
 
+pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod poll;
 pub(crate) mod processes;

@@ -1,7 +1,7 @@
 //! One level-triggered wait on a set of descriptors, each with a tag.
 
 use std::os::fd::{AsFd, AsRawFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// The descriptors for one wait. A hang-up or an error counts as ready.
 pub(crate) struct Wait<T> {
@@ -93,4 +93,9 @@ fn await_ready(fd: impl AsFd, events: libc::c_short, deadline: Option<Instant>) 
 /// Whether the other end has closed, whatever is left to read.
 pub(crate) fn has_hung_up(fd: impl AsFd) -> bool {
     await_ready(fd, libc::POLLRDHUP, Some(Instant::now()))
+}
+
+/// A deadline. Users may ask for more time than a clock can hold; a century is as good.
+pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
+    now + wait.min(Duration::from_secs(100 * 365 * 86_400))
 }

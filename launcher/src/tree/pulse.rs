@@ -34,7 +34,7 @@ impl Pulse {
         Self {
             liveness: liveness.max(period * FEWEST_TICKS),
             period,
-            next: crate::after(now, period),
+            next: crate::sys::poll::after(now, period),
         }
     }
 
@@ -46,7 +46,7 @@ impl Pulse {
     pub(crate) fn tick(&mut self, now: Instant) -> bool {
         let due = now >= self.next;
         if due {
-            self.next = crate::after(now, self.period);
+            self.next = crate::sys::poll::after(now, self.period);
         }
         due
     }

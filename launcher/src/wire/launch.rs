@@ -13,7 +13,7 @@ use prun_pmix_server::{Loss, Namespace, Peer, RankMap};
 use serde::{Deserialize, Serialize};
 
 use super::{JobId, Node};
-use crate::{Output, Readers};
+use crate::{Accelerate, Output, Readers};
 
 pub(crate) type Variables = Vec<(OsString, OsString)>;
 
@@ -150,12 +150,21 @@ pub(crate) struct App {
     pub(crate) args: Vec<OsString>,
     /// The preloaded file that other hosts run in place of `program`.
     pub(crate) copy: Option<u32>,
-    pub(crate) layer: Option<crate::accelerate::Layer>,
+    pub(crate) layer: Option<Layer>,
     pub(crate) directory: PathBuf,
     /// Patterns that choose among the forwarded variables.
     pub(crate) only: Option<Vec<OsString>>,
     pub(crate) set: Variables,
     pub(crate) process_set: Option<String>,
+}
+
+/// The library that accelerates the collectives of one program's ranks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Layer {
+    pub(crate) mode: Accelerate,
+    pub(crate) path: PathBuf,
+    /// The preloaded file, for hosts that have something else at `path`.
+    pub(crate) copy: Option<u32>,
 }
 
 /// How closely the ranks are watched.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::news::Step;
 use super::pool::Known;
 use super::{Node, Proc, host_check};
-use crate::inspect::{Frame, Process, Snapshot, Stacks, Summary};
+use crate::api::snapshot::{Frame, Process, Snapshot, Stacks, Summary};
 
 /// How long a node may spend on its ranks' stacks.
 pub(crate) const TRACING: Duration = Duration::from_secs(60);

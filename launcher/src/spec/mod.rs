@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use prun_binding::{Host, Request};
 
-use crate::accelerate::Layer;
+use crate::wire::launch::Layer;
 use crate::scheduler::{self, Allocation, Slurm};
 use crate::sys::search::search;
 use crate::variables::{self, Table};

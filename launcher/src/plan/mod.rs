@@ -49,7 +49,7 @@ impl Plan {
             }
         };
         let network = match (networks, &spec.tasks) {
-            (Some(networks), Some(tasks)) => tasks.interfaces(networks),
+            (Some(networks), Some(tasks)) => network::choose_for_step(&tasks.names(), networks),
             (Some(networks), None) => network::choose(spec, &placement, networks)?,
             (None, _) => Choices::default(),
         };

@@ -9,7 +9,7 @@ use std::time::Duration;
 use prun_binding::Request;
 use serde::{Deserialize, Serialize};
 
-use crate::pool::Pool;
+use super::pool_name::Pool;
 
 /// As long as Slurm and torchrun give a rank to write its checkpoint.
 /// The nanosecond tells it from 30 s that a user has asked for.

@@ -1,5 +1,6 @@
 //! The handles on a job that has been started.
 
+pub(crate) mod driver;
 mod input;
 mod queue;
 
@@ -16,7 +17,7 @@ use nix::sys::signal::{SigSet, SigmaskHow};
 use crate::inspect::Inspector;
 use crate::inspect::desk::Desk;
 use crate::remote::Connection;
-use crate::root::driver::{Channels, Driver, Order, Task};
+use self::driver::{Channels, Driver, Order, Task};
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
@@ -118,7 +119,7 @@ impl Running {
 
     /// Like [`next_event`](Self::next_event), but waits no longer than `limit`, which may be zero.
     pub fn next_event_within(&mut self, limit: Duration) -> Result<Event, NoEvent> {
-        self.take(Some(crate::after(Instant::now(), limit)))
+        self.take(Some(crate::sys::poll::after(Instant::now(), limit)))
     }
 
     fn take(&mut self, deadline: Option<Instant>) -> Result<Event, NoEvent> {
@@ -161,7 +162,7 @@ impl Running {
     /// Like [`wait`](Self::wait), but waits no longer than `limit`, which may be zero. With `None`
     /// the job runs on; [`Job::timeout`](crate::Job::timeout) is the limit that ends it.
     pub fn wait_within(&mut self, limit: Duration) -> Option<&Outcome> {
-        let deadline = crate::after(Instant::now(), limit);
+        let deadline = crate::sys::poll::after(Instant::now(), limit);
         while Instant::now() < deadline && self.take(Some(deadline)).is_ok() {}
         // Those that wait now, and no more: ranks may write faster than we discard.
         for _ in 0..self.events.len() {

@@ -6,8 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::RankId;
-use crate::words::signal_name;
+use crate::{Exit, RankId};
 
 /// The end of a job.
 #[derive(Clone, Debug)]
@@ -88,34 +87,6 @@ impl Usage {
             user: time(used.ru_utime),
             system: time(used.ru_stime),
             peak_memory: used.ru_maxrss as u64 * 1024,
-        }
-    }
-}
-
-/// How a process ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exit {
-    /// It exited with this code.
-    Code(u8),
-    /// This signal killed it.
-    Signal(u8),
-}
-
-impl Exit {
-    /// The status as a shell shows it.
-    pub fn status(self) -> u8 {
-        match self {
-            Self::Code(code) => code,
-            Self::Signal(signal) => signal | 128,
-        }
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Code(code) => write!(f, "exited with status {code}"),
-            Self::Signal(signal) => write!(f, "was killed by {}", signal_name(signal.into())),
         }
     }
 }

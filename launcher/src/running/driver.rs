@@ -13,7 +13,7 @@ use nix::sys::eventfd::EventFd;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
-use super::{Action, Root, Want};
+use crate::root::{Action, Root, Want};
 use crate::agent::{keeper::run_forked_head, survey::survey};
 use crate::inspect::desk::Desk;
 use crate::remote::Connection;

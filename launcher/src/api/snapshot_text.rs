@@ -1,10 +1,11 @@
-//! How what was found reads.
+//! Shows snapshots and stacks as text.
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Frame, Process, RankView, Snapshot, StackGroup, Stacks, State};
+use super::snapshot::{Frame, Process, RankView, Snapshot, StackGroup, Stacks, State};
 use crate::RankId;
-use crate::words::{counted, list, rank_ranges};
+use super::rank::rank_ranges;
+use crate::words::{counted, list};
 
 /// A group this small is shown with its ranks' hosts and processes.
 const FEW: usize = 4;
