@@ -10,8 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::Accelerate;
-use crate::wire::launch::Layer;
 use crate::variables::Table;
+use crate::wire::launch::Layer;
 
 const LIBRARY: &str = "libprun_mpi.so";
 /// Tells the layer its mode. It is also the option's variable, so a job inside a rank does alike.

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 
 use nix::unistd::{self, ForkResult, Pid};
 
-use crate::agent::folders::Folders;
-use crate::agent::keeper::{self, Inheritance};
+use crate::agent::keeper::{self, AgentSetup};
+use crate::agent::session_dirs::SessionDirs;
 use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::link::Link;
 use crate::wire::{PROTOCOL, spank_record};
@@ -65,10 +65,10 @@ fn run(args: &[OsString]) -> io::Result<i32> {
 }
 
 /// Runs a pool's daemon, and goes on as an agent in each process that the daemon forks.
-fn run_daemon(own: Inheritance, folders: Folders) -> io::Result<i32> {
+fn run_daemon(own: AgentSetup, folders: SessionDirs) -> io::Result<i32> {
     let daemon = unistd::getpid();
     folders.make().and_then(|()| folders.make_temp())?;
-    let Some(forked) = pool::node::serve(own.parent, own.signals, own.task_signals, &folders)
+    let Some(forked) = pool::daemon::serve(own.parent, own.signals, own.task_signals, &folders)
     else {
         return Ok(0);
     };
@@ -77,7 +77,7 @@ fn run_daemon(own: Inheritance, folders: Folders) -> io::Result<i32> {
     // A session would cost a scheduling group of its own.
     unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
     keeper::serve_under(daemon)?;
-    let mut own = Inheritance::new(Some(daemon), Link::new(forked.link, None)?)?;
+    let mut own = AgentSetup::new(Some(daemon), Link::new(forked.link, None)?)?;
     own.task_signals = forked.task_signals;
     // A job may be long in coming.
     sys::poll::await_readable(&own.parent, None);

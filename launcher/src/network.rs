@@ -9,9 +9,9 @@ use prun_binding::Placement;
 
 use crate::Failure;
 use crate::spec::Spec;
+use crate::text::list;
 use crate::variables::matches_any;
-use crate::wire::news::{Address, Network};
-use crate::words::list;
+use crate::wire::node_event::{Address, Network};
 
 /// For each host, the variables that its ranks get.
 pub(crate) type Choices = Vec<Vec<(String, String)>>;
@@ -54,12 +54,12 @@ fn fits(wanted: &str, address: &Address) -> bool {
 
 /// How many of the job's hosts have each address, and how many an address in each subnet.
 #[derive(Default)]
-pub(crate) struct Census {
+pub(crate) struct AddressCounts {
     owners: HashMap<IpAddr, u32>,
     members: HashMap<(u32, u128), u32>,
 }
 
-impl Census {
+impl AddressCounts {
     pub(crate) fn count(&mut self, network: &Network) {
         let mut addresses: Vec<_> = network
             .addresses
@@ -124,7 +124,7 @@ pub(crate) fn choose(
             .enumerate()
             .filter(|(_, (host, _))| !host.ranks.is_empty())
     };
-    let mut census = Census::default();
+    let mut census = AddressCounts::default();
     used().for_each(|(_, (_, network))| census.count(network));
     let explicit = spec
         .set
@@ -212,7 +212,7 @@ pub(crate) fn choose_for_step(names: &[&str], networks: &[Network]) -> Choices {
 
 /// The choice for hosts whose ranks another launcher starts, where no option can name an interface.
 pub(crate) fn avoid_shared_addresses(networks: &[&Network]) -> Choices {
-    let mut census = Census::default();
+    let mut census = AddressCounts::default();
     networks.iter().for_each(|network| census.count(network));
     let user_chose = networks.iter().any(|network| network.chooses_interface);
     let choose = |network: &&Network| {
@@ -324,7 +324,7 @@ mod tests {
             rdma_ports: vec!["mlx5_0:1".into()],
             ..Network::default()
         };
-        let (hosts, mut census) = ([host(1), host(2)], Census::default());
+        let (hosts, mut census) = ([host(1), host(2)], AddressCounts::default());
         hosts.iter().for_each(|host| census.count(host));
         assert_eq!(census.ambiguous(&hosts[0]), ["docker0"]);
         let good = names(census.reachable(&hosts[0]));

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use prun_binding::Inventory;
 
 use crate::pool::Lease;
-use crate::running::driver::Driver;
 use crate::running::cannot_start;
+use crate::running::driver::Driver;
 use crate::spec::{Goal, Spec};
 use crate::{Event, Failure, InputWriter, Job, Plan, Running};
 

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use elf::{ElfStream, endian::AnyEndian};
 
-use crate::{sys::search::search, variables::Table, wire::launch::App};
+use crate::{sys::path_search::search, variables::Table, wire::launch::App};
 
 /// For every rank. Python reads it as it does `-u`.
 pub(super) const PYTHON: (&str, &str) = ("PYTHONUNBUFFERED", "1");

@@ -14,8 +14,8 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{self, ForkResult, Pid};
 
-use super::folders::Folders;
-use super::step;
+use super::session_dirs::SessionDirs;
+use super::slurm_step;
 use crate::Exit;
 use crate::sys::poll::{Wait, await_readable};
 use crate::sys::reap::{self, Reaped};
@@ -32,11 +32,11 @@ pub(crate) const STILL_ENDING: Signal = Signal::SIGPROF;
 pub(crate) const KEEPER_GONE: Signal = Signal::SIGPWR;
 /// How long an agent may outlive its link without a sign: one that is stopped or has no children,
 /// and any other.
-const PATIENCE: Duration = Duration::from_secs(2);
-const LONGEST_PARTING: Duration = super::SRUN_PARTING.saturating_add(PATIENCE);
+const TIMEOUT: Duration = Duration::from_secs(2);
+const LONGEST_SHUTDOWN: Duration = super::SRUN_SHUTDOWN_TIMEOUT.saturating_add(TIMEOUT);
 
 /// What an agent starts from.
-pub(crate) struct Inheritance {
+pub(crate) struct AgentSetup {
     /// An agent under the srun plugin has none, since slurmstepd cleans up after it.
     pub(super) keeper: Option<Pid>,
     pub(crate) parent: Link,
@@ -50,13 +50,13 @@ pub(crate) struct Inheritance {
     pub(crate) callers: Vec<Link>,
 }
 
-impl Inheritance {
+impl AgentSetup {
     pub(crate) fn new(keeper: Option<Pid>, parent: Link) -> io::Result<Self> {
         Ok(Self {
             keeper,
             parent,
             signals: signal_fd(
-                step::signals_heeded() | Signal::SIGCHLD | KEEPER_GONE | STILL_ENDING,
+                slurm_step::signals_handled() | Signal::SIGCHLD | KEEPER_GONE | STILL_ENDING,
             )?,
             task_signals: None,
             secret: None,
@@ -102,7 +102,7 @@ pub(crate) fn is_for_daemon(arguments: &[OsString]) -> bool {
 pub(crate) fn keep(
     mode: &str,
     arguments: &[OsString],
-    serve: impl FnOnce(Inheritance, Folders) -> io::Result<i32>,
+    serve: impl FnOnce(AgentSetup, SessionDirs) -> io::Result<i32>,
 ) -> io::Result<i32> {
     SigSet::all().thread_set_mask()?;
     sys::reset_signal_handlers();
@@ -110,7 +110,7 @@ pub(crate) fn keep(
     let _ = unistd::setsid();
     prctl::set_child_subreaper(true)?;
     let (heard, passed_on) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
-    let folders = Folders::choose()?;
+    let folders = SessionDirs::choose()?;
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
@@ -172,10 +172,10 @@ fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
 /// Waits for the agent's end, or until it has outlived its link for too long. A keeper that is a
 /// Slurm task has no link, and instead passes on the signals that the task gets.
 fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Option<Exit> {
-    let heeded = passed_on
+    let handled = passed_on
         .as_ref()
-        .map_or_else(SigSet::empty, |_| step::signals_heeded());
-    let signals = signal_fd(heeded | Signal::SIGCHLD | STILL_ENDING).ok()?;
+        .map_or_else(SigSet::empty, |_| slurm_step::signals_handled());
+    let signals = signal_fd(handled | Signal::SIGCHLD | STILL_ENDING).ok()?;
     let mut hung_up: Option<Instant> = None;
     loop {
         while let Reaped::Child(pid, exit) = reap::reap() {
@@ -184,20 +184,20 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
             }
         }
         let patience = || {
-            if reap::is_stopped(agent) || reap::families(vec![agent]).len() == 1 {
-                PATIENCE
+            if reap::is_stopped(agent) || reap::with_descendants(vec![agent]).len() == 1 {
+                TIMEOUT
             } else {
-                LONGEST_PARTING
+                LONGEST_SHUTDOWN
             }
         };
-        if hung_up.is_some_and(|then| then.elapsed() >= PATIENCE && then.elapsed() >= patience()) {
+        if hung_up.is_some_and(|then| then.elapsed() >= TIMEOUT && then.elapsed() >= patience()) {
             return None;
         }
         let deadline = hung_up.map(|then| {
-            then + if then.elapsed() < PATIENCE {
-                PATIENCE
+            then + if then.elapsed() < TIMEOUT {
+                TIMEOUT
             } else {
-                LONGEST_PARTING
+                LONGEST_SHUTDOWN
             }
         });
         let mut wait = Wait::new();
@@ -227,13 +227,13 @@ fn become_agent(
     arguments: &[OsString],
     keeper: Pid,
     task_signals: Option<PipeReader>,
-) -> io::Result<Option<Inheritance>> {
+) -> io::Result<Option<AgentSetup>> {
     let input = (mode == Mode::HEAD)
         .then(|| sys::inherited(3).ok())
         .flatten();
     serve_under(keeper)?;
     let (mut parent, secret) = if mode == Mode::STEP {
-        let Some((link, secret)) = step::await_parent()? else {
+        let Some((link, secret)) = slurm_step::await_parent()? else {
             return Ok(None);
         };
         (link, Some(secret))
@@ -249,11 +249,11 @@ fn become_agent(
     if mode == Mode::LOGIN && !greet(&mut parent, arguments) {
         return Ok(None);
     }
-    Ok(Some(Inheritance {
+    Ok(Some(AgentSetup {
         task_signals,
         secret,
         input,
-        ..Inheritance::new(Some(keeper), parent)?
+        ..AgentSetup::new(Some(keeper), parent)?
     }))
 }
 
@@ -264,6 +264,7 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
     let millis = arguments
         .first()
         .and_then(|text| text.to_str()?.parse().ok());
-    let deadline = millis.map(|millis| crate::sys::poll::after(Instant::now(), Duration::from_millis(millis)));
+    let deadline =
+        millis.map(|millis| crate::sys::poll::after(Instant::now(), Duration::from_millis(millis)));
     await_readable(&*parent, deadline)
 }

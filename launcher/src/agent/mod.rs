@@ -5,32 +5,32 @@
 //! successful job has left running.
 
 mod buffering;
-mod debugger;
-mod echoes;
-mod examination;
-mod file_claim;
-pub(crate) mod folders;
-mod frames;
+mod check_request;
+mod gdb;
 mod host_check;
-mod input;
+pub(crate) mod host_inventory;
 pub(crate) mod keeper;
-mod lines;
-mod local;
-mod lookout;
+mod line_buffer;
 mod oom;
 mod output;
+mod pmix_host;
 mod preload;
+mod preload_refcount;
 mod program;
-mod ranks;
-mod segments;
+mod rank_launch;
+mod rank_probe;
+mod rank_processes;
+pub(crate) mod session_dirs;
+mod shm_segments;
+mod signal_dedup;
+mod slurm_step;
 mod slurm_tasks;
-mod starter;
-mod step;
+mod stack_frames;
+mod stack_tracer;
+mod stdin;
 mod stepd_socket;
-pub(crate) mod survey;
-mod tracer;
-mod wire_up;
-mod worker;
+mod this_node;
+mod worker_thread;
 
 use std::io::{self, PipeReader, Read};
 use std::time::{Duration, Instant};
@@ -39,24 +39,24 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
 
+use crate::relay::{Action, LOCAL, Relay};
 use crate::remote::{self, Children};
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
-use crate::tree::{Action, LOCAL, Relay};
 use crate::wire::link::{Link, READ_SIZE};
-use crate::wire::news::{News, Step};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::{Down, Up};
-use folders::Folders;
 pub(crate) use host_check::program::print_mpi_version;
-use keeper::{Inheritance, KEEPER_GONE};
-use local::Local;
+use keeper::{AgentSetup, KEEPER_GONE};
+pub(crate) use rank_launch::raise_open_files;
+use session_dirs::SessionDirs;
 use slurm_tasks::SlurmTasks;
-pub(crate) use starter::raise_open_files;
+use this_node::Local;
 
 /// How long logins have to end by themselves once the link to the parent is gone.
-const PARTING: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 /// How long srun has after a job that ran to its end, for epilogs and its own books.
-const SRUN_PARTING: Duration = Duration::from_secs(10);
+const SRUN_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A parent that was cut off in the middle of its first message would otherwise keep us for ever.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
@@ -67,7 +67,7 @@ enum Source {
     Signals,
     TaskSignals,
     Children(remote::Source),
-    Local(local::Source),
+    Local(this_node::Source),
 }
 
 impl From<remote::Source> for Source {
@@ -86,14 +86,14 @@ struct Agent {
     local: Local,
     buffer: Vec<u8>,
     /// Whether a host here or below has failed.
-    troubled: bool,
+    any_host_failed: bool,
     /// When the ranks below are killed, once they have been told to end.
     kill_at: Option<Instant>,
 }
 
 /// Serves until the job is over or the parent is gone, and gives the agent's exit status. The error
 /// is for the parent's report.
-pub(crate) fn serve(mut own: Inheritance, folders: Folders) -> io::Result<i32> {
+pub(crate) fn serve(mut own: AgentSetup, folders: SessionDirs) -> io::Result<i32> {
     let deadline = Instant::now() + START_TIMEOUT;
     match own.parent.receive(&mut vec![0; READ_SIZE], Some(deadline)) {
         Ok(orders) => Agent::serve(own, orders, folders, None),
@@ -106,15 +106,12 @@ pub(crate) fn serve(mut own: Inheritance, folders: Folders) -> io::Result<i32> {
 pub(crate) fn serve_slurm_tasks() -> io::Result<i32> {
     let _ = nix::sys::prctl::set_name(c"prun-agent");
     nix::sys::prctl::set_child_subreaper(true)?;
-    let folders = Folders::choose()?;
+    let folders = SessionDirs::choose()?;
     let mut tasks = SlurmTasks::open(&folders)?;
     match tasks.join_root() {
-        Some((parent, orders)) => Agent::serve(
-            Inheritance::new(None, parent)?,
-            orders,
-            folders,
-            Some(tasks),
-        ),
+        Some((parent, orders)) => {
+            Agent::serve(AgentSetup::new(None, parent)?, orders, folders, Some(tasks))
+        }
         None => {
             tasks.finish(false, || folders.remove());
             Ok(0)
@@ -125,9 +122,9 @@ pub(crate) fn serve_slurm_tasks() -> io::Result<i32> {
 impl Agent {
     /// `orders` are the parent's first messages.
     fn serve(
-        own: Inheritance,
+        own: AgentSetup,
         orders: Vec<Down>,
-        folders: Folders,
+        folders: SessionDirs,
         tasks: Option<SlurmTasks>,
     ) -> io::Result<i32> {
         let mut orders = orders.into_iter();
@@ -151,7 +148,7 @@ impl Agent {
             relay: Relay::new(Instant::now(), start),
             local,
             buffer: vec![0; READ_SIZE],
-            troubled: false,
+            any_host_failed: false,
             kill_at: None,
         };
         orders.for_each(|message| agent.relay.handle_down(message));
@@ -252,7 +249,7 @@ impl Agent {
                 // A parent that does not read needs no more proof of life than it has.
                 Some(Action::Up(Up::Ping)) if self.parent.has_backlog() => {}
                 Some(Action::Up(message)) => {
-                    self.troubled |= matches!(&message, Up::News(all) if all.iter().any(|news| matches!(news, News::Trouble(_))));
+                    self.any_host_failed |= matches!(&message, Up::Events(all) if all.iter().any(|news| matches!(news, NodeEvent::HostError(_))));
                     self.parent.send(&message);
                 }
                 Some(Action::Down(ports, message)) => {
@@ -301,17 +298,17 @@ impl Agent {
             let why = match Signal::try_from(signal) {
                 Ok(Signal::SIGCHLD) => continue,
                 Ok(KEEPER_GONE) => "its agent's keeper was killed".into(),
-                _ if under_slurm && step::sent_by_slurm(&info) => {
+                _ if under_slurm && slurm_step::sent_by_slurm(&info) => {
                     self.local.handle_slurm_signal(now, signal, true);
                     continue;
                 }
                 Ok(Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP) => {
-                    format!("its agent got {}", crate::words::signal_name(signal))
+                    format!("its agent got {}", crate::text::signal_name(signal))
                 }
                 _ => continue,
             };
             self.local
-                .report(News::trouble(self.local.node(), Step::Lost, why));
+                .report(NodeEvent::host_error(self.local.node(), Step::Lost, why));
         }
         while let (Reaped::Child(pid, exit), used) = reap::reap_and_measure() {
             if !self.children.handle_exit(pid, exit) {
@@ -329,15 +326,15 @@ impl Agent {
             .kill_at
             .unwrap_or(crate::sys::poll::after(now, self.local.grace()));
         let deadline = match self.relay.is_done() {
-            _ if self.troubled || !self.relay.is_launched() => now + PARTING,
-            true if !self.children.has_steps() => now + PARTING,
-            true => now + SRUN_PARTING,
-            false if !self.children.has_dependants() => now + PARTING,
+            _ if self.any_host_failed || !self.relay.is_launched() => now + SHUTDOWN_TIMEOUT,
+            true if !self.children.has_steps() => now + SHUTDOWN_TIMEOUT,
+            true => now + SRUN_SHUTDOWN_TIMEOUT,
+            false if !self.children.has_dependants() => now + SHUTDOWN_TIMEOUT,
             // The agents below do not outlive srun or this agent, so their ranks' grace comes first.
-            false => kill_at.max(now) + 2 * PARTING,
+            false => kill_at.max(now) + 2 * SHUTDOWN_TIMEOUT,
         };
         self.local.hang_up(now);
-        let mut next_sign = now + PARTING;
+        let mut next_sign = now + SHUTDOWN_TIMEOUT;
         loop {
             // Nobody takes the output any more, and no rank must wait for that.
             self.local
@@ -351,7 +348,7 @@ impl Agent {
             }
             if now >= next_sign {
                 self.keeper.into_iter().for_each(keeper::ask_for_time);
-                next_sign = now + PARTING;
+                next_sign = now + SHUTDOWN_TIMEOUT;
             }
             let mut wait = Wait::new();
             self.watch_here(&mut wait);
@@ -363,7 +360,7 @@ impl Agent {
         let leaves_processes = self.local.leaves_processes();
         if leaves_processes {
             let logins = self.children.processes();
-            (logins.into_iter()).for_each(|login| reap::signal_family(login, libc::SIGKILL));
+            (logins.into_iter()).for_each(|login| reap::signal_group(login, libc::SIGKILL));
         } else {
             reap::kill_descendants();
         }

@@ -11,11 +11,11 @@ use nix::fcntl::OFlag;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::termios::{self, OutputFlags, SetArg};
 
-use super::lines::Lines;
+use super::line_buffer::Lines;
 use crate::Stream;
 use crate::sys;
+use crate::text::Tail;
 use crate::wire::{Chunk, Proc, WINDOW, chunk_cost};
-use crate::words::Tail;
 
 /// Bounds what is taken from a failed rank's pipe, which its children may go on filling. A terminal
 /// gives a few kilobytes a read.
@@ -238,7 +238,7 @@ impl Outputs {
     }
 
     /// The end of what was written to a pipe so far.
-    pub(super) fn last_words(&mut self, now: Instant, id: PipeId, buffer: &mut [u8]) -> Vec<u8> {
+    pub(super) fn stderr_tail(&mut self, now: Instant, id: PipeId, buffer: &mut [u8]) -> Vec<u8> {
         self.drain(now, id, buffer);
         self.pipes[id].tail.bytes().to_vec()
     }

@@ -5,21 +5,21 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use super::file_claim::Claim;
-use super::folders::{self, Folders};
+use super::preload_refcount::Claim;
+use super::session_dirs::{self, SessionDirs};
 use crate::accelerate::is_nameable;
 use crate::wire::launch::Layer;
 use crate::wire::launch::{App, Preloaded};
 
-fn received(folders: &Folders, index: u32) -> PathBuf {
+fn received(folders: &SessionDirs, index: u32) -> PathBuf {
     folders.temp.join(format!("preload.{index}"))
 }
 
-fn program_folder(folders: &Folders, index: u32) -> PathBuf {
+fn program_folder(folders: &SessionDirs, index: u32) -> PathBuf {
     folders.temp.join(format!("program.{index}"))
 }
 
-pub(super) fn append(folders: &Folders, index: u32, block: &[u8]) -> io::Result<()> {
+pub(super) fn append(folders: &SessionDirs, index: u32, block: &[u8]) -> io::Result<()> {
     folders.make_temp()?;
     OpenOptions::new()
         .append(true)
@@ -29,7 +29,7 @@ pub(super) fn append(folders: &Folders, index: u32, block: &[u8]) -> io::Result<
 }
 
 /// The copy of a program, under its own name.
-pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Result<PathBuf> {
+pub(super) fn program(folders: &SessionDirs, index: u32, file: &Preloaded) -> io::Result<PathBuf> {
     let folder = program_folder(folders, index);
     let path = folder.join(&file.name);
     if !path.exists() {
@@ -47,13 +47,13 @@ pub(super) fn program(folders: &Folders, index: u32, file: &Preloaded) -> io::Re
 }
 
 /// That copy, if this host has made one.
-pub(super) fn kept_program(folders: &Folders, index: u32, file: &Preloaded) -> Option<PathBuf> {
+pub(super) fn kept_program(folders: &SessionDirs, index: u32, file: &Preloaded) -> Option<PathBuf> {
     Some(program_folder(folders, index).join(&file.name)).filter(|path| path.exists())
 }
 
 /// A program's layer as this host can load it: its own file if that equals the one that was sent.
 pub(super) fn layer(
-    folders: &Folders,
+    folders: &SessionDirs,
     app: &App,
     files: &[Preloaded],
 ) -> Result<Option<Layer>, crate::accelerate::LayerError> {
@@ -93,13 +93,13 @@ pub(super) fn layer(
 
 /// Makes a file appear in a working directory. One that is already there is never touched.
 pub(super) fn install(
-    folders: &Folders,
+    folders: &SessionDirs,
     index: u32,
     file: &Preloaded,
     directory: &Path,
 ) -> io::Result<()> {
     let (source, path) = (received(folders, index), directory.join(&file.name));
-    let name = folders::random_name()?;
+    let name = session_dirs::random_name()?;
     let claim = Claim {
         path: &path,
         name: name.as_ref(),

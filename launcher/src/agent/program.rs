@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use nix::errno::Errno;
 use nix::unistd::{AccessFlags, access};
 
-use crate::sys::search::{Missing, search};
+use crate::sys::path_search::{Missing, search};
 use crate::sys::spawn::{SpawnError, Stage, c_string, c_variable};
 use crate::variables::Table;
 use crate::wire::launch::App;
-use crate::wire::news::Step;
+use crate::wire::node_event::Step;
 
 /// What stops a launch on this host.
-pub(super) type Snag = (Step, String);
+pub(super) type LaunchError = (Step, String);
 
 pub(super) struct Program {
     pub(super) file: PathBuf,
@@ -27,7 +27,7 @@ pub(super) struct Program {
 }
 
 /// Refuses a working directory that this host lacks, since results would go astray in another.
-pub(super) fn check_directory(directory: &Path) -> Result<(), Snag> {
+pub(super) fn check_directory(directory: &Path) -> Result<(), LaunchError> {
     access(&directory.join("."), AccessFlags::X_OK).map_err(|errno| {
         let (directory, cause) = (directory.display(), errno.desc());
         let problem = format!("cannot enter the working directory {directory}: {cause}");
@@ -54,7 +54,7 @@ impl Program {
         first: &[PathBuf],
         directory: &Path,
         mut variables: Table,
-    ) -> Result<Self, Snag> {
+    ) -> Result<Self, LaunchError> {
         let name = app.program.display();
         let file = search(file, first, variables.get(OsStr::new("PATH")), directory).map_err(
             |missing| match missing {
@@ -136,7 +136,7 @@ impl Program {
     }
 
     /// Why a rank of this program did not start.
-    pub(super) fn explain(&self, rank: u32, error: SpawnError) -> Snag {
+    pub(super) fn explain(&self, rank: u32, error: SpawnError) -> LaunchError {
         let (file, cause) = (self.file.display(), error.errno.desc());
         match (error.stage, error.errno) {
             (Stage::Exec, Errno::ENOENT) => {

@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::{self, Pid, SysconfVar};
 use prun_binding::{CpuSet, Hardware, Level, Topology};
 
-use super::folders::Folders;
+use super::session_dirs::SessionDirs;
 use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
 use crate::Exit;
 use crate::sys::spawn::Mask;
@@ -20,12 +20,12 @@ use crate::variables::{self, Table};
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::spank_record::{self, Kind, NOTE_FD, OWN_FAILURE, RELEASE, STILL_BUSY};
 use crate::wire::step::{EarlyExit, NodeTasks, StepHello};
-use crate::wire::{Down, gate};
+use crate::wire::{Down, tcp_listener};
 
 /// How long the root gets to answer the call, unless the site allows the whole start less.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long killed processes get to let go of their shared memory.
-const DYING: Duration = Duration::from_millis(500);
+const KILL_WAIT: Duration = Duration::from_millis(500);
 /// How often slurmstepd is told to go on waiting.
 const HEARTBEAT: Duration = Duration::from_secs(3);
 /// The variables from which the root learns of an allocation that srun has made itself.
@@ -56,7 +56,7 @@ pub(super) struct SlurmTasks {
 
 impl SlurmTasks {
     /// Waits for the first task, which is the one that has started this process.
-    pub(super) fn open(folders: &Folders) -> io::Result<Self> {
+    pub(super) fn open(folders: &SessionDirs) -> io::Result<Self> {
         let mut note = File::from(sys::inherited(NOTE_FD)?);
         let socket = StepdSocket(sys::inherited(0)?.into());
         let Message::Task(Some((first, step))) = socket.receive() else {
@@ -89,7 +89,7 @@ impl SlurmTasks {
             "cannot reach prun beside srun, at {}; if a firewall is in the way, name open ports with ports= in plugstack.conf",
             self.step.root
         ));
-        let (mut link, mut proving) = gate::call(self.step.root, &self.step.secret).ok()?;
+        let (mut link, mut proving) = tcp_listener::call(self.step.root, &self.step.secret).ok()?;
         let deadline = Instant::now() + CALL_TIMEOUT.min(self.step.timeout);
         let (mut buffer, mut early_exit, mut reported) = (vec![0; READ_SIZE], None, false);
         while self.left > 0 && (proving.wanted() == 0 || Instant::now() < deadline) {
@@ -267,9 +267,9 @@ impl SlurmTasks {
             self.receive();
         }
         if let Some(group) = self.group.filter(|_| kill) {
-            let deadline = Instant::now() + DYING;
+            let deadline = Instant::now() + KILL_WAIT;
             while killpg(group, Signal::SIGKILL).is_ok() && Instant::now() < deadline {
-                std::thread::sleep(DYING / 100);
+                std::thread::sleep(KILL_WAIT / 100);
             }
         }
         remove_files();

@@ -18,7 +18,7 @@ use crate::wire::secret::Secret;
 use crate::wire::spank_record::{self as record, ADDED, Kind, SRUN_HOST, number, split_entry};
 
 /// A task describes itself as soon as it has sent its socket.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Only slurmstepd and the tasks, until they exec, hold its other end.
 pub(super) struct StepdSocket(pub(super) UnixStream);
@@ -103,8 +103,8 @@ impl AsFd for StepdSocket {
 }
 
 fn read_task(socket: UnixStream) -> Option<(Task, Box<StepInfo>)> {
-    socket.set_read_timeout(Some(PATIENCE)).ok()?;
-    socket.set_write_timeout(Some(PATIENCE)).ok()?;
+    socket.set_read_timeout(Some(TIMEOUT)).ok()?;
+    socket.set_write_timeout(Some(TIMEOUT)).ok()?;
     let (_, fields) = record::read(&socket).ok()?;
     let [
         ticket,

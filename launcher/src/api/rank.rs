@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::words::list;
+use crate::text::list;
 
 /// One rank of the job that was started, or of one that it spawned. `Display` gives `3` for the
 /// first kind, and `1:3` for the second.
@@ -41,4 +41,3 @@ pub(crate) fn rank_ranges(ranks: &[RankId]) -> String {
     };
     list(runs.map(show)).replace(", ", ",")
 }
-

@@ -2,10 +2,10 @@
 
 use std::fmt::{self, Display, Formatter};
 
+use super::rank::rank_ranges;
 use super::snapshot::{Frame, Process, RankView, Snapshot, StackGroup, Stacks, State};
 use crate::RankId;
-use super::rank::rank_ranges;
-use crate::words::{counted, list};
+use crate::text::{counted, list};
 
 /// A group this small is shown with its ranks' hosts and processes.
 const FEW: usize = 4;

@@ -2,7 +2,7 @@
 
 // `visit` reaches the hosts and asks their agents, and `checks` judges the answers.
 mod checks;
-mod visit;
+mod collect;
 
 use crate::spec::{Goal, Spec};
 use crate::{Failure, Job};
@@ -61,5 +61,5 @@ pub fn examine(job: &Job) -> Result<Vec<Finding>, Failure> {
     // Agents have their own deadlines, and the head tries again what those below could not.
     job.timeout = Some((job.remote.start_timeout.saturating_mul(LEVELS)).saturating_add(MARGIN));
     let spec = Spec::resolve(&job, Goal::Check)?;
-    Ok(checks::judge(&spec, &visit::all(&spec)?))
+    Ok(checks::judge(&spec, &collect::all(&spec)?))
 }

@@ -11,5 +11,7 @@
 mod client;
 pub(crate) mod server;
 
-pub use crate::api::snapshot::{Frame, Process, RankView, Snapshot, StackGroup, Stacks, State, Summary};
+pub use crate::api::snapshot::{
+    Frame, Process, RankView, Snapshot, StackGroup, Stacks, State, Summary,
+};
 pub use client::Inspector;

@@ -6,9 +6,9 @@ use std::collections::HashSet;
 use prun_binding::{Inventory, Placement};
 
 use crate::spec::Spec;
+use crate::text::counted;
 use crate::variables::gpus::{GpuList, Misfit, is_within};
 use crate::wire::Node;
-use crate::words::counted;
 
 /// Each list, with the nodes that keep their own.
 #[derive(Default)]

@@ -12,11 +12,11 @@ use prun_binding::{Inventory, Placement};
 use self::gpu_choice::GpuChoice;
 use crate::network::{self, Choices};
 use crate::spec::Spec;
+use crate::text::counted;
 use crate::variables::{self, Table};
 use crate::wire::Node;
 use crate::wire::launch::{InputRoute, JobInfo, Launch, Layout};
-use crate::wire::news::Network;
-use crate::words::counted;
+use crate::wire::node_event::Network;
 use crate::{Failure, Readers};
 
 /// Where each rank runs, and what it is given.
@@ -67,7 +67,7 @@ impl Plan {
             input: route_input(spec, &placement)?,
             output: spec.job.output,
             report_bindings: spec.job.report_bindings,
-            scrutiny: spec.scrutiny,
+            debug_options: spec.debug_options,
             files: spec.files.clone(),
             ..JobInfo::default()
         };

@@ -10,7 +10,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Seek};
 
-use crate::agent::{self, folders::Folders};
+use crate::agent::{self, session_dirs::SessionDirs};
 use crate::wire::spank_record::{self, Role, VERSION};
 
 /// Runs with the arguments after [`spank_record::FLAG`]. The plugin has blocked all signals.
@@ -41,7 +41,7 @@ fn remove_leftovers() -> io::Result<()> {
     let mut note = File::from(crate::sys::inherited(0)?);
     note.rewind()?;
     if let [temp, shm] = &spank_record::read(note)?.1[..] {
-        let folders = Folders {
+        let folders = SessionDirs {
             temp: temp.into(),
             shm: shm.into(),
         };

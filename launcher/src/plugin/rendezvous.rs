@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use crate::root::CANCELLATION_LAG;
 use crate::spec::{StepLayout, StepPolicy};
+use crate::text::{counted, list, seconds};
 use crate::wire::PROTOCOL;
 use crate::wire::step::{EarlyExit, NodeTasks, StepHello};
-use crate::words::{counted, list, seconds};
 use crate::{Failure, FailureKind};
 
 /// Names one connection from an agent.
@@ -37,7 +37,8 @@ impl Rendezvous {
 
     /// srun is about to start the tasks. Until now it may have waited in the queue.
     pub(crate) fn handle_launch(&mut self, now: Instant) {
-        self.due.get_or_insert(crate::sys::poll::after(now, self.timeout));
+        self.due
+            .get_or_insert(crate::sys::poll::after(now, self.timeout));
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {

@@ -18,11 +18,11 @@ use crate::remote::{Connection, Fork};
 use crate::root::may_be_slurms;
 use crate::spec::{Spec, StepLayout, StepPolicy};
 use crate::sys::{self, cannot, poll::Wait};
-use crate::wire::gate::Gate;
 use crate::wire::invocation::Mode;
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::secret::Secret;
 use crate::wire::spank_record::{self as record, Kind};
+use crate::wire::tcp_listener::SecretListener;
 use crate::{Event, Failure, FailureKind, NoEvent, Outcome, Plan, Running, Stream};
 
 /// How long tasks that no agent can end get to exit by themselves, before srun is told to kill them.
@@ -32,7 +32,7 @@ const LAST_REPORTS: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
-    Gate,
+    SecretListener,
     Alarm,
     Link(CallerId),
     Job,
@@ -62,13 +62,13 @@ impl Alarm {
             return None;
         }
         let _ = self.socket.send_to(&[0], sender);
-        crate::words::last_lines(text, 1).pop()
+        crate::text::last_lines(text, 1).pop()
     }
 }
 
 /// The sockets at which the nodes call.
 struct Listener {
-    gate: Gate,
+    gate: SecretListener,
     alarm: Alarm,
 }
 
@@ -81,12 +81,12 @@ struct Srun {
 }
 
 /// Listens on all this host's addresses, since only the nodes know by which they reach srun.
-fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(Gate, UdpSocket)> {
+fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(SecretListener, UdpSocket)> {
     let both =
         std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|only| only.starts_with(b"0"));
     let open = |any: IpAddr, port| {
         io::Result::Ok((
-            Gate::open_at((any, port).into(), secret)?,
+            SecretListener::open_at((any, port).into(), secret)?,
             UdpSocket::bind((any, port))?,
         ))
     };
@@ -194,7 +194,7 @@ type Gathered = Result<(StepLayout, Vec<Link>), Failure>;
 impl Listener {
     fn watch(&self, wait: &mut Wait<Source>) {
         wait.readable(&self.alarm.socket, Source::Alarm);
-        self.gate.watch(wait, Source::Gate);
+        self.gate.watch(wait, Source::SecretListener);
     }
 
     /// Takes calls until all nodes have reported, the step has failed, or srun is done.
@@ -221,7 +221,7 @@ impl Listener {
             for source in wait.run().collect::<BTreeSet<_>>() {
                 let now = Instant::now();
                 match source {
-                    Source::Gate => {
+                    Source::SecretListener => {
                         for link in self.gate.admit() {
                             calls += 1;
                             links.insert(calls, link);
@@ -242,9 +242,11 @@ impl Listener {
                         }
                     },
                     Source::Srun | Source::Job => {
- srun.read()?;
- if srun.status.is_none() { rendezvous.handle_launch(now); }
- }
+                        srun.read()?;
+                        if srun.status.is_none() {
+                            rendezvous.handle_launch(now);
+                        }
+                    }
                 }
             }
         }
@@ -358,7 +360,7 @@ impl Srun {
             wait.until(kill_at);
             for source in wait.run().collect::<BTreeSet<_>>() {
                 match (source, &mut listener) {
-                    (Source::Gate, Some(listener)) => drop(listener.gate.admit()),
+                    (Source::SecretListener, Some(listener)) => drop(listener.gate.admit()),
                     (Source::Alarm, Some(listener)) => drop(listener.alarm.hear()),
                     _ => self.read()?,
                 }

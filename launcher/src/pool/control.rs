@@ -5,23 +5,23 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::address;
-use super::master::PARTING;
+use super::master::SHUTDOWN_TIMEOUT;
 use super::messages::Answer;
+use super::socket;
 use super::{Pool, PoolStatus};
 use crate::Failure;
 use crate::wire::pool::Hello;
 
 /// How long a master has to take an order to stop, before it gets signals.
-const HEARING: Duration = Duration::from_secs(1);
+const STOP_ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 
-const STATUS_PATIENCE: Duration = Duration::from_secs(5);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl Pool {
     /// The pool's hosts and jobs. It is a failure if the pool is not running.
     pub fn status(&self) -> Result<PoolStatus, Failure> {
         let mut line = self.call(Hello::Status)?;
-        match line.answer(STATUS_PATIENCE)? {
+        match line.answer(STATUS_TIMEOUT)? {
             Answer::Status(status) => Ok(status),
             _ => Err(line.confused()),
         }
@@ -33,11 +33,11 @@ impl Pool {
             return Ok(false);
         };
         // A master that is stopped, stuck or of another version takes no order.
-        let (taken, grace) = match line.hear(Some(Instant::now() + HEARING), None) {
+        let (taken, grace) = match line.hear(Some(Instant::now() + STOP_ANSWER_TIMEOUT), None) {
             Ok(Some(Answer::Stopping(grace))) => (true, grace),
             _ => (false, Duration::ZERO),
         };
-        let master = Some(address::peer(&line.stream)).filter(|&pid| pid > 0);
+        let master = Some(socket::peer(&line.stream)).filter(|&pid| pid > 0);
         let mut signal_and_wait = |signals: &[Signal]| {
             // While the connection is open, the id is the master's.
             if line.closes_within(Duration::from_millis(1)) {
@@ -46,7 +46,7 @@ impl Pool {
             for (&signal, pid) in signals.iter().zip(master.iter().cycle()) {
                 let _ = kill(Pid::from_raw(*pid), signal);
             }
-            line.closes_within(grace.saturating_add(PARTING + HEARING))
+            line.closes_within(grace.saturating_add(SHUTDOWN_TIMEOUT + STOP_ANSWER_TIMEOUT))
         };
         let gentle: &[_] = match taken {
             true => &[],

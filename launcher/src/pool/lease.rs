@@ -8,23 +8,23 @@ use std::time::Duration;
 use prun_binding::{HostList, Inventory, Placement, Request};
 
 use super::Pool;
-use super::address::Line;
-use super::ledger::{Demand, Wish};
+use super::allocator::{Demand, HostRequest};
 use super::messages::{Answer, Ask, Grant, Offer};
+use super::socket::MasterConnection;
 use crate::remote::{self, Connection};
 use crate::spec::{Goal, Spec};
-use crate::wire::pool::{Hello, Known, MASTER_TIMEOUT, Route, Ticket};
-use crate::words::{counted, list};
+use crate::text::{counted, list};
+use crate::wire::pool::{Hello, HostFacts, MASTER_TIMEOUT, Route, Ticket};
 use crate::{Exit, Failure, Job, Launcher, Outcome, Plan};
 
 /// Agents are gone well within this once their links have closed.
-const PARTING: Duration = Duration::from_secs(15);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(15);
 /// The wait after a job that was killed or has left a host behind, whose word may be long in coming.
-const SHORT_PARTING: Duration = Duration::from_secs(2);
+const SHORT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(crate) struct Lease {
-    pub(super) line: Line,
+    pub(super) line: MasterConnection,
     offer: Offer,
 }
 
@@ -42,7 +42,11 @@ impl Lease {
             pushed.map_err(|_| line.confused())?;
         }
         let lease = Self { line, offer };
-        let plan = |request: &Request| request.plan_on_all_hosts().map_err(|why| lease.refusal(why));
+        let plan = |request: &Request| {
+            request
+                .plan_on_all_hosts()
+                .map_err(|why| lease.refusal(why))
+        };
         let mut spec = Spec::resolve_with(&job, goal, plan)?;
         spec.in_slurm = lease.offer.in_slurm;
         Ok((spec, lease))
@@ -97,7 +101,7 @@ impl Lease {
         let placement = spec.request.place(&self.inventories(&members)?);
         let placement = placement.map_err(|why| self.refusal(why))?;
         let (appetite, job) = (spec.request.resource_needs(), &spec.job);
-        let wish = |(&host, placed): (&u32, &prun_binding::PlacedHost)| Wish {
+        let wish = |(&host, placed): (&u32, &prun_binding::PlacedHost)| HostRequest {
             host,
             slots: placed.slots,
             ranks: placed.ranks.len() as u32,
@@ -160,7 +164,7 @@ impl Lease {
         (request.allocation, request.hosts, request.hostfile) =
             (allocation, HostList::default(), HostList::default());
 
-        let known = Known {
+        let known = HostFacts {
             inventory: self.inventory(own.host)?,
             network: grant.network,
         };
@@ -199,7 +203,11 @@ impl Lease {
         let ranks = &outcome.ranks;
         let all_heard = !ranks.is_empty() && ranks.iter().all(|rank| rank.exit.is_some());
         let is_prompt = all_heard && outcome.status() != Exit::Signal(libc::SIGKILL as u8).status();
-        let patience = if is_prompt { PARTING } else { SHORT_PARTING };
+        let patience = if is_prompt {
+            SHUTDOWN_TIMEOUT
+        } else {
+            SHORT_SHUTDOWN_TIMEOUT
+        };
         let _ = self.line.stream.shutdown(Shutdown::Write);
         self.line.closes_within(patience);
     }

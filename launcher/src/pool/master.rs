@@ -10,23 +10,24 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signalfd::SignalFd;
 use prun_binding::Topology;
 
-use super::callers::{self, CallerId, Callers, Role, Said};
-use super::hosts::{Heard, Hosts};
-use super::jobs::{Action, Jobs};
+use super::clients::{self, CallerId, Callers, Role, Said};
+use super::daemon_links::{Heard, Hosts};
 use super::messages::{Answer, FromNode, Offer, Offered};
-use super::{address, node};
-use crate::agent::{self, survey};
+use super::queue::{Action, Jobs};
+use super::{daemon, socket};
+use crate::agent::{self, host_inventory};
 use crate::remote;
 use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
+use crate::text::signal_name;
 use crate::wire::link::{Link, READ_SIZE};
-use crate::wire::news::{Facts, News, Step};
+use crate::wire::node_event::{Facts, NodeEvent, Step};
 use crate::wire::pool::{Hello, PoolSetup};
 use crate::wire::{Down, Node, Up};
-use crate::words::signal_name;
 
 /// How long the daemons have to end beyond their jobs' grace periods, and srun to finish.
-pub(super) const PARTING: Duration = node::PATIENCE.saturating_add(Duration::from_secs(2));
+pub(super) const SHUTDOWN_TIMEOUT: Duration =
+    daemon::TIMEOUT.saturating_add(Duration::from_secs(2));
 /// How often the root hears from the master while the hosts come up.
 const PING: Duration = Duration::from_millis(250);
 /// The descriptors that are kept from callers: these, and two for each host.
@@ -34,10 +35,10 @@ const RESERVED_FILES: usize = 32;
 
 #[derive(Clone, Copy)]
 enum Source {
-    Founder,
+    Root,
     Signals,
     Hosts(remote::Source),
-    Callers(callers::Source),
+    Callers(clients::Source),
 }
 
 impl From<remote::Source> for Source {
@@ -46,14 +47,14 @@ impl From<remote::Source> for Source {
     }
 }
 
-impl From<callers::Source> for Source {
-    fn from(source: callers::Source) -> Self {
+impl From<clients::Source> for Source {
+    fn from(source: clients::Source) -> Self {
         Self::Callers(source)
     }
 }
 
 /// A pool whose hosts are coming up.
-struct Founding {
+struct Starting {
     root: Link,
     name: String,
     node: Node,
@@ -63,7 +64,7 @@ struct Founding {
 }
 
 enum Stage {
-    Founding(Founding),
+    Starting(Starting),
     Open(Jobs),
     /// With what follows "the pool NAME".
     Ending(String),
@@ -92,10 +93,10 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
 }
 
 /// Runs a pool to its end.
-pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
+pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
     let _ = nix::sys::prctl::set_name(c"prun-pool");
     let mut buffer = vec![0; READ_SIZE];
-    let Ok(Some(Down::Start(start))) = founder
+    let Ok(Some(Down::Start(start))) = root
         .receive(&mut buffer, None)
         .map(|all| all.into_iter().next())
     else {
@@ -109,10 +110,10 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
     else {
         return Ok(());
     };
-    let listener = match address::listen(&name) {
+    let listener = match socket::listen(&name) {
         Ok(listener) => listener,
         Err(what) => {
-            refuse(founder, start.node, &name, &what.to_string());
+            refuse(root, start.node, &name, &what.to_string());
             return Ok(());
         }
     };
@@ -121,7 +122,7 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
         .0
         .try_into()
         .unwrap_or(usize::MAX);
-    let environment = survey::own_environment();
+    let environment = host_inventory::own_environment();
     let callers = Callers::new(
         listener,
         usize::saturating_sub(files, RESERVED_FILES + 2 * names.len()),
@@ -132,8 +133,8 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
         home: node == start.node,
         ..Offered::default()
     };
-    let mut founding = Founding {
-        root: founder,
+    let mut starting = Starting {
+        root: root,
         name,
         node: start.node,
         next_ping: Instant::now(),
@@ -146,11 +147,11 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
             hosts: (0..).zip(names).map(offered).collect(),
         },
     };
-    if founding.offer.hosts.iter().any(|host| host.home) {
-        founding.tell(survey::survey(start.node, &start.settings, &environment).0);
+    if starting.offer.hosts.iter().any(|host| host.home) {
+        starting.tell(host_inventory::survey(start.node, &start.settings, &environment).0);
     }
     let mut master = Master {
-        stage: Stage::Founding(founding),
+        stage: Stage::Starting(starting),
         callers,
         hosts,
         signals,
@@ -167,7 +168,7 @@ pub(crate) fn serve(mut founder: Link, signals: SignalFd) -> io::Result<()> {
 
 /// Tells the root that the pool does not open. `what` follows "the pool NAME".
 fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
-    root.send(&Up::News(vec![News::trouble(
+    root.send(&Up::Events(vec![NodeEvent::host_error(
         node,
         Step::Pool,
         format!("the pool {name} {what}"),
@@ -175,10 +176,10 @@ fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
     root.flush();
 }
 
-impl Founding {
+impl Starting {
     /// Passes news on to the founder, and keeps what it says of a host.
-    fn tell(&mut self, news: News) {
-        if let News::Ready { topology, nodes } = &news
+    fn tell(&mut self, news: NodeEvent) {
+        if let NodeEvent::Ready { topology, nodes } = &news
             && let (Ok(topology), [facts]) =
                 (postcard::from_bytes::<Topology>(topology), &nodes[..])
             && let Some(host) = self.offer.hosts.get_mut(facts.node as usize)
@@ -190,7 +191,7 @@ impl Founding {
             host.gpus = facts.gpus.clone();
             self.facts[facts.node as usize] = Some(facts.clone());
         }
-        self.root.send(&Up::News(vec![news]));
+        self.root.send(&Up::Events(vec![news]));
     }
 
     /// None if a host has been lost since the founder heard of it.
@@ -219,14 +220,14 @@ impl Master {
         self.callers.flush();
         let mut wait = Wait::new();
         match &mut self.stage {
-            Stage::Founding(founding) => {
-                if Instant::now() >= founding.next_ping {
-                    founding.root.send(&Up::Ping);
-                    founding.next_ping = Instant::now() + PING;
+            Stage::Starting(starting) => {
+                if Instant::now() >= starting.next_ping {
+                    starting.root.send(&Up::Ping);
+                    starting.next_ping = Instant::now() + PING;
                 }
-                founding.root.flush();
-                founding.root.watch(&mut wait, Source::Founder);
-                wait.until(Some(founding.next_ping));
+                starting.root.flush();
+                starting.root.watch(&mut wait, Source::Root);
+                wait.until(Some(starting.next_ping));
             }
             Stage::Open(_) => {}
             Stage::Ending(_) => return,
@@ -240,7 +241,7 @@ impl Master {
         self.callers.watch(&mut wait);
         for source in wait.run() {
             match source {
-                Source::Founder => self.read_founder(buffer),
+                Source::Root => self.read_root(buffer),
                 Source::Signals => self.read_signals(),
                 Source::Hosts(source) => (self.hosts).handle_ready(Instant::now(), source, buffer),
                 Source::Callers(source) => {
@@ -274,15 +275,15 @@ impl Master {
 
     fn hear(&mut self, heard: Heard) {
         match (&mut self.stage, heard) {
-            (Stage::Founding(founding), Heard::Message(FromNode::Surveyed(news))) => {
-                founding.tell(news);
+            (Stage::Starting(starting), Heard::Message(FromNode::Surveyed(news))) => {
+                starting.tell(news);
             }
-            (Stage::Founding(founding), Heard::News(all)) => {
-                all.into_iter().for_each(|news| founding.tell(news));
+            (Stage::Starting(starting), Heard::Events(all)) => {
+                all.into_iter().for_each(|news| starting.tell(news));
             }
-            (Stage::Founding(founding), Heard::Failed(node, step, detail)) => {
-                founding.facts[node as usize] = None;
-                founding.tell(News::trouble(node, step, detail));
+            (Stage::Starting(starting), Heard::Failed(node, step, detail)) => {
+                starting.facts[node as usize] = None;
+                starting.tell(NodeEvent::host_error(node, step, detail));
             }
             (Stage::Open(jobs), Heard::Message(FromNode::Data(id, bytes))) => {
                 jobs.pass_up(id, bytes.into_vec());
@@ -308,16 +309,16 @@ impl Master {
         }
     }
 
-    fn read_founder(&mut self, buffer: &mut [u8]) {
-        let Stage::Founding(founding) = &mut self.stage else {
+    fn read_root(&mut self, buffer: &mut [u8]) {
+        let Stage::Starting(starting) = &mut self.stage else {
             return;
         };
-        let Ok(orders) = founding.root.receive(buffer, Some(Instant::now())) else {
+        let Ok(orders) = starting.root.receive(buffer, Some(Instant::now())) else {
             return self.end("did not start".into());
         };
         if let Some(Down::OpenPool(slots)) = orders.last() {
             // The jobs that run need descriptors too, to reach their agents.
-            match founding.open(slots, self.callers.most / 2) {
+            match starting.open(slots, self.callers.most / 2) {
                 Some(jobs) => self.stage = Stage::Open(jobs),
                 None => self.end("lost a host as it started".into()),
             }
@@ -347,16 +348,16 @@ impl Master {
             }
             (Stage::Open(jobs), said) => match said {
                 Said::Hello(Hello::Job) => jobs.offer(id),
-                Said::Hello(Hello::Seat(job, node)) => jobs.seat(id, job, node),
+                Said::Hello(Hello::Channel(job, node)) => jobs.seat(id, job, node),
                 Said::Hello(_) => self.callers.dismiss(id, &Answer::Status(jobs.status())),
                 Said::Ask(ask) => jobs.ask(id, self.callers.pid(id), ask),
                 Said::Data(bytes) => jobs.pass_down(id, bytes),
                 Said::End(role) => jobs.hung_up(id, role),
             },
-            (_, Said::End(_) | Said::Data(_) | Said::Hello(Hello::Seat(..))) => {
+            (_, Said::End(_) | Said::Data(_) | Said::Hello(Hello::Channel(..))) => {
                 self.callers.close(id)
             }
-            (Stage::Founding(_), _) => {
+            (Stage::Starting(_), _) => {
                 (self.callers).dismiss(id, &Answer::Refused("is still starting".into()));
             }
             (Stage::Ending(what), _) => self.callers.dismiss(id, &Answer::Refused(what.clone())),
@@ -365,7 +366,7 @@ impl Master {
 
     fn end(&mut self, what: String) {
         match std::mem::replace(&mut self.stage, Stage::Ending(what.clone())) {
-            Stage::Founding(Founding {
+            Stage::Starting(Starting {
                 root, node, name, ..
             }) => refuse(root, node, &name, &what),
             Stage::Open(mut jobs) => {
@@ -381,7 +382,7 @@ impl Master {
     /// Waits until the daemons, and the jobs that have ranks on this host, are gone.
     fn part(&mut self, buffer: &mut [u8]) {
         let logins = self.hosts.hang_up();
-        let deadline = crate::sys::poll::after(Instant::now() + PARTING, self.grace);
+        let deadline = crate::sys::poll::after(Instant::now() + SHUTDOWN_TIMEOUT, self.grace);
         loop {
             self.callers.flush();
             let any_login = logins.iter().any(|&login| reap::owns_group(login));

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::PoolStatus;
-use super::ledger::Demand;
-use crate::wire::news::{Network, News};
+use super::allocator::Demand;
+use crate::wire::node_event::{Network, NodeEvent};
 use crate::wire::pool::JobNumber;
 use crate::wire::{Node, Settings};
 
@@ -80,7 +80,7 @@ pub(super) struct Ask {
 pub(super) struct Grant {
     pub(super) job: JobNumber,
     /// By the job's nodes.
-    pub(super) seats: Vec<Seat>,
+    pub(super) seats: Vec<HostShare>,
     /// The interfaces of the home seat's host, or else of the first.
     pub(super) network: Network,
     /// Whether this connection now leads to the one seat's agent.
@@ -89,7 +89,7 @@ pub(super) struct Grant {
 
 /// What a job has of one host.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Seat {
+pub(super) struct HostShare {
     /// The entry of [`Demand::among`] that it stands for.
     pub(super) wish: u32,
     pub(super) host: u32,
@@ -118,7 +118,7 @@ pub(super) enum ToNode {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum FromNode {
     /// What the survey found.
-    Surveyed(News),
+    Surveyed(NodeEvent),
     /// Whole frames.
     Data(ChannelId, ByteBuf),
     /// The agent and all that it started are gone; and why, if that is not in order.

@@ -8,20 +8,20 @@
 //! protocol, so a pool replaces only the logins and the survey of the hosts. A job on one other
 //! host needs no head here: that host's agent is its head.
 
-mod address;
-mod admission;
-mod callers;
+mod allocator;
+mod clients;
 mod control;
-mod founding;
-mod hosts;
-mod jobs;
+pub(crate) mod daemon;
+mod daemon_links;
 mod lease;
-mod ledger;
 pub(crate) mod master;
 mod messages;
-pub(crate) mod node;
+mod queue;
+mod queue_wait;
 #[cfg(test)]
 mod simulation;
+mod socket;
+mod start;
 mod status;
 
 use std::path::PathBuf;
@@ -51,4 +51,3 @@ pub struct PoolOptions {
     /// The `prun` binary, as in [`Job::agent`](crate::Job::agent).
     pub agent: Option<PathBuf>,
 }
-

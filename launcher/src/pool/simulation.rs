@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use prun_binding::Hardware;
 
-use super::callers::{CallerId, Role};
-use super::jobs::{Action, Jobs};
-use super::ledger::{Demand, Wish};
-use super::messages::{Answer, Ask, Offer, Offered, Seat, ToNode};
+use super::allocator::{Demand, HostRequest};
+use super::clients::{CallerId, Role};
+use super::messages::{Answer, Ask, HostShare, Offer, Offered, ToNode};
+use super::queue::{Action, Jobs};
 use crate::wire::frame::Decoder;
 
 const HOSTS: u32 = 5;
@@ -18,7 +18,7 @@ const CORES: u32 = 4;
 struct Callers {
     roles: HashMap<CallerId, Role>,
     waiting: BTreeMap<CallerId, u32>,
-    running: BTreeMap<CallerId, Vec<Seat>>,
+    running: BTreeMap<CallerId, Vec<HostShare>>,
     /// The channels whose agents have been told to end, and may take any time to.
     closing: Vec<CallerId>,
     refused: usize,
@@ -46,7 +46,7 @@ impl Callers {
         }
     }
 
-    fn start(&mut self, id: CallerId, seats: Vec<Seat>, lost: &HashSet<u32>) {
+    fn start(&mut self, id: CallerId, seats: Vec<HostShare>, lost: &HashSet<u32>) {
         let (first, ranks) = self.waiting.pop_first().unwrap();
         assert_eq!(first, id, "a job has overtaken another");
         assert_eq!(seats.iter().map(|seat| seat.slots).sum::<u32>(), ranks);
@@ -63,7 +63,7 @@ impl Callers {
 }
 
 fn ask(ranks: u32, may_go_direct: bool) -> Ask {
-    let wish = |host| Wish {
+    let wish = |host| HostRequest {
         host,
         slots: CORES,
         ranks: ranks.saturating_sub(host * CORES).min(CORES),

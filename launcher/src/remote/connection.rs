@@ -13,8 +13,8 @@ use nix::unistd::{ForkResult, Pid};
 use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, Setup, Spawn, c_string};
 use crate::sys::{self, reap};
+use crate::text::Tail;
 use crate::wire::link::Link;
-use crate::words::Tail;
 
 const LINES_KEPT: usize = 4;
 
@@ -146,7 +146,7 @@ impl Connection {
     /// The last lines of its standard error.
     pub(crate) fn said(&mut self) -> Option<String> {
         self.read_stderr();
-        let mut lines = crate::words::last_lines(self.said.bytes(), usize::MAX);
+        let mut lines = crate::text::last_lines(self.said.bytes(), usize::MAX);
         // ssh_config may ask ssh to be verbose.
         lines.retain(|line| !line.starts_with("debug"));
         (!lines.is_empty()).then(|| lines[lines.len().saturating_sub(LINES_KEPT)..].join("\n"))
@@ -154,7 +154,7 @@ impl Connection {
 
     pub(crate) fn kill(self) {
         if let Some(pid) = self.pid {
-            reap::signal_family(pid, libc::SIGKILL);
+            reap::signal_group(pid, libc::SIGKILL);
         }
     }
 }

@@ -7,17 +7,17 @@
 
 use std::os::unix::ffi::OsStrExt;
 
-use super::bundle::Bundle;
+use super::agent_copy::Bundle;
+use crate::text::Tail;
 use crate::wire::invocation::{AGENT_FLAG, GREETING, Mode, SERVED};
-use crate::wire::news::Step;
+use crate::wire::node_event::Step;
 use crate::wire::{PROTOCOL, Settings};
-use crate::words::Tail;
 
 const LONGEST_CUE: usize = 100;
 
 /// What the other end wants.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Cue {
+pub(super) enum ShellPrompt {
     /// The agent is up, and all further bytes are frames.
     Agent,
     /// It has no prun of our version, and this `uname -m`.
@@ -26,7 +26,7 @@ pub(super) enum Cue {
     Send(usize),
 }
 
-impl Cue {
+impl ShellPrompt {
     pub(super) fn meaning(&self) -> &'static str {
         match self {
             Self::Agent => "the agent is up",
@@ -69,7 +69,7 @@ impl Handshake {
     }
 
     /// Takes bytes up to the next cue. It takes none after the agent's greeting.
-    pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<Cue> {
+    pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<ShellPrompt> {
         if self.step == Step::Login {
             self.chatter.push(bytes);
         }
@@ -85,14 +85,14 @@ impl Handshake {
             let line = String::from_utf8_lossy(&line);
             if line == GREETING {
                 self.step = Step::Lost;
-                return Some(Cue::Agent);
+                return Some(ShellPrompt::Agent);
             } else if line == "@prun shell" {
                 self.step = Step::Agent;
             } else if let Some(machine) = line.strip_prefix("@prun missing ") {
                 self.step = Step::Install;
-                return Some(Cue::Missing(machine.escape_debug().to_string()));
+                return Some(ShellPrompt::Missing(machine.escape_debug().to_string()));
             } else if let Some(Ok(index)) = line.strip_prefix("@prun send ").map(str::parse) {
-                return Some(Cue::Send(index));
+                return Some(ShellPrompt::Send(index));
             }
         }
         None
@@ -173,7 +173,11 @@ mod tests {
             }
             assert_eq!(
                 cues,
-                [Cue::Missing("aarch64".into()), Cue::Send(2), Cue::Agent]
+                [
+                    ShellPrompt::Missing("aarch64".into()),
+                    ShellPrompt::Send(2),
+                    ShellPrompt::Agent
+                ]
             );
             assert_eq!(frames, b"@prun send 1\n");
         }

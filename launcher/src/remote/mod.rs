@@ -1,14 +1,14 @@
 //! An agent's children: the logins that start them, and the links to them afterwards.
 
+mod agent_copy;
 #[cfg(feature = "builtin-ssh")]
-mod builtin;
-mod bundle;
-mod command;
+mod builtin_ssh;
 mod connection;
 mod handshake;
 mod parent;
 pub(crate) mod pool;
 mod srun;
+mod ssh_command;
 
 use std::collections::HashMap;
 use std::io;
@@ -20,28 +20,28 @@ use nix::unistd::Pid;
 use serde::Serialize;
 
 use crate::Exit;
+use crate::relay::{LOCAL, PortId};
 use crate::sys::poll::Wait;
-use crate::tree::{LOCAL, PortId};
+use crate::text::seconds;
 use crate::variables::Table;
-use crate::wire::gate;
 use crate::wire::link::Link;
-use crate::wire::news::{News, Step};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::secret::{Proving, Secret};
+use crate::wire::tcp_listener;
 use crate::wire::{Component, Down, Node, Start, Target, frame};
-use crate::words::seconds;
-use bundle::Bundle;
-use command::Logins;
+use agent_copy::Bundle;
 pub(crate) use connection::{Connection, Fork};
-use handshake::{Cue, Handshake};
+use handshake::{Handshake, ShellPrompt};
 pub(crate) use parent::Parent;
 use pool::Hold;
 use srun::Srun;
+use ssh_command::Logins;
 
 /// How long a login whose output has ended may take to say why.
-const LAST_WORDS: Duration = Duration::from_millis(500);
+const STDERR_WAIT: Duration = Duration::from_millis(500);
 
 #[cfg(feature = "builtin-ssh")]
-pub(crate) use builtin::run as builtin_ssh;
+pub(crate) use builtin_ssh::run as builtin_ssh;
 
 #[cfg(not(feature = "builtin-ssh"))]
 pub(crate) fn builtin_ssh(_: &[std::ffi::OsString]) -> io::Result<i32> {
@@ -137,8 +137,8 @@ impl Children {
             Ok(srun) => self.steps.push(srun),
             Err(error) => {
                 let failed =
-                    |host: &Target| News::trouble(host.node, Step::Srun, error.to_string());
-                parent.handle_news(Instant::now(), hosts.iter().map(failed).collect());
+                    |host: &Target| NodeEvent::host_error(host.node, Step::Srun, error.to_string());
+                parent.handle_event(Instant::now(), hosts.iter().map(failed).collect());
             }
         }
     }
@@ -323,7 +323,7 @@ impl Children {
     fn log(&self, now: Instant, port: PortId, what: &str, parent: &mut impl Parent) {
         if self.logins.settings.verbose {
             let line = format!("{}: {what}", self.children[port - 1].target.host.name);
-            parent.handle_news(now, vec![News::Log(self.node, line)]);
+            parent.handle_event(now, vec![NodeEvent::Log(self.node, line)]);
         }
     }
 
@@ -370,10 +370,10 @@ impl Children {
             .secret
             .as_ref()
             .ok_or_else(|| io::Error::other("this agent has no secret"));
-        match secret.and_then(|secret| gate::call(address, secret)) {
+        match secret.and_then(|secret| tcp_listener::call(address, secret)) {
             Ok((link, proving)) => {
                 let child = &mut self.children[port - 1];
-                child.deadline = Some(crate::sys::poll::after(now, self.logins.call_patience()));
+                child.deadline = Some(crate::sys::poll::after(now, self.logins.call_timeout()));
                 child.connection = Some(Connection::without_process(link));
                 child.state = State::Call(proving);
             }
@@ -439,7 +439,7 @@ impl Children {
         let retry = said
             .as_deref()
             .filter(|_| step == Step::Login)
-            .and_then(|said| command::retry_after(said, child.attempts));
+            .and_then(|said| ssh_command::retry_after(said, child.attempts));
         if let Some(at) = retry
             .map(|pause| now + pause)
             .filter(|&at| Some(at) < child.deadline)
@@ -510,7 +510,7 @@ impl Children {
                 if connection.said().is_none() {
                     connection.note(handshake.chatter());
                 }
-                child.state = State::Ending(handshake.step(), now + LAST_WORDS);
+                child.state = State::Ending(handshake.step(), now + STDERR_WAIT);
             }
             (State::Call(proving), read) => {
                 match read.and_then(|mut bytes| proving.feed(&mut bytes)) {
@@ -526,7 +526,7 @@ impl Children {
             (State::Linked, Err(_)) if connection.pid.is_none() => {
                 child.state = State::Ending(Step::Lost, now)
             }
-            (State::Linked, Err(_)) => child.state = State::Ending(Step::Lost, now + LAST_WORDS),
+            (State::Linked, Err(_)) => child.state = State::Ending(Step::Lost, now + STDERR_WAIT),
             (State::Login(handshake), Ok(mut bytes)) => {
                 let cues: Vec<_> = std::iter::from_fn(|| handshake.feed(&mut bytes)).collect();
                 for cue in cues {
@@ -545,7 +545,7 @@ impl Children {
         &mut self,
         now: Instant,
         port: PortId,
-        cue: Cue,
+        cue: ShellPrompt,
         parent: &mut impl Parent,
     ) -> io::Result<()> {
         self.log(now, port, cue.meaning(), parent);
@@ -553,17 +553,17 @@ impl Children {
         let Some(connection) = &mut child.connection else {
             return Ok(());
         };
-        if !matches!(cue, Cue::Send(_)) {
+        if !matches!(cue, ShellPrompt::Send(_)) {
             // Banners, and the complaints of another version, explain nothing that comes later.
             connection.forget_stderr();
         }
         match cue {
-            Cue::Agent => {
+            ShellPrompt::Agent => {
                 child.state = State::Linked;
                 parent.handle_connected(port);
             }
-            Cue::Missing(machine) => {
-                bundle::check_machine(&machine)?;
+            ShellPrompt::Missing(machine) => {
+                agent_copy::check_machine(&machine)?;
                 let bundle = match &mut self.bundle {
                     Some(bundle) => bundle,
                     none => none.insert(Bundle::read()?),
@@ -572,7 +572,7 @@ impl Children {
                     .link
                     .send_bytes(handshake::installer(bundle).into());
             }
-            Cue::Send(index) => {
+            ShellPrompt::Send(index) => {
                 let file = self
                     .bundle
                     .as_ref()

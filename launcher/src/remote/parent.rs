@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 
-use crate::tree::pulse::BULK;
-use crate::tree::{LOCAL, PortId, Relay};
-use crate::wire::news::{News, Step};
+use crate::relay::heartbeat::BULK;
+use crate::relay::{LOCAL, PortId, Relay};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::{Down, Target, Up};
 
 /// An agent's relay, or a pool's master.
@@ -24,7 +24,7 @@ pub(crate) trait Parent {
     fn handle_acknowledged(&mut self, port: PortId);
     fn handle_message(&mut self, now: Instant, port: PortId, message: Self::Message);
     /// News that arose on this host.
-    fn handle_news(&mut self, now: Instant, news: Vec<News>);
+    fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>);
     /// An order that cannot wait for the root.
     fn handle_order(&mut self, _: Down) {}
 }
@@ -59,8 +59,8 @@ impl Parent for Relay {
         self.handle_up(now, port, message);
     }
 
-    fn handle_news(&mut self, now: Instant, news: Vec<News>) {
-        self.handle_up(now, LOCAL, Up::News(news));
+    fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>) {
+        self.handle_up(now, LOCAL, Up::Events(news));
     }
 
     fn handle_order(&mut self, order: Down) {

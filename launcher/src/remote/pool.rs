@@ -9,9 +9,9 @@ use nix::unistd::Pid;
 use super::{Connection, Parent};
 use crate::sys::poll::Wait;
 use crate::sys::spawn::Mask;
-use crate::sys::{self, rendezvous};
+use crate::sys::{self, abstract_socket};
 use crate::wire::link::Link;
-use crate::wire::news::{News, Step};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::pool::{Hello, MASTER_TIMEOUT, Ticket};
 use crate::wire::{Down, Node, Start};
 
@@ -25,13 +25,13 @@ const FULL_QUEUE_PAUSE: Duration = Duration::from_millis(20);
 pub(crate) fn call(pool: &str, hello: Hello) -> io::Result<UnixStream> {
     let deadline = Instant::now() + MASTER_TIMEOUT;
     loop {
-        match rendezvous::call(SOCKET_KIND, pool) {
+        match abstract_socket::call(SOCKET_KIND, pool) {
             Err(error) if sys::is_transient(&error) && Instant::now() < deadline => {
                 std::thread::sleep(FULL_QUEUE_PAUSE);
             }
             result => {
                 let stream = result?;
-                rendezvous::send_all(&stream, &hello.to_bytes(), deadline)?;
+                abstract_socket::send_all(&stream, &hello.to_bytes(), deadline)?;
                 return Ok(stream);
             }
         }
@@ -40,7 +40,7 @@ pub(crate) fn call(pool: &str, hello: Hello) -> io::Result<UnixStream> {
 
 /// A link to a new agent for one of a job's nodes.
 pub(super) fn call_agent(ticket: &Ticket, node: Node) -> io::Result<Connection> {
-    connection(call(&ticket.pool, Hello::Seat(ticket.job, node))?)
+    connection(call(&ticket.pool, Hello::Channel(ticket.job, node))?)
 }
 
 pub(crate) fn connection(stream: UnixStream) -> io::Result<Connection> {
@@ -68,7 +68,7 @@ impl Hold {
         let stream = confined
             .map_err(|errno| sys::cannot("use the cores that the pool gave", errno))
             .and_then(|()| {
-                let called = call(&ticket.pool, Hello::Seat(ticket.job, node));
+                let called = call(&ticket.pool, Hello::Channel(ticket.job, node));
                 called.map_err(|_| io::Error::other(ENDED))
             });
         Some(Self {
@@ -97,8 +97,8 @@ impl Hold {
                 .stream
                 .as_ref()
                 .map_or_else(ToString::to_string, |_| ENDED.into());
-            let trouble = News::trouble(self.node, Step::Lost, why);
-            parent.handle_news(now, vec![trouble]);
+            let host_error = NodeEvent::host_error(self.node, Step::Lost, why);
+            parent.handle_event(now, vec![host_error]);
             parent.handle_order(Down::Stop {
                 signal: libc::SIGTERM,
                 grace: self.grace,

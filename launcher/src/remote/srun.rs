@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use super::{Connection, Parent};
+use crate::sys::path_search::search;
 use crate::sys::poll::Wait;
-use crate::sys::search::search;
 use crate::sys::spawn::{Role, c_environment, c_variable};
 use crate::variables::{Table, matches_any};
 use crate::wire::invocation::{AGENT_FLAG, LISTENING, Mode};
-use crate::wire::news::{News, Step};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::secret::{SECRET_VARIABLE, Secret};
 use crate::wire::{Component, PROTOCOL, Settings, Target};
 
@@ -217,7 +217,7 @@ impl Srun {
         let said = self.connection.said();
         if self.awaited.is_empty() && said != self.told {
             self.told.clone_from(&said);
-            parent.handle_news(now, said.map(News::SrunSaid).into_iter().collect());
+            parent.handle_event(now, said.map(NodeEvent::SrunSaid).into_iter().collect());
         }
     }
 
@@ -255,11 +255,11 @@ impl Srun {
                 }
                 .into()
             });
-            let troubles = self
+            let host_errors = self
                 .awaited
                 .drain()
-                .map(|(_, target)| News::trouble(target.node, Step::Srun, &detail));
-            parent.handle_news(now, troubles.collect());
+                .map(|(_, target)| NodeEvent::host_error(target.node, Step::Srun, &detail));
+            parent.handle_event(now, host_errors.collect());
         }
         if !self.listening.is_empty() {
             self.listening.sort_by_key(|target| target.node);

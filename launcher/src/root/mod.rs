@@ -3,19 +3,19 @@
 //! The root has one link, to the head agent. A job goes through [`Stage`]s in order, and may leave
 //! any of them for the last.
 
-pub(crate) mod blame;
-mod departures;
-mod ending;
-mod family;
-mod feeds;
-mod inquiries;
-mod muster;
-mod names;
-mod progress;
-mod report;
-mod requests;
-mod silences;
+mod comm_spawn;
+mod failure_report;
+mod finalized_ranks;
+mod host_inventory;
+mod input_and_files;
+mod name_service;
+mod pmix_requests;
+mod queries;
+mod rank_states;
+pub(crate) mod root_cause;
+mod silent_hosts;
 mod slurm_step;
+mod termination;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,25 +23,25 @@ use std::time::{Duration, Instant};
 
 use prun_pmix_server::Stage::NeverJoined;
 
+use crate::relay::heartbeat::{Heartbeat, LONGEST_TICK, Silence};
 use crate::spec::{Goal, Spec};
-use crate::tree::pulse::{LONGEST_TICK, Pulse, Silence};
-use crate::wire::news::News;
+use crate::text::list;
+use crate::wire::node_event::NodeEvent;
 use crate::wire::query::Caller;
 use crate::wire::query::{Question, Reply};
-use crate::wire::{Down, Feed, Start, Tidings, Up, WINDOW, chunk_cost};
-use crate::words::list;
+use crate::wire::{Down, Feed, JobEvent, Start, Up, WINDOW, chunk_cost};
 use crate::{Event, Outcome, Phase, Plan, RankResult};
-use blame::Blame;
-use family::Family;
-use feeds::Feeds;
-pub(crate) use feeds::Want;
-use inquiries::{Asker, Inquiries};
-use muster::Muster;
-use names::Names;
-use progress::{Progress, Terms};
-pub(crate) use report::explain;
-use report::{Reason, Report};
-use requests::Losses;
+use comm_spawn::Spawns;
+pub(crate) use failure_report::explain;
+use failure_report::{Reason, Report};
+use host_inventory::HostInventory;
+use input_and_files::Feeds;
+pub(crate) use input_and_files::Want;
+use name_service::NameService;
+use pmix_requests::Losses;
+use queries::{Asker, Queries};
+use rank_states::{RankStates, Terms};
+use root_cause::RootCause;
 pub(crate) use slurm_step::{CANCELLATION_LAG, may_be_slurms};
 
 const PROGRESS: Duration = Duration::from_millis(250);
@@ -74,7 +74,7 @@ enum Timer {
     Timeout,
     /// Ends a job that has failed.
     Stop,
-    Desertion,
+    MissingRank,
     GiveUp,
 }
 
@@ -82,7 +82,7 @@ const TIMERS: [Timer; 5] = [
     Timer::Progress,
     Timer::Timeout,
     Timer::Stop,
-    Timer::Desertion,
+    Timer::MissingRank,
     Timer::GiveUp,
 ];
 
@@ -90,13 +90,13 @@ pub(crate) struct Root {
     spec: Spec,
     stage: Stage,
     plan: Option<Arc<Plan>>,
-    progress: Progress,
+    progress: RankStates,
     feeds: Feeds,
-    family: Family,
-    names: Names,
+    spawns: Spawns,
+    names: NameService,
     losses: Losses,
     report: Report,
-    inquiries: Inquiries,
+    queries: Queries,
     began: Instant,
     stopping: bool,
     /// Whether the owner has ordered SIGKILL, so that no output is waited for.
@@ -111,7 +111,7 @@ pub(crate) struct Root {
     phase_start: Instant,
     /// Output that must not overtake the report of the bindings.
     held: Option<Vec<Event>>,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     head: Silence,
     /// The length of the head's silence, from its end until the next message.
     head_back: Option<Duration>,
@@ -122,14 +122,14 @@ impl Root {
     pub(crate) fn new(now: Instant, spec: Spec, start: Start) -> Self {
         let mut root = Self {
             stage: Stage::Agents,
-            family: Family::new(Muster::new(spec.hosts().len())),
-            names: Names::default(),
+            spawns: Spawns::new(HostInventory::new(spec.hosts().len())),
+            names: NameService::default(),
             losses: Losses::default(),
             plan: None,
-            progress: Progress::default(),
+            progress: RankStates::default(),
             feeds: Feeds::default(),
             report: Report::default(),
-            inquiries: Inquiries::default(),
+            queries: Queries::default(),
             began: now,
             stopping: false,
             killed: false,
@@ -139,7 +139,7 @@ impl Root {
             timers: Default::default(),
             phase_start: now,
             held: spec.job.report_bindings.then(Vec::new),
-            pulse: Pulse::new(now, spec.job.remote.liveness),
+            heartbeat: Heartbeat::new(now, spec.job.remote.liveness),
             head: Silence::default(),
             head_back: None,
             actions: [Action::Send(Down::Start(start))].into(),
@@ -162,7 +162,10 @@ impl Root {
 
     /// Starts a timer, unless it is due sooner already.
     fn set(&mut self, timer: Timer, now: Instant, wait: Duration) {
-        let (slot, due) = (&mut self.timers[timer as usize], crate::sys::poll::after(now, wait));
+        let (slot, due) = (
+            &mut self.timers[timer as usize],
+            crate::sys::poll::after(now, wait),
+        );
         *slot = Some(slot.map_or(due, |earlier| earlier.min(due)));
     }
 
@@ -171,17 +174,17 @@ impl Root {
             .iter()
             .flatten()
             .copied()
-            .chain(self.inquiries.deadline())
+            .chain(self.queries.deadline())
             .chain(self.names.deadline())
-            .chain(self.family.deadline())
+            .chain(self.spawns.deadline())
             .chain(self.report.silences.deadline())
-            .chain(self.losses.departures.deadline())
-            .fold(self.pulse.next(), Instant::min)
+            .chain(self.losses.finalized.deadline())
+            .fold(self.heartbeat.next(), Instant::min)
     }
 
     /// The next thing to do. Call it until it has nothing, after every input and deadline.
     pub(crate) fn poll(&mut self, now: Instant) -> Option<Action> {
-        if self.pulse.tick(now) && !matches!(self.stage, Stage::Over) {
+        if self.heartbeat.tick(now) && !matches!(self.stage, Stage::Over) {
             self.watch_head(now);
         }
         self.tell_silences(now, false);
@@ -193,9 +196,9 @@ impl Root {
                 self.ring(now, timer);
             }
         }
-        self.settle_inquiries(now);
+        self.settle_queries(now);
         self.advance_spawns(now);
-        self.tell_departures(now);
+        self.announce_finalized(now);
         while let Some((asker, answer)) = self.names.poll(now) {
             self.answer(asker, answer);
         }
@@ -207,8 +210,8 @@ impl Root {
             (_, Stage::Over) => {}
             (Timer::Progress, Stage::Agents) => {
                 let awaited = self
-                    .family
-                    .muster
+                    .spawns
+                    .host_inventory
                     .awaited()
                     .map(|node| self.spec.host_name(node).into())
                     .collect();
@@ -225,7 +228,7 @@ impl Root {
             }
             (Timer::Progress, _) => {}
             (Timer::Timeout, Stage::Agents) if self.spec.goal == Goal::Check => {
-                let awaited: Vec<_> = self.family.muster.awaited().collect();
+                let awaited: Vec<_> = self.spawns.host_inventory.awaited().collect();
                 self.give_up_on(now, awaited, self.spec.job.timeout.unwrap_or_default());
             }
             (Timer::Timeout, Stage::Check) => {}
@@ -240,20 +243,20 @@ impl Root {
                 let running = self.progress.running();
                 self.report.set(now, Reason::Timeout { running });
                 if looks && !self.stopping {
-                    self.inquire(now, Asker::Timeout, Question::Stacks { full: false });
+                    self.start_query(now, Asker::Timeout, Question::Stacks { full: false });
                 } else {
                     self.stop(now, libc::SIGTERM);
                 }
             }
             (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
-            (Timer::Desertion, _) if self.lacks_node() => self.stop(now, libc::SIGTERM),
-            (Timer::Desertion, _) => match self.progress.deserter() {
+            (Timer::MissingRank, _) if self.lacks_node() => self.stop(now, libc::SIGTERM),
+            (Timer::MissingRank, _) => match self.progress.missing_rank() {
                 // A parent in `MPI_Comm_spawn` heeds no event.
                 Some(proc) if proc.job > 0 || !self.spec.job.keep_going => {
-                    self.fail(now, Reason::Deserted(proc, self.progress.exit_of(proc)))
+                    self.fail(now, Reason::NeverJoined(proc, self.progress.exit_of(proc)))
                 }
                 Some(_) => {
-                    for (proc, exit) in self.progress.take_deserters() {
+                    for (proc, exit) in self.progress.take_missing_ranks() {
                         self.lose(proc, exit, NeverJoined);
                     }
                 }
@@ -294,11 +297,13 @@ impl Root {
 
     pub(crate) fn handle_up(&mut self, now: Instant, message: Up) {
         if let Some(length) = self.head_back.take() {
-            self.handle_news(now, News::Back(self.spec.head(), length));
+            self.handle_event(now, NodeEvent::Back(self.spec.head(), length));
         }
         match message {
             _ if matches!(self.stage, Stage::Over) => {}
-            Up::News(all) => all.into_iter().for_each(|news| self.handle_news(now, news)),
+            Up::Events(all) => all
+                .into_iter()
+                .for_each(|news| self.handle_event(now, news)),
             Up::Output(chunk) if self.progress.has_rank(chunk.proc) => {
                 self.untaken += chunk_cost(chunk.bytes.len());
                 self.is_held_back = self.untaken >= WINDOW;
@@ -328,25 +333,27 @@ impl Root {
         }
     }
 
-    fn handle_news(&mut self, now: Instant, news: News) {
+    fn handle_event(&mut self, now: Instant, news: NodeEvent) {
         match (news, &mut self.stage) {
             (_, Stage::Over) => {}
-            (News::Ready { topology, nodes }, _) => {
-                let troubles = self.family.muster.add(&topology, nodes);
-                troubles
+            (NodeEvent::Ready { topology, nodes }, _) => {
+                let host_errors = self.spawns.host_inventory.add(&topology, nodes);
+                host_errors
                     .into_iter()
-                    .for_each(|trouble| self.handle_trouble(now, trouble));
-                self.place_if_mustered(now);
+                    .for_each(|host_error| self.handle_host_error(now, host_error));
+                self.place_if_all_reported(now);
             }
-            (News::Trouble(trouble), _) => self.handle_trouble(now, *trouble),
-            (News::Taken { nodes, more }, _) => self.feeds.taken(nodes, more),
-            (News::SrunSaid(said), _) => self.handle_srun_said(now, said),
-            (News::Silent(node, length), _) => {
+            (NodeEvent::HostError(host_error), _) => self.handle_host_error(now, *host_error),
+            (NodeEvent::Taken { nodes, more }, _) => self.feeds.taken(nodes, more),
+            (NodeEvent::SrunSaid(said), _) => self.handle_srun_said(now, said),
+            (NodeEvent::Silent(node, length), _) => {
                 self.report.silences.handle_silent(now, node, length)
             }
-            (News::Back(node, length), _) => self.report.silences.handle_back(now, node, length),
-            (News::Busy, _) => self.postpone_giving_up(now),
-            (News::Cancelled, stage) => {
+            (NodeEvent::Back(node, length), _) => {
+                self.report.silences.handle_back(now, node, length)
+            }
+            (NodeEvent::Busy, _) => self.postpone_giving_up(now),
+            (NodeEvent::Cancelled, stage) => {
                 let running = matches!(stage, Stage::Run);
                 match self.spec.tasks {
                     Some(_) => self.handle_step_cancelled(now),
@@ -357,64 +364,67 @@ impl Root {
                     self.finish(now);
                 }
             }
-            (News::Log(node, line), _) => {
-                tracing::info!("{} to {line}", self.family.host_name(&self.spec, node))
+            (NodeEvent::Log(node, line), _) => {
+                tracing::info!("{} to {line}", self.spawns.host_name(&self.spec, node))
             }
-            (News::Note(node, note), _) => {
+            (NodeEvent::Note(node, note), _) => {
                 // Equal notes of other nodes may follow, and are shown with this one.
                 self.progress.add_note(node, note);
                 self.set(Timer::Progress, now, PROGRESS);
             }
-            (News::Started { node, cpus }, Stage::Run) => {
+            (NodeEvent::Started { node, cpus }, Stage::Run) => {
                 let was_last = self.progress.started(node, cpus);
                 if was_last && self.progress.launches() == 1 {
                     self.all_started(now);
                 }
             }
-            (News::Ended(node), Stage::Run) => {
+            (NodeEvent::Ended(node), Stage::Run) => {
                 let was_last = self.progress.ended(node);
                 if was_last {
                     self.end_phase(now, Phase::Run);
                     let succeeded = !self.report.has_failed();
-                    self.send(Down::Tidings(Tidings::AllEnded { succeeded }));
+                    self.send(Down::JobEvent(JobEvent::AllEnded { succeeded }));
                 }
             }
-            (News::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc) => {
+            (NodeEvent::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc) => {
                 self.handle_failure(now, *failure)
             }
-            (News::Asked(asker, request), Stage::Run) => self.handle_request(now, asker, *request),
-            (News::Present(node), _) => self.family.handle_roll(&[node], true),
-            (News::Left(nodes), _) => self.family.handle_roll(&nodes, false),
-            (News::Introduced(node, job), _) => self.family.handle_introduced(node, job),
-            (News::Exited { proc, exit, stage }, Stage::Run) => {
+            (NodeEvent::Asked(asker, request), Stage::Run) => {
+                self.handle_request(now, asker, *request)
+            }
+            (NodeEvent::Present(node), _) => self.spawns.handle_presence(&[node], true),
+            (NodeEvent::Left(nodes), _) => self.spawns.handle_presence(&nodes, false),
+            (NodeEvent::Introduced(node, job), _) => self.spawns.handle_introduced(node, job),
+            (NodeEvent::Exited { proc, exit, stage }, Stage::Run) => {
                 tracing::debug!("rank {proc} {exit}");
                 self.handle_exit(proc, exit, stage);
-                self.watch_for_desertion(now);
+                self.watch_for_missing_rank(now);
             }
-            (News::Used(proc, usage), _) => self.progress.used(proc, usage),
-            (News::Answer(answer), _) => self.inquiries.add_answer(*answer),
-            (News::Wired(change), Stage::Run) => {
+            (NodeEvent::Used(proc, usage), _) => self.progress.used(proc, usage),
+            (NodeEvent::Answer(answer), _) => self.queries.add_answer(*answer),
+            (NodeEvent::Wired(change), Stage::Run) => {
                 self.progress.wired(change);
                 self.tell_losses(true);
-                self.watch_for_desertion(now);
+                self.watch_for_missing_rank(now);
             }
             _ => {}
         }
     }
 
-    fn place_if_mustered(&mut self, now: Instant) {
-        let muster = &self.family.muster;
-        if !matches!(self.stage, Stage::Agents) || !muster.is_complete() {
+    fn place_if_all_reported(&mut self, now: Instant) {
+        let host_inventory = &self.spawns.host_inventory;
+        if !matches!(self.stage, Stage::Agents) || !host_inventory.is_complete() {
             return;
         }
         if self.spec.goal == Goal::Check {
-            if !muster.has_answer(self.spec.head()) {
+            if !host_inventory.has_answer(self.spec.head()) {
                 return;
             }
             self.stage = Stage::Check;
             return self.end_phase(now, Phase::Agents);
         }
-        let Some((inventories, networks)) = muster.all().filter(|_| !self.report.has_failed())
+        let Some((inventories, networks)) =
+            host_inventory.all().filter(|_| !self.report.has_failed())
         else {
             return self.finish(now);
         };
@@ -487,7 +497,7 @@ impl Root {
     /// What the nodes have noted, each line with the hosts that said it.
     fn take_notes(&mut self) -> Vec<String> {
         let notes = self.progress.take_notes().into_iter();
-        let name = |node| self.family.host_name(&self.spec, node);
+        let name = |node| self.spawns.host_name(&self.spec, node);
         notes
             .map(|(note, nodes)| format!("{}: {note}", list(nodes.into_iter().map(name))))
             .collect()
@@ -538,7 +548,7 @@ impl Root {
 
     /// Every rank so far, in order.
     fn results(&self) -> Vec<RankResult> {
-        self.progress.results(&self.family.host_names(&self.spec))
+        self.progress.results(&self.spawns.host_names(&self.spec))
     }
 
     /// How the job ended, once the head has; and the event for that last phase.
@@ -547,7 +557,7 @@ impl Root {
         let ranks = self.results();
         let failure = self
             .report
-            .write(&self.spec, &self.family.host_names(&self.spec), |proc| {
+            .write(&self.spec, &self.spawns.host_names(&self.spec), |proc| {
                 self.progress.node_of(proc)
             });
         let took = now.saturating_duration_since(self.phase_start);

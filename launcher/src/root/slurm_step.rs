@@ -6,9 +6,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::report::{Reason, describe_rank};
+use super::failure_report::{Reason, describe_rank};
 use super::{Root, Timer};
-use crate::wire::news::{Cause, RankFailure, Trouble};
+use crate::wire::node_event::{Cause, HostError, RankFailure};
 
 /// A death that Slurm may have caused ends the step only after this, since word of that comes later.
 pub(crate) const CANCELLATION_LAG: Duration = Duration::from_secs(1);
@@ -29,8 +29,11 @@ fn may_be_slurms_doing(failure: &RankFailure) -> bool {
 impl Root {
     /// Whether a rank has failed in a way that stands, whatever Slurm does about it.
     fn has_own_failure(&self) -> bool {
-        let blame = &self.report.blame;
-        blame.any_aborted() || blame.culprit().is_some_and(|it| !may_be_slurms_doing(it))
+        let root_cause = &self.report.root_cause;
+        root_cause.any_aborted()
+            || root_cause
+                .culprit()
+                .is_some_and(|it| !may_be_slurms_doing(it))
     }
 
     pub(super) fn handle_task_failure(&mut self, now: Instant, failure: RankFailure) {
@@ -45,7 +48,7 @@ impl Root {
         let pause = if is_doubtful {
             CANCELLATION_LAG
         } else {
-            self.report.blame.patience()
+            self.report.root_cause.patience()
         };
         self.set(Timer::Stop, now, pause);
     }
@@ -54,17 +57,17 @@ impl Root {
     pub(super) fn handle_step_cancelled(&mut self, now: Instant) {
         if !self.stopping && !self.has_own_failure() {
             self.timers[Timer::Stop as usize] = None;
-            self.timers[Timer::Desertion as usize] = None;
+            self.timers[Timer::MissingRank as usize] = None;
             self.report.excuse();
             self.report.set(now, Reason::Cancelled);
         }
     }
 
-    pub(super) fn handle_step_node_lost(&mut self, now: Instant, trouble: Trouble) {
+    pub(super) fn handle_step_node_lost(&mut self, now: Instant, host_error: HostError) {
         // Slurm may answer a task's failure by killing the step, agents and all.
         if !self.cancelled && !self.has_own_failure() {
-            self.report.add_trouble(now, trouble);
-            self.watch_for_desertion(now);
+            self.report.add_host_error(now, host_error);
+            self.watch_for_missing_rank(now);
         }
     }
 
@@ -81,7 +84,7 @@ impl Root {
             return false;
         }
         match self.report.reason() {
-            Some(Reason::Hosts) if self.losses.heeded => return true,
+            Some(Reason::Hosts) if self.losses.handled => return true,
             Some(Reason::Hosts) => self.report.excuse(),
             Some(Reason::Rank) if !self.has_own_failure() => self.report.excuse(),
             _ => {}

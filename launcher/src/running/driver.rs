@@ -13,10 +13,10 @@ use nix::sys::eventfd::EventFd;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 
-use crate::root::{Action, Root, Want};
-use crate::agent::{keeper::run_forked_head, survey::survey};
-use crate::inspect::desk::Desk;
+use crate::agent::{host_inventory::survey, keeper::run_forked_head};
+use crate::inspect::server::QueryServer;
 use crate::remote::Connection;
+use crate::root::{Action, Root, Want};
 use crate::running::EventSender;
 use crate::spec::{Goal, Spec};
 use crate::sys;
@@ -33,7 +33,7 @@ const FILE_BLOCK: u64 = 4 << 20;
 /// How often a job in the background looks whether it has the terminal back.
 const FOREGROUND_CHECK: Duration = Duration::from_millis(200);
 /// The head's keeper is done well within this, unless it is stopped.
-const PARTING: Duration = Duration::from_secs(15);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// What the job's owner wants.
 #[derive(Debug)]
@@ -51,7 +51,7 @@ pub(crate) struct Channels {
     /// It is readable when an order has come.
     pub(crate) bell: Arc<EventFd>,
     pub(crate) events: EventSender,
-    pub(crate) desk: Desk,
+    pub(crate) query_server: QueryServer,
 }
 
 /// The work of a job's thread, in which all signals are blocked.
@@ -62,7 +62,7 @@ enum Source {
     Head,
     Orders,
     Input,
-    Desk(Option<Caller>),
+    QueryServer(Option<Caller>),
 }
 
 pub(crate) struct Driver {
@@ -74,7 +74,7 @@ pub(crate) struct Driver {
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
     reads_terminal: bool,
-    desk: Desk,
+    query_server: QueryServer,
     _spare_port: Option<OwnedFd>,
 }
 
@@ -89,7 +89,7 @@ impl Driver {
             orders,
             bell,
             events,
-            mut desk,
+            mut query_server,
         } = channels;
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
@@ -118,7 +118,7 @@ impl Driver {
         let (node, settings) = (start.node, start.settings.clone());
         let reads_terminal = (spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
         let root = Root::new(now, spec, start);
-        desk.open();
+        query_server.open();
         let mut driver = Self {
             _spare_port: None,
             root,
@@ -129,7 +129,7 @@ impl Driver {
             waiting_owners: Vec::new(),
             file: None,
             reads_terminal,
-            desk,
+            query_server,
         };
         if surveyed {
             // This process has one thread and the head's CPUs, and would only wait while the head forks.
@@ -137,7 +137,9 @@ impl Driver {
             driver.act();
             let (news, socket) = survey(node, &settings, &driver.root.spec().environment);
             driver._spare_port = socket;
-            driver.root.handle_up(Instant::now(), Up::News(vec![news]));
+            driver
+                .root
+                .handle_up(Instant::now(), Up::Events(vec![news]));
         }
         Ok(driver)
     }
@@ -153,7 +155,7 @@ impl Driver {
             let mut wait = Wait::new();
             self.head.watch(&mut wait, Source::Head);
             wait.readable(&self.bell, Source::Orders);
-            self.desk.watch(&mut wait, Source::Desk);
+            self.query_server.watch(&mut wait, Source::QueryServer);
             wait.until(Some(self.root.deadline()));
             match (self.root.want(), &self.root.spec().job.input.source) {
                 (Some(Want::Input), Some(input)) if sys::is_in_background(input) => {
@@ -171,9 +173,9 @@ impl Driver {
                     Source::Head => self.read_head(&mut buffer),
                     Source::Orders => self.read_orders(),
                     Source::Input => self.read_input(&mut buffer),
-                    Source::Desk(None) => self.desk.accept(),
-                    Source::Desk(Some(caller)) => {
-                        if let Some(question) = self.desk.serve(caller, &mut buffer) {
+                    Source::QueryServer(None) => self.query_server.accept(),
+                    Source::QueryServer(Some(caller)) => {
+                        if let Some(question) = self.query_server.serve(caller, &mut buffer) {
                             self.root.handle_question(Instant::now(), caller, question);
                         }
                     }
@@ -186,10 +188,10 @@ impl Driver {
             orders,
             events,
             waiting_owners,
-            desk,
+            query_server,
             ..
         } = self;
-        drop((orders, waiting_owners, desk));
+        drop((orders, waiting_owners, query_server));
         // A pool's master stays once it has opened, and the agents of a pool's job are the pool's to await.
         if head.pid.is_some() || (root.spec().goal == Goal::Pool && root.has_failed()) {
             part(&mut head, &mut buffer);
@@ -206,7 +208,7 @@ impl Driver {
             match action {
                 Action::Send(message) => self.head.link.send(&message),
                 Action::Event(event) => events.push(event),
-                Action::Reply(caller, reply) => self.desk.reply(caller, &reply),
+                Action::Reply(caller, reply) => self.query_server.reply(caller, &reply),
                 Action::HangUp => goes_on = false,
             }
         }
@@ -336,7 +338,7 @@ fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Resu
 /// link open until then.
 fn part(head: &mut Connection, buffer: &mut [u8]) {
     head.link.hang_up();
-    let deadline = Instant::now() + PARTING;
+    let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
     while head.link.read(buffer).is_ok() && Instant::now() < deadline {
         let mut wait = Wait::new();
         head.watch(&mut wait, ());

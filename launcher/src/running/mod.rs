@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
-use crate::inspect::Inspector;
-use crate::inspect::desk::Desk;
-use crate::remote::Connection;
 use self::driver::{Channels, Driver, Order, Task};
+use crate::inspect::Inspector;
+use crate::inspect::server::QueryServer;
+use crate::remote::Connection;
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
@@ -84,14 +84,15 @@ impl Running {
         prepare: impl FnOnce(Channels) -> Result<Task, Failure>,
     ) -> Result<Self, Failure> {
         let bell = EventFd::from_flags(BELL).map_err(|errno| cannot_start(errno.into()))?;
-        let (bell, desk, refusal) = (Arc::new(bell), Desk::new(), input.map(Refusal));
+        let (bell, query_server, refusal) =
+            (Arc::new(bell), QueryServer::new(), input.map(Refusal));
         let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), Queue::open());
-        let inspector = desk.inspector();
+        let inspector = query_server.inspector();
         let task = prepare(Channels {
             orders: their_orders,
             bell: bell.clone(),
             events: their_events,
-            desk,
+            query_server,
         })?;
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);

@@ -16,7 +16,7 @@ use crate::{Event, NoEvent};
 pub(super) struct Queue {
     state: Mutex<State>,
     changed: Condvar,
-    /// Readable exactly while the state [has news](State::has_news). Most owners never ask for it.
+    /// Readable exactly while the state [has news](State::has_events). Most owners never ask for it.
     flag: OnceLock<EventFd>,
 }
 
@@ -27,7 +27,7 @@ struct State {
 }
 
 impl State {
-    fn has_news(&self) -> bool {
+    fn has_events(&self) -> bool {
         self.ended || !self.events.is_empty()
     }
 }
@@ -45,7 +45,7 @@ impl Queue {
     /// Makes a change that leaves news.
     fn add(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
-        let had_news = state.has_news();
+        let had_news = state.has_events();
         change(&mut state);
         if !had_news {
             let _ = self.flag.get().map(|flag| flag.write(1));
@@ -57,7 +57,7 @@ impl Queue {
     /// The oldest event. Without a deadline it waits for one, or for the end.
     pub(super) fn take(&self, deadline: Option<Instant>) -> Result<Event, NoEvent> {
         let mut state = self.lock();
-        while !state.has_news() {
+        while !state.has_events() {
             state = match deadline.map(|at| at.saturating_duration_since(Instant::now())) {
                 Some(left) if left.is_zero() => return Err(NoEvent::Yet),
                 Some(left) => {
@@ -68,7 +68,7 @@ impl Queue {
             };
         }
         let event = state.events.pop_front().ok_or(NoEvent::Ended)?;
-        if !state.has_news() {
+        if !state.has_events() {
             let _ = self.flag.get().map(EventFd::read);
         }
         Ok(event)
@@ -88,7 +88,7 @@ impl Queue {
         if let Some(flag) = self.flag.get() {
             return Ok(flag.as_fd());
         }
-        let flag = EventFd::from_value_and_flags(state.has_news().into(), super::BELL)?;
+        let flag = EventFd::from_value_and_flags(state.has_events().into(), super::BELL)?;
         Ok(self.flag.get_or_init(|| flag).as_fd())
     }
 }

@@ -3,11 +3,11 @@
 use std::time::Instant;
 
 use super::{World, decode, job};
+use crate::relay::{Action, Relay};
 use crate::root::Root;
 use crate::spec::{Goal, Spec};
-use crate::tree::{Action, Relay};
 use crate::wire::frame::{Decoder, FrameError, encode};
-use crate::wire::news::{News, Step};
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::{Chunk, Down, Proc, Up, WINDOW};
 
 fn try_decode<M: serde::de::DeserializeOwned>(bytes: &[u8]) -> Result<Option<M>, FrameError> {
@@ -70,10 +70,11 @@ fn a_child_that_ignores_its_credit_is_cut_off() {
         bytes: vec![0; WINDOW].into(),
     };
     (0..2).for_each(|_| relay.handle_up(now, 1, Up::Output(chunk.clone())));
-    let is_loss = |news: &News| matches!(news, News::Trouble(trouble) if trouble.step == Step::Lost && trouble.node == 0);
+    let is_loss = |news: &NodeEvent| matches!(news, NodeEvent::HostError(host_error) if host_error.step == Step::Lost && host_error.node == 0);
     assert!(
-        std::iter::from_fn(|| relay.poll(now))
-            .any(|action| matches!(action, Action::Up(Up::News(news)) if news.iter().any(is_loss)))
+        std::iter::from_fn(|| relay.poll(now)).any(
+            |action| matches!(action, Action::Up(Up::Events(news)) if news.iter().any(is_loss))
+        )
     );
 }
 
@@ -97,7 +98,7 @@ fn mutations_of_a_real_conversation_cause_no_panic() {
                 (Ok(Some(message)), _) => {
                     taken += 1;
                     relay.handle_up(now, random.usize(1..=2), message.clone());
-                    if matches!(message, Up::News(_) | Up::Output(_)) {
+                    if matches!(message, Up::Events(_) | Up::Output(_)) {
                         root.handle_up(now, message);
                     }
                 }

@@ -3,13 +3,13 @@
 //! Every message is encoded and decoded as on a real link. Only the ranks are make-believe: they
 //! enter one fence, fetch from a neighbour, write some lines and exit.
 
+mod comm_spawn;
 mod decoders;
-mod family;
-mod node;
 mod outages;
+mod ranks;
 mod scale;
 mod slurm_step;
-mod stories;
+mod whole_jobs;
 
 use std::cell::RefCell;
 use std::cmp::Reverse;
@@ -21,15 +21,15 @@ use std::time::{Duration, Instant};
 use prun_binding::{Hardware, Request};
 use serde::de::DeserializeOwned;
 
+use crate::relay::heartbeat::BULK;
+use crate::relay::{Action, LOCAL, PortId, Relay};
 use crate::root::{self, Root};
 use crate::spec::{Goal, Spec};
-use crate::tree::pulse::BULK;
-use crate::tree::{Action, LOCAL, PortId, Relay};
 use crate::wire::frame::{self, Decoder};
-use crate::wire::news::Step;
+use crate::wire::node_event::Step;
 use crate::wire::{Down, Node, Up, chunk_cost};
 use crate::{Event, Exit, Job, Outcome, Phase, Program};
-use node::Ranks;
+use ranks::Ranks;
 
 const HOP: Duration = Duration::from_millis(1);
 /// TCP's first and longest pauses before it sends a packet again.
@@ -92,7 +92,7 @@ struct World {
     /// The bytes a second of one link that all messages to the head share, and when it is next free.
     bottleneck: Option<(u32, Instant)>,
     /// What the ranks do in place of the usual.
-    story: Option<Rc<RefCell<family::Story>>>,
+    story: Option<Rc<RefCell<comm_spawn::Story>>>,
     topology: Vec<u8>,
     root: Root,
     root_wake: Option<Instant>,
@@ -282,7 +282,7 @@ impl World {
                     ranks.kin = self
                         .story
                         .clone()
-                        .map(|story| family::Kin::new(node, story));
+                        .map(|story| comm_spawn::Kin::new(node, story));
                     let relay = Relay::new(now, start);
                     self.agents.insert(
                         node,
@@ -332,7 +332,11 @@ impl World {
                 if node != self.head
                     && agent.relay.is_spent()
                     && (agent.ranks.modex_kept
-                        || agent.ranks.kin.as_ref().is_some_and(family::Kin::leaves))
+                        || agent
+                            .ranks
+                            .kin
+                            .as_ref()
+                            .is_some_and(comm_spawn::Kin::leaves))
                 {
                     self.send_up(node, &Up::Bye);
                     return self.end(node);

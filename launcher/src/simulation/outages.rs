@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::node::line;
+use super::ranks::line;
 use super::{Packet, ROOT, World, job};
 use crate::wire::Node;
 use crate::{Exit, Job};

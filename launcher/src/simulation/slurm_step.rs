@@ -8,7 +8,7 @@ use super::{ROOT, World};
 use crate::plugin::rendezvous::Rendezvous;
 use crate::root::Action;
 use crate::spec::{Spec, StepPolicy};
-use crate::wire::news::{Cause, Facts, News, RankFailure, Step};
+use crate::wire::node_event::{Cause, Facts, NodeEvent, RankFailure, Step};
 use crate::wire::step::{NodeTasks, StepHello};
 use crate::wire::{Down, Proc, Up};
 use crate::{Exit, Failure, FailureKind, Plan};
@@ -183,9 +183,9 @@ impl Script {
             world,
             stopped: false,
         };
-        script.tell(News::Ready { topology, nodes });
+        script.tell(NodeEvent::Ready { topology, nodes });
         (0..3).for_each(|node| {
-            script.tell(News::Started {
+            script.tell(NodeEvent::Started {
                 node,
                 cpus: Vec::new(),
             })
@@ -195,25 +195,25 @@ impl Script {
 
     fn in_mpi() -> Self {
         let mut script = Self::running();
-        script.tell(News::Wired(1));
+        script.tell(NodeEvent::Wired(1));
         script
     }
 
-    fn tell(&mut self, news: News) {
+    fn tell(&mut self, news: NodeEvent) {
         self.world
             .root
-            .handle_up(self.world.now, Up::News(vec![news]));
+            .handle_up(self.world.now, Up::Events(vec![news]));
         self.pass(0);
     }
 
     fn fail(&mut self, rank: u32, cause: Cause) {
-        let (proc, last_words) = (Proc { job: 0, rank }, Default::default());
-        self.tell(News::Failed(
+        let (proc, stderr_tail) = (Proc { job: 0, rank }, Default::default());
+        self.tell(NodeEvent::Failed(
             RankFailure {
                 proc,
                 pid: 9,
                 cause,
-                last_words,
+                stderr_tail,
             }
             .into(),
         ));
@@ -230,7 +230,7 @@ impl Script {
     }
 
     fn lose(&mut self, node: u32) {
-        self.tell(News::trouble(node, Step::Lost, "closed"));
+        self.tell(NodeEvent::host_error(node, Step::Lost, "closed"));
     }
 
     fn pass(&mut self, seconds: u64) {
@@ -258,11 +258,11 @@ fn a_missing_rank_or_node_matters_only_once_others_join() {
         let (proc, exit, stage) = (Proc { job: 0, rank: 1 }, Exit::Code(3), Stage::NeverJoined);
         match lost {
             true => step.lose(1),
-            false => step.tell(News::Exited { proc, exit, stage }),
+            false => step.tell(NodeEvent::Exited { proc, exit, stage }),
         }
         step.pass(300);
         assert!(!step.stopped);
-        step.tell(News::Wired(1));
+        step.tell(NodeEvent::Wired(1));
         step.pass(2);
         assert!(step.stopped);
         assert_eq!(step.status(), Some(status));
@@ -275,7 +275,7 @@ fn deaths_that_slurm_causes_are_left_to_it() {
         let mut step = Script::in_mpi();
         step.fail(1, Cause::Exit(Exit::Signal(15)));
         if by_slurm {
-            step.tell(News::Cancelled);
+            step.tell(NodeEvent::Cancelled);
             step.fail(2, Cause::Exit(Exit::Code(1)));
         }
         step.pass(1);
@@ -304,7 +304,7 @@ fn slurms_answer_to_a_failure_does_not_replace_it() {
     {
         let (mut terminated, mut killed) = (Script::in_mpi(), Script::in_mpi());
         terminated.fail(1, Cause::Exit(exit));
-        terminated.tell(News::Cancelled);
+        terminated.tell(NodeEvent::Cancelled);
         terminated.pass(1);
         assert_eq!(terminated.status(), on_sigterm);
         killed.fail(1, Cause::Exit(exit));
@@ -341,7 +341,7 @@ fn an_abort_gives_way_only_to_its_cause() {
 fn an_abort_ends_a_step_that_slurm_is_ending() {
     let mut step = Script::running();
     step.fail(1, Cause::Exit(Exit::Signal(15)));
-    step.tell(News::Cancelled);
+    step.tell(NodeEvent::Cancelled);
     step.abort(0);
     step.pass(1);
     assert!(step.stopped);

@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use prun_binding::{Host, Request};
 
-use crate::wire::launch::Layer;
 use crate::scheduler::{self, Allocation, Slurm};
-use crate::sys::search::search;
+use crate::sys::path_search::search;
 use crate::variables::{self, Table};
-use crate::wire::launch::{App, Preloaded, Scrutiny, Variables};
+use crate::wire::launch::Layer;
+use crate::wire::launch::{App, DebugOptions, Preloaded, Variables};
 use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
@@ -68,7 +68,7 @@ pub(crate) struct Spec {
     pub(crate) name: String,
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
-    pub(crate) scrutiny: Scrutiny,
+    pub(crate) debug_options: DebugOptions,
     pub(crate) route: Route,
     /// Where the ranks are, if they are the tasks of a step under the srun plugin.
     pub(crate) tasks: Option<Arc<StepLayout>>,
@@ -139,7 +139,7 @@ impl Spec {
             }
             _ => Vec::new(),
         };
-        let scrutiny = Scrutiny {
+        let debug_options = DebugOptions {
             usage: job.report_usage,
             stop_on_exec: job.stop_on_exec,
             gdb: job.gdb,
@@ -168,7 +168,7 @@ impl Spec {
             asked: request,
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
-            scrutiny,
+            debug_options,
             // Job control does not reach a rank, which would take the shell's keys after `bg`.
             may_share_input: (job.input.source.as_ref()).is_some_and(|it| !it.is_terminal()),
             job: settled(job),

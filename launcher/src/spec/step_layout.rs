@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use prun_binding::{Binding, Host, HostList, Inventory, Placement, Request};
 
+use crate::text::list;
 use crate::wire::step::NodeTasks;
-use crate::words::list;
 use crate::{Accelerate, Failure, Program};
 
 /// Stands for each node in turn, so that the same note from many nodes is shown once.

@@ -1,12 +1,12 @@
 //! Thin, safe edges over the system calls that the launcher needs.
 
+pub(crate) mod abstract_socket;
 pub(crate) mod exit;
 pub(crate) mod fork;
+pub(crate) mod path_search;
 pub(crate) mod poll;
 pub(crate) mod processes;
 pub(crate) mod reap;
-pub(crate) mod rendezvous;
-pub(crate) mod search;
 pub(crate) mod spawn;
 
 use std::io;

@@ -60,7 +60,7 @@ pub(crate) fn is_traced(pid: u32) -> bool {
 /// The name that `ps` shows.
 pub(crate) fn name(pid: Pid) -> Option<String> {
     let name = fs::read(format!("/proc/{pid}/comm")).ok()?;
-    crate::words::last_lines(&name, 1).pop()
+    crate::text::last_lines(&name, 1).pop()
 }
 
 /// What its descriptors lead to, as in `pipe:[7]` or `/dev/pts/3`.
@@ -74,7 +74,7 @@ pub(crate) fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
 /// This process's children, without a look at the thousands of others that a large node has.
 pub(crate) fn own_children() -> Vec<Pid> {
     if !Path::new("/proc/thread-self/children").exists() {
-        return Kinship::read().children(Pid::this()).collect();
+        return ProcessTree::read().children(Pid::this()).collect();
     }
     let threads = fs::read_dir("/proc/self/task").into_iter().flatten();
     let lists: String = threads
@@ -89,9 +89,9 @@ fn constant(name: SysconfVar) -> u64 {
 }
 
 /// Every process on this machine, as pairs of parent and child in order.
-pub(crate) struct Kinship(Vec<(Pid, Pid)>);
+pub(crate) struct ProcessTree(Vec<(Pid, Pid)>);
 
-impl Kinship {
+impl ProcessTree {
     pub(crate) fn read() -> Self {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let parse = |entry: fs::DirEntry| {
@@ -111,7 +111,7 @@ impl Kinship {
     }
 
     /// These processes, and then their descendants.
-    pub(crate) fn families(&self, mut family: Vec<Pid>) -> Vec<Pid> {
+    pub(crate) fn with_descendants(&self, mut family: Vec<Pid>) -> Vec<Pid> {
         let mut next = 0;
         // The listing is no snapshot, so ids that were reused could form a circle.
         while let Some(&pid) = family.get(next).filter(|_| next <= self.0.len()) {

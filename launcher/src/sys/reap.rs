@@ -9,11 +9,11 @@ use nix::errno::Errno;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpid};
 
-use super::processes::Kinship;
+use super::processes::ProcessTree;
 use crate::Exit;
 
 /// A process stuck in the kernel, or one that became root, may outlive SIGKILL.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What [`reap`] found.
 pub(crate) enum Reaped {
@@ -72,7 +72,7 @@ pub(crate) fn owns_group(group: Pid) -> bool {
 }
 
 /// Signals a child and the group that it was started in, as far as they still exist.
-pub(crate) fn signal_family(leader: Pid, signal: i32) {
+pub(crate) fn signal_group(leader: Pid, signal: i32) {
     let in_group = nix::unistd::getpgid(Some(leader)) == Ok(leader);
     if owns_group(leader) {
         send(-leader.as_raw(), signal);
@@ -90,17 +90,17 @@ pub(crate) fn send(target: libc::pid_t, signal: i32) {
 
 /// This process's descendants, to be looked at and not signalled.
 pub(crate) fn descendants() -> Vec<Pid> {
-    families(vec![getpid()]).split_off(1)
+    with_descendants(vec![getpid()]).split_off(1)
 }
 
 /// These processes, and then their descendants.
-pub(crate) fn families(heads: Vec<Pid>) -> Vec<Pid> {
-    Kinship::read().families(heads)
+pub(crate) fn with_descendants(heads: Vec<Pid>) -> Vec<Pid> {
+    ProcessTree::read().with_descendants(heads)
 }
 
 /// Kills and reaps every descendant, a generation at a time as each is orphaned.
 pub(crate) fn kill_descendants() {
-    let deadline = Instant::now() + KILL_PATIENCE;
+    let deadline = Instant::now() + KILL_TIMEOUT;
     let me = getpid();
     loop {
         match reap() {
@@ -109,8 +109,8 @@ pub(crate) fn kill_descendants() {
             Reaped::NoneYet if Instant::now() > deadline => return,
             Reaped::NoneYet => {}
         }
-        for child in Kinship::read().children(me) {
-            signal_family(child, libc::SIGKILL);
+        for child in ProcessTree::read().children(me) {
+            signal_group(child, libc::SIGKILL);
         }
         std::thread::sleep(Duration::from_millis(1));
     }

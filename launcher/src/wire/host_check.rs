@@ -24,11 +24,11 @@ pub(crate) enum Question {
     Time,
     /// Each of these nodes is to open a port on its address.
     Listen(Arc<BTreeMap<Node, IpAddr>>),
-    Facts(Arc<Brief>),
+    Facts(Arc<CheckRequest>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Brief {
+pub(crate) struct CheckRequest {
     /// Where a host would have prun, in the order in which a login tries.
     pub(crate) installed: Vec<PathBuf>,
     pub(crate) program: Option<App>,
@@ -60,7 +60,7 @@ pub(crate) struct NoLibpmix(pub(crate) String);
 /// Why a program gave no usable answer.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum CommandError {
-    #[error("{0} did not end in {limit}", limit = crate::words::seconds(COMMAND_TIMEOUT))]
+    #[error("{0} did not end in {limit}", limit = crate::text::seconds(COMMAND_TIMEOUT))]
     TimedOut(PathBuf),
     #[error("cannot run {0}: {1}")]
     Unstarted(PathBuf, String),

@@ -50,7 +50,7 @@ impl Launch {
 
 /// A job, for nodes that have none of its ranks but whose own may meet them.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Introduction {
+pub(crate) struct RemoteJob {
     pub(crate) id: JobId,
     pub(crate) job: Arc<JobInfo>,
     /// In place of the job's own, which lacks the nodes that came later.
@@ -75,16 +75,16 @@ pub(crate) struct JobInfo {
     pub(crate) input: InputRoute,
     pub(crate) output: Output,
     pub(crate) report_bindings: bool,
-    pub(crate) scrutiny: Scrutiny,
+    pub(crate) debug_options: DebugOptions,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
     /// `None` for the job that was started.
-    pub(crate) lineage: Option<Lineage>,
+    pub(crate) lineage: Option<SpawnParent>,
 }
 
 /// Where a spawned job comes from.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Lineage {
+pub(crate) struct SpawnParent {
     pub(crate) parent: Peer,
     /// What the parent put in its PMI store.
     pub(crate) inherited: Vec<(Vec<u8>, Vec<u8>)>,
@@ -120,7 +120,7 @@ impl JobInfo {
         );
         namespace.universe_size = self.universe_size;
         namespace.oversubscribed = layout.crowded;
-        if let Some(Lineage { parent, inherited }) = self.lineage.clone() {
+        if let Some(SpawnParent { parent, inherited }) = self.lineage.clone() {
             (namespace.parent, namespace.inherited) = (Some(parent), inherited);
         }
         // Open MPI fails on a rank that is in no set, once there is one.
@@ -169,7 +169,7 @@ pub(crate) struct Layer {
 
 /// How closely the ranks are watched.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Scrutiny {
+pub(crate) struct DebugOptions {
     pub(crate) usage: bool,
     pub(crate) stop_on_exec: bool,
     /// The rank of the first job that runs under gdb.

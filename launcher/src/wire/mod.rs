@@ -4,18 +4,18 @@
 //! those of other crates inside them, needs a new [`PROTOCOL`].
 
 pub(crate) mod frame;
-pub(crate) mod gate;
 pub(crate) mod host_check;
 pub(crate) mod invocation;
 pub(crate) mod launch;
 pub(crate) mod link;
-pub(crate) mod news;
+pub(crate) mod node_event;
 pub(crate) mod pool;
 pub(crate) mod query;
 pub(crate) mod secret;
 #[allow(dead_code, reason = "the plugin uses the rest")]
 pub(crate) mod spank_record;
 pub(crate) mod step;
+pub(crate) mod tcp_listener;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -28,8 +28,8 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use crate::{Remote, Stream};
-use launch::{Introduction, Launch};
-use news::News;
+use launch::{Launch, RemoteJob};
+use node_event::NodeEvent;
 use pool::{PoolSetup, Route};
 use query::Question;
 
@@ -109,30 +109,30 @@ pub(crate) struct Start {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Down {
     Start(Start),
-    /// Each node answers with [`News::Taken`] before it is sent more.
+    /// Each node answers with [`NodeEvent::Taken`] before it is sent more.
     Feed {
         nodes: Vec<Node>,
         feed: Feed,
     },
     Launch(Launch),
-    /// Each node is to stay for spawned jobs, and answers with [`News::Present`]. For those that
-    /// have gone, their parent answers with [`News::Left`].
-    RollCall,
+    /// Each node is to stay for spawned jobs, and answers with [`NodeEvent::Present`]. For those that
+    /// have gone, their parent answers with [`NodeEvent::Left`].
+    StayForSpawns,
     /// For the head: start agents on these further hosts, in this step if Slurm is to.
-    Recruit {
+    AddHosts {
         targets: Vec<Target>,
         step: Vec<Component>,
     },
-    /// Each of these nodes answers with [`News::Introduced`].
-    Introduce(Vec<Node>, Introduction),
-    Tidings(Tidings),
+    /// Each of these nodes answers with [`NodeEvent::Introduced`].
+    Introduce(Vec<Node>, RemoteJob),
+    JobEvent(JobEvent),
     Signal(i32),
     /// Sends the signal, and SIGKILL after the grace period.
     Stop {
         signal: i32,
         grace: Duration,
     },
-    /// Each node with ranks, or each node before a launch, answers with [`News::Answer`] and this number.
+    /// Each node with ranks, or each node before a launch, answers with [`NodeEvent::Answer`] and this number.
     Ask(u32, Question),
     /// A new pool's hosts are all up, and have these slots. Its master answers with [`Up::Bye`].
     OpenPool(Vec<u32>),
@@ -143,7 +143,7 @@ pub(crate) enum Down {
         key: Vec<u8>,
         data: ByteBuf,
     },
-    Mail(Mail),
+    PmixMessage(PmixMessage),
     /// This much more output may be sent.
     Credit(u32),
     Ping,
@@ -151,7 +151,7 @@ pub(crate) enum Down {
 
 /// What every node that has had ranks hears of the family's jobs, all in one order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Tidings {
+pub(crate) enum JobEvent {
     /// A rank wants this signal sent to these ranks, or whole jobs.
     Signal(i32, Vec<(JobId, Option<u32>)>),
     /// A rank has failed, and the others go on without it.
@@ -164,7 +164,7 @@ pub(crate) enum Tidings {
     AllEnded { succeeded: bool },
 }
 
-/// Whether a rank is one of the targets of a [`Tidings::Signal`].
+/// Whether a rank is one of the targets of a [`JobEvent::Signal`].
 pub(crate) fn is_among(proc: Proc, targets: &[(JobId, Option<u32>)]) -> bool {
     [None, Some(proc.rank)]
         .iter()
@@ -182,11 +182,11 @@ pub(crate) enum Feed {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Up {
-    News(Vec<News>),
+    Events(Vec<NodeEvent>),
     Output(Chunk),
     /// The data of all participants below the sender.
     Fence(JobId, Fence),
-    Mail(Mail),
+    PmixMessage(PmixMessage),
     /// Below the sender, the ranks of this many launches have ended and their output is sent.
     Done(u32),
     /// What the sender's ranks have committed, by the request that fetches it. The receiver answers
@@ -216,7 +216,7 @@ pub(crate) fn chunk_cost(length: usize) -> usize {
 
 /// A message for a node's PMIx server, from another's or from the root.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Mail {
+pub(crate) enum PmixMessage {
     Fetch {
         from: Node,
         to: Node,
@@ -228,7 +228,7 @@ pub(crate) enum Mail {
         id: u64,
         data: Option<ByteBuf>,
     },
-    /// The answer to a [`News::Asked`].
+    /// The answer to a [`NodeEvent::Asked`].
     Reply { to: Node, id: u64, answer: Answer },
     /// For every other node.
     Event(ByteBuf),

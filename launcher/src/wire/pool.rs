@@ -7,7 +7,7 @@ use prun_binding::{CpuSet, Inventory};
 use serde::{Deserialize, Serialize};
 
 use super::invocation::Mode;
-use super::news::Network;
+use super::node_event::Network;
 use super::{Node, PROTOCOL};
 
 /// A job's number in its pool.
@@ -49,12 +49,12 @@ impl Route {
 
 /// What a survey of a host has found.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Known {
+pub(crate) struct HostFacts {
     pub(crate) inventory: Inventory,
     pub(crate) network: Network,
 }
 
-impl Known {
+impl HostFacts {
     /// What a job that has these CPUs would have found.
     pub(crate) fn only(mut self, cpus: &CpuSet) -> Option<Self> {
         self.inventory.topology = Arc::new(self.inventory.topology.restrict(cpus).ok()?);
@@ -70,7 +70,7 @@ pub(crate) struct Ticket {
     /// Whether the job has cores on this host, on which its head starts the ranks.
     pub(crate) home: bool,
     /// The job's part of that host, or else of its first.
-    pub(crate) known: Known,
+    pub(crate) known: HostFacts,
     /// Each node's GPUs, if the job asked for any.
     pub(crate) gpus: Vec<Vec<u32>>,
     /// Whether the root's connection to the master has become its link to the head.
@@ -79,7 +79,7 @@ pub(crate) struct Ticket {
 
 impl Ticket {
     /// A node's hardware with the job's GPUs alone. Without `found`, the node is the ticket's own.
-    pub(crate) fn narrow(&self, node: Node, found: Option<Known>) -> Known {
+    pub(crate) fn narrow(&self, node: Node, found: Option<HostFacts>) -> HostFacts {
         let mut known = found.unwrap_or_else(|| self.known.clone());
         if let Some(gpus) = self.gpus.get(node as usize) {
             known.inventory.keep_gpus(gpus);
@@ -104,7 +104,7 @@ pub(crate) enum Hello {
     Job,
     /// A job's head wants the agent of this node of the job. For the head's own node there is none,
     /// and the connection only keeps the cores.
-    Seat(JobNumber, Node),
+    Channel(JobNumber, Node),
     Status,
     /// The connection closes when the pool has ended.
     Stop,

@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::news::Step;
-use super::pool::Known;
+use super::node_event::Step;
+use super::pool::HostFacts;
 use super::{Node, Proc, host_check};
 use crate::api::snapshot::{Frame, Process, Snapshot, Stacks, Summary};
 
 /// How long a node may spend on its ranks' stacks.
-pub(crate) const TRACING: Duration = Duration::from_secs(60);
+pub(crate) const TRACE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long an answer may take besides.
-pub(crate) const ANSWERING: Duration = Duration::from_secs(5);
+pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Names one connection to the root's query socket.
 pub(crate) type Caller = u64;
@@ -37,9 +37,9 @@ impl Question {
     /// How long the root waits for the nodes.
     pub(crate) fn patience(&self) -> Duration {
         match self {
-            Self::Stacks { .. } => TRACING + ANSWERING,
-            Self::Check(_) => host_check::CHECK_TIMEOUT + ANSWERING,
-            _ => ANSWERING,
+            Self::Stacks { .. } => TRACE_TIMEOUT + ANSWER_TIMEOUT,
+            Self::Check(_) => host_check::CHECK_TIMEOUT + ANSWER_TIMEOUT,
+            _ => ANSWER_TIMEOUT,
         }
     }
 }
@@ -90,6 +90,6 @@ pub(crate) enum Reply {
 /// What the root knows of one host.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct HostState {
-    pub(crate) hardware: Option<Known>,
-    pub(crate) trouble: Option<(Step, String)>,
+    pub(crate) hardware: Option<HostFacts>,
+    pub(crate) host_error: Option<(Step, String)>,
 }

@@ -56,7 +56,9 @@ fn a_task_spawns_inside_its_step_and_beyond_it() {
             assert_eq!(lines, expected);
         }
         for mpi in installed([Mpi::Mpich5]) {
-            script(mpi, "salloc -Q -N2 srun --prun -N1 -n1 @ missing").ok().says("cannot find the program");
+            script(mpi, "salloc -Q -N2 srun --prun -N1 -n1 @ missing")
+                .ok()
+                .says("cannot find the program");
         }
     });
 }
@@ -73,7 +75,10 @@ fn prunctl_lists_traces_and_signals_the_tasks_of_a_step() {
         let ranks = listing["jobs"][0]["ranks"].as_array().unwrap();
         let hosts: Vec<_> = ranks.iter().map(|rank| &rank["host"]).collect();
         assert_eq!(hosts, ["n1", "n2"]);
-        assert!(ranks.iter().all(|rank| rank["state"] == "sleeping"), "{listing}");
+        assert!(
+            ranks.iter().all(|rank| rank["state"] == "sleeping"),
+            "{listing}"
+        );
         let stacks = sh("prunctl stacks").ok().stdout;
         assert!(stacks.contains("__libc_start"), "{stacks}");
         sh("prunctl signal USR1 1").ok();

@@ -83,7 +83,10 @@ pub(crate) fn build(
     job.interface = settings.read(Id::Iface, interface)?;
     job.torch = settings.is_on(Id::Torch)?;
     job.accelerate = settings
-        .read(Id::Accelerate, |text| text.parse().map_err(|e: prun::ParseAccelerateError| e.to_string()))?
+        .read(Id::Accelerate, |text| {
+            text.parse()
+                .map_err(|e: prun::ParseAccelerateError| e.to_string())
+        })?
         .unwrap_or_default();
     job.ignore_allocation = settings.is_on(Id::NoAllocation)?;
     job.remote = remote::build(settings, notes)?;

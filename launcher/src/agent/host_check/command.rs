@@ -57,13 +57,13 @@ fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
         }
     };
     // The agent reaps it.
-    reap::signal_family(child, libc::SIGKILL);
+    reap::signal_group(child, libc::SIGKILL);
     result
 }
 
 /// The first line that has any text, harmless to a terminal.
 pub(super) fn first_line(text: &str) -> String {
     let mut lines = text.lines();
-    let first = lines.find_map(|line| crate::words::last_lines(line.trim().as_bytes(), 1).pop());
+    let first = lines.find_map(|line| crate::text::last_lines(line.trim().as_bytes(), 1).pop());
     first.unwrap_or_default()
 }

@@ -16,13 +16,13 @@ use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
 use self::command::first_line;
-use super::survey::RDMA_DEVICES;
-use crate::sys::{self, entries, search::search};
+use super::host_inventory::RDMA_DEVICES;
+use crate::sys::{self, entries, path_search::search};
 use crate::variables::Table;
 use crate::wire::Node;
 use crate::wire::host_check::{
-    Answer, Brief, CHECK_TIMEOUT, CommandError, Facts, LIBPMIX, Linkage, OnPath, OtherPrun, PRUN,
-    Port, Question, Rdma, Slurm, Stuck,
+    Answer, CHECK_TIMEOUT, CheckRequest, CommandError, Facts, LIBPMIX, Linkage, OnPath, OtherPrun,
+    PRUN, Port, Question, Rdma, Slurm, Stuck,
 };
 
 const CALL: Duration = Duration::from_secs(3);
@@ -31,7 +31,7 @@ const CALL: Duration = Duration::from_secs(3);
 static PORT: OnceLock<TcpListener> = OnceLock::new();
 
 /// A program's file and the variables that its ranks would have, or why it cannot be run.
-pub(crate) type Found = Result<(PathBuf, Table), super::program::Snag>;
+pub(crate) type Found = Result<(PathBuf, Table), super::program::LaunchError>;
 
 /// What the agent knows already.
 pub(crate) struct Agent<F> {
@@ -42,7 +42,7 @@ pub(crate) struct Agent<F> {
     pub(crate) find_program: F,
 }
 
-impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
+impl<F: FnOnce(&CheckRequest) -> Option<Found> + Send + 'static> Agent<F> {
     pub(crate) fn answer(self, question: Question) -> Answer {
         match question {
             Question::Time => Answer::Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
@@ -57,7 +57,7 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
     }
 
     /// A file system or a name server that hangs holds only the thread, and is named.
-    fn gather_in_time(self, brief: Arc<Brief>) -> Result<Box<Facts>, Stuck> {
+    fn gather_in_time(self, brief: Arc<CheckRequest>) -> Result<Box<Facts>, Stuck> {
         let (steps, taken) = mpsc::channel();
         let (sender, facts) = mpsc::channel();
         let gather = move || {
@@ -74,7 +74,7 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
             .map_err(|_| Stuck(taken.try_iter().last().unwrap_or_default().into()))
     }
 
-    fn gather(self, brief: &Brief, begin: &dyn Fn(&'static str)) -> Facts {
+    fn gather(self, brief: &CheckRequest, begin: &dyn Fn(&'static str)) -> Facts {
         let own = &self.environment;
         let limit = |resource| getrlimit(resource).unwrap_or_default();
         begin("looking for prun");
@@ -90,7 +90,8 @@ impl<F: FnOnce(&Brief) -> Option<Found> + Send + 'static> Agent<F> {
         let chosen = given.map(|(_, path)| path).or(own.get(OsStr::new(LIBPMIX)));
         let chosen = chosen.filter(|path| !path.is_empty());
         let pmix = prun_pmix_server::pmix_version(chosen.map(Path::new));
-        let pmix = pmix.map_err(|error| crate::wire::host_check::NoLibpmix(error.cause().to_string()));
+        let pmix =
+            pmix.map_err(|error| crate::wire::host_check::NoLibpmix(error.cause().to_string()));
         begin("looking at the program");
         let program = (self.find_program)(brief).map(|found| match found {
             Ok((file, variables)) => program::linkage(&file, &variables),

@@ -3,7 +3,7 @@
 use super::{Case, Findings, Level};
 use crate::Launcher;
 use crate::root::explain;
-use crate::wire::news::Step;
+use crate::wire::node_event::Step;
 
 /// What ssh says, and the way out.
 const CAUSES: &[(&[&str], &str)] = &[
@@ -54,7 +54,7 @@ pub(super) fn login(case: &Case, findings: &mut Findings) {
     let spec = case.spec;
     let in_step = !spec.step.is_empty();
     for (node, visit) in (0..).zip(case.visits) {
-        if let Some((step, detail)) = &visit.trouble {
+        if let Some((step, detail)) = &visit.host_error {
             // Without the names, hosts with the same trouble share a line.
             let detail = without_name(detail, &visit.name);
             let text = format!("{}: {detail}", explain(*step).0);

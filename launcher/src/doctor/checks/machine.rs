@@ -3,8 +3,8 @@
 use prun_binding::{Level as Kind, Topology};
 
 use super::{Case, Findings, Host, Level};
-use crate::doctor::visit::Visit;
-use crate::words::counted;
+use crate::doctor::collect::HostReport;
+use crate::text::counted;
 
 /// What an agent holds open for each rank, and a process for itself.
 const FILES_A_RANK: u64 = 5;
@@ -16,7 +16,7 @@ const SKEW: f64 = 1.0;
 /// From here, munge and Kerberos refuse credentials by default.
 const FATAL_SKEW: f64 = 300.0;
 
-fn count(visit: &Visit, kind: Kind) -> u64 {
+fn count(visit: &HostReport, kind: Kind) -> u64 {
     visit
         .topology
         .as_ref()
@@ -83,7 +83,7 @@ fn shape(topology: &Topology, gpus: usize) -> String {
     let counts = kinds.map(|(kind, noun)| (topology.count(kind), noun));
     let present = counts.into_iter().chain([(gpus, "GPU")]);
     let present = present.filter(|&(count, _)| count > 0);
-    crate::words::list(present.map(|(count, noun)| counted(count, noun)))
+    crate::text::list(present.map(|(count, noun)| counted(count, noun)))
 }
 
 pub(super) fn topology(case: &Case, findings: &mut Findings) {

@@ -7,7 +7,7 @@ mod software;
 
 use std::collections::HashMap;
 
-use super::visit::Visit;
+use super::collect::HostReport;
 use super::{Finding, Level};
 use crate::spec::Spec;
 use crate::wire::host_check::Facts;
@@ -15,14 +15,14 @@ use crate::wire::host_check::Facts;
 /// A host that has answered.
 #[derive(Clone, Copy)]
 struct Host<'a> {
-    visit: &'a Visit,
+    visit: &'a HostReport,
     facts: &'a Facts,
 }
 
 /// What the checks go by.
 struct Case<'a> {
     spec: &'a Spec,
-    visits: &'a [Visit],
+    visits: &'a [HostReport],
     /// Those that would have ranks.
     hosts: Vec<Host<'a>>,
     /// The same, with the one that launches.
@@ -45,10 +45,11 @@ const CHECKS: [(&str, Check); 11] = [
     ("path", software::path),
 ];
 
-pub(super) fn judge(spec: &Spec, visits: &[Visit]) -> Vec<Finding> {
+pub(super) fn judge(spec: &Spec, visits: &[HostReport]) -> Vec<Finding> {
     // Under srun, this host may have an agent for its ranks beside the one that launches.
     let is_listed = spec.hosts().iter().any(|host| host.local);
-    let counts = |visit: &&Visit| visit.trouble.is_none() && (visit.has_ranks || !is_listed);
+    let counts =
+        |visit: &&HostReport| visit.host_error.is_none() && (visit.has_ranks || !is_listed);
     let all = visits.iter().filter(counts);
     let all = all.filter_map(|visit| {
         let facts = visit.facts.as_ref()?.as_ref().ok()?;
@@ -81,11 +82,11 @@ struct Findings {
 }
 
 impl Findings {
-    fn ok(&mut self, host: &Visit, text: impl Into<String>) {
+    fn ok(&mut self, host: &HostReport, text: impl Into<String>) {
         self.add(Level::Ok, host, text, "");
     }
 
-    fn add(&mut self, level: Level, host: &Visit, text: impl Into<String>, remedy: &str) {
+    fn add(&mut self, level: Level, host: &HostReport, text: impl Into<String>, remedy: &str) {
         let text = text.into();
         let index = *self.known.entry((level, text.clone())).or_insert_with(|| {
             self.list.push(Finding {
@@ -103,7 +104,7 @@ impl Findings {
     /// For what should be equal on all hosts. The commonest value passes, or the first of those.
     fn compare<'a>(
         &mut self,
-        values: impl Iterator<Item = (&'a Visit, String)>,
+        values: impl Iterator<Item = (&'a HostReport, String)>,
         level: Level,
         remedy: &str,
     ) {

@@ -1,16 +1,16 @@
 //! Interfaces, addresses and RDMA ports.
 
 use super::{Case, Findings, Host, Level};
-use crate::doctor::visit::Visit;
-use crate::network::{self, Census};
+use crate::doctor::collect::HostReport;
+use crate::network::{self, AddressCounts};
+use crate::text::list;
 use crate::wire::host_check::{Facts, Port};
-use crate::words::list;
 
 /// With more failed calls than this, they share a line.
 const FOLD_ABOVE: usize = 10;
 
 pub(super) fn interfaces(case: &Case, findings: &mut Findings) {
-    let mut census = Census::default();
+    let mut census = AddressCounts::default();
     let members = case.visits.iter().filter(|visit| visit.is_member());
     members.for_each(|visit| census.count(&visit.network));
     let wanted = case.spec.job.interface.as_deref();
@@ -64,7 +64,7 @@ impl Case<'_> {
     }
 }
 
-fn call(case: &Case, visit: &Visit, names_caller: bool, findings: &mut Findings) {
+fn call(case: &Case, visit: &HostReport, names_caller: bool, findings: &mut Findings) {
     let Some((address, caller)) = &visit.called else {
         return;
     };

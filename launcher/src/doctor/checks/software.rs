@@ -1,9 +1,9 @@
 //! What is installed: prun, the system, libpmix, the program's MPI and Slurm.
 
 use super::{Case, Findings, Host, Level};
+use crate::text::list;
 use crate::wire::host_check::{CommandError, PRUN};
 use crate::wire::host_check::{Linkage, OnPath, OtherPrun, Slurm};
-use crate::words::list;
 
 fn describe(other: &OtherPrun) -> String {
     match &*other.says {
@@ -60,14 +60,19 @@ pub(super) fn libpmix(case: &Case, findings: &mut Findings) {
             }
             _ => (Level::Warning, "Open MPI needs it"),
         };
-        findings.add(level, visit, format!("{why}, and {whom}"), prun_pmix_server::LibpmixError::REMEDY);
+        findings.add(
+            level,
+            visit,
+            format!("{why}, and {whom}"),
+            prun_pmix_server::LibpmixError::REMEDY,
+        );
     }
 }
 
 pub(super) fn mpi(case: &Case, findings: &mut Findings) {
     let Some(program) = case.spec.apps.first().map(|app| app.program.display()) else {
- return;
- };
+        return;
+    };
     let mut used = Vec::new();
     for &Host { visit, facts } in &case.hosts {
         let (level, text, remedy) = match &facts.program {

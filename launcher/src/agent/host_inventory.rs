@@ -1,0 +1,253 @@
+//! What an agent finds out about its host.
+
+use std::fs;
+use std::net::IpAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+use std::sync::OnceLock;
+
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::{
+    self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrStorage, sockopt,
+};
+use prun_binding::Hardware;
+
+use crate::network::INTERFACE_VARIABLES;
+use crate::sys::{entries, spawn::Mask};
+use crate::variables::{self, Table};
+use crate::wire::invocation::SAVED_LIBRARY_PATH;
+use crate::wire::node_event::{Address, Facts, Network, NodeEvent, Step};
+use crate::wire::pool::HostFacts;
+use crate::wire::{Node, Settings};
+
+pub(crate) const RDMA_DEVICES: &str = "/sys/class/infiniband";
+/// Signs of NVIDIA, AMD and Intel GPUs, and of adapters that are not listed as RDMA devices.
+const OTHER_DEVICES: &[&str] = &[
+    "/dev/nvidiactl",
+    "/dev/kfd",
+    "/dev/dri/renderD128",
+    "/dev/cxi0",
+];
+
+/// What a pool's daemon has found, which the agents that it forks need not look for again.
+pub(crate) static POOL_HOST: OnceLock<HostFacts> = OnceLock::new();
+
+/// The environment that this process would have had, were it not an agent or part of a job.
+pub(crate) fn own_environment() -> Table {
+    let mut table = variables::of_this_process();
+    match table.remove(std::ffi::OsStr::new(SAVED_LIBRARY_PATH)) {
+        Some(path) if path.is_empty() => table.remove(std::ffi::OsStr::new("LD_LIBRARY_PATH")),
+        Some(path) => table.insert("LD_LIBRARY_PATH".into(), path),
+        None => None,
+    };
+    table
+}
+
+/// Puts this process's environment back when it is dropped, since later jobs start from it.
+#[must_use]
+pub(crate) struct SavedEnvironment(Table);
+
+impl Drop for SavedEnvironment {
+    fn drop(&mut self) {
+        for (name, value) in std::env::vars_os() {
+            // SAFETY: this process has one thread, as `prepare_process` demands.
+            unsafe {
+                match self.0.get(&name) {
+                    Some(saved) if *saved == value => {}
+                    Some(saved) => std::env::set_var(name, saved),
+                    None => std::env::remove_var(name),
+                }
+            }
+        }
+    }
+}
+
+/// Sets this process's environment up for hwloc and libpmix. No other thread may exist, now or when
+/// the result is dropped.
+pub(crate) fn prepare_process(devices: bool) -> SavedEnvironment {
+    let saved = SavedEnvironment(std::env::vars_os().collect());
+    // SAFETY: this process has one thread.
+    unsafe { prun_pmix_server::prepare_process() };
+    if !devices {
+        // SAFETY: this process has one thread. Loading hwloc's plugins, which only find devices,
+        // takes longer than all else in a small job.
+        unsafe { std::env::set_var("HWLOC_PLUGINS_PATH", "/dev/null") };
+    }
+    saved
+}
+
+/// This host's interfaces.
+fn network(environment: &Table) -> Network {
+    Network {
+        addresses: addresses(),
+        rdma_ports: rdma_ports(),
+        chooses_interface: chooses_interface(environment),
+        spare_port: None,
+    }
+}
+
+/// Describes this host for the root. The socket, if any, keeps the spare port free.
+///
+/// No other thread may exist yet.
+pub(crate) fn survey(
+    node: Node,
+    settings: &Settings,
+    environment: &Table,
+) -> (NodeEvent, Option<OwnedFd>) {
+    let route = &settings.route;
+    // A root with no head on its host may be in any process, and leaves that alone.
+    let _saved = (!route.is_direct()).then(|| prepare_process(settings.devices));
+    // Such an agent is confined to its job's part of the host.
+    let own_part = || {
+        let cpus = Mask::of(nix::unistd::Pid::from_raw(0))
+            .ok()?
+            .iter()
+            .collect();
+        POOL_HOST.get()?.clone().only(&cpus)
+    };
+    let known = route
+        .ticket()
+        .map(|ticket| Ok(ticket.narrow(node, own_part())));
+    let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
+        Ok(HostFacts { inventory, network }) => (inventory, network),
+        Err(error) => {
+            return (
+                NodeEvent::host_error(node, Step::Agent, error.to_string()),
+                None,
+            );
+        }
+    };
+    let (socket, spare_port) = settings
+        .spare_port
+        .then(spare_port)
+        .and_then(Result::ok)
+        .unzip();
+    network.spare_port = spare_port;
+    let topology = postcard::to_stdvec(&inventory.topology)
+        .unwrap_or_default()
+        .into();
+    (
+        NodeEvent::Ready {
+            topology,
+            nodes: vec![Facts {
+                node,
+                gpus: inventory.gpus,
+                network,
+            }],
+        },
+        socket,
+    )
+}
+
+fn discover(settings: &Settings, environment: &Table) -> prun_binding::Result<HostFacts> {
+    Ok(HostFacts {
+        inventory: Hardware::discover(settings.devices)?.inventory()?,
+        network: match settings.interfaces {
+            true => network(environment),
+            false => Network::default(),
+        },
+    })
+}
+
+/// A port that no other socket is given, but that a server with SO_REUSEADDR can still take.
+fn spare_port() -> nix::Result<(OwnedFd, u16)> {
+    let fd = socket::socket(
+        AddressFamily::Inet,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC,
+        None,
+    )?;
+    socket::bind(fd.as_raw_fd(), &SockaddrIn::new(0, 0, 0, 0, 0))?;
+    socket::setsockopt(&fd, sockopt::ReuseAddr, &true)?;
+    let port = socket::getsockname::<SockaddrIn>(fd.as_raw_fd())?.port();
+    Ok((fd, port))
+}
+
+pub(crate) fn addresses() -> Vec<Address> {
+    let ip = |address: &SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
+        v4.or_else(|| address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
+    };
+    let describe = |entry: nix::ifaddrs::InterfaceAddress| {
+        let prefix = match ip(&entry.netmask?)? {
+            IpAddr::V4(mask) => mask.to_bits().count_ones(),
+            IpAddr::V6(mask) => mask.to_bits().count_ones(),
+        };
+        let ip = ip(&entry.address?)?;
+        let link_local = matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let usable = entry.flags.contains(InterfaceFlags::IFF_UP) && !link_local;
+        usable.then_some(Address {
+            interface: entry.interface_name,
+            ip,
+            prefix: prefix as u8,
+        })
+    };
+    nix::ifaddrs::getifaddrs()
+        .into_iter()
+        .flatten()
+        .filter_map(describe)
+        .collect()
+}
+
+fn rdma_ports() -> Vec<String> {
+    let mut ports = Vec::new();
+    for device in entries(RDMA_DEVICES) {
+        for port in entries(device.path().join("ports")) {
+            if fs::read_to_string(port.path().join("state"))
+                .is_ok_and(|state| state.contains("ACTIVE"))
+            {
+                ports.push(format!(
+                    "{}:{}",
+                    device.file_name().display(),
+                    port.file_name().display()
+                ));
+            }
+        }
+    }
+    ports.sort();
+    ports
+}
+
+/// Whether this host's environment, or a settings file of Open MPI or UCX, names interfaces.
+fn chooses_interface(environment: &Table) -> bool {
+    let home = Path::new(
+        environment
+            .get(std::ffi::OsStr::new("HOME"))
+            .map_or("/".as_ref(), |home| home.as_os_str()),
+    );
+    let files = [
+        home.join(".openmpi/mca-params.conf"),
+        home.join("ucx.conf"),
+        "/etc/openmpi/openmpi-mca-params.conf".into(),
+        "/etc/ucx/ucx.conf".into(),
+    ];
+    let chooses = |line: &str| {
+        ["btl_tcp_if_", "UCX_NET_DEVICES"]
+            .iter()
+            .any(|key| line.trim_start().starts_with(key))
+    };
+    environment
+        .keys()
+        .any(|name| variables::matches_any(INTERFACE_VARIABLES, name))
+        || files
+            .iter()
+            .any(|file| fs::read_to_string(file).is_ok_and(|text| text.lines().any(chooses)))
+}
+
+/// The topology for ranks to use in place of their own, unless it would hide devices from them.
+pub(crate) fn topology_to_share() -> Option<String> {
+    // A pool's daemon reads it once for all its agents.
+    static XML: OnceLock<Option<String>> = OnceLock::new();
+    XML.get_or_init(read_topology_to_share).clone()
+}
+
+fn read_topology_to_share() -> Option<String> {
+    if entries(RDMA_DEVICES).next().is_some()
+        || OTHER_DEVICES.iter().any(|path| Path::new(path).exists())
+    {
+        return None;
+    }
+    Hardware::discover(false)
+        .and_then(|hardware| hardware.xml())
+        .ok()
+}

@@ -1,0 +1,414 @@
+//! Starts one job's ranks on this node. All but [`Starter::new`] runs on the agent's worker thread.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::ffi::{CStr, OsStr};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::Pid;
+use prun_binding::CpuSet;
+use prun_pmix_server::Variable;
+
+use super::output::Kind;
+use super::pmix_host::WireUp;
+use super::program::{self, LaunchError, Program};
+use super::session_dirs::SessionDirs;
+use super::slurm_tasks::SlurmTasks;
+use super::{buffering, gdb, preload};
+use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
+use crate::variables::{self, Table};
+use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
+use crate::wire::node_event::Step;
+use crate::wire::{FIRST, JobId, Node, Proc};
+use crate::{Readers, Stream};
+
+/// What all ranks of this node start from.
+pub(super) struct NodeContext {
+    pub(super) node: Node,
+    pub(super) head: bool,
+    /// Whether `environment` came from the launching process, and not from a login.
+    pub(super) inherits: bool,
+    pub(super) folders: SessionDirs,
+    pub(super) environment: Table,
+    pub(super) prefix: Option<PathBuf>,
+    pub(super) null: File,
+    pub(super) open_files: Option<libc::rlimit>,
+    /// Set when the job is ending, so that no further rank starts.
+    pub(super) stopping: AtomicBool,
+}
+
+/// Lets the agent open as many files as it may, and gives the limit that ranks are to keep.
+pub(crate) fn raise_open_files() -> Option<libc::rlimit> {
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)
+        .ok()
+        .filter(|(soft, hard)| soft < hard)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard, hard).ok()?;
+    Some(libc::rlimit {
+        rlim_cur: soft,
+        rlim_max: hard,
+    })
+}
+
+/// A rank that has just started.
+pub(super) struct Started {
+    pub(super) proc: Proc,
+    pub(super) pid: Pid,
+    /// When it started, if its usage is to be reported.
+    pub(super) measured_since: Option<Instant>,
+    pub(super) streams: AgentEnds,
+}
+
+/// The agent's ends of a rank's standard streams.
+pub(super) struct AgentEnds {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: (Kind, OwnedFd),
+    pub(super) stderr: Option<(Kind, OwnedFd)>,
+}
+
+/// The rank's own ends.
+pub(super) struct RankEnds {
+    pub(super) stdin: Option<OwnedFd>,
+    pub(super) stdout: OwnedFd,
+    pub(super) stderr: Option<OwnedFd>,
+}
+
+/// A rank that is still to start.
+struct Pending {
+    local: usize,
+    rank: u32,
+    app: usize,
+    wire_up: Vec<Variable>,
+}
+
+pub(super) struct Starter {
+    site: Arc<NodeContext>,
+    id: JobId,
+    job: Arc<JobInfo>,
+    layout: Arc<Layout>,
+    /// The PMIx server's variables for all ranks.
+    common: Vec<Variable>,
+    /// The launching process's standard input, until a rank has it.
+    input: Option<OwnedFd>,
+    queue: Vec<Pending>,
+}
+
+impl Starter {
+    /// Registers the job with the PMIx server.
+    pub(super) fn new(
+        launch: Launch,
+        site: Arc<NodeContext>,
+        input: Option<OwnedFd>,
+        wire_up: &mut WireUp,
+    ) -> Result<Self, LaunchError> {
+        let Launch {
+            id, job, layouts, ..
+        } = launch;
+        let confused = || {
+            (
+                Step::Agent,
+                "the job's description contradicts itself".to_owned(),
+            )
+        };
+        let layout = layouts.into_iter().next().ok_or_else(confused)?;
+        let ranks = job
+            .ranks
+            .ranks_on(site.node)
+            .take(layout.bindings.len() + 1)
+            .enumerate();
+        let ranks: Option<Vec<_>> = ranks
+            .map(|(local, rank)| Some((local, rank, job.app_of(rank)?)))
+            .collect();
+        let ranks = ranks
+            .filter(|ranks| ranks.len() == layout.bindings.len())
+            .ok_or_else(confused)?;
+        let common = wire_up
+            .register(id, job.namespace(site.node, &layout))
+            .map_err(|error| (Step::WireUp, error.to_string()))?;
+        let pending = |(local, rank, app)| Pending {
+            local,
+            rank,
+            app,
+            wire_up: wire_up.rank_variables(Proc { job: id, rank }),
+        };
+        Ok(Self {
+            queue: ranks.into_iter().map(pending).collect(),
+            site,
+            id,
+            job,
+            layout,
+            common,
+            input,
+        })
+    }
+
+    /// Starts the ranks, and gives the CPUs that the kernel allows each, if that was asked. No rank
+    /// starts unless all the programs are there.
+    pub(super) fn run(mut self, started: impl Fn(Started)) -> Result<Vec<CpuSet>, LaunchError> {
+        let mut programs = BTreeMap::new();
+        for pending in &self.queue {
+            if let Entry::Vacant(entry) = programs.entry(pending.app) {
+                entry.insert(self.find_program(&self.job.apps[pending.app])?);
+            }
+        }
+        let mut applied = Vec::new();
+        for pending in std::mem::take(&mut self.queue) {
+            // The flag publishes no other data.
+            if self.site.stopping.load(Ordering::Relaxed) {
+                return Ok(Vec::new());
+            }
+            if let Some((program, terminal)) = programs.get_mut(&pending.app) {
+                started(self.start(pending, program, *terminal, &mut applied)?);
+            }
+        }
+        Ok(applied)
+    }
+
+    /// Lets the tasks that slurmstepd has started go on, in place of [`run`](Self::run). They have
+    /// their environment from srun, and get only what prun adds.
+    pub(super) fn release(self, tasks: &mut SlurmTasks) -> Result<Vec<CpuSet>, LaunchError> {
+        let Layout {
+            bindings,
+            crowded,
+            variables,
+            ..
+        } = &*self.layout;
+        let layout = Layout {
+            bindings: bindings.clone(),
+            crowded: *crowded,
+            variables: variables.clone(),
+            ..Layout::default()
+        };
+        let first = &self.job.apps[self.queue.first().map_or(0, |pending| pending.app)];
+        let layer = preload::layer(&self.site.folders, first, &[])
+            .map_err(|why| (Step::Spawn, why.to_string()))?;
+        let mut applied = Vec::new();
+        for Pending {
+            local,
+            rank,
+            app,
+            wire_up,
+        } in self.queue
+        {
+            let ours = |own: &Table| {
+                let mut ours = variables::for_rank(&layout, rank, local);
+                variables::add_for_app(&mut ours, &self.job, &self.job.apps[app], &layout);
+                variables::add_wire_up(&mut ours, own, self.common.clone());
+                variables::add_wire_up(&mut ours, own, wire_up);
+                ours.extend(crate::accelerate::variables(layer.as_ref(), own));
+                ours
+            };
+            let cpus = tasks.release(local, bindings[local].cpus.as_ref(), ours);
+            let cpus = cpus.map_err(|error| (Step::Spawn, error.to_string()))?;
+            applied.extend(self.job.report_bindings.then_some(cpus));
+        }
+        Ok(applied)
+    }
+
+    /// The program, and whether its standard output is to be a terminal.
+    fn find_program(&self, app: &App) -> Result<(Program, bool), LaunchError> {
+        let (site, directory) = (&*self.site, &app.directory);
+        program::check_directory(directory)?;
+        let file = self.preload(app, site, directory)?;
+        let mut variables = self.variables(app, site, self.common.clone());
+        let layer = preload::layer(&site.folders, app, &self.job.files)
+            .map_err(|why| (Step::Preload, why.to_string()))?;
+        variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
+        let terminal = self.job.output.terminal
+            || buffering::prepare(app, &file, &self.job.search_path, &mut variables);
+        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
+        Ok((program, terminal))
+    }
+
+    /// Puts the preloaded files in place, and gives the file that the program runs from.
+    fn preload(
+        &self,
+        app: &App,
+        site: &NodeContext,
+        directory: &Path,
+    ) -> Result<PathBuf, LaunchError> {
+        let mut program = app.program.clone();
+        for (index, file) in (0..).zip(&self.job.files) {
+            let done = if self.id != FIRST {
+                // Only the hosts of the first job were sent anything, and they have put it in place.
+                let copy = preload::kept_program(&site.folders, index, file);
+                program = copy.filter(|_| app.copy == Some(index)).unwrap_or(program);
+                Ok(())
+            } else if !file.is_program {
+                preload::install(&site.folders, index, file, directory)
+            } else if app.copy != Some(index) {
+                Ok(())
+            } else if site.head {
+                program.clone_from(&file.source);
+                Ok(())
+            } else {
+                preload::program(&site.folders, index, file).map(|copy| program = copy)
+            };
+            let path = directory.join(&file.name);
+            done.map_err(|error| {
+                (
+                    Step::Preload,
+                    format!("{}: {}", path.display(), crate::sys::reason(&error)),
+                )
+            })?;
+        }
+        Ok(program)
+    }
+
+    fn variables(&self, app: &App, site: &NodeContext, wire_up: Vec<Variable>) -> Table {
+        let mut table = site.environment.clone();
+        if site.inherits && app.only.is_some() {
+            table.retain(|name, _| name == "PATH" || variables::is_host_specific(name));
+        }
+        table.extend(variables::forwarded(&self.job, app));
+        variables::add_for_app(&mut table, &self.job, app, &self.layout);
+        variables::add_wire_up(&mut table, &Table::new(), wire_up);
+        let (name, value) = buffering::PYTHON;
+        table.entry(name.into()).or_insert(value.into());
+        if let Some(prefix) = &site.prefix {
+            program::add_prefix(&mut table, prefix);
+        }
+        table
+    }
+
+    fn start(
+        &mut self,
+        pending: Pending,
+        program: &mut Program,
+        wants_terminal: bool,
+        bindings: &mut Vec<CpuSet>,
+    ) -> Result<Started, LaunchError> {
+        let Pending { local, rank, .. } = pending;
+        let proc = Proc { job: self.id, rank };
+        let debug_options = self.job.debug_options;
+        let debugged = self.id == 0 && debug_options.gdb == Some(rank);
+        let terminal = debug_options.terminal.filter(|_| debugged);
+        let streams = match terminal {
+            Some(size) => gdb::streams(proc, size),
+            None => self.open_streams(proc, debugged, wants_terminal),
+        };
+        let failed = |error: io::Error| SpawnError {
+            stage: Stage::Create,
+            errno: error.raw_os_error().map_or(Errno::EINVAL, Errno::from_raw),
+        };
+        let (ours, streams) = streams.map_err(|error| program.explain(rank, failed(error)))?;
+
+        let site = &self.site;
+        let mut own = variables::for_rank(&self.layout, rank, local);
+        variables::add_wire_up(&mut own, &program.variables, pending.wire_up);
+        for (name, value) in buffering::OPEN_MPI {
+            if !ours.stdout.0.terminal && !program.variables.contains_key(OsStr::new(name)) {
+                own.insert(name.into(), value.into());
+            }
+        }
+        let entries = c_environment(&own);
+        let binding = &self.layout.bindings[local];
+        let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
+        let memory = binding.memory.as_ref().map(|memory| {
+            (
+                memory.mode.number(),
+                memory.nodes.iter().copied().collect::<Mask>(),
+            )
+        });
+        let mut applied = self.job.report_bindings.then(Mask::room);
+        let stdout = streams.stdout.as_fd();
+        let fds = [
+            streams
+                .stdin
+                .as_ref()
+                .map_or(site.null.as_fd(), AsFd::as_fd),
+            stdout,
+            streams.stderr.as_ref().map_or(stdout, AsFd::as_fd),
+        ];
+        let gdb = debugged.then(|| gdb::command(program)).transpose()?;
+        let measured_since = debug_options.usage.then(Instant::now);
+        let pid = loop {
+            let environment: Vec<&CStr> = program
+                .entries_except(&own)
+                .chain(entries.iter().map(AsRef::as_ref))
+                .collect();
+            let setup = Setup {
+                directory: Some(&program.directory),
+                cpus: cpus.as_ref(),
+                memory: memory.as_ref().map(|(mode, nodes)| (*mode, nodes)),
+                open_files: site.open_files,
+                applied: applied.as_mut(),
+                takes_terminal: terminal.is_some(),
+                held: debug_options.stop_on_exec && !debugged,
+            };
+            let (path, argv) = gdb
+                .as_ref()
+                .map_or((&program.path, &program.argv), |(path, argv)| (path, argv));
+            let spawn = Spawn {
+                path,
+                argv,
+                environment: &environment,
+                fds: &fds,
+                role: Role::Dependent,
+                setup,
+            };
+            match spawn.run() {
+                Ok(pid) => break pid,
+                Err(error) if error.errno == Errno::ENOEXEC && program.hand_to_shell() => {}
+                Err(error) => return Err(program.explain(rank, error)),
+            }
+        };
+        bindings.extend(applied.map(|mask| mask.iter().collect::<CpuSet>()));
+        Ok(Started {
+            proc,
+            pid,
+            measured_since,
+            streams: ours,
+        })
+    }
+
+    fn open_streams(
+        &mut self,
+        proc: Proc,
+        debugged: bool,
+        terminal: bool,
+    ) -> io::Result<(AgentEnds, RankEnds)> {
+        let pipe = || nix::unistd::pipe2(OFlag::O_CLOEXEC).map(Some);
+        let (stdin, our_stdin) = match &self.job.input {
+            InputRoute::Direct(rank) if *rank == proc.rank => (self.input.take(), None),
+            InputRoute::Fed(Readers::All) => pipe()?.unzip(),
+            InputRoute::Fed(Readers::Ranks(ranks)) if ranks.contains(&proc.rank) => pipe()?.unzip(),
+            _ => (None, None),
+        };
+        let merge = self.job.output.merge;
+        let kind = Kind {
+            proc,
+            stream: Stream::Stdout,
+            terminal,
+            alone: debugged || (self.id == FIRST && self.job.ranks.size() == 1),
+            keep_tail: merge,
+        };
+        let errors = Kind {
+            stream: Stream::Stderr,
+            terminal: false,
+            keep_tail: true,
+            ..kind
+        };
+        let (our_stdout, stdout) = kind.open()?;
+        let (our_stderr, stderr) = (!merge).then(|| errors.open()).transpose()?.unzip();
+        let agent = AgentEnds {
+            stdin: our_stdin,
+            stdout: our_stdout,
+            stderr: our_stderr,
+        };
+        let rank = RankEnds {
+            stdin,
+            stdout,
+            stderr,
+        };
+        Ok((agent, rank))
+    }
+}

@@ -1,0 +1,821 @@
+//! This node's own part of a job, which the relay sees as one more port.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use nix::unistd::Pid;
+use prun_binding::CpuSet;
+use prun_pmix_server::Stage;
+
+use super::oom::OomKills;
+use super::output::{self, Outputs, PipeId};
+use super::pmix_host::{PmixDemand, WireUp};
+use super::program::LaunchError;
+use super::rank_launch::{self, NodeContext, Started, Starter};
+use super::rank_probe::{ProbedRank, RankProbe};
+use super::rank_processes::{self, Rank, Ranks};
+use super::session_dirs::SessionDirs;
+use super::signal_dedup::Cancellation;
+use super::slurm_tasks::SlurmTasks;
+use super::stdin::Inputs;
+use super::worker_thread::Worker;
+use super::{check_request, host_inventory, preload};
+use crate::api::rank::rank_ranges;
+use crate::sys::cannot;
+use crate::sys::poll::Wait;
+use crate::sys::processes;
+use crate::variables::Table;
+use crate::wire::launch::{InputRoute, JobInfo, Launch, RemoteJob};
+use crate::wire::node_event::{Cause, NodeEvent, RankFailure, Step};
+use crate::wire::query::{Answer, Findings, Question};
+use crate::wire::{Chunk, Down, FIRST, Feed, JobEvent, Node, Proc, Settings, Start, Up, is_among};
+use crate::{Exit, Stream, Usage};
+
+/// How long an ending job waits for a rank's `exec` that is under way.
+const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
+/// After this long, the user is told which processes keep the ended ranks' output open.
+const QUIET_WAIT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    SlurmTasks,
+    Output,
+    Input,
+    WireUp,
+    Worker,
+}
+
+/// What comes back from the worker thread.
+enum Work {
+    Started(Started),
+    Launched(Result<Vec<CpuSet>, LaunchError>),
+    BlockStored(io::Result<()>),
+    Answered(u32, Findings),
+}
+
+/// How far the wait for the processes that hold the ended ranks' output has come.
+#[derive(Clone, Copy)]
+enum Writers {
+    NotAwaited,
+    NamedAt(Instant),
+    Named,
+}
+
+pub(super) struct Local {
+    site: Arc<NodeContext>,
+    /// Until the host has been surveyed.
+    settings: Option<Arc<Settings>>,
+    /// The launching process's standard input, until the first launch.
+    input: Option<OwnedFd>,
+    grace: Duration,
+    spare_port: Option<OwnedFd>,
+    wire_up: Option<WireUp>,
+    worker: Option<Worker<Work>>,
+    /// How many launches the worker has yet to finish, and when an ending job gives them up.
+    starting: usize,
+    abandon_at: Option<Instant>,
+    /// The signals that wait for those launches, since every rank is to get them.
+    signals: Vec<Down>,
+    /// The children that have ended before the worker said which ranks they are.
+    early_exits: HashMap<Pid, (Exit, libc::rusage)>,
+    ranks: Ranks,
+    /// Whether a child has ended since the last look for orphans.
+    may_have_orphans: bool,
+    inputs: Inputs,
+    outputs: Outputs,
+    probe: RankProbe,
+    news: Vec<NodeEvent>,
+    messages: VecDeque<Up>,
+    launches: u32,
+    /// How many launches the parent knows to have ended, and to have no more output.
+    ended: u32,
+    done: u32,
+    writers: Writers,
+    /// Whether the job has succeeded, once the ranks of all nodes have ended.
+    succeeded: Option<bool>,
+    /// Whether what the ranks started can outlive the job here. In a Slurm step or a pool it cannot.
+    may_leave_processes: bool,
+    oom_kills: Option<OomKills>,
+    most_ranks: usize,
+    cancellation: Cancellation,
+    /// Whether the root sends this node files or input, and so waits for its answers.
+    is_fed: bool,
+    /// Whether the root counts on it for spawned jobs.
+    stays: bool,
+    /// Whether a rank has ended without the time to tidy up.
+    any_cut_short: bool,
+    /// Under the srun plugin these are the first job's ranks.
+    tasks: Option<SlurmTasks>,
+    /// When slurmstepd is next told that this agent has spawned jobs to serve.
+    hold_step_at: Option<Instant>,
+    /// Whether the parent has what the ranks committed, and answers for this node.
+    modex_kept: bool,
+    hung_up: bool,
+}
+
+impl Local {
+    pub(super) fn new(
+        start: &Start,
+        folders: SessionDirs,
+        input: Option<OwnedFd>,
+        in_step: bool,
+        mut tasks: Option<SlurmTasks>,
+    ) -> io::Result<Self> {
+        let site = NodeContext {
+            node: start.node,
+            head: start.head,
+            inherits: start.head || in_step || tasks.is_some(),
+            folders,
+            environment: host_inventory::own_environment(),
+            prefix: start.settings.remote.prefix.clone(),
+            null: File::open("/dev/null").map_err(|error| cannot("open /dev/null", error))?,
+            open_files: rank_launch::raise_open_files(),
+            stopping: false.into(),
+        };
+        // An agent keeps these settings for its libraries. Its ranks start from the table above.
+        std::mem::forget(host_inventory::prepare_process(start.settings.devices));
+        if let Some(tasks) = &mut tasks {
+            tasks.adopt_cpus(start.settings.binds_tasks)?;
+        }
+        Ok(Self {
+            site: site.into(),
+            input,
+            grace: start.settings.grace,
+            settings: (!start.surveyed).then(|| start.settings.clone()),
+            spare_port: None,
+            wire_up: None,
+            worker: None,
+            starting: 0,
+            abandon_at: None,
+            signals: Vec::new(),
+            early_exits: HashMap::new(),
+            may_have_orphans: false,
+            ranks: Ranks::new(in_step),
+            inputs: Inputs::default(),
+            outputs: Outputs::new()?,
+            probe: RankProbe::default(),
+            news: Vec::new(),
+            messages: VecDeque::new(),
+            launches: 0,
+            ended: 0,
+            done: 0,
+            writers: Writers::NotAwaited,
+            succeeded: None,
+            may_leave_processes: !in_step
+                && tasks.is_none()
+                && start.settings.route.ticket().is_none(),
+            oom_kills: None,
+            most_ranks: 0,
+            cancellation: Cancellation::default(),
+            is_fed: false,
+            stays: false,
+            any_cut_short: false,
+            tasks,
+            hold_step_at: None,
+            modex_kept: false,
+            hung_up: false,
+        })
+    }
+
+    pub(super) fn node(&self) -> Node {
+        self.site.node
+    }
+
+    pub(super) fn environment(&self) -> &Table {
+        &self.site.environment
+    }
+
+    pub(super) fn report(&mut self, news: NodeEvent) {
+        self.news.push(news);
+    }
+
+    /// Whether no other node can need this one once its ranks have ended. They may need its PMIx
+    /// data, the files that it put in a shared directory, or its word that it has taken input.
+    pub(super) fn is_spent(&self) -> bool {
+        let is_needed = |wire_up: &WireUp| match self.modex_kept {
+            true => wire_up.is_serving(),
+            false => wire_up.was_used(),
+        };
+        !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(is_needed)
+    }
+
+    /// The next message for the relay. The end of a launch comes after all its news and output.
+    pub(super) fn poll(&mut self) -> Option<Up> {
+        if !self.news.is_empty() {
+            return Some(Up::Events(std::mem::take(&mut self.news)));
+        }
+        self.outputs
+            .poll()
+            .map(Up::Output)
+            .or_else(|| self.messages.pop_front())
+    }
+
+    pub(super) fn watch(&self, wait: &mut Wait<super::Source>) {
+        if let Some(fd) = self.outputs.readiness() {
+            wait.readable(fd, super::Source::Local(Source::Output));
+        }
+        if let Some(wire_up) = &self.wire_up {
+            wait.readable(wire_up.bell(), super::Source::Local(Source::WireUp));
+        }
+        for pipe in self.inputs.full() {
+            wait.writable(pipe, super::Source::Local(Source::Input));
+        }
+        if let Some(worker) = &self.worker {
+            wait.readable(worker.readiness(), super::Source::Local(Source::Worker));
+        }
+        if let Some(tasks) = &self.tasks {
+            tasks.watch(wait, super::Source::Local(Source::SlurmTasks));
+        }
+        wait.until(self.hold_step_at);
+        wait.until(self.abandon_at);
+        wait.until(self.outputs.deadline());
+        wait.until(self.ranks.deadline());
+        if let Writers::NamedAt(due) = self.writers {
+            wait.until(Some(due));
+        }
+        wait.until(self.probe.deadline());
+    }
+
+    pub(super) fn handle_ready(&mut self, now: Instant, source: Source, buffer: &mut [u8]) {
+        match source {
+            Source::Output => self.outputs.read_ready(now, buffer),
+            Source::WireUp => self.wire_up.iter().for_each(WireUp::silence_bell),
+            Source::Worker => self.worker.iter().for_each(Worker::clear_readiness),
+            Source::SlurmTasks => {
+                if let Some((pid, exit)) = self.tasks.as_mut().and_then(SlurmTasks::next_exit) {
+                    self.end_rank(now, pid, exit, None, buffer);
+                }
+            }
+            Source::Input => {}
+        }
+    }
+
+    pub(super) fn handle_down(&mut self, now: Instant, message: Down) {
+        match message {
+            Down::Launch(launch) => {
+                if self.launches == 0 {
+                    self.ranks.note_earlier_children();
+                }
+                self.launches += 1;
+                self.stays |= launch.id != FIRST;
+                self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
+                (self.writers, self.succeeded) = (Writers::NotAwaited, None);
+                if let Err(snag) = self.launch(launch) {
+                    self.finish_start(Err(snag));
+                }
+            }
+            Down::Feed {
+                feed: Feed::Input(block),
+                ..
+            } => self.inputs.feed(block.into_vec()),
+            Down::Feed {
+                feed: Feed::File(index, block),
+                ..
+            } => {
+                self.is_fed = true;
+                let site = self.site.clone();
+                let store = move || preload::append(&site.folders, index, &block);
+                match self.worker() {
+                    Ok(worker) => worker.run(move |give| give(Work::BlockStored(store()))),
+                    Err(error) => self.finish_block(Err(error)),
+                }
+            }
+            Down::Signal(_) | Down::JobEvent(JobEvent::Signal(..)) if self.starting > 0 => {
+                self.signals.push(message)
+            }
+            Down::Signal(signal) => self.ranks.signal(now, signal),
+            Down::JobEvent(JobEvent::Signal(signal, targets)) => {
+                self.ranks
+                    .signal_chosen(signal, |proc| is_among(proc, &targets));
+            }
+            Down::JobEvent(JobEvent::AllEnded { succeeded }) => self.succeeded = Some(succeeded),
+            Down::Stop { signal, grace } => self.stop(now, signal, grace),
+            Down::Ask(id, question) => self.ask(now, id, question),
+            Down::ModexKept => self.modex_kept = true,
+            Down::StayForSpawns => {
+                self.stays = true;
+                self.report(NodeEvent::Present(self.node()));
+            }
+            Down::Introduce(_, introduction) => self.introduce(introduction),
+            Down::FenceDone { .. } | Down::PmixMessage(_) | Down::JobEvent(_) => {
+                if let Some(wire_up) = &mut self.wire_up {
+                    wire_up.handle_down(message);
+                }
+            }
+            Down::Credit(credit) => self.outputs.add_credit(credit),
+            Down::Start(_) | Down::AddHosts { .. } | Down::OpenPool(_) | Down::Ping => {}
+        }
+    }
+
+    fn ask(&mut self, now: Instant, id: u32, question: Question) {
+        let (mut findings, site) = (Findings::default(), self.site.clone());
+        match question {
+            Question::Signal(signal, chosen) => {
+                let is_chosen = |proc| {
+                    chosen
+                        .as_ref()
+                        .is_none_or(|it| it.binary_search(&proc).is_ok())
+                };
+                findings.signalled = self.ranks.signal_chosen(signal, is_chosen);
+                self.answer(id, findings);
+            }
+            Question::Check(question) => match self.worker() {
+                Ok(worker) => worker.run(move |give| {
+                    findings
+                        .checks
+                        .push((site.node, check_request::answer(&site, question)));
+                    give(Work::Answered(id, findings))
+                }),
+                Err(error) => {
+                    let why = cannot("start a thread", error).to_string();
+                    self.report(NodeEvent::host_error(site.node, Step::Agent, why))
+                }
+            },
+            _ => self.probe.ask(now, id, question, self.probed_ranks()),
+        }
+    }
+
+    fn answer(&mut self, id: u32, findings: Findings) {
+        let node = self.node();
+        self.report(NodeEvent::Answer(Box::new(Answer { id, node, findings })));
+    }
+
+    fn stop(&mut self, now: Instant, signal: i32, grace: Duration) {
+        self.site.stopping.store(true, Ordering::Relaxed);
+        if self.starting > 0 {
+            self.abandon_at.get_or_insert(now + EXEC_TIMEOUT);
+        }
+        self.may_have_orphans = true;
+        self.ranks.stop(now, signal, grace);
+    }
+
+    /// Ends what is left now that the parent is gone, unless a job that succeeded has left it.
+    pub(super) fn hang_up(&mut self, now: Instant) {
+        self.hung_up = true;
+        if !self.leaves_processes() && !self.spares_tasks() {
+            self.stop(now, libc::SIGTERM, self.grace);
+        }
+    }
+
+    /// Whether Slurm's tasks run on without the root. They lose nothing by it until one joins.
+    fn spares_tasks(&self) -> bool {
+        self.tasks.as_ref().is_some_and(SlurmTasks::any_left)
+            && self.ranks.any_running()
+            && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
+    }
+
+    /// Whether what the ranks have started is to run on after this agent.
+    pub(super) fn leaves_processes(&mut self) -> bool {
+        self.may_leave_processes
+            && self.succeeded == Some(true)
+            && !self.ranks.is_ending()
+            && self.ranks.has_processes()
+    }
+
+    /// The running ranks, for those who look at them.
+    fn probed_ranks(&self) -> Vec<ProbedRank> {
+        let wire_up = self.wire_up.as_ref();
+        let in_fence = wire_up.map(WireUp::in_fence).unwrap_or_default();
+        self.ranks
+            .running()
+            .map(|rank| ProbedRank {
+                proc: rank.proc,
+                pid: rank.pid,
+                joined: wire_up.is_some_and(|wire_up| wire_up.has_joined(rank.proc)),
+                in_fence: in_fence.contains(&rank.proc),
+            })
+            .collect()
+    }
+
+    /// Starts the server, unless it runs.
+    fn serve(&mut self, job: &JobInfo) -> Result<&mut WireUp, LaunchError> {
+        // The survey changes the environment, which is unsound once the server's threads run.
+        self.settings = None;
+
+        let given = job
+            .forwarded
+            .iter()
+            .chain(&job.set)
+            .map(|(name, value)| (name, value));
+        let libpmix = self
+            .site
+            .environment
+            .iter()
+            .chain(given)
+            .rfind(|(name, _)| *name == "PRUN_LIBPMIX");
+        let libpmix = libpmix
+            .filter(|(_, path)| !path.is_empty())
+            .map(|(_, path)| path.into());
+        let wire_up = match &mut self.wire_up {
+            Some(wire_up) => wire_up,
+            none => none.insert(
+                WireUp::start(self.site.node, &self.site.folders, libpmix)
+                    .map_err(|error| (Step::WireUp, error.to_string()))?,
+            ),
+        };
+        Ok(wire_up)
+    }
+
+    /// Starts the thread, unless it runs. It is first needed after the survey, which must have none.
+    fn worker(&mut self) -> io::Result<&Worker<Work>> {
+        let worker = self.worker.take().map_or_else(Worker::start, Ok)?;
+        Ok(self.worker.insert(worker))
+    }
+
+    fn launch(&mut self, launch: Launch) -> Result<(), LaunchError> {
+        let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
+        let is_first = launch.id == FIRST;
+        let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
+        if let Some(tasks) = self.tasks.as_mut().filter(|_| is_first) {
+            self.ranks.task_group = tasks.find_group();
+            for (rank, pid) in tasks.ranks() {
+                let proc = Proc { job: FIRST, rank };
+                (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
+                self.ranks.add(Rank {
+                    proc,
+                    pid,
+                    stderr: None,
+                    measured_since: None,
+                });
+            }
+            let outcome = starter.release(tasks);
+            self.finish_start(outcome);
+            return Ok(());
+        }
+        let worker = self
+            .worker()
+            .map_err(|error| (Step::Spawn, cannot("start a thread", error).to_string()))?;
+        worker.run(|give| {
+            give(Work::Launched(
+                starter.run(|rank| give(Work::Started(rank))),
+            ))
+        });
+        self.starting += 1;
+        // Only now, while the first ranks load.
+        (self.oom_kills).get_or_insert_with(|| OomKills::new(Instant::now()));
+        Ok(())
+    }
+
+    fn introduce(&mut self, introduction: RemoteJob) {
+        let (node, id) = (self.node(), introduction.id);
+        let known = self.serve(&introduction.job).and_then(|wire_up| {
+            wire_up
+                .introduce(introduction)
+                .map_err(|error| (Step::WireUp, error.to_string()))
+        });
+        self.report(match known {
+            Ok(()) => NodeEvent::Introduced(node, id),
+            Err((step, detail)) => NodeEvent::host_error(node, step, detail),
+        });
+    }
+
+    /// Takes what the worker has done.
+    fn collect_work(&mut self, now: Instant, buffer: &mut [u8]) {
+        while let Some(work) = self.worker.as_ref().and_then(Worker::poll) {
+            match work {
+                // A launch that was given up may bring a rank that has been killed and reaped since.
+                Work::Started(rank)
+                    if self.starting == 0 && !crate::sys::reap::owns_group(rank.pid) => {}
+                Work::Started(rank) => {
+                    if let Err(error) = self.add_rank(now, rank, buffer) {
+                        let why = cannot("watch a rank's streams", error).to_string();
+                        self.report(NodeEvent::host_error(self.node(), Step::Spawn, why));
+                    }
+                }
+                Work::Launched(outcome) if self.starting > 0 => {
+                    self.starting -= 1;
+                    self.finish_start(outcome);
+                }
+                Work::Launched(_) => {}
+                Work::BlockStored(outcome) => self.finish_block(outcome),
+                Work::Answered(id, findings) => self.answer(id, findings),
+            }
+        }
+        if self.abandon_at.take_if(|due| *due <= now).is_some() {
+            (0..std::mem::take(&mut self.starting)).for_each(|_| self.finish_start(Ok(Vec::new())));
+        }
+        if self.starting == 0 {
+            self.early_exits.clear();
+            for signal in std::mem::take(&mut self.signals) {
+                self.handle_down(now, signal);
+            }
+        }
+    }
+
+    fn add_rank(&mut self, now: Instant, rank: Started, buffer: &mut [u8]) -> io::Result<()> {
+        let Started {
+            proc, pid, streams, ..
+        } = rank;
+        if let Some(pipe) = streams.stdin {
+            self.inputs.add(proc, pipe)?;
+        }
+        let stdout = self.outputs.add(streams.stdout.0, streams.stdout.1)?;
+        let stderr = match streams.stderr {
+            Some((kind, pipe)) => self.outputs.add(kind, pipe)?,
+            None => stdout,
+        };
+        (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
+        self.ranks.add(Rank {
+            proc,
+            pid,
+            stderr: Some(stderr),
+            measured_since: rank.measured_since,
+        });
+        self.most_ranks = self.most_ranks.max(self.ranks.count());
+        if let Some((exit, used)) = self.early_exits.remove(&pid) {
+            self.end_rank(now, pid, exit, Some(&used), buffer);
+        }
+        Ok(())
+    }
+
+    fn finish_start(&mut self, outcome: Result<Vec<CpuSet>, LaunchError>) {
+        let node = self.node();
+        let cpus = outcome.unwrap_or_else(|(step, detail)| {
+            self.report(NodeEvent::host_error(node, step, detail));
+            Vec::new()
+        });
+        self.report(NodeEvent::Started { node, cpus });
+    }
+
+    fn finish_block(&mut self, outcome: io::Result<()>) {
+        self.report(match outcome {
+            Ok(()) => NodeEvent::Taken {
+                nodes: 1,
+                more: true,
+            },
+            Err(error) => {
+                let what = format!("write in {}", self.site.folders.temp.display());
+                NodeEvent::host_error(self.node(), Step::Preload, cannot(&what, error).to_string())
+            }
+        });
+    }
+
+    /// Does what is due. `logins` gives the agent's children that are no part of the job.
+    pub(super) fn advance(&mut self, buffer: &mut [u8], logins: impl FnOnce() -> Vec<Pid>) {
+        if let Some(settings) = self.settings.take() {
+            let (news, socket) =
+                host_inventory::survey(self.node(), &settings, &self.site.environment);
+            self.spare_port = socket;
+            self.report(news);
+        }
+        let now = Instant::now();
+        self.collect_work(now, buffer);
+        let is_idle = self.starting == 0 && !self.ranks.any_running();
+        if self.starting == 0 {
+            self.news.extend(self.inputs.advance());
+            // While ranks start, a child that is unknown may be one of them.
+            let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
+            if matters && std::mem::take(&mut self.may_have_orphans) {
+                self.ranks.adopt_orphans(&logins());
+            }
+        }
+        self.serve_demands(now, buffer);
+        self.outputs.advance(now, buffer);
+        if let Some(note) = self.ranks.advance(now) {
+            self.report(NodeEvent::Note(self.node(), note));
+        }
+        (self.oom_kills.iter_mut()).for_each(|kills| kills.advance(now));
+        while let Some((id, findings)) = self.probe.poll(now, &self.site.environment) {
+            self.answer(id, findings);
+        }
+        if self.done < self.launches && is_idle {
+            self.wind_up(now, buffer);
+        }
+        if self.hung_up && !self.ranks.is_ending() {
+            self.hang_up(now);
+        }
+        let tasks = self.tasks.as_mut().filter(|_| self.stays);
+        self.hold_step_at = tasks.and_then(|tasks| tasks.hold_step(now));
+    }
+
+    /// Takes a node whose ranks have ended towards its end.
+    fn wind_up(&mut self, now: Instant, buffer: &mut [u8]) {
+        if !self.ranks.is_ending() && self.outputs.still_open().next().is_some() {
+            return self.await_writers(now);
+        }
+        self.writers = Writers::NotAwaited;
+        if self.ranks.in_grace() {
+            return;
+        }
+        if std::mem::replace(&mut self.ended, self.launches) < self.launches {
+            self.report(NodeEvent::Ended(self.node()));
+        }
+        if !self.ranks.is_ending() && self.ranks.has_processes() && !self.leaves_processes() {
+            // Until the whole job is over, ranks on other nodes may be using them.
+            let Some(succeeded) = self.succeeded else {
+                return;
+            };
+            if succeeded {
+                let note = format!(
+                    "ending {}, which the ranks left running: nothing outlives a job in a pool or a Slurm step",
+                    rank_processes::names(&self.ranks.processes())
+                );
+                self.report(NodeEvent::Note(self.node(), note));
+            }
+            return self.stop(now, libc::SIGTERM, self.grace);
+        }
+        self.outputs.drain_all(now, buffer);
+        self.done = self.launches;
+        self.messages.push_back(Up::Done(self.done));
+        // Slurm ends this agent with its last task, and other nodes may still ask for the ranks' data.
+        let hands_over = self.tasks.is_some() && !self.stays;
+        if let Some(wire_up) = self
+            .wire_up
+            .as_mut()
+            .filter(|it| hands_over && it.was_used())
+        {
+            wire_up.collect_modex();
+            self.serve_demands(now, buffer);
+        }
+    }
+
+    /// Lets what the ranks started finish its output, as a `tee` or a compressor does.
+    fn await_writers(&mut self, now: Instant) {
+        match self.writers {
+            Writers::NotAwaited => self.writers = Writers::NamedAt(now + QUIET_WAIT),
+            Writers::NamedAt(due) if due <= now => {
+                let (mut ranks, files): (Vec<_>, Vec<_>) = self.outputs.still_open().unzip();
+                let files: Vec<_> = files.into_iter().flat_map(output::writers_name).collect();
+                let mut writers = self.ranks.processes();
+                writers.retain(|&pid| processes::open_files(pid).any(|it| files.contains(&it)));
+                ranks.dedup();
+                let note = format!(
+                    "rank {} has ended, and the job waits for {} to close its output",
+                    rank_ranges(&ranks),
+                    match writers.is_empty() {
+                        true => "another process".into(),
+                        false => rank_processes::names(&writers),
+                    }
+                );
+                self.report(NodeEvent::Note(self.node(), note));
+                self.writers = Writers::Named;
+            }
+            Writers::NamedAt(_) | Writers::Named => {}
+        }
+    }
+
+    fn serve_demands(&mut self, now: Instant, buffer: &mut [u8]) {
+        while let Some(demand) = self.wire_up.as_mut().and_then(WireUp::poll) {
+            match demand {
+                PmixDemand::Send(Up::Modex(_)) if self.stays => {}
+                PmixDemand::Send(message) => self.messages.push_back(message),
+                PmixDemand::Log(proc, text) => {
+                    match self.ranks.find(proc).map(|rank| rank.stderr) {
+                        Some(Some(pipe)) => self.outputs.inject(pipe, text),
+                        Some(None) => {
+                            let (stream, bytes) = (Stream::Stderr, text.into());
+                            self.messages.push_back(Up::Output(Chunk {
+                                proc,
+                                stream,
+                                bytes,
+                            }))
+                        }
+                        None => {}
+                    }
+                }
+                PmixDemand::Remove(paths) => {
+                    paths.iter().for_each(|path| self.site.folders.note(path))
+                }
+                PmixDemand::Abort {
+                    proc,
+                    code,
+                    message,
+                } => {
+                    let rank = self.ranks.find(proc).map(|rank| (rank.pid, rank.stderr));
+                    self.fail(now, proc, rank, Cause::Abort { code, message }, buffer);
+                }
+            }
+        }
+    }
+
+    fn fail(
+        &mut self,
+        now: Instant,
+        proc: Proc,
+        rank: Option<(Pid, Option<PipeId>)>,
+        cause: Cause,
+        buffer: &mut [u8],
+    ) {
+        let stderr_tail = rank
+            .and_then(|(_, pipe)| Some(self.outputs.stderr_tail(now, pipe?, buffer)))
+            .unwrap_or_default()
+            .into();
+        let pid = rank.map_or(0, |(pid, _)| pid.as_raw());
+        self.report(NodeEvent::Failed(Box::new(RankFailure {
+            proc,
+            pid,
+            cause,
+            stderr_tail,
+        })));
+    }
+
+    /// A child that is no login has ended.
+    pub(super) fn handle_exit(
+        &mut self,
+        now: Instant,
+        pid: Pid,
+        exit: Exit,
+        used: &libc::rusage,
+        buffer: &mut [u8],
+    ) {
+        self.probe.handle_exit(pid);
+        self.may_have_orphans = true;
+        if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
+            self.early_exits.insert(pid, (exit, *used));
+        }
+        self.end_rank(now, pid, exit, Some(used), buffer);
+    }
+
+    /// Only a child of this agent comes with what it has `used`.
+    fn end_rank(
+        &mut self,
+        now: Instant,
+        pid: Pid,
+        exit: Exit,
+        used: Option<&libc::rusage>,
+        buffer: &mut [u8],
+    ) {
+        let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
+            self.ranks.remove(pid);
+            return;
+        };
+        let stage = wire_up.rank_exited(proc);
+        self.any_cut_short |= exit != Exit::Code(0) || stage == Stage::Joined;
+        // An abort that it asked for is the cause, and must be heard first.
+        self.serve_demands(now, buffer);
+        let rank = self.ranks.remove(pid);
+        if let Some((since, used)) = rank.as_ref().and_then(|rank| rank.measured_since).zip(used) {
+            self.report(NodeEvent::Used(
+                proc,
+                Usage::new(since.elapsed(), used).into(),
+            ));
+        }
+        let rank = rank.map(|rank| (rank.pid, rank.stderr));
+        self.inputs.close(proc);
+        let cause = match exit {
+            _ if self.ranks.is_ending() => None,
+            // A task that is not in MPI is Slurm's affair, however it ends.
+            _ if used.is_none() && stage != Stage::Joined => None,
+            Exit::Code(0) => (stage == Stage::Joined).then_some(Cause::Unfinalized),
+            // A wrapper script passes on the SIGKILL of its program as a status.
+            _ if exit.status() == 137
+                && (self.oom_kills.as_ref().zip(used)).is_some_and(|(kills, used)| {
+                    kills.explain(used.ru_maxrss as u64 * 1024, self.most_ranks)
+                }) =>
+            {
+                Some(Cause::OutOfMemory)
+            }
+            _ => Some(Cause::Exit(exit)),
+        };
+        if let Some(cause) = cause {
+            self.fail(now, proc, rank, cause, buffer);
+        }
+        self.report(NodeEvent::Exited { proc, exit, stage });
+    }
+
+    /// Slurm sent a signal to this node's task, or to every process here.
+    pub(super) fn handle_slurm_signal(&mut self, now: Instant, signal: i32, to_all: bool) {
+        // Under the srun plugin Slurm signals the ranks itself, and any SIGTERM leaves their end to it.
+        let is_cancelled = match self.tasks {
+            Some(_) => signal == libc::SIGTERM,
+            None => self.cancellation.is_shown_by(now, signal),
+        };
+        if is_cancelled {
+            self.ranks.leave_to_slurm();
+            self.report(NodeEvent::Cancelled);
+        }
+        if self.tasks.is_none() {
+            self.ranks.handle_slurm_signal(now, signal, to_all);
+        }
+    }
+
+    pub(super) fn grace(&self) -> Duration {
+        self.grace
+    }
+
+    /// Whether processes are left that were told to end, and still have time to.
+    pub(super) fn in_grace(&mut self) -> bool {
+        self.ranks.in_grace() || self.starting > 0 || self.spares_tasks()
+    }
+
+    pub(super) fn remove_files(self) {
+        let is_untidy = self.any_cut_short || self.ranks.any_running();
+        let was_in_mpi = self.wire_up.as_ref().is_some_and(WireUp::was_used);
+        let remove = || {
+            drop(self.wire_up);
+            if is_untidy {
+                self.site.folders.remove_segments();
+            }
+            self.site.folders.remove();
+        };
+        match self.tasks {
+            Some(tasks) => tasks.finish(is_untidy && was_in_mpi, remove),
+            None => remove(),
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! News that waits a moment for more, so that a whole subtree reports in one message.
+
+use std::time::{Duration, Instant};
+
+use crate::wire::node_event::{NodeEvent, Step};
+
+/// The longest that news is held at one level of the tree.
+const HOLD: Duration = Duration::from_millis(100);
+const MOST: usize = 16 << 10;
+
+#[derive(Debug)]
+pub(super) struct EventBatch {
+    news: Vec<NodeEvent>,
+    due: Option<Instant>,
+    /// Nodes that have yet to say that they are ready, or that they have started.
+    awaited: usize,
+}
+
+impl EventBatch {
+    pub(super) fn awaiting(awaited: usize) -> Self {
+        Self {
+            news: Vec::new(),
+            due: None,
+            awaited,
+        }
+    }
+
+    pub(super) fn await_more(&mut self, nodes: usize) {
+        self.awaited += nodes;
+    }
+
+    pub(super) fn push(&mut self, now: Instant, news: NodeEvent) {
+        let (answers, urgent) = match &news {
+            NodeEvent::Ready { nodes, .. } => (nodes.len(), false),
+            NodeEvent::Started { .. } => (1, false),
+            NodeEvent::Unreached(targets) => (targets.len(), true),
+            NodeEvent::HostError(host_error) => (usize::from(host_error.step == Step::Login), true),
+            // A spawn may wait for its slot.
+            NodeEvent::Exited { proc, .. } if proc.job > 0 => (0, true),
+            NodeEvent::Failed(_)
+            | NodeEvent::Asked(..)
+            | NodeEvent::Present(_)
+            | NodeEvent::Left(_)
+            | NodeEvent::Introduced(..)
+            | NodeEvent::Answer(_)
+            | NodeEvent::Silent(..)
+            | NodeEvent::Back(..)
+            | NodeEvent::Busy
+            | NodeEvent::Cancelled
+            | NodeEvent::SrunSaid(_)
+            | NodeEvent::Taken { .. } => (0, true),
+            NodeEvent::Wired(_)
+            | NodeEvent::Ended(_)
+            | NodeEvent::Exited { .. }
+            | NodeEvent::Used(..)
+            | NodeEvent::Note(..)
+            | NodeEvent::Log(..) => (0, false),
+        };
+        self.awaited = self.awaited.saturating_sub(answers);
+        let complete = answers > 0 && self.awaited == 0;
+        let due = if urgent || complete || self.news.len() >= MOST {
+            now
+        } else {
+            now + HOLD
+        };
+        self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
+        if let Some(news) = self.merge(news) {
+            self.news.push(news);
+        }
+    }
+
+    /// Gives the news back if none that is held can absorb it.
+    fn merge(&mut self, mut news: NodeEvent) -> Option<NodeEvent> {
+        if !matches!(news, NodeEvent::Ready { .. } | NodeEvent::Taken { .. }) {
+            return Some(news);
+        }
+        for held in &mut self.news {
+            match (held, &mut news) {
+                (
+                    NodeEvent::Ready { topology, nodes },
+                    NodeEvent::Ready {
+                        topology: other,
+                        nodes: more,
+                    },
+                ) if topology == other => {
+                    nodes.append(more);
+                    return None;
+                }
+                (
+                    NodeEvent::Taken { nodes, more },
+                    NodeEvent::Taken {
+                        nodes: others,
+                        more: also,
+                    },
+                ) => {
+                    *nodes = nodes.saturating_add(*others);
+                    *more |= *also;
+                    return None;
+                }
+                _ => {}
+            }
+        }
+        Some(news)
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.due
+    }
+
+    /// All that is held, if it is due or wanted anyway.
+    pub(super) fn take(&mut self, now: Instant, anyway: bool) -> Option<Vec<NodeEvent>> {
+        self.due.take_if(|due| anyway || *due <= now)?;
+        Some(std::mem::take(&mut self.news))
+    }
+}

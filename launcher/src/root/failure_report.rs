@@ -1,0 +1,373 @@
+//! Collects what went wrong in a job, and writes the one report.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
+
+use super::RootCause;
+use super::silent_hosts::SilentHosts;
+use crate::spec::Spec;
+use crate::text::{counted, last_lines, list, seconds, signal_name};
+use crate::wire::node_event::{Cause, HostError, RankFailure, Step};
+use crate::wire::{Node, Proc};
+use crate::{Exit, Failure, FailureKind};
+
+/// A host that is lost this soon after a rank has failed is taken for the cause of that.
+const SAME_MOMENT: Duration = Duration::from_secs(1);
+const LAST_LINES: usize = 5;
+/// With more failed hosts than this, messages that differ only in the host's name are folded.
+const FOLD_ABOVE: usize = 10;
+
+/// The first thing that went wrong.
+pub(super) enum Reason {
+    Own(Failure),
+    /// See [`Report::host_errors`].
+    Hosts,
+    /// See [`Report::root_cause`].
+    Rank,
+    NeverJoined(Proc, Exit),
+    Timeout {
+        running: usize,
+    },
+    Stopped(i32),
+    Cancelled,
+}
+
+#[derive(Default)]
+pub(super) struct Report {
+    first: Option<(Instant, Reason)>,
+    host_errors: Vec<HostError>,
+    pub(super) root_cause: RootCause,
+    pub(super) silences: SilentHosts,
+    /// The hosts whose agents were not up when the job ended.
+    pub(super) awaited: Vec<Node>,
+    /// The hosts that never said that their ranks had ended.
+    pub(super) unanswered: Vec<Node>,
+    pub(super) srun_said: Option<String>,
+    /// Where the ranks were at the time limit, if that was asked.
+    pub(super) stacks: String,
+}
+
+impl Report {
+    pub(super) fn has_failed(&self) -> bool {
+        self.first.is_some()
+    }
+
+    pub(super) fn set(&mut self, now: Instant, reason: Reason) {
+        self.first.get_or_insert((now, reason));
+    }
+
+    pub(super) fn reason(&self) -> Option<&Reason> {
+        self.first.as_ref().map(|(_, reason)| reason)
+    }
+
+    /// Forgets what went wrong first, since it was Slurm's doing.
+    pub(super) fn excuse(&mut self) {
+        self.first = None;
+        self.root_cause.excuse_deaths();
+    }
+
+    /// The first trouble of each host that has any.
+    pub(super) fn host_errors(&self) -> HashMap<Node, &HostError> {
+        self.host_errors
+            .iter()
+            .rev()
+            .map(|host_error| (host_error.node, host_error))
+            .collect()
+    }
+
+    pub(super) fn add_host_error(&mut self, now: Instant, host_error: HostError) {
+        // A silent host may have been given up only because the rank has failed.
+        if matches!(self.first, Some((at, Reason::Rank)) if now <= at + SAME_MOMENT)
+            && !self.silences.is_silent(host_error.node)
+        {
+            self.first = None;
+        }
+        self.set(now, Reason::Hosts);
+        self.host_errors.push(host_error);
+    }
+
+    /// Slurm signals everything at once, so the effects may be heard of before the cause.
+    pub(super) fn cancelled(&mut self, now: Instant) {
+        self.first.take_if(|(at, _)| now <= *at + SAME_MOMENT);
+        self.set(now, Reason::Cancelled);
+    }
+
+    pub(super) fn add_failure(&mut self, now: Instant, failure: RankFailure) {
+        self.root_cause.add(now, failure);
+        self.set(now, Reason::Rank);
+    }
+
+    /// `names` has each node's.
+    pub(super) fn write(
+        mut self,
+        spec: &Spec,
+        names: &[String],
+        node_of: impl Fn(Proc) -> Option<Node>,
+    ) -> Option<Failure> {
+        // Slurm ends the whole step when a node fails, so the other hosts' loss is no news.
+        let is_node_failure = |host_error: &HostError| host_error.step == Step::NodeFailure;
+        if self.host_errors.iter().any(is_node_failure) {
+            self.host_errors.retain(is_node_failure);
+        }
+        // The first word from each host is the cause; its agent's end only follows from it.
+        self.host_errors.sort_by_key(|host_error| host_error.node);
+        self.host_errors.dedup_by_key(|host_error| host_error.node);
+        let head = spec.head();
+        let host_of = |rank| name(names, node_of(rank).unwrap_or(head));
+        let (failed_at, reason) = self.first.take()?;
+        let (kind, status, mut lines) = match reason {
+            Reason::Own(failure) => return Some(failure),
+            Reason::Hosts => describe_hosts(&std::mem::take(&mut self.host_errors), spec, names),
+            Reason::Rank => {
+                let failure = self.root_cause.culprit()?;
+                let rank = failure.proc;
+                let (status, mut lines) = describe_rank(failure, host_of(rank));
+                let silent = self.silences.around(failed_at);
+                if !silent.is_empty() {
+                    let hosts = list(silent.into_iter().map(|node| name(names, node)));
+                    let what = "silent when a rank failed, which may be the cause";
+                    lines.insert(0, format!("{hosts}: {what}"));
+                }
+                let others: Vec<_> = self.root_cause.others().collect();
+                if !others.is_empty() {
+                    let mut seen = BTreeSet::new();
+                    let hosts = others
+                        .iter()
+                        .map(|&rank| host_of(rank))
+                        .filter(|&host| seen.insert(host));
+                    lines.push(format!(
+                        "{} failed too, on {}",
+                        counted(others.len(), "other rank"),
+                        list(hosts)
+                    ));
+                }
+                (FailureKind::Rank(rank), status, lines)
+            }
+            Reason::NeverJoined(rank, exit) => {
+                let end = if exit == Exit::Code(0) {
+                    "exited".into()
+                } else {
+                    exit.to_string()
+                };
+                let what = format!(
+                    "{} on {} {end} without calling MPI_Init, and the other ranks would wait for it for ever",
+                    title(rank),
+                    host_of(rank)
+                );
+                (FailureKind::Rank(rank), exit.status().max(1), vec![what])
+            }
+            Reason::Timeout { running } => {
+                let limit = seconds(spec.job.timeout.unwrap_or_default());
+                let what = format!(
+                    "timeout: the job reached its time limit of {limit}, with {} running",
+                    counted(running, "rank")
+                );
+                (FailureKind::Timeout, 124, vec![what])
+            }
+            Reason::Cancelled => {
+                // What follows from it is no news.
+                self.host_errors.retain(is_node_failure);
+                let said = self.srun_said.take().unwrap_or_default();
+                let (_, why) = said
+                    .lines()
+                    .find_map(|line| line.split_once("DUE TO "))
+                    .unzip();
+                let why = why.map_or("scancel, or another SIGTERM for its step".into(), |why| {
+                    why.trim_end_matches([' ', '*']).to_lowercase()
+                });
+                (
+                    FailureKind::Stopped,
+                    Exit::Signal(libc::SIGTERM as u8).status(),
+                    vec![format!("Slurm ended the job: {why}")],
+                )
+            }
+            Reason::Stopped(signal) => {
+                let what = format!("the job was stopped by {}", signal_name(signal));
+                (
+                    FailureKind::Stopped,
+                    Exit::Signal(signal as u8).status(),
+                    vec![what],
+                )
+            }
+        };
+        lines.extend(self.stacks.lines().map(String::from));
+        lines.extend(host_lines(&self.host_errors, names));
+        lines.extend(
+            self.srun_said
+                .iter()
+                .flat_map(|said| said.lines())
+                .map(|line| format!("| {line}")),
+        );
+        for (nodes, what) in [
+            (&self.awaited, "still waiting for"),
+            (&self.unanswered, "no word that the ranks have ended from"),
+        ] {
+            if !nodes.is_empty() {
+                lines.push(format!(
+                    "{what} {}",
+                    list(nodes.iter().map(|&node| name(names, node)))
+                ));
+            }
+        }
+        Some(Failure::new(kind, status, lines.join("\n  ")))
+    }
+}
+
+fn name(names: &[String], node: Node) -> &str {
+    names
+        .get(node as usize)
+        .map_or("an unknown host", String::as_str)
+}
+
+pub(super) fn title(Proc { job, rank }: Proc) -> String {
+    match job {
+        0 => format!("rank {rank}"),
+        _ => format!("rank {rank} of spawned job {job}"),
+    }
+}
+
+pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
+    let (status, what) = match &failure.cause {
+        Cause::Exit(exit) => (exit.status(), exit.to_string()),
+        Cause::OutOfMemory => (
+            Exit::Signal(libc::SIGKILL as u8).status(),
+            "was killed by SIGKILL, from the kernel's out-of-memory killer".into(),
+        ),
+        Cause::Unfinalized => (
+            1,
+            "exited without calling MPI_Finalize, which the other ranks may wait for".into(),
+        ),
+        Cause::Abort { code, message } => {
+            let message = last_lines(message.as_bytes(), 1)
+                .pop()
+                .map(|message| format!(": {message}"));
+            // A code of 256 must not pass for success.
+            let status = if *code != 0 && *code as u8 == 0 {
+                1
+            } else {
+                *code as u8
+            };
+            (
+                status,
+                format!(
+                    "aborted the job with code {code}{}",
+                    message.unwrap_or_default()
+                ),
+            )
+        }
+    };
+    let mut lines = vec![format!(
+        "{} on {host} (pid {}) {what}",
+        title(failure.proc),
+        failure.pid
+    )];
+    lines.extend(
+        last_lines(&failure.stderr_tail, LAST_LINES)
+            .iter()
+            .map(|line| format!("| {line}")),
+    );
+    (status, lines)
+}
+
+/// What a host that failed at a step could not do, and the way out.
+pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
+    match step {
+        Step::Login => (
+            "cannot log in",
+            Some("`ssh HOST true` must work from here without a prompt"),
+        ),
+        Step::Install => (
+            "cannot copy prun there",
+            Some("install this version of prun there, and name its folder with --prefix"),
+        ),
+        Step::Srun => ("cannot start the agent with srun", None),
+        Step::Call => (
+            "cannot reach its agent",
+            Some(
+                "a firewall must let this host open TCP connections to the nodes; --launcher ssh needs none",
+            ),
+        ),
+        Step::Agent => ("cannot start the agent", None),
+        Step::Preload => ("cannot preload", None),
+        Step::Directory => (
+            "cannot start the ranks",
+            Some("create it, or choose another with --wdir"),
+        ),
+        Step::FindProgram => ("cannot find the program", None),
+        Step::ExecProgram => ("cannot run the program", None),
+        Step::Spawn => ("cannot start the ranks", None),
+        Step::WireUp => ("cannot connect the ranks", None),
+        Step::Pool => ("cannot start the pool", None),
+        Step::Lost | Step::NodeFailure => ("lost", None),
+    }
+}
+
+fn describe_hosts(
+    host_errors: &[HostError],
+    spec: &Spec,
+    names: &[String],
+) -> (FailureKind, u8, Vec<String>) {
+    let all = |steps: &[Step]| {
+        host_errors
+            .iter()
+            .all(|host_error| steps.contains(&host_error.step))
+    };
+    let (kind, status) = match () {
+        () if all(&[Step::FindProgram]) => (FailureKind::Program, 127),
+        () if all(&[Step::FindProgram, Step::ExecProgram]) => (FailureKind::Program, 126),
+        () => (FailureKind::Host, 125),
+    };
+    let mut lines = host_lines(host_errors, names);
+    if host_errors.len() > 1 {
+        lines.insert(
+            0,
+            format!(
+                "{} of {} failed",
+                host_errors.len(),
+                counted(spec.hosts().len().max(host_errors.len()), "host")
+            ),
+        );
+    }
+    let elsewhere = host_errors
+        .iter()
+        .any(|host_error| host_error.step == Step::FindProgram && host_error.node != spec.head());
+    let copy = (elsewhere && !spec.job.preload_binary)
+        .then_some("if only this host has the program, --preload-binary copies it to the others");
+    let advice: BTreeSet<_> = host_errors
+        .iter()
+        .filter_map(|host_error| explain(host_error.step).1)
+        .chain(copy)
+        .collect();
+    lines.extend(advice.into_iter().map(String::from));
+    (kind, status, lines)
+}
+
+/// A line for each different trouble, with the hosts that have it.
+pub(super) fn host_lines(host_errors: &[HostError], names: &[String]) -> Vec<String> {
+    let mut groups: Vec<(Step, String, Vec<&str>)> = Vec::new();
+    let mut known = HashMap::new();
+    for host_error in host_errors {
+        let host = name(names, host_error.node);
+        let detail = if host_errors.len() > FOLD_ABOVE {
+            host_error.detail.replace(&format!(" {host}"), " HOST")
+        } else {
+            host_error.detail.clone()
+        };
+        let index = *known
+            .entry((host_error.step, detail.clone()))
+            .or_insert_with(|| {
+                groups.push((host_error.step, detail, Vec::new()));
+                groups.len() - 1
+            });
+        groups[index].2.push(host);
+    }
+    let line = |(step, detail, hosts): (Step, String, Vec<&str>)| {
+        format!(
+            "{}: {}: {}",
+            list(hosts),
+            explain(step).0,
+            detail.replace('\n', "\n    ")
+        )
+    };
+    groups.into_iter().map(line).collect()
+}
