@@ -52,7 +52,7 @@ const OPTIONS: [[&CStr; 3]; 6] = [
     ],
 ];
 /// How long the root gets for an answer. It may have to be loaded from a busy file server.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 struct State {
     /// The last word of the options on whether the step is to be served.
@@ -97,7 +97,7 @@ impl Root {
         let agent = config.agent()?;
         let start = || {
             let (socket, theirs) = UnixStream::pair()?;
-            socket.set_read_timeout(Some(PATIENCE))?;
+            socket.set_read_timeout(Some(TIMEOUT))?;
             let mut command = Command::new(&agent);
             command.args([FLAG, VERSION, Role::ROOT, &config.timeout.to_string()]);
             command.args(config.ports.map(|port| port.to_string()));

@@ -19,7 +19,7 @@ use crate::slurm::{Number, Spank};
 use crate::{TICKET, sys};
 
 /// How long the agent may stay silent after a task's end.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A step that asked for prun. Its tasks inherit all this, up to their exec.
 pub(crate) struct Step {
@@ -29,10 +29,10 @@ pub(crate) struct Step {
 
 pub(crate) struct Ends {
     /// Leads to the agent.
-    pub(crate) door: UnixStream,
-    /// Holds the door's other end, for the first task to take and give to the agent. No process
+    pub(crate) socket_to_agent: UnixStream,
+    /// Holds that socket's other end, for the first task to take and give to the agent. No process
     /// keeps a copy, so all notice when the agent ends.
-    pub(crate) locker: UnixStream,
+    pub(crate) agents_end: UnixStream,
     /// Not empty while the agent has folders.
     pub(crate) note: File,
 }
@@ -45,12 +45,13 @@ pub(crate) fn prepare(spank: Spank) {
     };
     spank.set_variable(TICKET.as_ref(), None);
     let make = || {
-        let ((door, inside), (locker, slot)) = (sys::packet_pair()?, sys::packet_pair()?);
+        let ((socket_to_agent, inside), (agents_end, slot)) =
+            (sys::packet_pair()?, sys::packet_pair()?);
         sys::send_fd(&slot, inside.into())?;
-        door.set_read_timeout(Some(PATIENCE))?;
+        socket_to_agent.set_read_timeout(Some(TIMEOUT))?;
         Ok(Ends {
-            door,
-            locker,
+            socket_to_agent,
+            agents_end,
             note: sys::memory_file()?,
         })
     };
@@ -65,25 +66,30 @@ fn ends() -> Option<&'static Ends> {
 }
 
 pub(crate) fn task_ended(spank: Spank) {
-    let Some(Ends { door, locker, .. }) = ends() else {
+    let Some(Ends {
+        socket_to_agent,
+        agents_end,
+        ..
+    }) = ends()
+    else {
         return;
     };
     // If no task has started an agent yet, this one never came to us, and the step cannot run.
-    drop(sys::take_fd(locker));
+    drop(sys::take_fd(agents_end));
     let notice = [Number::LocalId, Number::WaitStatus]
         .map(|item| spank.number(item).unwrap_or(0).to_le_bytes());
     let tell = || {
-        door.set_write_timeout(Some(PATIENCE))?;
-        sys::send(door, notice.as_flattened())?;
+        socket_to_agent.set_write_timeout(Some(TIMEOUT))?;
+        sys::send(socket_to_agent, notice.as_flattened())?;
         let mut answer = [STILL_BUSY];
         while answer == [STILL_BUSY] {
-            (&*door).read_exact(&mut answer)?;
+            (&*socket_to_agent).read_exact(&mut answer)?;
         }
         io::Result::Ok(())
     };
     if tell().is_err() {
         // One wait for an agent that is stuck is enough.
-        let _ = door.shutdown(Shutdown::Both);
+        let _ = socket_to_agent.shutdown(Shutdown::Both);
     }
 }
 
@@ -117,7 +123,7 @@ pub(crate) fn end(spank: Spank, config: &dyn Fn() -> Config) {
     let Ok(mut sweeper) = (unsafe { command.pre_exec(|| sys::detach(3)) }).spawn() else {
         return;
     };
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while matches!(sweeper.try_wait(), Ok(None)) {
         if Instant::now() > deadline {
             // No wait: on a dead file server even this may not end it.

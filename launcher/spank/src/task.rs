@@ -42,7 +42,7 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
         .as_ref()
         .map_err(|error| format!("cannot prepare the step: {}", sys::reason(error)))?;
     let (agent, environment) = (config.agent()?, spank.environment());
-    if let Some(inside) = sys::take_fd(&ends.locker) {
+    if let Some(inside) = sys::take_fd(&ends.agents_end) {
         start_agent(&agent, inside, ends, &environment)
             .map_err(|error| format!("cannot start the agent: {}", sys::reason(&error)))?;
     }
@@ -66,8 +66,8 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
         let patience = Some(Duration::from_secs(config.timeout.into()) + MARGIN);
         socket.set_read_timeout(patience)?;
         socket.set_write_timeout(patience)?;
-        ends.door.set_write_timeout(patience)?;
-        sys::send_fd(&ends.door, theirs.into())?;
+        ends.socket_to_agent.set_write_timeout(patience)?;
+        sys::send_fd(&ends.socket_to_agent, theirs.into())?;
         sys::send(&socket, &record::encode(Kind::TASK, fields))?;
         record::read(&socket)
     };

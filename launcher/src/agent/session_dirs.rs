@@ -1,7 +1,7 @@
 //! The files that an agent and its ranks make, and their removal.
 //!
 //! The keeper names the folders before it forks, so either process can remove them. Files that lie
-//! elsewhere are listed in a ledger inside, for the same reason. The agent makes them only once it
+//! elsewhere are listed in a file inside, for the same reason. The agent makes them only once it
 //! has a job: until then it may not notice that the job is over, and Slurm may kill both processes.
 
 use std::ffi::OsStr;

@@ -204,7 +204,7 @@ impl Local {
         !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(is_needed)
     }
 
-    /// The next message for the relay. The end of a launch comes after all its news and output.
+    /// The next message for the relay. The end of a launch comes after all its events and output.
     pub(super) fn poll(&mut self) -> Option<Up> {
         if !self.news.is_empty() {
             return Some(Up::Events(std::mem::take(&mut self.news)));

@@ -25,7 +25,7 @@ static JOBS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct QueryServer {
     inspector: Inspector,
-    /// Held until the desk opens, which for a pool's job is when it has room.
+    /// Held until the server opens, which for a pool's job is when it has room.
     unopened: Option<Arc<()>>,
     /// A job runs all the same where the kernel refuses one.
     listener: Option<UnixListener>,
@@ -35,7 +35,7 @@ pub(crate) struct QueryServer {
 }
 
 impl QueryServer {
-    /// A desk that takes no questions until it is [opened](Self::open).
+    /// A server that takes no questions until it is [opened](Self::open).
     pub(crate) fn new() -> Self {
         let id = match (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed)) {
             (pid, 0) => pid.to_string(),

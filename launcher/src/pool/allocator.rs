@@ -196,7 +196,7 @@ impl Allocator {
         demand.among.iter().all(is_new) && self.choose(demand, HostResources::all).is_some()
     }
 
-    /// The job's seats, in its order of hosts, if there is room now.
+    /// The job's shares, in its order of hosts, if there is room now.
     pub(super) fn grant(&mut self, demand: &Demand) -> Option<Vec<HostShare>> {
         let mut choice = self.choose(demand, HostResources::available)?;
         choice.sort_unstable();

@@ -481,6 +481,6 @@ fn forget_starters_variables() {
         // SAFETY: the daemon has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    // SAFETY: the same. Agents still look for libpmix on the founder's path, and ranks do not get it.
+    // SAFETY: the same. Agents still look for libpmix on the path of whoever started the pool, and ranks do not get it.
     unsafe { std::env::set_var(SAVED_LIBRARY_PATH, "") };
 }

@@ -31,7 +31,7 @@ pub(super) enum Heard {
 struct Port {
     node: Node,
     name: String,
-    /// Whether its daemon has the founder's variables.
+    /// Whether its daemon has the variables of whoever started the pool.
     inherits: bool,
     /// Only while it is linked.
     silence: Option<Silence>,

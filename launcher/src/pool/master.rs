@@ -177,7 +177,7 @@ fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
 }
 
 impl Starting {
-    /// Passes news on to the founder, and keeps what it says of a host.
+    /// Passes an event on to the root, and keeps what it says of a host.
     fn tell(&mut self, news: NodeEvent) {
         if let NodeEvent::Ready { topology, nodes } = &news
             && let (Ok(topology), [facts]) =
@@ -194,7 +194,7 @@ impl Starting {
         self.root.send(&Up::Events(vec![news]));
     }
 
-    /// None if a host has been lost since the founder heard of it.
+    /// None if a host has been lost since the root heard of it.
     fn open(&mut self, slots: &[u32], most_waiting: usize) -> Option<Jobs> {
         let facts = self.facts.iter_mut();
         let networks = facts.map(|facts| Some(facts.take()?.network));
@@ -204,7 +204,7 @@ impl Starting {
         }
         self.root.send(&Up::Bye);
         self.root.flush();
-        // The logins may have needed the founder's directory, which must be free to go now.
+        // The logins may have needed the starting directory, which must be free to go now.
         let _ = nix::unistd::chdir("/");
         Some(Jobs::new(self.offer.clone(), networks, most_waiting))
     }

@@ -81,9 +81,9 @@ pub(super) struct Grant {
     pub(super) job: JobNumber,
     /// By the job's nodes.
     pub(super) seats: Vec<HostShare>,
-    /// The interfaces of the home seat's host, or else of the first.
+    /// The interfaces of the job's share of the master's host, or else of the first.
     pub(super) network: Network,
-    /// Whether this connection now leads to the one seat's agent.
+    /// Whether this connection now leads to the agent of the job's one host.
     pub(super) direct: bool,
 }
 
@@ -104,7 +104,7 @@ pub(super) enum ToNode {
     Setup {
         node: Node,
         settings: Arc<Settings>,
-        /// Whether the daemon has its founder's variables, and not a login's.
+        /// Whether the daemon has the variables of whoever started the pool, and not a login's.
         inherits: bool,
     },
     /// Gives the channel an agent, which is confined to these CPUs.

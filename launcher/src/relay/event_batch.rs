@@ -1,10 +1,10 @@
-//! News that waits a moment for more, so that a whole subtree reports in one message.
+//! Node events that wait a moment for more, so that a whole subtree reports in one message.
 
 use std::time::{Duration, Instant};
 
 use crate::wire::node_event::{NodeEvent, Step};
 
-/// The longest that news is held at one level of the tree.
+/// The longest that an event is held at one level of the tree.
 const HOLD: Duration = Duration::from_millis(100);
 const MOST: usize = 16 << 10;
 
@@ -69,7 +69,7 @@ impl EventBatch {
         }
     }
 
-    /// Gives the news back if none that is held can absorb it.
+    /// Gives the event back if none that is held can absorb it.
     fn merge(&mut self, mut news: NodeEvent) -> Option<NodeEvent> {
         if !matches!(news, NodeEvent::Ready { .. } | NodeEvent::Taken { .. }) {
             return Some(news);

@@ -107,7 +107,7 @@ pub(crate) struct Relay {
     credit: isize,
     launches: u32,
     done: u32,
-    /// Whether the roll was called, so that the root must hear of those who leave.
+    /// Whether agents were asked to stay for spawns, so that the root must hear of those who leave.
     reports_leaving: bool,
     heartbeat: Heartbeat,
     parent: Silence,
@@ -554,7 +554,7 @@ impl Relay {
                 }
             }
             Up::Output(chunk) => {
-                // The local port also hands over a failed rank's last words, credit or not.
+                // The local port also hands over a failed rank's last lines, credit or not.
                 if from != LOCAL && port.queued + port.owed >= WINDOW {
                     return Err("output beyond its credit");
                 }

@@ -2,7 +2,7 @@
 //!
 //! The shell reads its scripts from the link, so no path or other text passes through the user's
 //! login shell. Each script is one compound command, which the shell reads whole before it acts;
-//! nothing more is sent until it asks. Lines that are no cue (banners, chatty start-up files) are
+//! nothing more is sent until it asks. Lines that are no prompt of ours (banners, chatty start-up files) are
 //! passed over.
 
 use std::os::unix::ffi::OsStrExt;
@@ -68,7 +68,7 @@ impl Handshake {
         }
     }
 
-    /// Takes bytes up to the next cue. It takes none after the agent's greeting.
+    /// Takes bytes up to the next prompt. It takes none after the agent's greeting.
     pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<ShellPrompt> {
         if self.step == Step::Login {
             self.chatter.push(bytes);

@@ -432,7 +432,7 @@ impl Children {
         parent.handle_failed(now, port, step, detail);
     }
 
-    /// A login has ended: after its agent's farewell, for a passing reason, or for good.
+    /// A login has ended: after its agent has left in order, for a passing reason, or for good.
     fn ended(&mut self, now: Instant, port: PortId, step: Step, parent: &mut impl Parent) {
         let child = &mut self.children[port - 1];
         let said = child.connection.as_mut().and_then(Connection::said);

@@ -23,7 +23,7 @@ pub(crate) trait Parent {
     /// The kernel of a child's host has acknowledged all that was sent to it.
     fn handle_acknowledged(&mut self, port: PortId);
     fn handle_message(&mut self, now: Instant, port: PortId, message: Self::Message);
-    /// News that arose on this host.
+    /// These events arose on this host.
     fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>);
     /// An order that cannot wait for the root.
     fn handle_order(&mut self, _: Down) {}

@@ -66,7 +66,7 @@ impl Report {
         self.root_cause.excuse_deaths();
     }
 
-    /// The first trouble of each host that has any.
+    /// The first error of each host that has any.
     pub(super) fn host_errors(&self) -> HashMap<Node, &HostError> {
         self.host_errors
             .iter()
@@ -342,7 +342,7 @@ fn describe_hosts(
     (kind, status, lines)
 }
 
-/// A line for each different trouble, with the hosts that have it.
+/// A line for each different error, with the hosts that have it.
 pub(super) fn host_lines(host_errors: &[HostError], names: &[String]) -> Vec<String> {
     let mut groups: Vec<(Step, String, Vec<&str>)> = Vec::new();
     let mut known = HashMap::new();

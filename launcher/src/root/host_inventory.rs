@@ -1,4 +1,4 @@
-//! The roll of hosts, and what each has once its agent is up.
+//! Which hosts' agents are up, and what hardware each has.
 
 use std::collections::HashMap;
 use std::sync::Arc;

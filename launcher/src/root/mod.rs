@@ -251,7 +251,7 @@ impl Root {
             (Timer::Stop, _) => self.stop(now, libc::SIGTERM),
             (Timer::MissingRank, _) if self.lacks_node() => self.stop(now, libc::SIGTERM),
             (Timer::MissingRank, _) => match self.progress.missing_rank() {
-                // A parent in `MPI_Comm_spawn` heeds no event.
+                // A parent in `MPI_Comm_spawn` takes no event.
                 Some(proc) if proc.job > 0 || !self.spec.job.keep_going => {
                     self.fail(now, Reason::NeverJoined(proc, self.progress.exit_of(proc)))
                 }

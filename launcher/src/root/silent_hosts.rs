@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::relay::heartbeat::{LONGEST_TICK, NOTABLE, OVERDUE};
 use crate::wire::Node;
 
-/// How long the news that has come is held, so that the hosts behind one switch share a note.
+/// How long the reports that have come are held, so that the hosts behind one switch share a note.
 const BATCH_DELAY: Duration = Duration::from_millis(500);
 
 /// A host's latest silence.

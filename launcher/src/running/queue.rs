@@ -16,7 +16,7 @@ use crate::{Event, NoEvent};
 pub(super) struct Queue {
     state: Mutex<State>,
     changed: Condvar,
-    /// Readable exactly while the state [has news](State::has_events). Most owners never ask for it.
+    /// Readable exactly while the state [has events](State::has_events). Most owners never ask for it.
     flag: OnceLock<EventFd>,
 }
 
@@ -42,7 +42,7 @@ impl Queue {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes a change that leaves news.
+    /// Makes a change that leaves an event.
     fn add(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
         let had_news = state.has_events();

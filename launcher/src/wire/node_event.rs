@@ -1,4 +1,4 @@
-//! What agents report to the root. News of one kind is merged on the way up.
+//! What agents report to the root. Events of one kind are merged on the way up.
 
 use std::collections::HashSet;
 use std::net::IpAddr;

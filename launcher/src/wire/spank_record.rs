@@ -34,7 +34,7 @@ impl Role {
     /// Beside srun, with a socket to it as standard input. The seconds to wait for nodes follow,
     /// and the first and the last port that it may take.
     pub(crate) const ROOT: &str = "root";
-    /// On a node, with the step's door as standard input. A task knocks with a socket of its own;
+    /// On a node, with the step's socket as standard input. A task sends a socket of its own through it;
     /// slurmstepd says that one has ended (its local id and wait status), and waits for [`RELEASE`].
     pub(crate) const NODE: &str = "node";
     /// After an agent that was killed, with its note as standard input.
@@ -48,7 +48,7 @@ impl Kind {
     /// the mode of `--prun-accelerate`.
     pub(crate) const OPTIONS: &str = "options";
     /// The answer: how to reach the root, as the words `ALARM-PORT ALARM-WORD PORT SECRET`. A task
-    /// that gets no agent sends that word and its trouble to that UDP port, and is answered.
+    /// that gets no agent sends that word and its error to that UDP port, and is answered.
     pub(crate) const TICKET: &str = "ticket";
     /// srun to the root: the tasks are about to start.
     pub(crate) const LAUNCH: &str = "launch";

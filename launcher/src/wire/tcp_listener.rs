@@ -85,7 +85,7 @@ fn hear(stream: &mut TcpStream, proving: &mut Proving) -> io::Result<()> {
     }
 }
 
-/// Starts to call a gate. What the link reads goes to the exchange until that wants no more.
+/// Starts to call a listener. What the link reads goes to the exchange until that wants no more.
 pub(crate) fn call(address: SocketAddr, secret: &Secret) -> io::Result<(Link, Proving)> {
     let mut link = Link::over_tcp(mio::net::TcpStream::connect(address)?.into())?;
     let proving = Proving::new(secret, Side::Caller, address)?;

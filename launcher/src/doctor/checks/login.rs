@@ -55,7 +55,7 @@ pub(super) fn login(case: &Case, findings: &mut Findings) {
     let in_step = !spec.step.is_empty();
     for (node, visit) in (0..).zip(case.visits) {
         if let Some((step, detail)) = &visit.host_error {
-            // Without the names, hosts with the same trouble share a line.
+            // Without the names, hosts with the same error share a line.
             let detail = without_name(detail, &visit.name);
             let text = format!("{}: {detail}", explain(*step).0);
             findings.add(Level::Problem, visit, text, remedy(*step, &detail));

@@ -1,6 +1,6 @@
 //! Starts the jobs that ranks spawn, one at a time.
 //!
-//! The first spawn calls the roll, since an agent leaves early if nobody has a use for it. A spawn
+//! The first spawn asks all agents to stay, since an agent leaves early if nobody has a use for it. A spawn
 //! is then placed, for which further hosts may need an agent; launched; and introduced to the
 //! nodes of the other jobs. Only when all of those know it does its parent get the answer.
 
@@ -28,7 +28,7 @@ use crate::{Event, Plan};
 enum State {
     #[default]
     Idle,
-    /// The nodes that have yet to answer the roll call.
+    /// The nodes that have yet to say whether they stay.
     StayForSpawns(BTreeSet<Node>),
     Recruits(BTreeSet<Node>),
     /// Any rank's exit.
@@ -96,7 +96,7 @@ impl Spawns {
         }
     }
 
-    /// Answers to the roll call.
+    /// These nodes stay for spawned jobs, or have left.
     pub(super) fn handle_presence(&mut self, nodes: &[Node], present: bool) {
         if let State::StayForSpawns(awaited) = &mut self.state {
             for node in nodes {
@@ -123,7 +123,7 @@ impl Spawns {
 }
 
 impl Root {
-    /// Takes a host's trouble if it concerns only the spawn under way, and else gives it back.
+    /// Takes a host's error if it concerns only the spawn under way, and else gives it back.
     pub(super) fn attribute_to_spawn(&mut self, host_error: HostError) -> Option<HostError> {
         let spawns = &mut self.spawns;
         match &mut spawns.state {
