@@ -187,9 +187,6 @@ impl Starter {
             variables: variables.clone(),
             ..Layout::default()
         };
-        let first = &self.job.apps[self.queue.first().map_or(0, |pending| pending.app)];
-        let layer = preload::layer(&self.site.folders, first, &[])
-            .map_err(|why| (Step::Spawn, why.to_string()))?;
         let mut applied = Vec::new();
         for Pending {
             local,
@@ -203,7 +200,6 @@ impl Starter {
                 variables::add_for_app(&mut ours, &self.job, &self.job.apps[app], &layout);
                 variables::add_wire_up(&mut ours, own, self.common.clone());
                 variables::add_wire_up(&mut ours, own, wire_up);
-                ours.extend(crate::accelerate::variables(layer.as_ref(), own));
                 ours
             };
             let cpus = tasks.release(local, bindings[local].cpus.as_ref(), ours);

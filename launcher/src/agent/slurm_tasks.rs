@@ -13,7 +13,9 @@ use prun_binding::{CpuSet, Hardware, Level, Topology};
 
 use super::session_dirs::SessionDirs;
 use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
-use crate::Exit;
+use crate::accelerate::{self, LayerError};
+use crate::wire::launch::Layer;
+use crate::{Accelerate, Exit};
 use crate::sys::spawn::Mask;
 use crate::sys::{self, cannot, poll::Wait};
 use crate::variables::{self, Table};
@@ -52,6 +54,7 @@ pub(super) struct SlurmTasks {
     /// The process group that Slurm made for the tasks. With `--pty` there is none.
     group: Option<Pid>,
     next_heartbeat: Instant,
+    layer: Option<Layer>,
 }
 
 impl SlurmTasks {
@@ -80,6 +83,7 @@ impl SlurmTasks {
             share: None,
             group: None,
             next_heartbeat: Instant::now(),
+ layer: None,
         })
     }
 
@@ -176,6 +180,13 @@ impl SlurmTasks {
         Ok(())
     }
 
+    /// Finds the MPI layer before any node starts a task, since a job hangs if only some have it.
+    pub(super) fn find_layer(&mut self, mode: Accelerate) -> Result<(), LayerError> {
+        let found = Layer::find(mode, &std::env::current_exe().unwrap_or_default())?;
+        self.layer = found.map(|it| it.at(it.path.clone())).transpose()?;
+        Ok(())
+    }
+
     /// Each task's rank and process, in rank order.
     pub(super) fn ranks(&self) -> Vec<(u32, Pid)> {
         self.tasks
@@ -207,7 +218,11 @@ impl SlurmTasks {
         }
         let applied = cpus_of(task.pid);
         // If it has died meanwhile, slurmstepd tells us.
-        let _ = task.start(ours);
+        let _ = task.start(|own| {
+            let mut ours = ours(own);
+            ours.extend(accelerate::variables(self.layer.as_ref(), own));
+            ours
+        });
         Ok(applied)
     }
 

@@ -561,7 +561,11 @@ impl Local {
             let (news, socket) =
                 host_inventory::survey(self.node(), &settings, &self.site.environment);
             self.spare_port = socket;
-            self.report(news);
+            let layer = self.tasks.as_mut().map(|tasks| tasks.find_layer(settings.accelerate_tasks));
+            self.report(match layer {
+                Some(Err(why)) => NodeEvent::host_error(self.node(), Step::Spawn, why.to_string()),
+                _ => news,
+            });
         }
         let now = Instant::now();
         self.collect_work(now, buffer);

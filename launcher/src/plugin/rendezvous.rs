@@ -14,7 +14,7 @@ use crate::{Failure, FailureKind};
 pub(crate) type CallerId = usize;
 
 pub(crate) struct Rendezvous {
-    policy: StepPolicy,
+    pub(crate) policy: StepPolicy,
     timeout: Duration,
     due: Option<Instant>,
     nodes: BTreeMap<CallerId, (String, NodeTasks)>,
@@ -24,9 +24,9 @@ pub(crate) struct Rendezvous {
 }
 
 impl Rendezvous {
-    pub(crate) fn new(timeout: Duration, policy: StepPolicy) -> Self {
+    pub(crate) fn new(timeout: Duration) -> Self {
         Self {
-            policy,
+            policy: StepPolicy::default(),
             timeout,
             due: None,
             nodes: BTreeMap::new(),

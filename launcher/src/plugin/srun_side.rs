@@ -1,6 +1,7 @@
 //! The process beside srun. It takes the agents' calls, runs the step as a job and reports its end.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::ops::RangeInclusive;
@@ -147,21 +148,7 @@ fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::
         alarm: Alarm { socket, word },
     };
 
-    // The options are checked now, so that a mistake shows before the wait in the queue.
-    let (_, options) = record::read(&srun.socket)?;
-    let options: Vec<_> = options.iter().map(|text| text.to_string_lossy()).collect();
-    let [map_by, bind_to, report, accelerate] = &options[..] else {
-        return Ok(None);
-    };
-    let policy = match StepPolicy::new(map_by, bind_to, report == "true", accelerate) {
-        Ok(policy) => policy,
-        Err(failure) => return Ok(Some(report_failure(&failure))),
-    };
-    srun.socket
-        .write_all(&record::encode(Kind::TICKET, [ticket]))?;
-
-    let rendezvous = Rendezvous::new(timeout, policy);
-    let (outcome, listener) = match listener.gather(srun, rendezvous)? {
+    let (outcome, listener) = match listener.gather(srun, &ticket, Rendezvous::new(timeout))? {
         None => return Ok(None),
         Some(Err(failure)) => (Outcome::of(Some(failure)), Some(listener)),
         Some(Ok((layout, links))) => {
@@ -183,6 +170,12 @@ fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::
     Ok(status.or_else(|| failure.filter(|_| have_crashed).map(report_failure)))
 }
 
+/// Reads the `--prun-*` options, which srun sends anew for each component of a step.
+fn policy(options: &[OsString]) -> Result<StepPolicy, Failure> {
+    let option = |index: usize| options.get(index).map(|it| it.to_string_lossy()).unwrap_or_default();
+    StepPolicy::new(&option(0), &option(1), option(2) == "true", &option(3))
+}
+
 fn report_failure(failure: &Failure) -> u8 {
     say(failure);
     failure.status()
@@ -200,8 +193,7 @@ impl Listener {
     /// Takes calls until all nodes have reported, the step has failed, or srun is done.
     fn gather(
         &mut self,
-        srun: &mut Srun,
-        mut rendezvous: Rendezvous,
+        srun: &mut Srun, ticket: &str, mut rendezvous: Rendezvous,
     ) -> io::Result<Option<Gathered>> {
         let (mut links, mut calls, mut buffer) =
             (BTreeMap::<_, Link>::new(), 0, vec![0; READ_SIZE]);
@@ -241,12 +233,21 @@ impl Listener {
                             rendezvous.handle_lost(now, id);
                         }
                     },
-                    Source::Srun | Source::Job => {
-                        srun.read()?;
-                        if srun.status.is_none() {
-                            rendezvous.handle_launch(now);
-                        }
-                    }
+                    Source::Srun | Source::Job => match srun.read()? {
+                        // They are checked now, so that a mistake shows before the wait in the queue.
+                        (kind, options) if kind == Kind::OPTIONS => match policy(&options) {
+                            Ok(policy) => {
+                                rendezvous.policy = policy;
+                                srun.socket.write_all(&record::encode(Kind::TICKET, [ticket]))?;
+                            }
+                            Err(failure) => {
+                                srun.status = Some(failure.status());
+                                return Ok(Some(Err(failure)));
+                            }
+                        },
+                        (kind, _) if kind == Kind::LAUNCH => rendezvous.handle_launch(now),
+                        _ => {}
+                    },
                 }
             }
         }
@@ -293,7 +294,7 @@ fn start(layout: StepLayout, links: Vec<Link>, srun: &Srun) -> Result<Running, F
 
 impl Srun {
     /// Reads srun's next record. Its end is an error.
-    fn read(&mut self) -> io::Result<()> {
+    fn read(&mut self) -> io::Result<(String, Vec<OsString>)> {
         let (kind, fields) =
             record::read(&self.socket).map_err(|_| io::ErrorKind::UnexpectedEof)?;
         if kind == Kind::OVER {
@@ -304,7 +305,7 @@ impl Srun {
                     .unwrap_or(0),
             );
         }
-        Ok(())
+        Ok((kind, fields))
     }
 
     /// Shows the job's events until it is over.
@@ -362,7 +363,7 @@ impl Srun {
                 match (source, &mut listener) {
                     (Source::SecretListener, Some(listener)) => drop(listener.gate.admit()),
                     (Source::Alarm, Some(listener)) => drop(listener.alarm.hear()),
-                    _ => self.read()?,
+                    _ => drop(self.read()?),
                 }
             }
         }

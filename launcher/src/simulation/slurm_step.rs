@@ -7,7 +7,7 @@ use prun_pmix_server::Stage;
 use super::{ROOT, World};
 use crate::plugin::rendezvous::Rendezvous;
 use crate::root::Action;
-use crate::spec::{Spec, StepPolicy};
+use crate::spec::Spec;
 use crate::wire::node_event::{Cause, Facts, NodeEvent, RankFailure, Step};
 use crate::wire::step::{NodeTasks, StepHello};
 use crate::wire::{Down, Proc, Up};
@@ -29,7 +29,7 @@ fn tasks(size: u32, ranks: &[u32]) -> NodeTasks {
 /// The job of nodes that report in this order, or the failure at the deadline.
 fn gather(nodes: impl IntoIterator<Item = (String, NodeTasks)>) -> Result<Spec, Failure> {
     let now = Instant::now();
-    let mut rendezvous = Rendezvous::new(TIMEOUT, StepPolicy::default());
+    let mut rendezvous = Rendezvous::new(TIMEOUT);
     rendezvous.handle_launch(now);
     for (caller, (host, tasks)) in nodes.into_iter().enumerate() {
         assert!(rendezvous.poll(now).is_none());

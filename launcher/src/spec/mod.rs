@@ -290,6 +290,7 @@ impl Spec {
                 || self.hosts().len() > 1
                 || self.job.interface.is_some()
                 || (self.asked.plan_on_all_hosts()).is_ok_and(|room| room.hosts().len() > 1),
+            accelerate_tasks: policy.map(|it| it.accelerate).unwrap_or_default(),
             binds_tasks: policy.is_some_and(StepPolicy::binds),
             spare_port: self.job.torch,
             grace: self.job.grace,

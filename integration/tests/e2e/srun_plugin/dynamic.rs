@@ -45,15 +45,12 @@ fn a_task_spawns_inside_its_step_and_beyond_it() {
     with_plugin(2, || {
         for mpi in installed(NEWEST) {
             let line = "salloc -Q -N2 --ntasks-per-node 2 srun --prun -N1 -n1 @ spawn 2";
-            let outcome = script(mpi, line).ok();
-            let mut lines = outcome.lines();
-            lines.sort_unstable();
             let expected = [
                 "child 0 of 2, app 0, on n1 in work",
                 "child 1 of 2, app 0, on n2 in work",
                 "spawn: 3 in all",
             ];
-            assert_eq!(lines, expected);
+            script(mpi, line).ok().prints(expected);
         }
         for mpi in installed([Mpi::Mpich5]) {
             script(mpi, "salloc -Q -N2 srun --prun -N1 -n1 @ missing")
@@ -82,7 +79,7 @@ fn prunctl_lists_traces_and_signals_the_tasks_of_a_step() {
         let stacks = sh("prunctl stacks").ok().stdout;
         assert!(stacks.contains("__libc_start"), "{stacks}");
         sh("prunctl signal USR1 1").ok();
-        assert_eq!(step.await_lines(3)[2], "got 1");
+        assert_eq!(step.await_lines(3), ["got 1", "up", "up"]);
         sh("prunctl signal USR1").ok();
         step.wait().prints(["up", "up", "got 1", "got 0"]);
     });
