@@ -14,15 +14,15 @@ use prun_binding::{CpuSet, Hardware, Level, Topology};
 use super::session_dirs::SessionDirs;
 use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
 use crate::accelerate::{self, LayerError};
-use crate::wire::launch::Layer;
-use crate::{Accelerate, Exit};
 use crate::sys::spawn::Mask;
 use crate::sys::{self, cannot, poll::Wait};
 use crate::variables::{self, Table};
+use crate::wire::launch::Layer;
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::spank_record::{self, Kind, NOTE_FD, OWN_FAILURE, RELEASE, STILL_BUSY};
 use crate::wire::step::{EarlyExit, NodeTasks, StepHello};
 use crate::wire::{Down, tcp_listener};
+use crate::{Accelerate, Exit};
 
 /// How long the root gets to answer the call, unless the site allows the whole start less.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -83,7 +83,7 @@ impl SlurmTasks {
             share: None,
             group: None,
             next_heartbeat: Instant::now(),
- layer: None,
+            layer: None,
         })
     }
 

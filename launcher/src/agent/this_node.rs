@@ -561,7 +561,10 @@ impl Local {
             let (news, socket) =
                 host_inventory::survey(self.node(), &settings, &self.site.environment);
             self.spare_port = socket;
-            let layer = self.tasks.as_mut().map(|tasks| tasks.find_layer(settings.accelerate_tasks));
+            let layer = self
+                .tasks
+                .as_mut()
+                .map(|tasks| tasks.find_layer(settings.accelerate_tasks));
             self.report(match layer {
                 Some(Err(why)) => NodeEvent::host_error(self.node(), Step::Spawn, why.to_string()),
                 _ => news,

@@ -172,7 +172,12 @@ fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::
 
 /// Reads the `--prun-*` options, which srun sends anew for each component of a step.
 fn policy(options: &[OsString]) -> Result<StepPolicy, Failure> {
-    let option = |index: usize| options.get(index).map(|it| it.to_string_lossy()).unwrap_or_default();
+    let option = |index: usize| {
+        options
+            .get(index)
+            .map(|it| it.to_string_lossy())
+            .unwrap_or_default()
+    };
     StepPolicy::new(&option(0), &option(1), option(2) == "true", &option(3))
 }
 
@@ -193,7 +198,9 @@ impl Listener {
     /// Takes calls until all nodes have reported, the step has failed, or srun is done.
     fn gather(
         &mut self,
-        srun: &mut Srun, ticket: &str, mut rendezvous: Rendezvous,
+        srun: &mut Srun,
+        ticket: &str,
+        mut rendezvous: Rendezvous,
     ) -> io::Result<Option<Gathered>> {
         let (mut links, mut calls, mut buffer) =
             (BTreeMap::<_, Link>::new(), 0, vec![0; READ_SIZE]);
@@ -238,7 +245,8 @@ impl Listener {
                         (kind, options) if kind == Kind::OPTIONS => match policy(&options) {
                             Ok(policy) => {
                                 rendezvous.policy = policy;
-                                srun.socket.write_all(&record::encode(Kind::TICKET, [ticket]))?;
+                                srun.socket
+                                    .write_all(&record::encode(Kind::TICKET, [ticket]))?;
                             }
                             Err(failure) => {
                                 srun.status = Some(failure.status());

@@ -26,6 +26,12 @@ fn a_rank_that_handles_the_signal_can_save_however_the_job_ends() {
                 "TERM",
                 143,
             ),
+            (
+                "helper",
+                "-n 1 sh -c 'setsid -f ./saver helper; exec sleep 600'",
+                "TERM",
+                143,
+            ),
             ("failure", &format!("-n 1 ./saver failure {failing}"), "", 3),
         ];
         let mut jobs = cases.map(|(_, line, ..)| sh(format!("exec prun {line}")).spawn());
@@ -102,5 +108,29 @@ fn a_rank_that_ignores_the_signal_is_waited_for_only_on_request() {
         }
         let finished = jobs.map(|job| job.wait().exits(143).stdout.contains("finished"));
         assert_eq!(finished, [false, true]);
+    });
+}
+
+#[test]
+fn a_period_that_was_asked_for_holds_though_it_equals_the_default() {
+    Site::isolated().run(|| {
+        sh("prun --grace 30 --timeout 1 -n 1 sh -c 'trap \"\" TERM; sleep 5; echo saved'")
+            .exits(124)
+            .prints(["saved"]);
+    });
+}
+
+#[test]
+fn a_host_behind_a_jump_hosts_shared_connection_can_save() {
+    Site::cluster(2).as_user().run(|| {
+        write("saver", SAVER);
+        write(
+            "ssh_config",
+            "Host n2\n ProxyJump n1\nHost *\n ControlMaster auto\n ControlPath ~/.ssh/%h\n ControlPersist 600\n",
+        );
+        sh("cat ssh_config >>~/.ssh/config").ok();
+        let failing = format!("-H head sh -c '{}; exit 3'", await_file("ready.far"));
+        sh(format!("prun -H n2 ./saver far : {failing}")).exits(3);
+        assert_eq!(read("checkpoint.far"), "saved\n");
     });
 }

@@ -44,11 +44,13 @@ fn a_slow_exec_is_waited_for() {
 #[test]
 fn signals_and_the_time_limit_act_at_every_moment() {
     Site::isolated().run(|| {
-        sh("mkfifo fifo").ok();
+        sh("mkfifo fifo; echo \"#!$PWD/slow\" >script; chmod +x script").ok();
         let before = Inventory::take();
         let _lease = slow_program("slow");
         let cases = [
             ("", "./slow"),
+            // Only the `exec` itself opens a script's interpreter.
+            ("", "./script"),
             // hwloc waits for the FIFO's writer, in prun itself or in its agent.
             ("HWLOC_XMLFILE=fifo", "true"),
             ("HWLOC_XMLFILE=fifo", "--max-restarts 1 true < <(:)"),
