@@ -53,7 +53,7 @@ pub use hostlist::{Host, HostList};
 pub use placement::{Binding, MemoryBinding, PlacedHost, Placement, Rank};
 pub use plan::Plan;
 pub use plan::resource_needs::Appetite;
-pub use policy::{BindTo, Dialect, MapBy, MemoryMode, MemoryPolicy, RankBy};
+pub use policy::{BindTo, Dialect, MapBy, MapModifier, MemoryMode, MemoryPolicy, RankBy};
 pub use request::{Program, Request};
 pub use text::FileError;
 pub use topology::{GpuGrant, Inventory, Level, Topology};

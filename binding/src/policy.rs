@@ -1,5 +1,7 @@
 //! Parses `--map-by`, `--bind-to`, `--rank-by` and memory policies. Case is ignored in all of them.
 
+mod overlap;
+
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -7,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::parse::{ParseError, is_number, number};
 use crate::{CpuList, CpuSet, Error, Level, Result, limits};
+
+pub use overlap::MapModifier;
 
 /// The launcher whose defaults and order a placement follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -149,7 +149,9 @@ static void input(void) {
     char *data = malloc(SIZE);
     for (int at = 0; at < SIZE; at++) data[at] = at % 251;
     prun_job *job = script(2, "cat /dev/stdin");
-    OK(prun_job_set(job, "stdin", "1"));
+    OK(prun_job_set(job, "timeout", "10m"));
+    OK(prun_job_set(job, "stdin", "1,4-7"));
+    OK(prun_job_set(job, "stdin", "1-1"));
     prun_input *in;
     prun_running *running = start(job, &in);
     size_t sent, more, back = 0;
@@ -192,7 +194,7 @@ static void waits(void) {
     CHECK(prun_outcome_status(outcome) == 3 && status_of(running) == 3);
 
     prun_job *job = script(2, "sleep 600");
-    OK(prun_job_set(job, "timeout", "0.1"));
+    OK(prun_job_set(job, "timeout", "100ms"));
     outcome = outcome_of(start(job, NULL));
     CHECK(prun_outcome_failure(outcome, NULL) == PRUN_FAILED_TIMEOUT && prun_outcome_status(outcome) == 124);
 }

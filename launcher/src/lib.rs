@@ -29,6 +29,7 @@ mod event;
 pub mod inspect;
 mod job;
 mod network;
+pub mod options;
 mod outcome;
 mod plan;
 mod plugin;

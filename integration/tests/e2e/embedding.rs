@@ -130,9 +130,9 @@ fn the_headers_and_the_libraries_agree() {
     let (_, listed) = header.split_once(r#""yes" or "no":"#).unwrap();
     let (listed, _) = listed.split_once("prun_job_set_input").unwrap();
     let names: BTreeSet<_> = listed.split('"').skip(1).step_by(2).collect();
-    let source = read(format!("{}/launcher/capi/src/options.rs", checkout()));
+    let source = read(format!("{}/launcher/src/options/table.rs", checkout()));
     let rows = source.lines().filter_map(|line| {
-        let (name, _) = line.strip_prefix("    \"")?.split_once("\" =>")?;
+        let (name, _) = line.strip_prefix("    \"")?.split_once("\", ")?;
         Some(name)
     });
     assert_eq!(names, rows.collect());

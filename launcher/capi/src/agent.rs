@@ -1,11 +1,12 @@
-//! Finds the `prun` binary that came with this library. Others install one too, so PATH is no guide.
+//! Finds the `prun` binary that came with this library. Other packages install one too,
+//! so PATH is not searched.
 
 use std::ffi::{CStr, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-/// From the library's folder: in a build folder, under `lib`, and under `lib/ARCHITECTURE`.
+/// The binary's paths from a library in a build folder, in `lib`, and in `lib/ARCHITECTURE`.
 const PLACES: [&str; 3] = ["prun", "../bin/prun", "../../bin/prun"];
 
 static FOLDER: OnceLock<PathBuf> = OnceLock::new();
@@ -30,7 +31,7 @@ extern "C" fn note_folder() {
     }
 }
 
-/// Where there is none, the usual place, for the failure to name.
+/// Where there is no binary, this returns its usual path, for the failure to name.
 pub(crate) fn find() -> Option<PathBuf> {
     let folder = FOLDER.get()?;
     let places = PLACES.map(|place| folder.join(place));

@@ -1,4 +1,4 @@
-//! What C passes and is given. The pointers here are made only by C's calls, under the header's rules.
+//! Safe types for C's arguments. Only calls from C make these pointers, under the header's rules.
 
 use std::ffi::{CStr, CString, OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
@@ -18,7 +18,7 @@ pub(crate) struct Text<'a>(Option<NonNull<c_char>>, std::marker::PhantomData<&'a
 
 impl<'a> Text<'a> {
     pub(crate) fn get(self) -> Option<&'a OsStr> {
-        // SAFETY: by the type's meaning.
+        // SAFETY: the header asks for a C string that lasts for the call.
         let text = unsafe { CStr::from_ptr(self.0?.as_ptr()) };
         Some(OsStr::from_bytes(text.to_bytes()))
     }
@@ -53,14 +53,14 @@ impl<T: Copy> Out<T> {
 
     pub(crate) fn put(&self, value: T) {
         if let Some(place) = self.0 {
-            // SAFETY: by the type's meaning.
+            // SAFETY: the header asks for a pointer to writable memory of this type.
             unsafe { place.write(value) }
         }
     }
 }
 
 impl<T> Out<*mut T> {
-    /// Insists on the place, and leaves NULL in it for the case that no handle follows.
+    /// Refuses a NULL pointer, and stores NULL for the case that no handle follows.
     pub(crate) fn prepare(&self, what: &str) -> Result<()> {
         self.put(ptr::null_mut());
         given(self.0, &format!("the place for {what}")).map(drop)
@@ -74,7 +74,7 @@ impl<T> Out<*mut T> {
     }
 }
 
-/// C's pointer and count as a slice.
+/// Makes a slice of C's pointer and count.
 ///
 /// # Safety
 /// Unless it is NULL, `start` must point to `count` items that last for `'a`.
@@ -87,11 +87,11 @@ pub(crate) unsafe fn items<'a, T>(start: *const T, count: usize, what: &str) -> 
         return Err(Failure::argument(format!("the size of {what} is {count}")));
     }
     let start = given(NonNull::new(start.cast_mut()), what)?;
-    // SAFETY: by this function's contract.
+    // SAFETY: the caller promises `count` items at `start`.
     Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), count) })
 }
 
-/// A position among `count` things.
+/// Checks a position among `count` things.
 pub(crate) fn index(number: c_int, count: usize, what: &str) -> Result<usize> {
     let index = usize::try_from(number).ok().filter(|&index| index < count);
     index.ok_or_else(|| {
@@ -101,7 +101,7 @@ pub(crate) fn index(number: c_int, count: usize, what: &str) -> Result<usize> {
     })
 }
 
-/// A limit on a wait; a negative one is none.
+/// Reads the time limit of a wait. A negative one means that there is none.
 pub(crate) fn limit(seconds: f64) -> Result<Duration> {
     if seconds.is_nan() {
         return Err(Failure::argument("the time limit is not a number"));

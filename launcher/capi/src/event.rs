@@ -1,4 +1,4 @@
-//! What a running job tells its owner.
+//! `prun_event_*`: the events of a running job.
 
 use std::ffi::{c_char, c_int};
 use std::ptr;
@@ -23,14 +23,14 @@ pub(crate) struct Event {
     kind: c_int,
     job: u32,
     rank: Option<u32>,
-    /// With a NUL after it.
+    /// The event's text, with a NUL after it.
     text: Vec<u8>,
     seconds: f64,
     plan: Option<Plan>,
 }
 
 impl Event {
-    /// None for a kind that C has no name for.
+    /// Returns `None` for a kind that C has no name for.
     pub(crate) fn new(event: prun::Event) -> Option<Self> {
         let mut made = Self::default();
         (made.kind, made.text) = match event {

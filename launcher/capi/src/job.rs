@@ -1,16 +1,16 @@
-//! Describing a job.
+//! `prun_job_*`: the description of a job.
 
 use std::ffi::c_int;
 use std::os::fd::{FromRawFd, OwnedFd};
 
 use prun::binding::{self, Request};
+use prun::options::OptionError;
 use prun::{Job, Program};
 
 use crate::arguments::{Out, Text, Texts, given, index};
-use crate::options;
 use crate::status::{Failure, Result, release, status};
 
-/// A job that can be planned or started.
+/// Checks that the job can be planned or started.
 pub(crate) fn complete(job: Option<&Job>) -> Result<&Job> {
     let job = given(job, "the job")?;
     if job.programs.is_empty() {
@@ -49,7 +49,7 @@ extern "C" fn prun_job_add_program(job: Option<&mut Job>, ranks: c_int, mut argv
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_job_set(job: Option<&mut Job>, name: Text, value: Text) -> c_int {
-    status(|| options::set(options::OF_A_JOB, given(job, "the job")?, 0, name, value))
+    status(|| set(given(job, "the job")?, None, name, value))
 }
 
 #[unsafe(no_mangle)]
@@ -62,8 +62,25 @@ extern "C" fn prun_job_set_for_program(
     status(|| {
         let job = given(job, "the job")?;
         let program = index(program, job.programs.len(), "program")?;
-        options::set(options::OF_A_PROGRAM, job, program, name, value)
+        set(job, Some(program), name, value)
     })
+}
+
+fn set(job: &mut Job, program: Option<usize>, name: Text, value: Text) -> Result {
+    let name = given(name.get(), "the option's name")?.to_string_lossy();
+    let value = given(value.get(), &format!("the value of {name}"))?;
+    let result = match program {
+        Some(program) => job.set_for_program(program, &name, value),
+        None => job.set(&name, value),
+    };
+    let Err(error) = result else { return Ok(0) };
+    let advice = match error {
+        OptionError::ForJob(_) => ": use prun_job_set",
+        OptionError::ForProgram(_) => ": use prun_job_set_for_program",
+        OptionError::Unknown(_) => "; prun/launch.h lists them",
+        _ => "",
+    };
+    Err(Failure::argument(format!("{error}{advice}")))
 }
 
 #[unsafe(no_mangle)]

@@ -7,7 +7,6 @@ mod agent;
 mod arguments;
 mod event;
 mod job;
-mod options;
 mod outcome;
 mod plan;
 mod running;

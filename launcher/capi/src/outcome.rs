@@ -1,4 +1,4 @@
-//! How a job ended.
+//! `prun_outcome_*`: how a job ended.
 
 use std::ffi::{c_char, c_int};
 
@@ -8,7 +8,7 @@ use crate::arguments::{Out, given, index};
 use crate::plan::Kept;
 use crate::status::{self, Failure, Result, UNKNOWN, pointer, release, status};
 
-/// In the order of the header's `PRUN_USAGE_*`, from 1.
+/// The measures, in the order of the header's `PRUN_USAGE_*`, from 1.
 const MEASURES: [fn(&Usage) -> f64; 5] = [
     |usage| usage.started.as_secs_f64(),
     |usage| usage.elapsed.as_secs_f64(),

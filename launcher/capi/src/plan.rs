@@ -1,4 +1,4 @@
-//! Where ranks run.
+//! `prun_plan_*`: where ranks run.
 
 use std::collections::HashSet;
 use std::ffi::{CString, c_char, c_int};

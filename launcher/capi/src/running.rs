@@ -1,4 +1,4 @@
-//! A job that has been started, and its input.
+//! `prun_running_*` and `prun_input_*`: a job that has been started, and its input.
 
 use std::ffi::{CString, c_char, c_int, c_void};
 use std::io::{self, ErrorKind};
@@ -38,7 +38,7 @@ fn signal_number(signal: c_int) -> Result {
     }
 }
 
-/// The status for what the job answered.
+/// Turns the job's answer to a query into a status.
 fn asked(answer: io::Result<c_int>) -> Result {
     answer.or_else(|error| match error.kind() {
         ErrorKind::NotFound => Ok(ENDED),

@@ -68,12 +68,12 @@ fn guard<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         .unwrap_or_else(|_| Err(Failure::other("libprun met an internal error")))
 }
 
-/// For a function that returns a number, or a negative status.
+/// Runs the body of a function that returns a number, or a negative status.
 pub(crate) fn status<T: From<c_int>>(body: impl FnOnce() -> Result<T>) -> T {
     guard(body).unwrap_or_else(|failure| failure.0.into())
 }
 
-/// For a function that returns a pointer, or NULL.
+/// Runs the body of a function that returns a pointer, or NULL.
 pub(crate) fn pointer<T>(body: impl FnOnce() -> Result<*const T>) -> *const T {
     guard(body).unwrap_or(ptr::null())
 }

@@ -49,35 +49,36 @@ int prun_job_create(prun_job **job);
  * the program and its arguments, and ends with NULL. Returns the program's number, from 0. */
 int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
 
-/* Sets an option. Unless described here, it means what `prun --NAME` means. No option is taken
- * from prun's settings files or PRUN_* variables. A name with + adds to a list; of the others the
- * last value counts.
+/* Sets an option. Unless described here, it takes the values of `prun --NAME` and means the same.
+ * No option is taken from prun's settings files or PRUN_* variables. A name with + adds to a list;
+ * of the others the last value counts.
  *
  * "yes" or "no":
  *     "no-allocation" "nolocal" "oversubscribe" "use-hwthread-cpus" "nearest-nic" "torch"
  *     "keep-going" "merge-stderr-to-stdout" "report-bindings" "get-stack-traces" "stop-on-exec"
- *     "preload-binary" "pool"
+ *     "preload-binary" "pool" "no-tree"
  *     "report-usage"     measure the ranks, for prun_outcome_usage
  *     "terminal"         each rank's stdout is a terminal, so that it is flushed at every line
  * A count:
- *     "npernode" "cpus-per-rank" "gpus-per-rank" "usize" "fanout" "concurrent-logins"
- * Seconds, such as 90 or 0.5:
+ *     "npernode" "npersocket" "cpus-per-rank" "gpus-per-rank" "usize" "fanout" "concurrent-logins"
+ * A time, such as 90 or 0.5 (seconds), 10m or 1:30:00:
  *     "timeout" "grace" "start-timeout" "liveness-timeout"
  * Text:
  *     "hosts" "hostfile" "rankfile" "map-by" "bind-to" "rank-by" "cpu-list" "membind" "dialect"
- *     "iface" "prefix" "forward-env" "pool-name"
+ *     "iface" "prefix" "forward-env" "pool-name" "gdb" "host" + "ssh-args" + "preload-files" +
  *     "env" +            NAME=VALUE sets a variable, and NAME or a pattern forwards ours, as -x
- *     "path" +           a folder that is searched for programs before PATH
+ *     "path" +           folders, parted by colons, that are searched for programs before PATH
  *     "preload-file" +   a file to copy to every host
- *     "stdin"            who reads the input: all, none, or ranks such as 1,4; by default 0
+ *     "stdin"            who reads the input: all, none, or ranks such as 1,4-7; by default 0
  *     "accelerate"       yes, no, report or verify
- *     "launcher"         auto, ssh, builtin-ssh, slurm or fork
- *     "ssh"              the program that logs in to a host
+ *     "launcher"         auto, ssh, builtin-ssh, rsh, slurm or fork
+ *     "ssh"              the program that logs in to a host; words after it add to its arguments
  *     "ssh-arg" +        one argument for it
  *     "agent"            the prun binary; by default the one beside this library or in ../bin */
 int prun_job_set(prun_job *job, const char *name, const char *value);
 
-/* As prun_job_set, for one program: "wdir" "env" + "forward-env" "hosts" "hostfile" */
+/* As prun_job_set, for one program:
+ *     "np" "wdir" "pset" "env" + "forward-env" "hosts" "host" + "hostfile" */
 int prun_job_set_for_program(prun_job *job, int program, const char *name, const char *value);
 
 /* The ranks' input comes from a copy of this descriptor, which the prun_job holds until it is freed.
