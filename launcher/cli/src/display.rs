@@ -1,9 +1,9 @@
-//! Shows what happens in a running job.
+//! Prints a running job's events: its output, its placement, its progress and its notes.
 
 use crate::error::{Error, Result};
 use crate::output::Output;
 use crate::report::{self, Reports};
-use crate::terminal::RawInput;
+use crate::terminal::{self, RawInput};
 use prun::{Event, NoEvent, Plan, RankId, Running};
 use std::collections::BTreeMap;
 use std::io;
@@ -18,7 +18,7 @@ const ERASE_LINE: &str = "\r\x1b[K";
 pub(crate) struct Display<'a> {
     output: Output,
     reports: &'a Reports,
-    /// By job: the one that was started, and then those that it spawned.
+    /// Each job's plan, by its number. Job 0 is the one that prun started.
     plans: BTreeMap<u32, Arc<Plan>>,
     began: Instant,
     bar_shown: bool,
@@ -37,7 +37,7 @@ impl<'a> Display<'a> {
         }
     }
 
-    /// Says something of prun's own. A failed write changes nothing: stderr is where it would be reported.
+    /// Prints a message of prun's own. A failed write is ignored, as it would be reported on stderr.
     pub(crate) fn say(&mut self, text: &str) {
         let _ = self.output.say(&format!("prun: {text}\n"));
     }
@@ -86,8 +86,8 @@ impl<'a> Display<'a> {
                 ..
             } => match self.plans.get(&job) {
                 Some(plan) => {
-                    self.output
-                        .write(plan.placement(), RankId { job, rank }, stream, &bytes)
+                    let rank = RankId { job, rank };
+                    self.output.write(plan.placement(), rank, stream, &bytes)
                 }
                 None => Ok(()),
             },
@@ -99,11 +99,8 @@ impl<'a> Display<'a> {
             },
             Event::Awaiting { hosts, awaited, .. } if self.shows_progress() => {
                 self.bar_shown = true;
-                self.output.say(&report::progress(
-                    hosts,
-                    &awaited,
-                    report::width(&io::stderr()),
-                ))
+                let width = terminal::width(&io::stderr());
+                self.output.say(&report::progress(hosts, &awaited, width))
             }
             Event::Phase { phase, took, .. } => {
                 self.phases.push((phase, took));
@@ -117,10 +114,8 @@ impl<'a> Display<'a> {
     fn show_plan(&mut self, job: u32, plan: Arc<Plan>) -> Result<()> {
         self.plans.insert(job, plan.clone());
         self.output.prepare(job, plan.placement())?;
-        match self
-            .reports
-            .placement(plan.placement(), self.reports.map, &io::stderr())
-        {
+        let reports = self.reports;
+        match reports.placement(plan.placement(), reports.map, &io::stderr()) {
             text if text.is_empty() => Ok(()),
             text => self.output.say(&text),
         }
@@ -131,27 +126,24 @@ impl<'a> Display<'a> {
         !self.reports.quiet
             && !tracing::enabled!(tracing::Level::INFO)
             && self.began.elapsed() > SLOW_START
-            && report::is_capable(&io::stderr())
+            && terminal::is_capable(&io::stderr())
             && in_foreground()
     }
 
     fn erase_bar(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.bar_shown) {
-            self.output.say(ERASE_LINE)
-        } else {
-            Ok(())
+        match std::mem::take(&mut self.bar_shown) {
+            true => self.output.say(ERASE_LINE),
+            false => Ok(()),
         }
     }
 
-    /// Gives the reports of a run that has ended.
+    /// Prints the reports of a run that has ended.
     pub(crate) fn finish(&mut self, outcome: &prun::Outcome) -> Result<()> {
         self.erase_bar()?;
-        if let Some(plan) = std::mem::take(&mut self.plans)
-            .get(&0)
-            .filter(|_| self.reports.exit_codes)
-        {
-            self.output
-                .say(&report::exit_codes(plan.placement(), &outcome.ranks))?;
+        let plans = std::mem::take(&mut self.plans);
+        if let Some(plan) = plans.get(&0).filter(|_| self.reports.exit_codes) {
+            let codes = report::exit_codes(plan.placement(), &outcome.ranks);
+            self.output.say(&codes)?;
         }
         let phases = std::mem::take(&mut self.phases);
         let took = std::mem::replace(&mut self.began, Instant::now()).elapsed();

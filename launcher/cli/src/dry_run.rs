@@ -1,7 +1,7 @@
-//! `--dry-run`: where each rank would run and what it would be given, as text or JSON.
+//! `--dry-run`, which prints where each rank would run and what it would be given.
 
 use crate::error::{Error, Result};
-use crate::output::Raw;
+use crate::output::{Patient, print};
 use crate::report::{self, Reports};
 use crate::words::{self, quote};
 use prun::binding::text::counted;
@@ -17,45 +17,37 @@ const LISTED: usize = 512;
 /// Of a larger job it lists this many; the drawing shows the rest.
 const SAMPLE: usize = 32;
 
-pub(crate) enum Form {
-    Text { every_rank: bool },
-    Json,
+/// Prints the drawing and the ranks' environments.
+pub(crate) fn print_text(job: &Job, plan: &Plan, reports: &Reports, verbose: bool) -> Result<()> {
+    let drawing = reports.placement(plan.placement(), true, &io::stdout());
+    print(Stream::Stdout, drawing)?;
+    to_stdout(|out| text(out, job, plan, verbose))
 }
 
-pub(crate) fn print(job: &Job, plan: &Plan, form: Form, reports: &Reports) -> Result<()> {
-    let mut out = BufWriter::with_capacity(64 << 10, Raw(Stream::Stdout));
-    let written = match form {
-        Form::Text { every_rank } => {
-            let drawing = reports.placement(plan.placement(), true, &io::stdout());
-            out.write_all(drawing.as_bytes())
-                .and_then(|()| text(&mut out, job, plan, every_rank))
-        }
-        Form::Json => {
-            Raw(Stream::Stderr).print(reports.placement(
-                plan.placement(),
-                reports.map,
-                &io::stderr(),
-            ))?;
-            json(&mut out, job, plan.placement())
-        }
-    };
-    written
-        .and_then(|()| out.flush())
-        .map_err(|error| Error::writing("stdout", &error))
+/// Prints the JSON. Reports that were also asked for go to stderr.
+pub(crate) fn print_json(job: &Job, plan: &Plan, reports: &Reports) -> Result<()> {
+    let others = reports.placement(plan.placement(), reports.map, &io::stderr());
+    print(Stream::Stderr, others)?;
+    to_stdout(|out| json(out, job, plan.placement()))
+}
+
+type Stdout = BufWriter<Patient<io::Stdout>>;
+
+fn to_stdout(write: impl FnOnce(&mut Stdout) -> io::Result<()>) -> Result<()> {
+    let mut out = BufWriter::with_capacity(64 << 10, Patient(io::stdout()));
+    let written = write(&mut out).and_then(|()| out.flush());
+    written.map_err(|error| Error::writing("stdout", &error))
 }
 
 fn command(program: &prun::Program) -> impl Iterator<Item = &OsStr> {
     std::iter::once(program.path.as_os_str()).chain(program.args.iter().map(OsString::as_os_str))
 }
 
-fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::Result<()> {
+fn text(out: &mut impl Write, job: &Job, plan: &Plan, verbose: bool) -> io::Result<()> {
     let placement = plan.placement();
     let ranks = placement.ranks.len();
-    let listed = if every_rank || ranks <= LISTED {
-        ranks
-    } else {
-        SAMPLE
-    };
+    let lists_all = verbose || ranks <= LISTED;
+    let listed = if lists_all { ranks } else { SAMPLE };
     let common = plan.common_environment();
     let mut own_of = plan.own_environments(&common);
     // The job's variables that some rank overrides are listed for each rank, unless all agree.
@@ -72,77 +64,57 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, every_rank: bool) -> io::R
     for own in (1..listed).map(&mut environment) {
         shared.retain(|name, value| own.get(name) == Some(value));
     }
-    let untouched = common
-        .iter()
-        .filter(|(name, _)| !overridden.contains_key(*name));
-    shared.extend(untouched.map(|(name, value)| (name.clone(), value.clone())));
+    for (name, value) in &common {
+        if !overridden.contains_key(name) {
+            shared.insert(name.clone(), value.clone());
+        }
+    }
     let assignment =
         |(name, value): (&OsString, &OsString)| format!("{}={}", quote(name), quote(value));
 
-    writeln!(
-        out,
-        "\nBeside the variables that are forwarded, each rank below gets"
-    )?;
-    shared
-        .iter()
-        .try_for_each(|variable| writeln!(out, "  {}", assignment(variable)))?;
+    let heading = "Beside the variables that are forwarded, each rank below gets";
+    writeln!(out, "\n{heading}")?;
+    for variable in &shared {
+        writeln!(out, "  {}", assignment(variable))?;
+    }
     let mut app = None;
     for (rank, placed) in placement.ranks.iter().enumerate().take(listed) {
         if app.replace(placed.app) != Some(placed.app) {
-            writeln!(
-                out,
-                "\nProgram {}: {}",
-                placed.app,
-                words::join(command(&job.programs[placed.app as usize]))
-            )?;
+            let command = words::join(command(&job.programs[placed.app as usize]));
+            writeln!(out, "\nProgram {}: {command}", placed.app)?;
         }
-        write!(
-            out,
-            "{}",
-            report::binding(placement, rank, placed.binding.cpus.as_ref())
-        )?;
+        let mut line = report::binding(placement, rank, placed.binding.cpus.as_ref());
         if let Some(memory) = &placed.binding.memory {
-            write!(out, ", memory {memory}")?;
+            line += &format!(", memory {memory}");
         }
-        let own = environment(rank);
-        let own: Vec<_> = own
-            .iter()
-            .filter(|(name, _)| !shared.contains_key(*name))
-            .map(assignment)
-            .collect();
-        writeln!(
-            out,
-            "{}{}",
-            if own.is_empty() { "" } else { "\n  " },
-            own.join(" ")
-        )?;
+        writeln!(out, "{line}")?;
+        let mut own = environment(rank);
+        own.retain(|name, _| !shared.contains_key(name));
+        if !own.is_empty() {
+            let assignments: Vec<_> = own.iter().map(assignment).collect();
+            writeln!(out, "  {}", assignments.join(" "))?;
+        }
     }
     if listed < ranks {
-        writeln!(
-            out,
-            "and {} (-v lists all)",
-            counted(ranks - listed, "more rank")
-        )?;
+        let rest = counted(ranks - listed, "more rank");
+        writeln!(out, "and {rest} (-v lists all)")?;
     }
     Ok(())
 }
 
-/// A JSON string. Bytes that are not UTF-8 become U+FFFD.
+/// Writes a JSON string. Bytes that are not UTF-8 become U+FFFD.
 fn string(text: impl AsRef<OsStr>) -> String {
     serde_json::Value::from(text.as_ref().to_string_lossy()).to_string()
 }
 
-/// A JSON object, in which the last value of a name stands.
+/// Writes a JSON object, in which the last value of a name counts.
 fn object<'a, T: AsRef<OsStr> + 'a>(pairs: impl Iterator<Item = &'a (T, T)>) -> String {
     let text = |part: &T| part.as_ref().to_string_lossy().into_owned();
     serde_json::Value::from_iter(pairs.map(|(name, value)| (text(name), text(value)))).to_string()
 }
 
 fn binding_fields(binding: &Binding) -> String {
-    let cpus = binding
-        .cpus
-        .as_ref()
-        .map_or("null".into(), |cpus| format!("\"{cpus}\""));
+    let cpus = (binding.cpus.as_ref()).map_or("null".into(), |cpus| format!("\"{cpus}\""));
     let mut fields = format!(r#""cpus":{cpus}"#);
     if let Some(memory) = &binding.memory {
         fields += &format!(r#","memory":"{memory}""#);
@@ -153,13 +125,9 @@ fn binding_fields(binding: &Binding) -> String {
     fields
 }
 
-/// Streamed, a rank a line, since a document of a million ranks would not fit in memory as values.
+/// Streams a rank a line, since a document of a million ranks would not fit in memory as values.
 fn json(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()> {
-    let hosts: Vec<_> = placement
-        .hosts
-        .iter()
-        .map(|placed| string(&placed.host.name))
-        .collect();
+    let hosts = Vec::from_iter(placement.hosts.iter().map(|it| string(&it.host.name)));
     // Ranks in equal places share their binding, so few are ever formatted.
     let mut formatted: HashMap<*const Binding, String> = HashMap::new();
     let comma = |index| if index == 0 { "\n" } else { ",\n" };
@@ -197,11 +165,6 @@ fn json(out: &mut impl Write, job: &Job, placement: &Placement) -> io::Result<()
         let env = object(common.iter().chain(&program.environment.set));
         write!(out, r#"{}{{"argv":[{argv}],"env":{env}}}"#, comma(index))?;
     }
-    let notes = placement
-        .notes
-        .iter()
-        .map(string)
-        .collect::<Vec<_>>()
-        .join(",");
-    writeln!(out, "\n],\"notes\":[{notes}]}}")
+    let notes: Vec<_> = placement.notes.iter().map(string).collect();
+    writeln!(out, "\n],\"notes\":[{}]}}", notes.join(","))
 }

@@ -2,50 +2,46 @@
 
 use nix::errno::Errno;
 use prun::binding::text::FileError;
+use std::io;
 
-pub(crate) type Result<T> = std::result::Result<T, Error>;
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A report, printed once after `prun: `, and the exit status that goes with it.
-#[derive(Debug)]
-pub(crate) struct Error {
-    pub(crate) status: u8,
-    /// Empty where there is nothing to say.
-    pub(crate) report: String,
+/// A message that is printed once, after the command's name, and the exit status that goes with it.
+#[derive(Debug, thiserror::Error)]
+#[error("{report}")]
+pub struct Error {
+    /// The exit status.
+    pub status: u8,
+    /// The message, which is empty where there is nothing to say.
+    pub report: String,
 }
 
 impl Error {
-    /// A bad command line or file.
-    pub(crate) fn usage(report: impl Into<String>) -> Self {
-        Self {
-            status: 2,
-            report: report.into(),
-        }
+    /// Makes an error with this exit status.
+    pub fn new(status: u8, report: impl ToString) -> Self {
+        let report = report.to_string();
+        Self { status, report }
     }
 
-    /// A failure of prun itself.
-    pub(crate) fn own(report: impl Into<String>) -> Self {
-        Self {
-            status: 125,
-            report: report.into(),
-        }
+    /// Reports a bad command line, file or setting.
+    pub fn usage(report: impl ToString) -> Self {
+        Self::new(2, report)
     }
 
-    /// A write that failed. A reader that has left, as `head` does, is worth no message.
-    pub(crate) fn writing(target: impl std::fmt::Display, error: &std::io::Error) -> Self {
-        match error.kind() {
-            std::io::ErrorKind::BrokenPipe => Self {
-                status: 128 + libc::SIGPIPE as u8,
-                report: String::new(),
-            },
-            std::io::ErrorKind::TimedOut if error.raw_os_error().is_none() => Self {
-                status: 124,
-                report: format!("cannot write to {target}: {error}"),
-            },
-            _ => Self::own(match error.raw_os_error().map(Errno::from_raw) {
-                Some(errno) => format!("cannot write to {target}: {}", errno.desc()),
-                None => format!("cannot write to {target}: {error}"),
-            }),
-        }
+    /// Reports a failure of prun itself, or of a host.
+    pub fn own(report: impl ToString) -> Self {
+        Self::new(125, report)
+    }
+
+    /// Reports a write that failed. A reader that has left, as `head` does, gets no message.
+    pub(crate) fn writing(target: impl std::fmt::Display, error: &io::Error) -> Self {
+        let (status, why) = match (error.kind(), error.raw_os_error()) {
+            (io::ErrorKind::BrokenPipe, _) => return Self::new(128 + libc::SIGPIPE as u8, ""),
+            (_, Some(errno)) => (125, Errno::from_raw(errno).desc().into()),
+            (io::ErrorKind::TimedOut, None) => (124, error.to_string()),
+            (_, None) => (125, error.to_string()),
+        };
+        Self::new(status, format!("cannot write to {target}: {why}"))
     }
 
     /// Adds an indented line.
@@ -57,15 +53,12 @@ impl Error {
 
 impl From<FileError> for Error {
     fn from(error: FileError) -> Self {
-        Self::usage(error.to_string())
+        Self::usage(error)
     }
 }
 
 impl From<prun::Failure> for Error {
     fn from(failure: prun::Failure) -> Self {
-        Self {
-            status: failure.status(),
-            report: failure.to_string(),
-        }
+        Self::new(failure.status(), failure)
     }
 }

@@ -1,22 +1,18 @@
 //! The `prun` command. This library serves its two binaries and is no interface; to start
 //! jobs from code, use the `prun` crate, as the command does.
 //!
-//! `line` reads what was typed, by the table in `options`. `settings` adds variables and files,
-//! `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
+//! `command_line` parses what was typed, by the table in `options`. `sources` adds variables and
+//! files, `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
-mod destination;
 mod display;
-#[doc(hidden)]
-pub mod doctor;
 mod dry_run;
 mod error;
+mod given;
 mod job;
 mod line;
 mod log;
 mod options;
 mod output;
-#[doc(hidden)]
-pub mod pool;
 mod record;
 mod replay;
 mod report;
@@ -30,24 +26,24 @@ mod terminal;
 mod tests;
 mod words;
 
-#[doc(hidden)]
+pub use error::Error;
 pub use options::help::command;
 
-use error::{Error, Result};
+use error::Result;
+use given::Given;
 use line::Words;
 use options::Id;
-use output::{Patient, Raw, Style};
+use output::{Style, print};
+use prun::options::Value;
+use prun::pool::{Pool, PoolOptions};
 use prun::{Failure, FailureKind, Job, Plan, Stream};
 use report::Reports;
-use settings::{Given, Settings, Surroundings, values};
+use settings::{Settings, Surroundings};
 use std::ffi::OsString;
-use std::io::Write;
-use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 /// Runs the command with this process's arguments and environment.
-#[doc(hidden)]
 pub fn main() -> ExitCode {
     let status = execute().unwrap_or_else(|error| {
         if !error.report.is_empty() {
@@ -61,7 +57,7 @@ pub fn main() -> ExitCode {
 
 fn say(text: &str) {
     // With stderr gone there is nowhere to complain.
-    let _ = Raw(Stream::Stderr).print(format!("prun: {text}\n"));
+    let _ = print(Stream::Stderr, format!("prun: {text}\n"));
 }
 
 fn execute() -> Result<u8> {
@@ -70,36 +66,33 @@ fn execute() -> Result<u8> {
     let called = called.file_name().unwrap_or("prun".as_ref());
     let words = Words::of_command(called.into(), arguments.collect());
     let line = words.read()?;
-    if let Some(text) = line
-        .job
-        .iter()
-        .find_map(|given| options::help::text(given.id, &called.to_string_lossy()))
-    {
-        return Raw(Stream::Stdout).print(text).map(|()| 0);
+    let help = |given: &Given| options::help::text(given.id, &called.to_string_lossy());
+    if let Some(text) = line.job.iter().find_map(help) {
+        return print(Stream::Stdout, text).map(|()| 0);
     }
 
-    let around = Surroundings(std::env::vars_os().collect());
-    let mut settings = Settings::gather(line, &around)?;
-    start_deadline::set(settings.read(Id::Timeout, values::limit)?.flatten());
+    let mut settings = Settings::gather(line, Surroundings(std::env::vars_os().collect()))?;
+    start_deadline::set(settings.read(Id::Timeout, Value::time_limit)?.flatten());
     let mut notes = std::mem::take(&mut settings.notes);
-    let job = job::build(&settings, &around, &mut notes)?;
+    let job = job::build(&settings, &mut notes)?;
     let style = Style::new(&settings, &mut notes)?;
     let reports = Reports::new(&settings)?;
     let log = start_log(&settings)?;
     let tell = |notes: &[String]| {
-        notes
-            .iter()
-            .filter(|_| !reports.quiet)
-            .for_each(|note| say(note))
+        if !reports.quiet {
+            notes.iter().for_each(|note| say(note));
+        }
     };
     tell(&notes);
 
     let explain = |failure: Failure| match failure.kind() {
-        FailureKind::Request => job::unseen(&settings).fold(failure.into(), Error::and),
-        FailureKind::Program if failure.status() == 127 => words
-            .explain_missing_program()
-            .into_iter()
-            .fold(failure.into(), Error::and),
+        FailureKind::Request => {
+            job::inherited_placement(&settings).fold(failure.into(), Error::and)
+        }
+        FailureKind::Program if failure.status() == 127 => {
+            let hint = words.explain_missing_program();
+            hint.into_iter().fold(failure.into(), Error::and)
+        }
         _ => failure.into(),
     };
     if settings.is_on(Id::DryRun)? {
@@ -107,76 +100,65 @@ fn execute() -> Result<u8> {
         start_deadline::clear();
         tell(plan.notes());
         tell(words.explain_missing_program().as_slice());
-        let form = match settings.is_on(Id::Json)? {
-            true => dry_run::Form::Json,
-            false => dry_run::Form::Text {
-                every_rank: log.is_some(),
-            },
+        return match settings.is_on(Id::Json)? {
+            true => dry_run::print_json(&job, &plan, &reports).map(|()| 0),
+            false => dry_run::print_text(&job, &plan, &reports, log.is_some()).map(|()| 0),
         };
-        return dry_run::print(&job, &plan, form, &reports).map(|()| 0);
     }
     if let Some(given) = settings.get(Id::Json).or(settings.get(Id::Topology)) {
-        return Err(Error::usage(format!(
-            "{} works only with --dry-run",
-            given.origin
-        )));
+        let message = format!("{} works only with --dry-run", given.origin);
+        return Err(Error::usage(message));
     }
-    settings.get(Id::ReportPid).map_or(Ok(()), report_pid)?;
+    (settings.get(Id::ReportPid)).map_or(Ok(()), record::write_pid)?;
     run::run(job, &settings, style, &reports, &explain)
 }
 
-/// What `make` makes of options that `prunctl` was given, with its notes; or the error's report.
-fn read_lent<T>(
-    mut options: Vec<OsString>,
-    make: impl FnOnce(&Settings, &Surroundings, &mut Vec<String>) -> Result<T>,
-) -> std::result::Result<(T, Vec<String>), String> {
-    options.push("true".into());
-    let around = Surroundings(std::env::vars_os().collect());
-    let read = || -> Result<_> {
-        let line = Words::of_command("prun".into(), options).read()?;
-        let mut settings = Settings::gather(line, &around)?;
-        let mut notes = std::mem::take(&mut settings.notes);
-        Ok((make(&settings, &around, &mut notes)?, notes))
-    };
-    read().map_err(|error| error.report)
+/// Reads options as `prun` would, with its variables and files, into a job of one stand-in program.
+/// Lines that the user should read are added to `notes`.
+pub fn read_job(options: Vec<OsString>, notes: &mut Vec<String>) -> Result<Job> {
+    job::build(&read_options(options, notes)?, notes)
 }
 
-/// Says where each setting came from, and never its value.
+/// Reads options as [`read_job`] does, into the pool that they name and the way to start it.
+pub fn read_pool(options: Vec<OsString>, notes: &mut Vec<String>) -> Result<(Pool, PoolOptions)> {
+    job::pool(&read_options(options, notes)?, notes)
+}
+
+fn read_options(mut options: Vec<OsString>, notes: &mut Vec<String>) -> Result<Settings> {
+    options.push("true".into());
+    let line = Words::of_command("prun".into(), options).read()?;
+    let mut settings = Settings::gather(line, Surroundings(std::env::vars_os().collect()))?;
+    notes.append(&mut settings.notes);
+    Ok(settings)
+}
+
+/// Starts the log, and says there where each setting came from, but never its value.
 fn start_log(settings: &Settings) -> Result<Option<log::Guard>> {
-    let level = |text: &str| {
-        text.parse::<u8>()
-            .or_else(|_| values::switch(text).map(u8::from))
-    };
+    let level = |value: Value| (value.number("a level")).or_else(|_| value.flag().map(u32::from));
     let mut verbosity = 0;
     for given in settings.all(Id::Verbose) {
         verbosity = match given.read(level)? {
             0 => 0,
-            more => verbosity + usize::from(more),
+            more => more.saturating_add(verbosity),
         };
     }
     let log = log::install(verbosity);
     for given in settings.iter() {
         let (name, origin) = (given.id.setting().name, &given.origin);
-        match origin.place {
-            settings::Place::CommandLine => tracing::debug!("{name} is set by {origin}"),
-            _ => tracing::info!("{name} is set by {origin}"),
+        match given.is_typed() {
+            true => tracing::debug!("{name} is set by {origin}"),
+            false => tracing::info!("{name} is set by {origin}"),
         }
     }
     Ok(log)
 }
 
-fn plan(job: &Job, topology: Option<&Given>) -> Result<std::result::Result<Plan, Failure>> {
+fn plan(job: &Job, topology: Option<&Given>) -> Result<Result<Plan, Failure>> {
     let Some(given) = topology else {
         return Ok(job.plan());
     };
     let shape = given.path()?;
     let hardware = prun::binding::Hardware::load(&shape.to_string_lossy());
     let inventory = hardware.and_then(|hardware| hardware.inventory());
-    Ok(job.plan_on(&inventory.map_err(|why| Error::usage(why.to_string()))?))
-}
-
-fn report_pid(given: &Given) -> Result<()> {
-    let line = format!("{}\n", std::process::id());
-    let written = Patient(destination::open(given)?.as_fd()).write_all(line.as_bytes());
-    written.map_err(|error| Error::writing(given.value.display(), &error))
+    Ok(job.plan_on(&inventory.map_err(Error::usage)?))
 }

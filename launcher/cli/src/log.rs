@@ -3,7 +3,7 @@
 //! A thread of its own does the writing: the job's thread logs too, and must pass on signals even
 //! while nobody reads stderr.
 
-use crate::output::Raw;
+use crate::output::print;
 use crate::signals;
 use std::fmt::{self, Write as _};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -15,17 +15,17 @@ use tracing::{Event, Metadata, Subscriber, span};
 struct Log {
     most: LevelFilter,
     began: Instant,
-    /// `None` ends the log.
+    /// The queue of the writing thread, in which `None` ends the log.
     lines: Sender<Option<String>>,
 }
 
-/// Dropping it waits until the log is written.
+/// Dropping the guard waits until the log is written.
 pub(crate) struct Guard {
     lines: Sender<Option<String>>,
     written: Receiver<()>,
 }
 
-pub(crate) fn install(verbosity: usize) -> Option<Guard> {
+pub(crate) fn install(verbosity: u32) -> Option<Guard> {
     let most = match verbosity {
         0 => return None,
         1 => LevelFilter::INFO,
@@ -35,14 +35,12 @@ pub(crate) fn install(verbosity: usize) -> Option<Guard> {
     let ((lines, queue), (done, written)) = (mpsc::channel(), mpsc::channel());
     let write = move || {
         while let Ok(Some(line)) = queue.recv() {
-            let _ = Raw(prun::Stream::Stderr).print(line);
+            let _ = print(prun::Stream::Stderr, line);
         }
         done.send(())
     };
-    std::thread::Builder::new()
-        .name("log".into())
-        .spawn(write)
-        .ok()?;
+    let thread = std::thread::Builder::new().name("log".into());
+    thread.spawn(write).ok()?;
     let log = Log {
         most,
         began: Instant::now(),

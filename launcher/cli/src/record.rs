@@ -1,15 +1,14 @@
-//! The file that `--report` writes.
+//! The files that `--report` and `--report-pid` write.
 
-use crate::destination;
 use crate::error::{Error, Result};
+use crate::given::Given;
 use crate::output::Patient;
-use crate::settings::Given;
 use prun::{Exit, Failure, FailureKind, Outcome, RankResult};
 use serde_json::{Value, json};
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) struct Record {
@@ -26,7 +25,7 @@ impl Record {
     /// an earlier job's report is not taken for this one's.
     pub(crate) fn create(given: &Given) -> Result<Self> {
         Ok(Self {
-            file: destination::open(given)?,
+            file: open(given)?,
             path: given.path()?,
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             began: Instant::now(),
@@ -38,12 +37,8 @@ impl Record {
         self.restarts.push(describe_failure(cause));
     }
 
-    /// `outcome` is that of the last run, or why there was none.
-    pub(crate) fn write(
-        self,
-        status: u8,
-        outcome: std::result::Result<&Outcome, &Failure>,
-    ) -> Result<()> {
+    /// Writes the report. `outcome` is that of the last run, or says why there was none.
+    pub(crate) fn write(self, status: u8, outcome: Result<&Outcome, &Failure>) -> Result<()> {
         let (failure, ranks) = match outcome {
             Ok(outcome) => (outcome.failure.as_ref(), &outcome.ranks[..]),
             Err(failure) => (Some(failure), &[][..]),
@@ -57,8 +52,8 @@ impl Record {
             "elapsed_seconds": self.began.elapsed().as_secs_f64(),
         })
         .to_string();
-        // A rank at a time and a line, since there may be a million.
-        let mut file = BufWriter::new(Patient(self.file.as_fd()));
+        // Ranks are streamed, one a line, since there may be a million.
+        let mut file = BufWriter::new(Patient(&self.file));
         let mut write = || {
             write!(file, "{},\"ranks\":[", &head[..head.len() - 1])?;
             for (index, rank) in ranks.iter().enumerate() {
@@ -70,6 +65,42 @@ impl Record {
         };
         write().map_err(|error| Error::writing(self.path.display(), &error))
     }
+}
+
+pub(crate) fn write_pid(given: &Given) -> Result<()> {
+    let line = format!("{}\n", std::process::id());
+    let written = Patient(open(given)?).write_all(line.as_bytes());
+    written.map_err(|error| Error::writing(given.value.display(), &error))
+}
+
+/// Opens and empties the file that an option names. prun's own stdout and stderr are not emptied.
+fn open(given: &Given) -> Result<File> {
+    let path = given.path()?;
+    let opened = match path.to_str().unwrap_or_default() {
+        "-" | "/dev/stdout" | "/dev/fd/1" => io::stdout().as_fd().try_clone_to_owned(),
+        "+" | "/dev/stderr" | "/dev/fd/2" => io::stderr().as_fd().try_clone_to_owned(),
+        // Without its value, the option takes the program's name.
+        _ if is_program(&path) => {
+            return Err(given.error(
+                "this is a program, and would be overwritten; name a file for the report before it",
+            ));
+        }
+        _ if path.starts_with("/dev/fd") => {
+            (File::options().append(true).open(&path)).map(Into::into)
+        }
+        _ => File::create(&path).map(Into::into),
+    };
+    let refuse = |error| given.error(Error::writing(path.display(), &error).report);
+    opened.map(File::from).map_err(refuse)
+}
+
+/// Decides by the content, since some file systems call every file executable.
+fn is_program(path: &Path) -> bool {
+    let mut start = [0; 4];
+    // Opening a FIFO would wait.
+    path.is_file()
+        && File::open(path).is_ok_and(|mut file| file.read_exact(&mut start).is_ok())
+        && matches!(start, [0x7f, b'E', b'L', b'F'] | [b'#', b'!', ..])
 }
 
 fn describe_failure(failure: &Failure) -> Value {

@@ -12,8 +12,8 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::thread::JoinHandle;
 
-/// The most input that is kept. The temporary folder may be in memory.
-pub(crate) const LIMIT: u64 = 1 << 30;
+/// No more input than this is kept, since the temporary folder may be in memory.
+const LIMIT: u64 = 1 << 30;
 const BLOCK: usize = 64 << 10;
 
 /// The input that runs have taken so far.
@@ -21,7 +21,7 @@ const BLOCK: usize = 64 << 10;
 pub(crate) struct Spool {
     file: Option<File>,
     length: u64,
-    /// Why some of it could not be kept.
+    /// The error that kept some of the input from being stored.
     pub(crate) gap: Option<io::Error>,
 }
 
@@ -32,7 +32,7 @@ pub(crate) struct Replay {
 }
 
 impl Replay {
-    /// Also gives the pipe that the run reads.
+    /// Starts the thread, and also returns the pipe that the run reads.
     pub(crate) fn start(mut spool: Spool) -> io::Result<(Self, OwnedFd)> {
         let ((reader, writer), (stopped, stop)) = (io::pipe()?, io::pipe()?);
         // With room for one buffer, the pipe is writable just when the run has read all of it.
@@ -48,7 +48,7 @@ impl Replay {
         Ok((Self { stop, thread }, reader.into()))
     }
 
-    /// Ends the feeding. The error is that of an input that could not be read to its end.
+    /// Stops the thread. The result is an error if the input could not be read to its end.
     pub(crate) fn finish(self) -> (Spool, io::Result<()>) {
         drop(self.stop);
         let failed = |_| (Spool::default(), Err(io::Error::other("a thread failed")));
@@ -58,7 +58,7 @@ impl Replay {
 
 impl Spool {
     fn feed(&mut self, run: PipeWriter, stopped: &PipeReader) -> io::Result<()> {
-        // Its own descriptor, since the standard library's handle reads ahead.
+        // The descriptor is copied, since the standard library's handle reads ahead.
         let mut input = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         let (mut block, mut sent) = (vec![0; BLOCK], 0);
         while let Some(file) = self.file.as_ref().filter(|_| sent < self.length) {
@@ -110,7 +110,7 @@ impl Spool {
     }
 }
 
-/// Whether all of it was written before the run was over.
+/// Writes the bytes, and says whether all were written before the run was over.
 fn send(mut run: &PipeWriter, mut bytes: &[u8], stopped: &PipeReader) -> io::Result<bool> {
     while !bytes.is_empty() && await_ready(run, PollFlags::POLLOUT, stopped)? {
         bytes = &bytes[run.write(bytes)?..];
@@ -127,11 +127,8 @@ fn await_ready(fd: impl AsFd, events: PollFlags, stopped: &PipeReader) -> io::Re
     loop {
         match poll(&mut fds, PollTimeout::NONE) {
             Err(Errno::EINTR) => {}
-            outcome => {
-                return outcome
-                    .map(|_| fds[0].any() == Some(false))
-                    .map_err(Into::into);
-            }
+            Err(errno) => return Err(errno.into()),
+            Ok(_) => return Ok(fds[0].any() == Some(false)),
         }
     }
 }

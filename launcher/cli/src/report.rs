@@ -1,13 +1,13 @@
-//! The texts of prun's own reports.
+//! The texts of prun's own reports: the map, bindings, exit codes, timing and the progress bar.
 
 use crate::error::Result;
 use crate::options::Id;
-use crate::settings::{Settings, values};
+use crate::settings::Settings;
+use crate::terminal;
 use prun::binding::text::counted;
 use prun::binding::{CpuSet, Placement};
 use prun::{Phase, RankResult};
-use std::io::IsTerminal;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +19,7 @@ pub(crate) struct Reports {
     pub(crate) exit_codes: bool,
     pub(crate) timing: bool,
     pub(crate) quiet: bool,
-    /// `None` leaves it to the terminal.
+    /// Whether drawings have colour. `None` leaves that to the terminal.
     colour: Option<bool>,
 }
 
@@ -36,25 +36,20 @@ impl Reports {
             exit_codes: settings.is_on(Id::ExitCodes)?,
             timing: settings.is_on(Id::Timing)?,
             quiet: settings.is_on(Id::Quiet)?,
-            colour: settings
-                .read(Id::Color, |text| values::choice(text, &WHEN))?
-                .flatten(),
+            colour: settings.read(Id::Color, |it| it.choice(&WHEN))?.flatten(),
         })
     }
 
-    /// The hosts if they were asked for, and the drawing if `map` is set, to be written to `to`.
+    /// Lists the hosts if they were asked for, and draws the map if `map` is set, to suit `to`.
     pub(crate) fn placement(&self, placement: &Placement, map: bool, to: &impl AsFd) -> String {
-        let mut text = if self.allocation {
-            allocation(placement)
-        } else {
-            String::new()
-        };
+        let mut text = String::new();
+        if self.allocation {
+            text = allocation(placement);
+        }
         if map {
             let wanted = || std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-            text += &placement.draw(
-                width(to),
-                self.colour.unwrap_or_else(|| is_capable(to) && wanted()),
-            );
+            let by_default = || terminal::is_capable(to) && wanted();
+            text += &placement.draw(terminal::width(to), self.colour.unwrap_or_else(by_default));
             if !text.ends_with('\n') {
                 text.push('\n');
             }
@@ -63,57 +58,21 @@ impl Reports {
     }
 }
 
-/// Whether it is a terminal that knows escape sequences.
-pub(crate) fn is_capable(fd: &impl AsFd) -> bool {
-    fd.as_fd().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
-}
-
-/// The terminal's columns, or a width that suits a log.
-pub(crate) fn width(fd: &impl AsFd) -> usize {
-    let mut size = libc::winsize {
-        ws_row: 0,
-        ws_col: 0,
-        ws_xpixel: 0,
-        ws_ypixel: 0,
-    };
-    // SAFETY: TIOCGWINSZ writes one winsize, or nothing if it fails.
-    unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
-    match size.ws_col {
-        0 if fd.as_fd().is_terminal() => 80,
-        0 => 100,
-        columns => columns.into(),
-    }
-}
-
 fn allocation(placement: &Placement) -> String {
-    let slots: usize = placement
-        .hosts
-        .iter()
-        .map(|placed| placed.slots as usize)
-        .sum();
-    let widest = placement
-        .hosts
-        .iter()
-        .map(|placed| placed.host.name.len())
-        .max()
-        .unwrap_or(0);
-    let mut text = format!(
-        "{} with {}\n",
-        counted(placement.hosts.len(), "host"),
-        counted(slots, "slot")
-    );
-    for placed in &placement.hosts {
-        text += &format!(
-            "  {:widest$}  slots={} ranks={}\n",
-            placed.host.name,
-            placed.slots,
-            placed.ranks.len()
-        );
+    let hosts = &placement.hosts;
+    let slots: usize = hosts.iter().map(|placed| placed.slots as usize).sum();
+    let widths = hosts.iter().map(|placed| placed.host.name.len());
+    let widest = widths.max().unwrap_or(0);
+    let (count, slots) = (counted(hosts.len(), "host"), counted(slots, "slot"));
+    let mut text = format!("{count} with {slots}\n");
+    for placed in hosts {
+        let (name, slots, ranks) = (&placed.host.name, placed.slots, placed.ranks.len());
+        text += &format!("  {name:widest$}  slots={slots} ranks={ranks}\n");
     }
     text
 }
 
-/// One rank's line of `--report-bindings`. `cpus` is where it may run.
+/// Writes one rank's line of `--report-bindings`. `cpus` is where it may run.
 pub(crate) fn binding(placement: &Placement, rank: usize, cpus: Option<&CpuSet>) -> String {
     let placed = &placement.ranks[rank];
     let host = &placement.hosts[placed.host as usize];
@@ -134,38 +93,30 @@ pub(crate) fn bindings(placement: &Placement, applied: &[Arc<CpuSet>]) -> String
         .collect()
 }
 
-/// A line a host, with `?` for a rank whose end is not known.
+/// Writes a line for each host, with `?` for a rank whose end is not known.
 pub(crate) fn exit_codes(placement: &Placement, ranks: &[RankResult]) -> String {
     let code = |&rank: &u32| match ranks.get(rank as usize).and_then(|rank| rank.exit) {
         Some(exit) => format!(" {rank}:{}", exit.status()),
         _ => format!(" {rank}:?"),
     };
-    let used = placement
-        .hosts
-        .iter()
-        .filter(|placed| !placed.ranks.is_empty());
-    used.map(|placed| {
-        let codes: String = placed.ranks.iter().map(code).collect();
-        format!(
-            "prun: exit codes on {} (rank:status):{codes}\n",
-            placed.host.name
-        )
-    })
-    .collect()
+    let mut text = String::new();
+    for placed in placement.hosts.iter().filter(|it| !it.ranks.is_empty()) {
+        let (host, codes) = (&placed.host.name, placed.ranks.iter().map(code));
+        let codes: String = codes.collect();
+        text += &format!("prun: exit codes on {host} (rank:status):{codes}\n");
+    }
+    text
 }
 
 pub(crate) fn timing(phases: &[(Phase, Duration)], total: Duration) -> String {
     let line = |name: &dyn std::fmt::Display, took: Duration| {
         format!("prun: {name:<12} {:>10.2} ms\n", took.as_secs_f64() * 1e3)
     };
-    phases
-        .iter()
-        .map(|(phase, took)| line(phase, *took))
-        .chain([line(&"total", total)])
-        .collect()
+    let phases = phases.iter().map(|(phase, took)| line(phase, *took));
+    phases.chain([line(&"total", total)]).collect()
 }
 
-/// The progress bar: one line, narrower than `width`, with as many awaited hosts as fit.
+/// Draws the progress bar: one line, narrower than `width`, with as many awaited hosts as fit.
 pub(crate) fn progress(hosts: usize, awaited: &[String], width: usize) -> String {
     const BAR: usize = 16;
     let up = hosts.saturating_sub(awaited.len());

@@ -1,4 +1,4 @@
-//! When a failed job is run again, and how.
+//! `--max-restarts`, which decides when a failed job is run again, and prepares that run.
 
 use crate::error::Error;
 use crate::replay::{Replay, Spool};
@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// Tells the ranks how many runs came before theirs.
+/// This variable tells the ranks how many runs came before theirs.
 const COUNT: &str = "PRUN_RESTART_COUNT";
 /// Ranks that are cut off from prun are ended by their own host, within this time and their grace.
 const STRAGGLERS: Duration = Duration::from_secs(5);
@@ -17,10 +17,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(86_400);
 pub(crate) struct Restarts {
     most: u32,
     done: u32,
-    /// That of the run which the last restart follows.
+    /// The exit status of the run before the last restart.
     status: Option<u8>,
     began: Instant,
-    /// When the next run may begin.
+    /// The earliest time at which the next run may begin.
     next: Instant,
     timeout: Option<Duration>,
     input: Input,
@@ -28,9 +28,9 @@ pub(crate) struct Restarts {
 
 /// How a later run gets the input again.
 enum Input {
-    /// It needs none, or the user types it.
+    /// No later run needs the input, or the user types it.
     AsItComes,
-    /// It is a file, and stood here at first.
+    /// The input is a file, and this was its first offset.
     Rewound(libc::off_t),
     Kept(Spool),
     Replaying(Replay),
@@ -74,7 +74,7 @@ impl Restarts {
         Ok(())
     }
 
-    /// The error is that of an input which the run did not get whole.
+    /// Stops feeding the run, and fails if it did not get all of its input.
     pub(crate) fn end_run(&mut self) -> io::Result<()> {
         let outcome;
         (self.input, outcome) = match std::mem::replace(&mut self.input, Input::AsItComes) {
@@ -87,7 +87,7 @@ impl Restarts {
         outcome
     }
 
-    /// Why no further run could have all of the input.
+    /// Says why no further run could have all of the input, if that is so.
     pub(crate) fn obstacle(&self) -> Option<String> {
         let Input::Kept(Spool { gap: Some(gap), .. }) = &self.input else {
             return None;
@@ -100,15 +100,14 @@ impl Restarts {
     fn set_count(&self, job: &mut Job) {
         let torch = job.torch.then_some("TORCHELASTIC_RESTART_COUNT");
         for name in [COUNT].into_iter().chain(torch) {
-            job.environment.set.retain(|(other, _)| other != name);
-            job.environment
-                .set
-                .push((name.into(), self.done.to_string().into()));
+            let set = &mut job.environment.set;
+            set.retain(|(other, _)| other != name);
+            set.push((name.into(), self.done.to_string().into()));
         }
     }
 
-    /// If another run could mend this failure and one is left, makes the job ready for it and
-    /// gives the line that says so.
+    /// If another run could overcome this failure and one is left, makes the job ready for it and
+    /// returns the line that says so.
     pub(crate) fn prepare(&mut self, outcome: &Outcome, job: &mut Job) -> Option<String> {
         let failure = outcome.failure.as_ref()?;
         let any_cut_off = outcome.has_lost_ranks();
@@ -117,18 +116,15 @@ impl Restarts {
             // A job that is ending gives a silent host up long before that host gives up the job.
             _ => job.remote.liveness,
         };
+        let to_end = STRAGGLERS.saturating_add(job.grace);
         let pause = match any_cut_off {
-            true => (STRAGGLERS
-                .saturating_add(job.grace)
-                .saturating_add(to_notice))
-            .min(LONGEST_PAUSE),
+            true => to_end.saturating_add(to_notice).min(LONGEST_PAUSE),
             false => Duration::ZERO,
         };
         self.next = Instant::now() + pause;
         // The time limit is for all runs together.
-        job.timeout = self
-            .timeout
-            .map(|limit| limit.saturating_sub(self.next - self.began));
+        let used = self.next - self.began;
+        job.timeout = self.timeout.map(|limit| limit.saturating_sub(used));
         let may_pass = matches!(failure.kind(), FailureKind::Rank(_) | FailureKind::Host);
         if !may_pass || self.done == self.most || job.timeout == Some(Duration::ZERO) {
             return None;
@@ -136,28 +132,20 @@ impl Restarts {
         self.done += 1;
         self.status = Some(failure.status());
         self.set_count(job);
-        let left = job
-            .timeout
-            .map(|left| format!(", with {:.1} s of the time limit left", left.as_secs_f64()));
-        let pause = match any_cut_off {
-            true => format!(" in {} s, when the lost ranks have ended", pause.as_secs()),
-            false => String::new(),
-        };
-        Some(format!(
-            "restart {} of {}{pause}{}",
-            self.done,
-            self.most,
-            left.unwrap_or_default()
-        ))
+        let mut line = format!("restart {} of {}", self.done, self.most);
+        if any_cut_off {
+            line += &format!(" in {} s, when the lost ranks have ended", pause.as_secs());
+        }
+        if let Some(left) = job.timeout {
+            line += &format!(", with {:.1} s of the time limit left", left.as_secs_f64());
+        }
+        Some(line)
     }
 
-    /// A request that was good for an earlier run is refused for what became of that run.
+    /// Reports a restart whose request is refused, with the status of the run that failed before it.
     pub(crate) fn refusal(&self, failure: &Failure) -> Option<Error> {
-        let status = self.status?;
-        (failure.kind() == FailureKind::Request).then(|| Error {
-            status,
-            report: format!("cannot restart: {failure}"),
-        })
+        let status = (self.status).filter(|_| failure.kind() == FailureKind::Request)?;
+        Some(Error::new(status, format!("cannot restart: {failure}")))
     }
 
     /// Waits until the run that was prepared may begin, or a signal has ended the job.

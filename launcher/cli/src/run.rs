@@ -7,15 +7,16 @@ use crate::output::{Output, Style};
 use crate::record::Record;
 use crate::report::Reports;
 use crate::restarts::Restarts;
-use crate::settings::{Settings, values};
+use crate::settings::Settings;
 use crate::signals::{self, Signals};
 use crate::start_deadline;
+use prun::options::Value;
 use prun::{Failure, FailureKind, Job, Outcome};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// Gives the job's exit status. `explain` may add to the report of a failure.
+/// Returns the job's exit status. `explain` may add to the report of a failure.
 pub(crate) fn run(
     mut job: Job,
     settings: &Settings,
@@ -24,12 +25,12 @@ pub(crate) fn run(
     explain: &dyn Fn(Failure) -> Error,
 ) -> Result<u8> {
     let own_fault = |what: &str, error: io::Error| Error::own(format!("cannot {what}: {error}"));
-    job.output.merge = style.merge;
+    job.output.merge |= style.merge;
     job.output.terminal = style.shows_stdout() && io::stdout().is_terminal();
     let input = io::stdin().as_fd().try_clone_to_owned();
-    job.input.source = Some(Arc::new(
-        input.map_err(|error| own_fault("share stdin", error))?,
-    ));
+    let input = input.map_err(|error| own_fault("share stdin", error))?;
+    job.input.source = Some(Arc::new(input));
+    let restart_count = |value: Value| value.number("a number of restarts, such as 3");
     let most_restarts = settings.read(Id::MaxRestarts, restart_count)?;
     let mut restarts = Restarts::new(most_restarts.unwrap_or(0), &mut job);
     let mut display = Display::new(Output::new(style, job.timeout)?, reports);
@@ -64,20 +65,16 @@ pub(crate) fn run(
         match failure.and_then(|failure| Some((failure, restarts.prepare(&outcome, &mut job)?))) {
             Some((failure, line)) => {
                 display.say(&format!("{failure}\nprun: {line}"));
-                record
-                    .iter_mut()
-                    .for_each(|record| record.add_restart(failure));
+                if let Some(record) = &mut record {
+                    record.add_restart(failure);
+                }
                 restarts.wait();
             }
             None => break (Ok(outcome), unwritten),
         }
     };
 
-    let explain = |failure: Failure| {
-        restarts
-            .refusal(&failure)
-            .unwrap_or_else(|| explain(failure))
-    };
+    let explain = |failure| (restarts.refusal(&failure)).unwrap_or_else(|| explain(failure));
     let error = verdict(&outcome, unwritten, &explain);
     let status = error.as_ref().map_or(0, |error| error.status);
     let unrecorded = record.and_then(|record| record.write(status, outcome.as_ref()).err());
@@ -88,26 +85,16 @@ pub(crate) fn run(
     Ok(errors.first().map_or(0, |error| error.status))
 }
 
-fn restart_count(text: &str) -> values::Parsed<u32> {
-    text.trim()
-        .parse()
-        .map_err(|_| "expected a number of restarts, such as 3".into())
-}
-
-/// What the command ends with, if not success.
+/// Returns the error that the command ends with, if there is one.
 fn verdict(
-    outcome: &std::result::Result<Outcome, Failure>,
+    outcome: &Result<Outcome, Failure>,
     unwritten: Option<Error>,
     explain: &dyn Fn(Failure) -> Error,
 ) -> Option<Error> {
-    let failure = outcome
-        .as_ref()
-        .map_or_else(Some, |outcome| outcome.failure.as_ref());
-    match (
-        failure.map(|it| (it.kind(), explain(it.clone()))),
-        unwritten,
-    ) {
-        // The failed write is what stopped it.
+    let failure = (outcome.as_ref()).map_or_else(Some, |outcome| outcome.failure.as_ref());
+    let failure = failure.map(|it| (it.kind(), explain(it.clone())));
+    match (failure, unwritten) {
+        // The failed write is what stopped the job.
         (Some((FailureKind::Stopped, _)), Some(error)) if !signals::told_to_end() => Some(error),
         (Some((_, failure)), Some(error)) if !error.report.is_empty() => {
             Some(failure.and(error.report))

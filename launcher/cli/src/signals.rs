@@ -1,4 +1,4 @@
-//! Turns the signals that prun gets into orders for the job.
+//! Forwards the signals that prun gets to the job.
 //!
 //! Handlers only write to a pipe. A thread of its own reads it, so that signals act even while the
 //! main thread is stuck in a write.
@@ -17,10 +17,10 @@ use std::time::{Duration, Instant};
 
 const HANDLED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
 
-/// Interrupts a write that was given up. Nothing else sends it, and by default it is ignored.
+/// This signal interrupts an abandoned write. Nothing else sends it, and by default it is ignored.
 const NUDGE: Signal = SIGURG;
 
-/// Once the job was told to end, how long a reader may take nothing before prun gives up on it.
+/// Once the job was told to end, a write that makes no progress for this long is abandoned.
 const PATIENCE_MS: u16 = 1000;
 
 /// `timeout` signals its child and then the child's group, which is not a second Ctrl-C.
@@ -30,7 +30,7 @@ static PIPE: AtomicI32 = AtomicI32::new(-1);
 /// The signal that asked for the job's end, or 0.
 static TOLD_TO_END: AtomicI32 = AtomicI32::new(0);
 static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
-/// Counts the writes that were begun.
+/// The number of writes that were begun.
 static WRITES: AtomicU64 = AtomicU64::new(0);
 /// Writes up to this number have waited too long, if they are still under way.
 static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
@@ -53,7 +53,7 @@ extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
 
 extern "C" fn nothing(_: libc::c_int) {}
 
-/// Sets a signal's action, and gives the former one.
+/// Sets a signal's action, and returns the former one.
 fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<SigHandler> {
     // SAFETY: the handlers of this module do only what is async-signal-safe.
     let former = unsafe { sigaction(signal, &SigAction::new(handler, flags, SigSet::empty())) };
@@ -68,7 +68,7 @@ fn catch(signal: Signal) -> nix::Result<SigHandler> {
 pub(crate) struct Signals(OwnedFd);
 
 impl Signals {
-    /// Catches all but those that were ignored at entry, as SIGHUP is under nohup.
+    /// Catches all the signals but those that were ignored at entry, as SIGHUP is under nohup.
     pub(crate) fn catch() -> io::Result<Self> {
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         PIPE.store(writer.into_raw_fd(), SeqCst);
@@ -88,16 +88,14 @@ impl Signals {
         Ok(Self(reader))
     }
 
-    /// Acts on them from now on. Call it on the main thread, which writes the output.
+    /// Forwards the signals from now on. Call this on the main thread, which writes the output.
     pub(crate) fn forward_to(self, control: Control) -> io::Result<Target> {
         let target = Target(Arc::new(Mutex::new(control)));
         let theirs = Target(target.0.clone());
         // SAFETY: it only names the calling thread.
         let writer = unsafe { libc::pthread_self() };
-        let thread = std::thread::Builder::new()
-            .name("signals".into())
-            .stack_size(256 << 10);
-        thread.spawn(move || self.serve(&theirs, writer))?;
+        let thread = std::thread::Builder::new().name("signals".into());
+        (thread.stack_size(256 << 10)).spawn(move || self.serve(&theirs, writer))?;
         Ok(target)
     }
 
@@ -106,11 +104,8 @@ impl Signals {
         loop {
             let writes = WRITES.load(SeqCst);
             let timeout = PollTimeout::from(told_to_end.map(|_| PATIENCE_MS));
-            if poll(
-                &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
-                timeout,
-            ) == Ok(0)
-            {
+            let readable = PollFd::new(self.0.as_fd(), PollFlags::POLLIN);
+            if poll(&mut [readable], timeout) == Ok(0) {
                 GIVEN_UP.store(writes, SeqCst);
                 let _ = handle(NUDGE, SigHandler::Handler(nothing), SaFlags::empty());
                 // SAFETY: `writer` is the main thread, which lives as long as the process.
@@ -118,10 +113,8 @@ impl Signals {
             }
             let mut numbers = [0; 64];
             let count = nix::unistd::read(&self.0, &mut numbers).unwrap_or(0);
-            for signal in numbers[..count]
-                .iter()
-                .filter_map(|&n| Signal::try_from(i32::from(n)).ok())
-            {
+            let numbers = numbers[..count].iter().map(|&number| i32::from(number));
+            for signal in numbers.flat_map(Signal::try_from) {
                 let control = &*target.lock();
                 match (signal, told_to_end) {
                     (SIGUSR1 | SIGUSR2, _) => control.signal(signal as i32),
@@ -163,7 +156,7 @@ impl Target {
 fn suspend(control: &Control) {
     control.signal(libc::SIGTSTP);
     // A shell should see the signal that was typed. Away from a terminal the kernel may drop a
-    // SIGTSTP, though its sender means to continue the job, so SIGSTOP stands in.
+    // SIGTSTP, though its sender means to continue the job, so SIGSTOP is used.
     let has_shell =
         nix::unistd::tcgetpgrp(io::stderr()).is_ok() || nix::unistd::tcgetpgrp(io::stdin()).is_ok();
     let _ = handle(SIGTSTP, SigHandler::SigDfl, SaFlags::empty());
@@ -172,12 +165,12 @@ fn suspend(control: &Control) {
     control.signal(libc::SIGCONT);
 }
 
-/// Whether a signal has asked for the job's end.
+/// Says whether a signal has asked for the job's end.
 pub(crate) fn told_to_end() -> bool {
     TOLD_TO_END.load(SeqCst) != 0
 }
 
-/// After a typed Ctrl-C, dies of it: only then does a shell leave the loop or script that ran prun.
+/// Dies of a typed Ctrl-C, since only then does a shell leave the loop or script that ran prun.
 pub(crate) fn pass_on_interrupt(status: u8) {
     if status == 128 + libc::SIGINT as u8 && TYPED_INTERRUPT.load(SeqCst) {
         let _ = handle(SIGINT, SigHandler::SigDfl, SaFlags::empty());
@@ -193,7 +186,7 @@ impl Writing {
         Self(WRITES.fetch_add(1, SeqCst) + 1)
     }
 
-    /// The job was told to end, and this write has waited too long.
+    /// Says whether the job was told to end, and this write has waited too long.
     pub(crate) fn is_given_up(&self) -> bool {
         GIVEN_UP.load(SeqCst) >= self.0
     }

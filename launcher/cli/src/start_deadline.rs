@@ -14,7 +14,7 @@ const TIMEOUT_STATUS: i32 = 124;
 const SLACK: u32 = 1;
 
 static STARTING: AtomicBool = AtomicBool::new(true);
-/// The status to end with when the alarm rings, or 0 while none is set.
+/// The status to end with when the alarm goes off, or 0 while none is set.
 static STATUS: AtomicI32 = AtomicI32::new(0);
 
 extern "C" fn give_up(_: libc::c_int) {
@@ -30,7 +30,7 @@ extern "C" fn give_up(_: libc::c_int) {
     }
 }
 
-/// It makes only async-signal-safe calls.
+/// Sets the alarm, and makes only async-signal-safe calls.
 fn ring_in(seconds: u32, status: i32) {
     STATUS.store(status, SeqCst);
     let handler = SigHandler::Handler(give_up);
@@ -48,14 +48,14 @@ pub(crate) fn set(limit: Option<Duration>) {
     }
 }
 
-/// For the handler of a signal that asks for the job's end.
+/// Sets the alarm after a signal that asks for the job's end. A signal handler may call this.
 pub(crate) fn handle_signal(signal: i32) {
     if STARTING.load(SeqCst) && matches!(STATUS.load(SeqCst), 0 | TIMEOUT_STATUS) {
         ring_in(SLACK, 128 + signal);
     }
 }
 
-/// From now on the job's own thread keeps the time limit.
+/// Cancels the alarm, since from now on the job's own thread keeps the time limit.
 pub(crate) fn clear() {
     STARTING.store(false, SeqCst);
     if STATUS.load(SeqCst) != 0 {

@@ -1,13 +1,36 @@
-//! Hands every key to the terminal that a debugged rank has, Ctrl-C included.
+//! The user's terminal: its width, its abilities, and its raw mode.
 
 use nix::sys::termios::{SetArg, Termios, cfmakeraw, tcgetattr, tcsetattr};
-use std::io;
+use std::io::{self, IsTerminal};
+use std::os::fd::{AsFd, AsRawFd};
 
-/// Standard input's terminal stays raw for as long as this lives.
+/// Says whether the descriptor is a terminal that knows escape sequences.
+pub(crate) fn is_capable(fd: &impl AsFd) -> bool {
+    fd.as_fd().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+}
+
+/// Returns the terminal's columns, or a width that suits a log.
+pub(crate) fn width(fd: &impl AsFd) -> usize {
+    let mut size = libc::winsize {
+        ws_row: 0,
+        ws_col: 0,
+        ws_xpixel: 0,
+        ws_ypixel: 0,
+    };
+    // SAFETY: TIOCGWINSZ writes one winsize, or nothing if it fails.
+    unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::TIOCGWINSZ, &mut size) };
+    match size.ws_col {
+        0 if fd.as_fd().is_terminal() => 80,
+        0 => 100,
+        columns => columns.into(),
+    }
+}
+
+/// Keeps stdin's terminal raw while it lives, so that a debugged rank gets every key, even Ctrl-C.
 pub(crate) struct RawInput(Termios);
 
 impl RawInput {
-    /// None without a terminal.
+    /// Returns `None` if stdin is no terminal.
     pub(crate) fn begin() -> Option<Self> {
         let before = tcgetattr(io::stdin()).ok()?;
         let mut raw = before.clone();

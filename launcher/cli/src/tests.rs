@@ -1,4 +1,4 @@
-//! From words, variables and files to the library's job.
+//! Tests of the way from arguments, variables and files to the library's job.
 
 mod files;
 mod slips;
@@ -6,12 +6,12 @@ mod sources;
 mod spellings;
 
 use crate::error::Result;
+use crate::job;
 use crate::line::Words;
-use crate::options::{self, Id, SETTINGS, Takes};
+use crate::options::{self, Id, SETTINGS};
 use crate::output::Style;
 use crate::report::Reports;
 use crate::settings::{Settings, Surroundings};
-use crate::{job, words};
 use prun::Job;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -33,9 +33,9 @@ fn build_words(words: Vec<OsString>, variables: &[(&str, &str)]) -> Result<Built
     );
     let words = Words::of_command("prun".into(), words);
     words.explain_missing_program();
-    let mut settings = Settings::gather(words.read()?, &around)?;
+    let mut settings = Settings::gather(words.read()?, around)?;
     let mut notes = std::mem::take(&mut settings.notes);
-    let job = job::build(&settings, &around, &mut notes)?;
+    let job = job::build(&settings, &mut notes)?;
     let (style, reports) = (Style::new(&settings, &mut notes)?, Reports::new(&settings)?);
     Ok(Built {
         whole: format!("{job:?} {style:?} {reports:?}"),
@@ -45,7 +45,7 @@ fn build_words(words: Vec<OsString>, variables: &[(&str, &str)]) -> Result<Built
 }
 
 fn try_build(line: &str, variables: &[(&str, &str)]) -> Result<Built> {
-    let words = words::split(line)
+    let words = prun::options::split_words(line)
         .unwrap()
         .into_iter()
         .map(|(word, _)| word.into());

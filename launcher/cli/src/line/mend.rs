@@ -1,11 +1,11 @@
-//! Works out what a faulty command line was meant to be.
+//! Suggests the command line that a faulty one was meant to be.
 
-use super::scan::{Mistake, Section, known_option, option_parts, scan, split_assignment};
+use super::scan::{Mistake, Section, known_option, option_parts, scan};
 use crate::options::{self, Id};
-use crate::settings::values::nearest;
 use crate::words::{self, quote};
 use nix::unistd::{AccessFlags, access};
-use prun::binding::text::is_invisible;
+use prun::binding::text::{is_invisible, nearest};
+use prun::options::{Value, split_words};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -44,7 +44,7 @@ pub(super) fn replaced(
     words
 }
 
-/// Hyphens, dashes and minus signs that word processors and web pages put for `-`.
+/// Matches the hyphens, dashes and minus signs that word processors and web pages put for `-`.
 fn is_fancy_dash(c: char) -> bool {
     matches!(
         c,
@@ -52,18 +52,15 @@ fn is_fancy_dash(c: char) -> bool {
     )
 }
 
-/// The first character in an option's name that no keyboard put there, and the words meant.
+/// Returns the first character in an option's name that no keyboard put there, and the words meant.
 fn retyped(word: &OsStr) -> Option<(char, Vec<String>)> {
     let text = word.to_str().filter(|text| !text.is_ascii())?;
     let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
     let odd = |c: char| is_fancy_dash(c) || is_invisible(c) || c.is_whitespace() && c != ' ';
     let culprit = name.chars().find(|&c| odd(c))?;
     let plain = |c| if is_fancy_dash(c) { '-' } else { c };
-    let name: String = name
-        .chars()
-        .filter(|&c| !is_invisible(c))
-        .map(plain)
-        .collect();
+    let visible = name.chars().filter(|&c| !is_invisible(c));
+    let name: String = visible.map(plain).collect();
     let mut words: Vec<String> = name.split_whitespace().map(str::to_owned).collect();
     words.last_mut()?.push_str(value);
     if words[0].starts_with("---") {
@@ -80,11 +77,8 @@ pub(super) fn typography(words: &[OsString], at: usize) -> Option<Mistake> {
         c if is_invisible(c) => "an invisible character",
         _ => "a no-break space where a plain space belongs",
     };
-    let message = format!(
-        "{} has {what} (U+{:04X})",
-        quote(&words[at]),
-        culprit as u32
-    );
+    let (word, code) = (quote(&words[at]), culprit as u32);
+    let message = format!("{word} has {what} (U+{code:04X})");
     // A pasted line has more than one, as a rule.
     let mut mended = words[..at].to_vec();
     for (index, word) in words.iter().enumerate().skip(at) {
@@ -101,15 +95,15 @@ pub(super) fn typography(words: &[OsString], at: usize) -> Option<Mistake> {
 pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
     let word = &words[at];
     let unknown = format!("unknown option {}", quote(word));
-    // "-n 4" from a script that quoted both together.
-    if let Some(Ok(parts)) = word.to_str().map(words::split)
+    // A script may have quoted "-n 4" as one word.
+    if let Some(Ok(parts)) = word.to_str().map(split_words)
         && parts.len() > 1
         && known_option(parts[0].0.as_ref()).is_some()
     {
         let mended = replaced(words, at..at + 1, parts.into_iter().map(|(part, _)| part));
         return Mistake::new(at, format!("{unknown}: it is several words in one")).mended(mended);
     }
-    // -xNAME=1, as a compiler would take it.
+    // A compiler would take -xNAME=1.
     if let [b'-', b'x', variable @ ..] = word.as_bytes()
         && variable.first().is_some_and(u8::is_ascii_uppercase)
     {
@@ -119,14 +113,11 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
     }
     let meant = option_parts(word).and_then(|(name, value)| {
         let name = name.trim_matches(|c: char| c == '-' || c.is_whitespace());
-        let counterpart = SRUN
-            .iter()
-            .find(|(theirs, _)| *theirs == name)
-            .map(|(_, ours)| *ours);
+        let counterpart = SRUN.iter().find(|(theirs, _)| *theirs == name);
         // One letter is as near to any other.
         let alike =
             options::names().filter(|known| name.len() > 1 || known.eq_ignore_ascii_case(name));
-        let meant = counterpart.or_else(|| nearest(name, alike))?;
+        let meant = counterpart.map_or_else(|| nearest(name, alike), |(_, ours)| Some(*ours))?;
         Some((options::dashed(meant), value))
     });
     let Some((option, value)) = meant else {
@@ -159,12 +150,9 @@ pub(super) fn stray(words: &[OsString], section: &Section) -> Option<Stray> {
     let is_mca = [Id::Mca, Id::GlobalMca, Id::PrteMca, Id::PmixMca].contains(&before.id);
     let is_ours = |name: &str| name.ends_with("mca") || is_mca && LAUNCHERS_OWN.contains(&name);
     let certain = word == "=" || next_option.is_some_and(is_ours);
-    let name = split_assignment(word).map(|(name, _)| name);
-    let is_variable = name
-        .unwrap_or(word)
-        .as_bytes()
-        .iter()
-        .all(|&byte| byte.is_ascii_uppercase() || byte.is_ascii_digit() || byte == b'_');
+    let name = Value(word).assignment().map(|(name, _)| name);
+    let in_variable = |byte: &u8| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_');
+    let is_variable = name.unwrap_or(word).as_bytes().iter().all(in_variable);
     let glued = |last: usize, glue: &str| {
         let parts = words[at - 1..=last].iter().map(|part| part.as_bytes());
         let parts = parts.flat_map(|part| part.split(|&byte| byte == b',' && glue == ","));
@@ -202,7 +190,7 @@ pub(super) fn stray(words: &[OsString], section: &Section) -> Option<Stray> {
     Some(Stray { mistake, certain })
 }
 
-/// Whether this host has a program of this name.
+/// Says whether this host has a program of this name.
 fn is_program(name: &OsStr) -> bool {
     let runs = |path: &Path| path.is_file() && access(path, AccessFlags::X_OK).is_ok();
     let folders = std::env::var_os("PATH").unwrap_or_default();

@@ -3,20 +3,19 @@
 mod mend;
 mod scan;
 
-pub(crate) use scan::split_assignment;
-
 use crate::error::{Error, Result};
-use crate::options::{Id, Scope};
-use crate::settings::{File, Given, Origin, Place};
+use crate::given::{File, Given, Origin, Place};
+use crate::options::{Group, Id, Scope};
 use crate::words::{self, quote};
+use prun::options::{ValueError, is_word_separator, split_words};
 use scan::{Found, Mistake, Section};
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-/// What was typed.
+/// A command line that has been parsed.
 #[derive(Debug, Default)]
 pub(crate) struct Line {
     pub(crate) job: Vec<Given>,
@@ -25,13 +24,13 @@ pub(crate) struct Line {
     job_positions: Positions,
 }
 
-/// By setting, where it first stands in a list, which an app file can make very long.
-type Positions = HashMap<usize, usize>;
+/// Each option's first position in a list of settings, which an app file can make very long.
+type Positions = BTreeMap<Id, usize>;
 
 /// One program, and the settings that are for it alone.
 #[derive(Debug, Default)]
 pub(crate) struct Program {
-    /// Its name and arguments; never empty.
+    /// The program's name and arguments. The list is never empty.
     pub(crate) command: Vec<OsString>,
     pub(crate) settings: Vec<Given>,
     pub(crate) exports: Vec<Given>,
@@ -50,9 +49,9 @@ pub(crate) struct Words {
 }
 
 enum Source {
-    /// With the name that prun was called by.
+    /// The command line, with the name that prun was called by.
     Command(OsString),
-    /// With the place of each word.
+    /// A file, with each word's span in it.
     File(Rc<File>, Vec<Range<usize>>),
 }
 
@@ -74,9 +73,14 @@ impl Words {
     /// Adds the words of the file's line that starts at byte `start`.
     pub(crate) fn push_line(&mut self, start: usize, text: &str) -> Result<()> {
         if let Source::File(file, spans) = &mut self.source {
-            let unclosed =
-                |at| file.error(start + at..start + at + 1, "this quote is never closed");
-            for (word, span) in words::split(text).map_err(unclosed)? {
+            let unclosed = |error| {
+                let at = match error {
+                    ValueError::OpenQuote(at) => start + at,
+                    _ => start,
+                };
+                file.error(at..at + 1, "this quote is never closed")
+            };
+            for (word, span) in split_words(text).map_err(unclosed)? {
                 let span = start + span.start..start + span.end;
                 self.words.push(file.exact(span.clone(), &word)?);
                 spans.push(span);
@@ -113,43 +117,33 @@ impl Words {
         if section.command.start < self.words.len() {
             return Err(refuse(section.command.start));
         }
-        if let Some(found) = section
-            .found
-            .iter()
-            .find(|found| !allowed.contains(&found.id))
-        {
+        let options = || section.found.iter();
+        if let Some(found) = options().find(|found| !allowed.contains(&found.id)) {
             return Err(refuse(found.words.start));
         }
         if !section.notes.is_empty() {
             return Err(refuse(0));
         }
-        Ok(section
-            .found
-            .iter()
-            .map(|found| self.given(found))
-            .collect())
+        Ok(options().map(|found| self.given(found)).collect())
     }
 
     /// Reads a whole command line.
     pub(crate) fn read(&self) -> Result<Line> {
         let sections = self.scan()?;
         let mut line = Line::default();
-        if let Some(found) = sections[0].found.iter().rfind(|found| found.id == Id::App) {
-            if sections[0].command.start < self.words.len() {
-                let message = format!("{} names the programs, so none may follow it", found.option);
-                return Err(Error::usage(message));
-            }
-            self.add_sections(&sections, true, &mut line)?;
+        let options = &sections[0].found;
+        let app_file = options.iter().rfind(|found| found.id == Id::App);
+        if let Some(found) = app_file.filter(|_| sections[0].command.start < self.words.len()) {
+            let message = format!("{} names the programs, so none may follow it", found.option);
+            return Err(Error::usage(message));
+        }
+        self.add_sections(&sections, true, &mut line)?;
+        if let Some(found) = app_file {
             read_app_file(&self.given(found).path()?, &mut line)?;
-        } else {
-            self.add_sections(&sections, true, &mut line)?;
         }
         let wants_text = |given: &Given| [Id::Help, Id::HelpAll, Id::Version].contains(&given.id);
         if line.programs.is_empty() && !line.job.iter().any(wants_text) {
-            let last = sections[0]
-                .found
-                .last()
-                .filter(|found| found.words.len() > 1);
+            let last = options.last().filter(|found| found.words.len() > 1);
             let taken =
                 last.map(|found| format!("; the last word is the value of {}", found.option));
             let error = Error::usage(format!("no program was named{}", taken.unwrap_or_default()));
@@ -158,7 +152,7 @@ impl Words {
         Ok(line)
     }
 
-    /// What may have been meant, where the program was not found.
+    /// Suggests what may have been meant, where the program was not found.
     pub(crate) fn explain_missing_program(&self) -> Option<String> {
         let stray = |section| mend::stray(&self.words, section);
         let sections = self.scan().ok()?;
@@ -181,23 +175,20 @@ impl Words {
             for found in &section.found {
                 let given = self.given(found);
                 if given.id == Id::App && !(leads && index == 0) {
-                    return Err(
-                        given.error("only the command line's first options may name an app file")
-                    );
+                    let message = "only the command line's first options may name an app file";
+                    return Err(given.error(message));
                 }
                 let for_job = match given.id.setting().scope {
                     Scope::Job => true,
                     Scope::Leading if leads && index == 0 => true,
                     Scope::Leading | Scope::Program => program.command.is_empty(),
                 };
-                if given.id.setting().heading == "Placement"
+                if given.id.setting().group == Group::Placement
                     && !line.programs.is_empty()
-                    && !line.job_positions.contains_key(&(given.id as usize))
+                    && !line.job_positions.contains_key(&given.id)
                 {
-                    line.notes.push(format!(
-                        "{} applies to every program of the job",
-                        given.origin
-                    ));
+                    let note = format!("{} applies to every program of the job", given.origin);
+                    line.notes.push(note);
                 }
                 let (settings, positions, earlier) = if for_job {
                     (&mut line.job, &mut line.job_positions, earlier)
@@ -240,28 +231,20 @@ impl Words {
                 Place::File(file.clone(), spans[found.words.end - 1].clone())
             }
         };
-        Origin {
-            name: found.option.clone(),
-            place,
-        }
-        .gives(found.id, &found.value)
+        Origin::new(&found.option, place).gives(found.id, &found.value)
     }
 
     fn error(&self, mistake: Mistake) -> Error {
+        let (word, message) = (mistake.word, mistake.message);
         let (error, name) = match &self.source {
-            Source::Command(name) => (Error::usage(mistake.message), Some(name)),
-            Source::File(file, spans) => (
-                file.error(spans[mistake.word].clone(), mistake.message),
-                None,
-            ),
+            Source::Command(name) => (Error::usage(message), Some(name)),
+            Source::File(file, spans) => (file.error(spans[word].clone(), message), None),
         };
-        match mistake.mended {
-            Some(mended) => error.and(format!(
-                "try: {}",
-                words::join(name.into_iter().chain(&mended))
-            )),
-            None => error,
-        }
+        let Some(mended) = mistake.mended else {
+            return error;
+        };
+        let line = words::join(name.into_iter().chain(&mended));
+        error.and(format!("try: {line}"))
     }
 }
 
@@ -273,25 +256,19 @@ fn add(
     given: Given,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let at = *positions.entry(given.id as usize).or_insert(settings.len());
+    let at = *positions.entry(given.id).or_insert(settings.len());
     if given.id.setting().repeats || at == settings.len() {
         settings.push(given);
         return Ok(());
     }
     let typed = |given: &Given| format!("{} {}", given.origin.name, quote(&given.value));
     if settings[at].value != given.value {
+        let (old, new) = (typed(&settings[at]), typed(&given));
         if at < earlier {
-            let message = format!(
-                "all programs share this setting, and `{}` came first",
-                typed(&settings[at])
-            );
+            let message = format!("all programs share this setting, and `{old}` came first");
             return Err(given.error(message));
         }
-        notes.push(format!(
-            "`{}` overrides `{}`",
-            typed(&given),
-            typed(&settings[at])
-        ));
+        notes.push(format!("`{new}` overrides `{old}`"));
     }
     settings[at] = given;
     Ok(())
@@ -312,20 +289,18 @@ fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
         }
     }
     if line.programs.is_empty() {
-        return Err(Error::usage(format!(
-            "{}: names no program",
-            path.display()
-        )));
+        let message = format!("{}: names no program", path.display());
+        return Err(Error::usage(message));
     }
     Ok(())
 }
 
-/// The line less its final backslash, if it has one that is neither escaped nor in a comment.
+/// Returns the line less its final backslash, if it has one that is neither escaped nor in a comment.
 fn without_continuation(line: &str) -> Option<&str> {
-    let line = line.trim_end_matches(words::is_separator);
+    let line = line.trim_end_matches(is_word_separator);
     let is_unescaped = (line.len() - line.trim_end_matches('\\').len()) % 2 == 1;
     let ends_a_word = || {
-        let words = words::split(line).unwrap_or_default();
+        let words = split_words(line).unwrap_or_default();
         words.last().is_some_and(|(_, span)| span.end == line.len())
     };
     (is_unescaped && ends_a_word()).then(|| &line[..line.len() - 1])

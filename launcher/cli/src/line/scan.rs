@@ -2,8 +2,9 @@
 
 use super::mend;
 use crate::options::foreign::Rewrite;
-use crate::options::{self, Id, Meaning, Takes};
+use crate::options::{self, Id, Meaning, no_effect};
 use crate::words::quote;
+use prun::options::{Syntax, Value};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -23,7 +24,7 @@ pub(super) struct Found {
 pub(super) struct Section {
     pub(super) found: Vec<Found>,
     pub(super) notes: Vec<String>,
-    /// The program and its arguments; empty where there are only options.
+    /// The program and its arguments. The range is empty where there are only options.
     pub(super) command: Range<usize>,
 }
 
@@ -44,11 +45,9 @@ impl Mistake {
         }
     }
 
-    pub(super) fn mended(self, words: Vec<OsString>) -> Self {
-        Self {
-            mended: Some(words),
-            ..self
-        }
+    pub(super) fn mended(mut self, words: Vec<OsString>) -> Self {
+        self.mended = Some(words);
+        self
     }
 }
 
@@ -63,9 +62,8 @@ pub(super) fn scan(words: &[OsString]) -> Result<Vec<Section>, Mistake> {
     loop {
         while scanner.option()? {}
         let start = scanner.next;
-        let end = (start..words.len())
-            .find(|&at| words[at] == ":")
-            .unwrap_or(words.len());
+        let colon = (start..words.len()).find(|&at| words[at] == ":");
+        let end = colon.unwrap_or(words.len());
         scanner.section.command = start..end;
         sections.push(std::mem::take(&mut scanner.section));
         if end == words.len() {
@@ -75,16 +73,16 @@ pub(super) fn scan(words: &[OsString]) -> Result<Vec<Section>, Mistake> {
     }
 }
 
-/// The name in `-name`, `--name` or `--name=value`, and that value.
+/// Returns the name in `-name`, `--name` or `--name=value`, and that value.
 pub(super) fn option_parts(word: &OsStr) -> Option<(&str, Option<&OsStr>)> {
     let bytes = word.as_bytes();
     let bare = bytes
         .strip_prefix(b"--")
         .or_else(|| bytes.strip_prefix(b"-"))?;
     let bare = OsStr::from_bytes(bare);
-    let (name, value) = split_assignment(bare).map_or((bare, None), |(n, v)| (n, Some(v)));
-    let name = name.to_str()?;
-    // -n4 and -np4
+    let (name, value) = Value(bare).assignment().unzip();
+    let name = name.unwrap_or(bare).to_str()?;
+    // A count may follow with no space, as in -n4 and -np4.
     let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
     if value.is_none() && stem.len() < name.len() && ["n", "np", "N", "c"].contains(&stem) {
         return Some((stem, Some(OsStr::new(&name[stem.len()..]))));
@@ -92,17 +90,7 @@ pub(super) fn option_parts(word: &OsStr) -> Option<(&str, Option<&OsStr>)> {
     Some((name, value))
 }
 
-/// The two sides of the first `=`.
-pub(crate) fn split_assignment(word: &OsStr) -> Option<(&OsStr, &OsStr)> {
-    let bytes = word.as_bytes();
-    let at = bytes.iter().position(|&byte| byte == b'=')?;
-    Some((
-        OsStr::from_bytes(&bytes[..at]),
-        OsStr::from_bytes(&bytes[at + 1..]),
-    ))
-}
-
-/// The name of the option that `word` is, if prun knows it.
+/// Returns the name of the option that `word` is, if prun knows it.
 pub(super) fn known_option(word: &OsStr) -> Option<&str> {
     let (name, _) = option_parts(word)?;
     options::find(name).map(|_| name)
@@ -118,12 +106,12 @@ struct Scanner<'a> {
 struct Current<'a> {
     at: usize,
     typed: String,
-    /// What followed its `=`, until that is taken.
+    /// The text after the option's `=`, until it is taken as a value.
     attached: Option<&'a OsStr>,
 }
 
 impl<'a> Scanner<'a> {
-    /// Reads one option with its values. False at the program.
+    /// Reads one option with its values, or returns false at the program.
     fn option(&mut self) -> Result<bool, Mistake> {
         let at = self.next;
         let Some(word) = self.words.get(at) else {
@@ -141,11 +129,8 @@ impl<'a> Scanner<'a> {
         }
         let unknown = || mend::unknown_option(self.words, at);
         let (name, attached) = option_parts(word).ok_or_else(unknown)?;
-        let dashes = if word.as_bytes().starts_with(b"--") {
-            "--"
-        } else {
-            "-"
-        };
+        let is_long = word.as_bytes().starts_with(b"--");
+        let dashes = if is_long { "--" } else { "-" };
         let mut current = Current {
             at,
             typed: format!("{dashes}{name}"),
@@ -153,8 +138,8 @@ impl<'a> Scanner<'a> {
         };
         let settings = match options::find(name) {
             Some(Meaning::Own(id)) => vec![self.own(id, &mut current)?],
-            Some(Meaning::Off(id)) => vec![(id, "no".into())],
-            Some(Meaning::Foreign(&rewrite)) => self.foreign(rewrite, &mut current)?,
+            Some(Meaning::Negated(id)) => vec![(id, "no".into())],
+            Some(Meaning::Foreign(rewrite)) => self.foreign(rewrite, &mut current)?,
             None if name.len() > 1 && name.bytes().all(|byte| byte == b'v') => {
                 vec![(Id::Verbose, "yes".into()); name.len()]
             }
@@ -164,29 +149,29 @@ impl<'a> Scanner<'a> {
             let mistake = Mistake::new(at, format!("{} takes no value", current.typed));
             return Err(mistake.mended(mend::replaced(self.words, at..at + 1, [current.typed])));
         }
-        self.section
-            .found
-            .extend(settings.into_iter().map(|(id, value)| Found {
-                id,
-                value,
-                option: current.typed.clone(),
-                words: at..self.next,
-            }));
+        let found = settings.into_iter().map(|(id, value)| Found {
+            id,
+            value,
+            option: current.typed.clone(),
+            words: at..self.next,
+        });
+        self.section.found.extend(found);
         Ok(true)
     }
 
     fn own(&mut self, id: Id, current: &mut Current<'a>) -> Result<(Id, OsString), Mistake> {
-        let value = match id.setting().takes {
-            // Open MPI's `--help TOPIC`.
-            Takes::Nothing if id == Id::Help && self.words.len() == self.next + 1 => {
+        let value = match id.setting().syntax {
+            _ if id.setting().pair => self.pair(current)?,
+            // Open MPI takes `--help TOPIC`.
+            Syntax::Flag if id == Id::Help && self.words.len() == self.next + 1 => {
                 return Ok((Id::HelpAll, "yes".into()));
             }
-            Takes::Nothing | Takes::Optional(_) => {
+            Syntax::Flag | Syntax::Optional(_) => {
                 current.attached.take().unwrap_or("yes".as_ref()).to_owned()
             }
-            Takes::Value(_) if id == Id::SshArgs => self.any_word(current, "ARGS")?.to_owned(),
-            Takes::Value(what) => match self.value(current, what)? {
-                // Intel's `-perhost`.
+            Syntax::Required(_) if id == Id::SshArgs => self.any_word(current, "ARGS")?.to_owned(),
+            Syntax::Required(what) => match self.value(current, what)? {
+                // Intel's `-perhost` takes these two words.
                 value if id == Id::PerNode && value == "allcores" => {
                     return Ok((Id::MapBy, "ppr:1:core".into()));
                 }
@@ -195,7 +180,6 @@ impl<'a> Scanner<'a> {
                 }
                 value => value.to_owned(),
             },
-            Takes::Pair => self.pair(current)?,
         };
         Ok((id, value))
     }
@@ -214,16 +198,13 @@ impl<'a> Scanner<'a> {
             }
             Rewrite::Translated(translate) => {
                 let value = self.value(current, "VALUE")?;
-                let translation = translate(&value.to_string_lossy()).map_err(|why| {
+                let translation = translate(Value(value)).map_err(|why| {
                     let message = format!("{} {}: {why}", current.typed, quote(value));
                     Mistake::new(self.next - 1, message)
                 })?;
                 self.section.notes.extend(translation.notes);
-                translation
-                    .settings
-                    .into_iter()
-                    .map(|(id, value)| (id, value.into()))
-                    .collect()
+                let settings = translation.settings.into_iter();
+                settings.map(|(id, value)| (id, value.into())).collect()
             }
             Rewrite::StdinOrPreload => {
                 let next = self.words.get(self.next).map(OsString::as_os_str);
@@ -237,9 +218,7 @@ impl<'a> Scanner<'a> {
                 for _ in 0..values {
                     self.value(current, "VALUE")?;
                 }
-                self.section
-                    .notes
-                    .push(format!("{} has no effect: {why}", current.typed));
+                self.section.notes.push(no_effect(&current.typed, why));
                 Vec::new()
             }
             Rewrite::Refused(why) => {
@@ -253,12 +232,8 @@ impl<'a> Scanner<'a> {
         if let Some(value) = current.attached.take() {
             return Ok(value);
         }
-        let missing = || {
-            Mistake::new(
-                current.at,
-                format!("{} needs {what} after it", current.typed),
-            )
-        };
+        let option = &current.typed;
+        let missing = || Mistake::new(current.at, format!("{option} needs {what} after it"));
         let word = self.words.get(self.next).ok_or_else(missing)?;
         self.next += 1;
         Ok(word)
@@ -269,20 +244,17 @@ impl<'a> Scanner<'a> {
         let attached = current.attached.is_some();
         let word = self.any_word(current, what)?;
         if !attached && (word == ":" || known_option(word).is_some()) {
-            let message = format!(
-                "{} needs {what}, but {} follows it",
-                current.typed,
-                quote(word)
-            );
+            let (option, word) = (&current.typed, quote(word));
+            let message = format!("{option} needs {what}, but {word} follows it");
             return Err(Mistake::new(current.at, message));
         }
         Ok(word)
     }
 
-    /// Gives `NAME=VALUE`, whichever way it was written.
+    /// Returns `NAME=VALUE`, whichever way it was written.
     fn pair(&mut self, current: &mut Current<'a>) -> Result<OsString, Mistake> {
         let mut pair = self.value(current, "NAME VALUE")?.to_owned();
-        if split_assignment(&pair).is_none() {
+        if Value(&pair).assignment().is_none() {
             let what = format!("a value for {}", quote(&pair));
             // `--mca plm_rsh_args -x` and `-genv FLAGS -v` are sound, and `--mca pml -x A` is not.
             let may_be_option =

@@ -1,24 +1,9 @@
 //! Other launchers' options that are more than another name for one of our settings.
 
 use super::Id::{self, *};
-use crate::settings::values::{self, Parsed};
+use super::{Translation, abbreviated, intel, no_effect};
 use Rewrite::*;
-
-/// The settings that a foreign value stands for, and notes on the parts that have no counterpart.
-#[derive(Debug, Default)]
-pub(crate) struct Translation {
-    pub(crate) settings: Vec<(Id, String)>,
-    pub(crate) notes: Vec<String>,
-}
-
-impl Translation {
-    pub(crate) fn of(id: Id, value: impl Into<String>) -> Self {
-        Self {
-            settings: vec![(id, value.into())],
-            notes: Vec::new(),
-        }
-    }
-}
+use prun::options::{Value, ValueError};
 
 /// What becomes of a foreign option.
 #[derive(Clone, Copy, Debug)]
@@ -28,12 +13,12 @@ pub(crate) enum Rewrite {
     /// It takes a value, which the setting gets after this prefix.
     Prefixed(Id, &'static str),
     /// It takes a value, which this function turns into settings.
-    Translated(fn(&str) -> Parsed<Translation>),
-    /// `-s`: Intel's `--stdin` where ranks follow, else Open MPI's `--preload-binary`.
+    Translated(fn(Value) -> Result<Translation, ValueError>),
+    /// It is `-s`, which is Intel's `--stdin` where ranks follow, else Open MPI's `--preload-binary`.
     StdinOrPreload,
     /// It takes this many values and the job is as good without it: a note says why.
     Noted(usize, &'static str),
-    /// The job would not be the one that was asked for.
+    /// It is refused, since the job would not be the one that was asked for.
     Refused(&'static str),
 }
 
@@ -51,7 +36,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["bind-to-core"], Set(BindTo, "core")),
     (&["bind-to-socket"], Set(BindTo, "socket")),
     (&["bind-to-none"], Set(BindTo, "none")),
-    (&["binding", "cpu-bind"], Translated(crate::settings::intel::binding)),
+    (&["binding", "cpu-bind"], Translated(intel::binding)),
     (&["nooversubscribe"], Set(Oversubscribe, "no")),
     (&["genvall"], Set(Forward, "all")),
     (&["genvnone"], Set(Forward, "none")),
@@ -88,7 +73,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),
     (&["dvm", "hnp", "ompi-server", "nameserver"],
         Refused("prun joins no other launcher's server")),
-    // srun's, whose values mean something else than those of the nearest option here.
+    // These are srun's, and their values mean something else than those of the nearest option here.
     (&["mpi"], Refused("prun serves every MPI at once, so leave it out")),
     (&["export"], Refused("use -x NAME=VALUE for each variable, or --forward-env none")),
     (&["distribution"], Refused("use --map-by slot for block, and --map-by node for cyclic")),
@@ -97,8 +82,8 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["time"], Refused("use --timeout with a unit, such as 10m; a bare number is seconds")),
 ];
 
-/// Open MPI 5's `--display map,bind`.
-fn display(list: &str) -> Parsed<Translation> {
+/// Translates Open MPI 5's `--display map,bind`.
+fn display(list: Value) -> Result<Translation, ValueError> {
     const ITEMS: [(&str, Id); 5] = [
         ("map", DisplayMap),
         ("map-devel", DisplayMap),
@@ -106,24 +91,16 @@ fn display(list: &str) -> Parsed<Translation> {
         ("allocation", DisplayAllocation),
         ("topo", DisplayMap),
     ];
-    let setting = |item| Ok((values::abbreviated(item, &ITEMS)?, "yes".into()));
-    let settings = list.split(',').map(setting).collect::<Parsed<_>>()?;
-    Ok(Translation {
-        settings,
-        notes: Vec::new(),
-    })
+    let setting = |item| Ok((abbreviated(Value::new(item), &ITEMS)?, "yes".into()));
+    list.text()?.split(',').map(setting).collect()
 }
 
-/// hydra's `-rmk`. prun finds the scheduler itself, so only `user`, which means none, differs.
-pub(crate) fn scheduler(name: &str) -> Parsed<Translation> {
-    if ["cobalt", "ll"].contains(&name) {
-        let notes = vec![format!(
-            "-rmk {name} has no effect: give its node file to --hostfile"
-        )];
-        return Ok(Translation {
-            notes,
-            settings: Vec::new(),
-        });
+/// Translates hydra's `-rmk`. prun finds the scheduler itself, so only `user`, for none, differs.
+pub(crate) fn scheduler(name: Value) -> Result<Translation, ValueError> {
+    if let name @ ("cobalt" | "ll") = name.text()? {
+        let note = no_effect(format!("-rmk {name}"), "give its node file to --hostfile");
+        let (settings, notes) = (Vec::new(), vec![note]);
+        return Ok(Translation { settings, notes });
     }
     let ignored = [
         ("user", "yes"),
@@ -132,8 +109,5 @@ pub(crate) fn scheduler(name: &str) -> Parsed<Translation> {
         ("lsf", "no"),
         ("sge", "no"),
     ];
-    Ok(Translation::of(
-        NoAllocation,
-        values::choice(name, &ignored)?,
-    ))
+    Ok(Translation::of(NoAllocation, name.choice(&ignored)?))
 }

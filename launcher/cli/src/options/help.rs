@@ -1,97 +1,66 @@
 //! The help and version texts.
 
-use super::{Id, SETTINGS, Setting, Takes, foreign};
+use super::{Id, SETTINGS, Setting, foreign};
 use clap::{Arg, ArgAction, Command};
+use foreign::Rewrite::{Noted, Refused};
+use prun::options::Syntax;
 
 const USAGE: &str = "prun [OPTIONS] PROGRAM [ARGS] [: [OPTIONS] PROGRAM [ARGS]]...";
 
-fn options() -> Command {
-    let program = Arg::new("PROGRAM")
-        .num_args(1..)
-        .trailing_var_arg(true)
-        .hide(true);
+fn base(options: impl Iterator<Item = Arg>) -> Command {
     Command::new("prun")
         .about("Starts a parallel job: on this host, or on many over ssh")
         .override_usage(USAGE)
         .disable_help_flag(true)
-        .args(SETTINGS.iter().map(argument))
-        .arg(program.value_hint(clap::ValueHint::CommandWithArguments))
+        .args(options)
 }
 
 fn argument(row: &Setting) -> Arg {
     let letter = |name: &str| name.chars().next().filter(|_| name.len() == 1);
     let mut letters = row.names().filter_map(letter);
     let mut long = row.names().filter(|name| name.len() > 1);
-    let mut argument = Arg::new(row.name).help(row.help).help_heading(row.heading);
+    let mut argument = Arg::new(row.name).help(row.help);
     argument = argument.short(letters.next()).short_aliases(letters);
     if let Some(name) = long.next() {
         argument = argument.long(name).aliases(long);
     }
-    match row.takes {
-        Takes::Nothing if row.repeats => argument.action(ArgAction::Count),
-        Takes::Nothing => argument.action(ArgAction::SetTrue),
-        Takes::Value(name) => argument.action(ArgAction::Append).value_name(name),
-        Takes::Optional(name) => argument
-            .value_name(name)
-            .num_args(0..=1)
-            .require_equals(true),
-        Takes::Pair => argument
-            .action(ArgAction::Append)
-            .value_names(["NAME", "VALUE"]),
+    match row.syntax {
+        _ if row.pair => (argument.action(ArgAction::Append)).value_names(["NAME", "VALUE"]),
+        Syntax::Flag if row.repeats => argument.action(ArgAction::Count),
+        Syntax::Flag => argument.action(ArgAction::SetTrue),
+        Syntax::Required(name) => argument.action(ArgAction::Append).value_name(name),
+        Syntax::Optional(name) => (argument.value_name(name).num_args(0..=1)).require_equals(true),
     }
 }
 
-/// The common options, on one screen.
-pub(crate) fn short() -> String {
-    let common = SETTINGS
-        .iter()
-        .filter(|row| row.common)
-        .map(|row| argument(row).help_heading(None));
-    let whole = options();
-    let mut command = Command::new("prun").disable_help_flag(true).args(common);
-    command = command
-        .override_usage(USAGE)
-        .about(whole.get_about().cloned().unwrap_or_default());
-    command
-        .help_template("{about}\nUsage: {usage}\n\n{options}")
-        .render_help()
-        .to_string()
+/// Renders the common options, on one screen.
+fn short() -> String {
+    let common = SETTINGS.iter().filter(|row| row.common).map(argument);
+    let mut command = base(common).help_template("{about}\nUsage: {usage}\n\n{options}");
+    command.render_help().to_string()
 }
 
-/// prun's options as clap describes them, for man pages and shell completions.
+/// Describes prun's options to clap, for man pages, shell completions and `prunctl`.
 pub fn command() -> Command {
     with_details(Arg::long_help).after_long_help(footer())
 }
 
-/// Every option, with its other names and variables.
-pub(crate) fn full() -> String {
-    with_details(Arg::help)
-        .next_line_help(true)
-        .after_help(footer())
-        .render_help()
-        .to_string()
+/// Renders every option, with its other names and variables.
+fn full() -> String {
+    let command = with_details(Arg::help).next_line_help(true);
+    command.after_help(footer()).render_help().to_string()
 }
 
 fn with_details(set: fn(Arg, String) -> Arg) -> Command {
-    options().mut_args(
-        |argument| match SETTINGS.iter().find(|row| argument.get_id() == row.name) {
-            Some(row) => set(argument, details(row)),
-            None => argument,
-        },
-    )
+    let option = |row| set(argument(row), details(row)).help_heading(row.group.heading());
+    let program = Arg::new("PROGRAM").num_args(1..).trailing_var_arg(true);
+    let program = program.value_hint(clap::ValueHint::CommandWithArguments);
+    base(SETTINGS.iter().map(option)).arg(program.hide(true))
 }
 
 fn footer() -> String {
-    let is_taken = |rewrite: &foreign::Rewrite| {
-        !matches!(
-            rewrite,
-            foreign::Rewrite::Refused(_) | foreign::Rewrite::Noted(..)
-        )
-    };
-    let others = foreign::OPTIONS
-        .iter()
-        .filter(|(_, rewrite)| is_taken(rewrite));
-    let others: Vec<_> = others
+    let others: Vec<_> = (foreign::OPTIONS.iter())
+        .filter(|(_, rewrite)| !matches!(rewrite, Refused(_) | Noted(..)))
         .flat_map(|(names, _)| names.iter().map(|name| format!("-{name}")))
         .collect();
     let lines: Vec<_> = others
@@ -111,12 +80,9 @@ fn footer() -> String {
 
 fn details(row: &Setting) -> String {
     let shown = row.names().find(|name| name.len() == 1);
-    let aliases = row
-        .aliases
-        .iter()
-        .filter(|&&name| Some(name) != shown)
-        .map(|name| format!("-{name}"));
-    let variables = row.stored.then(|| row.variable()).into_iter();
+    let aliases = row.aliases.iter().filter(|&&name| Some(name) != shown);
+    let aliases = aliases.map(|name| format!("-{name}"));
+    let variables = (!row.line_only).then(|| row.variable()).into_iter();
     let variables = variables.chain(row.variables.iter().map(|name| name.to_string()));
     let keys = row.mca.iter().map(|key| format!("--mca {key}"));
     let mut text = row.help.to_owned();
@@ -134,7 +100,7 @@ fn details(row: &Setting) -> String {
 }
 
 /// Under Open MPI's names, tools look in this text to learn which options they may send.
-pub(crate) fn version(called: &str) -> String {
+fn version(called: &str) -> String {
     let version = env!("CARGO_PKG_VERSION");
     let stem = called.split('.').next().unwrap_or(called);
     if ["mpirun", "mpiexec", "oshrun", "shmemrun", "orterun"].contains(&stem) {
@@ -147,7 +113,7 @@ pub(crate) fn version(called: &str) -> String {
     }
 }
 
-/// The text that an option asks for in place of a job.
+/// Returns the text that an option asks for in place of a job.
 pub(crate) fn text(id: Id, called: &str) -> Option<String> {
     match id {
         Id::Help => Some(short()),

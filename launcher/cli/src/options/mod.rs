@@ -1,33 +1,24 @@
-//! What prun can be told. Each setting is defined once, in [`table`]; its flags, its `PRUN_*`
-//! variable, its config key and its help all come from that row. [`foreign`] rewrites other
-//! launchers' spellings into those settings.
+//! The command's options. Each is one row of [`table`], from which its flags, its `PRUN_*` variable,
+//! its config key and its help all come. A job's options take their syntax, help and effect from
+//! [`prun::options`]. [`foreign`] and [`intel`] rewrite other launchers' spellings into these.
 
 pub(crate) mod foreign;
 pub(crate) mod help;
+pub(crate) mod intel;
 mod table;
 
-pub(crate) use table::{Id, SETTINGS};
+pub(crate) use table::{Group, Id, SETTINGS};
 
-/// The words that follow an option.
-#[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(crate) enum Takes {
-    /// None, though `--name=no` and `--no-name` switch it off.
-    Nothing,
-    /// One, which the help calls by this name.
-    Value(&'static str),
-    /// None, or one after `=` that the help calls by this name. Without it the value is `yes`.
-    Optional(&'static str),
-    /// `NAME VALUE`, or one word `NAME=VALUE`.
-    Pair,
-}
+use prun::options::{Syntax, Value, ValueError};
+use std::fmt::Display;
 
-/// Which programs of `A : B` a setting on the command line is for.
+/// The programs of `A : B` that an option on the command line is for.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub(crate) enum Scope {
     Job,
-    /// The program that it stands before.
+    /// The option is for the program that it stands before.
     Program,
-    /// All of them where it stands before the first, else the one that it stands before.
+    /// Before the first program the option is for all, and elsewhere for the next one.
     Leading,
 }
 
@@ -35,20 +26,24 @@ pub(crate) enum Scope {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Setting {
     pub(crate) id: Id,
-    pub(crate) heading: &'static str,
-    /// The long option and the config key.
+    pub(crate) group: Group,
+    /// The long option, which is also the config key.
     pub(crate) name: &'static str,
     /// Further names with just the same meaning.
     pub(crate) aliases: &'static [&'static str],
-    pub(crate) takes: Takes,
+    pub(crate) syntax: Syntax,
+    /// The value is `NAME VALUE`, or the one word `NAME=VALUE`.
+    pub(crate) pair: bool,
     pub(crate) scope: Scope,
     pub(crate) help: &'static str,
-    /// Shown by the one-screen help.
+    /// The name of the library's option that receives the value.
+    pub(crate) sets: Option<&'static str>,
+    /// The one-screen help shows the option.
     pub(crate) common: bool,
-    /// Values add up, where otherwise the last one stands.
+    /// Values add up, where otherwise the last one counts.
     pub(crate) repeats: bool,
-    /// Has a `PRUN_*` variable and a config key.
-    pub(crate) stored: bool,
+    /// The option has no `PRUN_*` variable and no config key.
+    pub(crate) line_only: bool,
     /// Other launchers' variables that set it.
     pub(crate) variables: &'static [&'static str],
     /// Open MPI's and PRRTE's MCA keys that set it.
@@ -56,91 +51,17 @@ pub(crate) struct Setting {
 }
 
 impl Setting {
-    const fn flag(name: &'static str, help: &'static str) -> Self {
-        Self {
-            // The table fills in the first two.
-            id: Id::Help,
-            heading: "",
-            name,
-            aliases: &[],
-            takes: Takes::Nothing,
-            scope: Scope::Job,
-            help,
-            common: false,
-            repeats: false,
-            stored: true,
-            variables: &[],
-            mca: &[],
-        }
-    }
-
-    const fn value(name: &'static str, value: &'static str, help: &'static str) -> Self {
-        Self {
-            takes: Takes::Value(value),
-            ..Self::flag(name, help)
-        }
-    }
-
-    const fn optional(name: &'static str, value: &'static str, help: &'static str) -> Self {
-        Self {
-            takes: Takes::Optional(value),
-            ..Self::flag(name, help)
-        }
-    }
-
-    const fn pair(name: &'static str, help: &'static str) -> Self {
-        Self {
-            takes: Takes::Pair,
-            ..Self::flag(name, help)
-        }
-        .repeats()
-        .line_only()
-    }
-
-    const fn also(self, aliases: &'static [&'static str]) -> Self {
-        Self { aliases, ..self }
-    }
-
-    const fn scope(self, scope: Scope) -> Self {
-        Self { scope, ..self }
-    }
-
-    const fn common(self) -> Self {
-        Self {
-            common: true,
-            ..self
-        }
-    }
-
-    const fn repeats(self) -> Self {
-        Self {
-            repeats: true,
-            ..self
-        }
-    }
-
-    const fn line_only(self) -> Self {
-        Self {
-            stored: false,
-            ..self
-        }
-    }
-
-    const fn variables(self, variables: &'static [&'static str]) -> Self {
-        Self { variables, ..self }
-    }
-
-    const fn mca(self, mca: &'static [&'static str]) -> Self {
-        Self { mca, ..self }
-    }
-
     pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
         std::iter::once(self.name).chain(self.aliases.iter().copied())
     }
 
-    /// `PRUN_MAP_BY` for `--map-by`.
+    /// Returns `PRUN_MAP_BY` for `--map-by`.
     pub(crate) fn variable(&self) -> String {
         format!("PRUN_{}", self.name.to_ascii_uppercase().replace('-', "_"))
+    }
+
+    pub(crate) fn needs_value(&self) -> bool {
+        matches!(self.syntax, Syntax::Required(_))
     }
 }
 
@@ -154,43 +75,69 @@ impl Id {
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Meaning {
     Own(Id),
-    /// `--no-NAME`.
-    Off(Id),
-    Foreign(&'static foreign::Rewrite),
+    /// The name is `no-NAME`.
+    Negated(Id),
+    Foreign(foreign::Rewrite),
 }
 
 /// Looks up an option by its name without dashes.
 pub(crate) fn find(name: &str) -> Option<Meaning> {
-    let own = |name| {
-        SETTINGS
-            .iter()
-            .find(|row| row.name == name || row.aliases.contains(&name))
-    };
+    let own = |name| (SETTINGS.iter()).find(|row| row.name == name || row.aliases.contains(&name));
     if let Some(row) = own(name) {
         return Some(Meaning::Own(row.id));
     }
-    if let Some((_, rewrite)) = foreign::OPTIONS
-        .iter()
-        .find(|(names, _)| names.contains(&name))
-    {
+    let mut foreign = foreign::OPTIONS.iter();
+    if let Some(&(_, rewrite)) = foreign.find(|(names, _)| names.contains(&name)) {
         return Some(Meaning::Foreign(rewrite));
     }
     let row = own(name.strip_prefix("no-")?)?;
-    (matches!(row.takes, Takes::Nothing | Takes::Optional(_)) && row.stored)
-        .then_some(Meaning::Off(row.id))
+    (!row.needs_value() && !row.line_only).then_some(Meaning::Negated(row.id))
 }
 
-/// Every name that [`find`] knows, less the `no-` forms.
+/// Lists every name that [`find`] knows, less the `no-` forms.
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
-    let foreign = foreign::OPTIONS
-        .iter()
-        .flat_map(|(names, _)| names.iter().copied());
-    SETTINGS.iter().flat_map(Setting::names).chain(foreign)
+    let foreign = foreign::OPTIONS.iter().flat_map(|(names, _)| *names);
+    (SETTINGS.iter().flat_map(Setting::names)).chain(foreign.copied())
 }
 
-/// A name as the help writes it: `-n` or `--map-by`.
+/// Writes a name as the help does: `-n` or `--map-by`.
 pub(crate) fn dashed(name: &str) -> String {
     format!("{}{name}", if name.len() == 1 { "-" } else { "--" })
+}
+
+/// Writes the note for an option that is accepted and does nothing.
+pub(crate) fn no_effect(option: impl Display, why: &str) -> String {
+    format!("{option} has no effect: {why}")
+}
+
+/// Reads the name of one of `choices`, or its start, as Open MPI 5 does in lists.
+pub(crate) fn abbreviated<T: Copy>(
+    value: Value,
+    choices: &[(&'static str, T)],
+) -> Result<T, ValueError> {
+    let start = value.text()?.to_ascii_lowercase();
+    let found = (choices.iter()).find(|(name, _)| !start.is_empty() && name.starts_with(&start));
+    found.map_or_else(|| value.choice(choices), |&(_, choice)| Ok(choice))
+}
+
+/// The settings that a foreign value stands for, and notes on the parts that have no counterpart.
+#[derive(Debug, Default)]
+pub(crate) struct Translation {
+    pub(crate) settings: Vec<(Id, String)>,
+    pub(crate) notes: Vec<String>,
+}
+
+impl Translation {
+    fn of(id: Id, value: impl Into<String>) -> Self {
+        Self::from_iter([(id, value.into())])
+    }
+}
+
+impl FromIterator<(Id, String)> for Translation {
+    fn from_iter<T: IntoIterator<Item = (Id, String)>>(settings: T) -> Self {
+        let (settings, notes) = (Vec::from_iter(settings), Vec::new());
+        Self { settings, notes }
+    }
 }
 
 #[cfg(test)]
@@ -206,6 +153,22 @@ mod tests {
         let mut seen = HashSet::new();
         for name in names().chain(keys) {
             assert!(seen.insert(name), "{name} is defined twice");
+        }
+    }
+
+    #[test]
+    fn the_command_can_set_every_option_of_a_job() {
+        // The command works these out itself, or takes a list in their place.
+        let others = [
+            "agent",
+            "terminal",
+            "report-usage",
+            "ssh-arg",
+            "preload-file",
+        ];
+        for name in prun::options::OPTIONS.iter().map(|row| row.name) {
+            let has_row = SETTINGS.iter().any(|row| row.name == name);
+            assert_eq!(has_row, !others.contains(&name), "{name}");
         }
     }
 

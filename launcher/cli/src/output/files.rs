@@ -2,12 +2,11 @@
 //! than descriptors.
 
 use super::lines::{Author, Lines};
-use super::patient::Patient;
+use super::writer::Patient;
 use crate::error::{Error, Result};
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ const MOST_OPEN: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Files {
-    /// Those that this job has begun.
+    /// The last line of each file that this job has begun.
     lines: HashMap<PathBuf, Lines>,
     open: HashMap<PathBuf, File>,
     /// FIFOs stay open, since closing one would end its reader's input.
@@ -60,10 +59,9 @@ impl Files {
             if file.metadata()?.file_type().is_fifo() {
                 self.fifos.insert(path.into());
             }
-            // Devices and pipes cannot be cut, and what /dev/stdout leads to is not ours to cut.
-            let is_descriptor = ["/dev/stdout", "/dev/stderr", "/dev/fd"]
-                .iter()
-                .any(|name| path.starts_with(name));
+            // Devices and pipes cannot be truncated, and what /dev/stdout leads to must not be.
+            let descriptors = ["/dev/stdout", "/dev/stderr", "/dev/fd"];
+            let is_descriptor = descriptors.iter().any(|name| path.starts_with(name));
             if file.metadata()?.is_file() && !is_descriptor {
                 file.set_len(0)?;
             }
@@ -76,10 +74,8 @@ impl Files {
     /// Waits for a FIFO's reader, but only until a signal or the time limit ends the job.
     fn open(&self, path: &Path) -> io::Result<File> {
         let mut options = File::options();
-        options
-            .append(true)
-            .create(true)
-            .custom_flags(libc::O_NONBLOCK);
+        options.append(true).create(true);
+        options.custom_flags(libc::O_NONBLOCK);
         loop {
             let is_fifo = || path.metadata().is_ok_and(|it| it.file_type().is_fifo());
             match options.open(path) {
@@ -107,7 +103,7 @@ impl Files {
         if !self.open.contains_key(path) {
             self.keep_open(path, self.open(path)?);
         }
-        let mut file = Patient(self.open[path].as_fd());
+        let mut file = Patient(&self.open[path]);
         match self.lines.get_mut(path).filter(|_| !tag.is_empty()) {
             Some(lines) => {
                 self.tagged.clear();

@@ -8,7 +8,7 @@ pub(super) type Author = (RankId, Stream);
 /// The state of the last line in one terminal, pipe or file.
 #[derive(Debug, Default)]
 pub(super) struct Lines {
-    /// Who wrote it, if it has no end yet.
+    /// The stream that wrote the line, if it has no end yet.
     open: Option<Author>,
 }
 
@@ -20,7 +20,7 @@ impl Lines {
         }
     }
 
-    /// Appends `bytes` with `tag` before each line. Another author's open line is ended first.
+    /// Appends `bytes` with `tag` before each line. Another stream's open line is ended first.
     pub(super) fn tag(&mut self, author: Author, tag: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
         if bytes.is_empty() {
             return;
@@ -65,7 +65,7 @@ mod tests {
     }
 
     #[test]
-    fn a_line_is_continued_by_its_author_and_ended_for_another() {
+    fn a_line_is_continued_by_its_rank_and_ended_for_another() {
         let chunks: [(u32, &[u8]); 5] = [
             (0, b"a\n\nb"),
             (0, b"\rc"),
@@ -77,7 +77,7 @@ mod tests {
     }
 
     #[test]
-    fn every_line_has_one_tag_and_one_author_however_it_is_cut() {
+    fn every_line_has_one_tag_and_one_rank_however_it_is_cut() {
         let mut random = fastrand::Rng::with_seed(7);
         for _ in 0..500 {
             let chunk = |_| {

@@ -3,18 +3,17 @@
 mod console;
 mod files;
 mod lines;
-mod patient;
 mod pattern;
 mod style;
+mod writer;
 
-pub(crate) use console::Raw;
 pub(crate) use style::Style;
+pub(crate) use writer::{Patient, print};
 
 use crate::error::{Error, Result};
 use console::Console;
 use files::Files;
 use nix::unistd::{AccessFlags, access};
-pub(crate) use patient::Patient;
 use pattern::{Pattern, Piece, Writer};
 use prun::binding::Placement;
 use prun::{RankId, Stream};
@@ -36,11 +35,8 @@ impl Output {
     /// Refuses files that could not be written, before any rank runs. No FIFO's reader is awaited
     /// beyond the job's time `limit`.
     pub(crate) fn new(style: Style, limit: Option<Duration>) -> Result<Self> {
-        style
-            .routes
-            .iter()
-            .flat_map(|route| &route.files)
-            .try_for_each(check_writable)?;
+        let mut files = style.routes.iter().flat_map(|route| &route.files);
+        files.try_for_each(check_writable)?;
         let (console, files) = (Console::new(), Files::new(limit));
         Ok(Self {
             style,
@@ -58,11 +54,8 @@ impl Output {
             let route = self.style.route(stream);
             for pattern in &route.files {
                 for rank in 0..placement.ranks.len() as u32 {
-                    let path = name(
-                        pattern,
-                        writer(placement, RankId { job, rank }, stream),
-                        &mut self.name,
-                    );
+                    let info = rank_info(placement, RankId { job, rank }, stream);
+                    let path = name(pattern, info, &mut self.name);
                     self.files.clear(path, route.eager)?;
                 }
             }
@@ -78,15 +71,14 @@ impl Output {
         stream: Stream,
         bytes: &[u8],
     ) -> Result<()> {
-        let (writer, route) = (writer(placement, rank, stream), self.style.route(stream));
+        let (info, route) = (rank_info(placement, rank, stream), self.style.route(stream));
         self.tag.clear();
-        self.style
-            .tag
-            .render(writer, self.began.elapsed(), &mut self.tag);
+        let elapsed = self.began.elapsed();
+        self.style.tag.render(info, elapsed, &mut self.tag);
         // One full disk does not keep the bytes from the other places.
         let mut result = Ok(());
         for pattern in &route.files {
-            let path = name(pattern, writer, &mut self.name);
+            let path = name(pattern, info, &mut self.name);
             result = result.and(self.files.write(path, (rank, stream), &self.tag, bytes));
         }
         if !route.diverted {
@@ -105,15 +97,9 @@ impl Output {
     }
 }
 
-fn writer(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> Writer<'_> {
-    let host_index = placement
-        .ranks
-        .get(rank as usize)
-        .map_or(0, |placed| placed.host);
-    let host = placement
-        .hosts
-        .get(host_index as usize)
-        .map_or("", |placed| &placed.host.name);
+fn rank_info(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> Writer<'_> {
+    let host_index = (placement.ranks.get(rank as usize)).map_or(0, |placed| placed.host);
+    let host = (placement.hosts.get(host_index as usize)).map_or("", |placed| &placed.host.name);
     Writer {
         job,
         rank,
@@ -125,9 +111,9 @@ fn writer(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -
 }
 
 /// A rank keeps one file, so `%t` is the time at which the job began.
-fn name<'a>(pattern: &Pattern, writer: Writer<'_>, buffer: &'a mut Vec<u8>) -> &'a Path {
+fn name<'a>(pattern: &Pattern, info: Writer<'_>, buffer: &'a mut Vec<u8>) -> &'a Path {
     buffer.clear();
-    pattern.render(writer, Duration::ZERO, buffer);
+    pattern.render(info, Duration::ZERO, buffer);
     Path::new(OsStr::from_bytes(buffer))
 }
 
@@ -139,10 +125,8 @@ fn check_writable(pattern: &Pattern) -> Result<()> {
         _ => b"*".to_vec(),
     };
     let path = Path::new(OsStr::from_bytes(&fixed));
-    let existing = path
-        .ancestors()
-        .find(|place| place.exists())
-        .unwrap_or(Path::new("."));
+    let existing = path.ancestors().find(|ancestor| ancestor.exists());
+    let existing = existing.unwrap_or(Path::new("."));
     let why = match (existing == path, existing.is_dir()) {
         (true, true) => "it is a folder".into(),
         (false, false) => format!("{} is not a folder", existing.display()),
@@ -151,8 +135,6 @@ fn check_writable(pattern: &Pattern) -> Result<()> {
             Err(errno) => format!("{}: {}", existing.display(), errno.desc()),
         },
     };
-    Err(Error::usage(format!(
-        "cannot write output to {}: {why}",
-        path.display()
-    )))
+    let message = format!("cannot write output to {}: {why}", path.display());
+    Err(Error::usage(message))
 }

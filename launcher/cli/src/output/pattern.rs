@@ -1,11 +1,12 @@
-//! Text with a rank's particulars filled in: the tag before a line, or the name of a file.
+//! Patterns such as `out.%r`, for the tag before a line and for the name of a file.
 
 use prun::Stream;
+use prun::options::ValueError;
 use std::ffi::CStr;
 use std::io::Write;
 use std::time::Duration;
 
-/// Whose output it is.
+/// The values that fill in a pattern for one stream of one rank.
 #[derive(Clone, Copy)]
 pub(super) struct Writer<'a> {
     pub(super) job: u32,
@@ -22,11 +23,11 @@ pub(super) enum Piece {
     /// The job's number, counted from this for the one that prun started.
     Job(u32),
     Rank,
-    /// As wide as the number of ranks, as in the names of Open MPI's files.
+    /// The rank, as wide as the number of ranks, as in the names of Open MPI's files.
     PaddedRank,
     Host,
     HostIndex,
-    /// `stdout` or `stderr`.
+    /// The word `stdout` or `stderr`.
     Stream,
     /// Whole seconds since the job began.
     Seconds,
@@ -37,52 +38,62 @@ pub(super) enum Piece {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Pattern(pub(super) Vec<Piece>);
 
+/// The fields that users may write, which are hydra's.
+const USER_FIELDS: &[u8] = b"rhptg%";
+
 impl Pattern {
-    /// Reads hydra's form.
-    pub(super) fn parse(pattern: &[u8]) -> Result<Self, &'static str> {
-        let mut parsed = Self::default();
+    /// Reads a pattern of the user's.
+    pub(super) fn parse(pattern: &[u8]) -> Result<Self, ValueError> {
         let mut bytes = pattern.iter();
+        while bytes.any(|&byte| byte == b'%') {
+            if !bytes.next().is_some_and(|it| USER_FIELDS.contains(it)) {
+                return Err(ValueError::Expected(
+                    "%r (rank), %h (host), %p, %g, %t or %%",
+                ));
+            }
+        }
+        Ok(Self::default().then(pattern))
+    }
+
+    /// Appends a pattern. Upper-case fields are for other launchers' fixed formats.
+    pub(super) fn then(mut self, pattern: impl AsRef<[u8]>) -> Self {
+        let mut bytes = pattern.as_ref().iter();
         while let Some(&byte) = bytes.next() {
-            parsed = match (byte == b'%').then(|| bytes.next()) {
-                None | Some(Some(b'%')) => parsed.text([byte]),
-                Some(Some(b'r')) => parsed.with(Piece::Rank),
-                Some(Some(b'h')) => parsed.with(Piece::Host),
-                Some(Some(b'p')) => parsed.with(Piece::HostIndex),
-                Some(Some(b't')) => parsed.with(Piece::Seconds),
-                Some(Some(b'g')) => parsed.with(Piece::Job(0)),
-                Some(_) => return Err("expected %r (rank), %h (host), %p, %g, %t or %%"),
+            let piece = match (byte == b'%').then(|| bytes.next()).flatten() {
+                Some(b'r') => Piece::Rank,
+                Some(b'h') => Piece::Host,
+                Some(b'p') => Piece::HostIndex,
+                Some(b't') => Piece::Seconds,
+                Some(b'g') => Piece::Job(0),
+                Some(b'J') => Piece::Job(1),
+                Some(b'R') => Piece::PaddedRank,
+                Some(b'S') => Piece::Stream,
+                Some(b'C') => Piece::Date(c"%a %b %e %H:%M:%S %Y"),
+                Some(b'D') => Piece::Date(c"%Y-%m-%d %H:%M:%S"),
+                _ => Piece::Text(vec![byte]),
             };
-        }
-        Ok(parsed)
-    }
-
-    pub(super) fn text(mut self, text: impl AsRef<[u8]>) -> Self {
-        match self.0.last_mut() {
-            Some(Piece::Text(last)) => last.extend_from_slice(text.as_ref()),
-            _ => self.0.push(Piece::Text(text.as_ref().to_vec())),
+            match (self.0.last_mut(), piece) {
+                (Some(Piece::Text(last)), Piece::Text(text)) => last.extend(text),
+                (_, piece) => self.0.push(piece),
+            }
         }
         self
     }
 
-    pub(super) fn with(mut self, piece: Piece) -> Self {
-        self.0.push(piece);
-        self
-    }
-
-    pub(super) fn render(&self, writer: Writer<'_>, elapsed: Duration, out: &mut Vec<u8>) {
+    pub(super) fn render(&self, info: Writer<'_>, elapsed: Duration, out: &mut Vec<u8>) {
         for piece in &self.0 {
             // Writing to a vector cannot fail.
             let _ = match piece {
                 Piece::Text(text) => out.write_all(text),
-                Piece::Job(first) => write!(out, "{}", first + writer.job),
-                Piece::Rank => write!(out, "{}", writer.rank),
+                Piece::Job(first) => write!(out, "{}", first + info.job),
+                Piece::Rank => write!(out, "{}", info.rank),
                 Piece::PaddedRank => {
-                    let digits = writer.ranks.max(1).ilog10() as usize + 1;
-                    write!(out, "{:0digits$}", writer.rank)
+                    let digits = info.ranks.max(1).ilog10() as usize + 1;
+                    write!(out, "{:0digits$}", info.rank)
                 }
-                Piece::Host => out.write_all(writer.host.as_bytes()),
-                Piece::HostIndex => write!(out, "{}", writer.host_index),
-                Piece::Stream if writer.stream == Stream::Stdout => out.write_all(b"stdout"),
+                Piece::Host => out.write_all(info.host.as_bytes()),
+                Piece::HostIndex => write!(out, "{}", info.host_index),
+                Piece::Stream if info.stream == Stream::Stdout => out.write_all(b"stdout"),
                 Piece::Stream => out.write_all(b"stderr"),
                 Piece::Seconds => write!(out, "{}", elapsed.as_secs()),
                 Piece::Date(format) => out.write_all(local_time(format, &mut [0; 64])),

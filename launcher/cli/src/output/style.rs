@@ -2,13 +2,13 @@
 
 use super::pattern::{Pattern, Piece};
 use crate::error::Result;
-use crate::options::Id;
-use crate::settings::{Given, Settings, values};
+use crate::given::Given;
+use crate::options::{Id, abbreviated, no_effect};
+use crate::settings::Settings;
 use prun::Stream;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-
-const CTIME: &CStr = c"%a %b %e %H:%M:%S %Y";
+use prun::options::Value;
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 /// Where one stream of every rank goes.
 #[derive(Clone, Debug, Default)]
@@ -22,14 +22,14 @@ pub(super) struct Route {
 
 #[derive(Debug, Default)]
 pub(crate) struct Style {
-    /// Stands before each line.
+    /// The pattern that stands before each line.
     pub(super) tag: Pattern,
-    /// For stdout and stderr.
+    /// The routes of stdout and of stderr.
     pub(super) routes: [Route; 2],
     pub(crate) merge: bool,
 }
 
-/// The marks that Open MPI's options ask for.
+/// The parts of a tag that Open MPI's options ask for.
 #[derive(Default)]
 struct Marks {
     tag: bool,
@@ -53,7 +53,7 @@ enum Item {
     Raw,
 }
 
-/// The first that starts with a word is the one meant.
+/// The items of `--output`. An abbreviation means the first that starts with it.
 const ITEMS: [(&str, Item); 11] = [
     ("tag", Item::Tag),
     ("tag-detailed", Item::Detailed),
@@ -84,43 +84,35 @@ impl Style {
             // Open MPI 4 takes `FOLDER:nocopy` too.
             let value = given.value.as_bytes();
             let bare = value.strip_suffix(b":nocopy");
-            style.add_folder(given, bare.unwrap_or(value))?;
-            style
-                .routes
-                .iter_mut()
-                .for_each(|route| route.diverted = bare.is_some());
+            style.add_folder(given, OsStr::from_bytes(bare.unwrap_or(value)))?;
+            style.divert_if(bare.is_some());
         }
         for given in settings.all(Id::Output) {
             style.add_list(given, &mut marks, notes)?;
         }
-        for (id, route) in [Id::OutfilePattern, Id::ErrfilePattern]
-            .into_iter()
-            .zip(&mut style.routes)
-        {
+        let ids = [Id::OutfilePattern, Id::ErrfilePattern];
+        for (id, route) in ids.into_iter().zip(&mut style.routes) {
             if let Some(given) = settings.get(id) {
                 route.files.push(pattern(given, given.path()?.as_os_str())?);
                 route.diverted = true;
             }
         }
         if let Some(given) = settings.get(Id::ErrfilePattern).filter(|_| style.merge) {
-            let origin = &given.origin;
-            notes.push(format!(
-                "{origin} has no effect: stderr is merged into stdout"
-            ));
+            notes.push(no_effect(&given.origin, "stderr is merged into stdout"));
         }
 
         let mut tag = Pattern::default();
         if settings.is_on(Id::PrependTimestamp)? {
-            tag = tag.with(Piece::Date(c"%Y-%m-%d %H:%M:%S")).text(" : ");
+            tag = tag.then("%D : ");
         }
-        tag = marks.add_to(tag);
+        tag = tag.then(marks.pattern());
         if let Some(given) = settings.get(Id::PrependPattern) {
             tag.0.extend(pattern(given, &given.value)?.0);
         }
         Ok(Self { tag, ..style })
     }
 
-    /// Whether any of the ranks' stdout reaches prun's.
+    /// Says whether any of the ranks' stdout reaches prun's.
     pub(crate) fn shows_stdout(&self) -> bool {
         !self.route(Stream::Stdout).diverted
     }
@@ -129,7 +121,7 @@ impl Style {
         &self.routes[usize::from(stream == Stream::Stderr)]
     }
 
-    /// Open MPI 5's `--output tag,dir=out:nocopy`.
+    /// Reads Open MPI 5's `--output tag,dir=out:nocopy`.
     fn add_list(
         &mut self,
         given: &Given,
@@ -137,22 +129,20 @@ impl Style {
         notes: &mut Vec<String>,
     ) -> Result<()> {
         let mut copy = true;
-        for item in values::list(&given.value, b',').flat_map(|item| values::list(item, b':')) {
-            let (name, value) = crate::line::split_assignment(item).unwrap_or((item, "".as_ref()));
-            let name = name.to_string_lossy();
-            match values::abbreviated(&name, &ITEMS).map_err(|why| given.error(why))? {
-                Item::Folder => self.add_folder(given, value.as_bytes())?,
+        let items = Value(&given.value).list(b',');
+        for item in items.flat_map(|item| item.list(b':')) {
+            let (name, value) = item.assignment().unwrap_or((item.0, "".as_ref()));
+            match given.read(|_| abbreviated(Value(name), &ITEMS))? {
+                Item::Folder => self.add_folder(given, value)?,
                 Item::File => {
-                    let stem = start_of_name(given, value.as_bytes())?
-                        .text(".")
-                        .with(Piece::Job(1))
-                        .text(".")
-                        .with(Piece::PaddedRank);
+                    let stem = literal_path(given, value)?.then(".%J.%R");
                     for (route, end) in self.routes.iter_mut().zip([".out", ".err"]) {
-                        route.files.push(stem.clone().text(end));
+                        route.files.push(stem.clone().then(end));
                     }
                 }
-                _ if !value.is_empty() => return Err(given.error(format!("{name} takes no value"))),
+                _ if !value.is_empty() => {
+                    return Err(given.error(format!("{} takes no value", name.display())));
+                }
                 Item::Tag => (marks.tag, marks.newer) = (true, true),
                 Item::Detailed => (marks.tag, marks.host, marks.newer) = (true, true, true),
                 Item::Time => (marks.time, marks.newer) = (true, true),
@@ -161,26 +151,23 @@ impl Style {
                 Item::Copy(wanted) => copy = wanted,
                 Item::Raw => {
                     let why = "a part of a line is always passed on after a moment";
-                    notes.push(format!("{} raw has no effect: {why}", given.origin));
+                    notes.push(no_effect(format!("{} raw", given.origin), why));
                 }
             }
         }
         if !copy && self.routes[0].files.is_empty() {
             return Err(given.error("nocopy needs dir=FOLDER or file=NAME"));
         }
-        self.routes
-            .iter_mut()
-            .for_each(|route| route.diverted |= !copy);
+        self.divert_if(!copy);
         Ok(())
     }
 
-    fn add_folder(&mut self, given: &Given, folder: &[u8]) -> Result<()> {
-        let name = start_of_name(given, folder)?
-            .text("/")
-            .with(Piece::Job(1))
-            .text("/rank.")
-            .with(Piece::PaddedRank);
-        let name = name.text("/").with(Piece::Stream);
+    fn divert_if(&mut self, wanted: bool) {
+        (self.routes.iter_mut()).for_each(|route| route.diverted |= wanted);
+    }
+
+    fn add_folder(&mut self, given: &Given, folder: &OsStr) -> Result<()> {
+        let name = literal_path(given, folder)?.then("/%J/rank.%R/%S");
         for route in &mut self.routes {
             if !route.files.contains(&name) {
                 route.files.push(name.clone());
@@ -192,43 +179,26 @@ impl Style {
 }
 
 impl Marks {
-    fn add_to(&self, mut tag: Pattern) -> Pattern {
-        if self.time && self.newer {
-            tag = tag.text("[").with(Piece::Date(CTIME)).text("]");
-        } else if self.time {
-            tag = tag.with(Piece::Date(CTIME));
-        }
-        if self.tag {
-            tag = tag
-                .text("[")
-                .with(Piece::Job(1))
-                .text(",")
-                .with(Piece::Rank)
-                .text("]");
-        }
-        if self.host {
-            tag = tag.text("[").with(Piece::Host).text("]");
-        }
-        if self.time || self.tag {
-            tag = tag
-                .text("<")
-                .with(Piece::Stream)
-                .text(if self.newer { ">: " } else { ">:" });
-        }
-        if self.rank {
-            tag = tag.text("[").with(Piece::Rank).text("] ");
-        }
-        tag
+    fn pattern(&self) -> String {
+        let parts = [
+            (self.time, if self.newer { "[%C]" } else { "%C" }),
+            (self.tag, "[%J,%r]"),
+            (self.host, "[%h]"),
+            (self.time || self.tag, "<%S>:"),
+            (self.newer, " "),
+            (self.rank, "[%r] "),
+        ];
+        let wanted = parts.into_iter().filter(|(wanted, _)| *wanted);
+        wanted.map(|(_, part)| part).collect()
     }
 }
 
 fn pattern(given: &Given, text: &OsStr) -> Result<Pattern> {
-    Pattern::parse(text.as_bytes()).map_err(|why| given.error(why))
+    given.read(|_| Pattern::parse(text.as_bytes()))
 }
 
-fn start_of_name(given: &Given, path: &[u8]) -> Result<Pattern> {
-    if path.is_empty() {
-        return Err(given.error("expected a path"));
-    }
-    Ok(Pattern::default().text(values::path(OsStr::from_bytes(path)).as_os_str().as_bytes()))
+/// Starts a pattern with a path in which `%` means nothing.
+fn literal_path(given: &Given, path: &OsStr) -> Result<Pattern> {
+    let path = given.read(|_| Value(path).path())?.into_os_string();
+    Ok(Pattern(vec![Piece::Text(path.into_vec())]))
 }

@@ -1,11 +1,10 @@
 //! The TOML files of the user and the site. Keys are the long options' names.
 
-use super::given::{File, Given, Origin, Place};
-use super::values::nearest;
 use crate::error::Result;
+use crate::given::{File, Given, Origin, Place};
 use crate::options::{Id, SETTINGS, Setting};
 use crate::words;
-use prun::binding::text::{TextFile, is_invisible};
+use prun::binding::text::{TextFile, is_invisible, nearest};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::rc::Rc;
@@ -40,12 +39,9 @@ pub(super) fn read(file: &File) -> Result<Vec<Given>> {
         };
         file.error(span, message)
     })?;
-    let mut entries: Vec<_> = table
-        .get_ref()
-        .iter()
-        .map(|(key, value)| (plain(key), key, value))
-        .collect();
-    // The version first: a later format may have keys that this release does not know.
+    let entries = table.get_ref().iter();
+    let mut entries = Vec::from_iter(entries.map(|(key, value)| (plain(key), key, value)));
+    // The version comes first, since a later format may have keys that this release does not know.
     entries.sort_by_key(|(name, key, _)| (name != "version", key.span().start));
     let (mut found, mut variables) = (Vec::<Given>::new(), Vec::new());
     for (name, key, value) in entries {
@@ -72,7 +68,7 @@ pub(super) fn read(file: &File) -> Result<Vec<Given>> {
     Ok(found)
 }
 
-/// The file without the unusual spaces and invisible marks that TOML refuses between its words.
+/// Removes the unusual spaces and invisible marks that TOML refuses between its words.
 /// Strings stay as they are.
 fn with_plain_syntax(file: &TextFile) -> TextFile {
     let text = file.text();
@@ -91,17 +87,14 @@ fn with_plain_syntax(file: &TextFile) -> TextFile {
     })
 }
 
-/// The length in bytes of the TOML string that `text` starts with.
+/// Returns the length in bytes of the TOML string that `text` starts with.
 fn string_length(text: &str) -> usize {
     let (bytes, mark) = (text.as_bytes(), text.as_bytes()[0]);
     let width = if bytes.starts_with(&[mark; 3]) { 3 } else { 1 };
     let mut at = width;
     while at < bytes.len() && !bytes[at..].starts_with(&bytes[..width]) {
-        at += if bytes[at] == b'\\' && mark == b'"' {
-            2
-        } else {
-            1
-        };
+        let is_escape = bytes[at] == b'\\' && mark == b'"';
+        at += 1 + usize::from(is_escape);
     }
     // A multi-line string may end with quotes of its own.
     let closing = bytes.iter().skip(at).take_while(|&&byte| byte == mark);
@@ -109,33 +102,27 @@ fn string_length(text: &str) -> usize {
 }
 
 fn plain(key: &Key<'_>) -> String {
-    key.get_ref()
-        .trim_start_matches('-')
-        .to_ascii_lowercase()
-        .replace('_', "-")
+    let name = key.get_ref().trim_start_matches('-');
+    name.to_ascii_lowercase().replace('_', "-")
 }
 
 fn origin(file: &Rc<File>, key: &Key<'_>, span: Range<usize>) -> Origin {
     let name = key.get_ref().escape_debug().to_string();
-    Origin {
-        name,
-        place: Place::File(file.clone(), span),
-    }
+    Origin::new(name, Place::File(file.clone(), span))
 }
 
 fn find(name: &str) -> Option<&'static Setting> {
-    SETTINGS
-        .iter()
-        .find(|row| row.names().any(|known| known == name && known.len() > 1))
+    (SETTINGS.iter()).find(|row| name.len() > 1 && row.names().any(|known| known == name))
 }
 
 fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<&'static Setting> {
     let named = find(name);
-    if let Some(row) = named.filter(|row| row.stored) {
+    if let Some(row) = named.filter(|row| !row.line_only) {
         return Ok(row);
     }
-    let stored = SETTINGS.iter().filter(|row| row.stored).map(|row| row.name);
-    let message = match (named, nearest(name, stored.chain(OTHER_KEYS))) {
+    let rows = SETTINGS.iter().filter(|row| !row.line_only);
+    let keys = rows.map(|row| row.name).chain(OTHER_KEYS);
+    let message = match (named, nearest(name, keys)) {
         (Some(row), _) if row.id == Id::Host => "the key for a list of hosts is 'hosts'".into(),
         (Some(row), _) => format!("--{} can only be given on the command line", row.name),
         (_, Some(near)) => format!("unknown key; did you mean '{near}'?"),
@@ -147,7 +134,7 @@ fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<
     Err(file.error(key.span(), message))
 }
 
-/// The entries of `[env]` or `[mca]`.
+/// Reads the entries of `[env]` or `[mca]`.
 fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
     let entries = table.get_ref().as_table();
     let entries =
@@ -167,7 +154,7 @@ fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
     entries.iter().map(pair).collect()
 }
 
-/// A value as it would be typed after the option.
+/// Writes a value as it would be typed after the option.
 fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<OsString> {
     let DeValue::Array(items) = value.get_ref() else {
         return file.exact(value.span(), &scalar(file, value)?);
@@ -196,7 +183,7 @@ fn scalar(file: &File, value: &Value<'_>) -> Result<String> {
         },
         DeValue::Float(number) => number.as_str().to_owned(),
         DeValue::Boolean(truth) => truth.to_string(),
-        // `timeout = 01:30:00`
+        // TOML takes `timeout = 01:30:00` for a time of day.
         DeValue::Datetime(_) => file.contents.text()[value.span()].to_owned(),
         _ => return Err(file.error(value.span(), "expected text, a number, true or false")),
     })

@@ -1,127 +1,105 @@
-//! Open MPI's MCA parameters. Some steer the launcher; the rest belong to the ranks' library.
+//! Open MPI's MCA parameters. Some are for the launcher; the rest belong to the ranks' library.
 
-use super::given::{File, Given, Origin, Place};
-use super::values;
 use crate::error::Result;
+use crate::given::{File, Given, Origin, Place};
 use crate::line;
 use crate::options::{Id, SETTINGS};
-use crate::words::is_separator;
-use prun::binding::text::is_invisible;
+use prun::binding::text::{is_invisible, nearest};
+use prun::options::{Value, is_word_separator};
 use std::ffi::{OsStr, OsString};
 use std::rc::Rc;
 
-/// What the keys of Open MPI's own launcher start with.
+/// The MCA frameworks of Open MPI's own launcher, with which their keys start.
 const LAUNCHER_PARTS: [&str; 12] = [
     "errmgr", "ess", "grpcomm", "iof", "odls", "oob", "orte", "plm", "prte", "ras", "rmaps",
     "routed",
 ];
 
-/// The settings that `key` stands for, or `None` if prun does not act on it.
+pub(super) fn is_key(key: &str) -> bool {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+    !key.is_empty() && key.bytes().all(is_allowed)
+}
+
+/// Returns the settings that `key` stands for, or `None` if prun does not act on it.
 pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Option<Vec<Given>>> {
-    let give = |id| origin.gives(id, value);
-    let when = |wanted: bool, id, result: &str| -> Result<Vec<Given>> {
-        let applies = give(id).read(values::switch)? == wanted;
-        Ok(applies
-            .then(|| origin.gives(id, result))
-            .into_iter()
-            .collect())
+    let text = value.to_string_lossy();
+    let one = |id, value: &str| vec![origin.gives(id, value)];
+    let when = |wanted: bool, id, result| -> Result<Vec<Given>> {
+        let applies = origin.gives(id, value).read(Value::flag)? == wanted;
+        Ok(if applies { one(id, result) } else { Vec::new() })
     };
-    Ok(Some(match key {
-        "mpi_paffinity_alone" | "opal_paffinity_alone" => when(true, Id::BindTo, "core")?,
-        "rmaps_base_no_oversubscribe" => when(true, Id::Oversubscribe, "no")?,
-        "orte_abort_on_non_zero_status" => when(false, Id::KeepGoing, "yes")?,
-        "rmaps" if value == "seq" => vec![give(Id::MapBy)],
-        "ras" => {
-            let names = value.to_string_lossy();
-            let is_ruled_out = |name| ["slurm", "tm", "pbs", "lsf", "gridengine"].contains(&name);
-            let ignored = names
-                .strip_prefix('^')
-                .is_some_and(|names| names.split(',').any(is_ruled_out));
-            vec![origin.gives(Id::NoAllocation, if ignored { "yes" } else { "no" })]
+    let row = SETTINGS.iter().find(|row| row.mca.contains(&key));
+    Ok(Some(match (key, row.map(|row| row.id)) {
+        ("mpi_paffinity_alone" | "opal_paffinity_alone", _) => when(true, Id::BindTo, "core")?,
+        ("rmaps_base_no_oversubscribe", _) => when(true, Id::Oversubscribe, "no")?,
+        ("orte_abort_on_non_zero_status", _) => when(false, Id::KeepGoing, "yes")?,
+        ("rmaps", _) if text == "seq" => one(Id::MapBy, "seq"),
+        ("ras", _) => {
+            let is_scheduler = |name| ["slurm", "tm", "pbs", "lsf", "gridengine"].contains(&name);
+            let excluded = text.strip_prefix('^').unwrap_or_default();
+            let ignored = excluded.split(',').any(is_scheduler);
+            one(Id::NoAllocation, if ignored { "yes" } else { "no" })
         }
-        "mca_base_env_list" => values::list(value, b';')
-            .map(|item| origin.gives(Id::Export, item))
-            .collect(),
-        _ => match SETTINGS
-            .iter()
-            .find(|row| row.mca.contains(&key))
-            .map(|row| row.id)
-        {
-            // `ssh : rsh` lists fallbacks.
-            Some(Id::Ssh) => {
-                let given = give(Id::Ssh);
-                let text = given.text()?;
-                let first = if text == "ssh:rsh" {
-                    "ssh"
-                } else {
-                    text.split(" : ").next().unwrap_or("")
-                };
-                vec![origin.gives(Id::Ssh, first)]
-            }
-            // `^slurm` only rules a launcher out.
-            Some(Id::Launcher) if value.as_encoded_bytes().starts_with(b"^") => {
-                let without_slurm = value.to_string_lossy().contains("slurm");
-                vec![origin.gives(Id::Launcher, if without_slurm { "ssh" } else { "auto" })]
-            }
-            // Open MPI 5's way to allow it by default, whatever the mapping.
-            Some(Id::MapBy) if value.eq_ignore_ascii_case(":oversubscribe") => {
-                vec![origin.gives(Id::Oversubscribe, "yes")]
-            }
-            Some(id) => vec![give(id)],
-            None => return Ok(None),
-        },
+        ("mca_base_env_list", _) => {
+            let items = Value(value).list(b';');
+            items.map(|it| origin.gives(Id::Export, it.0)).collect()
+        }
+        // `ssh : rsh` lists fallbacks.
+        (_, Some(Id::Ssh)) if text == "ssh:rsh" => one(Id::Ssh, "ssh"),
+        (_, Some(Id::Ssh)) if text.contains(" : ") => {
+            one(Id::Ssh, text.split(" : ").next().unwrap_or_default())
+        }
+        // `^slurm` only rules a launcher out.
+        (_, Some(Id::Launcher)) if text.starts_with('^') => {
+            let without_slurm = text.contains("slurm");
+            one(Id::Launcher, if without_slurm { "ssh" } else { "auto" })
+        }
+        // Open MPI 4's component of this name runs ssh.
+        (_, Some(Id::Launcher)) if Value(value).is("rsh") => one(Id::Launcher, "ssh"),
+        // This is how Open MPI 5 allows oversubscription by default, whatever the mapping.
+        (_, Some(Id::MapBy)) if Value(value).is(":oversubscribe") => one(Id::Oversubscribe, "yes"),
+        (_, Some(id)) => vec![origin.gives(id, value)],
+        (_, None) => return Ok(None),
     }))
 }
 
-/// Why a key that prun does not act on will do nothing, if it is not one for the ranks either.
+/// Says why a key that prun does not act on does nothing, unless it is one for the ranks.
 pub(super) fn why_idle(id: Id, key: &str) -> Option<String> {
     let part = key.split('_').next().unwrap_or(key);
     if id != Id::PrteMca && !LAUNCHER_PARTS.contains(&part) {
         return None;
     }
     if part == "oob" || key.starts_with("prte_if_") {
-        return Some(
-            "prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')".into(),
-        );
+        let why = "prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')";
+        return Some(why.into());
     }
     let known = SETTINGS.iter().flat_map(|row| row.mca.iter().copied());
-    let near = values::nearest(key, known).filter(|near| near.len().abs_diff(key.len()) <= 2);
-    let hint = near
-        .map(|near| format!(" (did you mean {near}?)"))
-        .unwrap_or_default();
-    Some(format!(
-        "it steers a part of Open MPI's launcher that prun does not have{hint}"
-    ))
+    let near = nearest(key, known).filter(|near| near.len().abs_diff(key.len()) <= 2);
+    let hint = near.map_or(String::new(), |near| format!(" (did you mean {near}?)"));
+    let why = "it steers a part of Open MPI's launcher that prun does not have";
+    Some(format!("{why}{hint}"))
 }
 
-/// `NAME = VALUE`, the one form in `mca-params.conf`.
+/// Reads `NAME = VALUE`, the one form in `mca-params.conf`.
 pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Result<Given>> {
     let (key, value) = line.split_once('=')?;
     let key = key.trim_matches(|c: char| c.is_whitespace() || is_invisible(c));
-    if key.is_empty()
-        || !key
-            .bytes()
-            .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
-    {
+    if !is_key(key) {
         return None;
     }
-    let comment = value
-        .match_indices('#')
-        .find(|(at, _)| value[..*at].ends_with(is_separator));
-    let bare = value[..comment.map_or(value.len(), |(at, _)| at)].trim_matches(is_separator);
-    let at = start + line.len() - value.trim_start_matches(is_separator).len();
+    let mut hashes = value.match_indices('#');
+    let comment = hashes.find(|(at, _)| value[..*at].ends_with(is_word_separator));
+    let bare = value[..comment.map_or(value.len(), |(at, _)| at)].trim_matches(is_word_separator);
+    let at = start + line.len() - value.trim_start_matches(is_word_separator).len();
     let span = at..at + bare.len();
-    let origin = Origin {
-        name: key.into(),
-        place: Place::File(file.clone(), span.clone()),
-    };
+    let origin = Origin::new(key, Place::File(file.clone(), span.clone()));
     let unquoted = |mark| bare.strip_prefix(mark)?.strip_suffix(mark);
     let bare = unquoted('"').or_else(|| unquoted('\'')).unwrap_or(bare);
     let pair = |value: OsString| [key.as_ref(), &*value].join(OsStr::new("="));
     Some((file.exact(span, bare)).map(|value| origin.gives(Id::Mca, pair(value))))
 }
 
-/// The parameters and variables of a `--tune` file.
+/// Reads the parameters and variables of a `--tune` file.
 pub(super) fn tune_file(file: &Rc<File>) -> Result<Vec<Given>> {
     const ALLOWED: [Id; 5] = [Id::Mca, Id::GlobalMca, Id::PrteMca, Id::PmixMca, Id::Export];
     const EXPECTED: &str = "expected --mca NAME VALUE, -x NAME=VALUE or NAME = VALUE";

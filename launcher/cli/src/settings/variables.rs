@@ -1,16 +1,49 @@
 //! Settings in environment variables: prun's own, and those of hydra, Intel MPI and Open MPI.
 
-use super::given::{Given, Origin};
-use super::{intel, mca, values};
+use super::mca;
 use crate::error::Result;
-use crate::options::{self, Id, SETTINGS, Setting};
-use std::ffi::OsString;
+use crate::given::{Given, Origin, Place};
+use crate::options::{self, Id, SETTINGS, Setting, intel, no_effect};
+use prun::options::Value;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
 /// A variable that may hold a setting. Its origin has its name.
 pub(super) type Variable = (Origin, OsString);
 
-/// Sorts out the few variables that are worth a look.
-pub(super) fn may_matter(name: &str) -> bool {
+/// The environment that settings are read from.
+#[derive(Debug, Default)]
+pub(crate) struct Surroundings(pub(crate) BTreeMap<OsString, OsString>);
+
+impl Surroundings {
+    pub(crate) fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
+        self.0.get(name.as_ref()).map(|value| &**value)
+    }
+
+    pub(super) fn folder(&self, name: &str) -> Option<&Path> {
+        Some(Path::new(self.get(name)?)).filter(|path| path.is_absolute())
+    }
+
+    /// Returns the file that `variable` names (none if it is empty), else `usual` if that exists.
+    pub(super) fn file(&self, variable: &str, usual: Option<PathBuf>) -> Option<PathBuf> {
+        match self.get(variable) {
+            Some(path) => (!path.is_empty()).then(|| path.into()),
+            None => usual.filter(|path| path.exists()),
+        }
+    }
+
+    pub(super) fn variables(&self) -> Vec<Variable> {
+        let variable = |(name, value): (&OsString, &OsString)| {
+            let origin = Origin::new(relevant_name(name, value)?, Place::Environment);
+            Some((origin, value.clone()))
+        };
+        self.0.iter().filter_map(variable).collect()
+    }
+}
+
+/// Returns the name of a variable that may hold a setting, as few do.
+pub(super) fn relevant_name<'a>(name: &'a OsStr, value: &OsStr) -> Option<&'a str> {
     const STARTS: [&str; 6] = [
         "PRUN_",
         "OMPI_MCA_",
@@ -19,11 +52,13 @@ pub(super) fn may_matter(name: &str) -> bool {
         "HYDRA_",
         "MPIEXEC_",
     ];
-    STARTS.iter().any(|start| name.starts_with(start)) || name == "OMP_NUM_THREADS"
+    let name = name.to_str().filter(|_| !value.is_empty())?;
+    let has_prefix = STARTS.iter().any(|start| name.starts_with(start));
+    (has_prefix || name == "OMP_NUM_THREADS").then_some(name)
 }
 
-/// The settings in `PRUN_*`. Ranks and their transport have names of their own there, so only one
-/// that is very like an option's gets a note.
+/// Reads the settings in `PRUN_*`. Ranks and their transport have names of their own there, so only
+/// one that is very like an option's gets a note.
 pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
     let mut found = Vec::new();
     for (origin, value) in variables {
@@ -31,50 +66,38 @@ pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given>
             continue;
         };
         let name = name.to_ascii_lowercase().replace('_', "-");
-        let is_slip = |row: &&Setting| {
-            row.stored && name.len() > 4 && strsim::osa_distance(row.name, &name) == 1
+        let is_typo = |row: &&Setting| {
+            !row.line_only && name.len() > 4 && strsim::osa_distance(row.name, &name) == 1
         };
-        let named = SETTINGS
-            .iter()
-            .find(|row| row.names().any(|known| known == name));
-        match named.or_else(|| SETTINGS.iter().find(is_slip)) {
-            Some(row) if row.stored && row.name == name => found.push(origin.gives(row.id, value)),
-            Some(row) if row.stored => notes.push(format!(
-                "{origin} has no effect; did you mean {}?",
-                row.variable()
-            )),
-            Some(row) if row.id != Id::Config && row.id != Id::Version => {
-                let option = options::dashed(row.name);
-                notes.push(format!(
-                    "{origin} has no effect: {option} is only for the command line"
-                ));
+        let named = (SETTINGS.iter()).find(|row| row.names().any(|known| known == name));
+        match named.or_else(|| SETTINGS.iter().find(is_typo)) {
+            None => {}
+            Some(row) if row.id == Id::Config || row.id == Id::Version => {}
+            Some(row) if row.line_only => {
+                let why = format!("{} is only for the command line", options::dashed(row.name));
+                notes.push(no_effect(origin, &why));
             }
-            _ => {}
+            Some(row) if row.name == name => found.push(origin.gives(row.id, value)),
+            Some(row) => {
+                let meant = row.variable();
+                notes.push(format!("{origin} has no effect; did you mean {meant}?"));
+            }
         }
     }
     found
 }
 
-/// The settings in other launchers' variables.
+/// Reads the settings in other launchers' variables.
 pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
     let mut found = Vec::new();
     for (origin, value) in variables {
         let name = origin.name.as_str();
-        if let Some(key) = name
-            .strip_prefix("OMPI_MCA_")
-            .or(name.strip_prefix("PRTE_MCA_"))
-        {
+        let key = name.strip_prefix("OMPI_MCA_");
+        if let Some(key) = key.or(name.strip_prefix("PRTE_MCA_")) {
             found.extend(mca::settings(key, value, origin)?.unwrap_or_default());
         } else if name == "HYDRA_RMK" || name == "I_MPI_HYDRA_RMK" {
-            let translation = origin
-                .gives(Id::NoAllocation, value)
-                .read(options::foreign::scheduler)?;
-            found.extend(
-                translation
-                    .settings
-                    .into_iter()
-                    .map(|(id, value)| origin.gives(id, value)),
-            );
+            let given = origin.gives(Id::NoAllocation, value);
+            found.extend(origin.translated(&given.read(options::foreign::scheduler)?));
         } else if let Some(row) = SETTINGS.iter().find(|row| row.variables.contains(&name)) {
             // Slurm sets these in every job, for hydra's use of srun.
             let from_slurm = value == "--external-launcher" || value == "srun" || value == "slurm";
@@ -87,35 +110,24 @@ pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
     Ok(found)
 }
 
-/// The placement in `I_MPI_PIN*`, and notes on what has no counterpart.
+/// Reads the placement in `I_MPI_PIN*`, and notes what has no counterpart.
 pub(super) fn pinning(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
     let find = |name: &str| variables.iter().rfind(|(origin, _)| origin.name == name);
     if let Some((origin, _)) = find("I_MPI_PIN_PROCESSOR_EXCLUDE_LIST") {
-        notes.push(format!(
-            "{origin} has no effect; --cpu-list names the cores to use"
-        ));
+        let note = format!("{origin} has no effect; --cpu-list names the cores to use");
+        notes.push(note);
     }
-    let set: Vec<_> = intel::CONTROLS
-        .iter()
-        .filter_map(|(_, name)| find(name))
-        .collect();
+    let set = Vec::from_iter(intel::CONTROLS.iter().filter_map(|(_, name)| find(name)));
     let is_idle = |(origin, value): &&&Variable| {
-        origin.name == "I_MPI_PIN" && values::switch(&value.to_string_lossy()) != Ok(false)
+        origin.name == "I_MPI_PIN" && !matches!(Value(value).flag(), Ok(false))
     };
     let Some((origin, _)) = set.iter().find(|variable| !is_idle(variable)) else {
         return Vec::new();
     };
     let text = |value: &OsString| value.to_string_lossy().into_owned();
-    let controls: Vec<_> = set
-        .iter()
-        .map(|(origin, value)| (&*origin.name, text(value)))
-        .collect();
+    let controls = Vec::from_iter(set.iter().map(|(it, value)| (&*it.name, text(value))));
     let threads = find("OMP_NUM_THREADS").map(|(_, value)| text(value));
-    let translation = intel::pinning(&controls, threads.as_deref());
-    notes.extend(translation.notes);
-    translation
-        .settings
-        .into_iter()
-        .map(|(id, value)| origin.gives(id, value))
-        .collect()
+    let mut translation = intel::pinning(&controls, threads.as_deref());
+    notes.append(&mut translation.notes);
+    origin.translated(&translation)
 }

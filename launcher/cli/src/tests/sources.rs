@@ -31,6 +31,13 @@ fn a_weaker_source_never_undoes_an_option() {
             "--map-by numa",
         ),
         ("PRUN_MAP_BY", ":NOOVERSUBSCRIBE", "--oversubscribe", ""),
+        // A modifier that is overridden takes no neighbour with it.
+        (
+            "PRUN_MAP_BY",
+            "numa:PE=2,SPAN",
+            "--cpus-per-rank 4",
+            "--map-by numa:SPAN",
+        ),
     ] {
         let built = try_build(&format!("{line} app"), &[(name, value)]).unwrap();
         let wanted = build(&format!("{line} {what_is_left} app"));

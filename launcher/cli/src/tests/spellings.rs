@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// A value that the setting takes and that is not its default. `hosts` is a hostfile.
+/// Returns a value that the option takes and that is not its default. `hosts` is a hostfile.
 fn sample(id: Id, hosts: &str) -> &str {
     match id {
         Id::Hostfile | Id::DefaultHostfile => hosts,
@@ -13,8 +13,8 @@ fn sample(id: Id, hosts: &str) -> &str {
         Id::Output => "tag",
         Id::Color => "never",
         Id::Export => "A=1",
-        _ if id.setting().takes == Takes::Pair => "A=1",
-        _ if matches!(id.setting().takes, Takes::Nothing | Takes::Optional(_)) => "yes",
+        _ if id.setting().pair => "A=1",
+        _ if !id.setting().needs_value() => "yes",
         _ => "7",
     }
 }
@@ -50,11 +50,7 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
                 "{line} {variables:?}"
             );
         };
-        let spaced = if matches!(row.takes, Takes::Nothing | Takes::Optional(_)) {
-            ""
-        } else {
-            value
-        };
+        let spaced = if !row.needs_value() { "" } else { value };
         for name in row.names() {
             same(&format!("-{name} {spaced} app"), &[]);
             same(&format!("--{name} {spaced} app"), &[]);
@@ -62,7 +58,7 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
         }
         // On the command line a hostfile belongs to its program, and elsewhere to the job.
         // Only there does a pool's name also ask for a pool.
-        if !row.stored || [Hostfile, PoolName].contains(&row.id) {
+        if row.line_only || [Hostfile, PoolName].contains(&row.id) {
             continue;
         }
         for variable in row.variables.iter().copied().chain([&*row.variable()]) {
@@ -83,6 +79,7 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
 fn foreign_spellings_mean_ours() {
     for (theirs, ours) in [
         ("-np4", "-n 4"),
+        ("--timeout -1", "--timeout none"),
         ("-rmk user", "--no-allocation"),
         ("-mca ras ^slurm", "--no-allocation"),
         ("-pernode", "-N 1"),

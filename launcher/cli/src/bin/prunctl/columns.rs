@@ -1,6 +1,6 @@
-//! Lines whose cells line up.
+//! Tables of text whose columns line up.
 
-/// Each row as a line that starts with `indent`.
+/// Writes each row as a line that starts with `indent`.
 pub(crate) fn lined_up<const N: usize>(
     indent: &str,
     rows: impl IntoIterator<Item = [String; N]>,
@@ -14,7 +14,7 @@ pub(crate) fn lined_up<const N: usize>(
     for row in &rows {
         let mut line = indent.to_owned();
         for (cell, width) in row.iter().zip(widths) {
-            // Not by `format!`, which takes no width above 65,535.
+            // `format!` cannot pad here, since it takes no width above 65,535.
             line += cell;
             line += &" ".repeat(width - cell.chars().count() + 2);
         }

@@ -1,4 +1,4 @@
-//! `prunctl doctor`: what would make jobs fail on some hosts, and how to mend it.
+//! `prunctl doctor`: what would make jobs fail on some hosts, and how to repair it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -9,7 +9,7 @@ use prun::binding::text::counted;
 use prun::doctor::{self, Finding, Level};
 use serde_json::{Value, json};
 
-use crate::{Refusal, options, print, say};
+use crate::{Error, options, print, say};
 
 /// The options of prun that say which hosts a job has, how they are reached and what it finds there.
 const OPTIONS: &[&str] = &[
@@ -31,7 +31,7 @@ const OPTIONS: &[&str] = &[
     "start-timeout",
     "config",
 ];
-/// JSON names them all.
+/// The text names at most this many hosts of a finding, and the JSON names them all.
 const MOST_NAMES: usize = 20;
 
 pub(crate) fn command() -> Command {
@@ -46,16 +46,20 @@ pub(crate) fn command() -> Command {
         .args(options::arguments(OPTIONS))
 }
 
-pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
     let words = options::words(matches, OPTIONS);
-    let read = prun_cli::doctor::read(words, matches.get_one("PROGRAM"));
-    let (job, notes) = read.map_err(Refusal::usage)?;
+    let mut notes = Vec::new();
+    let mut job = prun_cli::read_job(words, &mut notes)?;
+    match matches.get_one::<OsString>("PROGRAM") {
+        Some(program) => job.programs[0].path = program.into(),
+        None => job.programs.clear(),
+    }
     notes.iter().for_each(|note| say(note));
     let findings = doctor::examine(&job)?;
     print(matches, &to_text(&findings), to_json(&findings))?;
     match count(&findings, Level::Problem) {
         0 => Ok(()),
-        _ => Err(Refusal::new(1, "")),
+        _ => Err(Error::new(1, "")),
     }
 }
 
@@ -74,7 +78,6 @@ fn to_json(findings: &[Finding]) -> Value {
         })
     });
     json!({
-        "schema": 1,
         "problems": count(findings, Level::Problem),
         "warnings": count(findings, Level::Warning),
         "findings": each.collect::<Vec<_>>(),
@@ -92,7 +95,7 @@ fn names(hosts: &[String], all: &BTreeSet<&String>) -> String {
     }
 }
 
-/// What needs mending comes last, where it stays on the screen.
+/// Problems come last, where they stay on the screen.
 fn to_text(findings: &[Finding]) -> String {
     let logins = findings.iter().filter(|finding| finding.check == "login");
     let all: BTreeSet<_> = logins.flat_map(|finding| &finding.hosts).collect();
@@ -101,10 +104,8 @@ fn to_text(findings: &[Finding]) -> String {
     let (mut text, indent) = (String::new(), format!("\n{:18}", ""));
     for finding in ordered {
         let Finding { level, check, .. } = finding;
-        let (hosts, what) = (
-            names(&finding.hosts, &all),
-            finding.text.replace('\n', &indent),
-        );
+        let hosts = names(&finding.hosts, &all);
+        let what = finding.text.replace('\n', &indent);
         let _ = write!(text, "{level:8}{check:10}{hosts}: {what}");
         if let Some(remedy) = &finding.remedy {
             let _ = write!(text, "{indent}-> {remedy}");

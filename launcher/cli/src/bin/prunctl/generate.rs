@@ -10,7 +10,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 use serde_json::json;
 
-use crate::Refusal;
+use crate::Error;
 
 pub(crate) fn command() -> Command {
     let folder = Arg::new("FOLDER")
@@ -23,18 +23,14 @@ pub(crate) fn command() -> Command {
         .arg(folder)
 }
 
-pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
     let share: &PathBuf = matches.get_one("FOLDER").expect("clap requires it");
     let folder = share.display();
     [prun_cli::command(), crate::command()]
         .into_iter()
         .try_for_each(|command| describe(command.disable_help_subcommand(true), share))
-        .map_err(|error| Refusal::own(format!("cannot write to {folder}: {error}")))?;
-    crate::print(
-        matches,
-        "",
-        json!({"schema": 1, "folder": folder.to_string()}),
-    )
+        .map_err(|error| Error::own(format!("cannot write to {folder}: {error}")))?;
+    crate::print(matches, "", json!({"folder": folder.to_string()}))
 }
 
 fn describe(mut command: Command, share: &Path) -> io::Result<()> {
@@ -59,7 +55,7 @@ fn save(path: &Path, contents: &[u8]) -> io::Result<()> {
     fs::write(path, contents)
 }
 
-/// A page for the command, and one for each of its subcommands.
+/// Writes a page for the command, and one for each of its subcommands.
 fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     let man = Man::new(command.clone().mut_args(reflow))
         .source(concat!("prun ", env!("CARGO_PKG_VERSION")))

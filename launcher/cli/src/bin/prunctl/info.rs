@@ -1,16 +1,35 @@
-//! `prunctl info`.
+//! `prunctl info`: the lanes, devices, settings and algorithms that a rank would have here.
 
+use clap::{ArgMatches, Command};
+use prun_cli::Error;
 use prun_coll::tuning::{algorithms, instruction_set};
 use prun_transport::settings::{self, Setting, Settings};
-use prun_transport::{Interface, LaneInfo, Result};
+use prun_transport::{Interface, LaneInfo};
 use serde_json::{Value, json};
 
 use crate::columns::lined_up;
 
-pub(crate) struct Report {
+pub(crate) fn command() -> Command {
+    Command::new("info")
+        .about("List the lanes, devices, settings and algorithms that a rank would have here")
+}
+
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
+    let settings = Settings::load().map_err(Error::usage)?;
+    let report = Report {
+        lanes: prun_transport::lanes(&settings),
+        interfaces: prun_transport::interfaces().map_err(Error::usage)?,
+        settings,
+    };
+    // The listing comes even after a bad setting, since it shows which settings there are.
+    crate::print(matches, &report.to_text(), report.to_json())?;
+    report.lanes.map(drop).map_err(Error::usage)
+}
+
+struct Report {
     settings: Settings,
-    /// An error if the settings would keep a rank from starting.
-    pub(crate) lanes: Result<Vec<LaneInfo>>,
+    /// The lanes, or the error with which these settings would keep a rank from starting.
+    lanes: prun_transport::Result<Vec<LaneInfo>>,
     interfaces: Vec<Interface>,
 }
 
@@ -19,51 +38,40 @@ fn all_settings() -> impl Iterator<Item = &'static Setting> {
 }
 
 fn addresses(interface: &Interface) -> Vec<String> {
-    interface
-        .addresses
-        .iter()
-        .map(|(address, prefix)| format!("{address}/{prefix}"))
-        .collect()
+    let cidr = |(address, prefix): &(_, _)| format!("{address}/{prefix}");
+    interface.addresses.iter().map(cidr).collect()
 }
 
-/// A heading, and rows whose cells line up.
+/// Writes a heading, and rows whose cells line up.
 fn section<const N: usize>(heading: &str, rows: impl Iterator<Item = [String; N]>) -> String {
     format!("\n{heading}\n{}", lined_up("  ", rows))
 }
 
 impl Report {
-    pub(crate) fn gather() -> Result<Report> {
-        let settings = Settings::load()?;
-        Ok(Report {
-            lanes: prun_transport::lanes(&settings),
-            interfaces: prun_transport::interfaces()?,
-            settings,
-        })
-    }
-
     fn is_used(&self, interface: &Interface) -> bool {
-        self.lanes
-            .iter()
-            .flatten()
-            .any(|lane| lane.usable && lane.devices.contains(&interface.name))
+        let mut lanes = self.lanes.iter().flatten();
+        lanes.any(|lane| lane.usable && lane.devices.contains(&interface.name))
     }
 
-    pub(crate) fn to_json(&self) -> Value {
-        let lane = |lane: &LaneInfo| json!({"name": lane.lane.to_string(), "usable": lane.usable, "detail": lane.detail});
-        let device = |device: &Interface| json!({"name": device.name, "addresses": addresses(device), "mbit_per_s": device.speed, "used": self.is_used(device)});
+    fn to_json(&self) -> Value {
+        let lane = |lane: &LaneInfo| {
+            let name = lane.lane.to_string();
+            json!({"name": name, "usable": lane.usable, "detail": lane.detail})
+        };
+        let device = |device: &Interface| {
+            json!({
+                "name": device.name, "addresses": addresses(device),
+                "mbit_per_s": device.speed, "used": self.is_used(device),
+            })
+        };
         let setting = |setting: &Setting| {
-            let Setting {
-                name,
-                aliases,
-                default,
-                help,
-            } = setting;
             let value = self.settings.get(setting);
-            let source = value.source.to_string();
-            json!({"name": name, "value": value.text, "source": source, "default": default, "aliases": aliases, "help": help})
+            json!({
+                "name": setting.name, "value": value.text, "source": value.source.to_string(),
+                "default": setting.default, "aliases": setting.aliases, "help": setting.help,
+            })
         };
         json!({
-            "schema": 1,
             "version": env!("CARGO_PKG_VERSION"),
             "lanes": self.lanes.iter().flatten().map(lane).collect::<Value>(),
             "devices": self.interfaces.iter().map(device).collect::<Value>(),
@@ -75,34 +83,20 @@ impl Report {
         })
     }
 
-    pub(crate) fn to_text(&self) -> String {
-        let mut text = format!(
-            "prun {}, reducing with {}\n",
-            env!("CARGO_PKG_VERSION"),
-            instruction_set()
-        );
+    fn to_text(&self) -> String {
+        let version = env!("CARGO_PKG_VERSION");
+        let mut text = format!("prun {version}, reducing with {}\n", instruction_set());
         if let Ok(lanes) = &self.lanes {
             let state = |lane: &LaneInfo| if lane.usable { "usable" } else { "not usable" }.into();
-            text += &section(
-                "Lanes",
-                lanes
-                    .iter()
-                    .map(|lane| [lane.lane.to_string(), state(lane), lane.detail.clone()]),
-            );
+            let row = |lane: &LaneInfo| [lane.lane.to_string(), state(lane), lane.detail.clone()];
+            text += &section("Lanes", lanes.iter().map(row));
         }
         let device = |device: &Interface| {
-            let speed = device
-                .speed
-                .map_or(String::new(), |speed| format!("{speed} Mbit/s"));
+            let is_used = self.is_used(device);
             [
                 device.name.clone(),
-                if self.is_used(device) {
-                    "used"
-                } else {
-                    "not used"
-                }
-                .into(),
-                speed,
+                if is_used { "used" } else { "not used" }.into(),
+                (device.speed).map_or(String::new(), |speed| format!("{speed} Mbit/s")),
                 addresses(device).join(" "),
             ]
         };
@@ -128,13 +122,7 @@ impl Report {
 }
 
 fn algorithm_table() -> String {
-    let numbers = |numbers: &[u8]| {
-        numbers
-            .iter()
-            .map(u8::to_string)
-            .collect::<Vec<_>>()
-            .join(",")
-    };
+    let numbers = |numbers: &[u8]| Vec::from_iter(numbers.iter().map(u8::to_string)).join(",");
     let mut previous = "";
     let rows = algorithms().into_iter().map(|algorithm| {
         let is_first =

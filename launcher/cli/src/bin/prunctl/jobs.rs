@@ -1,13 +1,13 @@
 //! `prunctl ps`, `stacks` and `signal`: the user's running jobs.
 
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use clap::{Arg, ArgMatches, Command};
 use nix::sys::signal::Signal;
 use prun::binding::text::counted;
-use prun::inspect::{Inspector, RankView, Snapshot, StackGroup, Summary};
+use prun::inspect::{Frame, Inspector, RankView, Snapshot, StackGroup, Summary};
 use prun::{Exit, RankId};
 use serde_json::{Value, json};
 
-use crate::{Refusal, print, say};
+use crate::{Error, flag, print, say};
 
 fn job_argument(help: &'static str) -> Arg {
     Arg::new("job")
@@ -23,24 +23,14 @@ pub(crate) fn ps_command() -> Command {
     Command::new("ps")
         .about("List your jobs that were started on this host, and what each rank is doing")
         .arg(job_argument("Only this job"))
-        .arg(
-            Arg::new("brief")
-                .long("brief")
-                .action(ArgAction::SetTrue)
-                .help("One line a job, without its ranks"),
-        )
+        .arg(flag("brief", "One line a job, without its ranks"))
 }
 
 pub(crate) fn stacks_command() -> Command {
     Command::new("stacks")
         .about("Show where a job's ranks are, with equal stacks folded")
         .arg(job_argument(ONE_JOB))
-        .arg(
-            Arg::new("full")
-                .long("full")
-                .action(ArgAction::SetTrue)
-                .help("Every thread, and the frames inside MPI too"),
-        )
+        .arg(flag("full", "Every thread, and the frames inside MPI too"))
 }
 
 pub(crate) fn signal_command() -> Command {
@@ -60,20 +50,16 @@ pub(crate) fn signal_command() -> Command {
         )
 }
 
-fn signal_number(text: &str) -> Result<i32, String> {
+fn signal_number(text: &str) -> Result<i32, Error> {
     let name = text.to_ascii_uppercase();
     let name = format!("SIG{}", name.strip_prefix("SIG").unwrap_or(&name));
     let named = name.parse::<Signal>().map(|signal| signal as i32).ok();
-    named
-        .or_else(|| {
-            text.parse()
-                .ok()
-                .filter(|number| (1..=libc::SIGRTMAX()).contains(number))
-        })
-        .ok_or_else(|| "no such signal; `kill -l` lists them".into())
+    let is_valid = |number: &i32| (1..=libc::SIGRTMAX()).contains(number);
+    let signal = named.or(text.parse().ok().filter(is_valid));
+    signal.ok_or_else(|| Error::usage("no such signal; `kill -l` lists them"))
 }
 
-fn ranks(text: &str) -> Result<Vec<RankId>, String> {
+fn ranks(text: &str) -> Result<Vec<RankId>, Error> {
     const MOST: u32 = prun::binding::limits::RANKS;
     let number = |text: &str| text.trim().parse::<u32>().ok().filter(|&rank| rank < MOST);
     let range = |item: &str| {
@@ -83,73 +69,66 @@ fn ranks(text: &str) -> Result<Vec<RankId>, String> {
     };
     let mut all = Vec::new();
     for item in text.split(',') {
-        let (job, range) = range(item).ok_or("expected ranks such as 0,4-7")?;
+        let (job, range) =
+            range(item).ok_or_else(|| Error::usage("expected ranks such as 0,4-7"))?;
         all.extend(range.map(|rank| RankId { job, rank }));
         if all.len() > MOST as usize {
-            return Err(format!("a job has at most {MOST} ranks"));
+            return Err(Error::usage(format!("a job has at most {MOST} ranks")));
         }
     }
     Ok(all)
 }
 
-/// The jobs that `--job` leaves.
-fn chosen(matches: &ArgMatches) -> Result<Vec<Inspector>, Refusal> {
+/// Returns the job that `--job` names, or else all of the user's jobs.
+fn chosen(matches: &ArgMatches) -> Result<Vec<Inspector>, Error> {
     let all =
-        Inspector::all().map_err(|error| Refusal::own(format!("cannot list the jobs: {error}")))?;
+        Inspector::all().map_err(|error| Error::own(format!("cannot list the jobs: {error}")))?;
     let Some(id) = matches.get_one::<String>("job") else {
         return Ok(all);
     };
     match all.iter().find(|job| job.id() == id) {
         Some(job) => Ok(vec![job.clone()]),
-        None => Err(Refusal::usage(format!(
+        None => Err(Error::usage(format!(
             "you have no job {id} that was started on this host; `prunctl ps` lists them"
         ))),
     }
 }
 
-fn only(matches: &ArgMatches) -> Result<Inspector, Refusal> {
+fn only(matches: &ArgMatches) -> Result<Inspector, Error> {
     match &chosen(matches)?[..] {
         [job] => Ok(job.clone()),
-        [] => Err(Refusal::usage(NO_JOBS)),
+        [] => Err(Error::usage(NO_JOBS)),
         several => {
             let ids: Vec<_> = several.iter().map(Inspector::id).collect();
-            Err(Refusal::usage(format!(
-                "choose a job with --job: {}",
-                ids.join(", ")
-            )))
+            let message = format!("choose a job with --job: {}", ids.join(", "));
+            Err(Error::usage(message))
         }
     }
 }
 
 const NO_JOBS: &str = "you have no job that was started on this host; run prunctl where prun runs";
 
-fn refusal(job: &Inspector, error: &std::io::Error) -> Refusal {
+fn query_error(job: &Inspector, error: &std::io::Error) -> Error {
     let text = format!("job {}: {error}", job.id());
     match error.kind() {
-        std::io::ErrorKind::InvalidInput => Refusal::usage(text),
-        _ => Refusal::own(text),
+        std::io::ErrorKind::InvalidInput => Error::usage(text),
+        _ => Error::own(text),
     }
 }
 
-pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Error> {
     let brief = matches.get_flag("brief");
     let look = |job: &Inspector| -> std::io::Result<_> {
-        Ok((
-            job.summary()?,
-            (!brief).then(|| job.snapshot()).transpose()?,
-        ))
+        let summary = job.summary()?;
+        Ok((summary, (!brief).then(|| job.snapshot()).transpose()?))
     };
     let (mut texts, mut jobs) = (Vec::new(), Vec::new());
     for job in chosen(matches)? {
         let id = job.id();
         match look(&job) {
             Ok((summary, snapshot)) => {
-                let table = snapshot.as_ref().map(ToString::to_string);
-                texts.push(format!(
-                    "job {id}: {}\n{}",
-                    headline(&summary),
-                    table.unwrap_or_default()
-                ));
+                let table = snapshot.as_ref().map_or(String::new(), ToString::to_string);
+                texts.push(format!("job {id}: {}\n{table}", headline(&summary)));
                 jobs.push(describe_job(id, &summary, snapshot.as_ref()));
             }
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -163,30 +142,16 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Refusal> {
         say(NO_JOBS);
     }
     let text = texts.join(if brief { "" } else { "\n" });
-    print(matches, &text, json!({"schema": 1, "jobs": jobs}))
+    print(matches, &text, json!({"jobs": jobs}))
 }
 
 fn headline(summary: &Summary) -> String {
-    let commands: Vec<_> = summary
-        .commands
-        .iter()
-        .map(|words| words.join(" "))
-        .collect();
-    let command: String = commands
-        .join(" : ")
-        .replace(char::is_control, " ")
-        .chars()
-        .take(200)
-        .collect();
-    let (ranks, hosts) = (
-        counted(summary.ranks, "rank"),
-        counted(summary.hosts, "host"),
-    );
-    format!(
-        "{}, {ranks} on {hosts}, {} s old: {command}",
-        stage(summary),
-        summary.age.as_secs()
-    )
+    let commands = Vec::from_iter(summary.commands.iter().map(|words| words.join(" ")));
+    let command = commands.join(" : ").replace(char::is_control, " ");
+    let (stage, age) = (stage(summary), summary.age.as_secs());
+    let ranks = counted(summary.ranks, "rank");
+    let hosts = counted(summary.hosts, "host");
+    format!("{stage}, {ranks} on {hosts}, {age} s old: {command:.200}")
 }
 
 fn stage(summary: &Summary) -> &'static str {
@@ -214,10 +179,8 @@ fn describe_job(id: &str, summary: &Summary, snapshot: Option<&Snapshot>) -> Val
 }
 
 fn describe_ids(ranks: &[RankId]) -> Value {
-    ranks
-        .iter()
-        .map(|id| json!({"job": id.job, "rank": id.rank}))
-        .collect()
+    let describe = |id: &RankId| json!({"job": id.job, "rank": id.rank});
+    ranks.iter().map(describe).collect()
 }
 
 fn describe_rank(rank: &RankView) -> Value {
@@ -242,30 +205,23 @@ fn describe_rank(rank: &RankView) -> Value {
     })
 }
 
-pub(crate) fn stacks(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn stacks(matches: &ArgMatches) -> Result<(), Error> {
     let job = only(matches)?;
-    let stacks = job
-        .stacks(matches.get_flag("full"))
-        .map_err(|error| refusal(&job, &error))?;
+    let stacks = job.stacks(matches.get_flag("full"));
+    let stacks = stacks.map_err(|error| query_error(&job, &error))?;
     if stacks.snapshot.ranks.is_empty() {
-        return Err(Refusal::own(format!(
-            "job {}: its ranks have not started",
-            job.id()
-        )));
+        let message = format!("job {}: its ranks have not started", job.id());
+        return Err(Error::own(message));
     }
     let groups: Value = stacks.groups.iter().map(describe_group).collect();
     let ranks: Value = stacks.snapshot.ranks.iter().map(describe_rank).collect();
-    let value = json!({"schema": 1, "id": job.id(), "groups": groups, "ranks": ranks});
+    let value = json!({"id": job.id(), "groups": groups, "ranks": ranks});
     print(matches, &stacks.to_string(), value)
 }
 
 fn describe_group(group: &StackGroup) -> Value {
-    let thread = |frames: &Vec<prun::inspect::Frame>| -> Value {
-        frames
-            .iter()
-            .map(|frame| json!({"function": frame.function, "source": frame.source}))
-            .collect()
-    };
+    let frame = |frame: &Frame| json!({"function": frame.function, "source": frame.source});
+    let thread = |frames: &Vec<Frame>| frames.iter().map(frame).collect::<Value>();
     json!({
         "ranks": describe_ids(&group.ranks),
         "threads": group.threads.iter().flatten().map(thread).collect::<Value>(),
@@ -273,26 +229,18 @@ fn describe_group(group: &StackGroup) -> Value {
     })
 }
 
-pub(crate) fn signal(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn signal(matches: &ArgMatches) -> Result<(), Error> {
     let job = only(matches)?;
     let signal = matches.get_one("SIGNAL").copied().unwrap_or_default();
     let ranks = matches.get_one::<Vec<RankId>>("RANKS").map(Vec::as_slice);
-    let reached = job
-        .signal(signal, ranks)
-        .map_err(|error| refusal(&job, &error))?;
-    print(
-        matches,
-        "",
-        json!({"schema": 1, "id": job.id(), "signalled": describe_ids(&reached)}),
-    )?;
-    let missed = ranks
-        .into_iter()
-        .flatten()
-        .find(|id| reached.binary_search(id).is_err());
+    let reached = (job.signal(signal, ranks)).map_err(|error| query_error(&job, &error))?;
+    let value = json!({"id": job.id(), "signalled": describe_ids(&reached)});
+    print(matches, "", value)?;
+    let missed = (ranks.into_iter().flatten()).find(|id| reached.binary_search(id).is_err());
     let what = match missed {
         Some(rank) => format!("rank {rank} has ended, or its host did not answer"),
         None if reached.is_empty() => "no rank is running".into(),
         None => return Ok(()),
     };
-    Err(Refusal::new(1, format!("job {}: {what}", job.id())))
+    Err(Error::new(1, format!("job {}: {what}", job.id())))
 }

@@ -1,24 +1,24 @@
-//! Lends some of prun's options to a subcommand.
+//! The options of `prun` that subcommands take too, such as `--host` and `--ssh`.
 
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, ArgMatches, value_parser};
 
-/// The options of these names.
+/// Returns prun's options of these names.
 pub(crate) fn arguments(names: &[&str]) -> Vec<Arg> {
     let prun = prun_cli::command();
     let options = prun.get_arguments();
     let options = options.filter(|option| names.contains(&option.get_id().as_str()));
-    let lend = |option: &Arg| match option.get_action() {
+    let adapt = |option: &Arg| match option.get_action() {
         ArgAction::Append => {
             (option.clone().allow_hyphen_values(true)).value_parser(value_parser!(OsString))
         }
         _ => option.clone(),
     };
-    options.map(lend).collect()
+    options.map(adapt).collect()
 }
 
-/// What was typed for them, as prun's words.
+/// Returns what was typed for these options, as arguments for prun.
 pub(crate) fn words(matches: &ArgMatches, names: &[&str]) -> Vec<OsString> {
     let mut words = Vec::new();
     for name in names {

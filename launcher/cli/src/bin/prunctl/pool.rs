@@ -2,15 +2,14 @@
 
 use std::ffi::OsString;
 
-use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
+use clap::{Arg, ArgMatches, Command, value_parser};
 use prun::Failure;
 use prun::binding::text::counted;
-use prun::pool::{Pool, PoolJob, PoolStatus};
-use prun_cli::pool::Wanted;
+use prun::pool::{Pool, PoolJob, PoolOptions, PoolStatus};
 use serde_json::{Value, json};
 
 use crate::columns::lined_up;
-use crate::{Refusal, options, print, say};
+use crate::{Error, flag, options, print, say};
 
 /// The options of prun that describe a pool.
 const START_OPTIONS: [&str; 13] = [
@@ -39,11 +38,7 @@ pub(crate) fn command() -> Command {
         .value_name("NAME")
         .value_parser(value_parser!(OsString))
         .help("The pool [default: this allocation's, or else `default`]");
-    let all = Arg::new("all")
-        .long("all")
-        .action(ArgAction::SetTrue)
-        .conflicts_with("pool-name")
-        .help("All of this user's pools on this host");
+    let all = flag("all", "All of this user's pools on this host").conflicts_with("pool-name");
     Command::new("pool")
         .about("Keep daemons on the hosts, so that `prun --pool` needs no login or srun")
         .subcommand_required(true)
@@ -62,28 +57,30 @@ pub(crate) fn command() -> Command {
         ])
 }
 
-pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
     let Some((verb, matches)) = matches.subcommand() else {
         return Ok(());
     };
     let words = options::words(matches, &[&START_OPTIONS[..], &["pool-name"]].concat());
-    let wanted = prun_cli::pool::read(words).map_err(Refusal::usage)?;
+    let mut notes = Vec::new();
+    let (pool, options) = prun_cli::read_pool(words, &mut notes)?;
     if verb == "start" {
-        return start(matches, &wanted);
+        notes.iter().for_each(|note| say(note));
+        return report(matches, vec![start(&pool, &options)?]);
     }
     let pools = match matches.get_flag("all") {
         true => Pool::running(),
-        false => vec![wanted.pool],
+        false => vec![pool],
     };
     let entries = pools.iter().map(if verb == "stop" { stop } else { status });
     report(matches, entries.collect())
 }
 
-/// What is said of one pool.
+/// One pool's part of the output.
 struct Entry {
     text: String,
     value: Value,
-    refusal: Option<Refusal>,
+    error: Option<Error>,
 }
 
 impl Entry {
@@ -91,42 +88,30 @@ impl Entry {
         Self {
             text: String::new(),
             value: json!({"name": pool.name(), "state": state}),
-            refusal: Some(Refusal::new(status, failure.to_string())),
+            error: Some(Error::new(status, failure)),
         }
     }
 }
 
-fn report(matches: &ArgMatches, entries: Vec<Entry>) -> Result<(), Refusal> {
+fn report(matches: &ArgMatches, entries: Vec<Entry>) -> Result<(), Error> {
     let texts: Vec<_> = entries.iter().map(|entry| entry.text.as_str()).collect();
     let values: Vec<_> = entries.iter().map(|entry| &entry.value).collect();
-    print(
-        matches,
-        &texts.join("\n"),
-        json!({"schema": 1, "pools": values}),
-    )?;
-    let refusals = entries.into_iter().filter_map(|entry| entry.refusal);
+    print(matches, &texts.join("\n"), json!({"pools": values}))?;
+    let errors = entries.into_iter().filter_map(|entry| entry.error);
     let join =
-        |a: Refusal, b: Refusal| Refusal::new(a.status, format!("{}\nprunctl: {}", a.text, b.text));
-    refusals.reduce(join).map_or(Ok(()), Err)
+        |a: Error, b: Error| Error::new(a.status, format!("{}\nprunctl: {}", a.report, b.report));
+    errors.reduce(join).map_or(Ok(()), Err)
 }
 
-fn start(matches: &ArgMatches, wanted: &Wanted) -> Result<(), Refusal> {
-    wanted.notes.iter().for_each(|note| say(note));
-    let status = wanted.pool.start(&wanted.options)?;
+fn start(pool: &Pool, options: &PoolOptions) -> Result<Entry, Error> {
+    let status = pool.start(options)?;
     let slots: u64 = status.hosts.iter().map(|host| u64::from(host.slots)).sum();
-    let (slots, hosts) = (
-        counted(slots, "slot"),
-        counted(status.hosts.len() as u64, "host"),
-    );
-    let entry = Entry {
-        text: format!(
-            "the pool {} is up, with {slots} on {hosts}\n",
-            wanted.pool.name()
-        ),
-        value: to_json(&wanted.pool, &status),
-        refusal: None,
-    };
-    report(matches, vec![entry])
+    let (slots, hosts) = (counted(slots, "slot"), counted(status.hosts.len(), "host"));
+    Ok(Entry {
+        text: format!("the pool {} is up, with {slots} on {hosts}\n", pool.name()),
+        value: to_json(pool, &status),
+        error: None,
+    })
 }
 
 fn status(pool: &Pool) -> Entry {
@@ -134,7 +119,7 @@ fn status(pool: &Pool) -> Entry {
         Ok(status) => Entry {
             text: to_text(pool, &status),
             value: to_json(pool, &status),
-            refusal: None,
+            error: None,
         },
         Err(failure) if Pool::running().contains(pool) => {
             Entry::failed(pool, "unusable", failure.status(), &failure)
@@ -152,15 +137,14 @@ fn stop(pool: &Pool) -> Entry {
     Entry {
         text: format!("the pool {} {what}\n", pool.name()),
         value: json!({"name": pool.name(), "state": state}),
-        refusal: None,
+        error: None,
     }
 }
 
 fn state_of(job: &PoolJob) -> &'static str {
-    if job.shares.is_empty() {
-        "waiting"
-    } else {
-        "running"
+    match job.shares.is_empty() {
+        true => "waiting",
+        false => "running",
     }
 }
 
@@ -174,8 +158,10 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
         })
     });
     let jobs = status.jobs.iter().map(|job| {
-        let shares = job.shares.iter();
-        let shares = shares.map(|share| json!({"host": share.host, "slots": share.slots, "cpus": share.cpus.to_string(), "gpus": share.gpus}));
+        let shares = job.shares.iter().map(|share| {
+            let cpus = share.cpus.to_string();
+            json!({"host": share.host, "slots": share.slots, "cpus": cpus, "gpus": share.gpus})
+        });
         json!({
             "id": job.id, "pid": job.pid, "state": state_of(job), "program": job.program,
             "ranks": job.ranks, "age_seconds": job.age.as_secs_f64(), "shares": shares.collect::<Value>(),
@@ -188,11 +174,8 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
 }
 
 fn to_text(pool: &Pool, status: &PoolStatus) -> String {
-    let waiting = status
-        .jobs
-        .iter()
-        .filter(|job| job.shares.is_empty())
-        .count();
+    let waiting = status.jobs.iter().filter(|job| job.shares.is_empty());
+    let waiting = waiting.count();
     let mut text = format!(
         "pool {}: {} running, {waiting} waiting, {} ended\n",
         pool.name(),
@@ -200,10 +183,7 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
         status.jobs_ended
     );
     let hosts = status.hosts.iter().map(|host| {
-        let lost = host
-            .lost
-            .as_ref()
-            .map(|why| format!("lost: {}", why.replace('\n', "; ")));
+        let lost = (host.lost.as_ref()).map(|why| format!("lost: {}", why.replace('\n', "; ")));
         [
             host.name.clone(),
             format!("{}/{}", host.free_slots, host.slots),
@@ -212,15 +192,10 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
             lost.unwrap_or(if host.silent { "silent" } else { "up" }.into()),
         ]
     });
-    text += &table(
-        ["HOST", "FREE SLOTS", "FREE CORES", "FREE GPUS", "STATE"],
-        hosts,
-    );
+    let header = ["HOST", "FREE SLOTS", "FREE CORES", "FREE GPUS", "STATE"];
+    text += &table(header, hosts);
     let jobs = status.jobs.iter().map(|job| {
-        let shares = job
-            .shares
-            .iter()
-            .map(|share| format!("{}:{}", share.host, share.cpus));
+        let shares = (job.shares.iter()).map(|share| format!("{}:{}", share.host, share.cpus));
         [
             job.id.to_string(),
             job.pid.to_string(),
@@ -233,10 +208,8 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
     });
     if !status.jobs.is_empty() {
         text.push('\n');
-        text += &table(
-            ["JOB", "PID", "STATE", "FOR", "RANKS", "PROGRAM", "CPUS"],
-            jobs,
-        );
+        let header = ["JOB", "PID", "STATE", "FOR", "RANKS", "PROGRAM", "CPUS"];
+        text += &table(header, jobs);
     }
     text
 }

@@ -1,20 +1,19 @@
-//! One value of one setting, and where it came from.
+//! A setting: one value of one option, and where it was written.
 
-use super::values;
 use crate::error::{Error, Result};
-use crate::options::Id;
+use crate::options::{Id, Translation};
 use crate::words::quote;
-use prun::binding::{self, text::TextFile};
+use prun::binding::text::TextFile;
+use prun::options::{Value, ValueError};
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::str::FromStr;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Given {
     pub(crate) id: Id,
-    /// `yes` for a flag, and `NAME=VALUE` for a pair.
+    /// The value, which is `yes` for a flag and `NAME=VALUE` for a pair.
     pub(crate) value: OsString,
     pub(crate) origin: Origin,
 }
@@ -42,34 +41,31 @@ pub(crate) struct File {
 }
 
 impl File {
-    /// Far above any file of settings, and small enough to parse at once.
+    /// This is far above any file of settings, and small enough to parse at once.
     const MOST_BYTES: usize = 8 << 20;
 
     pub(crate) fn read(path: &Path) -> Result<Rc<Self>> {
         let contents = TextFile::read(path)?;
         if contents.text().len() > Self::MOST_BYTES {
             let (path, limit) = (path.display(), Self::MOST_BYTES >> 20);
-            return Err(Error::usage(format!(
-                "{path}: is larger than the limit of {limit} MiB"
-            )));
+            let message = format!("{path}: is larger than the limit of {limit} MiB");
+            return Err(Error::usage(message));
         }
-        Ok(Rc::new(Self {
-            path: path.to_owned(),
-            contents,
-        }))
+        let path = path.to_owned();
+        Ok(Rc::new(Self { path, contents }))
     }
 
     pub(crate) fn error(&self, span: Range<usize>, message: impl Into<String>) -> Error {
         self.contents.error_at(span, message).into()
     }
 
-    /// A value that was parsed from this part of the file, with the bytes that the file has.
+    /// Restores the file's own bytes in a value that was parsed from this part of it.
     pub(crate) fn exact(&self, span: Range<usize>, value: &str) -> Result<OsString> {
         Ok(self.contents.exact(span, value)?)
     }
 
-    /// Each line, and the byte at which it starts. Where files were joined, a line may follow a
-    /// byte-order mark.
+    /// Lists each line with the byte at which it starts. Where files were joined, a line may follow
+    /// a byte-order mark.
     pub(crate) fn lines(&self) -> impl Iterator<Item = (usize, &str)> {
         self.contents.text().split('\n').scan(0, |next, line| {
             let bare = line.trim_start_matches('\u{feff}');
@@ -80,20 +76,24 @@ impl File {
 }
 
 impl Origin {
-    pub(crate) fn gives(&self, id: Id, value: impl Into<OsString>) -> Given {
-        Given {
-            id,
-            value: value.into(),
-            origin: self.clone(),
-        }
+    pub(crate) fn new(name: impl Into<String>, place: Place) -> Self {
+        let name = name.into();
+        Self { name, place }
     }
 
-    /// The same place, under the name of an MCA key or a variable that is set there.
+    pub(crate) fn gives(&self, id: Id, value: impl Into<OsString>) -> Given {
+        let (value, origin) = (value.into(), self.clone());
+        Given { id, value, origin }
+    }
+
+    pub(crate) fn translated(&self, translation: &Translation) -> Vec<Given> {
+        let settings = translation.settings.iter();
+        settings.map(|(id, value)| self.gives(*id, value)).collect()
+    }
+
+    /// Returns the same location under the name of an MCA key or a variable that is set there.
     pub(crate) fn renamed(&self, name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            place: self.place.clone(),
-        }
+        Self::new(name, self.place.clone())
     }
 }
 
@@ -107,7 +107,6 @@ impl std::fmt::Display for Origin {
 }
 
 impl Given {
-    /// Whether it stands on the command line.
     pub(crate) fn is_typed(&self) -> bool {
         matches!(self.origin.place, Place::CommandLine)
     }
@@ -126,27 +125,15 @@ impl Given {
         }
     }
 
-    pub(crate) fn text(&self) -> Result<&str> {
-        self.value
-            .to_str()
-            .ok_or_else(|| self.error("this is not UTF-8 text"))
+    /// Parses the value, and says in an error where it was written.
+    pub(crate) fn read<'a, T>(
+        &'a self,
+        parse: impl FnOnce(Value<'a>) -> Result<T, ValueError>,
+    ) -> Result<T> {
+        parse(Value(&self.value)).map_err(|why| self.error(why))
     }
 
-    /// Reads the value with one of the functions in [`values`].
-    pub(crate) fn read<T>(&self, read: impl FnOnce(&str) -> values::Parsed<T>) -> Result<T> {
-        read(self.text()?.trim()).map_err(|why| self.error(why))
-    }
-
-    /// Reads a policy or a host list.
-    pub(crate) fn parse<T: FromStr<Err = binding::Error>>(&self) -> Result<T> {
-        self.text()?.parse().map_err(|why| self.error(why))
-    }
-
-    /// The value as a file on this host.
     pub(crate) fn path(&self) -> Result<PathBuf> {
-        if self.value.is_empty() {
-            return Err(self.error("expected a path"));
-        }
-        Ok(values::path(&self.value))
+        self.read(Value::path)
     }
 }

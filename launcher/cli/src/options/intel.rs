@@ -1,12 +1,11 @@
-//! Intel MPI's pinning controls, said in prun's policies.
+//! Translates Intel MPI's pinning controls into prun's options.
 
-use super::values::{self, Parsed};
-use crate::options::Id;
-use crate::options::foreign::Translation;
+use super::{Id, Translation};
 use prun::binding::CpuSet;
+use prun::options::{Value, ValueError};
 
 /// Each control's name in `-binding`, and its variable.
-pub(super) const CONTROLS: [(&str, &str); 5] = [
+pub(crate) const CONTROLS: [(&str, &str); 5] = [
     ("pin", "I_MPI_PIN"),
     ("domain", "I_MPI_PIN_DOMAIN"),
     ("map", "I_MPI_PIN_PROCESSOR_LIST"),
@@ -14,53 +13,48 @@ pub(super) const CONTROLS: [(&str, &str); 5] = [
     ("cell", "I_MPI_PIN_CELL"),
 ];
 
-/// `-binding "pin=1;domain=socket"`, `-cpu-bind list:0-3:4-7`, or a plain `--bind-to` value.
-pub(crate) fn binding(text: &str) -> Parsed<Translation> {
+/// Translates `-binding "pin=1;domain=socket"`, `-cpu-bind list:0-3:4-7`, or a `--bind-to` value.
+pub(crate) fn binding(value: Value) -> Result<Translation, ValueError> {
+    let text = value.text()?;
     if let Some(lists) = text.strip_prefix("list:") {
         let sets = lists.replace(',', "+").replace(':', ",");
-        return Ok(Translation::of(Id::BindTo, format!("user:{sets}")));
+        return Ok(bind_to_cpus(&sets));
     }
     if !text.contains('=') {
         return Ok(Translation::of(Id::BindTo, text));
     }
     let mut controls = Vec::new();
     for item in text.split(';').filter(|item| !item.trim().is_empty()) {
-        let (key, value) = item.split_once('=').ok_or("expected KEY=VALUE;KEY=VALUE")?;
-        controls.push((
-            values::choice(key.trim(), &CONTROLS)?,
-            value.trim().to_owned(),
-        ));
+        let expected = ValueError::Expected("KEY=VALUE;KEY=VALUE");
+        let (key, value) = item.split_once('=').ok_or(expected)?;
+        controls.push((Value::new(key).choice(&CONTROLS)?, value.trim().to_owned()));
     }
     // `omp` depends on a variable that a later option may set, so it waits as variables do.
     let by_threads = |(_, value): &(&str, String)| value.to_ascii_lowercase().starts_with("omp");
     if controls.iter().any(by_threads) {
         let variable = |(name, value)| (Id::GlobalEnv, format!("{name}={value}"));
-        return Ok(Translation {
-            settings: controls.into_iter().map(variable).collect(),
-            notes: Vec::new(),
-        });
+        return Ok(controls.into_iter().map(variable).collect());
     }
     Ok(pinning(&controls, None))
 }
 
 /// Translates controls, named by their variables. `threads` is `OMP_NUM_THREADS`.
-pub(super) fn pinning(controls: &[(&str, String)], threads: Option<&str>) -> Translation {
+pub(crate) fn pinning(controls: &[(&str, String)], threads: Option<&str>) -> Translation {
     let [pin, domain, list, order, cell] = CONTROLS.map(|(_, variable)| {
         let found = controls.iter().rfind(|(name, _)| *name == variable);
         found.map(|(name, value)| (*name, value.trim().to_ascii_lowercase()))
     });
-    if pin.is_some_and(|(_, value)| values::switch(&value) == Ok(false)) {
+    if pin.is_some_and(|(_, value)| matches!(Value::new(&value).flag(), Ok(false))) {
         return Translation::of(Id::BindTo, "none");
     }
     let mut unmatched = Vec::new();
-    let mut or_note = |control: &(&str, String), translation: Option<Translation>| {
-        if translation.is_none() {
+    let mut or_note = |(name, _): &(&str, String), translation: Option<Translation>| {
+        translation.unwrap_or_else(|| {
             unmatched.push(format!(
-                "{} has no effect with this value; see --map-by",
-                control.0
+                "{name} has no effect with this value; see --map-by"
             ));
-        }
-        translation.unwrap_or_default()
+            Translation::default()
+        })
     };
     // A domain overrides a list, as in Intel's launcher.
     let mut translation = match (&domain, &list, &cell) {
@@ -77,13 +71,14 @@ pub(super) fn pinning(controls: &[(&str, String)], threads: Option<&str>) -> Tra
     translation
 }
 
+fn bind_to_cpus(sets: &str) -> Translation {
+    Translation::of(Id::BindTo, format!("user:{sets}"))
+}
+
 fn by_domain(domain: &str, threads: Option<&str>) -> Option<Translation> {
     if let Some(masks) = domain.strip_prefix('[') {
         let sets: Option<Vec<_>> = masks.strip_suffix(']')?.split(',').map(mask).collect();
-        return Some(Translation::of(
-            Id::BindTo,
-            format!("user:{}", sets?.join(",")),
-        ));
+        return Some(bind_to_cpus(&sets?.join(",")));
     }
     let shape = domain
         .strip_suffix(":compact")
@@ -101,21 +96,17 @@ fn by_domain(domain: &str, threads: Option<&str>) -> Option<Translation> {
         (size, _) => size,
     };
     // Intel counts hardware threads.
-    let mut translation = Translation::of(Id::CpusPerRank, values::count(size).ok()?.to_string());
+    let count = Value::new(size).count().ok()?;
+    let mut translation = Translation::of(Id::CpusPerRank, count.to_string());
     translation.settings.push((Id::HwthreadCpus, "yes".into()));
     Some(translation)
 }
 
-/// The CPUs of a hexadecimal mask, as `0+1+4`.
+/// Lists the CPUs of a hexadecimal mask, as `0+1+4`.
 fn mask(text: &str) -> Option<String> {
     let mut cpus = Vec::new();
-    for (place, digit) in text
-        .trim()
-        .trim_start_matches("0x")
-        .chars()
-        .rev()
-        .enumerate()
-    {
+    let digits = text.trim().trim_start_matches("0x").chars();
+    for (place, digit) in digits.rev().enumerate() {
         let digit = digit.to_digit(16)?;
         let bits = (0..4).filter(|bit| digit >> bit & 1 == 1);
         cpus.extend(bits.map(|bit| (place * 4 + bit).to_string()));
@@ -131,17 +122,13 @@ fn by_list(list: &str) -> Option<Translation> {
         _ => {
             let mut cpus = Vec::new();
             for part in list.split(',') {
-                cpus.extend(
-                    part.parse::<CpuSet>()
-                        .ok()?
-                        .iter()
-                        .map(|cpu| cpu.to_string()),
-                );
+                let set: CpuSet = part.parse().ok()?;
+                cpus.extend(set.iter().map(|cpu| cpu.to_string()));
                 if cpus.len() > prun::binding::limits::CPUS as usize {
                     return None;
                 }
             }
-            Translation::of(Id::BindTo, format!("user:{}", cpus.join(",")))
+            bind_to_cpus(&cpus.join(","))
         }
     })
 }
