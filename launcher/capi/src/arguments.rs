@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::status::{Failure, Result};
 
-pub(crate) fn given<T>(pointer: Option<T>, what: &str) -> Result<T> {
+pub(crate) fn non_null<T>(pointer: Option<T>, what: &str) -> Result<T> {
     pointer.ok_or_else(|| Failure::argument(format!("{what} is NULL")))
 }
 
@@ -63,7 +63,7 @@ impl<T> Out<*mut T> {
     /// Refuses a NULL pointer, and stores NULL for the case that no handle follows.
     pub(crate) fn prepare(&self, what: &str) -> Result<()> {
         self.put(ptr::null_mut());
-        given(self.0, &format!("the place for {what}")).map(drop)
+        non_null(self.0, &format!("the place for {what}")).map(drop)
     }
 
     pub(crate) fn deliver(&self, handle: T) -> c_int {
@@ -86,7 +86,7 @@ pub(crate) unsafe fn items<'a, T>(start: *const T, count: usize, what: &str) -> 
         let count = count as isize;
         return Err(Failure::argument(format!("the size of {what} is {count}")));
     }
-    let start = given(NonNull::new(start.cast_mut()), what)?;
+    let start = non_null(NonNull::new(start.cast_mut()), what)?;
     // SAFETY: the caller promises `count` items at `start`.
     Ok(unsafe { std::slice::from_raw_parts(start.as_ptr(), count) })
 }

@@ -5,7 +5,7 @@ use std::ptr;
 
 use prun::Stream;
 
-use crate::arguments::{Out, given};
+use crate::arguments::{Out, non_null};
 use crate::plan::Plan;
 use crate::status::{Failure, pointer, release, status};
 
@@ -32,15 +32,15 @@ pub(crate) struct Event {
 impl Event {
     /// Returns `None` for a kind that C has no name for.
     pub(crate) fn new(event: prun::Event) -> Option<Self> {
-        let mut made = Self::default();
-        (made.kind, made.text) = match event {
+        let mut converted = Self::default();
+        (converted.kind, converted.text) = match event {
             prun::Event::Awaiting { awaited, .. } => (AWAITING, awaited.join("\n").into()),
             prun::Event::Placed(plan) => {
-                made.plan = Some(plan.into());
+                converted.plan = Some(plan.into());
                 (PLACED, Vec::new())
             }
             prun::Event::Spawned { job, plan, .. } => {
-                (made.job, made.plan) = (job, Some(plan.into()));
+                (converted.job, converted.plan) = (job, Some(plan.into()));
                 (PLACED, Vec::new())
             }
             prun::Event::Bound(cpus) => {
@@ -48,7 +48,7 @@ impl Event {
                 (BOUND, lines.join("\n").into())
             }
             prun::Event::Phase { phase, took, .. } => {
-                made.seconds = took.as_secs_f64();
+                converted.seconds = took.as_secs_f64();
                 (PHASE, phase.to_string().into())
             }
             prun::Event::Output {
@@ -58,7 +58,7 @@ impl Event {
                 bytes,
                 ..
             } => {
-                (made.job, made.rank) = (job, Some(rank));
+                (converted.job, converted.rank) = (job, Some(rank));
                 match stream {
                     Stream::Stdout => (STDOUT, bytes),
                     Stream::Stderr => (STDERR, bytes),
@@ -67,24 +67,24 @@ impl Event {
             prun::Event::Note(note) => (NOTE, note.into()),
             _ => return None,
         };
-        made.text.push(0);
-        Some(made)
+        converted.text.push(0);
+        Some(converted)
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_event_kind(event: Option<&Event>) -> c_int {
-    status(|| Ok(given(event, "the event")?.kind))
+    status(|| Ok(non_null(event, "the event")?.kind))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_event_job(event: Option<&Event>) -> c_int {
-    status(|| Ok(given(event, "the event")?.job as c_int))
+    status(|| Ok(non_null(event, "the event")?.job as c_int))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_event_rank(event: Option<&Event>) -> c_int {
-    status(|| match given(event, "the event")?.rank {
+    status(|| match non_null(event, "the event")?.rank {
         Some(rank) => Ok(rank as c_int),
         None => Err(Failure::argument("only output has a rank")),
     })
@@ -94,7 +94,7 @@ extern "C" fn prun_event_rank(event: Option<&Event>) -> c_int {
 extern "C" fn prun_event_text(event: Option<&Event>, size: Out<usize>) -> *const c_char {
     pointer(|| {
         size.put(0);
-        let text = &given(event, "the event")?.text;
+        let text = &non_null(event, "the event")?.text;
         size.put(text.len() - 1);
         Ok(text.as_ptr().cast())
     })
@@ -102,13 +102,13 @@ extern "C" fn prun_event_text(event: Option<&Event>, size: Out<usize>) -> *const
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_event_seconds(event: Option<&Event>) -> f64 {
-    status(|| Ok(given(event, "the event")?.seconds))
+    status(|| Ok(non_null(event, "the event")?.seconds))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_event_plan(event: Option<&Event>) -> *const Plan {
     pointer(|| {
-        let plan = given(event, "the event")?.plan.as_ref();
+        let plan = non_null(event, "the event")?.plan.as_ref();
         Ok(plan.map_or(ptr::null(), ptr::from_ref))
     })
 }

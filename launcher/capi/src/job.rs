@@ -7,12 +7,12 @@ use prun::binding::{self, Request};
 use prun::options::OptionError;
 use prun::{Job, Program};
 
-use crate::arguments::{Out, Text, Texts, given, index};
+use crate::arguments::{Out, Text, Texts, index, non_null};
 use crate::status::{Failure, Result, release, status};
 
 /// Checks that the job can be planned or started.
 pub(crate) fn complete(job: Option<&Job>) -> Result<&Job> {
-    let job = given(job, "the job")?;
+    let job = non_null(job, "the job")?;
     if job.programs.is_empty() {
         return Err(Failure::argument(
             "the job has no program; add one with prun_job_add_program",
@@ -26,7 +26,7 @@ extern "C" fn prun_job_create(out: Out<*mut Job>) -> c_int {
     status(|| {
         out.prepare("the job")?;
         let mut job = Job::new(Vec::new(), Request::default());
-        job.agent = crate::agent::find();
+        job.agent = crate::agent_path::find();
         Ok(out.deliver(job))
     })
 }
@@ -34,8 +34,8 @@ extern "C" fn prun_job_create(out: Out<*mut Job>) -> c_int {
 #[unsafe(no_mangle)]
 extern "C" fn prun_job_add_program(job: Option<&mut Job>, ranks: c_int, mut argv: Texts) -> c_int {
     status(|| {
-        let job = given(job, "the job")?;
-        let program = Program::new(given(argv.next(), "the program's name")?).with_args(argv);
+        let job = non_null(job, "the job")?;
+        let program = Program::new(non_null(argv.next(), "the program's name")?).with_args(argv);
         let placed = match u32::try_from(ranks) {
             Ok(0) => binding::Program::default(),
             Ok(count) => binding::Program::with_count(count),
@@ -49,7 +49,7 @@ extern "C" fn prun_job_add_program(job: Option<&mut Job>, ranks: c_int, mut argv
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_job_set(job: Option<&mut Job>, name: Text, value: Text) -> c_int {
-    status(|| set(given(job, "the job")?, None, name, value))
+    status(|| set(non_null(job, "the job")?, None, name, value))
 }
 
 #[unsafe(no_mangle)]
@@ -60,15 +60,15 @@ extern "C" fn prun_job_set_for_program(
     value: Text,
 ) -> c_int {
     status(|| {
-        let job = given(job, "the job")?;
+        let job = non_null(job, "the job")?;
         let program = index(program, job.programs.len(), "program")?;
         set(job, Some(program), name, value)
     })
 }
 
 fn set(job: &mut Job, program: Option<usize>, name: Text, value: Text) -> Result {
-    let name = given(name.get(), "the option's name")?.to_string_lossy();
-    let value = given(value.get(), &format!("the value of {name}"))?;
+    let name = non_null(name.get(), "the option's name")?.to_string_lossy();
+    let value = non_null(value.get(), &format!("the value of {name}"))?;
     let result = match program {
         Some(program) => job.set_for_program(program, &name, value),
         None => job.set(&name, value),
@@ -86,7 +86,7 @@ fn set(job: &mut Job, program: Option<usize>, name: Text, value: Text) -> Result
 #[unsafe(no_mangle)]
 extern "C" fn prun_job_set_input(job: Option<&mut Job>, descriptor: c_int) -> c_int {
     status(|| {
-        let job = given(job, "the job")?;
+        let job = non_null(job, "the job")?;
         job.input.source = match descriptor {
             -1 => None,
             _ => Some(duplicate(descriptor)?.into()),

@@ -3,7 +3,7 @@
 //!
 //! No name here may also be one of `libprun_comm.so`, since a program may link both.
 
-mod agent;
+mod agent_path;
 mod arguments;
 mod event;
 mod job;

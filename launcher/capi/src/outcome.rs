@@ -4,8 +4,8 @@ use std::ffi::{c_char, c_int};
 
 use prun::{Exit, FailureKind, RankResult, Usage};
 
-use crate::arguments::{Out, given, index};
-use crate::plan::Kept;
+use crate::arguments::{Out, index, non_null};
+use crate::plan::StringStore;
 use crate::status::{self, Failure, Result, UNKNOWN, pointer, release, status};
 
 /// The measures, in the order of the header's `PRUN_USAGE_*`, from 1.
@@ -19,35 +19,35 @@ const MEASURES: [fn(&Usage) -> f64; 5] = [
 
 pub(crate) struct Outcome {
     outcome: prun::Outcome,
-    texts: Kept,
+    texts: StringStore,
 }
 
 impl From<prun::Outcome> for Outcome {
     fn from(outcome: prun::Outcome) -> Self {
-        let texts = Kept::default();
+        let texts = StringStore::default();
         Self { outcome, texts }
     }
 }
 
-fn whole(outcome: Option<&Outcome>) -> Result<&prun::Outcome> {
-    Ok(&given(outcome, "the outcome")?.outcome)
+fn inner(outcome: Option<&Outcome>) -> Result<&prun::Outcome> {
+    Ok(&non_null(outcome, "the outcome")?.outcome)
 }
 
 fn entry(outcome: Option<&Outcome>, number: c_int) -> Result<&RankResult> {
-    let ranks = &whole(outcome)?.ranks;
+    let ranks = &inner(outcome)?.ranks;
     Ok(&ranks[index(number, ranks.len(), "rank")?])
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_outcome_status(outcome: Option<&Outcome>) -> c_int {
-    status(|| Ok(whole(outcome)?.status().into()))
+    status(|| Ok(inner(outcome)?.status().into()))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, index: Out<c_int>) -> c_int {
     status(|| {
         index.put(-1);
-        let outcome = whole(outcome)?;
+        let outcome = inner(outcome)?;
         let kind = outcome.failure.as_ref().map(prun::Failure::kind);
         if let Some(FailureKind::Rank(failed)) = kind {
             let entry = outcome.ranks.binary_search_by_key(&failed, |rank| rank.id);
@@ -60,15 +60,15 @@ extern "C" fn prun_outcome_failure(outcome: Option<&Outcome>, index: Out<c_int>)
 #[unsafe(no_mangle)]
 extern "C" fn prun_outcome_report(outcome: Option<&Outcome>) -> *const c_char {
     pointer(|| {
-        let Outcome { outcome, texts } = given(outcome, "the outcome")?;
+        let Outcome { outcome, texts } = non_null(outcome, "the outcome")?;
         let report = outcome.failure.as_ref().map(ToString::to_string);
-        Ok(texts.keep(report.unwrap_or_default()))
+        Ok(texts.store(report.unwrap_or_default()))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_outcome_count(outcome: Option<&Outcome>) -> c_int {
-    status(|| Ok(whole(outcome)?.ranks.len() as c_int))
+    status(|| Ok(inner(outcome)?.ranks.len() as c_int))
 }
 
 #[unsafe(no_mangle)]
@@ -84,8 +84,8 @@ extern "C" fn prun_outcome_rank(outcome: Option<&Outcome>, number: c_int) -> c_i
 #[unsafe(no_mangle)]
 extern "C" fn prun_outcome_host(outcome: Option<&Outcome>, number: c_int) -> *const c_char {
     pointer(|| {
-        let texts = &given(outcome, "the outcome")?.texts;
-        Ok(texts.keep(&*entry(outcome, number)?.host))
+        let texts = &non_null(outcome, "the outcome")?.texts;
+        Ok(texts.store(&*entry(outcome, number)?.host))
     })
 }
 

@@ -9,16 +9,16 @@ use std::sync::{Arc, Mutex, PoisonError};
 use prun::Job;
 use prun::binding::{Hardware, Rank};
 
-use crate::arguments::{Out, Text, c_text, given, index};
+use crate::arguments::{Out, Text, c_text, index, non_null};
 use crate::job::complete;
 use crate::status::{Failure, Result, pointer, release, status};
 
 /// Text that C has been given, each piece once, kept until its handle is freed.
 #[derive(Default)]
-pub(crate) struct Kept(Mutex<HashSet<CString>>);
+pub(crate) struct StringStore(Mutex<HashSet<CString>>);
 
-impl Kept {
-    pub(crate) fn keep(&self, text: impl Into<Vec<u8>>) -> *const c_char {
+impl StringStore {
+    pub(crate) fn store(&self, text: impl Into<Vec<u8>>) -> *const c_char {
         let mut all = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let text = c_text(text);
         all.insert(text.clone());
@@ -28,18 +28,18 @@ impl Kept {
 
 pub(crate) struct Plan {
     plan: Arc<prun::Plan>,
-    texts: Kept,
+    texts: StringStore,
 }
 
 impl From<Arc<prun::Plan>> for Plan {
     fn from(plan: Arc<prun::Plan>) -> Self {
-        let texts = Kept::default();
+        let texts = StringStore::default();
         Self { plan, texts }
     }
 }
 
 fn placed(plan: Option<&Plan>, rank: c_int) -> Result<(&Plan, &Rank)> {
-    let plan = given(plan, "the plan")?;
+    let plan = non_null(plan, "the plan")?;
     let ranks = &plan.plan.placement().ranks;
     Ok((plan, &ranks[index(rank, ranks.len(), "rank")?]))
 }
@@ -63,7 +63,7 @@ extern "C" fn prun_job_plan(job: Option<&Job>, topology: Text, out: Out<*mut Pla
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_plan_size(plan: Option<&Plan>) -> c_int {
-    status(|| Ok(given(plan, "the plan")?.plan.placement().ranks.len() as c_int))
+    status(|| Ok(non_null(plan, "the plan")?.plan.placement().ranks.len() as c_int))
 }
 
 #[unsafe(no_mangle)]
@@ -80,7 +80,7 @@ extern "C" fn prun_plan_local_rank(plan: Option<&Plan>, rank: c_int) -> c_int {
 extern "C" fn prun_plan_host(plan: Option<&Plan>, rank: c_int) -> *const c_char {
     pointer(|| {
         let (Plan { plan, texts }, rank) = placed(plan, rank)?;
-        Ok(texts.keep(&*plan.placement().hosts[rank.host as usize].host.name))
+        Ok(texts.store(&*plan.placement().hosts[rank.host as usize].host.name))
     })
 }
 
@@ -89,7 +89,7 @@ extern "C" fn prun_plan_cpus(plan: Option<&Plan>, rank: c_int) -> *const c_char 
     pointer(|| {
         let (plan, rank) = placed(plan, rank)?;
         let cpus = rank.binding.cpus.as_ref().map(ToString::to_string);
-        Ok(plan.texts.keep(cpus.unwrap_or_default()))
+        Ok(plan.texts.store(cpus.unwrap_or_default()))
     })
 }
 
@@ -97,18 +97,18 @@ extern "C" fn prun_plan_cpus(plan: Option<&Plan>, rank: c_int) -> *const c_char 
 extern "C" fn prun_plan_variable(plan: Option<&Plan>, rank: c_int, name: Text) -> *const c_char {
     pointer(|| {
         let (Plan { plan, texts }, _) = placed(plan, rank)?;
-        let name = given(name.get(), "the variable's name")?;
+        let name = non_null(name.get(), "the variable's name")?;
         let mut variables = plan.environment(rank as u32).into_iter();
         let found = variables.find(|(known, _)| known == name);
-        Ok(found.map_or(ptr::null(), |(_, value)| texts.keep(value.into_vec())))
+        Ok(found.map_or(ptr::null(), |(_, value)| texts.store(value.into_vec())))
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_plan_notes(plan: Option<&Plan>) -> *const c_char {
     pointer(|| {
-        let Plan { plan, texts } = given(plan, "the plan")?;
-        Ok(texts.keep(plan.notes().join("\n")))
+        let Plan { plan, texts } = non_null(plan, "the plan")?;
+        Ok(texts.store(plan.notes().join("\n")))
     })
 }
 

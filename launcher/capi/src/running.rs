@@ -9,7 +9,7 @@ use std::time::Instant;
 use prun::inspect::Inspector;
 use prun::{Control, InputWriter, Job, NoEvent, RankId};
 
-use crate::arguments::{Out, c_text, given, items, limit};
+use crate::arguments::{Out, c_text, items, limit, non_null};
 use crate::event::Event;
 use crate::job::complete;
 use crate::outcome::Outcome;
@@ -23,7 +23,7 @@ struct Running {
 }
 
 fn handle(running: Option<&Running>) -> Result<&Running> {
-    given(running, "the running job")
+    non_null(running, "the running job")
 }
 
 fn locked(running: Option<&Running>) -> Result<MutexGuard<'_, prun::Running>> {
@@ -39,7 +39,7 @@ fn signal_number(signal: c_int) -> Result {
 }
 
 /// Turns the job's answer to a query into a status.
-fn asked(answer: io::Result<c_int>) -> Result {
+fn query_status(answer: io::Result<c_int>) -> Result {
     answer.or_else(|error| match error.kind() {
         ErrorKind::NotFound => Ok(ENDED),
         ErrorKind::WouldBlock => Ok(NOT_YET),
@@ -147,7 +147,7 @@ unsafe extern "C" fn prun_running_signal_ranks(
         let ranks = ranks.iter().map(id).collect::<Result<Vec<_>>>()?;
         let inspector = &handle(running)?.inspector;
         let signalled = inspector.signal(signal_number(signal)?, Some(&ranks));
-        asked(signalled.map(|_| 0))
+        query_status(signalled.map(|_| 0))
     })
 }
 
@@ -162,7 +162,7 @@ extern "C" fn prun_running_stop(running: Option<&Running>, signal: c_int) -> c_i
 fn report(out: Out<*mut c_char>, make: impl FnOnce() -> Result<io::Result<String>>) -> c_int {
     status(|| {
         out.prepare("the report")?;
-        asked(make()?.map(|text| {
+        query_status(make()?.map(|text| {
             out.put(c_text(text).into_raw());
             0
         }))
@@ -212,7 +212,11 @@ unsafe extern "C" fn prun_input_write(
 ) -> c_int {
     status(|| {
         written.put(0);
-        let (input, limit, began) = (given(input, "the input")?, limit(seconds)?, Instant::now());
+        let (input, limit, began) = (
+            non_null(input, "the input")?,
+            limit(seconds)?,
+            Instant::now(),
+        );
         // SAFETY: the header asks the caller for so many bytes.
         let mut rest = unsafe { items(bytes.cast::<u8>(), size, "the buffer") }?;
         while !rest.is_empty() {
@@ -230,7 +234,7 @@ unsafe extern "C" fn prun_input_write(
 
 #[unsafe(no_mangle)]
 extern "C" fn prun_input_descriptor(input: Option<&InputWriter>) -> c_int {
-    status(|| Ok(given(input, "the input")?.as_fd().as_raw_fd()))
+    status(|| Ok(non_null(input, "the input")?.as_fd().as_raw_fd()))
 }
 
 #[unsafe(no_mangle)]

@@ -1,9 +1,9 @@
 //! `--dry-run`, which prints where each rank would run and what it would be given.
 
 use crate::error::{Error, Result};
-use crate::output::{Patient, print};
+use crate::output::{BlockingWriter, print};
+use crate::quoting::{self, quote};
 use crate::report::{self, Reports};
-use crate::words::{self, quote};
 use prun::binding::text::counted;
 use prun::binding::{Binding, Placement};
 use prun::{Job, Plan, Stream};
@@ -13,9 +13,9 @@ use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 /// The text lists every rank of a job up to this size, and of any job if prun is verbose.
-const LISTED: usize = 512;
-/// Of a larger job it lists this many; the drawing shows the rest.
-const SAMPLE: usize = 32;
+const MAX_LISTED: usize = 512;
+/// The text lists this many ranks of a larger job, and the drawing shows the rest.
+const SAMPLE_RANKS: usize = 32;
 
 /// Prints the drawing and the ranks' environments.
 pub(crate) fn print_text(job: &Job, plan: &Plan, reports: &Reports, verbose: bool) -> Result<()> {
@@ -31,10 +31,10 @@ pub(crate) fn print_json(job: &Job, plan: &Plan, reports: &Reports) -> Result<()
     to_stdout(|out| json(out, job, plan.placement()))
 }
 
-type Stdout = BufWriter<Patient<io::Stdout>>;
+type Stdout = BufWriter<BlockingWriter<io::Stdout>>;
 
 fn to_stdout(write: impl FnOnce(&mut Stdout) -> io::Result<()>) -> Result<()> {
-    let mut out = BufWriter::with_capacity(64 << 10, Patient(io::stdout()));
+    let mut out = BufWriter::with_capacity(64 << 10, BlockingWriter(io::stdout()));
     let written = write(&mut out).and_then(|()| out.flush());
     written.map_err(|error| Error::writing("stdout", &error))
 }
@@ -46,8 +46,8 @@ fn command(program: &prun::Program) -> impl Iterator<Item = &OsStr> {
 fn text(out: &mut impl Write, job: &Job, plan: &Plan, verbose: bool) -> io::Result<()> {
     let placement = plan.placement();
     let ranks = placement.ranks.len();
-    let lists_all = verbose || ranks <= LISTED;
-    let listed = if lists_all { ranks } else { SAMPLE };
+    let lists_all = verbose || ranks <= MAX_LISTED;
+    let listed = if lists_all { ranks } else { SAMPLE_RANKS };
     let common = plan.common_environment();
     let mut own_of = plan.own_environments(&common);
     // The job's variables that some rank overrides are listed for each rank, unless all agree.
@@ -80,7 +80,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, verbose: bool) -> io::Resu
     let mut app = None;
     for (rank, placed) in placement.ranks.iter().enumerate().take(listed) {
         if app.replace(placed.app) != Some(placed.app) {
-            let command = words::join(command(&job.programs[placed.app as usize]));
+            let command = quoting::join(command(&job.programs[placed.app as usize]));
             writeln!(out, "\nProgram {}: {command}", placed.app)?;
         }
         let mut line = report::binding(placement, rank, placed.binding.cpus.as_ref());

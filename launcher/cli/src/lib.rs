@@ -4,41 +4,41 @@
 //! `command_line` parses what was typed, by the table in `options`. `sources` adds variables and
 //! files, `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
-mod display;
+mod command_line;
 mod dry_run;
 mod error;
-mod given;
+mod event_printer;
 mod job;
-mod line;
 mod log;
 mod options;
 mod output;
-mod record;
-mod replay;
+mod quoting;
 mod report;
+mod report_file;
 mod restarts;
 mod run;
-mod settings;
+mod setting;
 mod signals;
+mod sources;
 mod start_deadline;
+mod stdin_replay;
 mod terminal;
 #[cfg(test)]
 mod tests;
-mod words;
 
 pub use error::Error;
 pub use options::help::command;
 
+use command_line::Arguments;
 use error::Result;
-use given::Given;
-use line::Words;
 use options::Id;
 use output::{Style, print};
 use prun::options::Value;
 use prun::pool::{Pool, PoolOptions};
 use prun::{Failure, FailureKind, Job, Plan, Stream};
 use report::Reports;
-use settings::{Settings, Surroundings};
+use setting::Setting;
+use sources::{Environment, Settings};
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -51,7 +51,7 @@ pub fn main() -> ExitCode {
         }
         error.status
     });
-    signals::pass_on_interrupt(status);
+    signals::reraise_interrupt(status);
     status.into()
 }
 
@@ -64,14 +64,14 @@ fn execute() -> Result<u8> {
     let mut arguments = std::env::args_os();
     let called = PathBuf::from(arguments.next().unwrap_or_default());
     let called = called.file_name().unwrap_or("prun".as_ref());
-    let words = Words::of_command(called.into(), arguments.collect());
+    let words = Arguments::of_command(called.into(), arguments.collect());
     let line = words.read()?;
-    let help = |given: &Given| options::help::text(given.id, &called.to_string_lossy());
+    let help = |setting: &Setting| options::help::text(setting.id, &called.to_string_lossy());
     if let Some(text) = line.job.iter().find_map(help) {
         return print(Stream::Stdout, text).map(|()| 0);
     }
 
-    let mut settings = Settings::gather(line, Surroundings(std::env::vars_os().collect()))?;
+    let mut settings = Settings::gather(line, Environment(std::env::vars_os().collect()))?;
     start_deadline::set(settings.read(Id::Timeout, Value::time_limit)?.flatten());
     let mut notes = std::mem::take(&mut settings.notes);
     let job = job::build(&settings, &mut notes)?;
@@ -105,11 +105,11 @@ fn execute() -> Result<u8> {
             false => dry_run::print_text(&job, &plan, &reports, log.is_some()).map(|()| 0),
         };
     }
-    if let Some(given) = settings.get(Id::Json).or(settings.get(Id::Topology)) {
-        let message = format!("{} works only with --dry-run", given.origin);
+    if let Some(setting) = settings.get(Id::Json).or(settings.get(Id::Topology)) {
+        let message = format!("{} works only with --dry-run", setting.origin);
         return Err(Error::usage(message));
     }
-    (settings.get(Id::ReportPid)).map_or(Ok(()), record::write_pid)?;
+    (settings.get(Id::ReportPid)).map_or(Ok(()), report_file::write_pid)?;
     run::run(job, &settings, style, &reports, &explain)
 }
 
@@ -126,8 +126,8 @@ pub fn read_pool(options: Vec<OsString>, notes: &mut Vec<String>) -> Result<(Poo
 
 fn read_options(mut options: Vec<OsString>, notes: &mut Vec<String>) -> Result<Settings> {
     options.push("true".into());
-    let line = Words::of_command("prun".into(), options).read()?;
-    let mut settings = Settings::gather(line, Surroundings(std::env::vars_os().collect()))?;
+    let line = Arguments::of_command("prun".into(), options).read()?;
+    let mut settings = Settings::gather(line, Environment(std::env::vars_os().collect()))?;
     notes.append(&mut settings.notes);
     Ok(settings)
 }
@@ -136,16 +136,16 @@ fn read_options(mut options: Vec<OsString>, notes: &mut Vec<String>) -> Result<S
 fn start_log(settings: &Settings) -> Result<Option<log::Guard>> {
     let level = |value: Value| (value.number("a level")).or_else(|_| value.flag().map(u32::from));
     let mut verbosity = 0;
-    for given in settings.all(Id::Verbose) {
-        verbosity = match given.read(level)? {
+    for setting in settings.all(Id::Verbose) {
+        verbosity = match setting.read(level)? {
             0 => 0,
             more => more.saturating_add(verbosity),
         };
     }
     let log = log::install(verbosity);
-    for given in settings.iter() {
-        let (name, origin) = (given.id.setting().name, &given.origin);
-        match given.is_typed() {
+    for setting in settings.iter() {
+        let (name, origin) = (setting.id.spec().name, &setting.origin);
+        match setting.is_on_command_line() {
             true => tracing::debug!("{name} is set by {origin}"),
             false => tracing::info!("{name} is set by {origin}"),
         }
@@ -153,11 +153,11 @@ fn start_log(settings: &Settings) -> Result<Option<log::Guard>> {
     Ok(log)
 }
 
-fn plan(job: &Job, topology: Option<&Given>) -> Result<Result<Plan, Failure>> {
-    let Some(given) = topology else {
+fn plan(job: &Job, topology: Option<&Setting>) -> Result<Result<Plan, Failure>> {
+    let Some(setting) = topology else {
         return Ok(job.plan());
     };
-    let shape = given.path()?;
+    let shape = setting.path()?;
     let hardware = prun::binding::Hardware::load(&shape.to_string_lossy());
     let inventory = hardware.and_then(|hardware| hardware.inventory());
     Ok(job.plan_on(&inventory.map_err(Error::usage)?))

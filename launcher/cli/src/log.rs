@@ -13,7 +13,7 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
 struct Log {
-    most: LevelFilter,
+    max_level: LevelFilter,
     began: Instant,
     /// The queue of the writing thread, in which `None` ends the log.
     lines: Sender<Option<String>>,
@@ -26,7 +26,7 @@ pub(crate) struct Guard {
 }
 
 pub(crate) fn install(verbosity: u32) -> Option<Guard> {
-    let most = match verbosity {
+    let max_level = match verbosity {
         0 => return None,
         1 => LevelFilter::INFO,
         2 => LevelFilter::DEBUG,
@@ -42,7 +42,7 @@ pub(crate) fn install(verbosity: u32) -> Option<Guard> {
     let thread = std::thread::Builder::new().name("log".into());
     thread.spawn(write).ok()?;
     let log = Log {
-        most,
+        max_level,
         began: Instant::now(),
         lines: lines.clone(),
     };
@@ -54,17 +54,17 @@ impl Drop for Guard {
     fn drop(&mut self) {
         let _ = self.lines.send(None);
         let wait = || self.written.recv_timeout(Duration::from_millis(200));
-        while wait() == Err(RecvTimeoutError::Timeout) && !signals::told_to_end() {}
+        while wait() == Err(RecvTimeoutError::Timeout) && !signals::stop_requested() {}
     }
 }
 
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= self.most
+        metadata.is_event() && *metadata.level() <= self.max_level
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.most)
+        Some(self.max_level)
     }
 
     fn event(&self, event: &Event<'_>) {

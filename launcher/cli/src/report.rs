@@ -2,7 +2,7 @@
 
 use crate::error::Result;
 use crate::options::Id;
-use crate::settings::Settings;
+use crate::sources::Settings;
 use crate::terminal;
 use prun::binding::text::counted;
 use prun::binding::{CpuSet, Placement};

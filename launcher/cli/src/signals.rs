@@ -18,24 +18,24 @@ use std::time::{Duration, Instant};
 const HANDLED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
 
 /// This signal interrupts an abandoned write. Nothing else sends it, and by default it is ignored.
-const NUDGE: Signal = SIGURG;
+const WAKE_SIGNAL: Signal = SIGURG;
 
 /// Once the job was told to end, a write that makes no progress for this long is abandoned.
-const PATIENCE_MS: u16 = 1000;
+const WRITE_TIMEOUT_MS: u16 = 1000;
 
 /// `timeout` signals its child and then the child's group, which is not a second Ctrl-C.
-const ECHO: Duration = Duration::from_millis(10);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(10);
 
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 /// The signal that asked for the job's end, or 0.
-static TOLD_TO_END: AtomicI32 = AtomicI32::new(0);
+static STOP_SIGNAL: AtomicI32 = AtomicI32::new(0);
 static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
 /// The number of writes that were begun.
 static WRITES: AtomicU64 = AtomicU64::new(0);
 /// Writes up to this number have waited too long, if they are still under way.
-static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
+static ABANDONED: AtomicU64 = AtomicU64::new(0);
 
-extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+extern "C" fn on_signal(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let errno = nix::errno::Errno::last_raw();
     // SAFETY: the kernel passes a valid `info` under SA_SIGINFO, and write is async-signal-safe.
     // The pipe is never closed.
@@ -51,7 +51,7 @@ extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
     nix::errno::Errno::set_raw(errno);
 }
 
-extern "C" fn nothing(_: libc::c_int) {}
+extern "C" fn do_nothing(_: libc::c_int) {}
 
 /// Sets a signal's action, and returns the former one.
 fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<SigHandler> {
@@ -61,7 +61,11 @@ fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<Si
 }
 
 fn catch(signal: Signal) -> nix::Result<SigHandler> {
-    handle(signal, SigHandler::SigAction(record), SaFlags::SA_RESTART)
+    handle(
+        signal,
+        SigHandler::SigAction(on_signal),
+        SaFlags::SA_RESTART,
+    )
 }
 
 /// Signals that were caught and not yet acted on.
@@ -81,7 +85,11 @@ impl Signals {
         }
         all.thread_unblock()?;
         // A file size limit is then a failed write, with a report.
-        if handle(SIGXFSZ, SigHandler::Handler(nothing), SaFlags::SA_RESTART)? == SigHandler::SigIgn
+        if handle(
+            SIGXFSZ,
+            SigHandler::Handler(do_nothing),
+            SaFlags::SA_RESTART,
+        )? == SigHandler::SigIgn
         {
             handle(SIGXFSZ, SigHandler::SigIgn, SaFlags::empty())?;
         }
@@ -91,40 +99,44 @@ impl Signals {
     /// Forwards the signals from now on. Call this on the main thread, which writes the output.
     pub(crate) fn forward_to(self, control: Control) -> io::Result<Target> {
         let target = Target(Arc::new(Mutex::new(control)));
-        let theirs = Target(target.0.clone());
-        // SAFETY: it only names the calling thread.
+        let shared = Target(target.0.clone());
+        // SAFETY: pthread_self only names the calling thread.
         let writer = unsafe { libc::pthread_self() };
         let thread = std::thread::Builder::new().name("signals".into());
-        (thread.stack_size(256 << 10)).spawn(move || self.serve(&theirs, writer))?;
+        (thread.stack_size(256 << 10)).spawn(move || self.serve(&shared, writer))?;
         Ok(target)
     }
 
     fn serve(&self, target: &Target, writer: libc::pthread_t) {
-        let mut told_to_end: Option<Instant> = None;
+        let mut stop_requested: Option<Instant> = None;
         loop {
             let writes = WRITES.load(SeqCst);
-            let timeout = PollTimeout::from(told_to_end.map(|_| PATIENCE_MS));
+            let timeout = PollTimeout::from(stop_requested.map(|_| WRITE_TIMEOUT_MS));
             let readable = PollFd::new(self.0.as_fd(), PollFlags::POLLIN);
             if poll(&mut [readable], timeout) == Ok(0) {
-                GIVEN_UP.store(writes, SeqCst);
-                let _ = handle(NUDGE, SigHandler::Handler(nothing), SaFlags::empty());
+                ABANDONED.store(writes, SeqCst);
+                let _ = handle(
+                    WAKE_SIGNAL,
+                    SigHandler::Handler(do_nothing),
+                    SaFlags::empty(),
+                );
                 // SAFETY: `writer` is the main thread, which lives as long as the process.
-                unsafe { libc::pthread_kill(writer, NUDGE as i32) };
+                unsafe { libc::pthread_kill(writer, WAKE_SIGNAL as i32) };
             }
             let mut numbers = [0; 64];
             let count = nix::unistd::read(&self.0, &mut numbers).unwrap_or(0);
             let numbers = numbers[..count].iter().map(|&number| i32::from(number));
             for signal in numbers.flat_map(Signal::try_from) {
                 let control = &*target.lock();
-                match (signal, told_to_end) {
+                match (signal, stop_requested) {
                     (SIGUSR1 | SIGUSR2, _) => control.signal(signal as i32),
                     (SIGTSTP, _) => suspend(control),
                     (_, None) => {
-                        told_to_end = Some(Instant::now());
-                        TOLD_TO_END.store(signal as i32, SeqCst);
+                        stop_requested = Some(Instant::now());
+                        STOP_SIGNAL.store(signal as i32, SeqCst);
                         control.stop(signal as i32);
                     }
-                    (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > ECHO => {
+                    (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > DUPLICATE_WINDOW => {
                         control.stop(libc::SIGKILL)
                     }
                     _ => {}
@@ -142,11 +154,11 @@ impl Target {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Turns to a new run, and ends it if that was asked between the two.
+    /// Switches to a new run, and ends it if that was asked between the two.
     pub(crate) fn replace(&self, control: Control) {
         let mut current = self.lock();
         *current = control;
-        if let signal @ 1.. = TOLD_TO_END.load(SeqCst) {
+        if let signal @ 1.. = STOP_SIGNAL.load(SeqCst) {
             current.stop(signal);
         }
     }
@@ -166,12 +178,12 @@ fn suspend(control: &Control) {
 }
 
 /// Says whether a signal has asked for the job's end.
-pub(crate) fn told_to_end() -> bool {
-    TOLD_TO_END.load(SeqCst) != 0
+pub(crate) fn stop_requested() -> bool {
+    STOP_SIGNAL.load(SeqCst) != 0
 }
 
 /// Dies of a typed Ctrl-C, since only then does a shell leave the loop or script that ran prun.
-pub(crate) fn pass_on_interrupt(status: u8) {
+pub(crate) fn reraise_interrupt(status: u8) {
     if status == 128 + libc::SIGINT as u8 && TYPED_INTERRUPT.load(SeqCst) {
         let _ = handle(SIGINT, SigHandler::SigDfl, SaFlags::empty());
         let _ = raise(SIGINT);
@@ -179,15 +191,15 @@ pub(crate) fn pass_on_interrupt(status: u8) {
 }
 
 /// A write that is under way.
-pub(crate) struct Writing(u64);
+pub(crate) struct PendingWrite(u64);
 
-impl Writing {
+impl PendingWrite {
     pub(crate) fn begin() -> Self {
         Self(WRITES.fetch_add(1, SeqCst) + 1)
     }
 
     /// Says whether the job was told to end, and this write has waited too long.
-    pub(crate) fn is_given_up(&self) -> bool {
-        GIVEN_UP.load(SeqCst) >= self.0
+    pub(crate) fn is_abandoned(&self) -> bool {
+        ABANDONED.load(SeqCst) >= self.0
     }
 }

@@ -10,14 +10,14 @@ use std::sync::atomic::{AtomicBool, AtomicI32};
 use std::time::Duration;
 
 const TIMEOUT_STATUS: i32 = 124;
-/// The seconds that a start has to get through and end the job in the usual way, with its report.
-const SLACK: u32 = 1;
+/// The seconds that a slow start gets to finish and end the job in the usual way, with its report.
+const MARGIN_SECONDS: u32 = 1;
 
 static STARTING: AtomicBool = AtomicBool::new(true);
 /// The status to end with when the alarm goes off, or 0 while none is set.
 static STATUS: AtomicI32 = AtomicI32::new(0);
 
-extern "C" fn give_up(_: libc::c_int) {
+extern "C" fn on_alarm(_: libc::c_int) {
     let text: &[u8] = match STATUS.load(SeqCst) {
         _ if !STARTING.load(SeqCst) => return,
         TIMEOUT_STATUS => b"prun: timeout: the time limit passed before any rank could start\n",
@@ -31,9 +31,9 @@ extern "C" fn give_up(_: libc::c_int) {
 }
 
 /// Sets the alarm, and makes only async-signal-safe calls.
-fn ring_in(seconds: u32, status: i32) {
+fn set_alarm(seconds: u32, status: i32) {
     STATUS.store(status, SeqCst);
-    let handler = SigHandler::Handler(give_up);
+    let handler = SigHandler::Handler(on_alarm);
     let action = SigAction::new(handler, SaFlags::SA_RESTART, SigSet::empty());
     // SAFETY: the handler does only what is async-signal-safe.
     let _ = unsafe { sigaction(Signal::SIGALRM, &action) };
@@ -44,14 +44,14 @@ fn ring_in(seconds: u32, status: i32) {
 pub(crate) fn set(limit: Option<Duration>) {
     if let Some(limit) = limit {
         let seconds = u32::try_from(limit.as_secs()).unwrap_or(u32::MAX);
-        ring_in(seconds.saturating_add(1 + SLACK), TIMEOUT_STATUS);
+        set_alarm(seconds.saturating_add(1 + MARGIN_SECONDS), TIMEOUT_STATUS);
     }
 }
 
 /// Sets the alarm after a signal that asks for the job's end. A signal handler may call this.
 pub(crate) fn handle_signal(signal: i32) {
     if STARTING.load(SeqCst) && matches!(STATUS.load(SeqCst), 0 | TIMEOUT_STATUS) {
-        ring_in(SLACK, 128 + signal);
+        set_alarm(MARGIN_SECONDS, 128 + signal);
     }
 }
 

@@ -1,17 +1,17 @@
 //! Tests of the way from arguments, variables and files to the library's job.
 
+mod diagnostics;
 mod files;
-mod slips;
-mod sources;
+mod precedence;
 mod spellings;
 
+use crate::command_line::Arguments;
 use crate::error::Result;
 use crate::job;
-use crate::line::Words;
-use crate::options::{self, Id, SETTINGS};
+use crate::options::{self, Id, OPTIONS};
 use crate::output::Style;
 use crate::report::Reports;
-use crate::settings::{Settings, Surroundings};
+use crate::sources::{Environment, Settings};
 use prun::Job;
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -26,14 +26,14 @@ struct Built {
 
 fn build_words(words: Vec<OsString>, variables: &[(&str, &str)]) -> Result<Built> {
     let variables = [("PRUN_SITE_CONFIG", "")].iter().chain(variables);
-    let around = Surroundings(
+    let environment = Environment(
         variables
             .map(|(name, value)| (name.into(), value.into()))
             .collect(),
     );
-    let words = Words::of_command("prun".into(), words);
+    let words = Arguments::of_command("prun".into(), words);
     words.explain_missing_program();
-    let mut settings = Settings::gather(words.read()?, around)?;
+    let mut settings = Settings::gather(words.read()?, environment)?;
     let mut notes = std::mem::take(&mut settings.notes);
     let job = job::build(&settings, &mut notes)?;
     let (style, reports) = (Style::new(&settings, &mut notes)?, Reports::new(&settings)?);

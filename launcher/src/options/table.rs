@@ -129,7 +129,7 @@ per_program: false {
     "ssh-arg", Required("ARG"), "One further argument" => job.remote.ssh.push(value.0.into());
     // Intel MPI writes "no tree" as 0 or -1.
     "fanout", Required("N"), "Hosts that each agent starts [default: 32]"
-        => job.remote.fanout = if value.is("0") || value.is("-1") { u32::MAX } else { value.count()? };
+        => job.remote.fanout = match value.text()? { "0" | "-1" => u32::MAX, _ => value.count()? };
     "no-tree", Flag, "Log in to every host from this one"
         => if value.flag()? { job.remote.fanout = u32::MAX };
     "concurrent-logins", Required("N"), "Logins that one host has under way"
@@ -153,7 +153,10 @@ per_program: false {
         => job.report_bindings = value.flag()?;
     "report-usage", Flag, "Measure each rank" => job.report_usage = value.flag()?;
     "gdb", Optional("RANK"), "Run one rank under gdb [default: 0]"
-        => job.gdb = Some(if value.is("yes") { 0 } else { value.number("one rank, as in --gdb=3")? });
+        => job.gdb = Some(match value.is("yes") {
+            true => 0,
+            false => value.number("one rank, as in --gdb=3")?,
+        });
     "stop-on-exec", Flag, "Stop every rank at its start, for a debugger"
         => job.stop_on_exec = value.flag()?;
     "get-stack-traces", Flag, "On a timeout, show where the ranks were"

@@ -82,7 +82,7 @@ impl<'a> Value<'a> {
         self.0.as_bytes().iter().any(|byte| b"*?".contains(byte))
     }
 
-    /// Reads a number, or says that `expected` was.
+    /// Reads a number, where `expected` describes it for the error.
     pub fn number(self, expected: &'static str) -> Result<u32> {
         self.text()?.parse().map_err(|_| Expected(expected))
     }
@@ -255,8 +255,8 @@ pub fn is_word_separator(c: char) -> bool {
     c.is_ascii_whitespace() || matches!(c, '\u{a0}' | '\u{2007}' | '\u{202f}')
 }
 
-/// Splits `text` as a shell would, but with no expansions, up to a `#` that starts a word. Each word
-/// comes with the bytes of `text` that it was made from.
+/// Splits `text` as a shell would, but with no expansions, up to a `#` that starts a word. Each
+/// word comes with the bytes of `text` that it was made from.
 pub fn split_words(text: &str) -> Result<Vec<(String, Range<usize>)>> {
     let mut words = Vec::new();
     let mut chars = text.char_indices().peekable();

@@ -12,7 +12,7 @@ fn main() -> std::process::ExitCode {
 static KEEP_STDOUT_CLOSED: extern "C" fn() = keep_stdout_closed;
 
 extern "C" fn keep_stdout_closed() {
-    // SAFETY: these calls take numbers and a C string, and only descriptors that were closed change.
+    // SAFETY: these calls take numbers and a C string, and change only a closed descriptor.
     unsafe {
         if libc::fcntl(1, libc::F_GETFD) < 0 {
             libc::dup2(libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY), 1);

@@ -1,8 +1,8 @@
 //! The help and version texts.
 
-use super::{Id, SETTINGS, Setting, foreign};
+use super::{Id, OPTIONS, OptionSpec, other_launchers};
 use clap::{Arg, ArgAction, Command};
-use foreign::Rewrite::{Noted, Refused};
+use other_launchers::Rewrite::{Ignored, Refused};
 use prun::options::Syntax;
 
 const USAGE: &str = "prun [OPTIONS] PROGRAM [ARGS] [: [OPTIONS] PROGRAM [ARGS]]...";
@@ -15,7 +15,7 @@ fn base(options: impl Iterator<Item = Arg>) -> Command {
         .args(options)
 }
 
-fn argument(row: &Setting) -> Arg {
+fn argument(row: &OptionSpec) -> Arg {
     let letter = |name: &str| name.chars().next().filter(|_| name.len() == 1);
     let mut letters = row.names().filter_map(letter);
     let mut long = row.names().filter(|name| name.len() > 1);
@@ -35,7 +35,7 @@ fn argument(row: &Setting) -> Arg {
 
 /// Renders the common options, on one screen.
 fn short() -> String {
-    let common = SETTINGS.iter().filter(|row| row.common).map(argument);
+    let common = OPTIONS.iter().filter(|row| row.common).map(argument);
     let mut command = base(common).help_template("{about}\nUsage: {usage}\n\n{options}");
     command.render_help().to_string()
 }
@@ -55,12 +55,12 @@ fn with_details(set: fn(Arg, String) -> Arg) -> Command {
     let option = |row| set(argument(row), details(row)).help_heading(row.group.heading());
     let program = Arg::new("PROGRAM").num_args(1..).trailing_var_arg(true);
     let program = program.value_hint(clap::ValueHint::CommandWithArguments);
-    base(SETTINGS.iter().map(option)).arg(program.hide(true))
+    base(OPTIONS.iter().map(option)).arg(program.hide(true))
 }
 
 fn footer() -> String {
-    let others: Vec<_> = (foreign::OPTIONS.iter())
-        .filter(|(_, rewrite)| !matches!(rewrite, Refused(_) | Noted(..)))
+    let others: Vec<_> = (other_launchers::OPTIONS.iter())
+        .filter(|(_, rewrite)| !matches!(rewrite, Refused(_) | Ignored(..)))
         .flat_map(|(names, _)| names.iter().map(|name| format!("-{name}")))
         .collect();
     let lines: Vec<_> = others
@@ -78,7 +78,7 @@ fn footer() -> String {
     )
 }
 
-fn details(row: &Setting) -> String {
+fn details(row: &OptionSpec) -> String {
     let shown = row.names().find(|name| name.len() == 1);
     let aliases = row.aliases.iter().filter(|&&name| Some(name) != shown);
     let aliases = aliases.map(|name| format!("-{name}"));
@@ -141,7 +141,7 @@ mod tests {
         command().debug_assert();
         let help = full();
         assert!(help.lines().all(|line| line.len() <= 100), "{help}");
-        for name in SETTINGS.iter().flat_map(Setting::names) {
+        for name in OPTIONS.iter().flat_map(OptionSpec::names) {
             assert!(help.contains(&format!("-{name}")), "{name}");
         }
     }

@@ -1,13 +1,14 @@
-//! The command's options. Each is one row of [`table`], from which its flags, its `PRUN_*` variable,
-//! its config key and its help all come. A job's options take their syntax, help and effect from
-//! [`prun::options`]. [`foreign`] and [`intel`] rewrite other launchers' spellings into these.
+//! The command's options. Each is one row of [`table`], from which its flags, its `PRUN_*`
+//! variable, its config key and its help all come. A job's options take their syntax, help and
+//! effect from [`prun::options`]. [`other_launchers`] and [`intel_pinning`] rewrite other
+//! launchers' spellings into these.
 
-pub(crate) mod foreign;
 pub(crate) mod help;
-pub(crate) mod intel;
+pub(crate) mod intel_pinning;
+pub(crate) mod other_launchers;
 mod table;
 
-pub(crate) use table::{Group, Id, SETTINGS};
+pub(crate) use table::{Group, Id, OPTIONS};
 
 use prun::options::{Syntax, Value, ValueError};
 use std::fmt::Display;
@@ -24,7 +25,7 @@ pub(crate) enum Scope {
 
 /// One row of the table.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Setting {
+pub(crate) struct OptionSpec {
     pub(crate) id: Id,
     pub(crate) group: Group,
     /// The long option, which is also the config key.
@@ -50,7 +51,7 @@ pub(crate) struct Setting {
     pub(crate) mca: &'static [&'static str],
 }
 
-impl Setting {
+impl OptionSpec {
     pub(crate) fn names(&self) -> impl Iterator<Item = &'static str> + use<> {
         std::iter::once(self.name).chain(self.aliases.iter().copied())
     }
@@ -66,8 +67,8 @@ impl Setting {
 }
 
 impl Id {
-    pub(crate) fn setting(self) -> &'static Setting {
-        &SETTINGS[self as usize]
+    pub(crate) fn spec(self) -> &'static OptionSpec {
+        &OPTIONS[self as usize]
     }
 }
 
@@ -77,16 +78,16 @@ pub(crate) enum Meaning {
     Own(Id),
     /// The name is `no-NAME`.
     Negated(Id),
-    Foreign(foreign::Rewrite),
+    Foreign(other_launchers::Rewrite),
 }
 
 /// Looks up an option by its name without dashes.
 pub(crate) fn find(name: &str) -> Option<Meaning> {
-    let own = |name| (SETTINGS.iter()).find(|row| row.name == name || row.aliases.contains(&name));
+    let own = |name| (OPTIONS.iter()).find(|row| row.name == name || row.aliases.contains(&name));
     if let Some(row) = own(name) {
         return Some(Meaning::Own(row.id));
     }
-    let mut foreign = foreign::OPTIONS.iter();
+    let mut foreign = other_launchers::OPTIONS.iter();
     if let Some(&(_, rewrite)) = foreign.find(|(names, _)| names.contains(&name)) {
         return Some(Meaning::Foreign(rewrite));
     }
@@ -96,8 +97,10 @@ pub(crate) fn find(name: &str) -> Option<Meaning> {
 
 /// Lists every name that [`find`] knows, less the `no-` forms.
 pub(crate) fn names() -> impl Iterator<Item = &'static str> {
-    let foreign = foreign::OPTIONS.iter().flat_map(|(names, _)| *names);
-    (SETTINGS.iter().flat_map(Setting::names)).chain(foreign.copied())
+    let foreign = other_launchers::OPTIONS
+        .iter()
+        .flat_map(|(names, _)| *names);
+    (OPTIONS.iter().flat_map(OptionSpec::names)).chain(foreign.copied())
 }
 
 /// Writes a name as the help does: `-n` or `--map-by`.
@@ -147,7 +150,7 @@ mod tests {
 
     #[test]
     fn no_name_has_two_meanings() {
-        let keys = SETTINGS
+        let keys = OPTIONS
             .iter()
             .flat_map(|row| row.mca.iter().chain(row.variables).copied());
         let mut seen = HashSet::new();
@@ -167,7 +170,7 @@ mod tests {
             "preload-file",
         ];
         for name in prun::options::OPTIONS.iter().map(|row| row.name) {
-            let has_row = SETTINGS.iter().any(|row| row.name == name);
+            let has_row = OPTIONS.iter().any(|row| row.name == name);
             assert_eq!(has_row, !others.contains(&name), "{name}");
         }
     }
@@ -181,7 +184,7 @@ mod tests {
             "PRUN_LOCAL_RANK",
             "PRUN_LOCAL_SIZE",
         ] {
-            assert!(SETTINGS.iter().all(|row| row.variable() != name));
+            assert!(OPTIONS.iter().all(|row| row.variable() != name));
         }
     }
 }

@@ -1,13 +1,15 @@
 //! Every option of the command, one row each, in the order of the help.
 
+use super::OptionSpec;
 use super::Scope::{self, Leading, Program};
-use super::Setting;
 use prun::options::Syntax;
 
 /// A row starts from one of the functions below, and then names the fields that differ.
-macro_rules! settings {
-    ($($group:ident $heading:literal { $($id:ident = $row:expr $(, $field:ident: $value:expr)*;)* })*) => {
-        /// An option, which is also its position in [`SETTINGS`].
+macro_rules! options {
+    ($($group:ident $heading:literal {
+        $($id:ident = $row:expr $(, $field:ident: $value:expr)*;)*
+    })*) => {
+        /// An option, which is also its position in [`OPTIONS`].
         #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Debug)]
         pub(crate) enum Id { $($($id,)*)* }
 
@@ -21,13 +23,14 @@ macro_rules! settings {
             }
         }
 
-        pub(crate) static SETTINGS: &[Setting] =
-            &[$($(Setting { id: Id::$id, group: Group::$group, $($field: $value,)* ..$row },)*)*];
+        pub(crate) static OPTIONS: &[OptionSpec] = &[$($(
+            OptionSpec { id: Id::$id, group: Group::$group, $($field: $value,)* ..$row },
+        )*)*];
     };
 }
 
-const fn flag(name: &'static str, help: &'static str) -> Setting {
-    Setting {
+const fn flag(name: &'static str, help: &'static str) -> OptionSpec {
+    OptionSpec {
         // The macro fills in the first two.
         id: Id::Help,
         group: Group::General,
@@ -46,20 +49,20 @@ const fn flag(name: &'static str, help: &'static str) -> Setting {
     }
 }
 
-const fn value(name: &'static str, value: &'static str, help: &'static str) -> Setting {
+const fn value(name: &'static str, value: &'static str, help: &'static str) -> OptionSpec {
     let mut row = flag(name, help);
     row.syntax = Syntax::Required(value);
     row
 }
 
-const fn pair(name: &'static str, help: &'static str) -> Setting {
+const fn pair(name: &'static str, help: &'static str) -> OptionSpec {
     let mut row = value(name, "NAME VALUE", help);
     (row.pair, row.repeats, row.line_only) = (true, true, true);
     row
 }
 
 /// Starts from the library's option of this name. A name that it lacks does not compile.
-const fn job(name: &'static str) -> Setting {
+const fn job(name: &'static str) -> OptionSpec {
     let mut at = 0;
     while !is_same(prun::options::OPTIONS[at].name.as_bytes(), name.as_bytes()) {
         at += 1;
@@ -77,7 +80,7 @@ const fn is_same(a: &[u8], b: &[u8]) -> bool {
     }
 }
 
-settings! {
+options! {
     Hosts "Ranks and hosts" {
         Ranks = job("np"), aliases: &["n", "c"], scope: Program, line_only: true, common: true;
         PerNode = job("npernode"), aliases: &["N", "ppn", "perhost", "grr"], common: true,

@@ -1,7 +1,7 @@
 //! prun's own stdout and stderr, whatever they are: closed, full, stalled or non-blocking.
 
-use super::lines::{Author, Lines};
-use super::writer::print;
+use super::blocking_writer::print;
+use super::line_tags::{LineTagger, RankStream};
 use crate::error::Result;
 use nix::sys::stat::fstat;
 use prun::Stream;
@@ -13,9 +13,9 @@ const BATCH: usize = 64 << 10;
 
 /// Both descriptors, with the order of writes kept between them.
 pub(super) struct Console {
-    /// Both lead to one terminal, pipe or file, and so share their lines.
+    /// Both descriptors lead to one terminal, pipe or file, and so share their lines.
     joined: bool,
-    lines: [Lines; 2],
+    lines: [LineTagger; 2],
     /// After one failed write a descriptor takes nothing more.
     broken: [bool; 2],
     pending: Vec<u8>,
@@ -39,30 +39,30 @@ impl Console {
         usize::from(stream == Stream::Stderr && !self.joined)
     }
 
-    pub(super) fn output(&mut self, author: Author, tag: &[u8], bytes: &[u8]) -> Result<()> {
-        let turned = self.turn_to(author.1);
-        let lines = &mut self.lines[self.index(author.1)];
+    pub(super) fn output(&mut self, source: RankStream, tag: &[u8], bytes: &[u8]) -> Result<()> {
+        let switched = self.switch_to(source.1);
+        let lines = &mut self.lines[self.index(source.1)];
         if !tag.is_empty() {
-            lines.tag(author, tag, bytes, &mut self.pending);
+            lines.tag(source, tag, bytes, &mut self.pending);
         } else {
-            lines.pass(author, bytes);
+            lines.pass(source, bytes);
             if bytes.len() >= BATCH / 4 {
-                return turned.and(self.flush()).and(self.send(bytes));
+                return switched.and(self.flush()).and(self.send(bytes));
             }
             self.pending.extend_from_slice(bytes);
         }
         match self.pending.len() >= BATCH {
-            true => turned.and(self.flush()),
-            false => turned,
+            true => switched.and(self.flush()),
+            false => switched,
         }
     }
 
     /// Writes prun's own text to stderr, from the start of a line.
     pub(super) fn say(&mut self, text: &str) -> Result<()> {
-        let turned = self.turn_to(Stream::Stderr);
+        let switched = self.switch_to(Stream::Stderr);
         self.lines[self.index(Stream::Stderr)].close(&mut self.pending);
         self.pending.extend_from_slice(text.as_bytes());
-        turned.and(self.flush())
+        switched.and(self.flush())
     }
 
     pub(super) fn flush(&mut self) -> Result<()> {
@@ -73,7 +73,7 @@ impl Console {
         sent
     }
 
-    fn turn_to(&mut self, stream: Stream) -> Result<()> {
+    fn switch_to(&mut self, stream: Stream) -> Result<()> {
         if stream == self.pending_for {
             return Ok(());
         }

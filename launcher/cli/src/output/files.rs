@@ -1,8 +1,8 @@
 //! The files that ranks' output goes to. Several ranks may share one, and there may be more files
 //! than descriptors.
 
-use super::lines::{Author, Lines};
-use super::writer::Patient;
+use super::blocking_writer::BlockingWriter;
+use super::line_tags::{LineTagger, RankStream};
 use crate::error::{Error, Result};
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
@@ -11,12 +11,12 @@ use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-const MOST_OPEN: usize = 128;
+const MAX_OPEN: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Files {
     /// The last line of each file that this job has begun.
-    lines: HashMap<PathBuf, Lines>,
+    lines: HashMap<PathBuf, LineTagger>,
     open: HashMap<PathBuf, File>,
     /// FIFOs stay open, since closing one would end its reader's input.
     fifos: HashSet<PathBuf>,
@@ -44,11 +44,11 @@ impl Files {
     pub(super) fn write(
         &mut self,
         path: &Path,
-        author: Author,
+        source: RankStream,
         tag: &[u8],
         bytes: &[u8],
     ) -> Result<()> {
-        self.append(path, author, tag, bytes)
+        self.append(path, source, tag, bytes)
             .map_err(|error| Error::writing(path.display(), &error))
     }
 
@@ -66,7 +66,7 @@ impl Files {
                 file.set_len(0)?;
             }
             self.keep_open(path, file);
-            self.lines.insert(path.into(), Lines::default());
+            self.lines.insert(path.into(), LineTagger::default());
         }
         Ok(())
     }
@@ -82,7 +82,8 @@ impl Files {
                 Err(error) if error.raw_os_error() == Some(libc::ENXIO) && is_fifo() => {}
                 opened => return opened,
             }
-            if crate::signals::told_to_end() || self.deadline.is_some_and(|it| it <= Instant::now())
+            if crate::signals::stop_requested()
+                || self.deadline.is_some_and(|it| it <= Instant::now())
             {
                 let why = "nobody opened the FIFO to read it in time";
                 return Err(io::Error::new(io::ErrorKind::TimedOut, why));
@@ -92,22 +93,28 @@ impl Files {
     }
 
     fn keep_open(&mut self, path: &Path, file: File) {
-        if self.open.len() >= MOST_OPEN + self.fifos.len() {
+        if self.open.len() >= MAX_OPEN + self.fifos.len() {
             self.open.retain(|path, _| self.fifos.contains(path));
         }
         self.open.insert(path.into(), file);
     }
 
-    fn append(&mut self, path: &Path, author: Author, tag: &[u8], bytes: &[u8]) -> io::Result<()> {
+    fn append(
+        &mut self,
+        path: &Path,
+        source: RankStream,
+        tag: &[u8],
+        bytes: &[u8],
+    ) -> io::Result<()> {
         self.begin(path)?;
         if !self.open.contains_key(path) {
             self.keep_open(path, self.open(path)?);
         }
-        let mut file = Patient(&self.open[path]);
+        let mut file = BlockingWriter(&self.open[path]);
         match self.lines.get_mut(path).filter(|_| !tag.is_empty()) {
             Some(lines) => {
                 self.tagged.clear();
-                lines.tag(author, tag, bytes, &mut self.tagged);
+                lines.tag(source, tag, bytes, &mut self.tagged);
                 file.write_all(&self.tagged)
             }
             None => file.write_all(bytes),

@@ -1,20 +1,20 @@
 //! Takes the ranks' output, and prun's own messages, to where they belong.
 
+mod blocking_writer;
 mod console;
 mod files;
-mod lines;
+mod line_tags;
 mod pattern;
 mod style;
-mod writer;
 
+pub(crate) use blocking_writer::{BlockingWriter, print};
 pub(crate) use style::Style;
-pub(crate) use writer::{Patient, print};
 
 use crate::error::{Error, Result};
 use console::Console;
 use files::Files;
 use nix::unistd::{AccessFlags, access};
-use pattern::{Pattern, Piece, Writer};
+use pattern::{Field, Pattern, RankInfo};
 use prun::binding::Placement;
 use prun::{RankId, Stream};
 use std::ffi::OsStr;
@@ -81,7 +81,7 @@ impl Output {
             let path = name(pattern, info, &mut self.name);
             result = result.and(self.files.write(path, (rank, stream), &self.tag, bytes));
         }
-        if !route.diverted {
+        if !route.files_only {
             result = result.and(self.console.output((rank, stream), &self.tag, bytes));
         }
         result
@@ -97,10 +97,10 @@ impl Output {
     }
 }
 
-fn rank_info(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> Writer<'_> {
+fn rank_info(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> RankInfo<'_> {
     let host_index = (placement.ranks.get(rank as usize)).map_or(0, |placed| placed.host);
     let host = (placement.hosts.get(host_index as usize)).map_or("", |placed| &placed.host.name);
-    Writer {
+    RankInfo {
         job,
         rank,
         stream,
@@ -111,7 +111,7 @@ fn rank_info(placement: &Placement, RankId { job, rank }: RankId, stream: Stream
 }
 
 /// A rank keeps one file, so `%t` is the time at which the job began.
-fn name<'a>(pattern: &Pattern, info: Writer<'_>, buffer: &'a mut Vec<u8>) -> &'a Path {
+fn name<'a>(pattern: &Pattern, info: RankInfo<'_>, buffer: &'a mut Vec<u8>) -> &'a Path {
     buffer.clear();
     pattern.render(info, Duration::ZERO, buffer);
     Path::new(OsStr::from_bytes(buffer))
@@ -120,8 +120,8 @@ fn name<'a>(pattern: &Pattern, info: Writer<'_>, buffer: &'a mut Vec<u8>) -> &'a
 /// Checks the nearest thing that exists on the way to the pattern's files.
 fn check_writable(pattern: &Pattern) -> Result<()> {
     let fixed = match &pattern.0[..] {
-        [Piece::Text(whole)] => whole.clone(),
-        [Piece::Text(start), ..] => [start, &b"*"[..]].concat(),
+        [Field::Text(whole)] => whole.clone(),
+        [Field::Text(start), ..] => [start, &b"*"[..]].concat(),
         _ => b"*".to_vec(),
     };
     let path = Path::new(OsStr::from_bytes(&fixed));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// The values that fill in a pattern for one stream of one rank.
 #[derive(Clone, Copy)]
-pub(super) struct Writer<'a> {
+pub(super) struct RankInfo<'a> {
     pub(super) job: u32,
     pub(super) rank: u32,
     pub(super) stream: Stream,
@@ -18,7 +18,7 @@ pub(super) struct Writer<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Piece {
+pub(super) enum Field {
     Text(Vec<u8>),
     /// The job's number, counted from this for the one that prun started.
     Job(u32),
@@ -36,7 +36,7 @@ pub(super) enum Piece {
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct Pattern(pub(super) Vec<Piece>);
+pub(super) struct Pattern(pub(super) Vec<Field>);
 
 /// The fields that users may write, which are hydra's.
 const USER_FIELDS: &[u8] = b"rhptg%";
@@ -59,44 +59,44 @@ impl Pattern {
     pub(super) fn then(mut self, pattern: impl AsRef<[u8]>) -> Self {
         let mut bytes = pattern.as_ref().iter();
         while let Some(&byte) = bytes.next() {
-            let piece = match (byte == b'%').then(|| bytes.next()).flatten() {
-                Some(b'r') => Piece::Rank,
-                Some(b'h') => Piece::Host,
-                Some(b'p') => Piece::HostIndex,
-                Some(b't') => Piece::Seconds,
-                Some(b'g') => Piece::Job(0),
-                Some(b'J') => Piece::Job(1),
-                Some(b'R') => Piece::PaddedRank,
-                Some(b'S') => Piece::Stream,
-                Some(b'C') => Piece::Date(c"%a %b %e %H:%M:%S %Y"),
-                Some(b'D') => Piece::Date(c"%Y-%m-%d %H:%M:%S"),
-                _ => Piece::Text(vec![byte]),
+            let field = match (byte == b'%').then(|| bytes.next()).flatten() {
+                Some(b'r') => Field::Rank,
+                Some(b'h') => Field::Host,
+                Some(b'p') => Field::HostIndex,
+                Some(b't') => Field::Seconds,
+                Some(b'g') => Field::Job(0),
+                Some(b'J') => Field::Job(1),
+                Some(b'R') => Field::PaddedRank,
+                Some(b'S') => Field::Stream,
+                Some(b'C') => Field::Date(c"%a %b %e %H:%M:%S %Y"),
+                Some(b'D') => Field::Date(c"%Y-%m-%d %H:%M:%S"),
+                _ => Field::Text(vec![byte]),
             };
-            match (self.0.last_mut(), piece) {
-                (Some(Piece::Text(last)), Piece::Text(text)) => last.extend(text),
-                (_, piece) => self.0.push(piece),
+            match (self.0.last_mut(), field) {
+                (Some(Field::Text(last)), Field::Text(text)) => last.extend(text),
+                (_, field) => self.0.push(field),
             }
         }
         self
     }
 
-    pub(super) fn render(&self, info: Writer<'_>, elapsed: Duration, out: &mut Vec<u8>) {
-        for piece in &self.0 {
+    pub(super) fn render(&self, info: RankInfo<'_>, elapsed: Duration, out: &mut Vec<u8>) {
+        for field in &self.0 {
             // Writing to a vector cannot fail.
-            let _ = match piece {
-                Piece::Text(text) => out.write_all(text),
-                Piece::Job(first) => write!(out, "{}", first + info.job),
-                Piece::Rank => write!(out, "{}", info.rank),
-                Piece::PaddedRank => {
+            let _ = match field {
+                Field::Text(text) => out.write_all(text),
+                Field::Job(first) => write!(out, "{}", first + info.job),
+                Field::Rank => write!(out, "{}", info.rank),
+                Field::PaddedRank => {
                     let digits = info.ranks.max(1).ilog10() as usize + 1;
                     write!(out, "{:0digits$}", info.rank)
                 }
-                Piece::Host => out.write_all(info.host.as_bytes()),
-                Piece::HostIndex => write!(out, "{}", info.host_index),
-                Piece::Stream if info.stream == Stream::Stdout => out.write_all(b"stdout"),
-                Piece::Stream => out.write_all(b"stderr"),
-                Piece::Seconds => write!(out, "{}", elapsed.as_secs()),
-                Piece::Date(format) => out.write_all(local_time(format, &mut [0; 64])),
+                Field::Host => out.write_all(info.host.as_bytes()),
+                Field::HostIndex => write!(out, "{}", info.host_index),
+                Field::Stream if info.stream == Stream::Stdout => out.write_all(b"stdout"),
+                Field::Stream => out.write_all(b"stderr"),
+                Field::Seconds => write!(out, "{}", elapsed.as_secs()),
+                Field::Date(format) => out.write_all(local_time(format, &mut [0; 64])),
             };
         }
     }

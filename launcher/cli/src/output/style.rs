@@ -1,10 +1,10 @@
 //! What the output options add up to. Each flag keeps the format of the launcher that it is from.
 
-use super::pattern::{Pattern, Piece};
+use super::pattern::{Field, Pattern};
 use crate::error::Result;
-use crate::given::Given;
 use crate::options::{Id, abbreviated, no_effect};
-use crate::settings::Settings;
+use crate::setting::Setting;
+use crate::sources::Settings;
 use prun::Stream;
 use prun::options::Value;
 use std::ffi::OsStr;
@@ -15,7 +15,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 pub(super) struct Route {
     pub(super) files: Vec<Pattern>,
     /// The stream goes only to the files.
-    pub(super) diverted: bool,
+    pub(super) files_only: bool,
     /// Even a rank that writes nothing gets its files.
     pub(super) eager: bool,
 }
@@ -31,13 +31,13 @@ pub(crate) struct Style {
 
 /// The parts of a tag that Open MPI's options ask for.
 #[derive(Default)]
-struct Marks {
+struct TagParts {
     tag: bool,
     host: bool,
     time: bool,
     rank: bool,
-    /// They were asked for in Open MPI 5's way, whose format differs a little.
-    newer: bool,
+    /// The parts were asked for in Open MPI 5's way, whose format differs a little.
+    is_ompi5: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -74,47 +74,49 @@ impl Style {
             merge: settings.is_on(Id::MergeStderr)?,
             ..Self::default()
         };
-        let mut marks = Marks {
+        let mut parts = TagParts {
             tag: settings.is_on(Id::TagOutput)?,
             time: settings.is_on(Id::TimestampOutput)?,
             rank: settings.is_on(Id::PrependRank)?,
-            ..Marks::default()
+            ..TagParts::default()
         };
-        if let Some(given) = settings.get(Id::OutputFolder) {
+        if let Some(setting) = settings.get(Id::OutputFolder) {
             // Open MPI 4 takes `FOLDER:nocopy` too.
-            let value = given.value.as_bytes();
+            let value = setting.value.as_bytes();
             let bare = value.strip_suffix(b":nocopy");
-            style.add_folder(given, OsStr::from_bytes(bare.unwrap_or(value)))?;
-            style.divert_if(bare.is_some());
+            style.add_folder(setting, OsStr::from_bytes(bare.unwrap_or(value)))?;
+            style.files_only_if(bare.is_some());
         }
-        for given in settings.all(Id::Output) {
-            style.add_list(given, &mut marks, notes)?;
+        for setting in settings.all(Id::Output) {
+            style.add_list(setting, &mut parts, notes)?;
         }
         let ids = [Id::OutfilePattern, Id::ErrfilePattern];
         for (id, route) in ids.into_iter().zip(&mut style.routes) {
-            if let Some(given) = settings.get(id) {
-                route.files.push(pattern(given, given.path()?.as_os_str())?);
-                route.diverted = true;
+            if let Some(setting) = settings.get(id) {
+                route
+                    .files
+                    .push(pattern(setting, setting.path()?.as_os_str())?);
+                route.files_only = true;
             }
         }
-        if let Some(given) = settings.get(Id::ErrfilePattern).filter(|_| style.merge) {
-            notes.push(no_effect(&given.origin, "stderr is merged into stdout"));
+        if let Some(setting) = settings.get(Id::ErrfilePattern).filter(|_| style.merge) {
+            notes.push(no_effect(&setting.origin, "stderr is merged into stdout"));
         }
 
         let mut tag = Pattern::default();
         if settings.is_on(Id::PrependTimestamp)? {
             tag = tag.then("%D : ");
         }
-        tag = tag.then(marks.pattern());
-        if let Some(given) = settings.get(Id::PrependPattern) {
-            tag.0.extend(pattern(given, &given.value)?.0);
+        tag = tag.then(parts.pattern());
+        if let Some(setting) = settings.get(Id::PrependPattern) {
+            tag.0.extend(pattern(setting, &setting.value)?.0);
         }
         Ok(Self { tag, ..style })
     }
 
     /// Says whether any of the ranks' stdout reaches prun's.
     pub(crate) fn shows_stdout(&self) -> bool {
-        !self.route(Stream::Stdout).diverted
+        !self.route(Stream::Stdout).files_only
     }
 
     pub(super) fn route(&self, stream: Stream) -> &Route {
@@ -124,50 +126,50 @@ impl Style {
     /// Reads Open MPI 5's `--output tag,dir=out:nocopy`.
     fn add_list(
         &mut self,
-        given: &Given,
-        marks: &mut Marks,
+        setting: &Setting,
+        parts: &mut TagParts,
         notes: &mut Vec<String>,
     ) -> Result<()> {
         let mut copy = true;
-        let items = Value(&given.value).list(b',');
+        let items = Value(&setting.value).list(b',');
         for item in items.flat_map(|item| item.list(b':')) {
             let (name, value) = item.assignment().unwrap_or((item.0, "".as_ref()));
-            match given.read(|_| abbreviated(Value(name), &ITEMS))? {
-                Item::Folder => self.add_folder(given, value)?,
+            match setting.read(|_| abbreviated(Value(name), &ITEMS))? {
+                Item::Folder => self.add_folder(setting, value)?,
                 Item::File => {
-                    let stem = literal_path(given, value)?.then(".%J.%R");
+                    let stem = literal_path(setting, value)?.then(".%J.%R");
                     for (route, end) in self.routes.iter_mut().zip([".out", ".err"]) {
                         route.files.push(stem.clone().then(end));
                     }
                 }
                 _ if !value.is_empty() => {
-                    return Err(given.error(format!("{} takes no value", name.display())));
+                    return Err(setting.error(format!("{} takes no value", name.display())));
                 }
-                Item::Tag => (marks.tag, marks.newer) = (true, true),
-                Item::Detailed => (marks.tag, marks.host, marks.newer) = (true, true, true),
-                Item::Time => (marks.time, marks.newer) = (true, true),
-                Item::Rank => marks.rank = true,
+                Item::Tag => (parts.tag, parts.is_ompi5) = (true, true),
+                Item::Detailed => (parts.tag, parts.host, parts.is_ompi5) = (true, true, true),
+                Item::Time => (parts.time, parts.is_ompi5) = (true, true),
+                Item::Rank => parts.rank = true,
                 Item::Merge => self.merge = true,
                 Item::Copy(wanted) => copy = wanted,
                 Item::Raw => {
                     let why = "a part of a line is always passed on after a moment";
-                    notes.push(no_effect(format!("{} raw", given.origin), why));
+                    notes.push(no_effect(format!("{} raw", setting.origin), why));
                 }
             }
         }
         if !copy && self.routes[0].files.is_empty() {
-            return Err(given.error("nocopy needs dir=FOLDER or file=NAME"));
+            return Err(setting.error("nocopy needs dir=FOLDER or file=NAME"));
         }
-        self.divert_if(!copy);
+        self.files_only_if(!copy);
         Ok(())
     }
 
-    fn divert_if(&mut self, wanted: bool) {
-        (self.routes.iter_mut()).for_each(|route| route.diverted |= wanted);
+    fn files_only_if(&mut self, wanted: bool) {
+        (self.routes.iter_mut()).for_each(|route| route.files_only |= wanted);
     }
 
-    fn add_folder(&mut self, given: &Given, folder: &OsStr) -> Result<()> {
-        let name = literal_path(given, folder)?.then("/%J/rank.%R/%S");
+    fn add_folder(&mut self, setting: &Setting, folder: &OsStr) -> Result<()> {
+        let name = literal_path(setting, folder)?.then("/%J/rank.%R/%S");
         for route in &mut self.routes {
             if !route.files.contains(&name) {
                 route.files.push(name.clone());
@@ -178,14 +180,14 @@ impl Style {
     }
 }
 
-impl Marks {
+impl TagParts {
     fn pattern(&self) -> String {
         let parts = [
-            (self.time, if self.newer { "[%C]" } else { "%C" }),
+            (self.time, if self.is_ompi5 { "[%C]" } else { "%C" }),
             (self.tag, "[%J,%r]"),
             (self.host, "[%h]"),
             (self.time || self.tag, "<%S>:"),
-            (self.newer, " "),
+            (self.is_ompi5, " "),
             (self.rank, "[%r] "),
         ];
         let wanted = parts.into_iter().filter(|(wanted, _)| *wanted);
@@ -193,12 +195,12 @@ impl Marks {
     }
 }
 
-fn pattern(given: &Given, text: &OsStr) -> Result<Pattern> {
-    given.read(|_| Pattern::parse(text.as_bytes()))
+fn pattern(setting: &Setting, text: &OsStr) -> Result<Pattern> {
+    setting.read(|_| Pattern::parse(text.as_bytes()))
 }
 
 /// Starts a pattern with a path in which `%` means nothing.
-fn literal_path(given: &Given, path: &OsStr) -> Result<Pattern> {
-    let path = given.read(|_| Value(path).path())?.into_os_string();
-    Ok(Pattern(vec![Piece::Text(path.into_vec())]))
+fn literal_path(setting: &Setting, path: &OsStr) -> Result<Pattern> {
+    let path = setting.read(|_| Value(path).path())?.into_os_string();
+    Ok(Pattern(vec![Field::Text(path.into_vec())]))
 }

@@ -13,8 +13,8 @@ fn sample(id: Id, hosts: &str) -> &str {
         Id::Output => "tag",
         Id::Color => "never",
         Id::Export => "A=1",
-        _ if id.setting().pair => "A=1",
-        _ if !id.setting().needs_value() => "yes",
+        _ if id.spec().pair => "A=1",
+        _ if !id.spec().needs_value() => "yes",
         _ => "7",
     }
 }
@@ -39,7 +39,7 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
     ];
     let (_hosts, hosts) = file("a\nb\n");
     let plain = build("app").whole;
-    for row in SETTINGS.iter().filter(|row| !elsewhere.contains(&row.id)) {
+    for row in OPTIONS.iter().filter(|row| !elsewhere.contains(&row.id)) {
         let (name, value) = (row.name, sample(row.id, &hosts));
         let wanted = build(&format!("--{name}={value} app")).whole;
         assert_ne!(wanted, plain, "--{name} does nothing");

@@ -1,7 +1,7 @@
 //! Tables of text whose columns line up.
 
 /// Writes each row as a line that starts with `indent`.
-pub(crate) fn lined_up<const N: usize>(
+pub(crate) fn align_columns<const N: usize>(
     indent: &str,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {

@@ -9,9 +9,9 @@ use prun::binding::text::counted;
 use prun::doctor::{self, Finding, Level};
 use serde_json::{Value, json};
 
-use crate::{Error, options, print, say};
+use crate::{Error, print, say, shared_options};
 
-/// The options of prun that say which hosts a job has, how they are reached and what it finds there.
+/// The options of prun that say which hosts a job has, how they are reached and what they have.
 const OPTIONS: &[&str] = &[
     "host",
     "hosts",
@@ -32,7 +32,7 @@ const OPTIONS: &[&str] = &[
     "config",
 ];
 /// The text names at most this many hosts of a finding, and the JSON names them all.
-const MOST_NAMES: usize = 20;
+const MAX_NAMES: usize = 20;
 
 pub(crate) fn command() -> Command {
     let program = Arg::new("PROGRAM")
@@ -43,11 +43,11 @@ pub(crate) fn command() -> Command {
         .about("Check some hosts, this one or this allocation, and say how to mend what is wrong")
         .after_help("Exit status: 1 if a problem was found, which a warning is not.")
         .arg(program)
-        .args(options::arguments(OPTIONS))
+        .args(shared_options::arguments(OPTIONS))
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
-    let words = options::words(matches, OPTIONS);
+    let words = shared_options::words(matches, OPTIONS);
     let mut notes = Vec::new();
     let mut job = prun_cli::read_job(words, &mut notes)?;
     match matches.get_one::<OsString>("PROGRAM") {
@@ -85,8 +85,8 @@ fn to_json(findings: &[Finding]) -> Value {
 }
 
 fn names(hosts: &[String], all: &BTreeSet<&String>) -> String {
-    let shown = hosts[..hosts.len().min(MOST_NAMES)].join(", ");
-    match hosts.len().saturating_sub(MOST_NAMES) {
+    let shown = hosts[..hosts.len().min(MAX_NAMES)].join(", ");
+    match hosts.len().saturating_sub(MAX_NAMES) {
         _ if hosts.len() > 2 && hosts.iter().collect::<BTreeSet<_>>() == *all => {
             format!("all {} hosts", hosts.len())
         }

@@ -7,7 +7,7 @@ use prun_transport::settings::{self, Setting, Settings};
 use prun_transport::{Interface, LaneInfo};
 use serde_json::{Value, json};
 
-use crate::columns::lined_up;
+use crate::columns::align_columns;
 
 pub(crate) fn command() -> Command {
     Command::new("info")
@@ -44,7 +44,7 @@ fn addresses(interface: &Interface) -> Vec<String> {
 
 /// Writes a heading, and rows whose cells line up.
 fn section<const N: usize>(heading: &str, rows: impl Iterator<Item = [String; N]>) -> String {
-    format!("\n{heading}\n{}", lined_up("  ", rows))
+    format!("\n{heading}\n{}", align_columns("  ", rows))
 }
 
 impl Report {

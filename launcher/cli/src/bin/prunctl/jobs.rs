@@ -60,8 +60,13 @@ fn signal_number(text: &str) -> Result<i32, Error> {
 }
 
 fn ranks(text: &str) -> Result<Vec<RankId>, Error> {
-    const MOST: u32 = prun::binding::limits::RANKS;
-    let number = |text: &str| text.trim().parse::<u32>().ok().filter(|&rank| rank < MOST);
+    const MAX_RANKS: u32 = prun::binding::limits::RANKS;
+    let number = |text: &str| {
+        text.trim()
+            .parse::<u32>()
+            .ok()
+            .filter(|&rank| rank < MAX_RANKS)
+    };
     let range = |item: &str| {
         let (job, range) = item.split_once(':').unwrap_or(("0", item));
         let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -72,15 +77,15 @@ fn ranks(text: &str) -> Result<Vec<RankId>, Error> {
         let (job, range) =
             range(item).ok_or_else(|| Error::usage("expected ranks such as 0,4-7"))?;
         all.extend(range.map(|rank| RankId { job, rank }));
-        if all.len() > MOST as usize {
-            return Err(Error::usage(format!("a job has at most {MOST} ranks")));
+        if all.len() > MAX_RANKS as usize {
+            return Err(Error::usage(format!("a job has at most {MAX_RANKS} ranks")));
         }
     }
     Ok(all)
 }
 
 /// Returns the job that `--job` names, or else all of the user's jobs.
-fn chosen(matches: &ArgMatches) -> Result<Vec<Inspector>, Error> {
+fn selected(matches: &ArgMatches) -> Result<Vec<Inspector>, Error> {
     let all =
         Inspector::all().map_err(|error| Error::own(format!("cannot list the jobs: {error}")))?;
     let Some(id) = matches.get_one::<String>("job") else {
@@ -94,8 +99,8 @@ fn chosen(matches: &ArgMatches) -> Result<Vec<Inspector>, Error> {
     }
 }
 
-fn only(matches: &ArgMatches) -> Result<Inspector, Error> {
-    match &chosen(matches)?[..] {
+fn single_job(matches: &ArgMatches) -> Result<Inspector, Error> {
+    match &selected(matches)?[..] {
         [job] => Ok(job.clone()),
         [] => Err(Error::usage(NO_JOBS)),
         several => {
@@ -118,17 +123,17 @@ fn query_error(job: &Inspector, error: &std::io::Error) -> Error {
 
 pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Error> {
     let brief = matches.get_flag("brief");
-    let look = |job: &Inspector| -> std::io::Result<_> {
+    let query = |job: &Inspector| -> std::io::Result<_> {
         let summary = job.summary()?;
         Ok((summary, (!brief).then(|| job.snapshot()).transpose()?))
     };
     let (mut texts, mut jobs) = (Vec::new(), Vec::new());
-    for job in chosen(matches)? {
+    for job in selected(matches)? {
         let id = job.id();
-        match look(&job) {
+        match query(&job) {
             Ok((summary, snapshot)) => {
                 let table = snapshot.as_ref().map_or(String::new(), ToString::to_string);
-                texts.push(format!("job {id}: {}\n{table}", headline(&summary)));
+                texts.push(format!("job {id}: {}\n{table}", summary_line(&summary)));
                 jobs.push(describe_job(id, &summary, snapshot.as_ref()));
             }
             Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
@@ -145,7 +150,7 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Error> {
     print(matches, &text, json!({"jobs": jobs}))
 }
 
-fn headline(summary: &Summary) -> String {
+fn summary_line(summary: &Summary) -> String {
     let commands = Vec::from_iter(summary.commands.iter().map(|words| words.join(" ")));
     let command = commands.join(" : ").replace(char::is_control, " ");
     let (stage, age) = (stage(summary), summary.age.as_secs());
@@ -206,7 +211,7 @@ fn describe_rank(rank: &RankView) -> Value {
 }
 
 pub(crate) fn stacks(matches: &ArgMatches) -> Result<(), Error> {
-    let job = only(matches)?;
+    let job = single_job(matches)?;
     let stacks = job.stacks(matches.get_flag("full"));
     let stacks = stacks.map_err(|error| query_error(&job, &error))?;
     if stacks.snapshot.ranks.is_empty() {
@@ -230,7 +235,7 @@ fn describe_group(group: &StackGroup) -> Value {
 }
 
 pub(crate) fn signal(matches: &ArgMatches) -> Result<(), Error> {
-    let job = only(matches)?;
+    let job = single_job(matches)?;
     let signal = matches.get_one("SIGNAL").copied().unwrap_or_default();
     let ranks = matches.get_one::<Vec<RankId>>("RANKS").map(Vec::as_slice);
     let reached = (job.signal(signal, ranks)).map_err(|error| query_error(&job, &error))?;

@@ -5,8 +5,8 @@ mod doctor;
 mod generate;
 mod info;
 mod jobs;
-mod options;
 mod pool;
+mod shared_options;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -62,10 +62,10 @@ fn print(matches: &ArgMatches, text: &str, mut value: serde_json::Value) -> Resu
 
 fn main() -> ExitCode {
     let matches = command().get_matches();
-    let chosen = SUBCOMMANDS
+    let selected = SUBCOMMANDS
         .iter()
         .find_map(|(command, run)| matches.subcommand_matches(command().get_name()).map(run));
-    let Some(Err(Error { status, report })) = chosen else {
+    let Some(Err(Error { status, report })) = selected else {
         return ExitCode::SUCCESS;
     };
     if !report.is_empty() {

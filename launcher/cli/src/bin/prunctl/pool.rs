@@ -8,8 +8,8 @@ use prun::binding::text::counted;
 use prun::pool::{Pool, PoolJob, PoolOptions, PoolStatus};
 use serde_json::{Value, json};
 
-use crate::columns::lined_up;
-use crate::{Error, flag, options, print, say};
+use crate::columns::align_columns;
+use crate::{Error, flag, print, say, shared_options};
 
 /// The options of prun that describe a pool.
 const START_OPTIONS: [&str; 13] = [
@@ -47,7 +47,7 @@ pub(crate) fn command() -> Command {
             Command::new("start")
                 .about("Start a pool on some hosts, on this one, or in this allocation")
                 .arg(&name)
-                .args(options::arguments(&START_OPTIONS)),
+                .args(shared_options::arguments(&START_OPTIONS)),
             Command::new("status")
                 .about("Show a pool's hosts and jobs")
                 .args([&name, &all]),
@@ -61,7 +61,7 @@ pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
     let Some((verb, matches)) = matches.subcommand() else {
         return Ok(());
     };
-    let words = options::words(matches, &[&START_OPTIONS[..], &["pool-name"]].concat());
+    let words = shared_options::words(matches, &[&START_OPTIONS[..], &["pool-name"]].concat());
     let mut notes = Vec::new();
     let (pool, options) = prun_cli::read_pool(words, &mut notes)?;
     if verb == "start" {
@@ -164,12 +164,14 @@ fn to_json(pool: &Pool, status: &PoolStatus) -> Value {
         });
         json!({
             "id": job.id, "pid": job.pid, "state": state_of(job), "program": job.program,
-            "ranks": job.ranks, "age_seconds": job.age.as_secs_f64(), "shares": shares.collect::<Value>(),
+            "ranks": job.ranks, "age_seconds": job.age.as_secs_f64(),
+            "shares": shares.collect::<Value>(),
         })
     });
     json!({
-        "name": pool.name(), "state": "running", "pid": status.pid, "age_seconds": status.age.as_secs_f64(),
-        "jobs_ended": status.jobs_ended, "hosts": hosts.collect::<Value>(), "jobs": jobs.collect::<Value>(),
+        "name": pool.name(), "state": "running", "pid": status.pid,
+        "age_seconds": status.age.as_secs_f64(), "jobs_ended": status.jobs_ended,
+        "hosts": hosts.collect::<Value>(), "jobs": jobs.collect::<Value>(),
     })
 }
 
@@ -215,5 +217,5 @@ fn to_text(pool: &Pool, status: &PoolStatus) -> String {
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    lined_up("", [header.map(String::from)].into_iter().chain(rows))
+    align_columns("", [header.map(String::from)].into_iter().chain(rows))
 }

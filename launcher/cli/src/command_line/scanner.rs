@@ -1,9 +1,9 @@
 //! Rewrites words, in any launcher's spelling, into settings and programs.
 
-use super::mend;
-use crate::options::foreign::Rewrite;
+use super::suggestions;
+use crate::options::other_launchers::Rewrite;
 use crate::options::{self, Id, Meaning, no_effect};
-use crate::words::quote;
+use crate::quoting::quote;
 use prun::options::{Syntax, Value};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 
 /// A setting, and the words that gave it.
 #[derive(Debug)]
-pub(super) struct Found {
+pub(super) struct ParsedOption {
     pub(super) id: Id,
     pub(super) value: OsString,
     /// The option as it was typed.
@@ -22,7 +22,7 @@ pub(super) struct Found {
 /// What stands between two colons.
 #[derive(Debug, Default)]
 pub(super) struct Section {
-    pub(super) found: Vec<Found>,
+    pub(super) found: Vec<ParsedOption>,
     pub(super) notes: Vec<String>,
     /// The program and its arguments. The range is empty where there are only options.
     pub(super) command: Range<usize>,
@@ -30,29 +30,29 @@ pub(super) struct Section {
 
 /// What is wrong with a word, and the whole line as it was probably meant.
 #[derive(Debug)]
-pub(super) struct Mistake {
+pub(super) struct SyntaxError {
     pub(super) word: usize,
     pub(super) message: String,
-    pub(super) mended: Option<Vec<OsString>>,
+    pub(super) corrected: Option<Vec<OsString>>,
 }
 
-impl Mistake {
+impl SyntaxError {
     pub(super) fn new(word: usize, message: String) -> Self {
         Self {
             word,
             message,
-            mended: None,
+            corrected: None,
         }
     }
 
-    pub(super) fn mended(mut self, words: Vec<OsString>) -> Self {
-        self.mended = Some(words);
+    pub(super) fn corrected(mut self, words: Vec<OsString>) -> Self {
+        self.corrected = Some(words);
         self
     }
 }
 
 /// Options are read up to each program's name; after it only a lone `:` means anything.
-pub(super) fn scan(words: &[OsString]) -> Result<Vec<Section>, Mistake> {
+pub(super) fn scan(words: &[OsString]) -> Result<Vec<Section>, SyntaxError> {
     let mut scanner = Scanner {
         words,
         next: 0,
@@ -112,13 +112,13 @@ struct Current<'a> {
 
 impl<'a> Scanner<'a> {
     /// Reads one option with its values, or returns false at the program.
-    fn option(&mut self) -> Result<bool, Mistake> {
+    fn option(&mut self) -> Result<bool, SyntaxError> {
         let at = self.next;
         let Some(word) = self.words.get(at) else {
             return Ok(false);
         };
-        if let Some(mistake) = mend::typography(self.words, at) {
-            return Err(mistake);
+        if let Some(error) = suggestions::typography(self.words, at) {
+            return Err(error);
         }
         if !word.as_bytes().starts_with(b"-") {
             return Ok(false);
@@ -127,7 +127,7 @@ impl<'a> Scanner<'a> {
         if word == "--" {
             return Ok(false);
         }
-        let unknown = || mend::unknown_option(self.words, at);
+        let unknown = || suggestions::unknown_option(self.words, at);
         let (name, attached) = option_parts(word).ok_or_else(unknown)?;
         let is_long = word.as_bytes().starts_with(b"--");
         let dashes = if is_long { "--" } else { "-" };
@@ -146,10 +146,14 @@ impl<'a> Scanner<'a> {
             None => return Err(unknown()),
         };
         if current.attached.is_some() {
-            let mistake = Mistake::new(at, format!("{} takes no value", current.typed));
-            return Err(mistake.mended(mend::replaced(self.words, at..at + 1, [current.typed])));
+            let error = SyntaxError::new(at, format!("{} takes no value", current.typed));
+            return Err(error.corrected(suggestions::replaced(
+                self.words,
+                at..at + 1,
+                [current.typed],
+            )));
         }
-        let found = settings.into_iter().map(|(id, value)| Found {
+        let found = settings.into_iter().map(|(id, value)| ParsedOption {
             id,
             value,
             option: current.typed.clone(),
@@ -159,9 +163,9 @@ impl<'a> Scanner<'a> {
         Ok(true)
     }
 
-    fn own(&mut self, id: Id, current: &mut Current<'a>) -> Result<(Id, OsString), Mistake> {
-        let value = match id.setting().syntax {
-            _ if id.setting().pair => self.pair(current)?,
+    fn own(&mut self, id: Id, current: &mut Current<'a>) -> Result<(Id, OsString), SyntaxError> {
+        let value = match id.spec().syntax {
+            _ if id.spec().pair => self.pair(current)?,
             // Open MPI takes `--help TOPIC`.
             Syntax::Flag if id == Id::Help && self.words.len() == self.next + 1 => {
                 return Ok((Id::HelpAll, "yes".into()));
@@ -188,7 +192,7 @@ impl<'a> Scanner<'a> {
         &mut self,
         rewrite: Rewrite,
         current: &mut Current<'a>,
-    ) -> Result<Vec<(Id, OsString)>, Mistake> {
+    ) -> Result<Vec<(Id, OsString)>, SyntaxError> {
         Ok(match rewrite {
             Rewrite::Set(id, value) => vec![(id, value.into())],
             Rewrite::Prefixed(id, prefix) => {
@@ -200,7 +204,7 @@ impl<'a> Scanner<'a> {
                 let value = self.value(current, "VALUE")?;
                 let translation = translate(Value(value)).map_err(|why| {
                     let message = format!("{} {}: {why}", current.typed, quote(value));
-                    Mistake::new(self.next - 1, message)
+                    SyntaxError::new(self.next - 1, message)
                 })?;
                 self.section.notes.extend(translation.notes);
                 let settings = translation.settings.into_iter();
@@ -214,7 +218,7 @@ impl<'a> Scanner<'a> {
                     vec![(Id::PreloadBinary, "yes".into())]
                 }
             }
-            Rewrite::Noted(values, why) => {
+            Rewrite::Ignored(values, why) => {
                 for _ in 0..values {
                     self.value(current, "VALUE")?;
                 }
@@ -223,36 +227,40 @@ impl<'a> Scanner<'a> {
             }
             Rewrite::Refused(why) => {
                 let message = format!("{} is not supported: {why}", current.typed);
-                return Err(Mistake::new(current.at, message));
+                return Err(SyntaxError::new(current.at, message));
             }
         })
     }
 
-    fn any_word(&mut self, current: &mut Current<'a>, what: &str) -> Result<&'a OsStr, Mistake> {
+    fn any_word(
+        &mut self,
+        current: &mut Current<'a>,
+        what: &str,
+    ) -> Result<&'a OsStr, SyntaxError> {
         if let Some(value) = current.attached.take() {
             return Ok(value);
         }
         let option = &current.typed;
-        let missing = || Mistake::new(current.at, format!("{option} needs {what} after it"));
+        let missing = || SyntaxError::new(current.at, format!("{option} needs {what} after it"));
         let word = self.words.get(self.next).ok_or_else(missing)?;
         self.next += 1;
         Ok(word)
     }
 
     /// An option where a value belongs is most often an unset shell variable: `-n $N -H a`.
-    fn value(&mut self, current: &mut Current<'a>, what: &str) -> Result<&'a OsStr, Mistake> {
+    fn value(&mut self, current: &mut Current<'a>, what: &str) -> Result<&'a OsStr, SyntaxError> {
         let attached = current.attached.is_some();
         let word = self.any_word(current, what)?;
         if !attached && (word == ":" || known_option(word).is_some()) {
             let (option, word) = (&current.typed, quote(word));
             let message = format!("{option} needs {what}, but {word} follows it");
-            return Err(Mistake::new(current.at, message));
+            return Err(SyntaxError::new(current.at, message));
         }
         Ok(word)
     }
 
     /// Returns `NAME=VALUE`, whichever way it was written.
-    fn pair(&mut self, current: &mut Current<'a>) -> Result<OsString, Mistake> {
+    fn pair(&mut self, current: &mut Current<'a>) -> Result<OsString, SyntaxError> {
         let mut pair = self.value(current, "NAME VALUE")?.to_owned();
         if Value(&pair).assignment().is_none() {
             let what = format!("a value for {}", quote(&pair));

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::options::{Id, Translation};
-use crate::words::quote;
+use crate::quoting::quote;
 use prun::binding::text::TextFile;
 use prun::options::{Value, ValueError};
 use std::ffi::OsString;
@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 #[derive(Clone, Debug)]
-pub(crate) struct Given {
+pub(crate) struct Setting {
     pub(crate) id: Id,
     /// The value, which is `yes` for a flag and `NAME=VALUE` for a pair.
     pub(crate) value: OsString,
@@ -23,31 +23,31 @@ pub(crate) struct Given {
 pub(crate) struct Origin {
     /// The option, variable or key, as it was typed.
     pub(crate) name: String,
-    pub(crate) place: Place,
+    pub(crate) location: Location,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Place {
+pub(crate) enum Location {
     CommandLine,
     Environment,
-    File(Rc<File>, Range<usize>),
+    File(Rc<SettingsFile>, Range<usize>),
 }
 
 /// A file of settings.
 #[derive(Debug)]
-pub(crate) struct File {
+pub(crate) struct SettingsFile {
     pub(crate) path: PathBuf,
     pub(crate) contents: TextFile,
 }
 
-impl File {
+impl SettingsFile {
     /// This is far above any file of settings, and small enough to parse at once.
-    const MOST_BYTES: usize = 8 << 20;
+    const MAX_BYTES: usize = 8 << 20;
 
     pub(crate) fn read(path: &Path) -> Result<Rc<Self>> {
         let contents = TextFile::read(path)?;
-        if contents.text().len() > Self::MOST_BYTES {
-            let (path, limit) = (path.display(), Self::MOST_BYTES >> 20);
+        if contents.text().len() > Self::MAX_BYTES {
+            let (path, limit) = (path.display(), Self::MAX_BYTES >> 20);
             let message = format!("{path}: is larger than the limit of {limit} MiB");
             return Err(Error::usage(message));
         }
@@ -76,39 +76,41 @@ impl File {
 }
 
 impl Origin {
-    pub(crate) fn new(name: impl Into<String>, place: Place) -> Self {
+    pub(crate) fn new(name: impl Into<String>, location: Location) -> Self {
         let name = name.into();
-        Self { name, place }
+        Self { name, location }
     }
 
-    pub(crate) fn gives(&self, id: Id, value: impl Into<OsString>) -> Given {
+    pub(crate) fn with_value(&self, id: Id, value: impl Into<OsString>) -> Setting {
         let (value, origin) = (value.into(), self.clone());
-        Given { id, value, origin }
+        Setting { id, value, origin }
     }
 
-    pub(crate) fn translated(&self, translation: &Translation) -> Vec<Given> {
+    pub(crate) fn translated(&self, translation: &Translation) -> Vec<Setting> {
         let settings = translation.settings.iter();
-        settings.map(|(id, value)| self.gives(*id, value)).collect()
+        settings
+            .map(|(id, value)| self.with_value(*id, value))
+            .collect()
     }
 
     /// Returns the same location under the name of an MCA key or a variable that is set there.
     pub(crate) fn renamed(&self, name: impl Into<String>) -> Self {
-        Self::new(name, self.place.clone())
+        Self::new(name, self.location.clone())
     }
 }
 
 impl std::fmt::Display for Origin {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match &self.place {
-            Place::File(file, _) => write!(f, "{} in {}", self.name, file.path.display()),
+        match &self.location {
+            Location::File(file, _) => write!(f, "{} in {}", self.name, file.path.display()),
             _ => f.write_str(&self.name),
         }
     }
 }
 
-impl Given {
-    pub(crate) fn is_typed(&self) -> bool {
-        matches!(self.origin.place, Place::CommandLine)
+impl Setting {
+    pub(crate) fn is_on_command_line(&self) -> bool {
+        matches!(self.origin.location, Location::CommandLine)
     }
 
     /// Says what is wrong with the value, and where it stands.
@@ -118,10 +120,10 @@ impl Given {
             Some((cut, _)) => format!("{}...", &value[..cut]),
             None => value,
         };
-        match &self.origin.place {
-            Place::CommandLine => Error::usage(format!("{name} {value}: {message}")),
-            Place::Environment => Error::usage(format!("{name}={value}: {message}")),
-            Place::File(file, span) => file.error(span.clone(), format!("{name}: {message}")),
+        match &self.origin.location {
+            Location::CommandLine => Error::usage(format!("{name} {value}: {message}")),
+            Location::Environment => Error::usage(format!("{name}={value}: {message}")),
+            Location::File(file, span) => file.error(span.clone(), format!("{name}: {message}")),
         }
     }
 

@@ -2,25 +2,25 @@
 //! options, `--mca` and variables set by options, `PRUN_*`, other launchers' variables, tune files,
 //! `~/.openmpi/mca-params.conf`, the user's TOML and the site's TOML.
 
-mod config;
+mod config_file;
+mod environment;
 mod mca;
-mod variables;
 
-pub(crate) use variables::Surroundings;
+pub(crate) use environment::Environment;
 
+use crate::command_line::{CommandLine, Program};
 use crate::error::Result;
-use crate::given::{File, Given, Place};
-use crate::line::{Line, Program};
 use crate::options::{Id, no_effect};
+use crate::setting::{Location, Setting, SettingsFile};
+use environment::Variable;
 use prun::binding::{BindTo, MapBy, MapModifier};
 use prun::options::{Value, ValueError};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
-use variables::Variable;
 
 /// Options that answer the same question, so that any of them hides the others in weaker sources.
-const RIVALS: [&[Id]; 5] = [
+const ALTERNATIVES: [&[Id]; 5] = [
     &[Id::Host, Id::Hosts, Id::Hostfile],
     &[Id::MapBy, Id::Rankfile, Id::PerSocket],
     &[Id::PerNode, Id::PerSocket, Id::Rankfile],
@@ -51,36 +51,36 @@ const PINNING: [Id; 6] = [
 #[derive(Debug, Default)]
 pub(crate) struct Settings {
     /// The whole job's settings. The values of one option all come from one source.
-    job: BTreeMap<Id, Vec<Given>>,
+    job: BTreeMap<Id, Vec<Setting>>,
     /// The `--map-by` policy, less the modifiers that stronger sources decide.
     pub(crate) map_by: MapBy,
     /// Variables for every rank, as `-x` takes them. The last of a name stands.
-    pub(crate) exports: Vec<Given>,
+    pub(crate) exports: Vec<Setting>,
     pub(crate) programs: Vec<Program>,
     pub(crate) notes: Vec<String>,
-    pub(crate) environment: Surroundings,
+    pub(crate) environment: Environment,
 }
 
 /// What one source holds.
 #[derive(Default)]
 struct Source {
-    settings: Vec<Given>,
+    settings: Vec<Setting>,
     /// The launcher's settings that its MCA parameters stand for.
-    steering: Vec<Given>,
-    exports: Vec<Given>,
+    from_mca: Vec<Setting>,
+    exports: Vec<Setting>,
 }
 
 impl Settings {
-    pub(crate) fn gather(line: Line, environment: Surroundings) -> Result<Self> {
+    pub(crate) fn gather(line: CommandLine, environment: Environment) -> Result<Self> {
         let mut all = Self {
             notes: line.notes,
             environment,
             ..Self::default()
         };
-        let mut flags = all.sort(line.job)?;
+        let mut flags = all.classify(line.job)?;
         for mut program in line.programs {
-            let own = all.sort(std::mem::take(&mut program.settings))?;
-            flags.steering.extend(own.steering);
+            let own = all.classify(std::mem::take(&mut program.settings))?;
+            flags.from_mca.extend(own.from_mca);
             all.programs.push(Program {
                 settings: own.settings,
                 exports: own.exports,
@@ -90,21 +90,21 @@ impl Settings {
         let mut exported = assigned(&flags.exports);
         exported.extend(all.assigned_by_every_program());
         all.extend(flags.settings)?;
-        all.add(flags.steering)?;
-        all.add(variables::foreign(&exported)?)?;
+        all.add(flags.from_mca)?;
+        all.add(environment::foreign(&exported)?)?;
         all.exports.extend(flags.exports);
 
         let mut inherited = all.environment.variables();
-        let own = variables::own(&inherited, &mut all.notes);
-        let foreign = variables::foreign(&inherited)?;
-        let is_typed = exported.iter().any(is_pinning);
+        let own = environment::own(&inherited, &mut all.notes);
+        let foreign = environment::foreign(&inherited)?;
+        let is_on_command_line = exported.iter().any(is_pinning);
         inherited.extend(exported);
-        if is_typed {
+        if is_on_command_line {
             all.add_pinning(&inherited)?;
         }
         all.add(own)?;
         all.add(foreign)?;
-        if !is_typed {
+        if !is_on_command_line {
             all.add_pinning(&inherited)?;
         }
         all.add_files()?;
@@ -141,15 +141,15 @@ impl Settings {
         if PINNING.iter().any(|&id| self.get(id).is_some()) {
             return Ok(());
         }
-        let pinning = variables::pinning(variables, &mut self.notes);
+        let pinning = environment::pinning(variables, &mut self.notes);
         self.add(pinning)
     }
 
     fn add_files(&mut self) -> Result<()> {
         let mut tuned = Vec::new();
-        for given in self.all(Id::Tune) {
-            for path in Value(&given.value).list(b',').flat_map(Value::path) {
-                tuned.extend(mca::tune_file(&File::read(&path)?)?);
+        for setting in self.all(Id::Tune) {
+            for path in Value(&setting.value).list(b',').flat_map(Value::path) {
+                tuned.extend(mca::tune_file(&SettingsFile::read(&path)?)?);
             }
         }
         self.add_file(tuned)?;
@@ -159,10 +159,10 @@ impl Settings {
         let parameters = home
             .as_ref()
             .map(|home| home.join(".openmpi/mca-params.conf"));
-        if let Some(Ok(file)) = parameters.map(|path| File::read(&path)) {
+        if let Some(Ok(file)) = parameters.map(|path| SettingsFile::read(&path)) {
             let parameter = |(start, line)| mca::parameter(&file, start, line)?.ok();
-            let source = Self::default().sort(file.lines().filter_map(parameter).collect())?;
-            self.add(source.steering)?;
+            let source = Self::default().classify(file.lines().filter_map(parameter).collect())?;
+            self.add(source.from_mca)?;
         }
 
         let environment = &self.environment;
@@ -173,52 +173,57 @@ impl Settings {
         let user = user.or_else(|| environment.file("PRUN_CONFIG", usual));
         let site = environment.file("PRUN_SITE_CONFIG", Some("/etc/prun/config.toml".into()));
         for path in user.iter().chain(&site) {
-            self.add_file(config::read(&*File::read(path)?)?)?;
+            self.add_file(config_file::read(&*SettingsFile::read(path)?)?)?;
         }
         Ok(())
     }
 
     /// A file's variables give way to the environment, but for a tune file's `-x`.
-    fn add_file(&mut self, found: Vec<Given>) -> Result<()> {
-        let mut source = self.sort(found)?;
-        source.exports.retain(|given| {
-            let name = Value(&given.value).assignment().map(|(name, _)| name);
-            given.id == Id::Export || name.is_none_or(|name| self.environment.get(name).is_none())
+    fn add_file(&mut self, found: Vec<Setting>) -> Result<()> {
+        let mut source = self.classify(found)?;
+        source.exports.retain(|setting| {
+            let name = Value(&setting.value).assignment().map(|(name, _)| name);
+            setting.id == Id::Export || name.is_none_or(|name| self.environment.get(name).is_none())
         });
         self.add(source.settings)?;
-        self.add(source.steering)?;
+        self.add(source.from_mca)?;
         self.exports.splice(0..0, source.exports);
         Ok(())
     }
 
     /// Adds a source that is weaker than all those before it.
-    fn add(&mut self, mut source: Vec<Given>) -> Result<()> {
+    fn add(&mut self, mut source: Vec<Setting>) -> Result<()> {
         if source.is_empty() {
             return Ok(());
         }
         let in_map_by =
             |id| (MODIFIERS.iter()).any(|&(same, part)| same == id && self.map_by.has(part));
-        let mut own_lists = RIVALS[0].to_vec();
+        let mut own_lists = ALTERNATIVES[0].to_vec();
         own_lists.retain(|&id| self.programs.iter().any(|own| own.get(id).is_some()));
         let is_set = |id: Id| self.get(id).is_some() || in_map_by(id) || own_lists.contains(&id);
         // Ranks' own CPUs and a binding to anything else rule each other out.
-        let names_cpus = is_set(Id::Rankfile) || is_set(Id::CpusPerRank);
-        let voids_count = is_set(Id::Rankfile) || self.get(Id::BindTo).is_some_and(is_wide);
-        let is_decided = |id| self.get(id).is_some() || id == Id::CpusPerRank && voids_count;
-        source.retain(|given| {
-            let rivals = RIVALS.into_iter().filter(|ids| ids.contains(&given.id));
-            let is_ruled_out = match given.id {
-                Id::BindTo => names_cpus && is_wide(given),
+        let assigns_cpus = is_set(Id::Rankfile) || is_set(Id::CpusPerRank);
+        let overrides_cpu_count =
+            is_set(Id::Rankfile) || self.get(Id::BindTo).is_some_and(ignores_assigned_cpus);
+        let is_decided =
+            |id| self.get(id).is_some() || id == Id::CpusPerRank && overrides_cpu_count;
+        source.retain(|setting| {
+            let alternatives = ALTERNATIVES
+                .into_iter()
+                .filter(|ids| ids.contains(&setting.id));
+            let is_ruled_out = match setting.id {
+                Id::BindTo => assigns_cpus && ignores_assigned_cpus(setting),
                 id => is_decided(id),
             };
-            !is_ruled_out && !is_set(given.id) && !rivals.flatten().any(|&id| is_set(id))
+            !is_ruled_out && !is_set(setting.id) && !alternatives.flatten().any(|&id| is_set(id))
         });
-        let brings_map_by = source.iter().any(|given| given.id == Id::MapBy);
+        let brings_map_by = source.iter().any(|setting| setting.id == Id::MapBy);
         let mut overridden = MODIFIERS.to_vec();
         overridden.retain(|&(id, _)| brings_map_by && is_decided(id));
 
-        let (exports, settings): (Vec<_>, _) =
-            source.into_iter().partition(|given| given.id == Id::Export);
+        let (exports, settings): (Vec<_>, _) = source
+            .into_iter()
+            .partition(|setting| setting.id == Id::Export);
         self.exports.splice(0..0, exports);
         self.extend(settings)?;
         for (_, modifier) in overridden {
@@ -227,85 +232,89 @@ impl Settings {
         Ok(())
     }
 
-    fn extend(&mut self, settings: Vec<Given>) -> Result<()> {
-        if let Some(given) = settings.iter().rfind(|given| given.id == Id::MapBy) {
-            self.map_by = given.read(Value::policy)?;
+    fn extend(&mut self, settings: Vec<Setting>) -> Result<()> {
+        if let Some(setting) = settings.iter().rfind(|setting| setting.id == Id::MapBy) {
+            self.map_by = setting.read(Value::policy)?;
         }
-        for mut given in settings {
+        for mut setting in settings {
             // hydra writes "no limit" as -1.
-            if given.id == Id::Timeout && Value(&given.value).is("-1") {
-                given.value = "none".into();
+            if setting.id == Id::Timeout && Value(&setting.value).is("-1") {
+                setting.value = "none".into();
             }
-            let values = self.job.entry(given.id).or_default();
-            if !given.id.setting().repeats {
+            let values = self.job.entry(setting.id).or_default();
+            if !setting.id.spec().repeats {
                 values.clear();
             }
-            values.push(given);
+            values.push(setting);
         }
         Ok(())
     }
 
     /// Separates a source's own settings from its variables and MCA parameters.
-    fn sort(&mut self, found: Vec<Given>) -> Result<Source> {
+    fn classify(&mut self, found: Vec<Setting>) -> Result<Source> {
         let mut source = Source::default();
         let mut parameters = BTreeMap::new();
-        for given in found {
-            let prefix = match given.id {
+        for setting in found {
+            let prefix = match setting.id {
                 Id::Mca | Id::GlobalMca => "OMPI_MCA_",
                 Id::PrteMca => "PRTE_MCA_",
                 Id::PmixMca => "PMIX_MCA_",
                 Id::Export | Id::GlobalEnv | Id::Env => {
-                    source.exports.push(given);
+                    source.exports.push(setting);
                     continue;
                 }
                 _ => {
-                    source.settings.push(given);
+                    source.settings.push(setting);
                     continue;
                 }
             };
-            let (key, value) = Value(&given.value).assignment().unwrap_or_default();
+            let (key, value) = Value(&setting.value).assignment().unwrap_or_default();
             let Some(key) = key.to_str().filter(|key| mca::is_key(key)) else {
-                return Err(given.error("a parameter's name has only letters, digits and _"));
+                return Err(setting.error("a parameter's name has only letters, digits and _"));
             };
-            let origin = match given.origin.place {
-                Place::CommandLine => given.origin.renamed(format!("{} {key}", given.origin.name)),
-                _ => given.origin.renamed(key),
+            let origin = match setting.origin.location {
+                Location::CommandLine => setting
+                    .origin
+                    .renamed(format!("{} {key}", setting.origin.name)),
+                _ => setting.origin.renamed(key),
             };
-            if let Some(steering) = mca::settings(key, value, &origin)? {
-                source.steering.extend(steering);
+            if let Some(from_mca) = mca::settings(key, value, &origin)? {
+                source.from_mca.extend(from_mca);
                 continue;
             }
-            if let Some(why) = mca::why_idle(given.id, key) {
+            if let Some(why) = mca::why_unused(setting.id, key) {
                 self.notes.push(no_effect(&origin, &why));
             }
             let mut pair = OsString::from(prefix);
-            pair.push(&given.value);
+            pair.push(&setting.value);
             let earlier = parameters.insert((prefix, key.to_owned()), value.to_owned());
             if earlier.is_some_and(|earlier| earlier != value) {
                 let note = format!("the last {origin} overrides an earlier one");
                 self.notes.push(note);
             }
-            source.exports.push(origin.gives(Id::GlobalEnv, pair));
+            source.exports.push(origin.with_value(Id::GlobalEnv, pair));
         }
         Ok(source)
     }
 
     /// Lists the whole job's settings, in the order of the table.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Given> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Setting> {
         self.job.values().flatten()
     }
 
-    pub(crate) fn all(&self, id: Id) -> &[Given] {
+    pub(crate) fn all(&self, id: Id) -> &[Setting] {
         self.job.get(&id).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn get(&self, id: Id) -> Option<&Given> {
+    pub(crate) fn get(&self, id: Id) -> Option<&Setting> {
         self.all(id).last()
     }
 
     /// Returns the option's first setting if the command line has it.
-    pub(crate) fn typed(&self, id: Id) -> Option<&Given> {
-        self.all(id).iter().find(|given| given.is_typed())
+    pub(crate) fn on_command_line(&self, id: Id) -> Option<&Setting> {
+        self.all(id)
+            .iter()
+            .find(|setting| setting.is_on_command_line())
     }
 
     pub(crate) fn read<'a, T>(
@@ -313,7 +322,7 @@ impl Settings {
         id: Id,
         parse: fn(Value<'a>) -> Result<T, ValueError>,
     ) -> Result<Option<T>> {
-        self.get(id).map(|given| given.read(parse)).transpose()
+        self.get(id).map(|setting| setting.read(parse)).transpose()
     }
 
     pub(crate) fn is_on(&self, id: Id) -> Result<bool> {
@@ -322,8 +331,8 @@ impl Settings {
 }
 
 /// Says whether a `--bind-to` setting binds to something else than a rank's own CPUs.
-fn is_wide(given: &Given) -> bool {
-    (Value(&given.value).policy::<BindTo>()).is_ok_and(|policy| !policy.follows_assigned_cpus())
+fn ignores_assigned_cpus(setting: &Setting) -> bool {
+    (Value(&setting.value).policy::<BindTo>()).is_ok_and(|policy| !policy.follows_assigned_cpus())
 }
 
 fn is_pinning((origin, _): &Variable) -> bool {
@@ -331,11 +340,11 @@ fn is_pinning((origin, _): &Variable) -> bool {
 }
 
 /// Lists the launcher variables that options set, as in `-genv I_MPI_PIN_DOMAIN socket`.
-fn assigned(exports: &[Given]) -> Vec<Variable> {
-    let variable = |given: &Given| {
-        let (name, value) = Value(&given.value).assignment()?;
-        let name = variables::relevant_name(name, value)?;
-        Some((given.origin.renamed(name), value.to_owned()))
+fn assigned(exports: &[Setting]) -> Vec<Variable> {
+    let variable = |setting: &Setting| {
+        let (name, value) = Value(&setting.value).assignment()?;
+        let name = environment::relevant_name(name, value)?;
+        Some((setting.origin.renamed(name), value.to_owned()))
     };
     exports.iter().filter_map(variable).collect()
 }

@@ -1,8 +1,8 @@
 //! Suggests the command line that a faulty one was meant to be.
 
-use super::scan::{Mistake, Section, known_option, option_parts, scan};
+use super::scanner::{Section, SyntaxError, known_option, option_parts, scan};
 use crate::options::{self, Id};
-use crate::words::{self, quote};
+use crate::quoting::{self, quote};
 use nix::unistd::{AccessFlags, access};
 use prun::binding::text::{is_invisible, nearest};
 use prun::options::{Value, split_words};
@@ -23,7 +23,7 @@ const SRUN: [(&str, &str); 7] = [
 ];
 
 /// Options that few programs but a launcher have.
-const LAUNCHERS_OWN: [&str; 8] = [
+const LAUNCHER_ONLY_OPTIONS: [&str; 8] = [
     "x",
     "np",
     "H",
@@ -45,7 +45,7 @@ pub(super) fn replaced(
 }
 
 /// Matches the hyphens, dashes and minus signs that word processors and web pages put for `-`.
-fn is_fancy_dash(c: char) -> bool {
+fn is_typographic_dash(c: char) -> bool {
     matches!(
         c,
         '\u{2010}'..='\u{2015}' | '\u{2212}' | '\u{fe58}' | '\u{fe63}' | '\u{ff0d}'
@@ -53,12 +53,12 @@ fn is_fancy_dash(c: char) -> bool {
 }
 
 /// Returns the first character in an option's name that no keyboard put there, and the words meant.
-fn retyped(word: &OsStr) -> Option<(char, Vec<String>)> {
+fn normalized(word: &OsStr) -> Option<(char, Vec<String>)> {
     let text = word.to_str().filter(|text| !text.is_ascii())?;
     let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-    let odd = |c: char| is_fancy_dash(c) || is_invisible(c) || c.is_whitespace() && c != ' ';
-    let culprit = name.chars().find(|&c| odd(c))?;
-    let plain = |c| if is_fancy_dash(c) { '-' } else { c };
+    let odd = |c: char| is_typographic_dash(c) || is_invisible(c) || c.is_whitespace() && c != ' ';
+    let character = name.chars().find(|&c| odd(c))?;
+    let plain = |c| if is_typographic_dash(c) { '-' } else { c };
     let visible = name.chars().filter(|&c| !is_invisible(c));
     let name: String = visible.map(plain).collect();
     let mut words: Vec<String> = name.split_whitespace().map(str::to_owned).collect();
@@ -66,33 +66,33 @@ fn retyped(word: &OsStr) -> Option<(char, Vec<String>)> {
     if words[0].starts_with("---") {
         words[0] = format!("--{}", words[0].trim_start_matches('-'));
     }
-    words[0].starts_with('-').then_some((culprit, words))
+    words[0].starts_with('-').then_some((character, words))
 }
 
 /// Finds a pasted `–mca`, which would otherwise be taken for the program.
-pub(super) fn typography(words: &[OsString], at: usize) -> Option<Mistake> {
-    let (culprit, _) = retyped(&words[at])?;
-    let what = match culprit {
-        c if is_fancy_dash(c) => "a typographic dash where a plain - belongs",
+pub(super) fn typography(words: &[OsString], at: usize) -> Option<SyntaxError> {
+    let (character, _) = normalized(&words[at])?;
+    let what = match character {
+        c if is_typographic_dash(c) => "a typographic dash where a plain - belongs",
         c if is_invisible(c) => "an invisible character",
         _ => "a no-break space where a plain space belongs",
     };
-    let (word, code) = (quote(&words[at]), culprit as u32);
+    let (word, code) = (quote(&words[at]), character as u32);
     let message = format!("{word} has {what} (U+{code:04X})");
     // A pasted line has more than one, as a rule.
-    let mut mended = words[..at].to_vec();
+    let mut corrected = words[..at].to_vec();
     for (index, word) in words.iter().enumerate().skip(at) {
-        match retyped(word) {
+        match normalized(word) {
             Some((_, meant)) if index == at || known_option(meant[0].as_ref()).is_some() => {
-                mended.extend(meant.into_iter().map(OsString::from));
+                corrected.extend(meant.into_iter().map(OsString::from));
             }
-            _ => mended.push(word.clone()),
+            _ => corrected.push(word.clone()),
         }
     }
-    Some(Mistake::new(at, message).mended(mended))
+    Some(SyntaxError::new(at, message).corrected(corrected))
 }
 
-pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
+pub(super) fn unknown_option(words: &[OsString], at: usize) -> SyntaxError {
     let word = &words[at];
     let unknown = format!("unknown option {}", quote(word));
     // A script may have quoted "-n 4" as one word.
@@ -100,16 +100,17 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
         && parts.len() > 1
         && known_option(parts[0].0.as_ref()).is_some()
     {
-        let mended = replaced(words, at..at + 1, parts.into_iter().map(|(part, _)| part));
-        return Mistake::new(at, format!("{unknown}: it is several words in one")).mended(mended);
+        let corrected = replaced(words, at..at + 1, parts.into_iter().map(|(part, _)| part));
+        return SyntaxError::new(at, format!("{unknown}: it is several words in one"))
+            .corrected(corrected);
     }
     // A compiler would take -xNAME=1.
     if let [b'-', b'x', variable @ ..] = word.as_bytes()
         && variable.first().is_some_and(u8::is_ascii_uppercase)
     {
         let apart = ["-x".as_ref(), OsStr::from_bytes(variable)];
-        let mistake = Mistake::new(at, "-x needs a space before its variable".into());
-        return mistake.mended(replaced(words, at..at + 1, apart));
+        let error = SyntaxError::new(at, "-x needs a space before its variable".into());
+        return error.corrected(replaced(words, at..at + 1, apart));
     }
     let meant = option_parts(word).and_then(|(name, value)| {
         let name = name.trim_matches(|c: char| c == '-' || c.is_whitespace());
@@ -121,23 +122,23 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> Mistake {
         Some((options::dashed(meant), value))
     });
     let Some((option, value)) = meant else {
-        return Mistake::new(at, format!("{unknown}; --help-all lists the options"));
+        return SyntaxError::new(at, format!("{unknown}; --help-all lists the options"));
     };
-    let mistake = Mistake::new(at, format!("{unknown}; did you mean {option}?"));
+    let error = SyntaxError::new(at, format!("{unknown}; did you mean {option}?"));
     let meant = std::iter::once(option.as_ref()).chain(value);
-    mistake.mended(replaced(words, at..at + 1, meant))
+    error.corrected(replaced(words, at..at + 1, meant))
 }
 
 /// A word that was taken for the program, but seems to belong to the option before it.
-pub(super) struct Stray {
-    pub(super) mistake: Mistake,
-    /// What follows it is beyond doubt meant for prun. Otherwise it may yet be a program that
+pub(super) struct MisplacedValue {
+    pub(super) error: SyntaxError,
+    /// The next word is beyond doubt meant for prun. Otherwise this one may yet be a program that
     /// only the other hosts have.
     pub(super) certain: bool,
 }
 
 /// Finds the `ucx` in `-mca pml ob1 ucx -mca btl self ./app`.
-pub(super) fn stray(words: &[OsString], section: &Section) -> Option<Stray> {
+pub(super) fn misplaced_value(words: &[OsString], section: &Section) -> Option<MisplacedValue> {
     let at = section.command.start;
     let [word, next, ..] = &words[section.command.clone()] else {
         return None;
@@ -148,46 +149,47 @@ pub(super) fn stray(words: &[OsString], section: &Section) -> Option<Stray> {
         return None;
     }
     let is_mca = [Id::Mca, Id::GlobalMca, Id::PrteMca, Id::PmixMca].contains(&before.id);
-    let is_ours = |name: &str| name.ends_with("mca") || is_mca && LAUNCHERS_OWN.contains(&name);
+    let is_ours =
+        |name: &str| name.ends_with("mca") || is_mca && LAUNCHER_ONLY_OPTIONS.contains(&name);
     let certain = word == "=" || next_option.is_some_and(is_ours);
     let name = Value(word).assignment().map(|(name, _)| name);
     let in_variable = |byte: &u8| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_');
     let is_variable = name.unwrap_or(word).as_bytes().iter().all(in_variable);
-    let glued = |last: usize, glue: &str| {
+    let joined = |last: usize, separator: &str| {
         let parts = words[at - 1..=last].iter().map(|part| part.as_bytes());
-        let parts = parts.flat_map(|part| part.split(|&byte| byte == b',' && glue == ","));
+        let parts = parts.flat_map(|part| part.split(|&byte| byte == b',' && separator == ","));
         let parts: Vec<_> = parts.filter(|part| !part.is_empty()).collect();
-        let value = parts.join(glue.as_bytes());
+        let value = parts.join(separator.as_bytes());
         replaced(words, at - 1..last + 1, [OsStr::from_bytes(&value)])
     };
-    let (advice, mended) = match before.id {
-        _ if word == "=" => ("write NAME=VALUE without spaces", glued(at + 1, "")),
+    let (advice, corrected) = match before.id {
+        _ if word == "=" => ("write NAME=VALUE without spaces", joined(at + 1, "")),
         Id::Export if before.value.as_bytes().ends_with(b"=") => {
-            ("write NAME=VALUE without spaces", glued(at, ""))
+            ("write NAME=VALUE without spaces", joined(at, ""))
         }
         id if is_variable && (name.is_some() || id == Id::Export) => (
             "each variable needs its own -x",
             replaced(words, at..at, ["-x"]),
         ),
         _ if word.as_bytes().contains(&b'/') => return None,
-        _ if is_mca => ("keep one value, or join them with a comma", glued(at, ",")),
+        _ if is_mca => ("keep one value, or join them with a comma", joined(at, ",")),
         Id::Host | Id::Hosts | Id::CpuList | Id::Forward | Id::PreloadFiles => {
-            ("join a list with commas and no spaces", glued(at, ","))
+            ("join a list with commas and no spaces", joined(at, ","))
         }
         _ if certain => ("leave it out", replaced(words, at..at + 1, [""; 0])),
         _ => return None,
     };
     let all_run = |sections: Vec<Section>| sections.iter().all(|one| !one.command.is_empty());
-    if !scan(&mended).is_ok_and(all_run) {
+    if !scan(&corrected).is_ok_and(all_run) {
         return None;
     }
-    let (option, word) = (words::join(&words[before.words.clone()]), quote(word));
+    let (option, word) = (quoting::join(&words[before.words.clone()]), quote(word));
     let message = match certain {
         true => format!("`{option}` is complete, so {word} would be the program; {advice}"),
         false => format!("if {word} is not meant to be the program, {advice}"),
     };
-    let mistake = Mistake::new(at, message).mended(mended);
-    Some(Stray { mistake, certain })
+    let error = SyntaxError::new(at, message).corrected(corrected);
+    Some(MisplacedValue { error, certain })
 }
 
 /// Says whether this host has a program of this name.

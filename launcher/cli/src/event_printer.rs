@@ -10,12 +10,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A start that takes less shows no progress bar.
+/// A start that takes less time than this shows no progress bar.
 const SLOW_START: Duration = Duration::from_millis(500);
 
 const ERASE_LINE: &str = "\r\x1b[K";
 
-pub(crate) struct Display<'a> {
+pub(crate) struct EventPrinter<'a> {
     output: Output,
     reports: &'a Reports,
     /// Each job's plan, by its number. Job 0 is the one that prun started.
@@ -25,7 +25,7 @@ pub(crate) struct Display<'a> {
     phases: Vec<(prun::Phase, Duration)>,
 }
 
-impl<'a> Display<'a> {
+impl<'a> EventPrinter<'a> {
     pub(crate) fn new(output: Output, reports: &'a Reports) -> Self {
         Self {
             output,
@@ -37,7 +37,7 @@ impl<'a> Display<'a> {
         }
     }
 
-    /// Prints a message of prun's own. A failed write is ignored, as it would be reported on stderr.
+    /// Prints a message of prun's own. A failed write is ignored, as stderr could not report it.
     pub(crate) fn say(&mut self, text: &str) {
         let _ = self.output.say(&format!("prun: {text}\n"));
     }
@@ -46,7 +46,7 @@ impl<'a> Display<'a> {
     /// Under a `debugger`, the keys go to it once every host is up.
     pub(crate) fn follow(&mut self, running: &mut Running, debugger: bool) -> Option<Error> {
         let mut _raw = None;
-        let mut unwritten = None;
+        let mut io_error = None;
         let mut flushed = false;
         loop {
             let next = if flushed {
@@ -64,13 +64,13 @@ impl<'a> Display<'a> {
                 Err(_) => self.output.flush(),
             };
             if let Err(error) = shown
-                && unwritten.is_none()
+                && io_error.is_none()
             {
                 running.control().stop(libc::SIGTERM);
-                unwritten = Some(error);
+                io_error = Some(error);
             }
             if ended {
-                return unwritten;
+                return io_error;
             }
         }
     }

@@ -1,16 +1,16 @@
 //! Open MPI's MCA parameters. Some are for the launcher; the rest belong to the ranks' library.
 
+use crate::command_line;
 use crate::error::Result;
-use crate::given::{File, Given, Origin, Place};
-use crate::line;
-use crate::options::{Id, SETTINGS};
+use crate::options::{Id, OPTIONS};
+use crate::setting::{Location, Origin, Setting, SettingsFile};
 use prun::binding::text::{is_invisible, nearest};
 use prun::options::{Value, is_word_separator};
 use std::ffi::{OsStr, OsString};
 use std::rc::Rc;
 
 /// The MCA frameworks of Open MPI's own launcher, with which their keys start.
-const LAUNCHER_PARTS: [&str; 12] = [
+const LAUNCHER_FRAMEWORKS: [&str; 12] = [
     "errmgr", "ess", "grpcomm", "iof", "odls", "oob", "orte", "plm", "prte", "ras", "rmaps",
     "routed",
 ];
@@ -21,14 +21,14 @@ pub(super) fn is_key(key: &str) -> bool {
 }
 
 /// Returns the settings that `key` stands for, or `None` if prun does not act on it.
-pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Option<Vec<Given>>> {
+pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Option<Vec<Setting>>> {
     let text = value.to_string_lossy();
-    let one = |id, value: &str| vec![origin.gives(id, value)];
-    let when = |wanted: bool, id, result| -> Result<Vec<Given>> {
-        let applies = origin.gives(id, value).read(Value::flag)? == wanted;
+    let one = |id, value: &str| vec![origin.with_value(id, value)];
+    let when = |wanted: bool, id, result| -> Result<Vec<Setting>> {
+        let applies = origin.with_value(id, value).read(Value::flag)? == wanted;
         Ok(if applies { one(id, result) } else { Vec::new() })
     };
-    let row = SETTINGS.iter().find(|row| row.mca.contains(&key));
+    let row = OPTIONS.iter().find(|row| row.mca.contains(&key));
     Ok(Some(match (key, row.map(|row| row.id)) {
         ("mpi_paffinity_alone" | "opal_paffinity_alone", _) => when(true, Id::BindTo, "core")?,
         ("rmaps_base_no_oversubscribe", _) => when(true, Id::Oversubscribe, "no")?,
@@ -42,7 +42,9 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
         }
         ("mca_base_env_list", _) => {
             let items = Value(value).list(b';');
-            items.map(|it| origin.gives(Id::Export, it.0)).collect()
+            items
+                .map(|it| origin.with_value(Id::Export, it.0))
+                .collect()
         }
         // `ssh : rsh` lists fallbacks.
         (_, Some(Id::Ssh)) if text == "ssh:rsh" => one(Id::Ssh, "ssh"),
@@ -58,22 +60,22 @@ pub(super) fn settings(key: &str, value: &OsStr, origin: &Origin) -> Result<Opti
         (_, Some(Id::Launcher)) if Value(value).is("rsh") => one(Id::Launcher, "ssh"),
         // This is how Open MPI 5 allows oversubscription by default, whatever the mapping.
         (_, Some(Id::MapBy)) if Value(value).is(":oversubscribe") => one(Id::Oversubscribe, "yes"),
-        (_, Some(id)) => vec![origin.gives(id, value)],
+        (_, Some(id)) => vec![origin.with_value(id, value)],
         (_, None) => return Ok(None),
     }))
 }
 
 /// Says why a key that prun does not act on does nothing, unless it is one for the ranks.
-pub(super) fn why_idle(id: Id, key: &str) -> Option<String> {
+pub(super) fn why_unused(id: Id, key: &str) -> Option<String> {
     let part = key.split('_').next().unwrap_or(key);
-    if id != Id::PrteMca && !LAUNCHER_PARTS.contains(&part) {
+    if id != Id::PrteMca && !LAUNCHER_FRAMEWORKS.contains(&part) {
         return None;
     }
     if part == "oob" || key.starts_with("prte_if_") {
         let why = "prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')";
         return Some(why.into());
     }
-    let known = SETTINGS.iter().flat_map(|row| row.mca.iter().copied());
+    let known = OPTIONS.iter().flat_map(|row| row.mca.iter().copied());
     let near = nearest(key, known).filter(|near| near.len().abs_diff(key.len()) <= 2);
     let hint = near.map_or(String::new(), |near| format!(" (did you mean {near}?)"));
     let why = "it steers a part of Open MPI's launcher that prun does not have";
@@ -81,7 +83,11 @@ pub(super) fn why_idle(id: Id, key: &str) -> Option<String> {
 }
 
 /// Reads `NAME = VALUE`, the one form in `mca-params.conf`.
-pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Result<Given>> {
+pub(super) fn parameter(
+    file: &Rc<SettingsFile>,
+    start: usize,
+    line: &str,
+) -> Option<Result<Setting>> {
     let (key, value) = line.split_once('=')?;
     let key = key.trim_matches(|c: char| c.is_whitespace() || is_invisible(c));
     if !is_key(key) {
@@ -92,26 +98,26 @@ pub(super) fn parameter(file: &Rc<File>, start: usize, line: &str) -> Option<Res
     let bare = value[..comment.map_or(value.len(), |(at, _)| at)].trim_matches(is_word_separator);
     let at = start + line.len() - value.trim_start_matches(is_word_separator).len();
     let span = at..at + bare.len();
-    let origin = Origin::new(key, Place::File(file.clone(), span.clone()));
+    let origin = Origin::new(key, Location::File(file.clone(), span.clone()));
     let unquoted = |mark| bare.strip_prefix(mark)?.strip_suffix(mark);
     let bare = unquoted('"').or_else(|| unquoted('\'')).unwrap_or(bare);
     let pair = |value: OsString| [key.as_ref(), &*value].join(OsStr::new("="));
-    Some((file.exact(span, bare)).map(|value| origin.gives(Id::Mca, pair(value))))
+    Some((file.exact(span, bare)).map(|value| origin.with_value(Id::Mca, pair(value))))
 }
 
 /// Reads the parameters and variables of a `--tune` file.
-pub(super) fn tune_file(file: &Rc<File>) -> Result<Vec<Given>> {
+pub(super) fn tune_file(file: &Rc<SettingsFile>) -> Result<Vec<Setting>> {
     const ALLOWED: [Id; 5] = [Id::Mca, Id::GlobalMca, Id::PrteMca, Id::PmixMca, Id::Export];
     const EXPECTED: &str = "expected --mca NAME VALUE, -x NAME=VALUE or NAME = VALUE";
     let mut found = Vec::new();
     for (start, text) in file.lines() {
-        if let Some(given) = parameter(file, start, text) {
-            found.push(given?);
+        if let Some(setting) = parameter(file, start, text) {
+            found.push(setting?);
             continue;
         }
-        let mut words = line::Words::of_file(file);
+        let mut words = command_line::Arguments::of_file(file);
         words.push_line(start, text)?;
-        words.close_up_assignments();
+        words.join_assignments();
         found.extend(words.only_options(&ALLOWED, EXPECTED)?);
     }
     Ok(found)

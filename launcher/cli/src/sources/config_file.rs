@@ -1,9 +1,9 @@
 //! The TOML files of the user and the site. Keys are the long options' names.
 
 use crate::error::Result;
-use crate::given::{File, Given, Origin, Place};
-use crate::options::{Id, SETTINGS, Setting};
-use crate::words;
+use crate::options::{Id, OPTIONS, OptionSpec};
+use crate::quoting;
+use crate::setting::{Location, Origin, Setting, SettingsFile};
 use prun::binding::text::{TextFile, is_invisible, nearest};
 use std::ffi::{OsStr, OsString};
 use std::ops::Range;
@@ -20,8 +20,8 @@ const OTHER_KEYS: [&str; 4] = ["version", "env", "mca", "settings"];
 type Key<'a> = Spanned<DeString<'a>>;
 type Value<'a> = Spanned<DeValue<'a>>;
 
-pub(super) fn read(file: &File) -> Result<Vec<Given>> {
-    let file = &Rc::new(File {
+pub(super) fn read(file: &SettingsFile) -> Result<Vec<Setting>> {
+    let file = &Rc::new(SettingsFile {
         path: file.path.clone(),
         contents: with_plain_syntax(&file.contents),
     });
@@ -40,10 +40,10 @@ pub(super) fn read(file: &File) -> Result<Vec<Given>> {
         file.error(span, message)
     })?;
     let entries = table.get_ref().iter();
-    let mut entries = Vec::from_iter(entries.map(|(key, value)| (plain(key), key, value)));
+    let mut entries = Vec::from_iter(entries.map(|(key, value)| (normalized_key(key), key, value)));
     // The version comes first, since a later format may have keys that this release does not know.
     entries.sort_by_key(|(name, key, _)| (name != "version", key.span().start));
-    let (mut found, mut variables) = (Vec::<Given>::new(), Vec::new());
+    let (mut found, mut variables) = (Vec::<Setting>::new(), Vec::new());
     for (name, key, value) in entries {
         match name.as_str() {
             "version" if scalar(file, value)? == VERSION => {}
@@ -55,12 +55,14 @@ pub(super) fn read(file: &File) -> Result<Vec<Given>> {
             "mca" => variables.extend(pairs(file, Id::Mca, value)?),
             "settings" => {}
             _ => {
-                let row = setting(file, &name, key, value)?;
-                if let Some(earlier) = found.iter().find(|given| given.id == row.id) {
+                let row = option_for_key(file, &name, key, value)?;
+                if let Some(earlier) = found.iter().find(|setting| setting.id == row.id) {
                     let message = format!("this is already set as {}", earlier.origin.name);
                     return Err(file.error(key.span(), message));
                 }
-                found.push(origin(file, key, value.span()).gives(row.id, text(file, row, value)?));
+                found.push(
+                    origin(file, key, value.span()).with_value(row.id, text(file, row, value)?),
+                );
             }
         }
     }
@@ -101,26 +103,31 @@ fn string_length(text: &str) -> usize {
     at + closing.count()
 }
 
-fn plain(key: &Key<'_>) -> String {
+fn normalized_key(key: &Key<'_>) -> String {
     let name = key.get_ref().trim_start_matches('-');
     name.to_ascii_lowercase().replace('_', "-")
 }
 
-fn origin(file: &Rc<File>, key: &Key<'_>, span: Range<usize>) -> Origin {
+fn origin(file: &Rc<SettingsFile>, key: &Key<'_>, span: Range<usize>) -> Origin {
     let name = key.get_ref().escape_debug().to_string();
-    Origin::new(name, Place::File(file.clone(), span))
+    Origin::new(name, Location::File(file.clone(), span))
 }
 
-fn find(name: &str) -> Option<&'static Setting> {
-    (SETTINGS.iter()).find(|row| name.len() > 1 && row.names().any(|known| known == name))
+fn find(name: &str) -> Option<&'static OptionSpec> {
+    (OPTIONS.iter()).find(|row| name.len() > 1 && row.names().any(|known| known == name))
 }
 
-fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<&'static Setting> {
+fn option_for_key(
+    file: &SettingsFile,
+    name: &str,
+    key: &Key<'_>,
+    value: &Value<'_>,
+) -> Result<&'static OptionSpec> {
     let named = find(name);
     if let Some(row) = named.filter(|row| !row.line_only) {
         return Ok(row);
     }
-    let rows = SETTINGS.iter().filter(|row| !row.line_only);
+    let rows = OPTIONS.iter().filter(|row| !row.line_only);
     let keys = rows.map(|row| row.name).chain(OTHER_KEYS);
     let message = match (named, nearest(name, keys)) {
         (Some(row), _) if row.id == Id::Host => "the key for a list of hosts is 'hosts'".into(),
@@ -135,32 +142,32 @@ fn setting(file: &File, name: &str, key: &Key<'_>, value: &Value<'_>) -> Result<
 }
 
 /// Reads the entries of `[env]` or `[mca]`.
-fn pairs(file: &Rc<File>, id: Id, table: &Value<'_>) -> Result<Vec<Given>> {
+fn pairs(file: &Rc<SettingsFile>, id: Id, table: &Value<'_>) -> Result<Vec<Setting>> {
     let entries = table.get_ref().as_table();
     let entries =
         entries.ok_or_else(|| file.error(table.span(), "expected a table of NAME = VALUE"))?;
     let pair = |(key, value): (&Key<'_>, &Value<'_>)| {
         // A line added at the end of the file lands in its last table.
-        if key.get_ref().contains('-') && find(&plain(key)).is_some() {
+        if key.get_ref().contains('-') && find(&normalized_key(key)).is_some() {
             return Err(file.error(key.span(), "this option belongs above the first [table]"));
         }
         let text = match id {
-            Id::Mca => text(file, id.setting(), value)?,
+            Id::Mca => text(file, id.spec(), value)?,
             _ => file.exact(value.span(), &scalar(file, value)?)?,
         };
         let pair = [file.exact(key.span(), key.get_ref())?, text].join(OsStr::new("="));
-        Ok(origin(file, key, value.span()).gives(id, pair))
+        Ok(origin(file, key, value.span()).with_value(id, pair))
     };
     entries.iter().map(pair).collect()
 }
 
 /// Writes a value as it would be typed after the option.
-fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<OsString> {
+fn text(file: &SettingsFile, row: &OptionSpec, value: &Value<'_>) -> Result<OsString> {
     let DeValue::Array(items) = value.get_ref() else {
         return file.exact(value.span(), &scalar(file, value)?);
     };
     let (separator, spell): (_, fn(&str) -> String) = match row.id {
-        Id::Ssh | Id::SshArgs => (" ", words::escape),
+        Id::Ssh | Id::SshArgs => (" ", quoting::escape),
         Id::Path => (":", str::to_owned),
         _ => (",", str::to_owned),
     };
@@ -171,7 +178,7 @@ fn text(file: &File, row: &Setting, value: &Value<'_>) -> Result<OsString> {
     Ok(items.join(OsStr::new(separator)))
 }
 
-fn scalar(file: &File, value: &Value<'_>) -> Result<String> {
+fn scalar(file: &SettingsFile, value: &Value<'_>) -> Result<String> {
     Ok(match value.get_ref() {
         DeValue::String(text) if text.contains('\0') => {
             return Err(file.error(value.span(), "a value cannot hold a NUL character"));

@@ -2,8 +2,8 @@
 
 use super::mca;
 use crate::error::Result;
-use crate::given::{Given, Origin, Place};
-use crate::options::{self, Id, SETTINGS, Setting, intel, no_effect};
+use crate::options::{self, Id, OPTIONS, OptionSpec, intel_pinning, no_effect};
+use crate::setting::{Location, Origin, Setting};
 use prun::options::Value;
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -14,9 +14,9 @@ pub(super) type Variable = (Origin, OsString);
 
 /// The environment that settings are read from.
 #[derive(Debug, Default)]
-pub(crate) struct Surroundings(pub(crate) BTreeMap<OsString, OsString>);
+pub(crate) struct Environment(pub(crate) BTreeMap<OsString, OsString>);
 
-impl Surroundings {
+impl Environment {
     pub(crate) fn get(&self, name: impl AsRef<OsStr>) -> Option<&OsStr> {
         self.0.get(name.as_ref()).map(|value| &**value)
     }
@@ -35,7 +35,7 @@ impl Surroundings {
 
     pub(super) fn variables(&self) -> Vec<Variable> {
         let variable = |(name, value): (&OsString, &OsString)| {
-            let origin = Origin::new(relevant_name(name, value)?, Place::Environment);
+            let origin = Origin::new(relevant_name(name, value)?, Location::Environment);
             Some((origin, value.clone()))
         };
         self.0.iter().filter_map(variable).collect()
@@ -59,25 +59,25 @@ pub(super) fn relevant_name<'a>(name: &'a OsStr, value: &OsStr) -> Option<&'a st
 
 /// Reads the settings in `PRUN_*`. Ranks and their transport have names of their own there, so only
 /// one that is very like an option's gets a note.
-pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
+pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Setting> {
     let mut found = Vec::new();
     for (origin, value) in variables {
         let Some(name) = origin.name.strip_prefix("PRUN_") else {
             continue;
         };
         let name = name.to_ascii_lowercase().replace('_', "-");
-        let is_typo = |row: &&Setting| {
+        let is_typo = |row: &&OptionSpec| {
             !row.line_only && name.len() > 4 && strsim::osa_distance(row.name, &name) == 1
         };
-        let named = (SETTINGS.iter()).find(|row| row.names().any(|known| known == name));
-        match named.or_else(|| SETTINGS.iter().find(is_typo)) {
+        let named = (OPTIONS.iter()).find(|row| row.names().any(|known| known == name));
+        match named.or_else(|| OPTIONS.iter().find(is_typo)) {
             None => {}
             Some(row) if row.id == Id::Config || row.id == Id::Version => {}
             Some(row) if row.line_only => {
                 let why = format!("{} is only for the command line", options::dashed(row.name));
                 notes.push(no_effect(origin, &why));
             }
-            Some(row) if row.name == name => found.push(origin.gives(row.id, value)),
+            Some(row) if row.name == name => found.push(origin.with_value(row.id, value)),
             Some(row) => {
                 let meant = row.variable();
                 notes.push(format!("{origin} has no effect; did you mean {meant}?"));
@@ -88,7 +88,7 @@ pub(super) fn own(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given>
 }
 
 /// Reads the settings in other launchers' variables.
-pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
+pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Setting>> {
     let mut found = Vec::new();
     for (origin, value) in variables {
         let name = origin.name.as_str();
@@ -96,14 +96,14 @@ pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
         if let Some(key) = key.or(name.strip_prefix("PRTE_MCA_")) {
             found.extend(mca::settings(key, value, origin)?.unwrap_or_default());
         } else if name == "HYDRA_RMK" || name == "I_MPI_HYDRA_RMK" {
-            let given = origin.gives(Id::NoAllocation, value);
-            found.extend(origin.translated(&given.read(options::foreign::scheduler)?));
-        } else if let Some(row) = SETTINGS.iter().find(|row| row.variables.contains(&name)) {
+            let setting = origin.with_value(Id::NoAllocation, value);
+            found.extend(origin.translated(&setting.read(options::other_launchers::scheduler)?));
+        } else if let Some(row) = OPTIONS.iter().find(|row| row.variables.contains(&name)) {
             // Slurm sets these in every job, for hydra's use of srun.
             let from_slurm = value == "--external-launcher" || value == "srun" || value == "slurm";
             let is_default = row.id == Id::PerNode && (value == "all" || value == "allcores");
             if !from_slurm && !is_default {
-                found.push(origin.gives(row.id, value));
+                found.push(origin.with_value(row.id, value));
             }
         }
     }
@@ -111,23 +111,27 @@ pub(super) fn foreign(variables: &[Variable]) -> Result<Vec<Given>> {
 }
 
 /// Reads the placement in `I_MPI_PIN*`, and notes what has no counterpart.
-pub(super) fn pinning(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Given> {
+pub(super) fn pinning(variables: &[Variable], notes: &mut Vec<String>) -> Vec<Setting> {
     let find = |name: &str| variables.iter().rfind(|(origin, _)| origin.name == name);
     if let Some((origin, _)) = find("I_MPI_PIN_PROCESSOR_EXCLUDE_LIST") {
         let note = format!("{origin} has no effect; --cpu-list names the cores to use");
         notes.push(note);
     }
-    let set = Vec::from_iter(intel::CONTROLS.iter().filter_map(|(_, name)| find(name)));
-    let is_idle = |(origin, value): &&&Variable| {
+    let set = Vec::from_iter(
+        intel_pinning::CONTROLS
+            .iter()
+            .filter_map(|(_, name)| find(name)),
+    );
+    let is_unused = |(origin, value): &&&Variable| {
         origin.name == "I_MPI_PIN" && !matches!(Value(value).flag(), Ok(false))
     };
-    let Some((origin, _)) = set.iter().find(|variable| !is_idle(variable)) else {
+    let Some((origin, _)) = set.iter().find(|variable| !is_unused(variable)) else {
         return Vec::new();
     };
     let text = |value: &OsString| value.to_string_lossy().into_owned();
     let controls = Vec::from_iter(set.iter().map(|(it, value)| (&*it.name, text(value))));
     let threads = find("OMP_NUM_THREADS").map(|(_, value)| text(value));
-    let mut translation = intel::pinning(&controls, threads.as_deref());
+    let mut translation = intel_pinning::pinning(&controls, threads.as_deref());
     notes.append(&mut translation.notes);
     origin.translated(&translation)
 }

@@ -22,7 +22,7 @@ pub(crate) struct Spool {
     file: Option<File>,
     length: u64,
     /// The error that kept some of the input from being stored.
-    pub(crate) gap: Option<io::Error>,
+    pub(crate) error: Option<io::Error>,
 }
 
 /// The thread that feeds one run.
@@ -94,7 +94,7 @@ impl Spool {
     }
 
     fn keep(&mut self, bytes: &[u8]) {
-        if self.gap.is_some() {
+        if self.error.is_some() {
             return;
         }
         self.length += bytes.len() as u64;
@@ -103,7 +103,7 @@ impl Spool {
             false => self.file.take().map_or_else(tempfile::tempfile, Ok),
         };
         let written = file.and_then(|mut file| file.write_all(bytes).map(|()| file));
-        (self.file, self.gap) = match written {
+        (self.file, self.error) = match written {
             Ok(file) => (Some(file), None),
             Err(error) => (None, Some(error)),
         };

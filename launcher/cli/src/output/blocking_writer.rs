@@ -9,14 +9,14 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 
 /// Blocks even on a non-blocking descriptor. A write that is abandoned fails as a broken pipe does.
-pub(crate) struct Patient<F>(pub(crate) F);
+pub(crate) struct BlockingWriter<F>(pub(crate) F);
 
-impl<F: AsFd> Write for Patient<F> {
+impl<F: AsFd> Write for BlockingWriter<F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let write = signals::Writing::begin();
+        let write = signals::PendingWrite::begin();
         loop {
             match nix::unistd::write(&self.0, bytes) {
-                Err(Errno::EAGAIN | Errno::EINTR) if write.is_given_up() => {
+                Err(Errno::EAGAIN | Errno::EINTR) if write.is_abandoned() => {
                     return Err(io::ErrorKind::BrokenPipe.into());
                 }
                 // Another process that shares the descriptor made it non-blocking.
@@ -38,8 +38,14 @@ impl<F: AsFd> Write for Patient<F> {
 /// Writes to prun's own stdout or stderr.
 pub(crate) fn print(stream: Stream, text: impl AsRef<[u8]>) -> Result<()> {
     let (name, written) = match stream {
-        Stream::Stdout => ("stdout", Patient(io::stdout()).write_all(text.as_ref())),
-        Stream::Stderr => ("stderr", Patient(io::stderr()).write_all(text.as_ref())),
+        Stream::Stdout => (
+            "stdout",
+            BlockingWriter(io::stdout()).write_all(text.as_ref()),
+        ),
+        Stream::Stderr => (
+            "stderr",
+            BlockingWriter(io::stderr()).write_all(text.as_ref()),
+        ),
     };
     written.map_err(|error| Error::writing(name, &error))
 }

@@ -1,14 +1,14 @@
 //! Reads a command line, and the app file that it may name, into settings and programs.
 
-mod mend;
-mod scan;
+mod scanner;
+mod suggestions;
 
 use crate::error::{Error, Result};
-use crate::given::{File, Given, Origin, Place};
 use crate::options::{Group, Id, Scope};
-use crate::words::{self, quote};
+use crate::quoting::{self, quote};
+use crate::setting::{Location, Origin, Setting, SettingsFile};
 use prun::options::{ValueError, is_word_separator, split_words};
-use scan::{Found, Mistake, Section};
+use scanner::{ParsedOption, Section, SyntaxError};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::ops::Range;
@@ -17,8 +17,8 @@ use std::rc::Rc;
 
 /// A command line that has been parsed.
 #[derive(Debug, Default)]
-pub(crate) struct Line {
-    pub(crate) job: Vec<Given>,
+pub(crate) struct CommandLine {
+    pub(crate) job: Vec<Setting>,
     pub(crate) programs: Vec<Program>,
     pub(crate) notes: Vec<String>,
     job_positions: Positions,
@@ -32,18 +32,18 @@ type Positions = BTreeMap<Id, usize>;
 pub(crate) struct Program {
     /// The program's name and arguments. The list is never empty.
     pub(crate) command: Vec<OsString>,
-    pub(crate) settings: Vec<Given>,
-    pub(crate) exports: Vec<Given>,
+    pub(crate) settings: Vec<Setting>,
+    pub(crate) exports: Vec<Setting>,
 }
 
 impl Program {
-    pub(crate) fn get(&self, id: Id) -> Option<&Given> {
-        self.settings.iter().rfind(|given| given.id == id)
+    pub(crate) fn get(&self, id: Id) -> Option<&Setting> {
+        self.settings.iter().rfind(|setting| setting.id == id)
     }
 }
 
 /// The words of a command line, or of one line of a file.
-pub(crate) struct Words {
+pub(crate) struct Arguments {
     words: Vec<OsString>,
     source: Source,
 }
@@ -52,10 +52,10 @@ enum Source {
     /// The command line, with the name that prun was called by.
     Command(OsString),
     /// A file, with each word's span in it.
-    File(Rc<File>, Vec<Range<usize>>),
+    File(Rc<SettingsFile>, Vec<Range<usize>>),
 }
 
-impl Words {
+impl Arguments {
     pub(crate) fn of_command(name: OsString, words: Vec<OsString>) -> Self {
         Self {
             words,
@@ -63,7 +63,7 @@ impl Words {
         }
     }
 
-    pub(crate) fn of_file(file: &Rc<File>) -> Self {
+    pub(crate) fn of_file(file: &Rc<SettingsFile>) -> Self {
         Self {
             words: Vec::new(),
             source: Source::File(file.clone(), Vec::new()),
@@ -90,7 +90,7 @@ impl Words {
     }
 
     /// Makes one word of a file's `NAME = VALUE`.
-    pub(crate) fn close_up_assignments(&mut self) {
+    pub(crate) fn join_assignments(&mut self) {
         let Source::File(_, spans) = &mut self.source else {
             return;
         };
@@ -111,8 +111,8 @@ impl Words {
     }
 
     /// Reads words among which there may be no program, and only these settings.
-    pub(crate) fn only_options(&self, allowed: &[Id], expected: &str) -> Result<Vec<Given>> {
-        let refuse = |word| self.error(Mistake::new(word, expected.into()));
+    pub(crate) fn only_options(&self, allowed: &[Id], expected: &str) -> Result<Vec<Setting>> {
+        let refuse = |word| self.error(SyntaxError::new(word, expected.into()));
         let section = self.scan()?.swap_remove(0);
         if section.command.start < self.words.len() {
             return Err(refuse(section.command.start));
@@ -124,13 +124,13 @@ impl Words {
         if !section.notes.is_empty() {
             return Err(refuse(0));
         }
-        Ok(options().map(|found| self.given(found)).collect())
+        Ok(options().map(|found| self.with_value(found)).collect())
     }
 
     /// Reads a whole command line.
-    pub(crate) fn read(&self) -> Result<Line> {
+    pub(crate) fn read(&self) -> Result<CommandLine> {
         let sections = self.scan()?;
-        let mut line = Line::default();
+        let mut line = CommandLine::default();
         let options = &sections[0].found;
         let app_file = options.iter().rfind(|found| found.id == Id::App);
         if let Some(found) = app_file.filter(|_| sections[0].command.start < self.words.len()) {
@@ -139,9 +139,10 @@ impl Words {
         }
         self.add_sections(&sections, true, &mut line)?;
         if let Some(found) = app_file {
-            read_app_file(&self.given(found).path()?, &mut line)?;
+            read_app_file(&self.with_value(found).path()?, &mut line)?;
         }
-        let wants_text = |given: &Given| [Id::Help, Id::HelpAll, Id::Version].contains(&given.id);
+        let wants_text =
+            |setting: &Setting| [Id::Help, Id::HelpAll, Id::Version].contains(&setting.id);
         if line.programs.is_empty() && !line.job.iter().any(wants_text) {
             let last = options.last().filter(|found| found.words.len() > 1);
             let taken =
@@ -154,17 +155,25 @@ impl Words {
 
     /// Suggests what may have been meant, where the program was not found.
     pub(crate) fn explain_missing_program(&self) -> Option<String> {
-        let stray = |section| mend::stray(&self.words, section);
+        let misplaced_value = |section| suggestions::misplaced_value(&self.words, section);
         let sections = self.scan().ok()?;
-        Some(self.error(sections.iter().find_map(stray)?.mistake).report)
+        Some(
+            self.error(sections.iter().find_map(misplaced_value)?.error)
+                .report,
+        )
     }
 
     fn scan(&self) -> Result<Vec<Section>> {
-        scan::scan(&self.words).map_err(|mistake| self.error(mistake))
+        scanner::scan(&self.words).map_err(|error| self.error(error))
     }
 
     /// `leads` says that the first section stands before every program of the job.
-    fn add_sections(&self, sections: &[Section], leads: bool, line: &mut Line) -> Result<()> {
+    fn add_sections(
+        &self,
+        sections: &[Section],
+        leads: bool,
+        line: &mut CommandLine,
+    ) -> Result<()> {
         for (index, section) in sections.iter().enumerate() {
             self.check_program(section, sections.len())?;
             let mut program = Program {
@@ -173,21 +182,21 @@ impl Words {
             };
             let (earlier, mut own_positions) = (line.job.len(), Positions::new());
             for found in &section.found {
-                let given = self.given(found);
-                if given.id == Id::App && !(leads && index == 0) {
+                let setting = self.with_value(found);
+                if setting.id == Id::App && !(leads && index == 0) {
                     let message = "only the command line's first options may name an app file";
-                    return Err(given.error(message));
+                    return Err(setting.error(message));
                 }
-                let for_job = match given.id.setting().scope {
+                let for_job = match setting.id.spec().scope {
                     Scope::Job => true,
                     Scope::Leading if leads && index == 0 => true,
                     Scope::Leading | Scope::Program => program.command.is_empty(),
                 };
-                if given.id.setting().group == Group::Placement
+                if setting.id.spec().group == Group::Placement
                     && !line.programs.is_empty()
-                    && !line.job_positions.contains_key(&given.id)
+                    && !line.job_positions.contains_key(&setting.id)
                 {
-                    let note = format!("{} applies to every program of the job", given.origin);
+                    let note = format!("{} applies to every program of the job", setting.origin);
                     line.notes.push(note);
                 }
                 let (settings, positions, earlier) = if for_job {
@@ -195,7 +204,7 @@ impl Words {
                 } else {
                     (&mut program.settings, &mut own_positions, 0)
                 };
-                add(settings, positions, earlier, given, &mut line.notes)?;
+                add(settings, positions, earlier, setting, &mut line.notes)?;
             }
             line.notes.extend(section.notes.iter().cloned());
             if !program.command.is_empty() {
@@ -207,77 +216,80 @@ impl Words {
 
     fn check_program(&self, section: &Section, sections: usize) -> Result<()> {
         let at = section.command.start;
-        let mistake = match &self.words[section.command.clone()] {
-            [] if sections > 1 => Mistake::new(
+        let error = match &self.words[section.command.clone()] {
+            [] if sections > 1 => SyntaxError::new(
                 at.min(self.words.len() - 1),
                 "a program must stand on each side of `:`".into(),
             ),
-            [name, ..] if name.is_empty() => Mistake::new(at, "the program's name is empty".into()),
-            [name, next, ..] if name == "=" || scan::known_option(next).is_some() => {
-                match mend::stray(&self.words, section) {
-                    Some(stray) if stray.certain => stray.mistake,
+            [name, ..] if name.is_empty() => {
+                SyntaxError::new(at, "the program's name is empty".into())
+            }
+            [name, next, ..] if name == "=" || scanner::known_option(next).is_some() => {
+                match suggestions::misplaced_value(&self.words, section) {
+                    Some(misplaced_value) if misplaced_value.certain => misplaced_value.error,
                     _ => return Ok(()),
                 }
             }
             _ => return Ok(()),
         };
-        Err(self.error(mistake))
+        Err(self.error(error))
     }
 
-    fn given(&self, found: &Found) -> Given {
-        let place = match &self.source {
-            Source::Command(_) => Place::CommandLine,
+    fn with_value(&self, found: &ParsedOption) -> Setting {
+        let location = match &self.source {
+            Source::Command(_) => Location::CommandLine,
             Source::File(file, spans) => {
-                Place::File(file.clone(), spans[found.words.end - 1].clone())
+                Location::File(file.clone(), spans[found.words.end - 1].clone())
             }
         };
-        Origin::new(&found.option, place).gives(found.id, &found.value)
+        Origin::new(&found.option, location).with_value(found.id, &found.value)
     }
 
-    fn error(&self, mistake: Mistake) -> Error {
-        let (word, message) = (mistake.word, mistake.message);
+    fn error(&self, error: SyntaxError) -> Error {
+        let (word, message) = (error.word, error.message);
+        let corrected = error.corrected;
         let (error, name) = match &self.source {
             Source::Command(name) => (Error::usage(message), Some(name)),
             Source::File(file, spans) => (file.error(spans[word].clone(), message), None),
         };
-        let Some(mended) = mistake.mended else {
+        let Some(corrected) = corrected else {
             return error;
         };
-        let line = words::join(name.into_iter().chain(&mended));
+        let line = quoting::join(name.into_iter().chain(&corrected));
         error.and(format!("try: {line}"))
     }
 }
 
 /// Adds a setting. The first `earlier` ones stood before other programs.
 fn add(
-    settings: &mut Vec<Given>,
+    settings: &mut Vec<Setting>,
     positions: &mut Positions,
     earlier: usize,
-    given: Given,
+    setting: Setting,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let at = *positions.entry(given.id).or_insert(settings.len());
-    if given.id.setting().repeats || at == settings.len() {
-        settings.push(given);
+    let at = *positions.entry(setting.id).or_insert(settings.len());
+    if setting.id.spec().repeats || at == settings.len() {
+        settings.push(setting);
         return Ok(());
     }
-    let typed = |given: &Given| format!("{} {}", given.origin.name, quote(&given.value));
-    if settings[at].value != given.value {
-        let (old, new) = (typed(&settings[at]), typed(&given));
+    let typed = |setting: &Setting| format!("{} {}", setting.origin.name, quote(&setting.value));
+    if settings[at].value != setting.value {
+        let (old, new) = (typed(&settings[at]), typed(&setting));
         if at < earlier {
             let message = format!("all programs share this setting, and `{old}` came first");
-            return Err(given.error(message));
+            return Err(setting.error(message));
         }
         notes.push(format!("`{new}` overrides `{old}`"));
     }
-    settings[at] = given;
+    settings[at] = setting;
     Ok(())
 }
 
 /// A line with a program is like one section of a command line. A line of options is for all.
-fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
-    let file = File::read(path)?;
-    let mut words = Words::of_file(&file);
+fn read_app_file(path: &Path, line: &mut CommandLine) -> Result<()> {
+    let file = SettingsFile::read(path)?;
+    let mut words = Arguments::of_file(&file);
     for (start, text) in file.lines().chain([(0, "")]) {
         let continued = without_continuation(text);
         words.push_line(start, continued.unwrap_or(text))?;
@@ -285,7 +297,7 @@ fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
             // hydra's files often end each line with the colon of the command line.
             words.words.pop_if(|last| last == ":");
             words.add_sections(&words.scan()?, false, line)?;
-            words = Words::of_file(&file);
+            words = Arguments::of_file(&file);
         }
     }
     if line.programs.is_empty() {
@@ -295,7 +307,7 @@ fn read_app_file(path: &Path, line: &mut Line) -> Result<()> {
     Ok(())
 }
 
-/// Returns the line less its final backslash, if it has one that is neither escaped nor in a comment.
+/// Returns the line less its final backslash, if that is neither escaped nor in a comment.
 fn without_continuation(line: &str) -> Option<&str> {
     let line = line.trim_end_matches(is_word_separator);
     let is_unescaped = (line.len() - line.trim_end_matches('\\').len()) % 2 == 1;

@@ -3,29 +3,29 @@
 use prun::{RankId, Stream};
 
 /// A rank, and one of its streams.
-pub(super) type Author = (RankId, Stream);
+pub(super) type RankStream = (RankId, Stream);
 
 /// The state of the last line in one terminal, pipe or file.
 #[derive(Debug, Default)]
-pub(super) struct Lines {
+pub(super) struct LineTagger {
     /// The stream that wrote the line, if it has no end yet.
-    open: Option<Author>,
+    open: Option<RankStream>,
 }
 
-impl Lines {
+impl LineTagger {
     /// Records bytes that are passed on as they are.
-    pub(super) fn pass(&mut self, author: Author, bytes: &[u8]) {
+    pub(super) fn pass(&mut self, source: RankStream, bytes: &[u8]) {
         if let Some(&last) = bytes.last() {
-            self.open = (last != b'\n').then_some(author);
+            self.open = (last != b'\n').then_some(source);
         }
     }
 
     /// Appends `bytes` with `tag` before each line. Another stream's open line is ended first.
-    pub(super) fn tag(&mut self, author: Author, tag: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
+    pub(super) fn tag(&mut self, source: RankStream, tag: &[u8], bytes: &[u8], out: &mut Vec<u8>) {
         if bytes.is_empty() {
             return;
         }
-        if self.open != Some(author) {
+        if self.open != Some(source) {
             self.close(out);
             out.extend_from_slice(tag);
         }
@@ -36,7 +36,7 @@ impl Lines {
             start = end + 1;
         }
         out.extend_from_slice(&bytes[start..]);
-        self.pass(author, bytes);
+        self.pass(source, bytes);
     }
 
     /// Ends an open line.
@@ -52,7 +52,7 @@ mod tests {
     use super::*;
 
     fn tagged(chunks: &[(u32, &[u8])]) -> Vec<u8> {
-        let (mut lines, mut out) = (Lines::default(), Vec::new());
+        let (mut lines, mut out) = (LineTagger::default(), Vec::new());
         for &(rank, bytes) in chunks {
             lines.tag(
                 (RankId { job: 0, rank }, Stream::Stdout),

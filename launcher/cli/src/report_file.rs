@@ -1,8 +1,8 @@
 //! The files that `--report` and `--report-pid` write.
 
 use crate::error::{Error, Result};
-use crate::given::Given;
-use crate::output::Patient;
+use crate::output::BlockingWriter;
+use crate::setting::Setting;
 use prun::{Exit, Failure, FailureKind, Outcome, RankResult};
 use serde_json::{Value, json};
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
-pub(crate) struct Record {
+pub(crate) struct ReportFile {
     path: PathBuf,
     file: File,
     started: Duration,
@@ -20,13 +20,13 @@ pub(crate) struct Record {
     restarts: Vec<Value>,
 }
 
-impl Record {
+impl ReportFile {
     /// Makes the file at once, so that a bad path is refused before the job and not after it, and
     /// an earlier job's report is not taken for this one's.
-    pub(crate) fn create(given: &Given) -> Result<Self> {
+    pub(crate) fn create(setting: &Setting) -> Result<Self> {
         Ok(Self {
-            file: open(given)?,
-            path: given.path()?,
+            file: open(setting)?,
+            path: setting.path()?,
             started: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
             began: Instant::now(),
             restarts: Vec::new(),
@@ -53,7 +53,7 @@ impl Record {
         })
         .to_string();
         // Ranks are streamed, one a line, since there may be a million.
-        let mut file = BufWriter::new(Patient(&self.file));
+        let mut file = BufWriter::new(BlockingWriter(&self.file));
         let mut write = || {
             write!(file, "{},\"ranks\":[", &head[..head.len() - 1])?;
             for (index, rank) in ranks.iter().enumerate() {
@@ -67,21 +67,21 @@ impl Record {
     }
 }
 
-pub(crate) fn write_pid(given: &Given) -> Result<()> {
+pub(crate) fn write_pid(setting: &Setting) -> Result<()> {
     let line = format!("{}\n", std::process::id());
-    let written = Patient(open(given)?).write_all(line.as_bytes());
-    written.map_err(|error| Error::writing(given.value.display(), &error))
+    let written = BlockingWriter(open(setting)?).write_all(line.as_bytes());
+    written.map_err(|error| Error::writing(setting.value.display(), &error))
 }
 
 /// Opens and empties the file that an option names. prun's own stdout and stderr are not emptied.
-fn open(given: &Given) -> Result<File> {
-    let path = given.path()?;
+fn open(setting: &Setting) -> Result<File> {
+    let path = setting.path()?;
     let opened = match path.to_str().unwrap_or_default() {
         "-" | "/dev/stdout" | "/dev/fd/1" => io::stdout().as_fd().try_clone_to_owned(),
         "+" | "/dev/stderr" | "/dev/fd/2" => io::stderr().as_fd().try_clone_to_owned(),
         // Without its value, the option takes the program's name.
         _ if is_program(&path) => {
-            return Err(given.error(
+            return Err(setting.error(
                 "this is a program, and would be overwritten; name a file for the report before it",
             ));
         }
@@ -90,7 +90,7 @@ fn open(given: &Given) -> Result<File> {
         }
         _ => File::create(&path).map(Into::into),
     };
-    let refuse = |error| given.error(Error::writing(path.display(), &error).report);
+    let refuse = |error| setting.error(Error::writing(path.display(), &error).report);
     opened.map(File::from).map_err(refuse)
 }
 
@@ -113,7 +113,8 @@ fn describe_failure(failure: &Failure) -> Value {
         _ => ("host", None),
     };
     let (job, rank) = rank.map(|id| (id.job, id.rank)).unzip();
-    json!({"kind": kind, "job": job, "rank": rank, "status": failure.status(), "message": failure.to_string()})
+    let (status, message) = (failure.status(), failure.to_string());
+    json!({"kind": kind, "job": job, "rank": rank, "status": status, "message": message})
 }
 
 fn describe_rank(rank: &RankResult) -> Value {

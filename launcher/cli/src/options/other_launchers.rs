@@ -1,7 +1,7 @@
 //! Other launchers' options that are more than another name for one of our settings.
 
 use super::Id::{self, *};
-use super::{Translation, abbreviated, intel, no_effect};
+use super::{Translation, abbreviated, intel_pinning, no_effect};
 use Rewrite::*;
 use prun::options::{Value, ValueError};
 
@@ -14,10 +14,10 @@ pub(crate) enum Rewrite {
     Prefixed(Id, &'static str),
     /// It takes a value, which this function turns into settings.
     Translated(fn(Value) -> Result<Translation, ValueError>),
-    /// It is `-s`, which is Intel's `--stdin` where ranks follow, else Open MPI's `--preload-binary`.
+    /// It is `-s`: Intel's `--stdin` where ranks follow, else Open MPI's `--preload-binary`.
     StdinOrPreload,
     /// It takes this many values and the job is as good without it: a note says why.
-    Noted(usize, &'static str),
+    Ignored(usize, &'static str),
     /// It is refused, since the job would not be the one that was asked for.
     Refused(&'static str),
 }
@@ -36,7 +36,7 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["bind-to-core"], Set(BindTo, "core")),
     (&["bind-to-socket"], Set(BindTo, "socket")),
     (&["bind-to-none"], Set(BindTo, "none")),
-    (&["binding", "cpu-bind"], Translated(intel::binding)),
+    (&["binding", "cpu-bind"], Translated(intel_pinning::binding)),
     (&["nooversubscribe"], Set(Oversubscribe, "no")),
     (&["genvall"], Set(Forward, "all")),
     (&["genvnone"], Set(Forward, "none")),
@@ -51,22 +51,23 @@ pub(crate) static OPTIONS: &[(&[&str], Rewrite)] = &[
     (&["rmk"], Translated(scheduler)),
     (&["display"], Translated(display)),
     (&["s"], StdinOrPreload),
-    (&["d", "debug-devel", "debug-daemons", "debug-daemons-file"], Noted(0, NO_DAEMONS)),
-    (&["leave-session-attached", "novm", "fwd-mpirun-port", "use-regexp"], Noted(0, NO_DAEMONS)),
-    (&["launch-agent", "max-vm-size", "report-uri"], Noted(1, NO_DAEMONS)),
-    (&["do-not-resolve"], Noted(0, "with --topology, a dry run looks up no name")),
-    (&["show-progress"], Noted(0, "a slow start always shows its progress on a terminal")),
-    (&["display-topo", "display-diffable-map"], Noted(0, "see --display-map and --dry-run --json")),
-    (&["personality"], Noted(1, "prun serves every MPI at once (--dialect chooses defaults)")),
-    (&["tmpdir"], Noted(1, "each host's TMPDIR holds the job's files")),
-    (&["pmi-port"], Noted(0, "prun serves every PMI at once")),
-    (&["demux", "topolib"], Noted(1, "prun has only one")),
-    (&["localhost"], Noted(1, "agents answer inside their ssh connection")),
-    (&["disable-hostname-propagation"], Noted(0, "each MPI finds its host's name itself")),
-    (&["order-nodes"], Noted(1, "hosts keep the order in which they were given")),
-    (&["ordered-output"], Noted(0, "lines always arrive whole")),
-    (&["silent-abort"], Noted(0, "a failure is always reported")),
-    (&["profile", "prot"], Noted(0, "see --timing and --report-bindings")),
+    (&["d", "debug-devel", "debug-daemons", "debug-daemons-file"], Ignored(0, NO_DAEMONS)),
+    (&["leave-session-attached", "novm", "fwd-mpirun-port", "use-regexp"], Ignored(0, NO_DAEMONS)),
+    (&["launch-agent", "max-vm-size", "report-uri"], Ignored(1, NO_DAEMONS)),
+    (&["do-not-resolve"], Ignored(0, "with --topology, a dry run looks up no name")),
+    (&["show-progress"], Ignored(0, "a slow start always shows its progress on a terminal")),
+    (&["display-topo", "display-diffable-map"],
+        Ignored(0, "see --display-map and --dry-run --json")),
+    (&["personality"], Ignored(1, "prun serves every MPI at once (--dialect chooses defaults)")),
+    (&["tmpdir"], Ignored(1, "each host's TMPDIR holds the job's files")),
+    (&["pmi-port"], Ignored(0, "prun serves every PMI at once")),
+    (&["demux", "topolib"], Ignored(1, "prun has only one")),
+    (&["localhost"], Ignored(1, "agents answer inside their ssh connection")),
+    (&["disable-hostname-propagation"], Ignored(0, "each MPI finds its host's name itself")),
+    (&["order-nodes"], Ignored(1, "hosts keep the order in which they were given")),
+    (&["ordered-output"], Ignored(0, "lines always arrive whole")),
+    (&["silent-abort"], Ignored(0, "a failure is always reported")),
+    (&["profile", "prot"], Ignored(0, "see --timing and --report-bindings")),
     (&["debug", "tv", "debugger", "gtool", "gtoolfile", "aps", "mps"], Refused(NO_TOOLS)),
     (&["trace", "check_mpi"], Refused("preload the tool's library instead: -x LD_PRELOAD=FILE")),
     (&["xterm"], Refused("start it as the program instead: prun -n 2 xterm -e ./app")),
