@@ -5,7 +5,7 @@ use crate::options::{Group, Id, no_effect};
 use crate::quoting::quote;
 use crate::setting::{Location, Setting};
 use crate::sources::Settings;
-use prun::binding::{self, HostList, Request};
+use prun::binding::{self, HostList, MapBy, Request};
 use prun::options::{OptionError, Value, ValueError};
 use prun::pool::{Pool, PoolOptions};
 use prun::{Job, Launcher, Program};
@@ -83,7 +83,10 @@ pub(crate) fn inherited_placement(settings: &Settings) -> impl Iterator<Item = S
     };
     settings.iter().filter(matters).map(|setting| {
         let (name, value) = (setting.id.spec().name, quote(&setting.value));
-        format!("--{name} {value} is in force, from {}", setting.origin)
+        let is_cut = |policy: MapBy| setting.id == Id::MapBy && policy != settings.map_by;
+        let is_cut = Value(&setting.value).policy().is_ok_and(is_cut);
+        let (partly, origin) = (if is_cut { "partly " } else { "" }, &setting.origin);
+        format!("--{name} {value} is {partly}in force, from {origin}")
     })
 }
 

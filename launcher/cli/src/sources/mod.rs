@@ -330,9 +330,10 @@ impl Settings {
     }
 }
 
-/// Says whether a `--bind-to` setting binds to something else than a rank's own CPUs.
+/// Says whether a `--bind-to` setting binds to something else than a rank's own CPUs. A malformed
+/// one counts as such, so that a stronger source can hide it.
 fn ignores_assigned_cpus(setting: &Setting) -> bool {
-    (Value(&setting.value).policy::<BindTo>()).is_ok_and(|policy| !policy.follows_assigned_cpus())
+    !(Value(&setting.value).policy::<BindTo>()).is_ok_and(|policy| policy.follows_assigned_cpus())
 }
 
 fn is_pinning((origin, _): &Variable) -> bool {

@@ -8,6 +8,7 @@ fn a_weaker_source_never_undoes_an_option() {
         ("PRUN_BIND_TO", "none", "--rankfile ranks", ""),
         ("PRUN_BIND_TO", "none", "--map-by slot:PE=2", ""),
         ("PRUN_BIND_TO", "numa", "--cpus-per-rank 2", ""),
+        ("PRUN_BIND_TO", "junk", "--cpus-per-rank 2", ""),
         (
             "PRUN_BIND_TO",
             "hwthread",
@@ -106,7 +107,7 @@ fn sources_rank_in_order() {
 }
 
 #[test]
-fn an_option_hides_its_rivals_in_weaker_sources() {
+fn an_option_hides_its_alternatives_in_weaker_sources() {
     let variables = [
         ("PRUN_HOSTFILE", "/missing"),
         ("PRUN_MAP_BY", "numa"),
