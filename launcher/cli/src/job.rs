@@ -137,21 +137,22 @@ fn set(job: &mut Job, program: Option<usize>, setting: &Setting) -> Result<()> {
         (Some(name), None) => job.set(name, &setting.value),
         (Some(name), Some(program)) => job.set_for_program(program, name, &setting.value),
     };
+    let (name, cause) = match result {
+        Err(OptionError::Value(name, _, cause)) => (name, *cause),
+        other => return other.map_err(|error| setting.error(error)),
+    };
     let origin = &setting.origin;
-    result.map_err(|error| match error {
-        OptionError::Value(_, _, ValueError::Hostfile(why)) if setting.is_on_command_line() => {
-            Error::usage(why)
-        }
-        OptionError::Value(_, _, ValueError::Hostfile(why)) => {
+    Err(match (cause, &origin.location) {
+        (ValueError::Hostfile(why), Location::CommandLine) => Error::usage(why),
+        (ValueError::Hostfile(why), _) => {
             Error::usage(why).and(format!("the file is named by {origin}"))
         }
         // The message leaves out a variable's value, which may be a secret.
-        OptionError::Value("env", _, why) if !matches!(origin.location, Location::File(..)) => {
-            let name = variable_name(setting);
-            origin.with_value(setting.id, name).error(why)
+        (why, Location::CommandLine | Location::Environment) if name == "env" => {
+            let variable = variable_name(setting);
+            origin.with_value(setting.id, variable).error(why)
         }
-        OptionError::Value(_, _, why) => setting.error(why),
-        other => setting.error(other),
+        (why, _) => setting.error(why),
     })
 }
 

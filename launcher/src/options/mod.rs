@@ -41,7 +41,7 @@ pub enum OptionError {
     NoProgram(usize),
     /// The option does not take this value.
     #[error("{0} {1:?}: {2}")]
-    Value(&'static str, OsString, ValueError),
+    Value(&'static str, OsString, Box<ValueError>),
 }
 
 impl Job {
@@ -73,7 +73,7 @@ fn set(
     let named = || OPTIONS.iter().filter(|row| row.name == name);
     if let Some(row) = named().find(|row| row.per_program == program.is_some()) {
         return (row.apply)(job, program.unwrap_or(0), Value(value))
-            .map_err(|cause| OptionError::Value(row.name, value.into(), cause));
+            .map_err(|cause| OptionError::Value(row.name, value.into(), cause.into()));
     }
     let near = nearest(name, OPTIONS.iter().map(|row| row.name));
     Err(match (named().next(), near) {
