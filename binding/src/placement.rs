@@ -84,3 +84,19 @@ impl std::fmt::Display for MemoryBinding {
         write!(f, "{mode}:{nodes}")
     }
 }
+
+impl Placement {
+    /// Says in a line where a rank may run, given the CPUs that the kernel allows it.
+    pub fn describe_binding(&self, rank: usize, cpus: Option<&CpuSet>) -> String {
+        let placed = &self.ranks[rank];
+        let host = &self.hosts[placed.host as usize];
+        let place = match (cpus, &placed.binding.cpus) {
+            (None, _) => "is not bound".into(),
+            (Some(cpus), None) => format!("is not bound: cpus {cpus}"),
+            (Some(cpus), Some(_)) => {
+                format!("is bound to cpus {cpus} ({})", host.topology.describe(cpus))
+            }
+        };
+        format!("rank {rank} on {} {place}", host.host.name)
+    }
+}

@@ -30,6 +30,7 @@ mod entry;
 mod event;
 pub mod inspect;
 mod network;
+pub mod options;
 mod plan;
 mod plugin;
 pub mod pool;

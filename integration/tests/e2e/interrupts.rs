@@ -90,7 +90,7 @@ fn signals_act_while_nobody_reads_the_output() {
     Site::isolated().run(|| {
         sh("mkfifo pipe").ok();
         let script = "trap \"touch got$PRUN_RANK\" USR1; (trap \"\" USR1; exec yes) & touch up$PRUN_RANK; while :; do wait; done";
-        let job = sh(format!("exec prun -vvv -n 2 sh -c '{script}' 1<> pipe 2>&1")).spawn();
+        let job = sh(format!("exec prun -vvv --grace 1 -n 2 sh -c '{script}' 1<> pipe 2>&1")).spawn();
         let exist = |names: [&str; 2]| names.iter().all(|name| std::path::Path::new(name).exists());
         let is_blocked = || read(format!("/proc/{}/wchan", job.pid())).contains("pipe_write");
         eventually("the pipe filled", || exist(["up0", "up1"]) && is_blocked());
@@ -99,5 +99,23 @@ fn signals_act_while_nobody_reads_the_output() {
         job.signal("TERM");
         job.wait().exits(143);
         assert!(Process::all().iter().all(|process| process.name != "yes"));
+    });
+}
+
+#[test]
+fn a_reader_that_pauses_loses_nothing_to_a_signal() {
+    Site::isolated().run(|| {
+        sh("mkfifo pipe").ok();
+        let reader =
+            sh("exec <pipe; until [ -e signalled ]; do sleep 0.02; done; sleep 4; wc -l").spawn();
+        let job =
+            sh("exec prun -n 1 sh -c 'seq 50000; touch written; exec sleep 600' >pipe").spawn();
+        eventually("all is written", || {
+            std::path::Path::new("written").exists()
+        });
+        job.signal("TERM");
+        write("signalled", "");
+        job.wait().exits(143);
+        reader.wait().prints(["50000"]);
     });
 }

@@ -3,7 +3,7 @@
 //! A thread of its own does the writing: the job's thread logs too, and must pass on signals even
 //! while nobody reads stderr.
 
-use crate::output::Raw;
+use crate::output::print;
 use crate::signals;
 use std::fmt::{self, Write as _};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -13,20 +13,20 @@ use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
 struct Log {
-    most: LevelFilter,
+    max_level: LevelFilter,
     began: Instant,
-    /// `None` ends the log.
+    /// The queue of the writing thread, in which `None` ends the log.
     lines: Sender<Option<String>>,
 }
 
-/// Dropping it waits until the log is written.
+/// Dropping the guard waits until the log is written.
 pub(crate) struct Guard {
     lines: Sender<Option<String>>,
     written: Receiver<()>,
 }
 
-pub(crate) fn install(verbosity: usize) -> Option<Guard> {
-    let most = match verbosity {
+pub(crate) fn install(verbosity: u32) -> Option<Guard> {
+    let max_level = match verbosity {
         0 => return None,
         1 => LevelFilter::INFO,
         2 => LevelFilter::DEBUG,
@@ -35,16 +35,14 @@ pub(crate) fn install(verbosity: usize) -> Option<Guard> {
     let ((lines, queue), (done, written)) = (mpsc::channel(), mpsc::channel());
     let write = move || {
         while let Ok(Some(line)) = queue.recv() {
-            let _ = Raw(prun::Stream::Stderr).print(line);
+            let _ = print(prun::Stream::Stderr, line);
         }
         done.send(())
     };
-    std::thread::Builder::new()
-        .name("log".into())
-        .spawn(write)
-        .ok()?;
+    let thread = std::thread::Builder::new().name("log".into());
+    thread.spawn(write).ok()?;
     let log = Log {
-        most,
+        max_level,
         began: Instant::now(),
         lines: lines.clone(),
     };
@@ -56,17 +54,17 @@ impl Drop for Guard {
     fn drop(&mut self) {
         let _ = self.lines.send(None);
         let wait = || self.written.recv_timeout(Duration::from_millis(200));
-        while wait() == Err(RecvTimeoutError::Timeout) && !signals::told_to_end() {}
+        while wait() == Err(RecvTimeoutError::Timeout) && !signals::stop_requested() {}
     }
 }
 
 impl Subscriber for Log {
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= self.most
+        metadata.is_event() && *metadata.level() <= self.max_level
     }
 
     fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.most)
+        Some(self.max_level)
     }
 
     fn event(&self, event: &Event<'_>) {

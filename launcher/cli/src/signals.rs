@@ -1,4 +1,4 @@
-//! Turns the signals that prun gets into orders for the job.
+//! Forwards the signals that prun gets to the job.
 //!
 //! Handlers only write to a pipe. A thread of its own reads it, so that signals act even while the
 //! main thread is stuck in a write.
@@ -17,25 +17,26 @@ use std::time::{Duration, Instant};
 
 const HANDLED: [Signal; 7] = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2];
 
-/// Interrupts a write that was given up. Nothing else sends it, and by default it is ignored.
-const NUDGE: Signal = SIGURG;
+/// This signal interrupts an abandoned write. Nothing else sends it, and by default it is ignored.
+const WAKE_SIGNAL: Signal = SIGURG;
 
-/// Once the job was told to end, how long a reader may take nothing before prun gives up on it.
-const PATIENCE_MS: u16 = 1000;
+/// Once the job was told to end, a write is abandoned if it makes no progress for the grace period.
+/// After a second signal, and at the least, it has this long.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// `timeout` signals its child and then the child's group, which is not a second Ctrl-C.
-const ECHO: Duration = Duration::from_millis(10);
+const DUPLICATE_WINDOW: Duration = Duration::from_millis(10);
 
 static PIPE: AtomicI32 = AtomicI32::new(-1);
 /// The signal that asked for the job's end, or 0.
-static TOLD_TO_END: AtomicI32 = AtomicI32::new(0);
+static STOP_SIGNAL: AtomicI32 = AtomicI32::new(0);
 static TYPED_INTERRUPT: AtomicBool = AtomicBool::new(false);
-/// Counts the writes that were begun.
+/// The number of writes that were begun.
 static WRITES: AtomicU64 = AtomicU64::new(0);
 /// Writes up to this number have waited too long, if they are still under way.
-static GIVEN_UP: AtomicU64 = AtomicU64::new(0);
+static ABANDONED: AtomicU64 = AtomicU64::new(0);
 
-extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+extern "C" fn on_signal(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     let errno = nix::errno::Errno::last_raw();
     // SAFETY: the kernel passes a valid `info` under SA_SIGINFO, and write is async-signal-safe.
     // The pipe is never closed.
@@ -51,9 +52,9 @@ extern "C" fn record(signal: libc::c_int, info: *mut libc::siginfo_t, _: *mut li
     nix::errno::Errno::set_raw(errno);
 }
 
-extern "C" fn nothing(_: libc::c_int) {}
+extern "C" fn do_nothing(_: libc::c_int) {}
 
-/// Sets a signal's action, and gives the former one.
+/// Sets a signal's action, and returns the former one.
 fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<SigHandler> {
     // SAFETY: the handlers of this module do only what is async-signal-safe.
     let former = unsafe { sigaction(signal, &SigAction::new(handler, flags, SigSet::empty())) };
@@ -61,14 +62,18 @@ fn handle(signal: Signal, handler: SigHandler, flags: SaFlags) -> nix::Result<Si
 }
 
 fn catch(signal: Signal) -> nix::Result<SigHandler> {
-    handle(signal, SigHandler::SigAction(record), SaFlags::SA_RESTART)
+    handle(
+        signal,
+        SigHandler::SigAction(on_signal),
+        SaFlags::SA_RESTART,
+    )
 }
 
 /// Signals that were caught and not yet acted on.
 pub(crate) struct Signals(OwnedFd);
 
 impl Signals {
-    /// Catches all but those that were ignored at entry, as SIGHUP is under nohup.
+    /// Catches all the signals but those that were ignored at entry, as SIGHUP is under nohup.
     pub(crate) fn catch() -> io::Result<Self> {
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         PIPE.store(writer.into_raw_fd(), SeqCst);
@@ -81,57 +86,63 @@ impl Signals {
         }
         all.thread_unblock()?;
         // A file size limit is then a failed write, with a report.
-        if handle(SIGXFSZ, SigHandler::Handler(nothing), SaFlags::SA_RESTART)? == SigHandler::SigIgn
+        if handle(
+            SIGXFSZ,
+            SigHandler::Handler(do_nothing),
+            SaFlags::SA_RESTART,
+        )? == SigHandler::SigIgn
         {
             handle(SIGXFSZ, SigHandler::SigIgn, SaFlags::empty())?;
         }
         Ok(Self(reader))
     }
 
-    /// Acts on them from now on. Call it on the main thread, which writes the output.
-    pub(crate) fn forward_to(self, control: Control) -> io::Result<Target> {
+    /// Forwards the signals from now on. Call this on the main thread, which writes the output.
+    pub(crate) fn forward_to(self, control: Control, grace: Duration) -> io::Result<Target> {
         let target = Target(Arc::new(Mutex::new(control)));
-        let theirs = Target(target.0.clone());
-        // SAFETY: it only names the calling thread.
+        let shared = Target(target.0.clone());
+        // SAFETY: pthread_self only names the calling thread.
         let writer = unsafe { libc::pthread_self() };
-        let thread = std::thread::Builder::new()
-            .name("signals".into())
-            .stack_size(256 << 10);
-        thread.spawn(move || self.serve(&theirs, writer))?;
+        let thread = std::thread::Builder::new().name("signals".into());
+        (thread.stack_size(256 << 10)).spawn(move || self.serve(&shared, writer, grace))?;
         Ok(target)
     }
 
-    fn serve(&self, target: &Target, writer: libc::pthread_t) {
-        let mut told_to_end: Option<Instant> = None;
+    fn serve(&self, target: &Target, writer: libc::pthread_t, grace: Duration) {
+        let mut write_timeout = grace.max(WRITE_TIMEOUT);
+        let mut stop_requested: Option<Instant> = None;
         loop {
             let writes = WRITES.load(SeqCst);
-            let timeout = PollTimeout::from(told_to_end.map(|_| PATIENCE_MS));
-            if poll(
-                &mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)],
-                timeout,
-            ) == Ok(0)
-            {
-                GIVEN_UP.store(writes, SeqCst);
-                let _ = handle(NUDGE, SigHandler::Handler(nothing), SaFlags::empty());
+            let timeout = stop_requested
+                .and(write_timeout.try_into().ok())
+                .unwrap_or(PollTimeout::NONE);
+            let readable = PollFd::new(self.0.as_fd(), PollFlags::POLLIN);
+            if poll(&mut [readable], timeout) == Ok(0) {
+                ABANDONED.store(writes, SeqCst);
+                write_timeout = WRITE_TIMEOUT;
+                let _ = handle(
+                    WAKE_SIGNAL,
+                    SigHandler::Handler(do_nothing),
+                    SaFlags::empty(),
+                );
                 // SAFETY: `writer` is the main thread, which lives as long as the process.
-                unsafe { libc::pthread_kill(writer, NUDGE as i32) };
+                unsafe { libc::pthread_kill(writer, WAKE_SIGNAL as i32) };
             }
             let mut numbers = [0; 64];
             let count = nix::unistd::read(&self.0, &mut numbers).unwrap_or(0);
-            for signal in numbers[..count]
-                .iter()
-                .filter_map(|&n| Signal::try_from(i32::from(n)).ok())
-            {
+            let numbers = numbers[..count].iter().map(|&number| i32::from(number));
+            for signal in numbers.flat_map(Signal::try_from) {
                 let control = &*target.lock();
-                match (signal, told_to_end) {
+                match (signal, stop_requested) {
                     (SIGUSR1 | SIGUSR2, _) => control.signal(signal as i32),
                     (SIGTSTP, _) => suspend(control),
                     (_, None) => {
-                        told_to_end = Some(Instant::now());
-                        TOLD_TO_END.store(signal as i32, SeqCst);
+                        stop_requested = Some(Instant::now());
+                        STOP_SIGNAL.store(signal as i32, SeqCst);
                         control.stop(signal as i32);
                     }
-                    (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > ECHO => {
+                    (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > DUPLICATE_WINDOW => {
+                        write_timeout = WRITE_TIMEOUT;
                         control.stop(libc::SIGKILL)
                     }
                     _ => {}
@@ -149,11 +160,11 @@ impl Target {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Turns to a new run, and ends it if that was asked between the two.
+    /// Switches to a new run, and ends it if that was asked between the two.
     pub(crate) fn replace(&self, control: Control) {
         let mut current = self.lock();
         *current = control;
-        if let signal @ 1.. = TOLD_TO_END.load(SeqCst) {
+        if let signal @ 1.. = STOP_SIGNAL.load(SeqCst) {
             current.stop(signal);
         }
     }
@@ -163,7 +174,7 @@ impl Target {
 fn suspend(control: &Control) {
     control.signal(libc::SIGTSTP);
     // A shell should see the signal that was typed. Away from a terminal the kernel may drop a
-    // SIGTSTP, though its sender means to continue the job, so SIGSTOP stands in.
+    // SIGTSTP, though its sender means to continue the job, so SIGSTOP is used.
     let has_shell =
         nix::unistd::tcgetpgrp(io::stderr()).is_ok() || nix::unistd::tcgetpgrp(io::stdin()).is_ok();
     let _ = handle(SIGTSTP, SigHandler::SigDfl, SaFlags::empty());
@@ -172,13 +183,13 @@ fn suspend(control: &Control) {
     control.signal(libc::SIGCONT);
 }
 
-/// Whether a signal has asked for the job's end.
-pub(crate) fn told_to_end() -> bool {
-    TOLD_TO_END.load(SeqCst) != 0
+/// Says whether a signal has asked for the job's end.
+pub(crate) fn stop_requested() -> bool {
+    STOP_SIGNAL.load(SeqCst) != 0
 }
 
-/// After a typed Ctrl-C, dies of it: only then does a shell leave the loop or script that ran prun.
-pub(crate) fn pass_on_interrupt(status: u8) {
+/// Dies of a typed Ctrl-C, since only then does a shell leave the loop or script that ran prun.
+pub(crate) fn reraise_interrupt(status: u8) {
     if status == 128 + libc::SIGINT as u8 && TYPED_INTERRUPT.load(SeqCst) {
         let _ = handle(SIGINT, SigHandler::SigDfl, SaFlags::empty());
         let _ = raise(SIGINT);
@@ -186,15 +197,15 @@ pub(crate) fn pass_on_interrupt(status: u8) {
 }
 
 /// A write that is under way.
-pub(crate) struct Writing(u64);
+pub(crate) struct PendingWrite(u64);
 
-impl Writing {
+impl PendingWrite {
     pub(crate) fn begin() -> Self {
         Self(WRITES.fetch_add(1, SeqCst) + 1)
     }
 
-    /// The job was told to end, and this write has waited too long.
-    pub(crate) fn is_given_up(&self) -> bool {
-        GIVEN_UP.load(SeqCst) >= self.0
+    /// Says whether the job was told to end, and this write has waited too long.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        ABANDONED.load(SeqCst) >= self.0
     }
 }

@@ -154,20 +154,6 @@ impl Plan {
         }
     }
 
-    /// Says in a line where a rank may run, given the CPUs that the kernel allows it.
-    pub fn describe_binding(&self, rank: u32, cpus: Option<&prun_binding::CpuSet>) -> String {
-        let placed = &self.placement.ranks[rank as usize];
-        let host = &self.placement.hosts[placed.host as usize];
-        let place = match (cpus, &placed.binding.cpus) {
-            (None, _) => "is not bound".into(),
-            (Some(cpus), None) => format!("is not bound: cpus {cpus}"),
-            (Some(cpus), Some(_)) => {
-                format!("is bound to cpus {cpus} ({})", host.topology.describe(cpus))
-            }
-        };
-        format!("rank {rank} on {} {place}", host.host.name)
-    }
-
     /// Lines that the user should read. A running job also sends them as events.
     pub fn notes(&self) -> &[String] {
         &self.placement.notes

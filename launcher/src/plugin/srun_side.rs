@@ -386,7 +386,7 @@ fn show(event: Event, plan: &mut Option<Arc<Plan>>) {
         (Event::Bound(bindings), Some(plan)) => {
             let lines = (0..)
                 .zip(&bindings)
-                .map(|(rank, cpus)| plan.describe_binding(rank, Some(cpus)));
+                .map(|(rank, cpus)| plan.placement().describe_binding(rank, Some(cpus)));
             lines.for_each(say);
         }
         (

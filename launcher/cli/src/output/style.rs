@@ -1,43 +1,43 @@
 //! What the output options add up to. Each flag keeps the format of the launcher that it is from.
 
-use super::pattern::{Pattern, Piece};
+use super::pattern::{Field, Pattern};
 use crate::error::Result;
-use crate::options::Id;
-use crate::settings::{Given, Settings, values};
+use crate::options::{Id, abbreviated, no_effect};
+use crate::setting::Setting;
+use crate::sources::Settings;
 use prun::Stream;
-use std::ffi::{CStr, OsStr};
-use std::os::unix::ffi::OsStrExt;
-
-const CTIME: &CStr = c"%a %b %e %H:%M:%S %Y";
+use prun::options::Value;
+use std::ffi::OsStr;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 /// Where one stream of every rank goes.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Route {
     pub(super) files: Vec<Pattern>,
     /// The stream goes only to the files.
-    pub(super) diverted: bool,
+    pub(super) files_only: bool,
     /// Even a rank that writes nothing gets its files.
     pub(super) eager: bool,
 }
 
 #[derive(Debug, Default)]
 pub(crate) struct Style {
-    /// Stands before each line.
+    /// The pattern that stands before each line.
     pub(super) tag: Pattern,
-    /// For stdout and stderr.
+    /// The routes of stdout and of stderr.
     pub(super) routes: [Route; 2],
     pub(crate) merge: bool,
 }
 
-/// The marks that Open MPI's options ask for.
+/// The parts of a tag that Open MPI's options ask for.
 #[derive(Default)]
-struct Marks {
+struct TagParts {
     tag: bool,
     host: bool,
     time: bool,
     rank: bool,
-    /// They were asked for in Open MPI 5's way, whose format differs a little.
-    newer: bool,
+    /// The parts were asked for in Open MPI 5's way, whose format differs a little.
+    is_ompi5: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +53,7 @@ enum Item {
     Raw,
 }
 
-/// The first that starts with a word is the one meant.
+/// The items of `--output`. An abbreviation means the first that starts with it.
 const ITEMS: [(&str, Item); 11] = [
     ("tag", Item::Tag),
     ("tag-detailed", Item::Detailed),
@@ -74,113 +74,102 @@ impl Style {
             merge: settings.is_on(Id::MergeStderr)?,
             ..Self::default()
         };
-        let mut marks = Marks {
+        let mut parts = TagParts {
             tag: settings.is_on(Id::TagOutput)?,
             time: settings.is_on(Id::TimestampOutput)?,
             rank: settings.is_on(Id::PrependRank)?,
-            ..Marks::default()
+            ..TagParts::default()
         };
-        if let Some(given) = settings.get(Id::OutputFolder) {
+        if let Some(setting) = settings.get(Id::OutputFolder) {
             // Open MPI 4 takes `FOLDER:nocopy` too.
-            let value = given.value.as_bytes();
+            let value = setting.value.as_bytes();
             let bare = value.strip_suffix(b":nocopy");
-            style.add_folder(given, bare.unwrap_or(value))?;
-            style
-                .routes
-                .iter_mut()
-                .for_each(|route| route.diverted = bare.is_some());
+            style.add_folder(setting, OsStr::from_bytes(bare.unwrap_or(value)))?;
+            style.files_only_if(bare.is_some());
         }
-        for given in settings.all(Id::Output) {
-            style.add_list(given, &mut marks, notes)?;
+        for setting in settings.all(Id::Output) {
+            style.add_list(setting, &mut parts, notes)?;
         }
-        for (id, route) in [Id::OutfilePattern, Id::ErrfilePattern]
-            .into_iter()
-            .zip(&mut style.routes)
-        {
-            if let Some(given) = settings.get(id) {
-                route.files.push(pattern(given, given.path()?.as_os_str())?);
-                route.diverted = true;
+        let ids = [Id::OutfilePattern, Id::ErrfilePattern];
+        for (id, route) in ids.into_iter().zip(&mut style.routes) {
+            if let Some(setting) = settings.get(id) {
+                route
+                    .files
+                    .push(pattern(setting, setting.path()?.as_os_str())?);
+                route.files_only = true;
             }
         }
-        if let Some(given) = settings.get(Id::ErrfilePattern).filter(|_| style.merge) {
-            let origin = &given.origin;
-            notes.push(format!(
-                "{origin} has no effect: stderr is merged into stdout"
-            ));
+        if let Some(setting) = settings.get(Id::ErrfilePattern).filter(|_| style.merge) {
+            notes.push(no_effect(&setting.origin, "stderr is merged into stdout"));
         }
 
         let mut tag = Pattern::default();
         if settings.is_on(Id::PrependTimestamp)? {
-            tag = tag.with(Piece::Date(c"%Y-%m-%d %H:%M:%S")).text(" : ");
+            tag = tag.then("%D : ");
         }
-        tag = marks.add_to(tag);
-        if let Some(given) = settings.get(Id::PrependPattern) {
-            tag.0.extend(pattern(given, &given.value)?.0);
+        tag = tag.then(parts.pattern());
+        if let Some(setting) = settings.get(Id::PrependPattern) {
+            tag.0.extend(pattern(setting, &setting.value)?.0);
         }
         Ok(Self { tag, ..style })
     }
 
-    /// Whether any of the ranks' stdout reaches prun's.
+    /// Says whether any of the ranks' stdout reaches prun's.
     pub(crate) fn shows_stdout(&self) -> bool {
-        !self.route(Stream::Stdout).diverted
+        !self.route(Stream::Stdout).files_only
     }
 
     pub(super) fn route(&self, stream: Stream) -> &Route {
         &self.routes[usize::from(stream == Stream::Stderr)]
     }
 
-    /// Open MPI 5's `--output tag,dir=out:nocopy`.
+    /// Reads Open MPI 5's `--output tag,dir=out:nocopy`.
     fn add_list(
         &mut self,
-        given: &Given,
-        marks: &mut Marks,
+        setting: &Setting,
+        parts: &mut TagParts,
         notes: &mut Vec<String>,
     ) -> Result<()> {
         let mut copy = true;
-        for item in values::list(&given.value, b',').flat_map(|item| values::list(item, b':')) {
-            let (name, value) = crate::line::split_assignment(item).unwrap_or((item, "".as_ref()));
-            let name = name.to_string_lossy();
-            match values::abbreviated(&name, &ITEMS).map_err(|why| given.error(why))? {
-                Item::Folder => self.add_folder(given, value.as_bytes())?,
+        let items = Value(&setting.value).list(b',');
+        for item in items.flat_map(|item| item.list(b':')) {
+            let (name, value) = item.assignment().unwrap_or((item.0, "".as_ref()));
+            match setting.read(|_| abbreviated(Value(name), &ITEMS))? {
+                Item::Folder => self.add_folder(setting, value)?,
                 Item::File => {
-                    let stem = start_of_name(given, value.as_bytes())?
-                        .text(".")
-                        .with(Piece::Job(1))
-                        .text(".")
-                        .with(Piece::PaddedRank);
+                    let stem = literal_path(setting, value)?.then(".%J.%R");
                     for (route, end) in self.routes.iter_mut().zip([".out", ".err"]) {
-                        route.files.push(stem.clone().text(end));
+                        route.files.push(stem.clone().then(end));
                     }
                 }
-                _ if !value.is_empty() => return Err(given.error(format!("{name} takes no value"))),
-                Item::Tag => (marks.tag, marks.newer) = (true, true),
-                Item::Detailed => (marks.tag, marks.host, marks.newer) = (true, true, true),
-                Item::Time => (marks.time, marks.newer) = (true, true),
-                Item::Rank => marks.rank = true,
+                _ if !value.is_empty() => {
+                    return Err(setting.error(format!("{} takes no value", name.display())));
+                }
+                Item::Tag => (parts.tag, parts.is_ompi5) = (true, true),
+                Item::Detailed => (parts.tag, parts.host, parts.is_ompi5) = (true, true, true),
+                Item::Time => (parts.time, parts.is_ompi5) = (true, true),
+                Item::Rank => parts.rank = true,
                 Item::Merge => self.merge = true,
                 Item::Copy(wanted) => copy = wanted,
                 Item::Raw => {
                     let why = "a part of a line is always passed on after a moment";
-                    notes.push(format!("{} raw has no effect: {why}", given.origin));
+                    notes.push(no_effect(format!("{} raw", setting.origin), why));
                 }
             }
         }
         if !copy && self.routes[0].files.is_empty() {
-            return Err(given.error("nocopy needs dir=FOLDER or file=NAME"));
+            return Err(setting.error("nocopy needs dir=FOLDER or file=NAME"));
         }
-        self.routes
-            .iter_mut()
-            .for_each(|route| route.diverted |= !copy);
+        self.files_only_if(!copy);
         Ok(())
     }
 
-    fn add_folder(&mut self, given: &Given, folder: &[u8]) -> Result<()> {
-        let name = start_of_name(given, folder)?
-            .text("/")
-            .with(Piece::Job(1))
-            .text("/rank.")
-            .with(Piece::PaddedRank);
-        let name = name.text("/").with(Piece::Stream);
+    fn files_only_if(&mut self, wanted: bool) {
+        (self.routes.iter_mut()).for_each(|route| route.files_only |= wanted);
+    }
+
+    fn add_folder(&mut self, setting: &Setting, folder: &OsStr) -> Result<()> {
+        let name = literal_path(setting, folder)?.then("/%J/rank.%R/%S");
         for route in &mut self.routes {
             if !route.files.contains(&name) {
                 route.files.push(name.clone());
@@ -191,44 +180,27 @@ impl Style {
     }
 }
 
-impl Marks {
-    fn add_to(&self, mut tag: Pattern) -> Pattern {
-        if self.time && self.newer {
-            tag = tag.text("[").with(Piece::Date(CTIME)).text("]");
-        } else if self.time {
-            tag = tag.with(Piece::Date(CTIME));
-        }
-        if self.tag {
-            tag = tag
-                .text("[")
-                .with(Piece::Job(1))
-                .text(",")
-                .with(Piece::Rank)
-                .text("]");
-        }
-        if self.host {
-            tag = tag.text("[").with(Piece::Host).text("]");
-        }
-        if self.time || self.tag {
-            tag = tag
-                .text("<")
-                .with(Piece::Stream)
-                .text(if self.newer { ">: " } else { ">:" });
-        }
-        if self.rank {
-            tag = tag.text("[").with(Piece::Rank).text("] ");
-        }
-        tag
+impl TagParts {
+    fn pattern(&self) -> String {
+        let parts = [
+            (self.time, if self.is_ompi5 { "[%C]" } else { "%C" }),
+            (self.tag, "[%J,%r]"),
+            (self.host, "[%h]"),
+            (self.time || self.tag, "<%S>:"),
+            (self.is_ompi5, " "),
+            (self.rank, "[%r] "),
+        ];
+        let wanted = parts.into_iter().filter(|(wanted, _)| *wanted);
+        wanted.map(|(_, part)| part).collect()
     }
 }
 
-fn pattern(given: &Given, text: &OsStr) -> Result<Pattern> {
-    Pattern::parse(text.as_bytes()).map_err(|why| given.error(why))
+fn pattern(setting: &Setting, text: &OsStr) -> Result<Pattern> {
+    setting.read(|_| Pattern::parse(text.as_bytes()))
 }
 
-fn start_of_name(given: &Given, path: &[u8]) -> Result<Pattern> {
-    if path.is_empty() {
-        return Err(given.error("expected a path"));
-    }
-    Ok(Pattern::default().text(values::path(OsStr::from_bytes(path)).as_os_str().as_bytes()))
+/// Starts a pattern with a path in which `%` means nothing.
+fn literal_path(setting: &Setting, path: &OsStr) -> Result<Pattern> {
+    let path = setting.read(|_| Value(path).path())?.into_os_string();
+    Ok(Pattern(vec![Field::Text(path.into_vec())]))
 }

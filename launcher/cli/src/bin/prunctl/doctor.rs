@@ -1,4 +1,4 @@
-//! `prunctl doctor`: what would make jobs fail on some hosts, and how to mend it.
+//! `prunctl doctor`: what would make jobs fail on some hosts, and how to repair it.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -9,9 +9,9 @@ use prun::binding::text::counted;
 use prun::doctor::{self, Finding, Level};
 use serde_json::{Value, json};
 
-use crate::{Refusal, options, print, say};
+use crate::{Error, print, say, shared_options};
 
-/// The options of prun that say which hosts a job has, how they are reached and what it finds there.
+/// The options of prun that say which hosts a job has, how they are reached and what they have.
 const OPTIONS: &[&str] = &[
     "host",
     "hosts",
@@ -31,8 +31,8 @@ const OPTIONS: &[&str] = &[
     "start-timeout",
     "config",
 ];
-/// JSON names them all.
-const MOST_NAMES: usize = 20;
+/// The text names at most this many hosts of a finding, and the JSON names them all.
+const MAX_NAMES: usize = 20;
 
 pub(crate) fn command() -> Command {
     let program = Arg::new("PROGRAM")
@@ -43,19 +43,23 @@ pub(crate) fn command() -> Command {
         .about("Check some hosts, this one or this allocation, and say how to mend what is wrong")
         .after_help("Exit status: 1 if a problem was found, which a warning is not.")
         .arg(program)
-        .args(options::arguments(OPTIONS))
+        .args(shared_options::arguments(OPTIONS))
 }
 
-pub(crate) fn run(matches: &ArgMatches) -> Result<(), Refusal> {
-    let words = options::words(matches, OPTIONS);
-    let read = prun_cli::doctor::read(words, matches.get_one("PROGRAM"));
-    let (job, notes) = read.map_err(Refusal::usage)?;
+pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
+    let words = shared_options::words(matches, OPTIONS);
+    let mut notes = Vec::new();
+    let mut job = prun_cli::read_job(words, &mut notes)?;
+    match matches.get_one::<OsString>("PROGRAM") {
+        Some(program) => job.programs[0].path = program.into(),
+        None => job.programs.clear(),
+    }
     notes.iter().for_each(|note| say(note));
     let findings = doctor::examine(&job)?;
     print(matches, &to_text(&findings), to_json(&findings))?;
     match count(&findings, Level::Problem) {
         0 => Ok(()),
-        _ => Err(Refusal::new(1, "")),
+        _ => Err(Error::new(1, "")),
     }
 }
 
@@ -74,7 +78,6 @@ fn to_json(findings: &[Finding]) -> Value {
         })
     });
     json!({
-        "schema": 1,
         "problems": count(findings, Level::Problem),
         "warnings": count(findings, Level::Warning),
         "findings": each.collect::<Vec<_>>(),
@@ -82,8 +85,8 @@ fn to_json(findings: &[Finding]) -> Value {
 }
 
 fn names(hosts: &[String], all: &BTreeSet<&String>) -> String {
-    let shown = hosts[..hosts.len().min(MOST_NAMES)].join(", ");
-    match hosts.len().saturating_sub(MOST_NAMES) {
+    let shown = hosts[..hosts.len().min(MAX_NAMES)].join(", ");
+    match hosts.len().saturating_sub(MAX_NAMES) {
         _ if hosts.len() > 2 && hosts.iter().collect::<BTreeSet<_>>() == *all => {
             format!("all {} hosts", hosts.len())
         }
@@ -92,7 +95,7 @@ fn names(hosts: &[String], all: &BTreeSet<&String>) -> String {
     }
 }
 
-/// What needs mending comes last, where it stays on the screen.
+/// Problems come last, where they stay on the screen.
 fn to_text(findings: &[Finding]) -> String {
     let logins = findings.iter().filter(|finding| finding.check == "login");
     let all: BTreeSet<_> = logins.flat_map(|finding| &finding.hosts).collect();
@@ -101,10 +104,8 @@ fn to_text(findings: &[Finding]) -> String {
     let (mut text, indent) = (String::new(), format!("\n{:18}", ""));
     for finding in ordered {
         let Finding { level, check, .. } = finding;
-        let (hosts, what) = (
-            names(&finding.hosts, &all),
-            finding.text.replace('\n', &indent),
-        );
+        let hosts = names(&finding.hosts, &all);
+        let what = finding.text.replace('\n', &indent);
         let _ = write!(text, "{level:8}{check:10}{hosts}: {what}");
         if let Some(remedy) = &finding.remedy {
             let _ = write!(text, "{indent}-> {remedy}");
