@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::output::{BlockingWriter, print};
 use crate::quoting::{self, quote};
-use crate::report::{self, Reports};
+use crate::report::Reports;
 use prun::binding::text::counted;
 use prun::binding::{Binding, Placement};
 use prun::{Job, Plan, Stream};

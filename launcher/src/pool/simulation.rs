@@ -120,7 +120,7 @@ fn jobs_start_in_order_on_cores_of_their_own_and_leave_all_free() {
                     jobs.lose(id as u32 % HOSTS, "gone".into())
                 }
                 1..40 if is_open => {
-                    let ranks = random.u32(1..=HOSTS * CORES) / random.u32(1..5) + 1;
+                    let ranks = random.u32(..HOSTS * CORES) / random.u32(1..5) + 1;
                     callers.waiting.insert(id, ranks);
                     jobs.ask(id, 0, ask(ranks, random.bool()));
                 }

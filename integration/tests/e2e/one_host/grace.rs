@@ -99,7 +99,8 @@ fn a_rank_in_a_pool_can_save_when_prun_is_killed_or_the_pool_stops() {
 #[test]
 fn a_rank_that_ignores_the_signal_is_waited_for_only_on_request() {
     Site::isolated().run(|| {
-        let script = "trap '' TERM; echo; sleep 8; echo finished";
+        // A shell blocks signals while it forks, and so looks like a handler for that moment.
+        let script = "trap '' TERM; (sleep 1; echo) & sleep 9; echo finished";
         let options = ["", "--grace 60"];
         let mut jobs = options.map(|it| ranks(&format!("-n 1 {it}"), script).spawn());
         for job in &mut jobs {
