@@ -1,4 +1,4 @@
-//! Lists the releases of libpmix on which each short cut has been tried, and so is taken.
+//! Lists the releases of libpmix on which each short cut has been tried.
 
 use std::path::Path;
 
@@ -20,6 +20,9 @@ pub(crate) enum Shortcut {
     /// would free it twice, so this needs a release that was tried and not only its series.
     FreeFenceData,
 }
+
+/// These keep other users out and wrong results away, so they are taken on every release.
+const SAFEGUARDS: [Shortcut; 2] = [UnixListener, RequestParser];
 
 /// The releases that share their first two numbers.
 struct Series {
@@ -47,7 +50,7 @@ const TABLE: [Series; 4] = [
     ] },
 ];
 
-/// The three numbers of a release. The default is an unknown release, which allows no short cut.
+/// The three numbers of a release. The default is an unknown release, which allows only the [`SAFEGUARDS`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
 pub(crate) struct Version(pub(crate) [u32; 3]);
 
@@ -71,11 +74,12 @@ impl Version {
 
     pub(crate) fn allows(self, shortcut: Shortcut) -> bool {
         let [number @ .., patch] = self.0;
-        TABLE.iter().any(|series| {
-            series.number == number
-                && series.shortcuts.contains(&shortcut)
-                && (shortcut != FreeFenceData || series.tried.contains(&patch))
-        })
+        SAFEGUARDS.contains(&shortcut)
+            || TABLE.iter().any(|series| {
+                series.number == number
+                    && series.shortcuts.contains(&shortcut)
+                    && (shortcut != FreeFenceData || series.tried.contains(&patch))
+            })
     }
 }
 
@@ -91,7 +95,10 @@ mod tests {
         assert!(!allows("OpenPMIx 5.0.9a1", FreeFenceData));
         for text in ["OpenPMIx 5.1.0", "OpenPMIx 7.0.0", "another library"] {
             assert!(
-                TABLE[0].shortcuts.iter().all(|&it| !allows(text, it)),
+                TABLE[0]
+                    .shortcuts
+                    .iter()
+                    .all(|&it| allows(text, it) == matches!(it, UnixListener | RequestParser)),
                 "{text}"
             );
         }
