@@ -1,5 +1,8 @@
 //! This node's own part of a job, which the relay sees as one more port.
 
+mod exits;
+mod launch;
+
 use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::io;
@@ -9,32 +12,30 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
-use prun_binding::CpuSet;
-use prun_pmix_server::Stage;
 
+use self::launch::Work;
 use super::oom::OomKills;
-use super::output::{self, Outputs, PipeId};
-use super::pmix_host::{PmixDemand, WireUp};
-use super::program::LaunchError;
-use super::rank_launch::{self, NodeContext, Started, Starter};
+use super::output::{self, Outputs};
+use super::pmix_host::WireUp;
+use super::rank_launch::{self, NodeContext};
 use super::rank_probe::{ProbedRank, RankProbe};
-use super::rank_processes::{self, Rank, Ranks};
+use super::rank_processes::{self, Ranks};
 use super::session_dirs::SessionDirs;
 use super::signal_dedup::Cancellation;
 use super::slurm_tasks::SlurmTasks;
 use super::stdin::Inputs;
 use super::worker_thread::Worker;
 use super::{check_request, host_inventory, preload};
+use crate::Exit;
 use crate::api::rank::rank_ranges;
 use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::sys::processes;
 use crate::variables::Table;
-use crate::wire::launch::{InputRoute, JobInfo, Launch, RemoteJob};
-use crate::wire::node_event::{Cause, NodeEvent, RankFailure, Step};
+use crate::wire::launch::InputRoute;
+use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::query::{Answer, Findings, Question};
-use crate::wire::{Chunk, Down, FIRST, Feed, JobEvent, Node, Proc, Settings, Start, Up, is_among};
-use crate::{Exit, Stream, Usage};
+use crate::wire::{Down, FIRST, Feed, JobEvent, Node, Settings, Start, Up, is_among};
 
 /// How long an ending job waits for a rank's `exec` that is under way.
 const EXEC_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,14 +49,6 @@ pub(super) enum Source {
     Input,
     WireUp,
     Worker,
-}
-
-/// What comes back from the worker thread.
-enum Work {
-    Started(Started),
-    Launched(Result<Vec<CpuSet>, LaunchError>),
-    BlockStored(io::Result<()>),
-    Answered(u32, Findings),
 }
 
 /// How far the wait for the processes that hold the ended ranks' output has come.
@@ -89,7 +82,7 @@ pub(super) struct Local {
     inputs: Inputs,
     outputs: Outputs,
     probe: RankProbe,
-    news: Vec<NodeEvent>,
+    events: Vec<NodeEvent>,
     messages: VecDeque<Up>,
     launches: u32,
     /// How many launches the parent knows to have ended, and to have no more output.
@@ -159,7 +152,7 @@ impl Local {
             inputs: Inputs::default(),
             outputs: Outputs::new()?,
             probe: RankProbe::default(),
-            news: Vec::new(),
+            events: Vec::new(),
             messages: VecDeque::new(),
             launches: 0,
             ended: 0,
@@ -190,8 +183,8 @@ impl Local {
         &self.site.environment
     }
 
-    pub(super) fn report(&mut self, news: NodeEvent) {
-        self.news.push(news);
+    pub(super) fn report(&mut self, event: NodeEvent) {
+        self.events.push(event);
     }
 
     /// Whether no other node can need this one once its ranks have ended. They may need its PMIx
@@ -206,8 +199,8 @@ impl Local {
 
     /// The next message for the relay. The end of a launch comes after all its events and output.
     pub(super) fn poll(&mut self) -> Option<Up> {
-        if !self.news.is_empty() {
-            return Some(Up::Events(std::mem::take(&mut self.news)));
+        if !self.events.is_empty() {
+            return Some(Up::Events(std::mem::take(&mut self.events)));
         }
         self.outputs
             .poll()
@@ -392,173 +385,10 @@ impl Local {
             .collect()
     }
 
-    /// Starts the server, unless it runs.
-    fn serve(&mut self, job: &JobInfo) -> Result<&mut WireUp, LaunchError> {
-        // The survey changes the environment, which is unsound once the server's threads run.
-        self.settings = None;
-
-        let given = job
-            .forwarded
-            .iter()
-            .chain(&job.set)
-            .map(|(name, value)| (name, value));
-        let libpmix = self
-            .site
-            .environment
-            .iter()
-            .chain(given)
-            .rfind(|(name, _)| *name == "PRUN_LIBPMIX");
-        let libpmix = libpmix
-            .filter(|(_, path)| !path.is_empty())
-            .map(|(_, path)| path.into());
-        let wire_up = match &mut self.wire_up {
-            Some(wire_up) => wire_up,
-            none => none.insert(
-                WireUp::start(self.site.node, &self.site.folders, libpmix)
-                    .map_err(|error| (Step::WireUp, error.to_string()))?,
-            ),
-        };
-        Ok(wire_up)
-    }
-
-    /// Starts the thread, unless it runs. It is first needed after the survey, which must have none.
-    fn worker(&mut self) -> io::Result<&Worker<Work>> {
-        let worker = self.worker.take().map_or_else(Worker::start, Ok)?;
-        Ok(self.worker.insert(worker))
-    }
-
-    fn launch(&mut self, launch: Launch) -> Result<(), LaunchError> {
-        let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
-        let is_first = launch.id == FIRST;
-        let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
-        if let Some(tasks) = self.tasks.as_mut().filter(|_| is_first) {
-            self.ranks.task_group = tasks.find_group();
-            for (rank, pid) in tasks.ranks() {
-                let proc = Proc { job: FIRST, rank };
-                (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
-                self.ranks.add(Rank {
-                    proc,
-                    pid,
-                    stderr: None,
-                    measured_since: None,
-                });
-            }
-            let outcome = starter.release(tasks);
-            self.finish_start(outcome);
-            return Ok(());
-        }
-        let worker = self
-            .worker()
-            .map_err(|error| (Step::Spawn, cannot("start a thread", error).to_string()))?;
-        worker.run(|give| {
-            give(Work::Launched(
-                starter.run(|rank| give(Work::Started(rank))),
-            ))
-        });
-        self.starting += 1;
-        // Only now, while the first ranks load.
-        (self.oom_kills).get_or_insert_with(|| OomKills::new(Instant::now()));
-        Ok(())
-    }
-
-    fn introduce(&mut self, introduction: RemoteJob) {
-        let (node, id) = (self.node(), introduction.id);
-        let known = self.serve(&introduction.job).and_then(|wire_up| {
-            wire_up
-                .introduce(introduction)
-                .map_err(|error| (Step::WireUp, error.to_string()))
-        });
-        self.report(match known {
-            Ok(()) => NodeEvent::Introduced(node, id),
-            Err((step, detail)) => NodeEvent::host_error(node, step, detail),
-        });
-    }
-
-    /// Takes what the worker has done.
-    fn collect_work(&mut self, now: Instant, buffer: &mut [u8]) {
-        while let Some(work) = self.worker.as_ref().and_then(Worker::poll) {
-            match work {
-                // A launch that was given up may bring a rank that has been killed and reaped since.
-                Work::Started(rank)
-                    if self.starting == 0 && !crate::sys::reap::owns_group(rank.pid) => {}
-                Work::Started(rank) => {
-                    if let Err(error) = self.add_rank(now, rank, buffer) {
-                        let why = cannot("watch a rank's streams", error).to_string();
-                        self.report(NodeEvent::host_error(self.node(), Step::Spawn, why));
-                    }
-                }
-                Work::Launched(outcome) if self.starting > 0 => {
-                    self.starting -= 1;
-                    self.finish_start(outcome);
-                }
-                Work::Launched(_) => {}
-                Work::BlockStored(outcome) => self.finish_block(outcome),
-                Work::Answered(id, findings) => self.answer(id, findings),
-            }
-        }
-        if self.abandon_at.take_if(|due| *due <= now).is_some() {
-            (0..std::mem::take(&mut self.starting)).for_each(|_| self.finish_start(Ok(Vec::new())));
-        }
-        if self.starting == 0 {
-            self.early_exits.clear();
-            for signal in std::mem::take(&mut self.signals) {
-                self.handle_down(now, signal);
-            }
-        }
-    }
-
-    fn add_rank(&mut self, now: Instant, rank: Started, buffer: &mut [u8]) -> io::Result<()> {
-        let Started {
-            proc, pid, streams, ..
-        } = rank;
-        if let Some(pipe) = streams.stdin {
-            self.inputs.add(proc, pipe)?;
-        }
-        let stdout = self.outputs.add(streams.stdout.0, streams.stdout.1)?;
-        let stderr = match streams.stderr {
-            Some((kind, pipe)) => self.outputs.add(kind, pipe)?,
-            None => stdout,
-        };
-        (self.wire_up.iter()).for_each(|wire_up| wire_up.rank_started(proc, pid));
-        self.ranks.add(Rank {
-            proc,
-            pid,
-            stderr: Some(stderr),
-            measured_since: rank.measured_since,
-        });
-        self.most_ranks = self.most_ranks.max(self.ranks.count());
-        if let Some((exit, used)) = self.early_exits.remove(&pid) {
-            self.end_rank(now, pid, exit, Some(&used), buffer);
-        }
-        Ok(())
-    }
-
-    fn finish_start(&mut self, outcome: Result<Vec<CpuSet>, LaunchError>) {
-        let node = self.node();
-        let cpus = outcome.unwrap_or_else(|(step, detail)| {
-            self.report(NodeEvent::host_error(node, step, detail));
-            Vec::new()
-        });
-        self.report(NodeEvent::Started { node, cpus });
-    }
-
-    fn finish_block(&mut self, outcome: io::Result<()>) {
-        self.report(match outcome {
-            Ok(()) => NodeEvent::Taken {
-                nodes: 1,
-                more: true,
-            },
-            Err(error) => {
-                let what = format!("write in {}", self.site.folders.temp.display());
-                NodeEvent::host_error(self.node(), Step::Preload, cannot(&what, error).to_string())
-            }
-        });
-    }
-
     /// Does what is due. `logins` gives the agent's children that are no part of the job.
     pub(super) fn advance(&mut self, buffer: &mut [u8], logins: impl FnOnce() -> Vec<Pid>) {
         if let Some(settings) = self.settings.take() {
-            let (news, socket) =
+            let (ready, socket) =
                 host_inventory::survey(self.node(), &settings, &self.site.environment);
             self.spare_port = socket;
             let layer = self
@@ -567,14 +397,14 @@ impl Local {
                 .map(|tasks| tasks.find_layer(settings.accelerate_tasks));
             self.report(match layer {
                 Some(Err(why)) => NodeEvent::host_error(self.node(), Step::Spawn, why.to_string()),
-                _ => news,
+                _ => ready,
             });
         }
         let now = Instant::now();
         self.collect_work(now, buffer);
         let is_idle = self.starting == 0 && !self.ranks.any_running();
         if self.starting == 0 {
-            self.news.extend(self.inputs.advance());
+            self.events.extend(self.inputs.advance());
             // While ranks start, a child that is unknown may be one of them.
             let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
             if matters && std::mem::take(&mut self.may_have_orphans) {
@@ -664,125 +494,6 @@ impl Local {
             }
             Writers::NamedAt(_) | Writers::Named => {}
         }
-    }
-
-    fn serve_demands(&mut self, now: Instant, buffer: &mut [u8]) {
-        while let Some(demand) = self.wire_up.as_mut().and_then(WireUp::poll) {
-            match demand {
-                PmixDemand::Send(Up::Modex(_)) if self.stays => {}
-                PmixDemand::Send(message) => self.messages.push_back(message),
-                PmixDemand::Log(proc, text) => {
-                    match self.ranks.find(proc).map(|rank| rank.stderr) {
-                        Some(Some(pipe)) => self.outputs.inject(pipe, text),
-                        Some(None) => {
-                            let (stream, bytes) = (Stream::Stderr, text.into());
-                            self.messages.push_back(Up::Output(Chunk {
-                                proc,
-                                stream,
-                                bytes,
-                            }))
-                        }
-                        None => {}
-                    }
-                }
-                PmixDemand::Remove(paths) => {
-                    paths.iter().for_each(|path| self.site.folders.note(path))
-                }
-                PmixDemand::Abort {
-                    proc,
-                    code,
-                    message,
-                } => {
-                    let rank = self.ranks.find(proc).map(|rank| (rank.pid, rank.stderr));
-                    self.fail(now, proc, rank, Cause::Abort { code, message }, buffer);
-                }
-            }
-        }
-    }
-
-    fn fail(
-        &mut self,
-        now: Instant,
-        proc: Proc,
-        rank: Option<(Pid, Option<PipeId>)>,
-        cause: Cause,
-        buffer: &mut [u8],
-    ) {
-        let stderr_tail = rank
-            .and_then(|(_, pipe)| Some(self.outputs.stderr_tail(now, pipe?, buffer)))
-            .unwrap_or_default()
-            .into();
-        let pid = rank.map_or(0, |(pid, _)| pid.as_raw());
-        self.report(NodeEvent::Failed(Box::new(RankFailure {
-            proc,
-            pid,
-            cause,
-            stderr_tail,
-        })));
-    }
-
-    /// A child that is no login has ended.
-    pub(super) fn handle_exit(
-        &mut self,
-        now: Instant,
-        pid: Pid,
-        exit: Exit,
-        used: &libc::rusage,
-        buffer: &mut [u8],
-    ) {
-        self.probe.handle_exit(pid);
-        self.may_have_orphans = true;
-        if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
-            self.early_exits.insert(pid, (exit, *used));
-        }
-        self.end_rank(now, pid, exit, Some(used), buffer);
-    }
-
-    /// Only a child of this agent comes with what it has `used`.
-    fn end_rank(
-        &mut self,
-        now: Instant,
-        pid: Pid,
-        exit: Exit,
-        used: Option<&libc::rusage>,
-        buffer: &mut [u8],
-    ) {
-        let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
-            self.ranks.remove(pid);
-            return;
-        };
-        let stage = wire_up.rank_exited(proc);
-        self.any_cut_short |= exit != Exit::Code(0) || stage == Stage::Joined;
-        // An abort that it asked for is the cause, and must be heard first.
-        self.serve_demands(now, buffer);
-        let rank = self.ranks.remove(pid);
-        if let Some((since, used)) = rank.as_ref().and_then(|rank| rank.measured_since).zip(used) {
-            self.report(NodeEvent::Used(
-                proc,
-                Usage::new(since.elapsed(), used).into(),
-            ));
-        }
-        let rank = rank.map(|rank| (rank.pid, rank.stderr));
-        self.inputs.close(proc);
-        let cause = match exit {
-            _ if self.ranks.is_ending() => None,
-            // A task that is not in MPI is Slurm's affair, however it ends.
-            _ if used.is_none() && stage != Stage::Joined => None,
-            Exit::Code(0) => (stage == Stage::Joined).then_some(Cause::Unfinalized),
-            // A wrapper script passes on the SIGKILL of its program as a status.
-            _ if exit.status() == 137
-                && (self.oom_kills.as_ref().zip(used)).is_some_and(|(kills, used)| {
-                    kills.explain(used.ru_maxrss as u64 * 1024, self.most_ranks)
-                }) =>
-            {
-                Some(Cause::OutOfMemory)
-            }
-            _ => Some(Cause::Exit(exit)),
-        };
-        if let Some(cause) = cause {
-            self.fail(now, proc, rank, cause, buffer);
-        }
-        self.report(NodeEvent::Exited { proc, exit, stage });
     }
 
     /// Slurm sent a signal to this node's task, or to every process here.
