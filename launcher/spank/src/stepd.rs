@@ -1,7 +1,7 @@
 //! The plugin's part in slurmstepd, which runs as root.
 //!
-//! As root it makes a few descriptors, sends each task's wait status, and waits for one byte
-//! as long as the agent shows that it is alive. It opens no file and reads nothing that the user's processes wrote. No state changes
+//! As root it makes a few descriptors, sends each task's wait status, and waits for one or two
+//! bytes. It opens no file and reads nothing else that the user's processes wrote. No state changes
 //! after the tasks are forked, since with `contain_spank` the later hooks run in a copy.
 
 use std::fs::File;
@@ -81,8 +81,11 @@ pub(crate) fn task_ended(spank: Spank) {
     let tell = || {
         socket_to_agent.set_write_timeout(Some(TIMEOUT))?;
         sys::send(socket_to_agent, notice.as_flattened())?;
-        let mut answer = [STILL_BUSY];
-        while answer == [STILL_BUSY] {
+        let mut answer = [0];
+        (&*socket_to_agent).read_exact(&mut answer)?;
+        if answer == [STILL_BUSY] {
+            // Slurm may suspend the agent for any time. Its end closes the socket.
+            socket_to_agent.set_read_timeout(None)?;
             (&*socket_to_agent).read_exact(&mut answer)?;
         }
         io::Result::Ok(())

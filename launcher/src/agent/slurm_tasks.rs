@@ -28,8 +28,6 @@ use crate::{Accelerate, Exit};
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long killed processes get to let go of their shared memory.
 const KILL_WAIT: Duration = Duration::from_millis(500);
-/// How often slurmstepd is told to go on waiting.
-const HEARTBEAT: Duration = Duration::from_secs(3);
 /// The variables from which the root learns of an allocation that srun has made itself.
 const ALLOCATION: [&str; 4] = [
     "SLURM_JOB_ID",
@@ -53,7 +51,7 @@ pub(super) struct SlurmTasks {
     share: Option<CpuSet>,
     /// The process group that Slurm made for the tasks. With `--pty` there is none.
     group: Option<Pid>,
-    next_heartbeat: Instant,
+    holds_step: bool,
     layer: Option<Layer>,
 }
 
@@ -82,7 +80,7 @@ impl SlurmTasks {
             unreachable: None,
             share: None,
             group: None,
-            next_heartbeat: Instant::now(),
+            holds_step: false,
             layer: None,
         })
     }
@@ -259,13 +257,11 @@ impl SlurmTasks {
         Some((task.pid, exit))
     }
 
-    /// Keeps slurmstepd waiting after the last task's end, and says when to call again.
-    pub(super) fn hold_step(&mut self, now: Instant) -> Option<Instant> {
-        if !self.any_left() && now >= self.next_heartbeat {
+    /// Keeps slurmstepd waiting after the last task's end, until [`finish`](Self::finish).
+    pub(super) fn hold_step(&mut self) {
+        if !self.any_left() && !std::mem::replace(&mut self.holds_step, true) {
             self.socket.answer(STILL_BUSY);
-            self.next_heartbeat = now + HEARTBEAT;
         }
-        (!self.any_left()).then_some(self.next_heartbeat)
     }
 
     /// Refuses the tasks that still wait, and lets slurmstepd end the step once all have ended and

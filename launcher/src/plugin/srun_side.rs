@@ -24,12 +24,23 @@ use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::secret::Secret;
 use crate::wire::spank_record::{self as record, Kind};
 use crate::wire::tcp_listener::SecretListener;
-use crate::{Event, Failure, FailureKind, NoEvent, Outcome, Plan, Running, Stream};
+use crate::{Event, Exit, Failure, FailureKind, NoEvent, Outcome, Plan, Running, Stream};
 
 /// How long tasks that no agent can end get to exit by themselves, before srun is told to kill them.
 const KILL_DELAY: Duration = Duration::from_secs(3);
 /// How long the agents' last reports may take once srun has seen all tasks end.
 const LAST_REPORTS: Duration = Duration::from_secs(2);
+
+const ALLOCATION_VARIABLES: [&str; 8] = [
+    "SLURM_JOB*",
+    "SLURM_*_HET_GROUP_*",
+    "SLURM_HET_SIZE",
+    "SLURM_*_PER_*",
+    "SLURM_NNODES",
+    "SLURM_NTASKS",
+    "SLURM_NODELIST",
+    "SLURM_NPROCS",
+];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {
@@ -159,15 +170,25 @@ fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::
             }
         }
     };
-    // If Slurm has ended the step, srun says so itself.
-    let failure =
-        (outcome.failure.as_ref()).filter(|failure| failure.kind() != FailureKind::Stopped);
-    let status = failure.filter(|_| !outcome.tolerated).map(report_failure);
+    let spawned = || outcome.ranks.iter().filter(|rank| rank.id.job > 0);
+    // The agents of a job that spawns hold the step open, so only Slurm's SIGKILL ends it before them.
+    let was_killed = spawned().next().is_some() && srun.status.is_some_and(may_be_slurms);
+    let failure = outcome.failure.as_ref();
+    let is_ours = |failure: &&Failure| match failure.kind() {
+        FailureKind::Stopped => false,
+        FailureKind::Host => !outcome.tolerated && !was_killed,
+        _ => true,
+    };
+    let status = failure.filter(is_ours).map(report_failure);
     let has_strays = status.is_some() && (outcome.ranks.is_empty() || outcome.has_lost_ranks());
     let own = srun.await_end(listener, has_strays.then(|| Instant::now() + KILL_DELAY))?;
-    // Tasks that lose their server may crash of it, and only their agent could have told us.
-    let have_crashed = own != 0 && !may_be_slurms(own);
-    Ok(status.or_else(|| failure.filter(|_| have_crashed).map(report_failure)))
+    let is_hidden = match own {
+        // srun knows nothing of spawned ranks.
+        0 => spawned().any(|rank| rank.exit != Some(Exit::Code(0))),
+        // Tasks that lose their server may crash of it, and only their agent could have told us.
+        _ => outcome.tolerated && !may_be_slurms(own),
+    };
+    Ok(status.or_else(|| failure.filter(|_| is_hidden).map(report_failure)))
 }
 
 /// Reads the `--prun-*` options, which srun sends anew for each component of a step.
@@ -269,10 +290,23 @@ impl Listener {
 
 /// Forks a head agent that takes over the links, and runs the job's root in this process.
 fn start(layout: StepLayout, links: Vec<Link>, srun: &Srun) -> Result<Running, Failure> {
-    if std::env::var_os("SLURM_JOB_ID").is_none() {
-        for (name, value) in layout.allocation() {
-            // SAFETY: this process has one thread until the job runs.
-            unsafe { std::env::set_var(name, value) };
+    // srun may have made its allocation itself, or have been given another than the one it runs in.
+    let is_known = |(name, value): &(OsString, OsString)| {
+        name != "SLURM_JOB_ID" || std::env::var_os(name).as_ref() == Some(value)
+    };
+    if !layout.allocation().iter().all(is_known) || std::env::var_os("SLURM_JOB_NODELIST").is_none()
+    {
+        let is_stale = |name: &OsString| crate::variables::matches_any(&ALLOCATION_VARIABLES, name);
+        // SAFETY: this process has one thread until the job runs.
+        unsafe {
+            std::env::vars_os()
+                .map(|(name, _)| name)
+                .filter(is_stale)
+                .for_each(|name| std::env::remove_var(name));
+            layout
+                .allocation()
+                .iter()
+                .for_each(|(name, value)| std::env::set_var(name, value));
         }
     }
     let spec = Spec::for_step(layout)?;

@@ -61,6 +61,21 @@ impl Root {
             self.report.excuse();
             self.report.set(now, Reason::Cancelled);
         }
+        self.stop_spawned_ranks(now);
+    }
+
+    /// Slurm may have signalled this step alone, and then the ranks in further steps would stay.
+    /// An agent that Slurm has signalled ignores the order.
+    pub(super) fn stop_spawned_ranks(&mut self, now: Instant) {
+        let is_cancelled = matches!(self.report.reason(), Some(Reason::Cancelled));
+        let have_tasks_ended = self.progress.job(0).is_some_and(|job| job.running == 0);
+        if self.spec.tasks.is_some()
+            && is_cancelled
+            && have_tasks_ended
+            && self.progress.launches() > 1
+        {
+            self.set(Timer::Stop, now, CANCELLATION_LAG);
+        }
     }
 
     pub(super) fn handle_step_node_lost(&mut self, now: Instant, host_error: HostError) {
@@ -84,7 +99,10 @@ impl Root {
             return false;
         }
         match self.report.reason() {
-            Some(Reason::Hosts) if self.losses.handled => return true,
+            // Without the head the agents end their tasks, which is none of Slurm's doing.
+            Some(Reason::Hosts) if self.losses.handled => {
+                return !self.report.host_errors().contains_key(&self.spec.head());
+            }
             Some(Reason::Hosts) => self.report.excuse(),
             Some(Reason::Rank) if !self.has_own_failure() => self.report.excuse(),
             _ => {}

@@ -87,6 +87,7 @@ impl Root {
     }
 
     pub(super) fn watch_for_missing_rank(&mut self, now: Instant) {
+        self.stop_spawned_ranks(now);
         let is_missing = self.progress.missing_rank().is_some() || self.lacks_node();
         match is_missing && !(self.cancelled && self.spec.tasks.is_some()) {
             true => self.set(Timer::MissingRank, now, MISSING_RANK_DELAY),
@@ -121,6 +122,9 @@ impl Root {
         let Some(host_error) = self.attribute_to_spawn(host_error) else {
             return;
         };
+        if host_error.step == Step::Pool {
+            return self.handle_error(now, Failure::host(host_error.detail));
+        }
         let (node, lost) = (host_error.node, host_error.step.is_loss());
         if lost && self.spec.tasks.is_some() && matches!(self.stage, Stage::Run) {
             return self.handle_step_node_lost(now, host_error);

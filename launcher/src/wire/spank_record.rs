@@ -22,7 +22,7 @@ pub(crate) const NOTE_FD: RawFd = 3;
 pub(crate) const OWN_FAILURE: u8 = 125;
 /// The byte by which the agent lets slurmstepd go on after a task's end.
 pub(crate) const RELEASE: u8 = 0;
-/// The byte that it sends every few seconds while it needs longer, since Slurm ends it with the
+/// The byte that it sends first if it needs longer, since Slurm ends it with the
 /// node's last task and spawned ranks may still be running.
 pub(crate) const STILL_BUSY: u8 = 1;
 /// Well above what the kernel allows a program's arguments and environment.

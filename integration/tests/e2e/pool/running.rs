@@ -109,7 +109,9 @@ fn pools_are_told_apart_by_name_allocation_host_and_owner() {
             .says("default, pbs-7.server");
         sh("prunctl pool start -H n2")
             .exits(125)
-            .says("running already");
+            .says("prunctl: the pool")
+            .says("running already")
+            .never_says("waiting");
         sh("prunctl pool start --name a/b")
             .exits(2)
             .says("cannot be the name");

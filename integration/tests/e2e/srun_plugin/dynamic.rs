@@ -1,8 +1,8 @@
 //! Dynamic jobs under Slurm: through prun in an allocation, and in a step of the plugin.
 
-use prun_integration::{Mpi, pmix_program, sh, write};
+use prun_integration::{Mpi, Process, pmix_program, sh, write};
 
-use super::{Allocation, with_plugin};
+use super::{Allocation, named, with_plugin};
 use crate::dynamic::{NEWEST, script};
 use crate::jobs::installed;
 
@@ -82,5 +82,35 @@ fn prunctl_lists_traces_and_signals_the_tasks_of_a_step() {
         assert_eq!(step.await_lines(3), ["got 1", "up", "up"]);
         sh("prunctl signal USR1").ok();
         step.wait().prints(["up", "up", "got 1", "got 0"]);
+    });
+}
+
+#[test]
+fn spawned_ranks_outlast_a_suspension_and_never_end_unreported() {
+    with_plugin(2, || {
+        for mpi in installed([Mpi::Mpich5]) {
+            // One child runs inside the step, and a second in a further one.
+            let start = |children: &str| {
+                let program = mpi.program("mpi_lingering_children");
+                let srun = format!("srun --prun -N1 -n1 {program} {children}");
+                let mut job = sh(format!("salloc -Q -N2 --ntasks-per-node 2 {srun}")).spawn();
+                assert_eq!(job.await_lines(1), ["parent done"]);
+                job
+            };
+            for victim in ["prun-head", "prun-agent"] {
+                let job = start("1");
+                named(victim, Process::all())[0].signal("KILL");
+                job.wait().exits(125).says("lost");
+            }
+            let job = start("2 stay");
+            sh("scancel --signal=TERM $(squeue -h -t running -o %i).0").ok();
+            job.wait().exits(143);
+
+            let job = start("1");
+            let pause = "id=$(squeue -h -t running -o %i); scontrol suspend $id; sleep 14; scontrol resume $id";
+            sh(pause).as_root().ok();
+            write("go", "");
+            job.wait().exits(0).prints(["parent done", "child done"]);
+        }
     });
 }

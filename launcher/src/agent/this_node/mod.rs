@@ -104,8 +104,6 @@ pub(super) struct Local {
     any_cut_short: bool,
     /// Under the srun plugin these are the first job's ranks.
     tasks: Option<SlurmTasks>,
-    /// When slurmstepd is next told that this agent has spawned jobs to serve.
-    hold_step_at: Option<Instant>,
     /// Whether the parent has what the ranks committed, and answers for this node.
     modex_kept: bool,
     hung_up: bool,
@@ -169,7 +167,6 @@ impl Local {
             stays: false,
             any_cut_short: false,
             tasks,
-            hold_step_at: None,
             modex_kept: false,
             hung_up: false,
         })
@@ -224,7 +221,6 @@ impl Local {
         if let Some(tasks) = &self.tasks {
             tasks.watch(wait, super::Source::Local(Source::SlurmTasks));
         }
-        wait.until(self.hold_step_at);
         wait.until(self.abandon_at);
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
@@ -426,8 +422,9 @@ impl Local {
         if self.hung_up && !self.ranks.is_ending() {
             self.hang_up(now);
         }
-        let tasks = self.tasks.as_mut().filter(|_| self.stays);
-        self.hold_step_at = tasks.and_then(|tasks| tasks.hold_step(now));
+        if let Some(tasks) = self.tasks.as_mut().filter(|_| self.stays) {
+            tasks.hold_step();
+        }
     }
 
     /// Takes a node whose ranks have ended towards its end.
