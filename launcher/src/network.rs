@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 
+use itertools::{Itertools, izip};
 use prun_binding::Placement;
 
 use crate::Failure;
@@ -36,11 +37,8 @@ fn subnet(ip: IpAddr, prefix: u8) -> (u32, u128) {
         IpAddr::V4(v4) => (32u32, v4.to_bits().into()),
         IpAddr::V6(v6) => (128, v6.to_bits()),
     };
-    (
-        width,
-        bits.checked_shr(width.saturating_sub(prefix.into()))
-            .unwrap_or(0),
-    )
+    let host_bits = width.saturating_sub(prefix.into());
+    (width, bits.checked_shr(host_bits).unwrap_or(0))
 }
 
 /// Whether an address is what a name or a CIDR subnet asks for.
@@ -61,14 +59,8 @@ pub(crate) struct AddressCounts {
 
 impl AddressCounts {
     pub(crate) fn count(&mut self, network: &Network) {
-        let mut addresses: Vec<_> = network
-            .addresses
-            .iter()
-            .map(|address| (address.ip, address.prefix))
-            .collect();
-        addresses.sort_unstable();
-        addresses.dedup_by_key(|(ip, _)| *ip);
-        for (ip, prefix) in addresses {
+        let addresses = network.addresses.iter().map(|it| (it.ip, it.prefix));
+        for (ip, prefix) in addresses.sorted_unstable().dedup_by(|a, b| a.0 == b.0) {
             *self.owners.entry(ip).or_default() += 1;
             *self.members.entry(subnet(ip, prefix)).or_default() += 1;
         }
@@ -76,12 +68,8 @@ impl AddressCounts {
 
     /// The interfaces that have an address which another host has too.
     pub(crate) fn ambiguous<'a>(&self, network: &'a Network) -> Vec<&'a str> {
-        names(
-            network
-                .addresses
-                .iter()
-                .filter(|address| !address.ip.is_loopback() && self.owners[&address.ip] > 1),
-        )
+        let is_shared = |it: &&Address| !it.ip.is_loopback() && self.owners[&it.ip] > 1;
+        names(network.addresses.iter().filter(is_shared))
     }
 
     /// The addresses that others may reach, the likeliest first.
@@ -91,24 +79,15 @@ impl AddressCounts {
             !address.ip.is_loopback() && !ambiguous.contains(&address.interface.as_str())
         };
         let mut good: Vec<_> = network.addresses.iter().filter(is_good).collect();
-        let members = |address: &Address| {
-            self.members
-                .get(&subnet(address.ip, address.prefix))
-                .copied()
-        };
+        let members = |it: &Address| self.members.get(&subnet(it.ip, it.prefix)).copied();
         good.sort_by_key(|address| (std::cmp::Reverse(members(address)), address.ip.is_ipv6()));
         good
     }
 }
 
 pub(crate) fn names<'a>(addresses: impl IntoIterator<Item = &'a Address>) -> Vec<&'a str> {
-    let mut names = Vec::new();
-    for address in addresses {
-        if !names.contains(&address.interface.as_str()) {
-            names.push(&address.interface);
-        }
-    }
-    names
+    let names = addresses.into_iter().map(|it| it.interface.as_str());
+    names.unique().collect()
 }
 
 pub(crate) fn choose(
@@ -116,58 +95,40 @@ pub(crate) fn choose(
     placement: &Placement,
     networks: &[Network],
 ) -> Result<Choices, Failure> {
-    let used = || {
-        placement
-            .hosts
-            .iter()
-            .zip(networks)
-            .enumerate()
-            .filter(|(_, (host, _))| !host.ranks.is_empty())
-    };
-    let mut census = AddressCounts::default();
-    used().for_each(|(_, (_, network))| census.count(network));
-    let explicit = spec
-        .set
-        .iter()
-        .chain(spec.apps.iter().flat_map(|app| &app.set))
-        .map(|(name, _)| name);
-    let given: Vec<_> = spec
-        .environment
-        .keys()
-        .chain(explicit)
-        .filter(|name| matches_any(INTERFACE_VARIABLES, name))
+    let used: Vec<_> = izip!(0.., &placement.hosts, networks)
+        .filter(|(_, host, _)| !host.ranks.is_empty())
         .collect();
-    let user_chose = !given.is_empty() || used().any(|(_, (_, network))| network.chooses_interface);
-    let several = used().nth(1).is_some();
+    let mut counts = AddressCounts::default();
+    used.iter().for_each(|(.., network)| counts.count(network));
+    let mut given: Vec<_> = spec.environment.keys().chain(spec.set_names()).collect();
+    given.retain(|name| matches_any(INTERFACE_VARIABLES, name));
+    let user_chose = !given.is_empty() || used.iter().any(|(.., it)| it.chooses_interface);
+    // Open MPI refuses to start with both lists.
+    let has_exclusions = given.iter().any(|it| *it == "OMPI_MCA_btl_tcp_if_exclude");
+    let several = used.len() > 1;
 
-    let mut choices = vec![Vec::new(); networks.len()];
+    let mut choices: Choices = vec![Vec::new(); networks.len()];
     let mut master = None;
-    for (node, (host, network)) in used() {
+    for (node, host, network) in used {
+        let name = &host.host.name;
         let addresses = match &spec.job.interface {
-            Some(wanted) => select(wanted, &host.host.name, network)?,
-            None => census.reachable(network),
+            Some(wanted) => select(wanted, name, network)?,
+            None => counts.reachable(network),
         };
-        let (interfaces, ambiguous) = (names(addresses.iter().copied()), census.ambiguous(network));
+        let (interfaces, ambiguous) = (names(addresses.iter().copied()), counts.ambiguous(network));
         let variables = &mut choices[node];
         if spec.job.interface.is_some() {
             *variables = confine(&interfaces, network);
-            variables.push((
-                "NCCL_SOCKET_IFNAME".into(),
-                format!("={}", interfaces.join(",")),
-            ));
-            variables.push(("GLOO_SOCKET_IFNAME".into(), interfaces.join(",")));
-            // Open MPI refuses to start with both lists.
-            if given
-                .iter()
-                .any(|name| *name == "OMPI_MCA_btl_tcp_if_exclude")
-            {
+            let all = interfaces.join(",");
+            variables.push(("NCCL_SOCKET_IFNAME".into(), format!("={all}")));
+            variables.push(("GLOO_SOCKET_IFNAME".into(), all));
+            if has_exclusions {
                 variables.retain(|(name, _)| name != "OMPI_MCA_btl_tcp_if_include");
             }
         } else if let Some(best) = interfaces.first().filter(|_| several && !user_chose) {
             if !ambiguous.is_empty() {
                 tracing::info!(
-                    "{}: leaving out {}, whose address other hosts have too",
-                    host.host.name,
+                    "{name}: leaving out {}, whose address other hosts have too",
                     list(&ambiguous)
                 );
                 *variables = leave_out(&ambiguous, &interfaces, network);
@@ -178,27 +139,22 @@ pub(crate) fn choose(
             }
         }
         if spec.job.torch && host.ranks[0] == 0 {
-            let address = addresses
-                .first()
-                .map_or_else(|| host.host.name.clone(), |address| address.ip.to_string());
-            let port = network.spare_port.ok_or_else(|| {
-                Failure::host(format!(
-                    "{} has no free port for MASTER_PORT",
-                    host.host.name
-                ))
-            })?;
+            let address = match addresses.first() {
+                _ if !several => "127.0.0.1".into(),
+                Some(address) => address.ip.to_string(),
+                None => name.clone(),
+            };
+            let no_port = || Failure::host(format!("{name} has no free port for MASTER_PORT"));
+            let port = network.spare_port.ok_or_else(no_port)?.to_string();
             master = Some([
-                (
-                    "MASTER_ADDR".into(),
-                    if several { address } else { "127.0.0.1".into() },
-                ),
-                ("MASTER_PORT".into(), port.to_string()),
+                ("MASTER_ADDR".into(), address),
+                ("MASTER_PORT".into(), port),
             ]);
         }
     }
-    choices
-        .iter_mut()
-        .for_each(|variables| variables.extend(master.clone().into_iter().flatten()));
+    for variables in &mut choices {
+        variables.extend(master.clone().into_iter().flatten());
+    }
     Ok(choices)
 }
 
@@ -212,11 +168,11 @@ pub(crate) fn choose_for_step(names: &[&str], networks: &[Network]) -> Choices {
 
 /// The choice for hosts whose ranks another launcher starts, where no option can name an interface.
 pub(crate) fn avoid_shared_addresses(networks: &[&Network]) -> Choices {
-    let mut census = AddressCounts::default();
-    networks.iter().for_each(|network| census.count(network));
+    let mut counts = AddressCounts::default();
+    networks.iter().for_each(|network| counts.count(network));
     let user_chose = networks.iter().any(|network| network.chooses_interface);
     let choose = |network: &&Network| {
-        let (interfaces, ambiguous) = (names(census.reachable(network)), census.ambiguous(network));
+        let (interfaces, ambiguous) = (names(counts.reachable(network)), counts.ambiguous(network));
         if user_chose || interfaces.is_empty() || ambiguous.is_empty() {
             return Vec::new();
         }
@@ -227,10 +183,8 @@ pub(crate) fn avoid_shared_addresses(networks: &[&Network]) -> Choices {
 
 fn leave_out(ambiguous: &[&str], interfaces: &[&str], network: &Network) -> Vec<(String, String)> {
     let mut variables = confine(interfaces, network);
-    variables.push((
-        "NCCL_SOCKET_IFNAME".into(),
-        format!("^=lo,{}", ambiguous.join(",")),
-    ));
+    let excluded = format!("^=lo,{}", ambiguous.join(","));
+    variables.push(("NCCL_SOCKET_IFNAME".into(), excluded));
     variables
 }
 
@@ -239,22 +193,12 @@ pub(crate) fn select<'a>(
     host: &str,
     network: &'a Network,
 ) -> Result<Vec<&'a Address>, Failure> {
-    let matching = |item| {
-        network
-            .addresses
-            .iter()
-            .filter(move |address| fits(item, address))
-    };
-    let found: Vec<_> = wanted
-        .split(',')
-        .map(str::trim)
-        .flat_map(matching)
-        .collect();
+    let all = network.addresses.iter();
+    let matching = |item| all.clone().filter(move |it| fits(item, it));
+    let items = wanted.split(',').map(str::trim);
+    let found: Vec<_> = items.flat_map(matching).collect();
     if found.is_empty() {
-        let has = network
-            .addresses
-            .iter()
-            .map(|address| format!("{} ({}/{})", address.interface, address.ip, address.prefix));
+        let has = all.map(|it| format!("{} ({}/{})", it.interface, it.ip, it.prefix));
         return Err(Failure::request(format!(
             "--iface {wanted} matches no interface of {host}, which has {}",
             list(has)
@@ -267,10 +211,7 @@ pub(crate) fn select<'a>(
 fn confine(interfaces: &[&str], network: &Network) -> Vec<(String, String)> {
     let (all, first) = (interfaces.join(","), interfaces[0]);
     let rdma = network.rdma_ports.iter().map(String::as_str);
-    let ucx = rdma
-        .chain(interfaces.iter().copied())
-        .collect::<Vec<_>>()
-        .join(",");
+    let ucx = rdma.chain(interfaces.iter().copied()).join(",");
     let variables = [
         ("PRUN_TCP_INTERFACES", all.as_str()),
         ("OMPI_MCA_btl_tcp_if_include", &all),
@@ -324,10 +265,10 @@ mod tests {
             rdma_ports: vec!["mlx5_0:1".into()],
             ..Network::default()
         };
-        let (hosts, mut census) = ([host(1), host(2)], AddressCounts::default());
-        hosts.iter().for_each(|host| census.count(host));
-        assert_eq!(census.ambiguous(&hosts[0]), ["docker0"]);
-        let good = names(census.reachable(&hosts[0]));
+        let (hosts, mut counts) = ([host(1), host(2)], AddressCounts::default());
+        hosts.iter().for_each(|host| counts.count(host));
+        assert_eq!(counts.ambiguous(&hosts[0]), ["docker0"]);
+        let good = names(counts.reachable(&hosts[0]));
         assert_eq!(good, ["eth0", "usb0"]);
         assert!(
             confine(&good, &hosts[0])

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 
+use itertools::Itertools;
+use prun_binding::Error::Invalid;
 use prun_binding::text::TextFile;
 use prun_binding::{Host, HostList, Request};
 
@@ -38,19 +40,11 @@ impl TaskGpus {
     /// `suffix` names the component of a heterogeneous job.
     fn read(environment: &Table, suffix: &str) -> Option<Self> {
         let get = |name| get(environment, &format!("SLURM_{name}{suffix}"));
-        let items = |name, separator| {
-            get(name)
-                .into_iter()
-                .flat_map(move |it| it.split(separator))
-        };
+        let items = |name, separator| get(name).unwrap_or_default().split(separator);
         let of_gpus = |item: &&str| item.split(['/', ':', '=']).take(2).eq(["gres", "gpu"]);
-        let bindings = items("TRES_BIND", '+')
-            .filter(of_gpus)
-            .chain(get("GPU_BIND"));
-        if bindings
-            .flat_map(|it| it.split([':', ',']))
-            .any(|it| it == "none")
-        {
+        let bindings = items("TRES_BIND", '+').filter(of_gpus);
+        let is_unbound = |binding: &str| binding.split([':', ',']).contains("none");
+        if bindings.chain(get("GPU_BIND")).any(is_unbound) {
             return None;
         }
         // An item ends with its count, and may name a type of GPU first: `gres/gpu:a100=2`.
@@ -75,11 +69,9 @@ impl Slurm {
             .zip(hosts)
             .map(|(node, host)| (host.name.to_lowercase(), node))
             .collect();
-        let here = (0..)
-            .zip(hosts)
-            .find(|(_, host)| host.local)
-            .zip(get(environment, "SLURMD_NODENAME"));
-        if let Some(((node, host), name)) = here {
+        if let Some((node, host)) = (0..).zip(hosts).find(|(_, host)| host.local)
+            && let Some(name) = get(environment, "SLURMD_NODENAME")
+        {
             wanted.remove(&host.name.to_lowercase());
             wanted.insert(name.to_lowercase(), node);
         }
@@ -133,10 +125,8 @@ impl Slurm {
 const WAY_OUT: &str = "--no-allocation makes prun ignore the scheduler";
 
 fn get<'a>(environment: &'a Table, name: &str) -> Option<&'a str> {
-    environment
-        .get(OsStr::new(name))?
-        .to_str()
-        .filter(|value| !value.is_empty())
+    let value = environment.get(OsStr::new(name))?;
+    value.to_str().filter(|value| !value.is_empty())
 }
 
 fn bad(name: &str, why: impl std::fmt::Display) -> Failure {
@@ -146,16 +136,11 @@ fn bad(name: &str, why: impl std::fmt::Display) -> Failure {
 impl Allocation {
     pub(crate) fn detect(environment: &Table) -> Result<Self, Failure> {
         let mut allocation = Self::default();
-        let is_set = |name: &&str| get(environment, name).is_some();
-        if ["SLURM_JOB_NODELIST", "SLURM_JOB_NODELIST_HET_GROUP_0"]
-            .iter()
-            .any(is_set)
-        {
+        let is_set = |name: &str| get(environment, name).is_some();
+        let node_files = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE"];
+        if is_set("SLURM_JOB_NODELIST") || is_set("SLURM_JOB_NODELIST_HET_GROUP_0") {
             allocation.read_slurm(environment)?;
-        } else if let Some(name) = ["PBS_NODEFILE", "LSB_DJOB_HOSTFILE", "PE_HOSTFILE"]
-            .into_iter()
-            .find(is_set)
-        {
+        } else if let Some(name) = node_files.into_iter().find(|name| is_set(name)) {
             let file =
                 TextFile::read(&environment[OsStr::new(name)]).map_err(|error| bad(name, error))?;
             allocation
@@ -173,9 +158,9 @@ impl Allocation {
     }
 
     fn add(&mut self, host: &str, slots: Option<&str>) -> prun_binding::Result<()> {
-        let slots = slots.and_then(|slots| slots.parse().ok()).ok_or_else(|| {
-            prun_binding::Error::Invalid(format!("{host} needs a number of slots after it"))
-        })?;
+        let slots = slots.and_then(|slots| slots.parse().ok());
+        let slots =
+            slots.ok_or_else(|| Invalid(format!("{host} needs a number of slots after it")))?;
         self.hosts.push(host, Some(slots))
     }
 
@@ -190,12 +175,9 @@ impl Allocation {
             }
         }
         if self.hosts.is_empty() {
-            Err(prun_binding::Error::Invalid(
-                "the file names no host".into(),
-            ))
-        } else {
-            Ok(())
+            return Err(Invalid("the file names no host".into()));
         }
+        Ok(())
     }
 
     fn read_slurm(&mut self, environment: &Table) -> Result<(), Failure> {
@@ -208,47 +190,34 @@ impl Allocation {
         }
         let (mut slurm, mut widths, mut gpus) = (Slurm::default(), Vec::new(), Vec::new());
         for suffix in suffixes {
-            let [list, tasks, cpus, width] = [
-                "JOB_NODELIST",
-                "TASKS_PER_NODE",
-                "JOB_CPUS_PER_NODE",
-                "CPUS_PER_TASK",
-            ]
-            .map(|name| format!("SLURM_{name}{suffix}"));
-            let nodes: HostList = get(environment, &list)
-                .unwrap_or_default()
-                .parse()
-                .map_err(|error| bad(&list, error))?;
+            let name = |stem: &str| format!("SLURM_{stem}{suffix}");
+            let value = |stem| get(environment, &name(stem));
+            let (list, tasks) = (name("JOB_NODELIST"), name("TASKS_PER_NODE"));
+            let nodes = value("JOB_NODELIST").unwrap_or_default().parse();
+            let nodes: HostList = nodes.map_err(|error| bad(&list, error))?;
             let nodes: Vec<_> = nodes.names().map(String::from).collect();
-            let width = get(environment, &width)
-                .and_then(|width| width.parse().ok())
-                .filter(|&width: &u32| width > 0);
+            let width = value("CPUS_PER_TASK").and_then(|width| width.parse().ok());
+            let width = width.filter(|&width: &u32| width > 0);
             // Inside a step of one task, such as `srun --pty bash`, the tasks are that step's.
             let in_step = get(environment, "SLURM_STEP_NUM_TASKS") == Some("1")
-                && get(environment, &tasks) == Some("1");
-            let counts = |name| get(environment, name).and_then(|text| counts(text, nodes.len()));
+                && value("TASKS_PER_NODE") == Some("1");
+            let count = nodes.len();
+            let counts = |stem| counts(value(stem)?, count);
             let by_cpus = || {
+                let slots = |cpus: u32| (cpus / width.unwrap_or(1)).max(1);
                 Some(
-                    counts(&cpus)?
-                        .iter()
-                        .map(|cpus| (cpus / width.unwrap_or(1)).max(1))
+                    counts("JOB_CPUS_PER_NODE")?
+                        .into_iter()
+                        .map(slots)
                         .collect(),
                 )
             };
-            let slots = if in_step {
-                by_cpus()
-            } else {
-                counts(&tasks).or_else(by_cpus)
+            let by_tasks = counts("TASKS_PER_NODE").filter(|_| !in_step);
+            let Some(slots) = by_tasks.or_else(by_cpus) else {
+                let why =
+                    format!("it must give a count, like 4,2(x3), for each of the {count} nodes");
+                return Err(bad(&tasks, why));
             };
-            let slots: Vec<u32> = slots.ok_or_else(|| {
-                bad(
-                    &tasks,
-                    format!(
-                        "it must give a count, like 4,2(x3), for each of the {} nodes",
-                        nodes.len()
-                    ),
-                )
-            })?;
             for (node, slots) in nodes.iter().zip(slots) {
                 self.hosts
                     .push(node, Some(slots))
@@ -273,14 +242,10 @@ fn common<T: Copy + PartialEq>(all: &[Option<T>]) -> Option<T> {
 fn counts(text: &str, nodes: usize) -> Option<Vec<u32>> {
     let mut counts = Vec::new();
     for item in text.split(',') {
-        let (count, times) = item
-            .strip_suffix(')')
-            .and_then(|item| item.split_once("(x"))
-            .unwrap_or((item, "1"));
-        let times = times
-            .parse()
-            .ok()
-            .filter(|&times| times <= nodes - counts.len())?;
+        let repeated = item.strip_suffix(')').and_then(|it| it.split_once("(x"));
+        let (count, times) = repeated.unwrap_or((item, "1"));
+        let left = nodes - counts.len();
+        let times = times.parse().ok().filter(|&times| times <= left)?;
         counts.extend(std::iter::repeat_n(count.parse::<u32>().ok()?, times));
     }
     (counts.len() == nodes).then_some(counts)

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use nix::sys::signal::Signal;
 
 const MOST_NAMES: usize = 200;
@@ -20,15 +21,11 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
 }
 
 pub(crate) fn list<T: AsRef<str>>(names: impl IntoIterator<Item = T>) -> String {
-    let mut names = names.into_iter();
-    let shown: Vec<_> = names
-        .by_ref()
-        .take(MOST_NAMES)
-        .map(|name| name.as_ref().to_owned())
-        .collect();
-    match names.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+    let names: Vec<_> = names.into_iter().collect();
+    let shown = names.iter().take(MOST_NAMES).map(T::as_ref).join(", ");
+    match names.len().saturating_sub(MOST_NAMES) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 
@@ -52,13 +49,8 @@ pub(crate) fn last_lines(bytes: &[u8], count: usize) -> Vec<String> {
         kept
     };
     let text = String::from_utf8_lossy(bytes);
-    let mut lines: Vec<_> = text
-        .lines()
-        .rev()
-        .map(clean)
-        .filter(|line| !line.is_empty())
-        .take(count)
-        .collect();
+    let lines = text.lines().rev().map(clean).filter(|it| !it.is_empty());
+    let mut lines: Vec<_> = lines.take(count).collect();
     lines.reverse();
     lines
 }

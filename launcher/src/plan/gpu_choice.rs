@@ -76,10 +76,7 @@ impl GpuChoice {
 
     /// The variables for all ranks of a node.
     pub(super) fn variables(&self, node: Node) -> impl Iterator<Item = (String, String)> {
-        let holding = self
-            .0
-            .iter()
-            .filter(move |(_, exempt)| !exempt.contains(&node));
+        let holding = self.0.iter().filter(move |(_, own)| !own.contains(&node));
         holding.map(|(list, _)| (list.name.into(), list.value.clone()))
     }
 }

@@ -14,9 +14,9 @@ use crate::network::{self, Choices};
 use crate::spec::Spec;
 use crate::text::counted;
 use crate::variables::{self, Table};
-use crate::wire::Node;
 use crate::wire::launch::{InputRoute, JobInfo, Launch, Layout};
 use crate::wire::node_event::Network;
+use crate::wire::{JobId, Node};
 use crate::{Failure, Readers};
 
 /// Where each rank runs, and what it is given.
@@ -72,7 +72,7 @@ impl Plan {
             ..JobInfo::default()
         };
         Ok(Self {
-            job: seat(job, &placement),
+            job: with_placement(job, &placement),
             placement,
             network,
             gpus: Arc::new(gpus),
@@ -84,7 +84,7 @@ impl Plan {
     /// The plan of a job that a rank of this one, or of its descendants, has spawned.
     pub(crate) fn spawned(&self, placement: Placement, job: JobInfo, network: Choices) -> Self {
         Self {
-            job: seat(job, &placement),
+            job: with_placement(job, &placement),
             placement,
             network,
             gpus: self.gpus.clone(),
@@ -141,11 +141,8 @@ impl Plan {
                 .map(|(name, value)| (name.into(), value.into()))
                 .collect();
             variables::add_above_job(&mut table, &self.job, app, layout);
-            table.extend(variables::for_rank(
-                layout,
-                rank,
-                placed.local_rank as usize,
-            ));
+            let local_rank = placed.local_rank as usize;
+            table.extend(variables::for_rank(layout, rank, local_rank));
             let mut wire_up = wire_up(rank);
             wire_up.retain(|variable| variable.forced || is_unset(&variable.name));
             let forwarded = variables::forwarded(&self.job, app).collect();
@@ -159,7 +156,7 @@ impl Plan {
         &self.placement.notes
     }
 
-    pub(crate) fn job(&self) -> &JobInfo {
+    pub(crate) fn job(&self) -> &Arc<JobInfo> {
         &self.job
     }
 
@@ -174,37 +171,22 @@ impl Plan {
     fn layout(&self, node: Node) -> Layout {
         let host = &self.placement.hosts[node as usize];
         let interfaces = self.network.get(node as usize).into_iter().flatten();
+        let binding = |&rank: &u32| self.placement.ranks[rank as usize].binding.clone();
+        let gpus = self.gpus.variables(node);
         Layout {
-            bindings: host
-                .ranks
-                .iter()
-                .map(|&rank| self.placement.ranks[rank as usize].binding.clone())
-                .collect(),
+            bindings: host.ranks.iter().map(binding).collect(),
             crowded: host.crowded,
-            variables: interfaces
-                .cloned()
-                .chain(self.gpus.variables(node))
-                .collect(),
+            variables: interfaces.cloned().chain(gpus).collect(),
             torch: self.torch,
             slurm: self.slurm,
         }
     }
 
-    pub(crate) fn launch(&self) -> Launch {
-        let mut launch = Launch {
-            id: 0,
-            job: self.job.clone(),
-            layouts: Vec::new(),
-            shares: Vec::new(),
-        };
-        let mut known = HashMap::new();
+    pub(crate) fn launch(&self, id: JobId) -> Launch {
+        let (mut launch, mut known) = (Launch::new(id, &self.job), HashMap::new());
         for node in self.nodes() {
-            let index = *known
-                .entry(Arc::new(self.layout(node)))
-                .or_insert_with_key(|layout| {
-                    launch.layouts.push(layout.clone());
-                    launch.layouts.len() as u32 - 1
-                });
+            let entry = known.entry(Arc::new(self.layout(node)));
+            let index = *entry.or_insert_with_key(|layout| launch.add(layout));
             launch.shares.push((node, index));
         }
         launch
@@ -246,7 +228,7 @@ fn place(spec: &Spec, inventories: &[Inventory]) -> Result<Placement, Failure> {
 }
 
 /// Adds to a job what its placement says of its hosts and ranks.
-fn seat(mut job: JobInfo, placement: &Placement) -> Arc<JobInfo> {
+fn with_placement(mut job: JobInfo, placement: &Placement) -> Arc<JobInfo> {
     let Placement { hosts, ranks, .. } = placement;
     job.hosts = hosts.iter().map(|it| it.host.name.clone()).collect();
     job.ranks = ranks.iter().map(|rank| rank.host).collect();

@@ -8,9 +8,9 @@ use crate::wire::node_event::{NodeEvent, Step};
 const HOLD: Duration = Duration::from_millis(100);
 const MOST: usize = 16 << 10;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct EventBatch {
-    news: Vec<NodeEvent>,
+    events: Vec<NodeEvent>,
     due: Option<Instant>,
     /// Nodes that have yet to say that they are ready, or that they have started.
     awaited: usize,
@@ -19,9 +19,8 @@ pub(super) struct EventBatch {
 impl EventBatch {
     pub(super) fn awaiting(awaited: usize) -> Self {
         Self {
-            news: Vec::new(),
-            due: None,
             awaited,
+            ..Self::default()
         }
     }
 
@@ -29,8 +28,8 @@ impl EventBatch {
         self.awaited += nodes;
     }
 
-    pub(super) fn push(&mut self, now: Instant, news: NodeEvent) {
-        let (answers, urgent) = match &news {
+    pub(super) fn push(&mut self, now: Instant, mut event: NodeEvent) {
+        let (answers, urgent) = match &event {
             NodeEvent::Ready { nodes, .. } => (nodes.len(), false),
             NodeEvent::Started { .. } => (1, false),
             NodeEvent::Unreached(targets) => (targets.len(), true),
@@ -58,49 +57,16 @@ impl EventBatch {
         };
         self.awaited = self.awaited.saturating_sub(answers);
         let complete = answers > 0 && self.awaited == 0;
-        let due = if urgent || complete || self.news.len() >= MOST {
+        let due = if urgent || complete || self.events.len() >= MOST {
             now
         } else {
             now + HOLD
         };
         self.due = Some(self.due.map_or(due, |earlier| earlier.min(due)));
-        if let Some(news) = self.merge(news) {
-            self.news.push(news);
+        let can_merge = matches!(event, NodeEvent::Ready { .. } | NodeEvent::Taken { .. });
+        if !(can_merge && self.events.iter_mut().any(|held| absorb(held, &mut event))) {
+            self.events.push(event);
         }
-    }
-
-    /// Gives the event back if none that is held can absorb it.
-    fn merge(&mut self, mut news: NodeEvent) -> Option<NodeEvent> {
-        if !matches!(news, NodeEvent::Ready { .. } | NodeEvent::Taken { .. }) {
-            return Some(news);
-        }
-        for held in &mut self.news {
-            match (held, &mut news) {
-                (
-                    NodeEvent::Ready { topology, nodes },
-                    NodeEvent::Ready {
-                        topology: other,
-                        nodes: more,
-                    },
-                ) if topology == other => {
-                    nodes.append(more);
-                    return None;
-                }
-                (
-                    NodeEvent::Taken { nodes, more },
-                    NodeEvent::Taken {
-                        nodes: others,
-                        more: also,
-                    },
-                ) => {
-                    *nodes = nodes.saturating_add(*others);
-                    *more |= *also;
-                    return None;
-                }
-                _ => {}
-            }
-        }
-        Some(news)
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -110,6 +76,29 @@ impl EventBatch {
     /// All that is held, if it is due or wanted anyway.
     pub(super) fn take(&mut self, now: Instant, anyway: bool) -> Option<Vec<NodeEvent>> {
         self.due.take_if(|due| anyway || *due <= now)?;
-        Some(std::mem::take(&mut self.news))
+        Some(std::mem::take(&mut self.events))
     }
+}
+
+/// Merges an event into one that is held, and says whether the two were of a kind.
+fn absorb(held: &mut NodeEvent, event: &mut NodeEvent) -> bool {
+    use NodeEvent::{Ready, Taken};
+    match (held, event) {
+        (
+            Ready { topology, nodes },
+            Ready {
+                topology: other,
+                nodes: more,
+            },
+        ) if topology == other => nodes.append(more),
+        (
+            Taken { nodes, more },
+            Taken {
+                nodes: others,
+                more: also,
+            },
+        ) => (*nodes, *more) = (nodes.saturating_add(*others), *more || *also),
+        _ => return false,
+    }
+    true
 }

@@ -11,14 +11,14 @@ type Key = (JobId, Vec<u8>);
 
 /// Successive fences with one key are matched in order, hence the queues.
 #[derive(Debug, Default)]
-pub(crate) struct Fences {
+pub(super) struct Fences {
     entered: HashMap<Key, BTreeMap<PortId, VecDeque<Vec<u8>>>>,
     held: HashMap<Key, VecDeque<Vec<PortId>>>,
 }
 
 impl Fences {
     /// Takes one port's data, and gives that of all `ports` once the last has come.
-    pub(crate) fn enter(
+    pub(super) fn enter(
         &mut self,
         job: JobId,
         from: PortId,
@@ -31,19 +31,14 @@ impl Fences {
         if entered.len() < ports.len() {
             return None;
         }
-        let parts: Vec<_> = entered
-            .values_mut()
-            .filter_map(VecDeque::pop_front)
-            .collect();
+        let parts = entered.values_mut().filter_map(VecDeque::pop_front);
+        let data = parts.collect::<Vec<_>>().concat();
         entered.retain(|_, queue| !queue.is_empty());
         if entered.is_empty() {
             self.entered.remove(&key);
         }
-        Some(Fence {
-            key: key.1,
-            nodes: fence.nodes,
-            data: parts.concat(),
-        })
+        let (key, nodes) = (key.1, fence.nodes);
+        Some(Fence { key, nodes, data })
     }
 
     /// Remembers who waits for a fence that went on to the parent.

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
+use itertools::Itertools;
 use prun_pmix_server::{Fence, Nodes};
 use serde_bytes::ByteBuf;
 
@@ -22,7 +23,7 @@ use crate::wire::{
     chunk_cost,
 };
 use event_batch::EventBatch;
-pub(crate) use fences::Fences;
+use fences::Fences;
 use heartbeat::{Heartbeat, LONGEST_TICK, OVERDUE, Silence};
 
 /// An index into a relay's ports.
@@ -120,11 +121,7 @@ pub(crate) struct Relay {
 
 impl Relay {
     pub(crate) fn new(now: Instant, start: Start) -> Self {
-        let me = Target {
-            node: start.node,
-            host: Default::default(),
-            address: None,
-        };
+        let me = Target::new(start.node, Default::default());
         let mut relay = Self {
             head: start.head,
             heartbeat: Heartbeat::new(now, start.settings.remote.liveness),
@@ -180,12 +177,8 @@ impl Relay {
 
     fn connect(&mut self, child: Target, below: Vec<Target>) {
         let port = self.ports.len();
-        self.routes.extend(
-            below
-                .iter()
-                .chain([&child])
-                .map(|target| (target.node, port)),
-        );
+        let nodes = below.iter().chain([&child]).map(|target| target.node);
+        self.routes.extend(nodes.map(|node| (node, port)));
         self.actions.push_back(Action::Connect(port, child.clone()));
         self.ports.push(Port::new(child, State::Connecting(below)));
     }
@@ -207,8 +200,8 @@ impl Relay {
         let idle = |port: &Port| !port.is_open() || port.done >= port.launches;
         let finished =
             self.done < self.launches && self.output.is_empty() && self.ports.iter().all(idle);
-        if let Some(news) = self.outbox.take(now, finished) {
-            return Some(Action::Up(Up::Events(news)));
+        if let Some(events) = self.outbox.take(now, finished) {
+            return Some(Action::Up(Up::Events(events)));
         }
         if finished {
             self.done = self.launches;
@@ -220,9 +213,8 @@ impl Relay {
 
     /// When [`poll`](Self::poll) has something to do though nothing has happened.
     pub(crate) fn deadline(&self) -> Instant {
-        self.outbox
-            .deadline()
-            .map_or(self.heartbeat.next(), |due| due.min(self.heartbeat.next()))
+        let tick = self.heartbeat.next();
+        self.outbox.deadline().map_or(tick, |due| due.min(tick))
     }
 
     /// Whether [`poll`](Self::poll) is about to count silence.
@@ -263,7 +255,7 @@ impl Relay {
     }
 
     fn beat(&mut self, now: Instant) {
-        self.actions.push_back(Action::Up(Up::Ping));
+        self.send_up(Up::Ping);
         self.send((1..self.ports.len()).collect(), Down::Ping);
         self.parent.count(&self.heartbeat);
         // The head's parent may be stopped for any time, and its end is always seen on the socket.
@@ -309,7 +301,7 @@ impl Relay {
         };
         if let Some(length) = port.silence.heard().filter(|_| port.is_open()) {
             let back = NodeEvent::Back(port.target.node, length);
-            self.actions.push_back(Action::Up(Up::Events(vec![back])));
+            self.send_up(Up::Events(vec![back]));
         }
     }
 
@@ -329,14 +321,12 @@ impl Relay {
         if let State::Connecting(below) = &mut port.state {
             let (node, below) = (port.target.node, std::mem::take(below));
             port.state = State::Open;
+            let settings = self.settings.clone();
             let start = Start {
                 node,
-                head: false,
-                surveyed: false,
                 below,
-                step: Vec::new(),
-                pool: None,
-                settings: self.settings.clone(),
+                settings,
+                ..Start::default()
             };
             self.send(vec![id], Down::Start(start));
         }
@@ -346,17 +336,16 @@ impl Relay {
     pub(crate) fn handle_failed(&mut self, now: Instant, id: PortId, step: Step, detail: String) {
         let port = &mut self.ports[id];
         let target = port.target.clone();
+        let error = |step| NodeEvent::host_error(target.node, step, detail);
         match std::mem::replace(&mut port.state, State::Closed) {
             State::Closed => {}
             State::Open => {
                 self.actions.push_back(Action::Close(id));
                 let step = if step.is_loss() { step } else { Step::Lost };
-                self.outbox
-                    .push(now, NodeEvent::host_error(target.node, step, detail));
+                self.outbox.push(now, error(step));
             }
             State::Connecting(below) if self.head => {
-                self.outbox
-                    .push(now, NodeEvent::host_error(target.node, step, detail));
+                self.outbox.push(now, error(step));
                 // The job has failed, but its report is to name every bad host.
                 self.connect_each(below);
             }
@@ -378,6 +367,10 @@ impl Relay {
         self.outbox.push(now, NodeEvent::Unreached(targets));
     }
 
+    fn send_up(&mut self, message: Up) {
+        self.actions.push_back(Action::Up(message));
+    }
+
     fn send(&mut self, mut ports: Vec<PortId>, message: Down) {
         ports.retain(|&id| self.ports[id].is_open());
         if !ports.is_empty() {
@@ -387,14 +380,10 @@ impl Relay {
 
     /// The ports that lead to these nodes, and whether all of them are below this agent.
     fn ports_to(&self, nodes: &[Node]) -> (Vec<PortId>, bool) {
-        let mut ports: Vec<_> = nodes
-            .iter()
-            .filter_map(|node| self.routes.get(node).copied())
-            .collect();
+        let port_to = |node| self.routes.get(node).copied();
+        let ports = nodes.iter().filter_map(port_to).sorted_unstable();
         let all = ports.len() == nodes.len();
-        ports.sort_unstable();
-        ports.dedup();
-        (ports, all)
+        (ports.dedup().collect(), all)
     }
 
     fn launched_ports(&self) -> Vec<PortId> {
@@ -405,63 +394,52 @@ impl Relay {
 
     /// A message from the parent.
     pub(crate) fn handle_down(&mut self, message: Down) {
-        let outcome = match message {
-            Down::Start(_) => Err("a second start"),
+        if let Err(what) = self.take_down(message) {
+            let why = format!("its parent sent {what}");
+            self.actions.push_back(Action::CutOff(why));
+        }
+    }
+
+    fn take_down(&mut self, message: Down) -> Result<(), &'static str> {
+        match message {
+            Down::Start(_) => return Err("a second start"),
             Down::StayForSpawns => {
                 self.reports_leaving = true;
                 let closed = |&id: &PortId| matches!(self.ports[id].state, State::Closed);
                 let (gone, here): (Vec<_>, _) = (0..self.ports.len()).partition(closed);
                 gone.into_iter().for_each(|id| self.report_leaving(id));
                 self.send(here, message);
-                Ok(())
             }
-            Down::AddHosts { .. } if !self.head => Err("hosts that only the head may start"),
+            Down::AddHosts { .. } if !self.head => {
+                return Err("hosts that only the head may start");
+            }
             Down::AddHosts { targets, step } => {
                 // A job that began on one host has had no need of them.
                 Arc::make_mut(&mut self.settings).interfaces = true;
                 self.start_agents(targets, step);
-                Ok(())
             }
             Down::Feed { ref nodes, .. } | Down::Introduce(ref nodes, _) => {
                 self.send(self.ports_to(nodes).0, message);
-                Ok(())
             }
-            Down::Launch(launch) => self.launch(launch),
+            Down::Launch(launch) => self.launch(launch)?,
             Down::Ask(..) if !self.is_launched() => {
                 self.send((0..self.ports.len()).collect(), message);
-                Ok(())
             }
             Down::Signal(_) | Down::JobEvent(_) | Down::Stop { .. } | Down::Ask(..) => {
                 self.ending |= matches!(message, Down::Stop { .. });
                 self.send(self.launched_ports(), message);
-                Ok(())
             }
-            Down::ModexKept => {
-                self.send(vec![LOCAL], message);
-                Ok(())
-            }
-            Down::OpenPool(_) => Err("an order for a pool's master"),
+            Down::ModexKept => self.send(vec![LOCAL], message),
+            Down::OpenPool(_) => return Err("an order for a pool's master"),
             Down::FenceDone { job, ref key, .. } => {
-                let ports = self
-                    .fences
-                    .release(job, key)
-                    .ok_or("the end of an unknown fence");
-                ports.map(|ports| self.send(ports, message))
+                let ports = self.fences.release(job, key);
+                self.send(ports.ok_or("the end of an unknown fence")?, message);
             }
-            Down::PmixMessage(mail) => {
-                self.route(None, mail);
-                Ok(())
-            }
-            Down::Credit(credit) => {
-                self.credit = self.credit.saturating_add_unsigned(credit as usize);
-                Ok(())
-            }
-            Down::Ping => Ok(()),
-        };
-        if let Err(what) = outcome {
-            self.actions
-                .push_back(Action::CutOff(format!("its parent sent {what}")));
+            Down::PmixMessage(message) => self.route(None, message),
+            Down::Credit(more) => self.credit = self.credit.saturating_add_unsigned(more as usize),
+            Down::Ping => {}
         }
+        Ok(())
     }
 
     /// An agent leaves only when all below it have.
@@ -469,7 +447,7 @@ impl Relay {
         if self.reports_leaving {
             let nodes = self.routes.iter().filter(|&(_, &port)| port == id);
             let left = NodeEvent::Left(nodes.map(|(&node, _)| node).collect());
-            self.actions.push_back(Action::Up(Up::Events(vec![left])));
+            self.send_up(Up::Events(vec![left]));
         }
     }
 
@@ -493,10 +471,8 @@ impl Relay {
             self.first = Some((shares.keys().copied().collect(), whole));
         }
         if shares.len() > MOST_COPIES {
-            self.send(
-                shares.split_off(&1).into_keys().collect(),
-                Down::Launch(launch.clone()),
-            );
+            let children = shares.split_off(&1).into_keys().collect();
+            self.send(children, Down::Launch(launch.clone()));
         }
         // Children first, so that they need not wait for this node's ranks to start.
         for (id, shares) in shares.into_iter().rev() {
@@ -511,46 +487,17 @@ impl Relay {
         if !self.ports[from].is_open() {
             return;
         }
-        if let Err(what) = self.take(now, from, message) {
+        if let Err(what) = self.take_up(now, from, message) {
             self.handle_failed(now, from, Step::Lost, format!("its agent sent {what}"));
         }
     }
 
-    fn take(&mut self, now: Instant, from: PortId, message: Up) -> Result<(), &'static str> {
+    fn take_up(&mut self, now: Instant, from: PortId, message: Up) -> Result<(), &'static str> {
         let port = &mut self.ports[from];
         match message {
-            Up::Events(all) => {
-                for news in all {
-                    match news {
-                        NodeEvent::Unreached(targets) => {
-                            if targets
-                                .iter()
-                                .any(|t| self.routes.get(&t.node) != Some(&from))
-                            {
-                                return Err("back a host that it was never given");
-                            }
-                            self.hand_back(now, targets);
-                        }
-                        NodeEvent::Busy => self.handle_busy(),
-                        NodeEvent::SrunSaid(said) => {
-                            let failed = failed_nodes(&said);
-                            self.outbox.push(now, NodeEvent::SrunSaid(said));
-                            for id in 1..self.ports.len() {
-                                if failed.contains(&self.ports[id].target.host.name) {
-                                    self.handle_failed(
-                                        now,
-                                        id,
-                                        Step::NodeFailure,
-                                        NODE_FAILURE.into(),
-                                    );
-                                }
-                            }
-                        }
-                        news => {
-                            self.ending |= matches!(news, NodeEvent::Cancelled);
-                            self.outbox.push(now, news)
-                        }
-                    }
+            Up::Events(events) => {
+                for event in events {
+                    self.take_event(now, from, event)?;
                 }
             }
             Up::Output(chunk) => {
@@ -562,8 +509,8 @@ impl Relay {
                 self.output.push_back((from, chunk));
             }
             Up::Fence(job, fence) => self.fence(from, job, fence)?,
-            Up::PmixMessage(mail) => self.route(Some(from), mail),
-            Up::Modex(_) if from == LOCAL => self.actions.push_back(Action::Up(message)),
+            Up::PmixMessage(message) => self.route(Some(from), message),
+            Up::Modex(_) if from == LOCAL => self.send_up(message),
             Up::Modex(data) => {
                 self.modex
                     .insert(port.target.node, data.into_iter().collect());
@@ -578,6 +525,38 @@ impl Relay {
             }
             Up::Bye => return Err("a farewell while ranks were running"),
             Up::Ping => {}
+        }
+        Ok(())
+    }
+
+    fn take_event(
+        &mut self,
+        now: Instant,
+        from: PortId,
+        event: NodeEvent,
+    ) -> Result<(), &'static str> {
+        match event {
+            NodeEvent::Unreached(targets) => {
+                let was_given = |target: &Target| self.routes.get(&target.node) == Some(&from);
+                if !targets.iter().all(was_given) {
+                    return Err("back a host that it was never given");
+                }
+                self.hand_back(now, targets);
+            }
+            NodeEvent::Busy => self.handle_busy(),
+            NodeEvent::SrunSaid(said) => {
+                let failed = failed_nodes(&said);
+                self.outbox.push(now, NodeEvent::SrunSaid(said));
+                for id in 1..self.ports.len() {
+                    if failed.contains(&self.ports[id].target.host.name) {
+                        self.handle_failed(now, id, Step::NodeFailure, NODE_FAILURE.into());
+                    }
+                }
+            }
+            event => {
+                self.ending |= matches!(event, NodeEvent::Cancelled);
+                self.outbox.push(now, event)
+            }
         }
         Ok(())
     }
@@ -597,58 +576,40 @@ impl Relay {
             return Ok(());
         };
         if whole {
-            self.send(
-                ports.to_vec(),
-                Down::FenceDone {
-                    job,
-                    key: merged.key,
-                    data: merged.data.into(),
-                },
-            );
+            let (key, data) = (merged.key, merged.data.into());
+            self.send(ports.to_vec(), Down::FenceDone { job, key, data });
         } else {
             self.fences.hold(job, merged.key.clone(), ports.to_vec());
-            self.actions.push_back(Action::Up(Up::Fence(job, merged)));
+            self.send_up(Up::Fence(job, merged));
         }
         Ok(())
     }
 
-    fn route(&mut self, from: Option<PortId>, mail: PmixMessage) {
+    fn route(&mut self, from: Option<PortId>, message: PmixMessage) {
         let may_go_up = from.is_some() && !self.head;
         let (PmixMessage::Fetch { to, .. }
         | PmixMessage::Answer { to, .. }
-        | PmixMessage::Reply { to, .. }) = mail
+        | PmixMessage::Reply { to, .. }) = message
         else {
             let mut ports = self.launched_ports();
             ports.retain(|&id| Some(id) != from);
             if may_go_up {
-                self.actions
-                    .push_back(Action::Up(Up::PmixMessage(mail.clone())));
+                self.send_up(Up::PmixMessage(message.clone()));
             }
-            return self.send(ports, Down::PmixMessage(mail));
+            return self.send(ports, Down::PmixMessage(message));
         };
-        let port = self.routes.get(&to).map(|&id| (id, &self.ports[id]));
-        let kept = self.modex.get(&to);
-        match (port, mail) {
-            (Some((id, port)), mail)
-                if port.is_open()
-                    && !(kept.is_some() && matches!(mail, PmixMessage::Fetch { .. })) =>
-            {
-                self.send(vec![id], Down::PmixMessage(mail))
-            }
-            (None, mail) if may_go_up => self.actions.push_back(Action::Up(Up::PmixMessage(mail))),
-            (
-                _,
-                PmixMessage::Fetch {
-                    from: to,
-                    id,
-                    request,
-                    ..
-                },
-            ) => {
-                let data = kept.and_then(|kept| kept.get(&request).cloned());
-                self.route(Some(LOCAL), PmixMessage::Answer { to, id, data })
-            }
-            _ => {}
+        let (port, kept) = (self.routes.get(&to).copied(), self.modex.get(&to));
+        let is_kept = kept.is_some() && matches!(message, PmixMessage::Fetch { .. });
+        if let Some(id) = port.filter(|&id| self.ports[id].is_open() && !is_kept) {
+            self.send(vec![id], Down::PmixMessage(message));
+        } else if port.is_none() && may_go_up {
+            self.send_up(Up::PmixMessage(message));
+        } else if let PmixMessage::Fetch {
+            from, id, request, ..
+        } = message
+        {
+            let data = kept.and_then(|kept| kept.get(&request).cloned());
+            self.route(Some(LOCAL), PmixMessage::Answer { to: from, id, data });
         }
     }
 }

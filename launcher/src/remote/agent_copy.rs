@@ -35,10 +35,9 @@ impl Bundle {
     pub(super) fn read() -> io::Result<Self> {
         let mut files = vec![read("prun", "/proc/self/exe".as_ref())?];
         for path in crate::sys::loaded_libraries() {
-            let name = path
-                .file_name()
-                .filter(|name| !crate::variables::matches_any(C_LIBRARY, name));
-            if let Some(name) = name.and_then(|name| name.to_str()) {
+            if let Some(name) = path.file_name().and_then(|name| name.to_str())
+                && !crate::variables::matches_any(C_LIBRARY, name.as_ref())
+            {
                 files.push(read(name, &path)?);
             }
         }

@@ -18,6 +18,7 @@ use super::ssh_command::SHELL;
 use crate::sys::poll::Wait;
 use crate::sys::{self, is_transient};
 
+const SYSTEM_KNOWN_HOSTS: &str = "/etc/ssh/ssh_known_hosts";
 const KEYS: [&str; 3] = ["id_ed25519", "id_ecdsa", "id_rsa"];
 /// A server shows one key, and `known_hosts` may hold another of its keys, so each kind is tried.
 const HOST_KEY_KINDS: [&str; 3] = [
@@ -38,12 +39,8 @@ pub(crate) fn run(args: &[OsString]) -> io::Result<i32> {
         .ok_or_else(|| io::Error::other("ssh: this user has no account"))?;
     let folder = account.dir.join(".ssh");
     let (session, socket) = connect(host, port, timeout, &folder)?;
-    log_in(
-        &session,
-        if user.is_empty() { &account.name } else { user },
-        host,
-        &folder,
-    )?;
+    let user = if user.is_empty() { &account.name } else { user };
+    log_in(&session, user, host, &folder)?;
     let mut channel = session.channel_session()?;
     channel.exec(SHELL)?;
     session.set_blocking(false);
@@ -111,10 +108,7 @@ fn connect(
 
 /// The user's and the system's known keys, less those that were revoked.
 fn known_hosts(session: &Session, host: &str, port: u16, folder: &Path) -> io::Result<KnownHosts> {
-    let files: [PathBuf; 2] = [
-        folder.join("known_hosts"),
-        "/etc/ssh/ssh_known_hosts".into(),
-    ];
+    let files = [&folder.join("known_hosts"), Path::new(SYSTEM_KNOWN_HOSTS)];
     let text = files
         .map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap_or_default()).into_owned())
         .join("\n");
@@ -122,10 +116,10 @@ fn known_hosts(session: &Session, host: &str, port: u16, folder: &Path) -> io::R
         .lines()
         .map(|line| line.split_whitespace().collect())
         .collect();
-    let revoked = |key: &str| {
+    let revoked = |key| {
         lines
             .iter()
-            .any(|words| words.first() == Some(&"@revoked") && words.get(3) == Some(&key))
+            .any(|words| matches!(words[..], ["@revoked", _, _, it, ..] if it == key))
     };
     let name = if port == 22 {
         host.to_lowercase()
@@ -160,10 +154,8 @@ fn log_in(session: &Session, user: &str, host: &str, folder: &Path) -> io::Resul
         let mut agent = session.agent()?;
         agent.connect()?;
         agent.list_identities()?;
-        Ok(agent
-            .identities()?
-            .iter()
-            .any(|identity| agent.userauth(user, identity).is_ok()))
+        let keys = agent.identities()?;
+        Ok(keys.iter().any(|key| agent.userauth(user, key).is_ok()))
     };
     let by_file =
         |key: &PathBuf| key.exists() && session.userauth_pubkey_file(user, None, key, None).is_ok();
@@ -199,21 +191,16 @@ impl Pump {
                 true
             })
         };
-        result.or_else(|error| {
-            if is_transient(&error) {
-                Ok(false)
-            } else {
-                Err(error)
-            }
-        })
+        match result {
+            Err(error) if is_transient(&error) => Ok(false),
+            other => other,
+        }
     }
 }
 
 fn relay(session: &Session, socket: &TcpStream, channel: &mut Channel) -> io::Result<()> {
-    let (mut input, mut output) = (
-        File::from(sys::inherited(0)?),
-        File::from(sys::inherited(1)?),
-    );
+    let mut input = File::from(sys::inherited(0)?);
+    let mut output = File::from(sys::inherited(1)?);
     sys::set_nonblocking(&input)?;
     let (mut up, mut down, mut errors) = (Pump::default(), Pump::default(), Pump::default());
     let mut told_end = false;

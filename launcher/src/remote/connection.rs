@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use itertools::chain;
 use nix::fcntl::OFlag;
 use nix::unistd::{ForkResult, Pid};
 
@@ -42,9 +43,7 @@ impl Connection {
         role: Role,
         extra: Option<BorrowedFd<'_>>,
     ) -> io::Result<Self> {
-        let argv = [path.as_os_str()]
-            .into_iter()
-            .chain(args.iter().map(OsString::as_os_str));
+        let argv = chain([path.as_os_str()], args.iter().map(OsString::as_os_str));
         let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
         let environment: Vec<&CStr> = environment.iter().map(AsRef::as_ref).collect();
         Self::with_child(extra, |fds| {
@@ -69,16 +68,12 @@ impl Connection {
         let (stderr, their_stderr) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
         sys::set_nonblocking(&stderr)?;
         let link = Link::new(ours.into(), None)?;
-        let fds: Vec<_> = [theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()]
-            .into_iter()
-            .chain(extra)
-            .collect();
-        let pid = start(&fds)?;
+        let mut fds = vec![theirs.as_fd(), theirs.as_fd(), their_stderr.as_fd()];
+        fds.extend(extra);
         Ok(Self {
-            pid: Some(pid),
-            link,
+            pid: Some(start(&fds)?),
             stderr: Some(stderr.into()),
-            said: Tail::default(),
+            ..Self::without_process(link)
         })
     }
 

@@ -13,7 +13,7 @@ use crate::wire::invocation::{AGENT_FLAG, GREETING, Mode, SERVED};
 use crate::wire::node_event::Step;
 use crate::wire::{PROTOCOL, Settings};
 
-const LONGEST_CUE: usize = 100;
+const LONGEST_PROMPT: usize = 100;
 
 /// What the other end wants.
 #[derive(Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ pub(super) struct Handshake {
     line: Vec<u8>,
     step: Step,
     /// What came before the shell, which is all that some refusals say.
-    chatter: Tail,
+    banner: Tail,
 }
 
 impl Default for Handshake {
@@ -49,7 +49,7 @@ impl Default for Handshake {
         Self {
             line: Vec::new(),
             step: Step::Login,
-            chatter: Tail::default(),
+            banner: Tail::default(),
         }
     }
 }
@@ -60,9 +60,9 @@ impl Handshake {
         self.step
     }
 
-    pub(super) fn chatter(&self) -> &[u8] {
+    pub(super) fn banner(&self) -> &[u8] {
         if self.step == Step::Login {
-            self.chatter.bytes()
+            self.banner.bytes()
         } else {
             &[]
         }
@@ -71,12 +71,12 @@ impl Handshake {
     /// Takes bytes up to the next prompt. It takes none after the agent's greeting.
     pub(super) fn feed(&mut self, bytes: &mut &[u8]) -> Option<ShellPrompt> {
         if self.step == Step::Login {
-            self.chatter.push(bytes);
+            self.banner.push(bytes);
         }
         while self.step != Step::Lost {
             let &byte = bytes.split_off_first()?;
             if byte != b'\n' {
-                if self.line.len() < LONGEST_CUE {
+                if self.line.len() < LONGEST_PROMPT {
                     self.line.push(byte);
                 }
                 continue;
@@ -116,12 +116,7 @@ pub(super) fn opening(settings: &Settings) -> Vec<u8> {
         settings.route.argument().unwrap_or_default()
     )
     .into_bytes();
-    let installed = settings
-        .remote
-        .prefix
-        .as_ref()
-        .map(|prefix| prefix.join("bin/prun"));
-    for path in installed.iter().chain([&settings.agent]) {
+    for path in settings.installed().iter().chain([&settings.agent]) {
         script.push(b' ');
         script.extend(quote(path.as_os_str().as_bytes()));
     }
@@ -160,9 +155,9 @@ mod tests {
 
     #[test]
     fn cues_are_found_among_chatter_however_it_is_cut() {
-        let chatter = "x".repeat(5000);
+        let banner = "x".repeat(5000);
         let text = format!(
-            "Welcome\r\n{chatter}\n@prun shell\n\n@prun missing aarch64\n@prun send 2\n\n{GREETING}\n@prun send 1\n"
+            "Welcome\r\n{banner}\n@prun shell\n\n@prun missing aarch64\n@prun send 2\n\n{GREETING}\n@prun send 1\n"
         );
         for size in [1, 7, 10_000] {
             let (mut handshake, mut cues, mut frames) =

@@ -21,7 +21,8 @@ use serde::Serialize;
 
 use crate::Exit;
 use crate::relay::{LOCAL, PortId};
-use crate::sys::poll::Wait;
+use crate::sys::poll::{Wait, after};
+use crate::sys::reason;
 use crate::text::seconds;
 use crate::variables::Table;
 use crate::wire::link::Link;
@@ -33,7 +34,7 @@ use agent_copy::Bundle;
 pub(crate) use connection::{Connection, Fork};
 use handshake::{Handshake, ShellPrompt};
 pub(crate) use parent::Parent;
-use pool::Hold;
+use pool::CoreLease;
 use srun::Srun;
 use ssh_command::Logins;
 
@@ -55,7 +56,7 @@ pub(crate) fn builtin_ssh(_: &[std::ffi::OsString]) -> io::Result<i32> {
 pub(crate) enum Source {
     Child(PortId),
     Srun(usize),
-    Hold,
+    CoreLease,
 }
 
 enum State {
@@ -80,6 +81,20 @@ struct Child {
     deadline: Option<Instant>,
 }
 
+impl Child {
+    fn link(&mut self) -> Option<&mut Link> {
+        Some(&mut self.connection.as_mut()?.link)
+    }
+
+    fn pid(&self) -> Option<Pid> {
+        self.connection.as_ref()?.pid
+    }
+
+    fn said(&mut self) -> Option<String> {
+        self.connection.as_mut()?.said()
+    }
+}
+
 /// The children of one agent. The child at port `p` has index `p - 1`.
 pub(crate) struct Children {
     node: Node,
@@ -92,7 +107,7 @@ pub(crate) struct Children {
     steps: Vec<Srun>,
     /// The links of agents that have called this one, as those under the srun plugin do.
     callers: HashMap<Node, Link>,
-    hold: Option<Hold>,
+    lease: Option<CoreLease>,
 }
 
 impl Children {
@@ -110,7 +125,7 @@ impl Children {
             secret,
             steps: Vec::new(),
             callers: (0..).zip(callers).collect(),
-            hold: Hold::take(start),
+            lease: CoreLease::take(start),
         }
     }
 
@@ -122,18 +137,15 @@ impl Children {
         environment: &Table,
         parent: &mut impl Parent,
     ) {
-        let secret = self.secret.take().map_or_else(Secret::new, Ok);
-        let settings = &self.logins.settings;
-        let start = |secret| {
-            Srun::start(
-                step,
-                hosts,
-                settings,
-                environment,
-                self.secret.insert(secret),
-            )
-        };
-        match secret.and_then(start) {
+        let started = self
+            .secret
+            .take()
+            .map_or_else(Secret::new, Ok)
+            .and_then(|secret| {
+                let secret = self.secret.insert(secret);
+                Srun::start(step, hosts, &self.logins.settings, environment, secret)
+            });
+        match started {
             Ok(srun) => self.steps.push(srun),
             Err(error) => {
                 let failed =
@@ -169,31 +181,25 @@ impl Children {
     pub(crate) fn send(&mut self, ports: &[PortId], message: &Down) {
         let mut bytes = None;
         for &port in ports.iter().filter(|&&port| port != LOCAL) {
-            let Some(connection) = &mut self.children[port - 1].connection else {
-                continue;
-            };
-            if !(matches!(message, Down::Ping) && connection.link.has_backlog()) {
-                connection.link.send_bytes(
-                    bytes
-                        .get_or_insert_with(|| Arc::new(frame::encode(message)))
-                        .clone(),
-                );
+            if let Some(link) = self.children[port - 1].link()
+                && !(matches!(message, Down::Ping) && link.has_backlog())
+            {
+                let bytes = bytes.get_or_insert_with(|| Arc::new(frame::encode(message)));
+                link.send_bytes(bytes.clone());
             }
         }
     }
 
     /// Sends a message of another protocol, as a pool's master does.
     pub(crate) fn send_to(&mut self, port: PortId, message: &impl Serialize) {
-        if let Some(connection) = &mut self.children[port - 1].connection {
-            connection.link.send(message);
+        if let Some(link) = self.children[port - 1].link() {
+            link.send(message);
         }
     }
 
     pub(crate) fn flush(&mut self) {
-        self.children
-            .iter_mut()
-            .filter_map(|child| child.connection.as_mut())
-            .for_each(|connection| connection.link.flush());
+        let links = self.children.iter_mut().filter_map(Child::link);
+        links.for_each(Link::flush);
     }
 
     pub(crate) fn close(&mut self, port: PortId) {
@@ -206,60 +212,48 @@ impl Children {
 
     /// The ssh and srun processes that run on this host.
     pub(crate) fn processes(&self) -> Vec<Pid> {
-        let logins = self
-            .children
-            .iter()
-            .filter_map(|child| child.connection.as_ref()?.pid);
-        logins
-            .chain(self.steps.iter().filter_map(Srun::process))
-            .collect()
+        let steps = self.steps.iter().filter_map(Srun::process);
+        let logins = self.children.iter().filter_map(Child::pid);
+        logins.chain(steps).collect()
     }
 
     /// Closes every link, and gives the processes that will end once their agents have.
     pub(crate) fn hang_up(&mut self) -> Vec<Pid> {
         let mut leaving: Vec<_> = self.steps.iter_mut().filter_map(Srun::hang_up).collect();
         for port in 1..=self.children.len() {
-            match &mut self.children[port - 1] {
-                Child {
-                    state: State::Linked | State::Ending(..),
-                    connection: Some(connection),
-                    ..
-                } => {
-                    connection.link.hang_up();
-                    leaving.extend(connection.pid);
-                }
-                _ => self.close(port),
+            let child = &mut self.children[port - 1];
+            if let State::Linked | State::Ending(..) = child.state {
+                leaving.extend(child.pid());
+                child.link().into_iter().for_each(Link::hang_up);
+            } else {
+                self.close(port);
             }
         }
         leaving
     }
 
     fn has_room(&self) -> bool {
-        let busy = self
-            .children
-            .iter()
-            .filter(|child| matches!(child.state, State::Login(_) | State::Call(_)))
-            .count();
+        let is_busy = |child: &&Child| matches!(child.state, State::Login(_) | State::Call(_));
+        let busy = self.children.iter().filter(is_busy).count();
         busy < self.logins.settings.remote.concurrent_logins.max(1) as usize
     }
 
     pub(crate) fn watch<T: Copy + From<Source>>(&self, wait: &mut Wait<T>) {
-        (self.hold.iter()).for_each(|hold| hold.watch(wait, Source::Hold.into()));
+        (self.lease.iter()).for_each(|lease| lease.watch(wait, Source::CoreLease.into()));
         for (index, srun) in self.steps.iter().enumerate() {
             srun.watch(wait, Source::Srun(index).into());
         }
         let has_room = self.has_room();
         for (port, child) in (1..).zip(&self.children) {
+            let source = Source::Child(port).into();
             match (&child.state, &child.connection) {
                 (State::Queued(at), _) if has_room => wait.until(Some(*at)),
                 (State::Ending(_, deadline), _) => wait.until(Some(*deadline)),
                 (State::Login(_) | State::Call(_), Some(connection)) => {
-                    connection.watch(wait, Source::Child(port).into());
+                    connection.watch(wait, source);
                     wait.until(child.deadline);
                 }
-                (State::Linked, Some(connection)) => {
-                    connection.watch(wait, Source::Child(port).into())
-                }
+                (State::Linked, Some(connection)) => connection.watch(wait, source),
                 _ => {}
             }
         }
@@ -267,8 +261,8 @@ impl Children {
 
     /// Starts the logins that are due, and gives up those that are overdue.
     pub(crate) fn advance(&mut self, now: Instant, parent: &mut impl Parent) {
-        if let Some(hold) = self.hold.as_mut().filter(|hold| hold.is_missing()) {
-            hold.handle_broken(now, parent);
+        if let Some(lease) = self.lease.as_mut().filter(|lease| lease.is_missing()) {
+            lease.handle_broken(now, parent);
         }
         self.steps
             .iter_mut()
@@ -276,43 +270,28 @@ impl Children {
         let mut has_room = self.has_room();
         for port in 1..=self.children.len() {
             let child = &mut self.children[port - 1];
+            let is_overdue = child.deadline.is_some_and(|deadline| deadline <= now);
             match &child.state {
                 State::Queued(_) if self.callers.contains_key(&child.target.node) => {
                     let link = self.callers.remove(&child.target.node);
-                    (child.connection, child.state) =
-                        (link.map(Connection::without_process), State::Linked);
+                    child.connection = link.map(Connection::without_process);
+                    child.state = State::Linked;
                     parent.handle_connected(port);
                 }
                 State::Queued(at) if *at <= now && has_room => {
                     self.log_in(now, port, parent);
                     has_room = self.has_room();
                 }
-                State::Login(handshake)
-                    if child.deadline.is_some_and(|deadline| deadline <= now) =>
-                {
-                    let step = handshake.step();
-                    let said = child
-                        .connection
-                        .as_mut()
-                        .and_then(Connection::said)
-                        .map(|said| format!("; {said}"));
-                    let limit = seconds(self.logins.patience());
-                    self.fail(
-                        now,
-                        port,
-                        step,
-                        format!(
-                            "no answer in {limit} (--start-timeout){}",
-                            said.unwrap_or_default()
-                        ),
-                        parent,
-                    );
+                State::Login(handshake) if is_overdue => {
+                    let (step, limit) = (handshake.step(), seconds(self.logins.timeout()));
+                    let said = child.said().map_or(String::new(), |it| format!("; {it}"));
+                    let detail = format!("no answer in {limit} (--start-timeout){said}");
+                    self.fail(now, port, step, detail, parent);
                 }
-                State::Call(_) if child.deadline.is_some_and(|deadline| deadline <= now) => {
-                    self.call_failed(now, port, &io::ErrorKind::TimedOut.into(), parent);
+                State::Call(_) if is_overdue => {
+                    self.fail_call(now, port, io::ErrorKind::TimedOut.into(), parent);
                 }
-                State::Ending(step, deadline) if *deadline <= now || child.exit.is_some() => {
-                    let step = *step;
+                &State::Ending(step, deadline) if deadline <= now || child.exit.is_some() => {
                     self.ended(now, port, step, parent);
                 }
                 _ => {}
@@ -336,7 +315,7 @@ impl Children {
                     parent.handle_connected(port);
                 }
                 Err(error) => {
-                    let detail = format!("cannot reach the pool: {}", crate::sys::reason(&error));
+                    let detail = format!("cannot reach the pool: {}", reason(&error));
                     self.fail(now, port, Step::Agent, detail, parent);
                 }
             };
@@ -348,14 +327,12 @@ impl Children {
         let child = &mut self.children[port - 1];
         child.attempts += 1;
         child.exit = None;
-        child
-            .deadline
-            .get_or_insert(crate::sys::poll::after(now, self.logins.patience()));
+        let deadline = after(now, self.logins.timeout());
+        child.deadline.get_or_insert(deadline);
         match self.logins.start(&child.target.host) {
             Ok(mut connection) => {
-                connection
-                    .link
-                    .send_bytes(handshake::opening(&self.logins.settings).into());
+                let script = handshake::opening(&self.logins.settings);
+                connection.link.send_bytes(script.into());
                 connection.link.flush();
                 child.connection = Some(connection);
                 child.state = State::Login(Handshake::default());
@@ -366,53 +343,34 @@ impl Children {
 
     fn call(&mut self, now: Instant, port: PortId, address: SocketAddr, parent: &mut impl Parent) {
         self.log(now, port, &format!("calling {address}"), parent);
-        let secret = self
-            .secret
-            .as_ref()
-            .ok_or_else(|| io::Error::other("this agent has no secret"));
-        match secret.and_then(|secret| tcp_listener::call(address, secret)) {
+        let called = match &self.secret {
+            Some(secret) => tcp_listener::call(address, secret),
+            None => Err(io::Error::other("this agent has no secret")),
+        };
+        match called {
             Ok((link, proving)) => {
                 let child = &mut self.children[port - 1];
-                child.deadline = Some(crate::sys::poll::after(now, self.logins.call_timeout()));
+                child.deadline = Some(after(now, self.logins.call_timeout()));
                 child.connection = Some(Connection::without_process(link));
                 child.state = State::Call(proving);
             }
-            Err(error) => self.call_failed(now, port, &error, parent),
+            Err(error) => self.fail_call(now, port, error, parent),
         }
     }
 
-    fn call_failed(
-        &mut self,
-        now: Instant,
-        port: PortId,
-        error: &io::Error,
-        parent: &mut impl Parent,
-    ) {
-        let address = self.children[port - 1]
-            .target
-            .address
-            .map(|address| address.to_string());
-        self.fail(
-            now,
-            port,
-            Step::Call,
-            format!(
-                "{}: {}",
-                address.unwrap_or_default(),
-                crate::sys::reason(error)
-            ),
-            parent,
-        );
+    fn fail_call(&mut self, now: Instant, port: PortId, why: io::Error, parent: &mut impl Parent) {
+        let address = self.children[port - 1].target.address;
+        let address = address.map_or(String::new(), |it| it.to_string());
+        let detail = format!("{address}: {}", reason(&why));
+        self.fail(now, port, Step::Call, detail, parent);
     }
 
     /// Takes a TCP link that is in good order for a sign of life, since Slurm may have suspended
     /// the agent at its other end.
     pub(crate) fn check_acknowledged(&self, parent: &mut impl Parent) {
         for (port, child) in (1..).zip(&self.children) {
-            if child
-                .connection
-                .as_ref()
-                .is_some_and(|connection| connection.link.is_acknowledged())
+            if let Some(connection) = &child.connection
+                && connection.link.is_acknowledged()
             {
                 parent.handle_acknowledged(port);
             }
@@ -435,23 +393,16 @@ impl Children {
     /// A login has ended: after its agent has left in order, for a passing reason, or for good.
     fn ended(&mut self, now: Instant, port: PortId, step: Step, parent: &mut impl Parent) {
         let child = &mut self.children[port - 1];
-        let said = child.connection.as_mut().and_then(Connection::said);
-        let retry = said
-            .as_deref()
-            .filter(|_| step == Step::Login)
-            .and_then(|said| ssh_command::retry_after(said, child.attempts));
-        if let Some(at) = retry
-            .map(|pause| now + pause)
-            .filter(|&at| Some(at) < child.deadline)
+        let said = child.said();
+        if step == Step::Login
+            && let Some(said) = &said
+            && let Some(pause) = ssh_command::retry_after(said, child.attempts)
+            && Some(now + pause) < child.deadline
         {
-            self.log(
-                now,
-                port,
-                "the connection was dropped; trying again",
-                parent,
-            );
+            let what = "the connection was dropped; trying again";
+            self.log(now, port, what, parent);
             self.close(port);
-            self.children[port - 1].state = State::Queued(at);
+            self.children[port - 1].state = State::Queued(now + pause);
             return;
         }
         let detail = said.unwrap_or_else(|| match child.exit {
@@ -465,18 +416,9 @@ impl Children {
 
     /// Whether this process was one of the logins.
     pub(crate) fn handle_exit(&mut self, pid: Pid, exit: Exit) -> bool {
-        let is_it = |child: &&mut Child| {
-            child.exit.is_none()
-                && child
-                    .connection
-                    .as_ref()
-                    .is_some_and(|connection| connection.pid == Some(pid))
-        };
-        self.children
-            .iter_mut()
-            .find(is_it)
-            .map(|child| child.exit = Some(exit))
-            .is_some()
+        let is_it = |child: &&mut Child| child.exit.is_none() && child.pid() == Some(pid);
+        let child = self.children.iter_mut().find(is_it);
+        child.map(|child| child.exit = Some(exit)).is_some()
     }
 
     pub(crate) fn handle_ready(
@@ -489,11 +431,9 @@ impl Children {
         let port = match source {
             Source::Child(port) => port,
             Source::Srun(index) => return self.steps[index].handle_ready(now, buffer, parent),
-            Source::Hold => {
-                return self
-                    .hold
-                    .iter_mut()
-                    .for_each(|it| it.handle_broken(now, parent));
+            Source::CoreLease => {
+                let lease = self.lease.iter_mut();
+                return lease.for_each(|lease| lease.handle_broken(now, parent));
             }
         };
         let child = &mut self.children[port - 1];
@@ -503,12 +443,12 @@ impl Children {
         connection.read_stderr();
         if matches!(child.state, State::Login(_)) && connection.link.flush_some() {
             // A copy of prun may take any time, as long as it is moving.
-            child.deadline = Some(crate::sys::poll::after(now, self.logins.patience()));
+            child.deadline = Some(after(now, self.logins.timeout()));
         }
         match (&mut child.state, connection.link.read(buffer)) {
             (State::Login(handshake), Err(_)) => {
                 if connection.said().is_none() {
-                    connection.note(handshake.chatter());
+                    connection.note(handshake.banner());
                 }
                 child.state = State::Ending(handshake.step(), now + STDERR_WAIT);
             }
@@ -520,7 +460,7 @@ impl Children {
                         parent.handle_connected(port);
                     }
                     Ok(_) => {}
-                    Err(error) => self.call_failed(now, port, &error, parent),
+                    Err(error) => self.fail_call(now, port, error, parent),
                 }
             }
             (State::Linked, Err(_)) if connection.pid.is_none() => {
@@ -528,9 +468,9 @@ impl Children {
             }
             (State::Linked, Err(_)) => child.state = State::Ending(Step::Lost, now + STDERR_WAIT),
             (State::Login(handshake), Ok(mut bytes)) => {
-                let cues: Vec<_> = std::iter::from_fn(|| handshake.feed(&mut bytes)).collect();
-                for cue in cues {
-                    if let Err(error) = self.answer(now, port, cue, parent) {
+                let prompts: Vec<_> = std::iter::from_fn(|| handshake.feed(&mut bytes)).collect();
+                for prompt in prompts {
+                    if let Err(error) = self.answer(now, port, prompt, parent) {
                         return self.fail(now, port, Step::Install, error.to_string(), parent);
                     }
                 }
@@ -545,19 +485,19 @@ impl Children {
         &mut self,
         now: Instant,
         port: PortId,
-        cue: ShellPrompt,
+        prompt: ShellPrompt,
         parent: &mut impl Parent,
     ) -> io::Result<()> {
-        self.log(now, port, cue.meaning(), parent);
+        self.log(now, port, prompt.meaning(), parent);
         let child = &mut self.children[port - 1];
         let Some(connection) = &mut child.connection else {
             return Ok(());
         };
-        if !matches!(cue, ShellPrompt::Send(_)) {
+        if !matches!(prompt, ShellPrompt::Send(_)) {
             // Banners, and the complaints of another version, explain nothing that comes later.
             connection.forget_stderr();
         }
-        match cue {
+        match prompt {
             ShellPrompt::Agent => {
                 child.state = State::Linked;
                 parent.handle_connected(port);
@@ -568,35 +508,24 @@ impl Children {
                     Some(bundle) => bundle,
                     none => none.insert(Bundle::read()?),
                 };
-                connection
-                    .link
-                    .send_bytes(handshake::installer(bundle).into());
+                let script = handshake::installer(bundle);
+                connection.link.send_bytes(script.into());
             }
             ShellPrompt::Send(index) => {
-                let file = self
-                    .bundle
-                    .as_ref()
-                    .and_then(|bundle| bundle.files.get(index));
-                connection.link.send_bytes(
-                    file.ok_or_else(|| io::Error::other("it asked for an unknown file"))?
-                        .bytes
-                        .clone(),
-                );
+                let file = self.bundle.as_ref().and_then(|it| it.files.get(index));
+                let file = file.ok_or_else(|| io::Error::other("it asked for an unknown file"))?;
+                connection.link.send_bytes(file.bytes.clone());
             }
         }
         Ok(())
     }
 
     fn receive(&mut self, now: Instant, port: PortId, bytes: &[u8], parent: &mut impl Parent) {
-        let Some(connection) = self.children[port - 1]
-            .connection
-            .as_mut()
-            .filter(|_| !bytes.is_empty())
-        else {
+        let Some(link) = self.children[port - 1].link().filter(|_| !bytes.is_empty()) else {
             return;
         };
         parent.handle_heard(port, bytes.len());
-        for message in connection.link.decode(bytes) {
+        for message in link.decode(bytes) {
             match message {
                 Ok(message) => parent.handle_message(now, port, message),
                 Err(error) => self.fail(now, port, Step::Lost, error.to_string(), parent),

@@ -24,7 +24,7 @@ pub(crate) trait Parent {
     fn handle_acknowledged(&mut self, port: PortId);
     fn handle_message(&mut self, now: Instant, port: PortId, message: Self::Message);
     /// These events arose on this host.
-    fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>);
+    fn handle_event(&mut self, now: Instant, events: Vec<NodeEvent>);
     /// An order that cannot wait for the root.
     fn handle_order(&mut self, _: Down) {}
 }
@@ -59,8 +59,8 @@ impl Parent for Relay {
         self.handle_up(now, port, message);
     }
 
-    fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>) {
-        self.handle_up(now, LOCAL, Up::Events(news));
+    fn handle_event(&mut self, now: Instant, events: Vec<NodeEvent>) {
+        self.handle_up(now, LOCAL, Up::Events(events));
     }
 
     fn handle_order(&mut self, order: Down) {

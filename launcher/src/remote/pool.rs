@@ -50,7 +50,7 @@ pub(crate) fn connection(stream: UnixStream) -> io::Result<Connection> {
 }
 
 /// Keeps a job's cores on this host for as long as its head lives, which may be longer than its root.
-pub(crate) struct Hold {
+pub(crate) struct CoreLease {
     node: Node,
     /// The connection, or why there is none.
     stream: io::Result<UnixStream>,
@@ -58,7 +58,7 @@ pub(crate) struct Hold {
     grace: Duration,
 }
 
-impl Hold {
+impl CoreLease {
     /// Confines this process, which must have one thread, to the job's cores, if it has any here.
     pub(crate) fn take(start: &Start) -> Option<Self> {
         let (route, node) = (&start.settings.route, start.node);
@@ -93,10 +93,8 @@ impl Hold {
     /// Ends the job, though its root may be stopped: the pool has ended, or never gave the cores.
     pub(crate) fn handle_broken(&mut self, now: Instant, parent: &mut impl Parent) {
         if !std::mem::replace(&mut self.broken, true) {
-            let why = self
-                .stream
-                .as_ref()
-                .map_or_else(ToString::to_string, |_| ENDED.into());
+            let error = self.stream.as_ref().err();
+            let why = error.map_or(ENDED.into(), ToString::to_string);
             let host_error = NodeEvent::host_error(self.node, Step::Lost, why);
             parent.handle_event(now, vec![host_error]);
             parent.handle_order(Down::Stop {

@@ -9,6 +9,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use nix::unistd::Pid;
 
 use super::{Connection, Parent};
@@ -64,41 +65,30 @@ const CLEARED: &[&str] = &[
 const EXTERNAL_LAUNCHER: &str = "--external-launcher";
 
 fn arguments(components: &[Component], settings: &Settings, environment: &Table) -> Vec<OsString> {
-    let offers = |name| {
-        environment
-            .get(OsStr::new(name))
-            .is_some_and(|value| value.to_string_lossy().contains(EXTERNAL_LAUNCHER))
-    };
     let external = [
         "HYDRA_LAUNCHER_EXTRA_ARGS",
         "OMPI_MCA_plm_slurm_args",
         "PRTE_MCA_plm_slurm_args",
     ]
-    .into_iter()
-    .any(offers);
+    .iter()
+    .filter_map(|name| environment.get(OsStr::new(name)))
+    .any(|value| value.to_string_lossy().contains(EXTERNAL_LAUNCHER));
+    let agent = settings.installed().unwrap_or(settings.agent.clone());
     let mut args = Vec::<OsString>::new();
     for component in components {
         let count = component.nodes.len();
         let mut options = vec![format!("--nodes={count}"), format!("--ntasks={count}")];
-        options.extend(
-            component
-                .het_group
-                .map(|group| format!("--het-group={group}")),
-        );
+        let mut suffix = String::new();
+        if let Some(group) = component.het_group {
+            options.push(format!("--het-group={group}"));
+            suffix = format!("_HET_GROUP_{group}");
+        }
         if !component.whole {
-            let names: Vec<_> = component
-                .nodes
-                .iter()
-                .map(|(_, name)| name.as_str())
-                .collect();
-            options.push(format!("--nodelist={}", names.join(",")));
+            let names = component.nodes.iter().map(|(_, name)| name).join(",");
+            options.push(format!("--nodelist={names}"));
         }
         // A step inherits the job's GPU request, and would get one task's GPUs or another spread of
         // them. Slurm answers a request by socket with all that the job has on the node.
-        let suffix = component
-            .het_group
-            .map(|group| format!("_HET_GROUP_{group}"))
-            .unwrap_or_default();
         let is_set = |kind: &&str| {
             environment.contains_key(OsStr::new(&format!("SLURM_GPUS{kind}{suffix}")))
         };
@@ -122,18 +112,9 @@ fn arguments(components: &[Component], settings: &Settings, environment: &Table)
             "--chdir=/",
         ];
         args.extend((!args.is_empty()).then(|| ":".into()));
-        args.extend(
-            options
-                .into_iter()
-                .map(Into::into)
-                .chain(share.iter().chain(&fixed).map(Into::into)),
-        );
-        let installed = settings
-            .remote
-            .prefix
-            .as_ref()
-            .map(|prefix| prefix.join("bin/prun"));
-        args.push(installed.unwrap_or_else(|| settings.agent.clone()).into());
+        args.extend(options.into_iter().map(Into::into));
+        args.extend(share.iter().chain(&fixed).map(Into::into));
+        args.push(agent.clone().into());
         args.extend([AGENT_FLAG, PROTOCOL, Mode::STEP].map(Into::into));
         args.extend(settings.route.argument().map(Into::into));
     }
@@ -160,13 +141,9 @@ impl Srun {
         environment: &Table,
         secret: &Secret,
     ) -> io::Result<Self> {
-        let srun = search(
-            "srun".as_ref(),
-            &[],
-            environment.get(OsStr::new("PATH")),
-            "/".as_ref(),
-        )
-        .map_err(|_| io::Error::other("srun is not on PATH; --launcher ssh does without it"))?;
+        let path = environment.get(OsStr::new("PATH"));
+        let srun = search("srun".as_ref(), &[], path, "/".as_ref())
+            .map_err(|_| io::Error::other("srun is not on PATH; --launcher ssh does without it"))?;
         let kept = environment
             .iter()
             .filter(|(name, _)| !matches_any(CLEARED, name));
@@ -178,14 +155,9 @@ impl Srun {
         };
         let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
         let nodes = components.iter().flat_map(|component| &component.nodes);
+        let args = arguments(components, settings, environment);
         Ok(Self {
-            connection: Connection::start(
-                &srun,
-                &arguments(components, settings, environment),
-                &variables,
-                Role::Dependent,
-                None,
-            )?,
+            connection: Connection::start(&srun, &args, &variables, Role::Dependent, None)?,
             awaited: nodes
                 .filter_map(|(node, name)| Some((name.clone(), (*by_node.get(node)?).clone())))
                 .collect(),
@@ -247,19 +219,12 @@ impl Srun {
             if !self.ended && now < self.deadline {
                 return;
             }
-            let detail = said.unwrap_or_else(|| {
-                if self.ended {
-                    "srun ended and said nothing"
-                } else {
-                    "no answer in time (--start-timeout)"
-                }
-                .into()
+            let detail = said.as_deref().unwrap_or(match self.ended {
+                true => "srun ended and said nothing",
+                false => "no answer in time (--start-timeout)",
             });
-            let host_errors = self
-                .awaited
-                .drain()
-                .map(|(_, target)| NodeEvent::host_error(target.node, Step::Srun, &detail));
-            parent.handle_event(now, host_errors.collect());
+            let failed = |(_, it): (_, Target)| NodeEvent::host_error(it.node, Step::Srun, detail);
+            parent.handle_event(now, self.awaited.drain().map(failed).collect());
         }
         if !self.listening.is_empty() {
             self.listening.sort_by_key(|target| target.node);

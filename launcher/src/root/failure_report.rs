@@ -1,7 +1,9 @@
 //! Collects what went wrong in a job, and writes the one report.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::time::{Duration, Instant};
+
+use itertools::Itertools;
 
 use super::RootCause;
 use super::silent_hosts::SilentHosts;
@@ -68,11 +70,8 @@ impl Report {
 
     /// The first error of each host that has any.
     pub(super) fn host_errors(&self) -> HashMap<Node, &HostError> {
-        self.host_errors
-            .iter()
-            .rev()
-            .map(|host_error| (host_error.node, host_error))
-            .collect()
+        let latest_first = self.host_errors.iter().rev();
+        latest_first.map(|error| (error.node, error)).collect()
     }
 
     pub(super) fn add_host_error(&mut self, now: Instant, host_error: HostError) {
@@ -114,6 +113,7 @@ impl Report {
         self.host_errors.dedup_by_key(|host_error| host_error.node);
         let head = spec.head();
         let host_of = |rank| name(names, node_of(rank).unwrap_or(head));
+        let stopped = |signal, what| (FailureKind::Stopped, signal_status(signal), vec![what]);
         let (failed_at, reason) = self.first.take()?;
         let (kind, status, mut lines) = match reason {
             Reason::Own(failure) => return Some(failure),
@@ -130,29 +130,20 @@ impl Report {
                 }
                 let others: Vec<_> = self.root_cause.others().collect();
                 if !others.is_empty() {
-                    let mut seen = BTreeSet::new();
-                    let hosts = others
-                        .iter()
-                        .map(|&rank| host_of(rank))
-                        .filter(|&host| seen.insert(host));
-                    lines.push(format!(
-                        "{} failed too, on {}",
-                        counted(others.len(), "other rank"),
-                        list(hosts)
-                    ));
+                    let hosts = list(others.iter().map(|&rank| host_of(rank)).unique());
+                    let count = counted(others.len(), "other rank");
+                    lines.push(format!("{count} failed too, on {hosts}"));
                 }
                 (FailureKind::Rank(rank), status, lines)
             }
             Reason::NeverJoined(rank, exit) => {
-                let end = if exit == Exit::Code(0) {
-                    "exited".into()
-                } else {
-                    exit.to_string()
+                let end = match exit {
+                    Exit::Code(0) => "exited".into(),
+                    _ => exit.to_string(),
                 };
+                let (who, host) = (title(rank), host_of(rank));
                 let what = format!(
-                    "{} on {} {end} without calling MPI_Init, and the other ranks would wait for it for ever",
-                    title(rank),
-                    host_of(rank)
+                    "{who} on {host} {end} without calling MPI_Init, and the other ranks would wait for it for ever"
                 );
                 (FailureKind::Rank(rank), exit.status().max(1), vec![what])
             }
@@ -168,49 +159,36 @@ impl Report {
                 // What follows from it is no news.
                 self.host_errors.retain(is_node_failure);
                 let said = self.srun_said.take().unwrap_or_default();
-                let (_, why) = said
-                    .lines()
-                    .find_map(|line| line.split_once("DUE TO "))
-                    .unzip();
-                let why = why.map_or("scancel, or another SIGTERM for its step".into(), |why| {
-                    why.trim_end_matches([' ', '*']).to_lowercase()
-                });
-                (
-                    FailureKind::Stopped,
-                    Exit::Signal(libc::SIGTERM as u8).status(),
-                    vec![format!("Slurm ended the job: {why}")],
-                )
+                let why = match said.lines().find_map(|line| line.split_once("DUE TO ")) {
+                    Some((_, why)) => why.trim_end_matches([' ', '*']).to_lowercase(),
+                    None => "scancel, or another SIGTERM for its step".into(),
+                };
+                stopped(libc::SIGTERM, format!("Slurm ended the job: {why}"))
             }
             Reason::Stopped(signal) => {
-                let what = format!("the job was stopped by {}", signal_name(signal));
-                (
-                    FailureKind::Stopped,
-                    Exit::Signal(signal as u8).status(),
-                    vec![what],
-                )
+                let name = signal_name(signal);
+                stopped(signal, format!("the job was stopped by {name}"))
             }
         };
         lines.extend(self.stacks.lines().map(String::from));
         lines.extend(host_lines(&self.host_errors, names));
-        lines.extend(
-            self.srun_said
-                .iter()
-                .flat_map(|said| said.lines())
-                .map(|line| format!("| {line}")),
-        );
+        let said = self.srun_said.unwrap_or_default();
+        lines.extend(said.lines().map(|line| format!("| {line}")));
         for (nodes, what) in [
             (&self.awaited, "still waiting for"),
             (&self.unanswered, "no word that the ranks have ended from"),
         ] {
             if !nodes.is_empty() {
-                lines.push(format!(
-                    "{what} {}",
-                    list(nodes.iter().map(|&node| name(names, node)))
-                ));
+                let hosts = list(nodes.iter().map(|&node| name(names, node)));
+                lines.push(format!("{what} {hosts}"));
             }
         }
         Some(Failure::new(kind, status, lines.join("\n  ")))
     }
+}
+
+fn signal_status(signal: i32) -> u8 {
+    Exit::Signal(signal as u8).status()
 }
 
 fn name(names: &[String], node: Node) -> &str {
@@ -230,7 +208,7 @@ pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<Strin
     let (status, what) = match &failure.cause {
         Cause::Exit(exit) => (exit.status(), exit.to_string()),
         Cause::OutOfMemory => (
-            Exit::Signal(libc::SIGKILL as u8).status(),
+            signal_status(libc::SIGKILL),
             "was killed by SIGKILL, from the kernel's out-of-memory killer".into(),
         ),
         Cause::Unfinalized => (
@@ -238,34 +216,17 @@ pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<Strin
             "exited without calling MPI_Finalize, which the other ranks may wait for".into(),
         ),
         Cause::Abort { code, message } => {
-            let message = last_lines(message.as_bytes(), 1)
-                .pop()
-                .map(|message| format!(": {message}"));
+            let message = last_lines(message.as_bytes(), 1).pop();
+            let message = message.map_or(String::new(), |it| format!(": {it}"));
             // A code of 256 must not pass for success.
-            let status = if *code != 0 && *code as u8 == 0 {
-                1
-            } else {
-                *code as u8
-            };
-            (
-                status,
-                format!(
-                    "aborted the job with code {code}{}",
-                    message.unwrap_or_default()
-                ),
-            )
+            let status = (*code as u8).max(u8::from(*code != 0));
+            (status, format!("aborted the job with code {code}{message}"))
         }
     };
-    let mut lines = vec![format!(
-        "{} on {host} (pid {}) {what}",
-        title(failure.proc),
-        failure.pid
-    )];
-    lines.extend(
-        last_lines(&failure.stderr_tail, LAST_LINES)
-            .iter()
-            .map(|line| format!("| {line}")),
-    );
+    let (who, pid) = (title(failure.proc), failure.pid);
+    let mut lines = vec![format!("{who} on {host} (pid {pid}) {what}")];
+    let said = last_lines(&failure.stderr_tail, LAST_LINES);
+    lines.extend(said.iter().map(|line| format!("| {line}")));
     (status, lines)
 }
 
@@ -307,38 +268,25 @@ fn describe_hosts(
     spec: &Spec,
     names: &[String],
 ) -> (FailureKind, u8, Vec<String>) {
-    let all = |steps: &[Step]| {
-        host_errors
-            .iter()
-            .all(|host_error| steps.contains(&host_error.step))
-    };
+    let steps = || host_errors.iter().map(|error| error.step);
+    let all = |among: &[Step]| steps().all(|step| among.contains(&step));
     let (kind, status) = match () {
         () if all(&[Step::FindProgram]) => (FailureKind::Program, 127),
         () if all(&[Step::FindProgram, Step::ExecProgram]) => (FailureKind::Program, 126),
         () => (FailureKind::Host, 125),
     };
     let mut lines = host_lines(host_errors, names);
-    if host_errors.len() > 1 {
-        lines.insert(
-            0,
-            format!(
-                "{} of {} failed",
-                host_errors.len(),
-                counted(spec.hosts().len().max(host_errors.len()), "host")
-            ),
-        );
+    if let failed @ 2.. = host_errors.len() {
+        let hosts = counted(spec.hosts().len().max(failed), "host");
+        lines.insert(0, format!("{failed} of {hosts} failed"));
     }
     let elsewhere = host_errors
         .iter()
         .any(|host_error| host_error.step == Step::FindProgram && host_error.node != spec.head());
     let copy = (elsewhere && !spec.job.preload_binary)
         .then_some("if only this host has the program, --preload-binary copies it to the others");
-    let advice: BTreeSet<_> = host_errors
-        .iter()
-        .filter_map(|host_error| explain(host_error.step).1)
-        .chain(copy)
-        .collect();
-    lines.extend(advice.into_iter().map(String::from));
+    let advice = steps().filter_map(|step| explain(step).1).chain(copy);
+    lines.extend(advice.sorted().dedup().map(String::from));
     (kind, status, lines)
 }
 
@@ -362,12 +310,8 @@ pub(super) fn host_lines(host_errors: &[HostError], names: &[String]) -> Vec<Str
         groups[index].2.push(host);
     }
     let line = |(step, detail, hosts): (Step, String, Vec<&str>)| {
-        format!(
-            "{}: {}: {}",
-            list(hosts),
-            explain(step).0,
-            detail.replace('\n', "\n    ")
-        )
+        let detail = detail.replace('\n', "\n    ");
+        format!("{}: {}: {detail}", list(hosts), explain(step).0)
     };
     groups.into_iter().map(line).collect()
 }

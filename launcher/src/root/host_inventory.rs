@@ -45,10 +45,11 @@ impl HostInventory {
 
     /// Takes in hosts of one topology, or gives what is wrong with them.
     pub(super) fn add(&mut self, topology: &[u8], nodes: Vec<Facts>) -> Vec<HostError> {
+        let decode = || postcard::from_bytes(topology).ok();
         let known = self
             .topologies
             .entry(topology.into())
-            .or_insert_with(|| postcard::from_bytes(topology).ok());
+            .or_insert_with(decode);
         let Some(topology) = known.clone() else {
             let host_error = |facts: Facts| HostError {
                 node: facts.node,
@@ -57,16 +58,9 @@ impl HostInventory {
             };
             return nodes.into_iter().map(host_error).collect();
         };
-        for Facts {
-            node,
-            gpus,
-            network,
-        } in nodes
-        {
-            self.set(
-                node,
-                Answer::Ready(Box::new((Inventory::new(topology.clone(), gpus), network))),
-            );
+        for facts in nodes {
+            let found = (Inventory::new(topology.clone(), facts.gpus), facts.network);
+            self.set(facts.node, Answer::Ready(Box::new(found)));
         }
         Vec::new()
     }
@@ -85,10 +79,7 @@ impl HostInventory {
     }
 
     pub(super) fn awaited(&self) -> impl Iterator<Item = Node> {
-        (0..)
-            .zip(&self.answers[..self.hosts])
-            .filter(|(_, answer)| matches!(answer, Answer::Awaited))
-            .map(|(node, _)| node)
+        (0..self.hosts as Node).filter(|&node| !self.has_answer(node))
     }
 
     pub(super) fn extend(&mut self, nodes: usize) {

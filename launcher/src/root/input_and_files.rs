@@ -5,7 +5,7 @@
 use std::collections::BTreeSet;
 
 use crate::spec::Spec;
-use crate::wire::launch::InputRoute;
+use crate::wire::launch::{InputRoute, Preloaded};
 use crate::wire::{Down, Feed, Node};
 use crate::{Plan, Readers};
 
@@ -34,10 +34,9 @@ pub(super) struct Feeds {
 impl Feeds {
     pub(super) fn new(spec: &Spec, plan: &Plan) -> Self {
         let head = spec.head();
-        let needing = |is_program: bool| {
-            plan.nodes()
-                .filter(|&node| !(is_program && node == head))
-                .collect()
+        let needing = |file: &Preloaded| {
+            let has_it = |node| file.is_program && node == head;
+            plan.nodes().filter(|&node| !has_it(node)).collect()
         };
         let (input, readers) = match &plan.job().input {
             InputRoute::Fed(Readers::All) => (plan.nodes().collect(), None),
@@ -49,13 +48,8 @@ impl Feeds {
             }
             InputRoute::Nowhere | InputRoute::Direct(_) => (BTreeSet::new(), None),
         };
-        let files = spec
-            .files
-            .iter()
-            .map(|file| needing(file.is_program))
-            .collect();
         Self {
-            files,
+            files: spec.files.iter().map(needing).collect(),
             input: input.into_iter().collect(),
             readers,
             wanted: true,
@@ -97,10 +91,9 @@ impl Feeds {
     }
 
     pub(super) fn exited(&mut self, rank: u32) {
-        if self
-            .readers
-            .as_mut()
-            .is_some_and(|readers| readers.remove(&rank) && readers.is_empty())
+        if let Some(readers) = &mut self.readers
+            && readers.remove(&rank)
+            && readers.is_empty()
         {
             self.input.clear();
         }

@@ -27,9 +27,8 @@ use crate::relay::heartbeat::{Heartbeat, LONGEST_TICK, Silence};
 use crate::spec::{Goal, Spec};
 use crate::text::list;
 use crate::wire::node_event::NodeEvent;
-use crate::wire::query::Caller;
-use crate::wire::query::{Question, Reply};
-use crate::wire::{Down, Feed, JobEvent, Start, Up, WINDOW, chunk_cost};
+use crate::wire::query::{Caller, Question, Reply};
+use crate::wire::{Down, FIRST, Feed, JobEvent, Start, Up, WINDOW, chunk_cost};
 use crate::{Event, Outcome, Phase, Plan, RankResult};
 use comm_spawn::Spawns;
 pub(crate) use failure_report::explain;
@@ -162,18 +161,15 @@ impl Root {
 
     /// Starts a timer, unless it is due sooner already.
     fn set(&mut self, timer: Timer, now: Instant, wait: Duration) {
-        let (slot, due) = (
-            &mut self.timers[timer as usize],
-            crate::sys::poll::after(now, wait),
-        );
+        let slot = &mut self.timers[timer as usize];
+        let due = crate::sys::poll::after(now, wait);
         *slot = Some(slot.map_or(due, |earlier| earlier.min(due)));
     }
 
     pub(crate) fn deadline(&self) -> Instant {
         self.timers
-            .iter()
+            .into_iter()
             .flatten()
-            .copied()
             .chain(self.queries.deadline())
             .chain(self.names.deadline())
             .chain(self.spawns.deadline())
@@ -189,11 +185,9 @@ impl Root {
         }
         self.tell_silences(now, false);
         for timer in TIMERS {
-            if self.timers[timer as usize]
-                .take_if(|due| *due <= now)
-                .is_some()
-            {
-                self.ring(now, timer);
+            let slot = &mut self.timers[timer as usize];
+            if slot.take_if(|due| *due <= now).is_some() {
+                self.handle_timer(now, timer);
             }
         }
         self.settle_queries(now);
@@ -205,27 +199,17 @@ impl Root {
         self.actions.pop_front()
     }
 
-    fn ring(&mut self, now: Instant, timer: Timer) {
+    fn handle_timer(&mut self, now: Instant, timer: Timer) {
         match (timer, &self.stage) {
             (_, Stage::Over) => {}
             (Timer::Progress, Stage::Agents) => {
-                let awaited = self
-                    .spawns
-                    .host_inventory
-                    .awaited()
-                    .map(|node| self.spec.host_name(node).into())
-                    .collect();
-                self.tell(Event::Awaiting {
-                    hosts: self.spec.hosts().len(),
-                    awaited,
-                });
+                let nodes = self.spawns.host_inventory.awaited();
+                let awaited = nodes.map(|node| self.spec.host_name(node).into()).collect();
+                let hosts = self.spec.hosts().len();
+                self.tell(Event::Awaiting { hosts, awaited });
                 self.set(Timer::Progress, now, PROGRESS);
             }
-            (Timer::Progress, Stage::Run) if self.progress.all_started() => {
-                for note in self.take_notes() {
-                    self.tell(Event::Note(note));
-                }
-            }
+            (Timer::Progress, Stage::Run) if self.progress.all_started() => self.tell_notes(),
             (Timer::Progress, _) => {}
             (Timer::Timeout, Stage::Agents) if self.spec.goal == Goal::Check => {
                 let awaited: Vec<_> = self.spawns.host_inventory.awaited().collect();
@@ -239,10 +223,10 @@ impl Root {
                 self.set(Timer::Timeout, now, LONGEST_TICK)
             }
             (Timer::Timeout, stage) => {
-                let looks = self.spec.job.stacks_on_timeout && matches!(stage, Stage::Run);
+                let takes_stacks = self.spec.job.stacks_on_timeout && matches!(stage, Stage::Run);
                 let running = self.progress.running();
                 self.report.set(now, Reason::Timeout { running });
-                if looks && !self.stopping {
+                if takes_stacks && !self.stopping {
                     self.start_query(now, Asker::Timeout, Question::Stacks { full: false });
                 } else {
                     self.stop(now, libc::SIGTERM);
@@ -301,9 +285,7 @@ impl Root {
         }
         match message {
             _ if matches!(self.stage, Stage::Over) => {}
-            Up::Events(all) => all
-                .into_iter()
-                .for_each(|news| self.handle_event(now, news)),
+            Up::Events(all) => all.into_iter().for_each(|it| self.handle_event(now, it)),
             Up::Output(chunk) if self.progress.has_rank(chunk.proc) => {
                 self.untaken += chunk_cost(chunk.bytes.len());
                 self.is_held_back = self.untaken >= WINDOW;
@@ -333,14 +315,13 @@ impl Root {
         }
     }
 
-    fn handle_event(&mut self, now: Instant, news: NodeEvent) {
-        match (news, &mut self.stage) {
+    fn handle_event(&mut self, now: Instant, event: NodeEvent) {
+        match (event, &mut self.stage) {
             (_, Stage::Over) => {}
             (NodeEvent::Ready { topology, nodes }, _) => {
-                let host_errors = self.spawns.host_inventory.add(&topology, nodes);
-                host_errors
-                    .into_iter()
-                    .for_each(|host_error| self.handle_host_error(now, host_error));
+                for host_error in self.spawns.host_inventory.add(&topology, nodes) {
+                    self.handle_host_error(now, host_error);
+                }
                 self.place_if_all_reported(now);
             }
             (NodeEvent::HostError(host_error), _) => self.handle_host_error(now, *host_error),
@@ -464,26 +445,22 @@ impl Root {
         if let Some(plan) = self.plan.clone() {
             self.stage = Stage::Run;
             let plans = self.spec.per_task.iter().chain([&self.spec.request]);
+            let cores = plans.map(|plan| plan.resource_needs().cores_per_rank);
             let terms = Terms {
                 awaited: true,
-                cpus_per_rank: plans
-                    .map(|plan| plan.resource_needs().cores_per_rank)
-                    .max()
-                    .unwrap_or(1),
+                cpus_per_rank: cores.max().unwrap_or(1),
                 ..Terms::default()
             };
-            self.progress.lists_outsiders = self.spec.job.keep_going;
+            self.progress.lists_never_joined = self.spec.job.keep_going;
             self.progress.begin(&plan, terms);
-            self.send(Down::Launch(plan.launch()));
+            self.send(Down::Launch(plan.launch(FIRST)));
         }
     }
 
     fn all_started(&mut self, now: Instant) {
         self.end_phase(now, Phase::Spawn);
-        if let Some(bindings) = self
-            .plan
-            .as_ref()
-            .and_then(|plan| self.progress.take_bindings(plan))
+        if let Some(plan) = &self.plan
+            && let Some(bindings) = self.progress.take_bindings(plan)
         {
             self.tell(Event::Bound(bindings));
         }
@@ -503,11 +480,15 @@ impl Root {
             .collect()
     }
 
-    /// Passes on what waited for all ranks to start.
-    fn release(&mut self) {
+    fn tell_notes(&mut self) {
         for note in self.take_notes() {
             self.tell(Event::Note(note));
         }
+    }
+
+    /// Passes on what waited for all ranks to start.
+    fn release(&mut self) {
+        self.tell_notes();
         self.actions
             .extend(self.held.take().into_iter().flatten().map(Action::Event));
     }
@@ -554,24 +535,16 @@ impl Root {
     /// How the job ended, once the head has; and the event for that last phase.
     pub(crate) fn conclude(mut self, now: Instant) -> (Event, Outcome) {
         let tolerated = self.conclude_step();
-        let ranks = self.results();
-        let failure = self
-            .report
-            .write(&self.spec, &self.spawns.host_names(&self.spec), |proc| {
-                self.progress.node_of(proc)
-            });
+        let names = self.spawns.host_names(&self.spec);
+        let node_of = |proc| self.progress.node_of(proc);
+        let outcome = Outcome {
+            ranks: self.progress.results(&names),
+            failure: self.report.write(&self.spec, &names, node_of),
+            lost_ranks: !self.progress.all_ended(),
+            tolerated,
+        };
+        let phase = Phase::Cleanup;
         let took = now.saturating_duration_since(self.phase_start);
-        (
-            Event::Phase {
-                phase: Phase::Cleanup,
-                took,
-            },
-            Outcome {
-                failure,
-                ranks,
-                lost_ranks: !self.progress.all_ended(),
-                tolerated,
-            },
-        )
+        (Event::Phase { phase, took }, outcome)
     }
 }

@@ -144,10 +144,7 @@ impl NameService {
         if keys.iter().filter_map(|key| self.find(key, asker)).count() < lookup.at_least {
             return self.waiting.push(lookup);
         }
-        let found = keys
-            .iter()
-            .filter_map(|key| self.read(key, asker))
-            .collect();
+        let found = keys.iter().filter_map(|it| self.read(it, asker)).collect();
         self.answers.push_back((*asker, Answer::Found(found)));
     }
 
@@ -203,10 +200,8 @@ impl NameService {
         self.answers.pop_front().or_else(|| {
             let is_late = |lookup: &Lookup| lookup.due.is_some_and(|due| due <= now);
             let late = self.waiting.iter().position(is_late)?;
-            Some((
-                self.waiting.remove(late).asker,
-                Answer::Refused(Refusal::Timeout),
-            ))
+            let asker = self.waiting.remove(late).asker;
+            Some((asker, Answer::Refused(Refusal::Timeout)))
         })
     }
 }

@@ -24,11 +24,9 @@ pub(super) struct Losses {
 
 impl Root {
     pub(super) fn handle_request(&mut self, now: Instant, asker: Asker, request: Request) {
-        let job = self
-            .progress
-            .job(asker.proc.job)
-            .and_then(|job| job.plan.clone());
-        let Some(plan) = job.filter(|_| self.progress.has_rank(asker.proc)) else {
+        let job = self.progress.job(asker.proc.job);
+        let plan = job.and_then(|job| job.plan.clone());
+        let Some(plan) = plan.filter(|_| self.progress.has_rank(asker.proc)) else {
             return self.answer(asker, Answer::Refused(Refusal::NotFound));
         };
         match self.names.handle(now, asker, &plan.job().name, request) {
@@ -99,23 +97,19 @@ impl Root {
     }
 
     pub(super) fn handle_exit(&mut self, proc: Proc, exit: Exit, stage: Stage) {
-        let was_last = self
-            .progress
-            .exited(proc, exit, stage != Stage::NeverJoined);
-        self.losses.handled |= stage != Stage::NeverJoined;
+        let joined = stage != Stage::NeverJoined;
+        let was_last = self.progress.exited(proc, exit, joined);
+        self.losses.handled |= joined;
         self.names.handle_exit(proc);
         self.spawns.handle_exit();
         if proc.job == 0 {
             self.feeds.exited(proc.rank);
         }
         // No collective is to wait for a spawned program that turned out to be no client.
-        let is_outsider = stage == Stage::NeverJoined
-            && exit == Exit::Code(0)
-            && self
-                .progress
-                .job(proc.job)
-                .is_some_and(|job| !job.terms.awaited);
-        if self.losses.failing.remove(&proc) || is_outsider {
+        let job = self.progress.job(proc.job);
+        let is_no_client =
+            !joined && exit == Exit::Code(0) && job.is_some_and(|job| !job.terms.awaited);
+        if self.losses.failing.remove(&proc) || is_no_client {
             self.lose(proc, exit, stage);
         } else if stage == Stage::Finalized {
             self.losses.finalized.add(proc, exit);

@@ -1,5 +1,6 @@
 //! Questions about the job that wait for its nodes' answers.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 use std::time::Instant;
 
@@ -7,8 +8,7 @@ use super::{Action, Root, Stage};
 use crate::RankResult;
 use crate::api::snapshot::{RankView, Snapshot, StackGroup, Stacks, Summary};
 use crate::wire::pool::HostFacts;
-use crate::wire::query::Caller;
-use crate::wire::query::{Answer, Findings, HostState, Question, Reply};
+use crate::wire::query::{Answer, Caller, Findings, HostState, Question, Reply};
 use crate::wire::{Down, Node, Proc};
 
 /// Who wants to know.
@@ -70,9 +70,9 @@ impl Root {
             return Some("its ranks have not started".into());
         }
         let known: Vec<_> = self.results().iter().map(|rank| rank.id).collect();
-        let stranger = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
+        let unknown = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
         let known = crate::api::rank::rank_ranges(&known);
-        Some(format!("it has no rank {stranger}, only {known}"))
+        Some(format!("it has no rank {unknown}, only {known}"))
     }
 
     fn host_states(&self) -> Vec<HostState> {
@@ -91,15 +91,10 @@ impl Root {
         match self.stage {
             Stage::Run => self.progress.unended().collect(),
             Stage::Check => {
-                let (host_errors, all) = (
-                    self.report.host_errors(),
-                    0..=self.spec.hosts().len() as Node,
-                );
-                all.filter(|&node| {
-                    self.spawns.host_inventory.facts(node).is_some()
-                        && !host_errors.contains_key(&node)
-                })
-                .collect()
+                let host_errors = self.report.host_errors();
+                let is_up = |node: &Node| self.spawns.host_inventory.facts(*node).is_some();
+                let up = (0..=self.spec.hosts().len() as Node).filter(is_up);
+                up.filter(|node| !host_errors.contains_key(node)).collect()
             }
             _ => BTreeSet::new(),
         }
@@ -148,11 +143,9 @@ impl Root {
                 self.give_up_on(now, silent, query.question.patience());
             }
             let reply = self.reply(&query.question, query.findings);
-            match (query.asker, reply) {
-                (Asker::Caller(caller), reply) => {
-                    self.actions.push_back(Action::Reply(caller, reply))
-                }
-                (Asker::Timeout, reply) => {
+            match query.asker {
+                Asker::Caller(caller) => self.actions.push_back(Action::Reply(caller, reply)),
+                Asker::Timeout => {
                     if let Reply::Stacks(stacks) = reply {
                         self.report.stacks = stacks.to_string();
                     }
@@ -187,12 +180,7 @@ impl Root {
             StackGroup { ranks, threads }
         };
         let mut groups: Vec<_> = findings.traces.into_iter().map(group).collect();
-        groups.sort_by_key(|group| {
-            (
-                std::cmp::Reverse(group.ranks.len()),
-                group.ranks.first().copied(),
-            )
-        });
+        groups.sort_by_key(|group| (Reverse(group.ranks.len()), group.ranks.first().copied()));
         Reply::Stacks(Stacks { snapshot, groups })
     }
 }

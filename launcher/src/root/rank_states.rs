@@ -54,8 +54,8 @@ pub(super) struct RankStates {
     /// How many nodes have ranks between init and finalize.
     wired: i64,
     /// The ranks that ended without ever joining, where others may count on them.
-    outsiders: Vec<Proc>,
-    pub(super) lists_outsiders: bool,
+    never_joined: Vec<Proc>,
+    pub(super) lists_never_joined: bool,
     notes: BTreeMap<String, BTreeSet<Node>>,
 }
 
@@ -126,11 +126,8 @@ impl RankStates {
     pub(super) fn started(&mut self, node: Node, cpus: Vec<CpuSet>) -> bool {
         if !cpus.is_empty() {
             let mut share = |cpus: CpuSet| {
-                let shared = self
-                    .cpu_sets
-                    .get(&cpus)
-                    .cloned()
-                    .unwrap_or_else(|| cpus.into());
+                let known = self.cpu_sets.get(&cpus).cloned();
+                let shared = known.unwrap_or_else(|| cpus.into());
                 self.cpu_sets.insert(shared.clone());
                 shared
             };
@@ -143,15 +140,9 @@ impl RankStates {
     /// Each rank's CPUs, if they were asked for and every rank did start.
     pub(super) fn take_bindings(&mut self, plan: &Plan) -> Option<Vec<Arc<CpuSet>>> {
         let applied = std::mem::take(&mut self.applied);
+        let cpus_of = |host, local_rank| applied.get(&host)?.get(local_rank as usize).cloned();
         let ranks = plan.placement().ranks.iter();
-        ranks
-            .map(|rank| {
-                applied
-                    .get(&rank.host)?
-                    .get(rank.local_rank as usize)
-                    .cloned()
-            })
-            .collect()
+        ranks.map(|it| cpus_of(it.host, it.local_rank)).collect()
     }
 
     /// Whether this was the last node to end. One that a launch is on its way to has not.
@@ -182,9 +173,11 @@ impl RankStates {
         if !joined && job.terms.awaited && !job.dismissed.contains(&proc.rank) {
             // A spawned one ends the job in any case; of the others, the first may be enough.
             match proc.job {
-                0 if self.outsiders.is_empty() || self.lists_outsiders => self.outsiders.push(proc),
+                0 if self.never_joined.is_empty() || self.lists_never_joined => {
+                    self.never_joined.push(proc)
+                }
                 0 => {}
-                _ => self.outsiders.insert(0, proc),
+                _ => self.never_joined.insert(0, proc),
             }
         }
         let was_last = job.running == 1;
@@ -207,10 +200,8 @@ impl RankStates {
 
     /// A rank that ended without joining, while others have joined and so may wait for it.
     pub(super) fn missing_rank(&self) -> Option<Proc> {
-        self.outsiders
-            .first()
-            .copied()
-            .filter(|_| self.any_joined())
+        self.any_joined()
+            .then(|| self.never_joined.first().copied())?
     }
 
     pub(super) fn exit_of(&self, proc: Proc) -> Exit {
@@ -218,8 +209,8 @@ impl RankStates {
     }
 
     pub(super) fn take_missing_ranks(&mut self) -> Vec<(Proc, Exit)> {
-        let deserters = std::mem::take(&mut self.outsiders).into_iter();
-        deserters.map(|proc| (proc, self.exit_of(proc))).collect()
+        let missing = std::mem::take(&mut self.never_joined).into_iter();
+        missing.map(|proc| (proc, self.exit_of(proc))).collect()
     }
 
     pub(super) fn add_note(&mut self, node: Node, note: String) {

@@ -15,13 +15,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use itertools::Itertools;
 use prun_binding::{Host, Request};
 
 use crate::scheduler::{self, Allocation, Slurm};
-use crate::sys::path_search::search;
+use crate::sys::{path_search::search, reason};
 use crate::variables::{self, Table};
-use crate::wire::launch::Layer;
-use crate::wire::launch::{App, DebugOptions, Preloaded, Variables};
+use crate::wire::launch::{App, DebugOptions, Layer, Preloaded, Variables};
 use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
@@ -95,14 +95,8 @@ impl Spec {
         }
         let environment = variables::of_this_process();
         let set = explicit(&job.environment, &environment)?;
-        let mut files = Vec::new();
-        if goal == Goal::Run {
-            files = job
-                .preload_files
-                .iter()
-                .map(|path| preloaded(path, false))
-                .collect::<Result<_, _>>()?;
-        }
+        let wanted = job.preload_files.iter().filter(|_| goal == Goal::Run);
+        let mut files: Vec<_> = wanted.map(|path| preloaded(path, false)).try_collect()?;
         let (mut apps, mut binaries) = (Vec::new(), HashMap::new());
         for program in &job.programs {
             let mut app = app(program, job, &environment)?;
@@ -118,59 +112,49 @@ impl Spec {
         }
         let mut request = job.placement.clone();
         if request.local_host.is_empty() {
-            request.local_host = nix::unistd::gethostname()
-                .map(|name| name.to_string_lossy().into_owned())
-                .unwrap_or_default();
+            let name = nix::unistd::gethostname().unwrap_or_default();
+            request.local_host = name.to_string_lossy().into();
         }
-        let names = set.iter().chain(apps.iter().flat_map(|app| &app.set));
-        request
-            .fixed_variables
-            .extend(names.map(|(name, _)| name.to_string_lossy().into_owned()));
+        let names = set_names(&set, &apps).map(|name| name.to_string_lossy().into_owned());
+        request.fixed_variables.extend(names);
         let slurm = allocate(job, &mut request, &environment)?;
         let plan = plan(&request)?;
-        let step = match (job.remote.launcher, &slurm) {
-            (Launcher::Auto | Launcher::Slurm, Some(slurm)) => {
-                slurm.step(plan.hosts(), &environment)
-            }
-            (Launcher::Slurm, None) => {
-                return Err(Failure::request(
-                    "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
-                ));
-            }
-            _ => Vec::new(),
-        };
+        if job.remote.launcher == Launcher::Slurm && slurm.is_none() {
+            return Err(Failure::request(
+                "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
+            ));
+        }
+        let (in_slurm, hosts) = (slurm.is_some(), plan.hosts());
+        let per_task = slurm.as_ref().map(|it| it.per_task(&request, hosts));
+        let srun =
+            slurm.filter(|_| matches!(job.remote.launcher, Launcher::Auto | Launcher::Slurm));
+        let step = srun.as_ref().map(|it| it.step(hosts, &environment));
+        let input = job.input.source.as_ref();
         let debug_options = DebugOptions {
             usage: job.report_usage,
             stop_on_exec: job.stop_on_exec,
             gdb: job.gdb,
-            terminal: job
-                .gdb
-                .and(job.input.source.as_ref())
-                .and_then(crate::sys::terminal_size),
+            terminal: job.gdb.and(input).and_then(crate::sys::terminal_size),
         };
         let mut spec = Self {
-            per_task: slurm
-                .as_ref()
-                .map(|slurm| slurm.per_task(&request, plan.hosts()))
-                .unwrap_or_default(),
-            hosts: plan.hosts().into(),
+            per_task: per_task.unwrap_or_default(),
+            hosts: hosts.into(),
             request: plan,
-            in_slurm: slurm.is_some(),
-            route: if goal == Goal::Pool {
-                Route::Daemons
-            } else {
-                Route::Agents
+            in_slurm,
+            route: match goal {
+                Goal::Pool => Route::Daemons,
+                _ => Route::Agents,
             },
             tasks: None,
-            step,
-            srun: slurm.filter(|_| matches!(job.remote.launcher, Launcher::Auto | Launcher::Slurm)),
+            step: step.unwrap_or_default(),
+            srun,
             local_host: request.local_host.clone(),
             asked: request,
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
             debug_options,
             // Job control does not reach a rank, which would take the shell's keys after `bg`.
-            may_share_input: (job.input.source.as_ref()).is_some_and(|it| !it.is_terminal()),
+            may_share_input: input.is_some_and(|it| !it.is_terminal()),
             job: settled(job),
             goal,
             environment,
@@ -230,9 +214,13 @@ impl Spec {
     /// Whether any program takes a forwarded variable of this name.
     pub(crate) fn forwards(&self, name: &OsStr) -> bool {
         let takes = |only: &Vec<_>| variables::matches_any(only, name);
-        self.apps
-            .iter()
-            .any(|app| app.only.as_ref().is_none_or(takes))
+        let mut filters = self.apps.iter().map(|app| app.only.as_ref());
+        filters.any(|only| only.is_none_or(takes))
+    }
+
+    /// The variables that the user has set, for the job or for any program.
+    pub(crate) fn set_names(&self) -> impl Iterator<Item = &OsString> {
+        set_names(&self.set, &self.apps)
     }
 
     pub(crate) fn hosts(&self) -> &[Host] {
@@ -245,12 +233,8 @@ impl Spec {
         if self.route.is_direct() {
             return 0;
         }
-        let in_step = |node| {
-            self.step
-                .iter()
-                .flat_map(|component| &component.nodes)
-                .any(|&(other, _)| other == node)
-        };
+        let step_nodes = || self.step.iter().flat_map(|component| &component.nodes);
+        let in_step = |node| step_nodes().any(|&(other, _)| other == node);
         let local = (0..)
             .zip(self.hosts())
             .find(|&(node, host)| host.local && !in_step(node));
@@ -296,29 +280,27 @@ impl Spec {
             grace: self.job.grace,
             verbose: tracing::event_enabled!(tracing::Level::INFO),
         };
-        let below = others
-            .map(|(node, host)| Target {
-                node,
-                host: host.clone(),
-                address: None,
-            })
-            .collect();
+        let below = others.map(|(node, host)| Target::new(node, host.clone()));
+        let pool = self.job.pool.as_ref().filter(|_| self.goal == Goal::Pool);
         Start {
             node,
             head: true,
             surveyed: false,
-            below,
+            below: below.collect(),
             step: self.step.clone(),
-            pool: (self.job.pool.as_ref().filter(|_| self.goal == Goal::Pool)).map(|pool| {
-                PoolSetup {
-                    name: pool.name().into(),
-                    hosts: self.hosts.iter().map(|host| host.name.clone()).collect(),
-                    in_slurm: self.in_slurm,
-                }
+            pool: pool.map(|pool| PoolSetup {
+                name: pool.name().into(),
+                hosts: self.hosts.iter().map(|host| host.name.clone()).collect(),
+                in_slurm: self.in_slurm,
             }),
             settings: Arc::new(settings),
         }
     }
+}
+
+fn set_names<'a>(set: &'a Variables, apps: &'a [App]) -> impl Iterator<Item = &'a OsString> {
+    let all = set.iter().chain(apps.iter().flat_map(|app| &app.set));
+    all.map(|(name, _)| name)
 }
 
 /// Gives the request the hosts of the scheduler's job that this process runs in, if any.
@@ -348,11 +330,8 @@ fn settled(job: &Job) -> Job {
     // Its end need not travel to another host, and hold that host's agent back.
     job.input.source.take_if(|source| is_null_device(source));
     // Agents on other hosts run the ssh command too, from another directory.
-    if let Some(program) = job
-        .remote
-        .ssh
-        .first_mut()
-        .filter(|program| program.as_bytes().contains(&b'/'))
+    if let Some(program) = job.remote.ssh.first_mut()
+        && program.as_bytes().contains(&b'/')
         && let Ok(path) = path::absolute(&program)
     {
         *program = path.into();
@@ -380,16 +359,9 @@ fn explicit(wanted: &Environment, environment: &Table) -> Result<Variables, Fail
     // A list of the only variables to forward may name host-specific ones too.
     let listed = wanted.only.iter().flatten();
     names.extend(listed.filter(|name| variables::is_host_specific(name)));
-    for pattern in patterns {
-        names.extend(
-            environment
-                .keys()
-                .filter(|name| variables::matches(pattern, name)),
-        );
-    }
-    let exported = names
-        .into_iter()
-        .filter_map(|name| environment.get_key_value(name));
+    let is_matched = |name: &&OsString| patterns.iter().any(|it| variables::matches(it, name));
+    names.extend(environment.keys().filter(is_matched));
+    let exported = names.iter().filter_map(|&it| environment.get_key_value(it));
     // Only the last value of a name is kept, since agents apply the list once for each program.
     let table: Table = exported
         .map(|(name, value)| (name.clone(), value.clone()))
@@ -415,13 +387,12 @@ fn current_directory(environment: &Table) -> io::Result<PathBuf> {
 
 fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure> {
     let here = || {
-        let advice = |error| {
-            format!(
-                "cannot tell the working directory: {}; change to one that exists",
-                crate::sys::reason(&error)
-            )
-        };
-        current_directory(environment).map_err(|error| Failure::request(advice(error)))
+        current_directory(environment).map_err(|error| {
+            let why = reason(&error);
+            Failure::request(format!(
+                "cannot tell the working directory: {why}; change to one that exists"
+            ))
+        })
     };
     if let Some(name) = &program.process_set
         && (name.is_empty() || name.contains([',', '\0']))
@@ -435,20 +406,15 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
         Some(named) => here()?.join(named).components().collect(),
         None => here()?,
     };
+    let only = program.environment.only.as_ref();
     Ok(App {
-        end: 0,
         program: program.path.clone(),
         args: program.args.clone(),
-        copy: None,
-        layer: None,
         directory,
-        only: program
-            .environment
-            .only
-            .clone()
-            .or_else(|| job.environment.only.clone()),
+        only: only.or(job.environment.only.as_ref()).cloned(),
         set: explicit(&program.environment, environment)?,
         process_set: program.process_set.clone(),
+        ..App::default()
     })
 }
 
@@ -456,23 +422,14 @@ fn app(program: &Program, job: &Job, environment: &Table) -> Result<App, Failure
 fn preloaded(path: &Path, is_program: bool) -> Result<Preloaded, Failure> {
     let refuse =
         |why: String| Failure::request(format!("cannot preload {}: {why}", path.display()));
-    let file = path
-        .metadata()
-        .map_err(|error| refuse(crate::sys::reason(&error)))?;
-    let base = path
-        .file_name()
-        .filter(|_| file.is_file())
-        .ok_or_else(|| refuse("it is not a plain file".into()))?;
-    let stays_below = path
-        .components()
-        .all(|part| matches!(part, path::Component::Normal(_) | path::Component::CurDir));
-    let name = if stays_below && !is_program {
-        path.into()
-    } else {
-        base.into()
-    };
+    let file = path.metadata().map_err(|error| refuse(reason(&error)))?;
+    let base = path.file_name().filter(|_| file.is_file());
+    let base = base.ok_or_else(|| refuse("it is not a plain file".into()))?;
+    let goes_down = |part| matches!(part, path::Component::Normal(_) | path::Component::CurDir);
+    let keeps_path = !is_program && path.components().all(goes_down);
+    let name = if keeps_path { path.into() } else { base.into() };
     Ok(Preloaded {
-        source: path::absolute(path).map_err(|error| refuse(crate::sys::reason(&error)))?,
+        source: path::absolute(path).map_err(|error| refuse(reason(&error)))?,
         name,
         mode: file.mode(),
         is_program,
@@ -481,24 +438,12 @@ fn preloaded(path: &Path, is_program: bool) -> Result<Preloaded, Failure> {
 
 /// A program's file on this host, for preloading.
 fn find_binary(app: &App, job: &Job, environment: &Table) -> Result<PathBuf, Failure> {
-    let find = |directory: &Path| {
-        search(
-            &app.program,
-            &job.search_path,
-            environment.get(OsStr::new("PATH")),
-            directory,
-        )
-    };
-    find(".".as_ref())
-        .or_else(|_| find(&app.directory))
-        .map_err(|_| {
-            Failure::new(
-                FailureKind::Program,
-                127,
-                format!(
-                    "cannot preload {}: this host has no such program",
-                    app.program.display()
-                ),
-            )
-        })
+    let path = environment.get(OsStr::new("PATH"));
+    let find = |directory: &Path| search(&app.program, &job.search_path, path, directory);
+    let found = find(".".as_ref()).or_else(|_| find(&app.directory));
+    found.map_err(|_| {
+        let name = app.program.display();
+        let report = format!("cannot preload {name}: this host has no such program");
+        Failure::new(FailureKind::Program, 127, report)
+    })
 }

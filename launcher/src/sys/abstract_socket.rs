@@ -9,6 +9,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::time::Instant;
 
+use itertools::Itertools;
 use nix::errno::Errno;
 use nix::sys::socket::{
     AddressFamily, MsgFlags, SockFlag, SockType, UnixAddr, getsockopt, send, socket,
@@ -33,11 +34,8 @@ pub(crate) fn listen(kind: &str, name: &str) -> io::Result<UnixListener> {
 /// The next caller that is this user. Others are hung up on, but only so many at a time that a
 /// flood of them cannot hold this thread.
 pub(crate) fn accept(listener: &UnixListener) -> Option<UnixStream> {
-    listener
-        .incoming()
-        .take(32)
-        .map_while(Result::ok)
-        .find(is_this_user)
+    let callers = listener.incoming().take(32);
+    callers.map_while(Result::ok).find(is_this_user)
 }
 
 /// A non-blocking connection to a listener of this user.
@@ -54,17 +52,13 @@ pub(crate) fn call(kind: &str, name: &str) -> io::Result<UnixStream> {
 
 /// The names of this kind, in order. Only a [`call`] shows that one is really this user's.
 pub(crate) fn names(kind: &str) -> io::Result<Vec<String>> {
+    let table = std::fs::read("/proc/net/unix")?;
     let (table, start) = (
-        std::fs::read("/proc/net/unix")?,
+        String::from_utf8_lossy(&table),
         format!(" @{}", prefix(kind)),
     );
-    let mut names: Vec<String> = String::from_utf8_lossy(&table)
-        .lines()
-        .filter_map(|line| Some(line.split_once(&start)?.1.into()))
-        .collect();
-    names.sort_unstable();
-    names.dedup();
-    Ok(names)
+    let name = |line: &str| Some(line.split_once(&start)?.1.to_owned());
+    Ok(table.lines().filter_map(name).sorted().dedup().collect())
 }
 
 fn is_this_user(stream: &UnixStream) -> bool {

@@ -9,9 +9,13 @@ pub(crate) mod processes;
 pub(crate) mod reap;
 pub(crate) mod spawn;
 
-use std::io;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd, RawFd};
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
 /// Makes reads and writes return at once. Only for descriptors that no other process shares.
@@ -24,9 +28,7 @@ pub(crate) fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
 pub(crate) fn inherited(fd: RawFd) -> io::Result<OwnedFd> {
     // SAFETY: fcntl takes any number, and fails on one that is not open.
     let copy = unsafe { libc::fcntl(fd, libc::F_DUPFD_CLOEXEC, spawn::MAX_FDS as RawFd) };
-    if copy < 0 {
-        return Err(io::Error::last_os_error());
-    }
+    let copy = Errno::result(copy)?;
     // SAFETY: the call above just made this descriptor, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
@@ -42,7 +44,7 @@ pub(crate) fn reset_signal_handlers() {
 /// An error's text without the " (os error 2)" that Rust appends.
 pub(crate) fn reason(error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(code) => nix::errno::Errno::from_raw(code).desc().to_owned(),
+        Some(code) => Errno::from_raw(code).desc().to_owned(),
         None => error.to_string(),
     }
 }
@@ -53,10 +55,8 @@ pub(crate) fn cannot(action: &str, error: impl Into<io::Error>) -> io::Error {
 }
 
 /// What a folder holds, or nothing if it cannot be read.
-pub(crate) fn entries(
-    folder: impl AsRef<std::path::Path>,
-) -> impl Iterator<Item = std::fs::DirEntry> {
-    std::fs::read_dir(folder).into_iter().flatten().flatten()
+pub(crate) fn entries(folder: impl AsRef<Path>) -> impl Iterator<Item = fs::DirEntry> {
+    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 /// Whether a failed read or write is merely to be tried again.
@@ -68,11 +68,7 @@ pub(crate) fn is_transient(error: &io::Error) -> bool {
 }
 
 /// The files of the shared libraries that this process has loaded, under the names it asked for.
-pub(crate) fn loaded_libraries() -> Vec<std::path::PathBuf> {
-    use std::ffi::{CStr, OsStr, c_int, c_void};
-    use std::os::unix::ffi::OsStrExt;
-    use std::path::PathBuf;
-
+pub(crate) fn loaded_libraries() -> Vec<PathBuf> {
     unsafe extern "C" fn visit(
         info: *mut libc::dl_phdr_info,
         _: usize,
@@ -102,9 +98,9 @@ pub(crate) fn is_in_background(fd: impl AsFd) -> bool {
 pub(crate) fn terminal_size(fd: impl AsFd) -> Option<(u16, u16)> {
     // The fields of `struct winsize`.
     let mut size = [0u16; 4];
-    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
     // SAFETY: TIOCGWINSZ writes one winsize, or nothing if it fails.
-    let status = unsafe { libc::ioctl(fd, libc::TIOCGWINSZ, size.as_mut_ptr()) };
+    let status =
+        unsafe { libc::ioctl(fd.as_fd().as_raw_fd(), libc::TIOCGWINSZ, size.as_mut_ptr()) };
     (status == 0).then_some((size[0], size[1]))
 }
 
@@ -113,17 +109,10 @@ pub(crate) fn tcp_acknowledged(fd: impl AsFd) -> bool {
     // The start of `struct tcp_info`: state, congestion state, retransmits, probes.
     let mut info = [0u8; 4];
     let mut length = info.len() as libc::socklen_t;
-    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    let (fd, place) = (fd.as_fd().as_raw_fd(), info.as_mut_ptr().cast());
     // SAFETY: the kernel writes at most `length` bytes.
-    let status = unsafe {
-        libc::getsockopt(
-            fd,
-            libc::IPPROTO_TCP,
-            libc::TCP_INFO,
-            info.as_mut_ptr().cast(),
-            &mut length,
-        )
-    };
+    let status =
+        unsafe { libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, place, &mut length) };
     status == 0 && info[2..] == [0, 0]
 }
 
@@ -135,7 +124,7 @@ pub(crate) fn make_tcp_persistent(fd: impl AsFd) {
     /// The longest pause between retransmissions, which is two minutes by default. Kernels before
     /// 6.15 refuse the option, and an outage then lasts up to twice as long.
     const TCP_RTO_MAX_MS: libc::c_int = 44;
-    let fd = std::os::fd::AsRawFd::as_raw_fd(&fd.as_fd());
+    let fd = fd.as_fd().as_raw_fd();
     let set = |option, millis: libc::c_int| {
         let length = size_of_val(&millis) as libc::socklen_t;
         let value = (&raw const millis).cast();

@@ -53,14 +53,9 @@ impl<T> Wait<T> {
             let left = deadline.saturating_duration_since(Instant::now());
             libc::c_int::try_from(left.as_nanos().div_ceil(1_000_000)).unwrap_or(libc::c_int::MAX)
         });
-        // SAFETY: the pointer and the length describe `fds`.
-        unsafe {
-            libc::poll(
-                self.fds.as_mut_ptr(),
-                self.fds.len() as libc::nfds_t,
-                millis,
-            )
-        };
+        let count = self.fds.len() as libc::nfds_t;
+        // SAFETY: the pointer and the count describe `fds`.
+        unsafe { libc::poll(self.fds.as_mut_ptr(), count, millis) };
         let all = self.fds.into_iter().zip(self.tags);
         all.filter(|(fd, _)| fd.revents != 0).map(|(_, tag)| tag)
     }

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
+use super::entries;
+
 /// A process's `stat` file.
 pub(crate) struct Stat(String);
 
@@ -65,10 +67,7 @@ pub(crate) fn name(pid: Pid) -> Option<String> {
 
 /// What its descriptors lead to, as in `pipe:[7]` or `/dev/pts/3`.
 pub(crate) fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
-    let entries = fs::read_dir(format!("/proc/{pid}/fd"))
-        .into_iter()
-        .flatten();
-    entries.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok())
+    entries(format!("/proc/{pid}/fd")).filter_map(|entry| fs::read_link(entry.path()).ok())
 }
 
 /// This process's children, without a look at the thousands of others that a large node has.
@@ -76,9 +75,8 @@ pub(crate) fn own_children() -> Vec<Pid> {
     if !Path::new("/proc/thread-self/children").exists() {
         return ProcessTree::read().children(Pid::this()).collect();
     }
-    let threads = fs::read_dir("/proc/self/task").into_iter().flatten();
-    let lists: String = threads
-        .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("children")).ok())
+    let lists: String = entries("/proc/self/task")
+        .filter_map(|thread| fs::read_to_string(thread.path().join("children")).ok())
         .collect();
     let numbers = lists.split_whitespace().filter_map(|pid| pid.parse().ok());
     numbers.map(Pid::from_raw).collect()
@@ -93,12 +91,11 @@ pub(crate) struct ProcessTree(Vec<(Pid, Pid)>);
 
 impl ProcessTree {
     pub(crate) fn read() -> Self {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let parse = |entry: fs::DirEntry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?);
             Some((Pid::from_raw(Stat::of(pid)?.field(4)?), pid))
         };
-        let mut pairs: Vec<_> = entries.filter_map(parse).collect();
+        let mut pairs: Vec<_> = entries("/proc").filter_map(parse).collect();
         pairs.sort_unstable();
         Self(pairs)
     }
@@ -111,13 +108,13 @@ impl ProcessTree {
     }
 
     /// These processes, and then their descendants.
-    pub(crate) fn with_descendants(&self, mut family: Vec<Pid>) -> Vec<Pid> {
+    pub(crate) fn with_descendants(&self, mut all: Vec<Pid>) -> Vec<Pid> {
         let mut next = 0;
         // The listing is no snapshot, so ids that were reused could form a circle.
-        while let Some(&pid) = family.get(next).filter(|_| next <= self.0.len()) {
-            family.extend(self.children(pid));
+        while let Some(&pid) = all.get(next).filter(|_| next <= self.0.len()) {
+            all.extend(self.children(pid));
             next += 1;
         }
-        family
+        all
     }
 }

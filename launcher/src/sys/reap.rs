@@ -33,19 +33,14 @@ pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
     let (mut status, mut used) = (0, unsafe { std::mem::zeroed() });
     // SAFETY: both are valid places. nix's wrapper loses children killed by real-time signals.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) };
+    let ended = |exit| Reaped::Child(Pid::from_raw(pid), exit);
     let reaped = match pid {
         0 => Reaped::NoneYet,
         ..0 => Reaped::NoChildren,
         // A child that another thread traces is reported when it stops, unasked.
         _ if libc::WIFSTOPPED(status) => return reap_and_measure(),
-        _ if libc::WIFSIGNALED(status) => Reaped::Child(
-            Pid::from_raw(pid),
-            Exit::Signal(libc::WTERMSIG(status) as u8),
-        ),
-        _ => Reaped::Child(
-            Pid::from_raw(pid),
-            Exit::Code(libc::WEXITSTATUS(status) as u8),
-        ),
+        _ if libc::WIFSIGNALED(status) => ended(Exit::Signal(libc::WTERMSIG(status) as u8)),
+        _ => ended(Exit::Code(libc::WEXITSTATUS(status) as u8)),
     };
     (reaped, used)
 }

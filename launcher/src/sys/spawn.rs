@@ -33,26 +33,23 @@ impl Mask {
     /// The CPUs of a thread; 0 is the calling one.
     pub(crate) fn of(thread: Pid) -> nix::Result<Self> {
         let mut mask = Self::room();
-        let (bytes, words) = (mask.bytes(), mask.0.as_mut_ptr());
-        // SAFETY: the pointer and the length describe the mask.
-        Errno::result(unsafe {
-            libc::syscall(libc::SYS_sched_getaffinity, thread.as_raw(), bytes, words)
-        })?;
-        Ok(mask)
+        mask.read(thread).map(|()| mask)
     }
 
-    /// Confines a thread to these CPUs.
-    pub(crate) fn apply(&self, thread: Pid) -> nix::Result<()> {
+    /// Makes only a system call, and so may run in a child that has not called exec.
+    fn read(&mut self, thread: Pid) -> nix::Result<()> {
+        let (thread, bytes, words) = (thread.as_raw(), self.bytes(), self.0.as_mut_ptr());
         // SAFETY: the pointer and the length describe the mask.
-        Errno::result(unsafe {
-            libc::syscall(
-                libc::SYS_sched_setaffinity,
-                thread.as_raw(),
-                self.bytes(),
-                self.0.as_ptr(),
-            )
-        })
-        .map(drop)
+        let status = unsafe { libc::syscall(libc::SYS_sched_getaffinity, thread, bytes, words) };
+        Errno::result(status).map(drop)
+    }
+
+    /// Confines a thread to these CPUs. Like [`read`](Self::read), it makes only a system call.
+    pub(crate) fn apply(&self, thread: Pid) -> nix::Result<()> {
+        let (thread, bytes, words) = (thread.as_raw(), self.bytes(), self.0.as_ptr());
+        // SAFETY: the pointer and the length describe the mask.
+        let status = unsafe { libc::syscall(libc::SYS_sched_setaffinity, thread, bytes, words) };
+        Errno::result(status).map(drop)
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = u32> + '_ {
@@ -71,11 +68,8 @@ impl Mask {
 impl FromIterator<u32> for Mask {
     fn from_iter<I: IntoIterator<Item = u32>>(bits: I) -> Self {
         let mut words = Vec::new();
-        for bit in bits
-            .into_iter()
-            .map(|bit| bit as usize)
-            .filter(|&bit| bit < MAX_CPUS)
-        {
+        let bits = bits.into_iter().map(|bit| bit as usize);
+        for bit in bits.filter(|&bit| bit < MAX_CPUS) {
             words.resize(words.len().max(bit / WORD_BITS + 1), 0);
             words[bit / WORD_BITS] |= 1 << (bit % WORD_BITS);
         }
@@ -198,15 +192,9 @@ impl Spawn<'_> {
 /// Turns the trap that ends a traced child's exec into an ordinary stop.
 fn leave_stopped(child: Pid) {
     use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+    let stop = libc::SIGSTOP as usize;
     // SAFETY: detaching touches no memory; the last argument is a signal's number.
-    let detach = || unsafe {
-        libc::ptrace(
-            libc::PTRACE_DETACH,
-            child.as_raw(),
-            0usize,
-            libc::SIGSTOP as usize,
-        )
-    };
+    let detach = || unsafe { libc::ptrace(libc::PTRACE_DETACH, child.as_raw(), 0usize, stop) };
     // The thread that reaps may take the report of the trap, so there is nothing to wait on. A child
     // that died instead is left to that thread.
     let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
@@ -237,24 +225,18 @@ extern "C" fn child(shared: *mut c_void) -> c_int {
 /// Returns only on failure, with the cause in errno.
 fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
     let Spawn {
-        path,
-        fds,
-        role,
-        setup,
-        ..
-    } = &mut shared.spawn;
+        path, fds, role, ..
+    } = shared.spawn;
+    let (setup, this_thread) = (&mut shared.spawn.setup, Pid::from_raw(0));
     // SAFETY: plain system calls, on pointers that `Shared` keeps alive with their true lengths.
     unsafe {
-        if *role == Role::Keeper {
+        if role == Role::Keeper {
             libc::setsid();
         } else {
             if setup.takes_terminal {
                 libc::setsid();
-                libc::ioctl(
-                    fds.first().map_or(-1, AsRawFd::as_raw_fd),
-                    libc::TIOCSCTTY,
-                    0,
-                );
+                let terminal = fds.first().map_or(-1, AsRawFd::as_raw_fd);
+                libc::ioctl(terminal, libc::TIOCSCTTY, 0);
             } else {
                 libc::setpgid(0, 0);
             }
@@ -273,45 +255,28 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
         if !arrange_descriptors(fds) {
             return Stage::Create;
         }
-        if setup
-            .directory
-            .is_some_and(|directory| libc::chdir(directory.as_ptr()) < 0)
+        if let Some(directory) = setup.directory
+            && libc::chdir(directory.as_ptr()) < 0
         {
             return Stage::Directory;
         }
-        if let Some(cpus) = setup.cpus
-            && libc::syscall(
-                libc::SYS_sched_setaffinity,
-                0,
-                cpus.bytes(),
-                cpus.0.as_ptr(),
-            ) < 0
-        {
+        if setup.cpus.is_some_and(|it| it.apply(this_thread).is_err()) {
             return Stage::Cpus;
         }
-        // The kernel reads one bit fewer than it is told.
-        if let Some((mode, nodes)) = setup.memory
-            && libc::syscall(
-                libc::SYS_set_mempolicy,
-                mode,
-                nodes.0.as_ptr(),
-                nodes.bytes() * 8 + 1,
-            ) < 0
-        {
-            return Stage::Memory;
+        if let Some((mode, nodes)) = setup.memory {
+            // The kernel reads one bit fewer than it is told.
+            let bits = nodes.bytes() * 8 + 1;
+            if libc::syscall(libc::SYS_set_mempolicy, mode, nodes.0.as_ptr(), bits) < 0 {
+                return Stage::Memory;
+            }
         }
         if let Some(applied) = &mut setup.applied {
-            libc::syscall(
-                libc::SYS_sched_getaffinity,
-                0,
-                applied.bytes(),
-                applied.0.as_mut_ptr(),
-            );
+            let _ = applied.read(this_thread);
         }
         if let Some(limit) = &setup.open_files {
             libc::setrlimit(libc::RLIMIT_NOFILE, limit);
         }
-        if *role == Role::Dependent {
+        if role == Role::Dependent {
             // libpmix may have set it to be ignored, which exec would keep.
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
             libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), ptr::null_mut());
@@ -359,9 +324,8 @@ pub(crate) fn c_string(text: impl AsRef<OsStr>) -> io::Result<CString> {
 
 /// An entry of an environment.
 pub(crate) fn c_variable(name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> io::Result<CString> {
-    Ok(CString::new(
-        [name.as_ref().as_bytes(), b"=", value.as_ref().as_bytes()].concat(),
-    )?)
+    let entry = [name.as_ref().as_bytes(), b"=", value.as_ref().as_bytes()].concat();
+    Ok(CString::new(entry)?)
 }
 
 /// An environment, less any entry that holds a NUL.

@@ -5,6 +5,7 @@
 
 use std::ffi::OsStr;
 
+use itertools::Itertools;
 use prun_binding::{GpuGrant, Host};
 
 use super::{Table, matches_any};
@@ -119,13 +120,13 @@ impl GpuList {
             HIP => {
                 let outer: Option<Vec<_>> =
                     own.rocr_visible.as_deref().map(|it| entries(it).collect());
-                let chosen = entries(&self.value).map_while(|entry| {
+                let mut chosen = entries(&self.value).map_while(|entry| {
                     match (&outer, entry.parse::<usize>()) {
                         (Some(outer), Ok(at)) => outer.get(at).copied(),
                         _ => Some(entry),
                     }
                 });
-                own.rocr_visible = Some(chosen.collect::<Vec<_>>().join(","));
+                own.rocr_visible = Some(chosen.join(","));
             }
             _ => {}
         }
@@ -133,12 +134,10 @@ impl GpuList {
 
     /// Where a rank's `own` variables narrow ROCR's list, HIP's has to count within what is left.
     pub(crate) fn follow(&mut self, own: &[(String, String)]) {
-        let narrowed = own
-            .iter()
-            .find(|(name, _)| name == ROCR && self.name == HIP);
-        if let Some((_, list)) = narrowed {
-            let all = (0..entries(list).count()).map(|at| at.to_string());
-            self.value = all.collect::<Vec<_>>().join(",");
+        if self.name == HIP
+            && let Some((_, list)) = own.iter().find(|(name, _)| name == ROCR)
+        {
+            self.value = (0..entries(list).count()).join(",");
         }
     }
 }

@@ -120,20 +120,19 @@ pub(crate) fn forwarded<'a>(
     app: &'a App,
 ) -> impl Iterator<Item = (OsString, OsString)> + 'a {
     let wanted = |name: &OsStr| app.only.as_ref().is_none_or(|only| matches_any(only, name));
-    job.forwarded
+    let all = job.forwarded.iter();
+    all.filter(move |(name, _)| wanted(name)).cloned()
+}
+
+fn entries(variables: &[(String, String)]) -> impl Iterator<Item = (OsString, OsString)> {
+    variables
         .iter()
-        .filter(move |(name, _)| wanted(name))
-        .cloned()
+        .map(|(name, value)| (name.into(), value.into()))
 }
 
 /// Adds what all ranks of one program on one host are given.
 pub(crate) fn add_for_app(table: &mut Table, job: &JobInfo, app: &App, layout: &Layout) {
-    table.extend(
-        layout
-            .variables
-            .iter()
-            .map(|(name, value)| (name.into(), value.into())),
-    );
+    table.extend(entries(&layout.variables));
     table.extend(job.set.iter().cloned());
     add_above_job(table, job, app, layout);
 }
@@ -160,14 +159,8 @@ pub(crate) fn add_above_job(table: &mut Table, job: &JobInfo, app: &App, layout:
 
 /// What one rank is given besides.
 pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
-    let devices = layout
-        .bindings
-        .get(local_rank)
-        .into_iter()
-        .flat_map(|binding| &binding.variables);
-    let mut table: Table = devices
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect();
+    let binding = layout.bindings.get(local_rank);
+    let mut table: Table = entries(binding.map_or(&[], |it| &it.variables)).collect();
     let torch = layout.torch.then_some(["RANK", "LOCAL_RANK"]);
     let slurm = layout.slurm.then_some(["SLURM_PROCID", "SLURM_LOCALID"]);
     for [global, local] in torch.into_iter().chain(slurm).chain([[RANK, LOCAL_RANK]]) {
@@ -179,16 +172,10 @@ pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
 
 /// Adds the PMIx server's variables. Its defaults give way to a value that is already `known`.
 pub(crate) fn add_wire_up(table: &mut Table, known: &Table, variables: Vec<Variable>) {
-    for Variable {
-        name,
-        value,
-        forced,
-        ..
-    } in variables
-    {
-        let name = OsString::from(name);
-        if forced || !(table.contains_key(&name) || known.contains_key(&name)) {
-            table.insert(name, value);
+    for variable in variables {
+        let name = OsString::from(variable.name);
+        if variable.forced || !(table.contains_key(&name) || known.contains_key(&name)) {
+            table.insert(name, variable.value);
         }
     }
 }

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use itertools::chain;
 use prun_binding::Binding;
 use prun_pmix_server::{Loss, Namespace, Peer, RankMap};
 use serde::{Deserialize, Serialize};
@@ -27,21 +28,28 @@ pub(crate) struct Launch {
 }
 
 impl Launch {
-    /// The same order for some of its nodes, with only the layouts that they use.
-    pub(crate) fn narrow(&self, shares: &[(Node, u32)]) -> Option<Self> {
-        let mut narrow = Self {
-            id: self.id,
-            job: self.job.clone(),
+    /// An order that has no nodes yet.
+    pub(crate) fn new(id: JobId, job: &Arc<JobInfo>) -> Self {
+        Self {
+            id,
+            job: job.clone(),
             layouts: Vec::new(),
             shares: Vec::new(),
-        };
-        let mut moved = HashMap::new();
+        }
+    }
+
+    /// Adds a layout, and gives its index.
+    pub(crate) fn add(&mut self, layout: &Arc<Layout>) -> u32 {
+        self.layouts.push(layout.clone());
+        self.layouts.len() as u32 - 1
+    }
+
+    /// The same order for some of its nodes, with only the layouts that they use.
+    pub(crate) fn narrow(&self, shares: &[(Node, u32)]) -> Option<Self> {
+        let (mut narrow, mut moved) = (Self::new(self.id, &self.job), HashMap::new());
         for &(node, old) in shares {
             let layout = self.layouts.get(old as usize)?;
-            let new = *moved.entry(old).or_insert_with(|| {
-                narrow.layouts.push(layout.clone());
-                narrow.layouts.len() as u32 - 1
-            });
+            let new = *moved.entry(old).or_insert_with(|| narrow.add(layout));
             narrow.shares.push((node, new));
         }
         Some(narrow)
@@ -99,25 +107,15 @@ impl JobInfo {
 
     /// The job as one node's PMIx server knows it.
     pub(crate) fn namespace(&self, node: Node, layout: &Layout) -> Namespace {
-        let mut first = 0;
-        let describe = |app: &App| prun_pmix_server::App {
-            ranks: app
-                .end
-                .saturating_sub(std::mem::replace(&mut first, app.end)),
-            argv: [app.program.clone().into()]
-                .into_iter()
-                .chain(app.args.clone())
-                .collect(),
+        let firsts = chain([0], self.apps.iter().map(|app| app.end));
+        let describe = |(app, first): (&App, u32)| prun_pmix_server::App {
+            ranks: app.end.saturating_sub(first),
+            argv: chain([app.program.clone().into()], app.args.clone()).collect(),
             wdir: app.directory.clone(),
         };
-        let apps = self.apps.iter().map(describe).collect();
-        let mut namespace = Namespace::new(
-            self.name.clone(),
-            self.hosts.clone(),
-            self.ranks.clone(),
-            node,
-            apps,
-        );
+        let apps = self.apps.iter().zip(firsts).map(describe).collect();
+        let (name, hosts, ranks) = (self.name.clone(), self.hosts.clone(), self.ranks.clone());
+        let mut namespace = Namespace::new(name, hosts, ranks, node, apps);
         namespace.universe_size = self.universe_size;
         namespace.oversubscribed = layout.crowded;
         if let Some(SpawnParent { parent, inherited }) = self.lineage.clone() {
@@ -125,19 +123,15 @@ impl JobInfo {
         }
         // Open MPI fails on a rank that is in no set, once there is one.
         if self.apps.iter().any(|app| app.process_set.is_some()) {
-            let sets = self.apps.iter().enumerate().map(|(index, app)| {
-                app.process_set
-                    .clone()
-                    .unwrap_or_else(|| format!("prun://app/{index}"))
-            });
-            namespace.process_sets = sets.collect();
+            let sets = self.apps.iter().map(|app| app.process_set.clone());
+            let named = (0..)
+                .zip(sets)
+                .map(|(index, set)| set.unwrap_or(format!("prun://app/{index}")));
+            namespace.process_sets = named.collect();
         }
         namespace.note_environment(self.forwarded.iter().chain(&self.set));
-        namespace.cpus = layout
-            .bindings
-            .iter()
-            .map(|binding| binding.cpus.as_ref().map(ToString::to_string))
-            .collect();
+        let cpus = layout.bindings.iter().map(|binding| binding.cpus.as_ref());
+        namespace.cpus = cpus.map(|cpus| cpus.map(ToString::to_string)).collect();
         namespace
     }
 }

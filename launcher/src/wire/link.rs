@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::io::ErrorKind::{InvalidData, UnexpectedEof};
 use std::io::{self, IoSlice, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
+use nix::sys::socket::{Shutdown, shutdown};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -84,6 +86,10 @@ impl Link {
         }
     }
 
+    fn writer(&self) -> &File {
+        self.writer.as_ref().unwrap_or(&self.reader)
+    }
+
     pub(crate) fn has_backlog(&self) -> bool {
         !self.queue.is_empty()
     }
@@ -99,12 +105,7 @@ impl Link {
                 .map(|b| IoSlice::new(b))
                 .collect();
             slices[0].advance(self.written);
-            match self
-                .writer
-                .as_ref()
-                .unwrap_or(&self.reader)
-                .write_vectored(&slices)
-            {
+            match self.writer().write_vectored(&slices) {
                 Ok(count) => self.written += count,
                 Err(error) if sys::is_transient(&error) => return,
                 Err(error) => {
@@ -113,10 +114,8 @@ impl Link {
                     self.written = 0;
                 }
             }
-            while let Some(first) = self
-                .queue
-                .front()
-                .filter(|first| first.len() <= self.written)
+            while let Some(first) = self.queue.front()
+                && first.len() <= self.written
             {
                 self.written -= first.len();
                 self.queue.pop_front();
@@ -135,17 +134,14 @@ impl Link {
     pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: T) {
         wait.readable(&self.reader, tag);
         if self.has_backlog() {
-            wait.writable(self.writer.as_ref().unwrap_or(&self.reader), tag);
+            wait.writable(self.writer(), tag);
         }
     }
 
     /// Reads what has arrived, which may be nothing. The end of the stream is an error.
     pub(crate) fn read<'a>(&mut self, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
         match self.reader.read(buffer) {
-            Ok(0) => Err(self
-                .broken
-                .take()
-                .unwrap_or(io::ErrorKind::UnexpectedEof.into())),
+            Ok(0) => Err(self.broken.take().unwrap_or(UnexpectedEof.into())),
             Ok(count) => Ok(&buffer[..count]),
             Err(error) if sys::is_transient(&error) => Ok(&[]),
             Err(error) => Err(error),
@@ -169,8 +165,7 @@ impl Link {
         while await_readable(&self.reader, deadline) {
             let bytes = self.read(buffer)?;
             let messages: Result<Vec<M>, _> = self.decode(bytes).into_iter().collect();
-            let messages =
-                messages.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+            let messages = messages.map_err(|error| io::Error::new(InvalidData, error))?;
             if !messages.is_empty() {
                 return Ok(messages);
             }
@@ -192,13 +187,9 @@ impl Link {
 
     /// Tells the other end of a socket that nothing more will come, and keeps reading.
     pub(crate) fn hang_up(&mut self) {
-        use nix::sys::socket::{Shutdown, shutdown};
         self.queue.clear();
         self.written = 0;
-        let _ = shutdown(
-            std::os::fd::AsRawFd::as_raw_fd(&self.reader),
-            Shutdown::Write,
-        );
+        let _ = shutdown(self.reader.as_raw_fd(), Shutdown::Write);
     }
 }
 

@@ -58,6 +58,17 @@ pub(crate) struct Target {
     pub(crate) address: Option<SocketAddr>,
 }
 
+impl Target {
+    /// A host whose agent has yet to be started.
+    pub(crate) fn new(node: Node, host: Host) -> Self {
+        Self {
+            node,
+            host,
+            address: None,
+        }
+    }
+}
+
 /// The nodes of one component of a Slurm job that need an agent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Component {
@@ -91,8 +102,15 @@ pub(crate) struct Settings {
     pub(crate) verbose: bool,
 }
 
+impl Settings {
+    /// Where `--prefix` says that other hosts have prun.
+    pub(crate) fn installed(&self) -> Option<PathBuf> {
+        Some(self.remote.prefix.as_ref()?.join("bin/prun"))
+    }
+}
+
 /// The first message on every link.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Start {
     pub(crate) node: Node,
     /// Whether the receiver is the root's own child.

@@ -77,11 +77,8 @@ pub(crate) struct Asker {
 
 impl Asker {
     pub(crate) fn answer(self, answer: prun_pmix_server::Answer) -> Down {
-        Down::PmixMessage(PmixMessage::Reply {
-            to: self.node,
-            id: self.id,
-            answer,
-        })
+        let Self { node: to, id, .. } = self;
+        Down::PmixMessage(PmixMessage::Reply { to, id, answer })
     }
 }
 
@@ -145,11 +142,8 @@ pub(crate) struct HostError {
 
 impl NodeEvent {
     pub(crate) fn host_error(node: Node, step: Step, detail: impl Into<String>) -> Self {
-        Self::HostError(Box::new(HostError {
-            node,
-            step,
-            detail: detail.into(),
-        }))
+        let detail = detail.into();
+        Self::HostError(Box::new(HostError { node, step, detail }))
     }
 }
 

@@ -67,10 +67,9 @@ impl Proving {
 
     /// What this end says first.
     pub(crate) fn opening(&self) -> Vec<u8> {
-        if self.side == Side::Caller {
-            self.nonce.into()
-        } else {
-            Vec::new()
+        match self.side {
+            Side::Caller => self.nonce.into(),
+            Side::Listener => Vec::new(),
         }
     }
 
@@ -81,10 +80,9 @@ impl Proving {
 
     fn proof(&self, prover: Side) -> Hmac<Sha256> {
         let (ours, theirs) = (&self.nonce[..], &self.heard[..NONCE]);
-        let nonces = if self.side == Side::Caller {
-            [ours, theirs]
-        } else {
-            [theirs, ours]
+        let nonces = match self.side {
+            Side::Caller => [ours, theirs],
+            Side::Listener => [theirs, ours],
         };
         let place = SocketAddr::new(self.listener.ip().to_canonical(), self.listener.port());
         let mac = Hmac::<Sha256>::new_from_slice(&self.secret.0.to_le_bytes())
@@ -100,17 +98,12 @@ impl Proving {
         let taken;
         (taken, *bytes) = bytes.split_at(self.wanted().min(bytes.len()));
         self.heard.extend_from_slice(taken);
-        let other = if self.side == Side::Caller {
-            Side::Listener
-        } else {
-            Side::Caller
+        let other = match self.side {
+            Side::Caller => Side::Listener,
+            Side::Listener => Side::Caller,
         };
-        if self.wanted() == 0
-            && self
-                .proof(other)
-                .verify_slice(&self.heard[NONCE..])
-                .is_err()
-        {
+        let is_proved = || self.proof(other).verify_slice(&self.heard[NONCE..]).is_ok();
+        if self.wanted() == 0 && !is_proved() {
             self.heard.clear();
             return Err(io::Error::other(
                 "the other end does not hold the job's secret",

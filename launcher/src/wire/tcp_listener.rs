@@ -63,7 +63,7 @@ impl SecretListener {
         }
         let mut admitted = Vec::new();
         for (mut stream, mut proving) in std::mem::take(&mut self.unproved) {
-            match hear(&mut stream, &mut proving) {
+            match read_proof(&mut stream, &mut proving) {
                 Ok(()) if proving.wanted() == 0 => admitted.extend(Link::over_tcp(stream)),
                 Err(error) if !sys::is_transient(&error) => {}
                 _ => self.unproved.push_back((stream, proving)),
@@ -76,7 +76,7 @@ impl SecretListener {
 }
 
 /// Reads no more than the proof, so that frames behind it stay in the socket.
-fn hear(stream: &mut TcpStream, proving: &mut Proving) -> io::Result<()> {
+fn read_proof(stream: &mut TcpStream, proving: &mut Proving) -> io::Result<()> {
     let mut buffer = vec![0; proving.wanted()];
     match stream.read(&mut buffer)? {
         0 => Err(io::ErrorKind::UnexpectedEof.into()),
@@ -95,10 +95,9 @@ pub(crate) fn call(address: SocketAddr, secret: &Secret) -> io::Result<(Link, Pr
 
 /// This host's address on the way to another host. No packet is sent.
 pub(crate) fn address_towards(other: IpAddr) -> io::Result<IpAddr> {
-    let any: IpAddr = if other.is_ipv4() {
-        [0; 4].into()
-    } else {
-        [0u8; 16].into()
+    let any: IpAddr = match other {
+        IpAddr::V4(_) => [0; 4].into(),
+        IpAddr::V6(_) => [0u8; 16].into(),
     };
     let socket = std::net::UdpSocket::bind((any, 0))?;
     socket.connect((other, 9))?;

@@ -18,7 +18,7 @@ use super::host_inventory::HostInventory;
 use super::rank_states::Terms;
 use super::{Root, Stage, failure_report};
 use crate::spec::Spec;
-use crate::wire::launch::{Launch, RemoteJob};
+use crate::wire::launch::RemoteJob;
 use crate::wire::node_event::{Asker, HostError, Step};
 use crate::wire::{Down, JobEvent, JobId, Node, Target};
 use crate::{Event, Plan};
@@ -30,9 +30,9 @@ enum State {
     Idle,
     /// The nodes that have yet to say whether they stay.
     StayForSpawns(BTreeSet<Node>),
-    Recruits(BTreeSet<Node>),
+    NewAgents(BTreeSet<Node>),
     /// Any rank's exit.
-    Vacancy,
+    FreeSlot,
     Start {
         job: JobId,
         unintroduced: BTreeSet<Node>,
@@ -46,12 +46,12 @@ pub(super) struct Spawns {
     queue: VecDeque<(Asker, Spawn)>,
     state: State,
     /// Until when the first of the queue may wait for slots.
-    patience: Option<Instant>,
+    slot_deadline: Option<Instant>,
     /// From the first spawn on; and the node of each of its hosts that has an agent.
-    room: Option<SpawnHosts>,
+    hosts: Option<SpawnHosts>,
     agents: HashMap<usize, Node>,
     /// The hosts whose agents were started for a spawn. Their nodes follow the head's.
-    recruits: Vec<Host>,
+    added_hosts: Vec<Host>,
     /// The nodes that have had ranks, and so know all jobs.
     members: BTreeSet<Node>,
     noted: HashSet<String>,
@@ -70,13 +70,13 @@ impl Spawns {
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.patience
-            .filter(|_| matches!(self.state, State::Vacancy))
+        self.slot_deadline
+            .filter(|_| matches!(self.state, State::FreeSlot))
     }
 
     pub(super) fn host_name<'a>(&'a self, spec: &'a Spec, node: Node) -> &'a str {
-        let add_hosts = (node as usize).checked_sub(spec.hosts().len() + 1);
-        match add_hosts.and_then(|at| self.recruits.get(at)) {
+        let index = (node as usize).checked_sub(spec.hosts().len() + 1);
+        match index.and_then(|at| self.added_hosts.get(at)) {
             Some(host) => &host.name,
             None => spec.host_name(node),
         }
@@ -84,14 +84,14 @@ impl Spawns {
 
     /// Every node's name.
     pub(super) fn host_names(&self, spec: &Spec) -> Vec<String> {
-        let count = (spec.hosts().len() + 1 + self.recruits.len()) as Node;
+        let count = (spec.hosts().len() + 1 + self.added_hosts.len()) as Node;
         (0..count)
             .map(|node| self.host_name(spec, node).into())
             .collect()
     }
 
     pub(super) fn handle_exit(&mut self) {
-        if let State::Vacancy = self.state {
+        if let State::FreeSlot = self.state {
             self.state = State::Idle;
         }
     }
@@ -131,15 +131,14 @@ impl Root {
             State::Start { host_errors, .. } if self.progress.is_starting(host_error.node) => {
                 host_errors.push(host_error)
             }
-            State::Recruits(awaited) if awaited.contains(&host_error.node) => {
+            State::NewAgents(awaited) if awaited.contains(&host_error.node) => {
                 awaited.remove(&host_error.node);
                 let hosts = spawns.agents.extract_if(|_, node| *node == host_error.node);
-                hosts.for_each(|(host, _)| {
-                    spawns
-                        .room
-                        .iter_mut()
-                        .for_each(|room| room.disable_host(host))
-                });
+                for (host, _) in hosts {
+                    if let Some(spawn_hosts) = &mut spawns.hosts {
+                        spawn_hosts.disable_host(host);
+                    }
+                }
                 let lines =
                     failure_report::host_lines(&[host_error], &spawns.host_names(&self.spec));
                 self.note(format!("{}; no spawned rank goes there", lines.concat()));
@@ -162,15 +161,17 @@ impl Root {
             && self.progress.all_started()
         {
             let spawns = &mut self.spawns;
-            if let State::Recruits(awaited) = &mut spawns.state {
+            if let State::NewAgents(awaited) = &mut spawns.state {
                 awaited.retain(|&node| spawns.host_inventory.facts(node).is_none());
             }
             let outcome = match &mut spawns.state {
-                State::StayForSpawns(awaited) | State::Recruits(awaited) if !awaited.is_empty() => {
+                State::StayForSpawns(awaited) | State::NewAgents(awaited)
+                    if !awaited.is_empty() =>
+                {
                     return;
                 }
                 State::Start { unintroduced, .. } if !unintroduced.is_empty() => return,
-                State::Vacancy if spawns.patience > Some(now) => return,
+                State::FreeSlot if spawns.slot_deadline > Some(now) => return,
                 State::Start {
                     job, host_errors, ..
                 } => {
@@ -178,7 +179,7 @@ impl Root {
                     self.conclude_start(job, &host_errors)
                 }
                 _ if self.stopping => Err((Refusal::Failed, None)),
-                _ if spawns.room.is_none() => {
+                _ if spawns.hosts.is_none() => {
                     self.ask_agents_to_stay();
                     Ok(None)
                 }
@@ -191,15 +192,13 @@ impl Root {
                     if let Some(((asker, spawn), why)) = self.spawns.queue.front().zip(why) {
                         let programs = spawn.programs.iter().map(|it| it.program.to_string_lossy());
                         let programs = crate::text::list(programs);
-                        self.note(format!(
-                            "{} cannot spawn {programs}: {why}",
-                            failure_report::title(asker.proc)
-                        ));
+                        let parent = failure_report::title(asker.proc);
+                        self.note(format!("{parent} cannot spawn {programs}: {why}"));
                     }
                     Answer::Refused(refusal)
                 }
             };
-            (self.spawns.state, self.spawns.patience) = (State::Idle, None);
+            (self.spawns.state, self.spawns.slot_deadline) = (State::Idle, None);
             if let Some((asker, _)) = self.spawns.queue.pop_front() {
                 self.answer(asker, answer);
             }
@@ -211,31 +210,26 @@ impl Root {
         let whole = may_grow(spec)
             .then(|| spec.asked.plan_on_all_hosts().ok())
             .flatten();
-        let room = SpawnHosts::new(&spec.asked, whole.as_ref().unwrap_or(&spec.request));
-        let nodes: HashMap<_, _> = spec
-            .hosts()
-            .iter()
-            .map(|host| &host.name)
-            .zip(0..)
-            .collect();
-        let agents = room
+        let spawn_hosts = SpawnHosts::new(&spec.asked, whole.as_ref().unwrap_or(&spec.request));
+        let nodes: HashMap<_, _> = spec.hosts().iter().map(|it| &it.name).zip(0..).collect();
+        let agents = spawn_hosts
             .hosts()
             .enumerate()
             .filter_map(|(at, host)| Some((at, *nodes.get(&host.name)?)));
         self.spawns.agents = agents.collect();
-        self.spawns.room = Some(room);
+        self.spawns.hosts = Some(spawn_hosts);
         self.spawns.members = self.plan.iter().flat_map(|plan| plan.nodes()).collect();
         self.spawns.state =
             State::StayForSpawns(nodes.into_values().chain([spec.head()]).collect());
         self.send(Down::StayForSpawns);
     }
 
-    /// Has agents started on these hosts of the room.
+    /// Has agents started on these hosts of the spawn_hosts.
     fn add_hosts(&mut self, hosts: &[usize]) {
         let (spawns, spec) = (&mut self.spawns, &self.spec);
-        let all: Vec<_> = spawns.room.iter().flat_map(SpawnHosts::hosts).collect();
+        let all: Vec<_> = spawns.hosts.iter().flat_map(SpawnHosts::hosts).collect();
         let (head, mut targets) = (spec.head(), Vec::new());
-        let first = (spec.hosts().len() + 1 + spawns.recruits.len()) as Node;
+        let first = (spec.hosts().len() + 1 + spawns.added_hosts.len()) as Node;
         for &at in hosts {
             let host = all[at].clone();
             if host.local && head as usize == spec.hosts().len() && spec.srun.is_none() {
@@ -244,59 +238,47 @@ impl Root {
             }
             let node = first + targets.len() as Node;
             spawns.agents.insert(at, node);
-            spawns.recruits.push(host.clone());
-            targets.push(Target {
-                node,
-                host,
-                address: None,
-            });
+            spawns.added_hosts.push(host.clone());
+            targets.push(Target::new(node, host));
         }
         spawns.host_inventory.extend(targets.len());
-        spawns.state = State::Recruits(hosts.iter().map(|at| spawns.agents[at]).collect());
-        let new = &spawns.recruits[spawns.recruits.len() - targets.len()..];
-        let mut step = spec
-            .srun
-            .as_ref()
-            .map(|slurm| slurm.step(new, &spec.environment))
-            .unwrap_or_default();
-        step.iter_mut()
-            .flat_map(|part| &mut part.nodes)
-            .for_each(|(node, _)| *node += first);
+        spawns.state = State::NewAgents(hosts.iter().map(|at| spawns.agents[at]).collect());
+        let new = &spawns.added_hosts[spawns.added_hosts.len() - targets.len()..];
+        let step = spec.srun.as_ref().map(|it| it.step(new, &spec.environment));
+        let mut step = step.unwrap_or_default();
+        let nodes = step.iter_mut().flat_map(|part| &mut part.nodes);
+        nodes.for_each(|(node, _)| *node += first);
         self.send(Down::AddHosts { targets, step });
     }
 
     fn launch_spawn(&mut self, plan: Arc<Plan>, terms: Terms) {
         let (job, hosts) = (self.progress.launches(), &plan.job().hosts);
         let nodes: BTreeSet<_> = plan.nodes().collect();
-        let newcomers: Vec<_> = nodes.difference(&self.spawns.members).copied().collect();
+        let new_nodes: Vec<_> = nodes.difference(&self.spawns.members).copied().collect();
         let unintroduced: BTreeSet<_> = self.spawns.members.difference(&nodes).copied().collect();
         let introduce = |nodes: Vec<Node>, id, plan: &Plan, losses| {
-            let introduction = RemoteJob {
-                id,
-                job: plan.launch().job,
-                hosts: hosts.clone(),
-                losses,
-            };
-            Down::Introduce(nodes, introduction)
+            let (job, hosts) = (plan.job().clone(), hosts.clone());
+            Down::Introduce(
+                nodes,
+                RemoteJob {
+                    id,
+                    job,
+                    hosts,
+                    losses,
+                },
+            )
         };
-        let elders = self.progress.known().filter(|_| !newcomers.is_empty());
-        let mut messages: Vec<_> = elders
-            .map(|(id, job, plan)| introduce(newcomers.clone(), id, plan, job.losses.clone()))
+        let earlier = self.progress.known().filter(|_| !new_nodes.is_empty());
+        let mut messages: Vec<_> = earlier
+            .map(|(id, job, plan)| introduce(new_nodes.clone(), id, plan, job.losses.clone()))
             .collect();
-        messages.push(Down::Launch(Launch {
-            id: job,
-            ..plan.launch()
-        }));
+        messages.push(Down::Launch(plan.launch(job)));
         if !unintroduced.is_empty() {
-            messages.push(introduce(
-                unintroduced.iter().copied().collect(),
-                job,
-                &plan,
-                Default::default(),
-            ));
+            let others = unintroduced.iter().copied().collect();
+            messages.push(introduce(others, job, &plan, Default::default()));
         }
         messages.into_iter().for_each(|message| self.send(message));
-        self.spawns.members.extend(newcomers);
+        self.spawns.members.extend(new_nodes);
         self.spawns.state = State::Start {
             job,
             unintroduced,
@@ -326,10 +308,8 @@ impl Root {
             return Ok(Some(Namespace::spawned_name(&self.spec.name, id)));
         }
         self.dismiss(id, None);
-        self.send(Down::JobEvent(JobEvent::Signal(
-            libc::SIGKILL,
-            vec![(id, None)],
-        )));
+        let kill = JobEvent::Signal(libc::SIGKILL, vec![(id, None)]);
+        self.send(Down::JobEvent(kill));
         if let Some(job) = self.progress.job(id) {
             (job.running, job.terms.notify) = (0, false);
         }

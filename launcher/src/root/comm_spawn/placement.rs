@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use itertools::Itertools;
 use prun_binding::{Host, HostUsage, PlacedHost, Placement, SpawnOutcome};
 use prun_pmix_server::{Namespace, Peer, Refusal};
 
 use super::request::{Ancestry, SpawnRequest};
-use super::{Refused, Spawns, State, may_grow};
+use super::{Refused, State, may_grow};
 use crate::root::Root;
 use crate::root::rank_states::Terms;
 use crate::wire::launch::{InputRoute, JobInfo, SpawnParent};
@@ -26,25 +27,20 @@ fn invalid(why: impl ToString) -> Refused {
 impl Root {
     /// Leaves the spawn in a state in which it waits for something.
     pub(super) fn place_spawn(&mut self, now: Instant) -> Result<(), Refused> {
-        let (Some((asker, spawn)), Some(room)) = (self.spawns.queue.front(), &mut self.spawns.room)
+        let (Some((asker, spawn)), Some(spawn_hosts)) =
+            (self.spawns.queue.front(), &mut self.spawns.hosts)
         else {
             return Err((Refusal::Failed, None));
         };
         if self.progress.launches() > MAX_JOBS {
-            return Err((
-                Refusal::Full,
-                Some(format!("a job can spawn at most {MAX_JOBS} others")),
-            ));
+            let why = format!("a job can spawn at most {MAX_JOBS} others");
+            return Err((Refusal::Full, Some(why)));
         }
-        let parent = self
-            .progress
-            .job(asker.proc.job)
-            .and_then(|job| Some((job.plan.clone()?, job.terms)));
-        let (first, (parent, terms)) = self
-            .plan
-            .clone()
-            .zip(parent)
-            .ok_or((Refusal::NotFound, None))?;
+        let job = self.progress.job(asker.proc.job);
+        let parent = job.and_then(|job| Some((job.plan.clone()?, job.terms)));
+        let (Some(first), Some((parent, terms))) = (self.plan.clone(), parent) else {
+            return Err((Refusal::NotFound, None));
+        };
         let app = parent.job().app_of(asker.proc.rank).unwrap_or(0);
         let origin = terms.origin.unwrap_or(app);
         let ancestry = Ancestry {
@@ -53,9 +49,11 @@ impl Root {
             parent: &parent.job().apps[app],
             chosen: parent.environment(asker.proc.rank),
         };
-        let spawn_request = SpawnRequest::new(spawn, room, &ancestry).map_err(invalid)?;
+        let spawn_request = SpawnRequest::new(spawn, spawn_hosts, &ancestry).map_err(invalid)?;
         if may_grow(&self.spec) {
-            room.add_hosts(&spawn_request.hosts).map_err(invalid)?;
+            spawn_hosts
+                .add_hosts(&spawn_request.hosts)
+                .map_err(invalid)?;
         }
         let lineage = SpawnParent {
             parent: Peer {
@@ -64,7 +62,7 @@ impl Root {
             },
             inherited: spawn.inherited.clone(),
         };
-        let terms = Terms {
+        let mut terms = Terms {
             awaited: spawn.awaited,
             notify: spawn.notify,
             origin: Some(origin),
@@ -73,15 +71,18 @@ impl Root {
         match self.fit(&spawn_request).map_err(invalid)? {
             SpawnOutcome::NeedsInventories(hosts) => self.add_hosts(&hosts),
             SpawnOutcome::Full(error) => {
-                let any_spawned = self
-                    .progress
-                    .known()
-                    .any(|(id, job, _)| id > 0 && job.running > 0);
-                if !any_spawned || *self.spawns.patience.get_or_insert(now + FREE_SLOT_WAIT) <= now
+                let mut jobs = self.progress.known();
+                let any_spawned = jobs.any(|(id, job, _)| id > 0 && job.running > 0);
+                if !any_spawned
+                    || *self
+                        .spawns
+                        .slot_deadline
+                        .get_or_insert(now + FREE_SLOT_WAIT)
+                        <= now
                 {
                     return Err((Refusal::Full, Some(error.to_string())));
                 }
-                self.spawns.state = State::Vacancy;
+                self.spawns.state = State::FreeSlot;
             }
             SpawnOutcome::Placed {
                 placement,
@@ -92,54 +93,35 @@ impl Root {
                 let plan = self
                     .describe(&first, placement, spawn_request, lineage)
                     .map_err(invalid)?;
-                self.launch_spawn(
-                    plan.into(),
-                    Terms {
-                        cpus_per_rank,
-                        ..terms
-                    },
-                );
+                terms.cpus_per_rank = cpus_per_rank;
+                self.launch_spawn(plan.into(), terms);
             }
         }
         Ok(())
     }
 
     fn fit(&self, spawn_request: &SpawnRequest) -> prun_binding::Result<SpawnOutcome> {
-        let Spawns {
-            room: Some(room),
-            agents,
-            host_inventory,
-            ..
-        } = &self.spawns
-        else {
-            unreachable!("the roll is called before a spawn is placed");
+        let spawns = &self.spawns;
+        let Some(spawn_hosts) = &spawns.hosts else {
+            unreachable!("agents are asked to stay before a spawn is placed");
         };
         let mut by_node = HashMap::<Node, Vec<_>>::new();
         for (_, job, plan) in self.progress.known().filter(|(_, job, _)| job.running > 0) {
-            for (rank, _) in plan
-                .placement()
-                .ranks
-                .iter()
-                .zip(&job.exits)
-                .filter(|(_, exit)| exit.is_none())
-            {
-                by_node
-                    .entry(rank.host)
-                    .or_default()
-                    .push((&*rank.binding, job.terms.cpus_per_rank));
+            let ranks = plan.placement().ranks.iter().zip(&job.exits);
+            for (rank, _) in ranks.filter(|(_, exit)| exit.is_none()) {
+                let used = (&*rank.binding, job.terms.cpus_per_rank);
+                by_node.entry(rank.host).or_default().push(used);
             }
         }
-        let tenants = |host| match agents.get(&host) {
+        let usage_of = |host| match spawns.agents.get(&host) {
             Some(node) => HostUsage {
-                inventory: host_inventory.facts(*node).map(|(inventory, _)| inventory),
+                inventory: spawns.host_inventory.facts(*node).map(|(it, _)| it),
                 ranks: by_node.remove(node).unwrap_or_default(),
             },
             None => HostUsage::default(),
         };
-        room.place(
-            &spawn_request.request,
-            &(0..room.hosts().len()).map(tenants).collect::<Vec<_>>(),
-        )
+        let usage: Vec<_> = (0..spawn_hosts.hosts().len()).map(usage_of).collect();
+        spawn_hosts.place(&spawn_request.request, &usage)
     }
 
     /// The same placement with a host for every node, as in the first job.
@@ -152,20 +134,15 @@ impl Root {
             idle.host.name = name;
             idle
         };
-        let mut all: Vec<_> = self
-            .spawns
-            .host_names(&self.spec)
-            .into_iter()
-            .map(idle)
-            .collect();
+        let names = self.spawns.host_names(&self.spec);
+        let mut all: Vec<_> = names.into_iter().map(idle).collect();
         for (placed, &node) in placement.hosts.drain(..).zip(&nodes) {
             all[node as usize] = placed;
         }
         placement.hosts = all;
-        placement
-            .ranks
-            .iter_mut()
-            .for_each(|rank| rank.host = nodes[rank.host as usize]);
+        for rank in &mut placement.ranks {
+            rank.host = nodes[rank.host as usize];
+        }
         placement
     }
 
@@ -176,13 +153,8 @@ impl Root {
         spawn_request: SpawnRequest,
         lineage: SpawnParent,
     ) -> Result<Plan, crate::Failure> {
-        let SpawnRequest {
-            mut apps,
-            search_path,
-            ignored,
-            ..
-        } = spawn_request;
-        for key in ignored {
+        let mut apps = spawn_request.apps;
+        for key in spawn_request.ignored {
             self.note(format!("the info key {key} has no effect on a spawn"));
         }
         let (id, old) = (self.progress.launches(), first.job());
@@ -198,13 +170,8 @@ impl Root {
             Some(_) => network::choose(&self.spec, &placement, &networks)?,
             None => {
                 // A host whose agent has left and come back is in here twice.
-                let mut nodes: Vec<_> = self
-                    .spawns
-                    .agents
-                    .values()
-                    .map(|&node| node as usize)
-                    .collect();
-                nodes.sort_unstable();
+                let nodes = self.spawns.agents.values().map(|&node| node as usize);
+                let nodes: Vec<_> = nodes.sorted_unstable().collect();
                 let used: Vec<_> = nodes.iter().map(|&node| &networks[node]).collect();
                 let mut choices = vec![Vec::new(); networks.len()];
                 (nodes.iter().zip(network::avoid_shared_addresses(&used)))
@@ -215,11 +182,11 @@ impl Root {
         let job = JobInfo {
             name: Namespace::spawned_name(&old.name, id),
             apps,
-            search_path,
+            search_path: spawn_request.search_path,
             input: InputRoute::Nowhere,
             report_bindings: false,
             lineage: Some(lineage),
-            ..old.clone()
+            ..JobInfo::clone(old)
         };
         Ok(first.spawned(placement, job, choices))
     }

@@ -35,11 +35,11 @@ impl SpawnRequest {
     /// Reads the hostfiles that the spawn names. The error is for the user.
     pub(super) fn new(
         spawn: &Spawn,
-        room: &SpawnHosts,
+        spawn_hosts: &SpawnHosts,
         ancestry: &Ancestry,
     ) -> Result<Self, Failure> {
         let mut spawn_request = Self {
-            request: room.request(),
+            request: spawn_hosts.request(),
             apps: Vec::new(),
             search_path: Vec::new(),
             hosts: HostList::default(),
@@ -64,7 +64,7 @@ impl SpawnRequest {
             |placed: &binding::Program| placed.hosts.is_empty() && placed.hostfile.is_empty();
         if programs.first().is_some_and(|first| !is_free(first)) {
             for placed in programs.iter_mut().filter(|placed| is_free(placed)) {
-                for host in room.hosts() {
+                for host in spawn_hosts.hosts() {
                     placed
                         .hostfile
                         .push(&host.name, None)
@@ -112,22 +112,19 @@ impl SpawnRequest {
 }
 
 fn app(program: &SpawnProgram, ancestry: &Ancestry) -> Result<App, Failure> {
-    let Ancestry {
-        first,
-        origin,
-        parent,
-        chosen,
-    } = ancestry;
+    let Ancestry { origin, parent, .. } = *ancestry;
     if let Some((name, _)) = program.variables.iter().find(|(name, _)| name.is_empty()) {
         return Err(Failure::request(format!(
             "{name:?} cannot be the name of a variable"
         )));
     }
-    let given = program
-        .variables
+    let is_given = |it: &&_| parent.set.contains(it) || !ancestry.chosen.contains(it);
+    let given = program.variables.iter().filter(is_given);
+    let same = ancestry
+        .first
+        .apps
         .iter()
-        .filter(|it| parent.set.contains(it) || !chosen.contains(it));
-    let same = first.apps.iter().find(|app| app.program == program.program);
+        .find(|it| it.program == program.program);
     Ok(App {
         program: program.program.clone().into(),
         args: program.args.clone(),
