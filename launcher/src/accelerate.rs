@@ -47,7 +47,7 @@ impl Accelerate {
 }
 
 impl Layer {
-    /// The one that belongs to the binary `prun`: beside it, or in `lib/prun` beside its folder.
+    /// Finds the layer of the binary `prun`: beside it, or in `lib/prun` beside its folder.
     pub(crate) fn find(mode: Accelerate, prun: &Path) -> Result<Option<Self>, LayerError> {
         if mode == Accelerate::No {
             return Ok(None);
@@ -62,7 +62,7 @@ impl Layer {
         Ok(Some(Self { mode, path, copy }))
     }
 
-    /// The same, from another file, if the loader can take that.
+    /// The same layer from another file, if the loader can take that.
     pub(crate) fn at(&self, path: PathBuf) -> Result<Self, LayerError> {
         let mut magic = [0; 4];
         match std::fs::File::open(&path).and_then(|mut file| file.read_exact(&mut magic)) {

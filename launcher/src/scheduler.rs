@@ -23,7 +23,7 @@ pub(crate) struct Allocation {
 pub(crate) struct Slurm {
     /// The nodes of each component. Only a heterogeneous job has several.
     pub(crate) components: Vec<Vec<String>>,
-    /// If every component names the same.
+    /// These two are set only if all components agree.
     pub(crate) cpus_per_task: Option<u32>,
     pub(crate) gpus_per_task: Option<TaskGpus>,
 }
@@ -32,7 +32,7 @@ pub(crate) struct Slurm {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct TaskGpus {
     pub(crate) count: u32,
-    /// Whether several tasks have the same.
+    /// Whether several tasks share one GPU.
     shared: bool,
 }
 

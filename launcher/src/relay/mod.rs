@@ -53,7 +53,7 @@ pub(crate) enum Action {
 
 #[derive(Debug)]
 enum State {
-    /// With the hosts that the child will start in its turn.
+    /// The child is not up yet, and will start these hosts in its turn.
     Connecting(Vec<Target>),
     Open,
     Closed,
@@ -104,7 +104,7 @@ pub(crate) struct Relay {
     fences: Fences,
     outbox: EventBatch,
     output: VecDeque<(PortId, Chunk)>,
-    /// Negative after a chunk that was larger than what was left.
+    /// How much output may go up. It is negative after a chunk larger than what was left.
     credit: isize,
     launches: u32,
     done: u32,
@@ -231,7 +231,7 @@ impl Relay {
         self.is_launched() && self.done == self.launches
     }
 
-    /// Whether that is so, and no child is left.
+    /// Whether the relay [is done](Self::is_done), and no child is left.
     pub(crate) fn is_spent(&self) -> bool {
         let closed = |port: &Port| matches!(port.state, State::Closed);
         self.is_done() && self.output.is_empty() && self.ports[1..].iter().all(closed)
@@ -392,7 +392,7 @@ impl Relay {
             .collect()
     }
 
-    /// A message from the parent.
+    /// Takes a message from the parent.
     pub(crate) fn handle_down(&mut self, message: Down) {
         if let Err(what) = self.take_down(message) {
             let why = format!("its parent sent {what}");
@@ -474,7 +474,7 @@ impl Relay {
             let children = shares.split_off(&1).into_keys().collect();
             self.send(children, Down::Launch(launch.clone()));
         }
-        // Children first, so that they need not wait for this node's ranks to start.
+        // Children come first, so that they need not wait for this node's ranks to start.
         for (id, shares) in shares.into_iter().rev() {
             let narrow = launch.narrow(&shares).ok_or("ranks without a layout")?;
             self.send(vec![id], Down::Launch(narrow));
@@ -482,7 +482,7 @@ impl Relay {
         Ok(())
     }
 
-    /// A message from a port.
+    /// Takes a message from a port.
     pub(crate) fn handle_up(&mut self, now: Instant, from: PortId, message: Up) {
         if !self.ports[from].is_open() {
             return;

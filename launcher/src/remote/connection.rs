@@ -22,7 +22,7 @@ const LINES_KEPT: usize = 4;
 /// An agent, or the login that leads to one.
 #[derive(Debug)]
 pub(crate) struct Connection {
-    /// None for a TCP link.
+    /// A link over TCP or through a pool has no process.
     pub(crate) pid: Option<Pid>,
     pub(crate) link: Link,
     stderr: Option<File>,

@@ -2,8 +2,8 @@
 //!
 //! The shell reads its scripts from the link, so no path or other text passes through the user's
 //! login shell. Each script is one compound command, which the shell reads whole before it acts;
-//! nothing more is sent until it asks. Lines that are no prompt of ours (banners, chatty start-up files) are
-//! passed over.
+//! nothing more is sent until it asks. Lines that are no prompt of ours (banners, the output of
+//! start-up files) are passed over.
 
 use std::os::unix::ffi::OsStrExt;
 

@@ -60,7 +60,7 @@ pub(crate) enum Source {
 }
 
 enum State {
-    /// Until this time, and until there is room for one more login.
+    /// It waits until this time, and until there is room for one more login.
     Queued(Instant),
     Login(Handshake),
     /// A call to an agent that Slurm started.
@@ -100,7 +100,7 @@ pub(crate) struct Children {
     node: Node,
     logins: Logins,
     children: Vec<Child>,
-    /// Read when a host first turns out to lack prun.
+    /// The copy of prun, which is read when a host first turns out to lack it.
     bundle: Option<Bundle>,
     /// The secret of the agents that Slurm starts, and the steps that run them.
     secret: Option<Secret>,
@@ -137,15 +137,10 @@ impl Children {
         environment: &Table,
         parent: &mut impl Parent,
     ) {
-        let started = self
-            .secret
-            .take()
-            .map_or_else(Secret::new, Ok)
-            .and_then(|secret| {
-                let secret = self.secret.insert(secret);
-                Srun::start(step, hosts, &self.logins.settings, environment, secret)
-            });
-        match started {
+        let secret = self.secret.take().map_or_else(Secret::new, Ok);
+        let secret = secret.map(|secret| self.secret.insert(secret));
+        let settings = &self.logins.settings;
+        match secret.and_then(|secret| Srun::start(step, hosts, settings, environment, secret)) {
             Ok(srun) => self.steps.push(srun),
             Err(error) => {
                 let failed =

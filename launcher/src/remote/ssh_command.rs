@@ -88,8 +88,9 @@ impl Logins {
             .map_err(|error| crate::sys::cannot(&format!("run {}", path.display()), error))
     }
 
-    /// In seconds. A firewall that drops packets costs this much before the head tries. The head's
-    /// attempt is the last, so it outlasts a short outage, and still leaves ssh time to say why.
+    /// The seconds that a connection may take. A firewall that drops packets costs this much before
+    /// the head tries. The head's attempt is the last, so it outlasts a short outage, and still
+    /// leaves ssh time to say why.
     fn connect_timeout(&self) -> u64 {
         let sixths = if self.head { 5 } else { 1 };
         (self.timeout().as_secs().min(86_400) * sixths / 6).clamp(1, 3600)

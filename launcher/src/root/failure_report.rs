@@ -96,14 +96,14 @@ impl Report {
         self.set(now, Reason::Rank);
     }
 
-    /// `names` has each node's.
+    /// `names` has each node's name.
     pub(super) fn write(
         mut self,
         spec: &Spec,
         names: &[String],
         node_of: impl Fn(Proc) -> Option<Node>,
     ) -> Option<Failure> {
-        // Slurm ends the whole step when a node fails, so the other hosts' loss is no news.
+        // Slurm ends the whole step when a node fails, so the other hosts' loss is not reported.
         let is_node_failure = |host_error: &HostError| host_error.step == Step::NodeFailure;
         if self.host_errors.iter().any(is_node_failure) {
             self.host_errors.retain(is_node_failure);
@@ -156,7 +156,7 @@ impl Report {
                 (FailureKind::Timeout, 124, vec![what])
             }
             Reason::Cancelled => {
-                // What follows from it is no news.
+                // The errors that follow from a cancellation are not reported.
                 self.host_errors.retain(is_node_failure);
                 let said = self.srun_said.take().unwrap_or_default();
                 let why = match said.lines().find_map(|line| line.split_once("DUE TO ")) {

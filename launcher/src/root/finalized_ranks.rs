@@ -31,7 +31,7 @@ impl FinalizedRanks {
         self.untold.push((proc, loss(exit, Stage::Finalized)));
     }
 
-    /// Those of a job that the nodes are about to forget, and so cannot hear of later.
+    /// Takes the ranks of a job that the nodes are about to forget, and so cannot hear of later.
     pub(super) fn take_job(&mut self, job: JobId) -> Vec<(Proc, Loss)> {
         self.untold
             .extract_if(.., |(proc, _)| proc.job == job)
@@ -42,8 +42,8 @@ impl FinalizedRanks {
         self.due
     }
 
-    /// Those that the nodes are to hear of now. `any_joined` says whether any rank is between init
-    /// and finalize.
+    /// Takes the ranks that the nodes are to hear of now. `any_joined` says whether any rank is
+    /// between init and finalize.
     pub(crate) fn poll(&mut self, now: Instant, any_joined: bool) -> Vec<(Proc, Loss)> {
         let matters = any_joined && !self.untold.is_empty();
         self.due = matters.then(|| self.due.unwrap_or(now + DELAY));

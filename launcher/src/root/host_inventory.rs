@@ -20,7 +20,7 @@ pub(super) struct HostInventory {
     /// The first job's hosts, then a head that is none of them, then the hosts of spawned jobs.
     answers: Vec<Answer>,
     hosts: usize,
-    /// Of the first job's.
+    /// How many hosts of the first job have not reported yet.
     awaited: usize,
     /// Equal hosts share one topology, which placement recognises.
     topologies: HashMap<Vec<u8>, Option<Arc<Topology>>>,
@@ -94,7 +94,7 @@ impl HostInventory {
         }
     }
 
-    /// Every node's, as far as they are known.
+    /// Every node's network, as far as it is known.
     pub(super) fn networks(&self) -> Vec<Network> {
         let network = |node| self.facts(node).map(|(_, network)| network.clone());
         (0..self.answers.len() as Node)

@@ -14,7 +14,7 @@ use crate::{Plan, Readers};
 pub(crate) enum Want {
     Input,
     File(u32),
-    /// Nothing: every file has arrived, and the launch is due.
+    /// Every file has arrived, and the launch is due.
     Launch,
 }
 

@@ -419,7 +419,7 @@ impl Root {
                 Err(error) => self.handle_error(now, crate::Failure::request(error)),
             };
         }
-        // The one step of the root that takes time itself. Only the report of the phases uses it.
+        // Placing is the root's one slow step. This clock is read only to report the phases.
         let placing = Instant::now();
         let plan = match Plan::new(&self.spec, &inventories, Some(&networks)) {
             Ok(plan) => Arc::new(plan),

@@ -1,4 +1,5 @@
-//! The name service of a family of jobs, as a state machine: publish, look up and withdraw.
+//! The name service of a job and those that it spawns, as a state machine: publish, look up and
+//! withdraw.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -45,7 +46,7 @@ struct Lookup {
 
 #[derive(Default)]
 pub(crate) struct NameService {
-    /// Oldest first.
+    /// Each key's values, the oldest first.
     entries: BTreeMap<String, Vec<Entry>>,
     stored: usize,
     waiting: Vec<Lookup>,
@@ -106,7 +107,7 @@ impl NameService {
         None
     }
 
-    /// All or nothing.
+    /// Stores all of the entries, or none.
     fn publish(&mut self, entries: Vec<(String, Entry)>) -> Answer {
         let is_taken = |(key, new): &(String, Entry)| {
             self.entries.get(key).into_iter().flatten().any(|old| {
@@ -169,7 +170,7 @@ impl NameService {
         Some(found)
     }
 
-    /// Whether there was any.
+    /// Removes the entries that `is_gone` picks, and says whether there were any.
     fn remove(&mut self, is_gone: impl Fn(&String, &Entry) -> bool) -> bool {
         let before = self.stored;
         self.entries.retain(|key, entries| {

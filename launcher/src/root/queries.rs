@@ -11,7 +11,7 @@ use crate::wire::pool::HostFacts;
 use crate::wire::query::{Answer, Caller, Findings, HostState, Question, Reply};
 use crate::wire::{Down, Node, Proc};
 
-/// Who wants to know.
+/// Who has asked a question.
 #[derive(Clone, Copy)]
 pub(super) enum Asker {
     Caller(Caller),

@@ -24,7 +24,7 @@ pub(super) struct Terms {
 }
 
 pub(super) struct Job {
-    /// Until the nodes have forgotten it.
+    /// The plan is kept until the nodes have forgotten the job.
     pub(super) plan: Option<Arc<Plan>>,
     pub(super) terms: Terms,
     nodes: RankMap,
@@ -104,7 +104,7 @@ impl RankStates {
         Some(old)
     }
 
-    /// `None` if there is no such rank.
+    /// Gives `None` if there is no such rank.
     pub(super) fn node_of(&self, proc: Proc) -> Option<Node> {
         self.jobs.get(proc.job as usize)?.nodes.node_of(proc.rank)
     }

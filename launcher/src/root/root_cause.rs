@@ -26,7 +26,7 @@ pub(crate) struct RootCause {
     /// Every rank that failed of its own accord.
     failed: BTreeSet<Proc>,
     abort: Option<RankFailure>,
-    /// Only one that outranks the abort.
+    /// The death that is blamed in place of the abort, if there is one.
     death: Option<RankFailure>,
     any_gone: bool,
 }

@@ -20,7 +20,7 @@ struct Period {
 #[derive(Default)]
 pub(super) struct Changes {
     pub(super) silent: Vec<Node>,
-    /// Each with the length of its silence.
+    /// The hosts that are back, each with the length of its silence.
     pub(super) back: Vec<(Node, Duration)>,
 }
 

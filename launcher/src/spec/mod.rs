@@ -49,10 +49,10 @@ pub(crate) struct Spec {
     pub(crate) goal: Goal,
     pub(crate) hosts: Vec<Host>,
     pub(crate) request: prun_binding::Plan,
-    /// The same with Slurm's CPUs and GPUs a task, for where the hosts allow it.
+    /// The request with Slurm's CPUs and GPUs per task, which is used where the hosts allow it.
     pub(crate) per_task: Vec<prun_binding::Plan>,
     pub(crate) in_slurm: bool,
-    /// For spawned jobs: the request with all its hosts, and Slurm if that starts their agents.
+    /// Spawned jobs need the request with all its hosts, and Slurm if that starts their agents.
     pub(crate) asked: Request,
     pub(crate) srun: Option<Slurm>,
     /// The step that starts the agents, if Slurm does.
@@ -327,7 +327,7 @@ fn settled(job: &Job) -> Job {
     if let Some(rank) = job.gdb {
         job.input.readers = crate::Readers::Ranks(vec![rank]);
     }
-    // Its end need not travel to another host, and hold that host's agent back.
+    // The end of `/dev/null` need not travel to another host, and hold that host's agent back.
     job.input.source.take_if(|source| is_null_device(source));
     // Agents on other hosts run the ssh command too, from another directory.
     if let Some(program) = job.remote.ssh.first_mut()

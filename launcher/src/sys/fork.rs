@@ -18,7 +18,7 @@ pub(crate) struct Forkable {
 }
 
 impl Forkable {
-    /// None with other threads, or on a kernel that cannot close the copy's descriptors.
+    /// Gives `None` if there are other threads, or the kernel cannot close the copy's descriptors.
     pub(crate) fn check() -> Option<Self> {
         let stat = Stat::of("self")?;
         let field = |number| stat.field::<u64>(number);
@@ -47,13 +47,14 @@ impl Forkable {
             }
             Err(errno) => Err(errno.into()),
             Ok(ForkResult::Child) => {
-                // Until then it may lack a CPU, and so would all that it starts.
+                // Until the parent has moved it, the copy lacks a CPU, and so would all that it
+                // starts.
                 drop(sending);
                 let _ = sent_off.read(&mut [0]);
 
                 // SAFETY: the copy never returns or unwinds to the owners of the closed descriptors.
                 let arranged = unsafe { arrange_descriptors(fds) };
-                // Or whoever kills the command by a pattern would kill those who clean up after it.
+                // Killing the command by a pattern must not kill those who clean up after it.
                 let _ = self.retitle(title);
                 let status = arranged
                     .then(|| std::panic::catch_unwind(body).ok())

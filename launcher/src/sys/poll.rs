@@ -66,7 +66,7 @@ pub(crate) fn await_readable(fd: impl AsFd, deadline: Option<Instant>) -> bool {
     await_ready(fd, libc::POLLIN, deadline)
 }
 
-/// The same for room to write.
+/// Waits until a descriptor is writable or the deadline has passed, and says which.
 pub(crate) fn await_writable(fd: impl AsFd, deadline: Option<Instant>) -> bool {
     await_ready(fd, libc::POLLOUT, deadline)
 }

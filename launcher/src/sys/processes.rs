@@ -37,7 +37,7 @@ impl Stat {
         has(33) && !has(32)
     }
 
-    /// Its own time on a CPU, and that of the children that it has waited for.
+    /// The process's own time on a CPU, and that of the children that it has waited for.
     pub(crate) fn cpu_time(&self) -> Duration {
         let ticks: u64 = (14..=17)
             .filter_map(|number| self.field::<u64>(number))
@@ -65,7 +65,7 @@ pub(crate) fn name(pid: Pid) -> Option<String> {
     crate::text::last_lines(&name, 1).pop()
 }
 
-/// What its descriptors lead to, as in `pipe:[7]` or `/dev/pts/3`.
+/// What a process's descriptors lead to, as in `pipe:[7]` or `/dev/pts/3`.
 pub(crate) fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
     entries(format!("/proc/{pid}/fd")).filter_map(|entry| fs::read_link(entry.path()).ok())
 }

@@ -1,7 +1,7 @@
 //! Waiting for children and ending them, for a process that adopts its orphaned descendants.
 //!
 //! Only children and groups with a child in them are ever signalled. Their ids cannot pass to
-//! another process until we reap them, so a stranger is never hit.
+//! another process until we reap them, so no unrelated process is hit.
 
 use std::time::{Duration, Instant};
 
@@ -27,7 +27,7 @@ pub(crate) fn reap() -> Reaped {
     reap_and_measure().0
 }
 
-/// The same, with what the child and those that it waited for have used.
+/// Like [`reap`], and also gives what the child and those that it waited for have used.
 pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
     // SAFETY: the structure holds only numbers.
     let (mut status, mut used) = (0, unsafe { std::mem::zeroed() });

@@ -80,9 +80,9 @@ impl FromIterator<u32> for Mask {
 /// How a child stands to its parent.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// In its own session, with all signals blocked until it has set up its own handling.
+    /// It has its own session, and all signals are blocked until it has set up its handling.
     Keeper,
-    /// In its own process group, and killed when the calling thread ends.
+    /// It has its own process group, and is killed when the calling thread ends.
     Dependent,
 }
 
@@ -97,7 +97,7 @@ pub(crate) struct Spawn<'a> {
     pub(crate) setup: Setup<'a>,
 }
 
-/// What a rank needs besides.
+/// The further settings that a rank's process needs.
 #[derive(Default)]
 pub(crate) struct Setup<'a> {
     pub(crate) directory: Option<&'a CStr>,

@@ -12,7 +12,7 @@ use super::{Table, matches_any};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
-/// This one counts within ROCR's list, so it cannot leave a grant.
+/// HIP's list counts within ROCR's list, so it cannot leave a grant.
 const HIP: &str = "HIP_VISIBLE_DEVICES";
 
 pub(super) const NAMES: [&str; 5] = [CUDA, ROCR, HIP, "GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"];

@@ -157,7 +157,7 @@ pub(crate) fn add_above_job(table: &mut Table, job: &JobInfo, app: &App, layout:
     }
 }
 
-/// What one rank is given besides.
+/// The variables that differ from rank to rank.
 pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
     let binding = layout.bindings.get(local_rank);
     let mut table: Table = entries(binding.map_or(&[], |it| &it.variables)).collect();

@@ -72,7 +72,7 @@ pub(crate) enum CommandError {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Facts {
     pub(crate) agent: PathBuf,
-    /// If the agent is a copy that was sent: the prun that is installed, if any.
+    /// This is set if the agent is a copy that was sent, and holds the installed prun, if any.
     pub(crate) passed_over: Option<Option<OtherPrun>>,
     pub(crate) on_path: OnPath,
     /// The distribution, the C library and the architecture.
@@ -80,7 +80,7 @@ pub(crate) struct Facts {
     pub(crate) kernel: String,
     pub(crate) pmix: Result<String, NoLibpmix>,
     pub(crate) program: Option<Linkage>,
-    /// Soft and hard, as ranks get them.
+    /// The soft and the hard limit, as ranks get them.
     pub(crate) open_files: (u64, u64),
     /// The soft limit.
     pub(crate) locked_memory: u64,
@@ -89,7 +89,7 @@ pub(crate) struct Facts {
     /// Whether the host's own name leads only to its loopback interface.
     pub(crate) name_is_loopback: bool,
     pub(crate) rdma: Rdma,
-    /// None without srun.
+    /// This is `None` on a host without srun.
     pub(crate) slurm: Option<Slurm>,
 }
 
@@ -132,9 +132,9 @@ pub(crate) struct Rdma {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Port {
-    /// Such as `mlx5_0:1`.
+    /// The device and the port's number, such as `mlx5_0:1`.
     pub(crate) name: String,
-    /// Such as `ACTIVE`.
+    /// The kernel's word for the state, such as `ACTIVE`.
     pub(crate) state: String,
     /// The link layer and the rate.
     pub(crate) kind: String,
@@ -142,7 +142,7 @@ pub(crate) struct Port {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Slurm {
-    /// Or why srun does not work.
+    /// Slurm's version, or why srun does not work.
     pub(crate) version: Result<String, CommandError>,
     /// Whether srun has our plugin; or its complaint about loading it.
     pub(crate) plugin: Result<bool, CommandError>,

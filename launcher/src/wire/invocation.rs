@@ -15,21 +15,22 @@ pub(crate) const SAVED_LIBRARY_PATH: &str = "PRUN_AGENT_LIBRARY_PATH";
 pub(crate) struct Mode;
 
 impl Mode {
-    /// As the root's child, with the link on descriptors 0 and 1 and the job's input on 3.
+    /// It runs as the root's child, with the link on descriptors 0 and 1 and the job's input on 3.
     pub(crate) const HEAD: &str = "head";
-    /// As the head of a step under the srun plugin, which has no input. It is only ever forked.
+    /// It is forked as the head of a step under the srun plugin, which has no input.
     pub(crate) const STEP_HEAD: &str = "step-head";
-    /// At the far end of a login: it greets first. The milliseconds that it waits for an answer follow.
+    /// It runs at the far end of a login, and greets first. The milliseconds that it waits for an
+    /// answer follow.
     pub(crate) const LOGIN: &str = "login";
-    /// As a task of a Slurm step: it waits for its parent's call.
+    /// It runs as a task of a Slurm step, and waits for its parent's call.
     pub(crate) const STEP: &str = "step";
-    /// As a pool's master, with the link to the process that starts the pool on descriptors 0 and 1. After `LOGIN` or
-    /// `STEP`, it makes a pool's daemon in place of an agent.
+    /// It runs as a pool's master, with the link to the process that starts the pool on descriptors
+    /// 0 and 1. After `LOGIN` or `STEP`, it makes a pool's daemon in place of an agent.
     pub(crate) const POOL: &str = "pool";
-    /// Only to see that it runs.
+    /// It only shows that it can run.
     pub(crate) const PROBE: &str = "probe";
-    /// To ask an MPI library for its version.
+    /// It asks an MPI library for its version.
     pub(crate) const MPI_VERSION: &str = "mpi-version";
-    /// As the built-in ssh client.
+    /// It runs as the built-in ssh client.
     pub(crate) const SSH: &str = "ssh";
 }

@@ -61,7 +61,7 @@ impl Launch {
 pub(crate) struct RemoteJob {
     pub(crate) id: JobId,
     pub(crate) job: Arc<JobInfo>,
-    /// In place of the job's own, which lacks the nodes that came later.
+    /// This replaces the job's own list, which lacks the nodes that came later.
     pub(crate) hosts: Arc<[String]>,
     pub(crate) losses: BTreeMap<u32, Loss>,
 }
@@ -77,7 +77,7 @@ pub(crate) struct JobInfo {
     pub(crate) apps: Vec<App>,
     /// The launching process's variables that may be forwarded.
     pub(crate) forwarded: Variables,
-    /// Those that the user set or exported for all programs.
+    /// The variables that the user set or exported for all programs.
     pub(crate) set: Variables,
     pub(crate) search_path: Vec<PathBuf>,
     pub(crate) input: InputRoute,
@@ -86,7 +86,7 @@ pub(crate) struct JobInfo {
     pub(crate) debug_options: DebugOptions,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
-    /// `None` for the job that was started.
+    /// This is `None` for the first job.
     pub(crate) lineage: Option<SpawnParent>,
 }
 
@@ -179,7 +179,7 @@ pub(crate) enum InputRoute {
     Nowhere,
     /// This rank gets the descriptor that the head inherited.
     Direct(u32),
-    /// In [`Feed::Input`](super::Feed::Input).
+    /// These ranks get it in [`Feed::Input`](super::Feed::Input).
     Fed(Readers),
 }
 
@@ -197,7 +197,7 @@ pub(crate) struct Preloaded {
 /// What differs between hosts.
 #[derive(Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Layout {
-    /// By local rank.
+    /// Each rank's binding, by local rank.
     pub(crate) bindings: Vec<Arc<Binding>>,
     pub(crate) crowded: bool,
     /// Interface choices and the like, for all its ranks.

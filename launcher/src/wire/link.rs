@@ -27,7 +27,7 @@ pub(crate) type Shared = Arc<Vec<u8>>;
 #[derive(Debug)]
 pub(crate) struct Link {
     reader: File,
-    /// Only where the two directions are separate pipes.
+    /// This is set only where the two directions are separate pipes.
     writer: Option<File>,
     is_tcp: bool,
     decoder: Decoder,

@@ -42,7 +42,7 @@ pub(crate) const WINDOW: usize = 512 << 10;
 /// A host's index among those that were contacted. The head takes the next one if it has no ranks.
 pub(crate) type Node = u32;
 
-/// A job's index in its family.
+/// A job's index among the first job and those that were spawned from it.
 pub(crate) type JobId = u32;
 /// The job that was started. All fences go under its id: their keys tell the jobs apart.
 pub(crate) const FIRST: JobId = 0;
@@ -73,7 +73,7 @@ impl Target {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Component {
     pub(crate) het_group: Option<u32>,
-    /// Each with Slurm's name for it.
+    /// Each node comes with Slurm's name for it.
     pub(crate) nodes: Vec<(Node, String)>,
     /// Whether these are all its nodes.
     pub(crate) whole: bool,
@@ -119,7 +119,7 @@ pub(crate) struct Start {
     pub(crate) surveyed: bool,
     /// The hosts whose agents the receiver starts, directly or through others.
     pub(crate) below: Vec<Target>,
-    /// For the head: the step that starts those agents, if Slurm is to.
+    /// The step in which the head starts those agents, if Slurm is to start them.
     pub(crate) step: Vec<Component>,
     /// What the receiver needs if it is to be a pool's master.
     pub(crate) pool: Option<PoolSetup>,
@@ -138,7 +138,7 @@ pub(crate) enum Down {
     /// Each node is to stay for spawned jobs, and answers with [`NodeEvent::Present`]. For those that
     /// have gone, their parent answers with [`NodeEvent::Left`].
     StayForSpawns,
-    /// For the head: start agents on these further hosts, in this step if Slurm is to.
+    /// The head is to start agents on these further hosts, in this step if Slurm starts them.
     AddHosts {
         targets: Vec<Target>,
         step: Vec<Component>,
@@ -169,7 +169,7 @@ pub(crate) enum Down {
     Ping,
 }
 
-/// What every node that has had ranks hears of the family's jobs, all in one order.
+/// What every node that has had ranks hears of the jobs. All nodes hear it in one order.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum JobEvent {
     /// A rank wants this signal sent to these ranks, or whole jobs.
@@ -250,6 +250,6 @@ pub(crate) enum PmixMessage {
     },
     /// The answer to a [`NodeEvent::Asked`].
     Reply { to: Node, id: u64, answer: Answer },
-    /// For every other node.
+    /// A PMIx event, which goes to every other node.
     Event(ByteBuf),
 }

@@ -29,7 +29,7 @@ pub(crate) enum NodeEvent {
     },
     /// All of a node's ranks have ended, though their output may still be on its way.
     Ended(Node),
-    /// These many nodes have taken the last feed, and whether any wants more.
+    /// This many nodes have taken the last block; `more` says whether any wants another.
     Taken {
         nodes: u32,
         more: bool,
@@ -62,7 +62,7 @@ pub(crate) enum NodeEvent {
     Cancelled,
     /// The last lines of srun's standard error.
     SrunSaid(String),
-    /// For the user; equal notes of many nodes are shown once.
+    /// A note for the user. Equal notes of many nodes are shown once.
     Note(Node, String),
     Log(Node, String),
 }
@@ -96,7 +96,7 @@ pub(crate) struct Network {
     pub(crate) addresses: Vec<Address>,
     /// RDMA ports, as UCX names them (`mlx5_0:1`).
     pub(crate) rdma_ports: Vec<String>,
-    /// Variables in the host's own environment that choose an interface.
+    /// Whether the host's own environment has a variable that chooses an interface.
     pub(crate) chooses_interface: bool,
     pub(crate) spare_port: Option<u16>,
 }
@@ -121,7 +121,7 @@ pub(crate) struct RankFailure {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Cause {
     Exit(Exit),
-    /// SIGKILL, while the kernel's count of such kills rose.
+    /// It got SIGKILL while the kernel's count of out-of-memory kills rose.
     OutOfMemory,
     /// It exited with 0 between init and finalize.
     Unfinalized,

@@ -47,7 +47,7 @@ impl Route {
     }
 }
 
-/// What a survey of a host has found.
+/// A host's hardware and network.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct HostFacts {
     pub(crate) inventory: Inventory,
@@ -119,7 +119,7 @@ impl Hello {
         bytes
     }
 
-    /// None if the caller is of another version.
+    /// Gives `None` if the caller is of another version.
     pub(crate) fn from_bytes(bytes: &[u8]) -> Option<Self> {
         let (protocol, hello) = postcard::from_bytes::<(&str, Self)>(bytes).ok()?;
         (protocol == PROTOCOL).then_some(hello)

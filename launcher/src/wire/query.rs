@@ -25,7 +25,7 @@ pub(crate) enum Question {
     Stacks {
         full: bool,
     },
-    /// For these ranks, which are in order, or for all.
+    /// The signal goes to these ranks, which are in order, or to all.
     Signal(i32, Option<Vec<Proc>>),
     /// The doctor asks the root what it knows of each host.
     Hosts,

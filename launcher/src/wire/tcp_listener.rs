@@ -1,6 +1,6 @@
 //! A TCP listener that lets through only callers who prove the job's secret.
 //!
-//! Nothing here waits for a caller, so strangers and silent connections delay nobody.
+//! Nothing here waits for a caller, so unknown and silent callers delay nobody.
 
 use std::collections::VecDeque;
 use std::io::{self, Read, Write};
@@ -49,7 +49,7 @@ impl SecretListener {
 
     /// Links to the callers that have now proved themselves.
     pub(crate) fn admit(&mut self) -> Vec<Link> {
-        // A bounded number, so that a flood cannot push out a caller before it is heard.
+        // The number is bounded, so that a flood cannot push out a caller before it is heard.
         for _ in 0..MOST_UNPROVED / 8 {
             let Ok((stream, _)) = self.listener.accept() else {
                 break;

@@ -31,7 +31,7 @@ enum State {
     /// The nodes that have yet to say whether they stay.
     StayForSpawns(BTreeSet<Node>),
     NewAgents(BTreeSet<Node>),
-    /// Any rank's exit.
+    /// It waits for any rank to exit.
     FreeSlot,
     Start {
         job: JobId,
@@ -47,7 +47,7 @@ pub(super) struct Spawns {
     state: State,
     /// Until when the first of the queue may wait for slots.
     slot_deadline: Option<Instant>,
-    /// From the first spawn on; and the node of each of its hosts that has an agent.
+    /// The hosts that spawns may use, from the first spawn on, and the node of each with an agent.
     hosts: Option<SpawnHosts>,
     agents: HashMap<usize, Node>,
     /// The hosts whose agents were started for a spawn. Their nodes follow the head's.
@@ -224,7 +224,7 @@ impl Root {
         self.send(Down::StayForSpawns);
     }
 
-    /// Has agents started on these hosts of the spawn_hosts.
+    /// Has agents started on these hosts, given by their index among those that spawns may use.
     fn add_hosts(&mut self, hosts: &[usize]) {
         let (spawns, spec) = (&mut self.spawns, &self.spec);
         let all: Vec<_> = spawns.hosts.iter().flat_map(SpawnHosts::hosts).collect();

@@ -17,7 +17,7 @@ use crate::{Plan, network};
 
 /// How long a spawn waits for the slots of spawned ranks, which may be on their way out.
 const FREE_SLOT_WAIT: Duration = Duration::from_secs(3);
-/// Open MPI counts a family's jobs in 16 bits.
+/// Open MPI counts spawned jobs in 16 bits.
 const MAX_JOBS: JobId = u16::MAX as JobId - 1;
 
 fn invalid(why: impl ToString) -> Refused {
@@ -73,13 +73,8 @@ impl Root {
             SpawnOutcome::Full(error) => {
                 let mut jobs = self.progress.known();
                 let any_spawned = jobs.any(|(id, job, _)| id > 0 && job.running > 0);
-                if !any_spawned
-                    || *self
-                        .spawns
-                        .slot_deadline
-                        .get_or_insert(now + FREE_SLOT_WAIT)
-                        <= now
-                {
+                let deadline = &mut self.spawns.slot_deadline;
+                if !any_spawned || *deadline.get_or_insert(now + FREE_SLOT_WAIT) <= now {
                     return Err((Refusal::Full, Some(error.to_string())));
                 }
                 self.spawns.state = State::FreeSlot;

@@ -12,18 +12,18 @@ use crate::wire::launch::{App, JobInfo, Variables};
 
 pub(super) struct SpawnRequest {
     pub(super) request: Request,
-    /// Not yet with their ranks.
+    /// The programs, which do not have their ranks yet.
     pub(super) apps: Vec<App>,
     pub(super) search_path: Vec<PathBuf>,
-    /// The hosts that it names, which may be new to the family.
+    /// The hosts that it names, which no job may have used yet.
     pub(super) hosts: HostList,
     /// The info keys that mean nothing here.
     pub(super) ignored: BTreeSet<String>,
 }
 
-/// What a spawned job takes after.
+/// What a spawned job inherits from.
 pub(super) struct Ancestry<'a> {
-    /// The family's first job, and that program of it which the parent descends from.
+    /// The first job, and that program of it which the parent descends from.
     pub(super) first: &'a JobInfo,
     pub(super) origin: &'a App,
     pub(super) parent: &'a App,
