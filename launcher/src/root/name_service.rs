@@ -1,4 +1,5 @@
-//! The name service of a family of jobs, as a state machine: publish, look up and withdraw.
+//! The name service of a job and those that it spawns, as a state machine: publish, look up and
+//! withdraw.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
@@ -45,7 +46,7 @@ struct Lookup {
 
 #[derive(Default)]
 pub(crate) struct NameService {
-    /// Oldest first.
+    /// Each key's values, the oldest first.
     entries: BTreeMap<String, Vec<Entry>>,
     stored: usize,
     waiting: Vec<Lookup>,
@@ -106,7 +107,7 @@ impl NameService {
         None
     }
 
-    /// All or nothing.
+    /// Stores all of the entries, or none.
     fn publish(&mut self, entries: Vec<(String, Entry)>) -> Answer {
         let is_taken = |(key, new): &(String, Entry)| {
             self.entries.get(key).into_iter().flatten().any(|old| {
@@ -144,10 +145,7 @@ impl NameService {
         if keys.iter().filter_map(|key| self.find(key, asker)).count() < lookup.at_least {
             return self.waiting.push(lookup);
         }
-        let found = keys
-            .iter()
-            .filter_map(|key| self.read(key, asker))
-            .collect();
+        let found = keys.iter().filter_map(|it| self.read(it, asker)).collect();
         self.answers.push_back((*asker, Answer::Found(found)));
     }
 
@@ -172,7 +170,7 @@ impl NameService {
         Some(found)
     }
 
-    /// Whether there was any.
+    /// Removes the entries that `is_gone` picks, and says whether there were any.
     fn remove(&mut self, is_gone: impl Fn(&String, &Entry) -> bool) -> bool {
         let before = self.stored;
         self.entries.retain(|key, entries| {
@@ -203,10 +201,8 @@ impl NameService {
         self.answers.pop_front().or_else(|| {
             let is_late = |lookup: &Lookup| lookup.due.is_some_and(|due| due <= now);
             let late = self.waiting.iter().position(is_late)?;
-            Some((
-                self.waiting.remove(late).asker,
-                Answer::Refused(Refusal::Timeout),
-            ))
+            let asker = self.waiting.remove(late).asker;
+            Some((asker, Answer::Refused(Refusal::Timeout)))
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Waiting for children and ending them, for a process that adopts its orphaned descendants.
 //!
 //! Only children and groups with a child in them are ever signalled. Their ids cannot pass to
-//! another process until we reap them, so a stranger is never hit.
+//! another process until we reap them, so no unrelated process is hit.
 
 use std::time::{Duration, Instant};
 
@@ -27,25 +27,20 @@ pub(crate) fn reap() -> Reaped {
     reap_and_measure().0
 }
 
-/// The same, with what the child and those that it waited for have used.
+/// Like [`reap`], and also gives what the child and those that it waited for have used.
 pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
     // SAFETY: the structure holds only numbers.
     let (mut status, mut used) = (0, unsafe { std::mem::zeroed() });
     // SAFETY: both are valid places. nix's wrapper loses children killed by real-time signals.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) };
+    let ended = |exit| Reaped::Child(Pid::from_raw(pid), exit);
     let reaped = match pid {
         0 => Reaped::NoneYet,
         ..0 => Reaped::NoChildren,
         // A child that another thread traces is reported when it stops, unasked.
         _ if libc::WIFSTOPPED(status) => return reap_and_measure(),
-        _ if libc::WIFSIGNALED(status) => Reaped::Child(
-            Pid::from_raw(pid),
-            Exit::Signal(libc::WTERMSIG(status) as u8),
-        ),
-        _ => Reaped::Child(
-            Pid::from_raw(pid),
-            Exit::Code(libc::WEXITSTATUS(status) as u8),
-        ),
+        _ if libc::WIFSIGNALED(status) => ended(Exit::Signal(libc::WTERMSIG(status) as u8)),
+        _ => ended(Exit::Code(libc::WEXITSTATUS(status) as u8)),
     };
     (reaped, used)
 }
