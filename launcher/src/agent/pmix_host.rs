@@ -23,6 +23,8 @@ use crate::wire::{Down, FIRST, JobEvent, JobId, Node, PmixMessage, Proc, Up};
 /// Stands for the parent in the fetches whose answers it is to keep.
 const PARENT: Node = Node::MAX;
 
+type Modex = Vec<(ByteBuf, ByteBuf)>;
+
 enum Request {
     Abort(Process, i32, String),
     Problem(String),
@@ -133,7 +135,7 @@ pub(crate) struct WireUp {
     /// How many fetches the server has yet to answer.
     serving: usize,
     /// While the committed data is collected for the parent: each request, and the answers so far.
-    modex: Option<(Vec<ByteBuf>, Vec<(ByteBuf, ByteBuf)>)>,
+    modex: Option<(Vec<ByteBuf>, Modex)>,
 }
 
 impl WireUp {

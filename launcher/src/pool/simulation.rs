@@ -37,7 +37,8 @@ impl Callers {
                     }
                 }
                 Action::Close(id) => {
-                    (self.roles.remove(&id), self.waiting.remove(&id));
+                    self.roles.remove(&id);
+                    self.waiting.remove(&id);
                     self.running.remove(&id);
                 }
                 Action::ToDaemon(_, ToNode::Close(id)) => self.closing.push(id),
