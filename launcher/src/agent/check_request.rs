@@ -1,47 +1,47 @@
-//! Answers the doctor, who is shown the program as a launch would find it.
+//! Answers the doctor's questions about this host.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::net::TcpListener;
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread;
+use std::time::SystemTime;
 
 use super::host_check::Agent;
-use super::program::{self, Program};
 use super::rank_launch::NodeContext;
-use crate::variables::matches_any;
-use crate::wire::host_check::{Answer, CheckRequest, Question};
+use crate::sys;
+use crate::wire::host_check::{Answer, CHECK_TIMEOUT, CheckRequest, Facts, Question, Stuck};
 
-pub(super) fn answer(site: &NodeContext, question: Question) -> Answer {
-    let (own, prefix) = (site.environment.clone(), site.prefix.clone());
-    let find_program = move |brief: &CheckRequest| {
-        let app = brief.program.as_ref()?;
-        let mut variables = own.clone();
-        variables.extend(brief.variables.iter().cloned());
-        if let Some(prefix) = &prefix {
-            program::add_prefix(&mut variables, prefix);
+/// The port stays open until the agent ends. The kernel answers the one call, and nothing is read.
+static PORT: OnceLock<TcpListener> = OnceLock::new();
+
+pub(super) fn answer(context: &NodeContext, question: Question) -> Answer {
+    match question {
+        Question::Time => Answer::Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
+        Question::Listen(addresses) => {
+            let own = addresses.get(&context.node);
+            let bound = own.and_then(|&ip| TcpListener::bind((ip, 0)).ok());
+            let address = bound.and_then(|port| PORT.get_or_init(|| port).local_addr().ok());
+            Answer::Listening(address.map(|address| address.port()))
         }
-        let directory = &app.directory;
-        let find = |()| {
-            // A library, such as a module of Python's, need not be executable.
-            let file = directory.join(&app.program);
-            if is_library(&file) {
-                return Ok((file, variables));
-            }
-            let found = Program::new(app, &app.program, &brief.search_path, directory, variables)?;
-            let file = OsStr::from_bytes(found.path.as_bytes()).into();
-            Ok((file, found.variables))
-        };
-        Some(program::check_directory(directory).and_then(find))
-    };
-    let agent = Agent {
-        node: site.node,
-        environment: site.environment.clone(),
-        open_files: site.open_files,
-        find_program,
-    };
-    agent.answer(question)
+        Question::Facts(request) => Answer::Facts(gather_in_time(context, request)),
+    }
 }
 
-fn is_library(file: &Path) -> bool {
-    let is_named = |name| matches_any(&["*.so", "*.so.*"], name);
-    file.file_name().is_some_and(is_named) && file.is_file()
+/// A file system or a name server that hangs holds only the thread, and is named.
+fn gather_in_time(context: &NodeContext, request: Arc<CheckRequest>) -> Result<Box<Facts>, Stuck> {
+    let agent = Agent {
+        node: context.node,
+        environment: context.environment.clone(),
+        prefix: context.prefix.clone(),
+        open_files: context.open_files,
+    };
+    let (steps, taken) = mpsc::channel();
+    let (sender, facts) = mpsc::channel();
+    let gather = move || {
+        let facts = agent.gather(&request, &|step| steps.send(step).unwrap_or(()));
+        let _ = sender.send(Box::new(facts));
+    };
+    let started = thread::Builder::new().spawn(gather);
+    started.map_err(|error| Stuck(format!("starting a thread ({})", sys::reason(&error))))?;
+    (facts.recv_timeout(CHECK_TIMEOUT))
+        .map_err(|_| Stuck(taken.try_iter().last().unwrap_or_default().into()))
 }

@@ -1,22 +1,20 @@
 //! Puts one rank under gdb, with a terminal of its own where the user has one.
 
-use std::ffi::{CString, OsStr};
+use std::ffi::CString;
 use std::io;
-use std::path::Path;
 
+use super::host_check::command::find;
 use super::output::{self, Kind};
 use super::program::{LaunchError, Program};
 use super::rank_launch::{AgentEnds, RankEnds};
 use crate::Stream;
-use crate::sys::path_search::search;
 use crate::sys::spawn::c_string;
 use crate::wire::Proc;
 use crate::wire::node_event::Step;
 
 /// The file and the arguments that run `program` under this host's gdb.
 pub(super) fn command(program: &Program) -> Result<(CString, Vec<CString>), LaunchError> {
-    let path = program.variables.get(OsStr::new("PATH"));
-    let gdb = search("gdb".as_ref(), &[], path, Path::new("/")).ok();
+    let gdb = find("gdb", &program.variables);
     let gdb = gdb.and_then(|gdb| c_string(gdb).ok()).ok_or_else(|| {
         let advice = "gdb: not found in PATH; install it there, or debug a rank of another host";
         (Step::ExecProgram, advice.to_owned())

@@ -1,16 +1,17 @@
 //! What an agent finds out about its host.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::net::IpAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::{
     self, AddressFamily, SockFlag, SockType, SockaddrIn, SockaddrStorage, sockopt,
 };
-use prun_binding::Hardware;
+use prun_binding::{Hardware, Inventory};
 
 use crate::network::INTERFACE_VARIABLES;
 use crate::sys::{entries, spawn::Mask};
@@ -20,7 +21,7 @@ use crate::wire::node_event::{Address, Facts, Network, NodeEvent, Step};
 use crate::wire::pool::HostFacts;
 use crate::wire::{Node, Settings};
 
-pub(crate) const RDMA_DEVICES: &str = "/sys/class/infiniband";
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
 /// Signs of NVIDIA, AMD and Intel GPUs, and of adapters that are not listed as RDMA devices.
 const OTHER_DEVICES: &[&str] = &[
     "/dev/nvidiactl",
@@ -35,8 +36,8 @@ pub(crate) static POOL_HOST: OnceLock<HostFacts> = OnceLock::new();
 /// The environment that this process would have had, were it not an agent or part of a job.
 pub(crate) fn own_environment() -> Table {
     let mut table = variables::of_this_process();
-    match table.remove(std::ffi::OsStr::new(SAVED_LIBRARY_PATH)) {
-        Some(path) if path.is_empty() => table.remove(std::ffi::OsStr::new("LD_LIBRARY_PATH")),
+    match table.remove(OsStr::new(SAVED_LIBRARY_PATH)) {
+        Some(path) if path.is_empty() => table.remove(OsStr::new("LD_LIBRARY_PATH")),
         Some(path) => table.insert("LD_LIBRARY_PATH".into(), path),
         None => None,
     };
@@ -78,9 +79,11 @@ pub(crate) fn prepare_process(devices: bool) -> SavedEnvironment {
 
 /// This host's interfaces.
 fn network(environment: &Table) -> Network {
+    let state = |folder: &Path| fs::read_to_string(folder.join("state")).unwrap_or_default();
+    let active = (rdma_ports().into_iter()).filter(|(_, folder)| state(folder).contains("ACTIVE"));
     Network {
         addresses: addresses(),
-        rdma_ports: rdma_ports(),
+        rdma_ports: active.map(|(name, _)| name).collect(),
         chooses_interface: chooses_interface(environment),
         spare_port: None,
     }
@@ -98,45 +101,45 @@ pub(crate) fn survey(
     // A root with no head on its host may be in any process, and leaves that alone.
     let _saved = (!route.is_direct()).then(|| prepare_process(settings.devices));
     // Such an agent is confined to its job's part of the host.
-    let own_part = || {
-        let cpus = Mask::of(nix::unistd::Pid::from_raw(0))
-            .ok()?
-            .iter()
-            .collect();
-        POOL_HOST.get()?.clone().only(&cpus)
+    let own_share = || {
+        let mask = Mask::of(nix::unistd::Pid::from_raw(0)).ok()?;
+        POOL_HOST.get()?.clone().only(&mask.iter().collect())
     };
-    let known = route
-        .ticket()
-        .map(|ticket| Ok(ticket.narrow(node, own_part())));
-    let (inventory, mut network) = match known.unwrap_or_else(|| discover(settings, environment)) {
+    let found = match route.ticket() {
+        Some(ticket) => Ok(ticket.narrow(node, own_share())),
+        None => discover(settings, environment),
+    };
+    let (inventory, mut network) = match found {
         Ok(HostFacts { inventory, network }) => (inventory, network),
         Err(error) => {
-            return (
-                NodeEvent::host_error(node, Step::Agent, error.to_string()),
-                None,
-            );
+            let event = NodeEvent::host_error(node, Step::Agent, error.to_string());
+            return (event, None);
         }
     };
-    let (socket, spare_port) = settings
-        .spare_port
-        .then(spare_port)
-        .and_then(Result::ok)
-        .unzip();
+    let spare = settings.spare_port.then(spare_port).and_then(Result::ok);
+    let (socket, spare_port) = spare.unzip();
     network.spare_port = spare_port;
-    let topology = postcard::to_stdvec(&inventory.topology)
-        .unwrap_or_default()
-        .into();
-    (
-        NodeEvent::Ready {
-            topology,
-            nodes: vec![Facts {
-                node,
-                gpus: inventory.gpus,
-                network,
-            }],
-        },
-        socket,
-    )
+    let topology = postcard::to_stdvec(&inventory.topology).unwrap_or_default();
+    let ready = NodeEvent::Ready {
+        topology: topology.into(),
+        nodes: vec![Facts {
+            node,
+            gpus: inventory.gpus,
+            network,
+        }],
+    };
+    (ready, socket)
+}
+
+/// Reads back what [`survey`] has found, if this is its event.
+pub(crate) fn surveyed(event: &NodeEvent) -> Option<(Node, HostFacts)> {
+    let NodeEvent::Ready { topology, nodes } = event else {
+        return None;
+    };
+    let [facts] = &nodes[..] else { return None };
+    let inventory = Inventory::new(postcard::from_bytes(topology).ok()?, facts.gpus.clone());
+    let network = facts.network.clone();
+    Some((facts.node, HostFacts { inventory, network }))
 }
 
 fn discover(settings: &Settings, environment: &Table) -> prun_binding::Result<HostFacts> {
@@ -163,7 +166,7 @@ fn spare_port() -> nix::Result<(OwnedFd, u16)> {
     Ok((fd, port))
 }
 
-pub(crate) fn addresses() -> Vec<Address> {
+fn addresses() -> Vec<Address> {
     let ip = |address: &SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
         v4.or_else(|| address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
@@ -189,19 +192,16 @@ pub(crate) fn addresses() -> Vec<Address> {
         .collect()
 }
 
-fn rdma_ports() -> Vec<String> {
+/// Lists the RDMA ports in order, each with a name such as `mlx5_0:1` and its folder in sysfs.
+pub(super) fn rdma_ports() -> Vec<(String, PathBuf)> {
     let mut ports = Vec::new();
     for device in entries(RDMA_DEVICES) {
         for port in entries(device.path().join("ports")) {
-            if fs::read_to_string(port.path().join("state"))
-                .is_ok_and(|state| state.contains("ACTIVE"))
-            {
-                ports.push(format!(
-                    "{}:{}",
-                    device.file_name().display(),
-                    port.file_name().display()
-                ));
-            }
+            let (device, number) = (device.file_name(), port.file_name());
+            ports.push((
+                format!("{}:{}", device.display(), number.display()),
+                port.path(),
+            ));
         }
     }
     ports.sort();
@@ -210,11 +210,8 @@ fn rdma_ports() -> Vec<String> {
 
 /// Whether this host's environment, or a settings file of Open MPI or UCX, names interfaces.
 fn chooses_interface(environment: &Table) -> bool {
-    let home = Path::new(
-        environment
-            .get(std::ffi::OsStr::new("HOME"))
-            .map_or("/".as_ref(), |home| home.as_os_str()),
-    );
+    let home = environment.get(OsStr::new("HOME"));
+    let home = home.map_or(Path::new("/"), Path::new);
     let files = [
         home.join(".openmpi/mca-params.conf"),
         home.join("ucx.conf"),
@@ -238,16 +235,10 @@ fn chooses_interface(environment: &Table) -> bool {
 pub(crate) fn topology_to_share() -> Option<String> {
     // A pool's daemon reads it once for all its agents.
     static XML: OnceLock<Option<String>> = OnceLock::new();
-    XML.get_or_init(read_topology_to_share).clone()
-}
-
-fn read_topology_to_share() -> Option<String> {
-    if entries(RDMA_DEVICES).next().is_some()
-        || OTHER_DEVICES.iter().any(|path| Path::new(path).exists())
-    {
-        return None;
-    }
-    Hardware::discover(false)
-        .and_then(|hardware| hardware.xml())
-        .ok()
+    let read = || {
+        let has_devices = entries(RDMA_DEVICES).next().is_some()
+            || OTHER_DEVICES.iter().any(|path| Path::new(path).exists());
+        (!has_devices).then(|| Hardware::discover(false).ok()?.xml().ok())?
+    };
+    XML.get_or_init(read).clone()
 }

@@ -17,7 +17,7 @@ use nix::unistd::{self, ForkResult, Pid};
 use super::session_dirs::SessionDirs;
 use super::slurm_step;
 use crate::Exit;
-use crate::sys::poll::{Wait, await_readable};
+use crate::sys::poll::{Wait, after, await_readable};
 use crate::sys::reap::{self, Reaped};
 use crate::sys::{self, cannot};
 use crate::wire::invocation::{GREETING, Mode, SERVED};
@@ -163,10 +163,8 @@ pub(crate) fn ask_for_time(keeper: Pid) {
 }
 
 fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
-    Ok(SignalFd::with_flags(
-        &signals,
-        SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC,
-    )?)
+    let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
+    Ok(SignalFd::with_flags(&signals, flags)?)
 }
 
 /// Waits for the agent's end, or until it has outlived its link for too long. A keeper that is a
@@ -183,23 +181,13 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
                 return Some(exit);
             }
         }
-        let patience = || {
-            if reap::is_stopped(agent) || reap::with_descendants(vec![agent]).len() == 1 {
-                TIMEOUT
-            } else {
-                LONGEST_SHUTDOWN
-            }
+        let is_idle = || reap::is_stopped(agent) || reap::with_descendants(vec![agent]).len() == 1;
+        let deadline = match hung_up {
+            None => None,
+            Some(then) if then.elapsed() < TIMEOUT => Some(then + TIMEOUT),
+            Some(then) if then.elapsed() >= LONGEST_SHUTDOWN || is_idle() => return None,
+            Some(then) => Some(then + LONGEST_SHUTDOWN),
         };
-        if hung_up.is_some_and(|then| then.elapsed() >= TIMEOUT && then.elapsed() >= patience()) {
-            return None;
-        }
-        let deadline = hung_up.map(|then| {
-            then + if then.elapsed() < TIMEOUT {
-                TIMEOUT
-            } else {
-                LONGEST_SHUTDOWN
-            }
-        });
         let mut wait = Wait::new();
         wait.readable(&signals, false);
         wait.until(deadline);
@@ -238,10 +226,8 @@ fn become_agent(
         };
         (link, Some(secret))
     } else {
-        (
-            Link::new(sys::inherited(0)?, Some(sys::inherited(1)?))?,
-            None,
-        )
+        let link = Link::new(sys::inherited(0)?, Some(sys::inherited(1)?))?;
+        (link, None)
     };
     // Whatever a library prints must not get into the link.
     unistd::dup2_stdin(File::open("/dev/null")?)?;
@@ -264,7 +250,6 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
     let millis = arguments
         .first()
         .and_then(|text| text.to_str()?.parse().ok());
-    let deadline =
-        millis.map(|millis| crate::sys::poll::after(Instant::now(), Duration::from_millis(millis)));
+    let deadline = millis.map(|millis| after(Instant::now(), Duration::from_millis(millis)));
     await_readable(&*parent, deadline)
 }

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Instant;
 
-use nix::fcntl::OFlag;
+use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::termios::{self, OutputFlags, SetArg};
 
@@ -210,12 +210,8 @@ impl Outputs {
     /// Passes on the unfinished lines that are due.
     pub(super) fn advance(&mut self, now: Instant, buffer: &mut [u8]) {
         let is_due = |pipe: &Pipe| pipe.lines.due().is_some_and(|due| due <= now);
-        let due: Vec<_> = self
-            .unfinished
-            .iter()
-            .copied()
-            .filter(|&id| is_due(&self.pipes[id]))
-            .collect();
+        let unfinished = self.unfinished.iter().copied();
+        let due: Vec<_> = unfinished.filter(|&id| is_due(&self.pipes[id])).collect();
         for id in due {
             if self.is_held_back() {
                 return;
@@ -275,10 +271,7 @@ pub(super) fn terminal((rows, columns): (u16, u16)) -> io::Result<(OwnedFd, Owne
     modes.output_flags.remove(OutputFlags::OPOST);
     termios::tcsetattr(&pty.slave, SetArg::TCSANOW, &modes)?;
     for fd in [&pty.master, &pty.slave] {
-        nix::fcntl::fcntl(
-            fd,
-            nix::fcntl::FcntlArg::F_SETFD(nix::fcntl::FdFlag::FD_CLOEXEC),
-        )?;
+        fcntl(fd, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     }
     Ok((pty.master, pty.slave))
 }

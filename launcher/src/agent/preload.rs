@@ -7,9 +7,8 @@ use std::path::{Path, PathBuf};
 
 use super::preload_refcount::Claim;
 use super::session_dirs::{self, SessionDirs};
-use crate::accelerate::is_nameable;
-use crate::wire::launch::Layer;
-use crate::wire::launch::{App, Preloaded};
+use crate::accelerate::{LayerError, is_nameable};
+use crate::wire::launch::{App, Layer, Preloaded};
 
 fn received(folders: &SessionDirs, index: u32) -> PathBuf {
     folders.temp.join(format!("preload.{index}"))
@@ -56,7 +55,7 @@ pub(super) fn layer(
     folders: &SessionDirs,
     app: &App,
     files: &[Preloaded],
-) -> Result<Option<Layer>, crate::accelerate::LayerError> {
+) -> Result<Option<Layer>, LayerError> {
     let Some(layer) = &app.layer else {
         return Ok(None);
     };
@@ -86,8 +85,7 @@ pub(super) fn layer(
         }
         io::Result::Ok(link)
     };
-    let path = place()
-        .map_err(|error| crate::accelerate::LayerError::Unreadable(layer.path.clone(), error))?;
+    let path = place().map_err(|error| LayerError::Unreadable(layer.path.clone(), error))?;
     layer.at(path).map(Some)
 }
 
@@ -130,10 +128,8 @@ pub(super) fn install(
 }
 
 fn same_contents(one: &Path, other: &Path) -> io::Result<bool> {
-    let (mut one, mut other) = (
-        BufReader::new(File::open(one)?),
-        BufReader::new(File::open(other)?),
-    );
+    let mut one = BufReader::new(File::open(one)?);
+    let mut other = BufReader::new(File::open(other)?);
     loop {
         let (a, b) = (one.fill_buf()?, other.fill_buf()?);
         let common = a.len().min(b.len());

@@ -1,7 +1,7 @@
 //! One program made ready to run on this host: its file, its directory and its environment.
 
-use std::ffi::{CStr, CString, OsStr, OsString};
-use std::io::Read;
+use std::ffi::{CStr, CString, OsStr};
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
@@ -28,11 +28,14 @@ pub(super) struct Program {
 
 /// Refuses a working directory that this host lacks, since results would go astray in another.
 pub(super) fn check_directory(directory: &Path) -> Result<(), LaunchError> {
-    access(&directory.join("."), AccessFlags::X_OK).map_err(|errno| {
-        let (directory, cause) = (directory.display(), errno.desc());
-        let problem = format!("cannot enter the working directory {directory}: {cause}");
-        (Step::Directory, problem)
-    })
+    access(&directory.join("."), AccessFlags::X_OK)
+        .map_err(|errno| cannot_enter(directory.display(), errno))
+}
+
+fn cannot_enter(directory: impl std::fmt::Display, errno: Errno) -> LaunchError {
+    let cause = errno.desc();
+    let problem = format!("cannot enter the working directory {directory}: {cause}");
+    (Step::Directory, problem)
 }
 
 /// Puts a prefix's `bin` and `lib` first on the search paths.
@@ -52,60 +55,37 @@ impl Program {
         app: &App,
         file: &Path,
         first: &[PathBuf],
-        directory: &Path,
         mut variables: Table,
     ) -> Result<Self, LaunchError> {
-        let name = app.program.display();
-        let file = search(file, first, variables.get(OsStr::new("PATH")), directory).map_err(
-            |missing| match missing {
-                Missing::NotInPath => (
-                    Step::FindProgram,
-                    format!("{name}: not found in PATH or in {}", directory.display()),
-                ),
-                Missing::NoFile if file.is_relative() => (
-                    Step::FindProgram,
-                    format!("{name}: no such file in {}", directory.display()),
-                ),
-                Missing::NoFile => (Step::FindProgram, format!("{name}: no such file")),
-                Missing::Folder(path) => (
-                    Step::ExecProgram,
-                    format!("{}: is a directory", path.display()),
-                ),
-                Missing::Denied(path) => (
-                    Step::ExecProgram,
-                    format!("{}: Permission denied; it needs `chmod +x`", path.display()),
-                ),
-            },
-        )?;
-        variables.insert("PWD".into(), directory.into());
-        let argv = [app.program.as_os_str()]
-            .into_iter()
-            .chain(app.args.iter().map(OsString::as_os_str));
-        let convert = || -> std::io::Result<_> {
-            let entries: Result<_, _> = variables
-                .iter()
-                .map(|(name, value)| c_variable(name, value))
-                .collect();
-            Ok((
-                c_string(&file)?,
-                argv.map(c_string).collect::<Result<_, _>>()?,
-                c_string(directory)?,
-                entries?,
-            ))
-        };
-        let (path, argv, directory, entries) = convert().map_err(|_| {
-            (
-                Step::Spawn,
-                format!("{name}: an argument or a variable holds a NUL byte"),
-            )
+        let (name, directory) = (app.program.display(), &app.directory);
+        let found = search(file, first, variables.get(OsStr::new("PATH")), directory);
+        let file = found.map_err(|missing| {
+            let absent = |why: String| (Step::FindProgram, format!("{name}: {why}"));
+            let unusable =
+                |path: PathBuf, why| (Step::ExecProgram, format!("{}: {why}", path.display()));
+            let here = directory.display();
+            match missing {
+                Missing::NotInPath => absent(format!("not found in PATH or in {here}")),
+                Missing::NoFile if file.is_relative() => absent(format!("no such file in {here}")),
+                Missing::NoFile => absent("no such file".into()),
+                Missing::Folder(path) => unusable(path, "is a directory"),
+                Missing::Denied(path) => unusable(path, "Permission denied; it needs `chmod +x`"),
+            }
         })?;
+        variables.insert("PWD".into(), directory.into());
+        let has_nul = |_: io::Error| {
+            let problem = format!("{name}: an argument or a variable holds a NUL byte");
+            (Step::Spawn, problem)
+        };
+        let argv = std::iter::once(c_string(&app.program)).chain(app.args.iter().map(c_string));
+        let entries = (variables.iter()).map(|(name, value)| c_variable(name, value));
         Ok(Self {
+            path: c_string(&file).map_err(has_nul)?,
+            argv: argv.collect::<Result<_, _>>().map_err(has_nul)?,
+            directory: c_string(directory).map_err(has_nul)?,
+            entries: entries.collect::<Result<_, _>>().map_err(has_nul)?,
             file,
-            path,
-            argv,
-            directory,
             variables,
-            entries,
         })
     }
 
@@ -138,59 +118,55 @@ impl Program {
     /// Why a rank of this program did not start.
     pub(super) fn explain(&self, rank: u32, error: SpawnError) -> LaunchError {
         let (file, cause) = (self.file.display(), error.errno.desc());
-        match (error.stage, error.errno) {
+        let problem = match (error.stage, error.errno) {
             (Stage::Exec, Errno::ENOENT) => {
-                let start = self.first_bytes();
-                let line = String::from_utf8_lossy(
-                    start
-                        .split(|&byte| byte == b'\n')
-                        .next()
-                        .unwrap_or_default(),
+                return (
+                    Step::FindProgram,
+                    format!("{file}: {}", self.missing_interpreter()),
                 );
-                let why = match line.strip_prefix("#!") {
-                    Some(line) if line.ends_with('\r') => {
-                        "it has Windows line ends, which `dos2unix` removes".into()
-                    }
-                    Some(line) => format!("its interpreter {} is missing", line.trim()),
-                    None => "its loader is missing; was it built for another system?".into(),
-                };
-                (Step::FindProgram, format!("{file}: {why}"))
             }
-            (Stage::Exec, Errno::ENOEXEC) => (
-                Step::ExecProgram,
-                format!("{file}: {cause}; was it built for another architecture?"),
+            (Stage::Exec, Errno::ENOEXEC) => {
+                format!("{file}: {cause}; was it built for another architecture?")
+            }
+            (Stage::Exec, _) => format!("{file}: {cause}"),
+            (Stage::Directory, errno) => {
+                return cannot_enter(self.directory.to_string_lossy(), errno);
+            }
+            (Stage::Cpus, _) => {
+                format!("cannot bind rank {rank} to its CPUs: {cause}; try --bind-to none")
+            }
+            (Stage::Memory, _) => format!("cannot bind the memory of rank {rank}: {cause}"),
+            (Stage::Hold, _) => format!(
+                "cannot hold rank {rank} for a debugger: {cause}; see `sysctl kernel.yama.ptrace_scope`"
             ),
-            (Stage::Exec, _) => (Step::ExecProgram, format!("{file}: {cause}")),
-            (Stage::Directory, _) => (
-                Step::Directory,
-                format!(
-                    "cannot enter the working directory {}: {cause}",
-                    self.directory.to_string_lossy()
-                ),
-            ),
-            (Stage::Cpus, _) => (
-                Step::Spawn,
-                format!("cannot bind rank {rank} to its CPUs: {cause}; try --bind-to none"),
-            ),
-            (Stage::Memory, _) => (
-                Step::Spawn,
-                format!("cannot bind the memory of rank {rank}: {cause}"),
-            ),
-            (Stage::Hold, _) => (
-                Step::Spawn,
-                format!(
-                    "cannot hold rank {rank} for a debugger: {cause}; see `sysctl kernel.yama.ptrace_scope`"
-                ),
-            ),
-            (Stage::Create, Errno::EMFILE) => (
-                Step::Spawn,
-                format!("cannot start rank {rank}: {cause}; raise `ulimit -Hn`"),
-            ),
-            (Stage::Create, Errno::EAGAIN) => (
-                Step::Spawn,
-                format!("cannot start rank {rank}: too many processes; raise `ulimit -u`"),
-            ),
-            (Stage::Create, _) => (Step::Spawn, format!("cannot start rank {rank}: {cause}")),
+            (Stage::Create, Errno::EMFILE) => {
+                format!("cannot start rank {rank}: {cause}; raise `ulimit -Hn`")
+            }
+            (Stage::Create, Errno::EAGAIN) => {
+                format!("cannot start rank {rank}: too many processes; raise `ulimit -u`")
+            }
+            (Stage::Create, _) => format!("cannot start rank {rank}: {cause}"),
+        };
+        match error.stage {
+            Stage::Exec => (Step::ExecProgram, problem),
+            _ => (Step::Spawn, problem),
+        }
+    }
+
+    /// Says why the kernel does not find a file that is there.
+    fn missing_interpreter(&self) -> String {
+        let start = self.first_bytes();
+        let start = String::from_utf8_lossy(&start);
+        match start
+            .split('\n')
+            .next()
+            .and_then(|it| it.strip_prefix("#!"))
+        {
+            Some(line) if line.ends_with('\r') => {
+                "it has Windows line ends, which `dos2unix` removes".into()
+            }
+            Some(line) => format!("its interpreter {} is missing", line.trim()),
+            None => "its loader is missing; was it built for another system?".into(),
         }
     }
 }

@@ -6,7 +6,7 @@ use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -109,38 +109,32 @@ impl Starter {
         input: Option<OwnedFd>,
         wire_up: &mut WireUp,
     ) -> Result<Self, LaunchError> {
-        let Launch {
-            id, job, layouts, ..
-        } = launch;
+        let (id, job) = (launch.id, launch.job);
         let confused = || {
             (
                 Step::Agent,
                 "the job's description contradicts itself".to_owned(),
             )
         };
-        let layout = layouts.into_iter().next().ok_or_else(confused)?;
+        let layout = launch.layouts.into_iter().next().ok_or_else(confused)?;
         let ranks = job
             .ranks
             .ranks_on(site.node)
-            .take(layout.bindings.len() + 1)
-            .enumerate();
-        let ranks: Option<Vec<_>> = ranks
-            .map(|(local, rank)| Some((local, rank, job.app_of(rank)?)))
-            .collect();
-        let ranks = ranks
-            .filter(|ranks| ranks.len() == layout.bindings.len())
-            .ok_or_else(confused)?;
+            .take(layout.bindings.len() + 1);
+        let ranks: Option<Vec<_>> = ranks.map(|rank| Some((rank, job.app_of(rank)?))).collect();
+        let ranks = ranks.filter(|ranks| ranks.len() == layout.bindings.len());
+        let ranks = ranks.ok_or_else(confused)?;
         let common = wire_up
             .register(id, job.namespace(site.node, &layout))
             .map_err(|error| (Step::WireUp, error.to_string()))?;
-        let pending = |(local, rank, app)| Pending {
+        let pending = |(local, (rank, app))| Pending {
             local,
             rank,
             app,
             wire_up: wire_up.rank_variables(Proc { job: id, rank }),
         };
         Ok(Self {
-            queue: ranks.into_iter().map(pending).collect(),
+            queue: ranks.into_iter().enumerate().map(pending).collect(),
             site,
             id,
             job,
@@ -175,38 +169,27 @@ impl Starter {
     /// Lets the tasks that slurmstepd has started go on, in place of [`run`](Self::run). They have
     /// their environment from srun, and get only what prun adds.
     pub(super) fn release(self, tasks: &mut SlurmTasks) -> Result<Vec<CpuSet>, LaunchError> {
-        let Layout {
-            bindings,
-            crowded,
-            variables,
-            ..
-        } = &*self.layout;
         let layout = Layout {
-            bindings: bindings.clone(),
-            crowded: *crowded,
-            variables: variables.clone(),
+            bindings: self.layout.bindings.clone(),
+            crowded: self.layout.crowded,
+            variables: self.layout.variables.clone(),
             ..Layout::default()
         };
         let first = &self.job.apps[self.queue.first().map_or(0, |pending| pending.app)];
         let layer = preload::layer(&self.site.folders, first, &[])
             .map_err(|why| (Step::Spawn, why.to_string()))?;
         let mut applied = Vec::new();
-        for Pending {
-            local,
-            rank,
-            app,
-            wire_up,
-        } in self.queue
-        {
+        for pending in self.queue {
+            let (local, app) = (pending.local, &self.job.apps[pending.app]);
             let ours = |own: &Table| {
-                let mut ours = variables::for_rank(&layout, rank, local);
-                variables::add_for_app(&mut ours, &self.job, &self.job.apps[app], &layout);
+                let mut ours = variables::for_rank(&layout, pending.rank, local);
+                variables::add_for_app(&mut ours, &self.job, app, &layout);
                 variables::add_wire_up(&mut ours, own, self.common.clone());
-                variables::add_wire_up(&mut ours, own, wire_up);
+                variables::add_wire_up(&mut ours, own, pending.wire_up);
                 ours.extend(crate::accelerate::variables(layer.as_ref(), own));
                 ours
             };
-            let cpus = tasks.release(local, bindings[local].cpus.as_ref(), ours);
+            let cpus = tasks.release(local, layout.bindings[local].cpus.as_ref(), ours);
             let cpus = cpus.map_err(|error| (Step::Spawn, error.to_string()))?;
             applied.extend(self.job.report_bindings.then_some(cpus));
         }
@@ -215,26 +198,21 @@ impl Starter {
 
     /// The program, and whether its standard output is to be a terminal.
     fn find_program(&self, app: &App) -> Result<(Program, bool), LaunchError> {
-        let (site, directory) = (&*self.site, &app.directory);
-        program::check_directory(directory)?;
-        let file = self.preload(app, site, directory)?;
-        let mut variables = self.variables(app, site, self.common.clone());
-        let layer = preload::layer(&site.folders, app, &self.job.files)
+        program::check_directory(&app.directory)?;
+        let file = self.preload(app)?;
+        let mut variables = self.variables(app);
+        let layer = preload::layer(&self.site.folders, app, &self.job.files)
             .map_err(|why| (Step::Preload, why.to_string()))?;
         variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
         let terminal = self.job.output.terminal
             || buffering::prepare(app, &file, &self.job.search_path, &mut variables);
-        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
+        let program = Program::new(app, &file, &self.job.search_path, variables)?;
         Ok((program, terminal))
     }
 
     /// Puts the preloaded files in place, and gives the file that the program runs from.
-    fn preload(
-        &self,
-        app: &App,
-        site: &NodeContext,
-        directory: &Path,
-    ) -> Result<PathBuf, LaunchError> {
+    fn preload(&self, app: &App) -> Result<PathBuf, LaunchError> {
+        let (site, directory) = (&self.site, &app.directory);
         let mut program = app.program.clone();
         for (index, file) in (0..).zip(&self.job.files) {
             let done = if self.id != FIRST {
@@ -253,24 +231,21 @@ impl Starter {
                 preload::program(&site.folders, index, file).map(|copy| program = copy)
             };
             let path = directory.join(&file.name);
-            done.map_err(|error| {
-                (
-                    Step::Preload,
-                    format!("{}: {}", path.display(), crate::sys::reason(&error)),
-                )
-            })?;
+            let explain = |error| format!("{}: {}", path.display(), crate::sys::reason(&error));
+            done.map_err(|error| (Step::Preload, explain(error)))?;
         }
         Ok(program)
     }
 
-    fn variables(&self, app: &App, site: &NodeContext, wire_up: Vec<Variable>) -> Table {
+    fn variables(&self, app: &App) -> Table {
+        let site = &self.site;
         let mut table = site.environment.clone();
         if site.inherits && app.only.is_some() {
             table.retain(|name, _| name == "PATH" || variables::is_host_specific(name));
         }
         table.extend(variables::forwarded(&self.job, app));
         variables::add_for_app(&mut table, &self.job, app, &self.layout);
-        variables::add_wire_up(&mut table, &Table::new(), wire_up);
+        variables::add_wire_up(&mut table, &Table::new(), self.common.clone());
         let (name, value) = buffering::PYTHON;
         table.entry(name.into()).or_insert(value.into());
         if let Some(prefix) = &site.prefix {
@@ -289,7 +264,7 @@ impl Starter {
         let Pending { local, rank, .. } = pending;
         let proc = Proc { job: self.id, rank };
         let debug_options = self.job.debug_options;
-        let debugged = self.id == 0 && debug_options.gdb == Some(rank);
+        let debugged = self.id == FIRST && debug_options.gdb == Some(rank);
         let terminal = debug_options.terminal.filter(|_| debugged);
         let streams = match terminal {
             Some(size) => gdb::streams(proc, size),
@@ -312,22 +287,15 @@ impl Starter {
         let entries = c_environment(&own);
         let binding = &self.layout.bindings[local];
         let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
-        let memory = binding.memory.as_ref().map(|memory| {
-            (
-                memory.mode.number(),
-                memory.nodes.iter().copied().collect::<Mask>(),
-            )
-        });
+        let memory = binding.memory.as_ref();
+        let memory = memory.map(|it| (it.mode.number(), Mask::from_iter(it.nodes.iter().copied())));
         let mut applied = self.job.report_bindings.then(Mask::room);
-        let stdout = streams.stdout.as_fd();
-        let fds = [
-            streams
-                .stdin
-                .as_ref()
-                .map_or(site.null.as_fd(), AsFd::as_fd),
-            stdout,
-            streams.stderr.as_ref().map_or(stdout, AsFd::as_fd),
-        ];
+        let stdin = streams
+            .stdin
+            .as_ref()
+            .map_or(site.null.as_fd(), AsFd::as_fd);
+        let stderr = streams.stderr.as_ref().unwrap_or(&streams.stdout);
+        let fds = [stdin, streams.stdout.as_fd(), stderr.as_fd()];
         let gdb = debugged.then(|| gdb::command(program)).transpose()?;
         let measured_since = debug_options.usage.then(Instant::now);
         let pid = loop {

@@ -38,12 +38,12 @@ impl RankProbe {
         question: Question,
         ranks: Vec<ProbedRank>,
     ) {
-        let mut findings = Findings::default();
         let process_tree = ProcessTree::read();
         let look = |rank: ProbedRank| Some((rank.proc, describe(&rank, &process_tree)?));
-        findings
-            .processes
-            .extend(ranks.into_iter().filter_map(look));
+        let findings = Findings {
+            processes: ranks.into_iter().filter_map(look).collect(),
+            ..Findings::default()
+        };
         match question {
             Question::Stacks { full } => self
                 .tracers
@@ -104,17 +104,14 @@ fn worker(family: &[Pid], process_tree: &ProcessTree) -> Pid {
     const WRAPPERS: [&str; 12] = [
         "ash", "bash", "csh", "dash", "ksh", "sh", "tcsh", "zsh", "gdb", "perf", "time", "timeout",
     ];
-    let read = |pid: Pid, file: &str| {
-        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default())
-            .into_owned()
+    let has_mpi = |pid: &&Pid| {
+        let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+        String::from_utf8_lossy(&maps).contains("/libmpi")
     };
     if let [only] = family {
         return *only;
     }
-    if let Some(&pid) = family
-        .iter()
-        .find(|&&pid| read(pid, "maps").contains("/libmpi"))
-    {
+    if let Some(&pid) = family.iter().find(has_mpi) {
         return pid;
     }
     // A script's own name is its file's, so ask for the interpreter.

@@ -1,5 +1,6 @@
 //! Reads the stacks that the tools print, and trims them so that ranks at one place compare equal.
 
+use super::host_check::command::first_line;
 use crate::api::snapshot::Frame;
 use crate::text::last_lines;
 use crate::wire::query::Trace;
@@ -32,10 +33,9 @@ pub(super) fn read(tool: Tool, said: &str, full: bool) -> Trace {
                 Tool::EuStack => eu_stack_frame(rest.trim()),
                 Tool::Gdb => gdb_frame(rest.trim()),
             };
-            threads
-                .last_mut()
-                .into_iter()
-                .for_each(|it| it.push(frame.clone()));
+            if let Some(thread) = threads.last_mut() {
+                thread.push(frame);
+            }
         } else if let (Tool::EuStack, Some(place)) = (tool, line.strip_prefix("    "))
             && let Some(frame) = threads.last_mut().and_then(|thread| thread.last_mut())
         {
@@ -133,7 +133,7 @@ fn why_none(tool: Tool, said: &str) -> String {
     if said.contains("No such process") || said.contains("No such file") {
         return "it has ended".into();
     }
-    let first = said.lines().find_map(printable).unwrap_or_default();
+    let first = first_line(said);
     let words = first
         .split(' ')
         .filter(|word| !word.starts_with(|c: char| c.is_ascii_digit()));

@@ -1,19 +1,18 @@
 //! Runs `eu-stack` or `gdb` on each of a node's ranks, a few at a time.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::unistd::Pid;
 
+use super::host_check::command;
 use super::stack_frames::{self, MOST_FRAMES, Tool};
-use crate::sys::path_search::search;
 use crate::sys::processes::is_traced;
-use crate::sys::spawn::{Role, Setup, Spawn, c_string};
+use crate::sys::spawn::c_string;
 use crate::sys::{self, reap};
 use crate::variables::Table;
 use crate::wire::Proc;
@@ -75,19 +74,7 @@ impl Tracer {
             && let Some(index) = self.waiting.next()
         {
             let (proc, process) = self.findings.processes[index].clone();
-            let started = match find_tool(environment) {
-                None => Err("the host has neither eu-stack nor gdb; install elfutils".into()),
-                Some(_) if now >= self.deadline => Err("the host ran out of time".into()),
-                // Asked now: when the question came, an earlier one's tool may have held it.
-                Some(_) if is_traced(process.pid) => Err("it is in a debugger".into()),
-                Some((tool, path)) => {
-                    self.start(now, proc, process.pid, tool, &path)
-                        .map_err(|error| {
-                            format!("cannot run {}: {}", tool.name(), sys::reason(&error))
-                        })
-                }
-            };
-            match started {
+            match self.start(now, proc, process.pid, environment) {
                 Ok(run) => self.runs.push(run),
                 Err(why) => self.record(proc, Err(why)),
             }
@@ -97,33 +84,29 @@ impl Tracer {
             .then(|| std::mem::take(&mut self.findings))
     }
 
+    /// Starts a tool on one rank. The error is shown in place of the rank's stack.
     fn start(
         &self,
         now: Instant,
         proc: Proc,
         pid: u32,
-        tool: Tool,
-        path: &Path,
-    ) -> io::Result<Run> {
-        let output = File::from(memfd_create(c"prun-stack", MFdFlags::MFD_CLOEXEC)?);
-        let argv: io::Result<Vec<_>> = arguments(tool, pid, self.full)
-            .iter()
-            .map(c_string)
-            .collect();
-        // Nothing else, so that no tool fetches symbols over the network or speaks another language.
-        let environment: [&CStr; 1] = [c"LC_ALL=C"];
-        let null = File::open("/dev/null")?;
-        let spawn = Spawn {
-            path: &c_string(path)?,
-            argv: &argv?,
-            environment: &environment,
-            fds: &[null.as_fd(), output.as_fd(), output.as_fd()],
-            role: Role::Dependent,
-            setup: Setup::default(),
-        };
+        environment: &Table,
+    ) -> Result<Run, String> {
+        let (tool, path) = match find_tool(environment) {
+            None => Err("the host has neither eu-stack nor gdb; install elfutils"),
+            Some(_) if now >= self.deadline => Err("the host ran out of time"),
+            // This is checked only now, since an earlier query's tool may have held the rank.
+            Some(_) if is_traced(pid) => Err("it is in a debugger"),
+            Some(found) => Ok(found),
+        }?;
+        let failed = |error| format!("cannot run {}: {}", tool.name(), sys::reason(&error));
+        let output = memfd_create(c"prun-stack", MFdFlags::MFD_CLOEXEC);
+        let output = File::from(output.map_err(|errno| failed(errno.into()))?);
+        let argv = arguments(tool, pid, self.full).map_err(failed)?;
         Ok(Run {
             proc,
-            pid: spawn.run()?,
+            // The tool gets no variables, so that it fetches no symbols over the network.
+            pid: command::start(&path, &argv, &Table::new(), &output).map_err(failed)?,
             tool,
             output,
             deadline: self.deadline.min(now + ONE_RANK),
@@ -145,16 +128,11 @@ impl Tracer {
 
 /// eu-stack comes first, as it takes a fraction of gdb's time.
 fn find_tool(environment: &Table) -> Option<(Tool, PathBuf)> {
-    [Tool::EuStack, Tool::Gdb].into_iter().find_map(|tool| {
-        let path = environment.get(OsStr::new("PATH"));
-        Some((
-            tool,
-            search(tool.name().as_ref(), &[], path, "/".as_ref()).ok()?,
-        ))
-    })
+    let find = |tool: Tool| Some((tool, command::find(tool.name(), environment)?));
+    find(Tool::EuStack).or_else(|| find(Tool::Gdb))
 }
 
-fn arguments(tool: Tool, pid: u32, full: bool) -> Vec<String> {
+fn arguments(tool: Tool, pid: u32, full: bool) -> io::Result<Vec<CString>> {
     let (pid, most) = (pid.to_string(), MOST_FRAMES.to_string());
     let backtrace = match full {
         true => format!("thread apply all -ascending backtrace {most}"),
@@ -181,5 +159,5 @@ fn arguments(tool: Tool, pid: u32, full: bool) -> Vec<String> {
         }
     }
     words.extend(["-p", &pid]);
-    words.into_iter().map(String::from).collect()
+    words.into_iter().map(c_string).collect()
 }

@@ -1,12 +1,15 @@
-//! Runs a program that may hang, for what it prints.
+//! Finds and runs the host's tools, such as `ldd` or `gdb`, for what they print.
 
-use std::ffi::{CStr, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use nix::unistd::Pid;
+
+use crate::sys::path_search::search;
 use crate::sys::poll::await_readable;
 use crate::sys::spawn::{Role, Setup, Spawn, c_environment, c_string};
 use crate::sys::{self, reap};
@@ -15,7 +18,34 @@ use crate::wire::host_check::{COMMAND_TIMEOUT, CommandError};
 
 const MOST_OUTPUT: usize = 1 << 20;
 
-/// Both its outputs, whatever its status; or why there are none.
+/// Looks for a tool on `PATH`.
+pub(crate) fn find(name: &str, variables: &Table) -> Option<PathBuf> {
+    let path = variables.get(OsStr::new("PATH"));
+    search(name.as_ref(), &[], path, "/".as_ref()).ok()
+}
+
+/// Starts a tool without input and in the C locale. Both its outputs go to `output`.
+pub(crate) fn start(
+    path: &Path,
+    argv: &[CString],
+    variables: &Table,
+    output: impl AsFd,
+) -> io::Result<Pid> {
+    let entries = c_environment(variables.iter().filter(|(name, _)| *name != "LC_ALL"));
+    let entries = entries.iter().map(AsRef::as_ref).chain([c"LC_ALL=C"]);
+    let null = File::open("/dev/null")?;
+    let spawn = Spawn {
+        path: &c_string(path)?,
+        argv,
+        environment: &entries.collect::<Vec<&CStr>>(),
+        fds: &[null.as_fd(), output.as_fd(), output.as_fd()],
+        role: Role::Dependent,
+        setup: Setup::default(),
+    };
+    Ok(spawn.run()?)
+}
+
+/// Gives both outputs of a tool that may hang, whatever its status.
 pub(super) fn output(
     path: &Path,
     args: &[&OsStr],
@@ -30,20 +60,8 @@ pub(super) fn output(
 fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
     let argv = [path.as_os_str()].into_iter().chain(args.iter().copied());
     let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
-    let entries = variables.iter().filter(|(name, _)| *name != "LC_ALL");
-    let mut entries = c_environment(entries);
-    entries.push(c"LC_ALL=C".into());
-    let (null, (mut reader, writer)) = (File::open("/dev/null")?, io::pipe()?);
-    let child = Spawn {
-        path: &argv[0],
-        argv: &argv,
-        environment: &entries.iter().map(AsRef::as_ref).collect::<Vec<&CStr>>(),
-        fds: &[null.as_fd(), writer.as_fd(), writer.as_fd()],
-        role: Role::Dependent,
-        setup: Setup::default(),
-    }
-    .run()?;
-    drop(writer);
+    let (mut reader, writer) = io::pipe()?;
+    let child = start(path, &argv, variables, writer)?;
 
     let deadline = Instant::now() + COMMAND_TIMEOUT;
     let (mut bytes, mut buffer) = (Vec::new(), [0; 8192]);
@@ -62,7 +80,7 @@ fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
 }
 
 /// The first line that has any text, harmless to a terminal.
-pub(super) fn first_line(text: &str) -> String {
+pub(crate) fn first_line(text: &str) -> String {
     let mut lines = text.lines();
     let first = lines.find_map(|line| crate::text::last_lines(line.trim().as_bytes(), 1).pop());
     first.unwrap_or_default()

@@ -1,80 +1,62 @@
 //! What an agent finds out about its host for the doctor. It judges nothing.
 
-mod command;
+pub(super) mod command;
 pub(super) mod program;
 
 use std::ffi::{CStr, OsStr};
 use std::fs;
-use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpStream, ToSocketAddrs};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock, mpsc};
-use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::unistd::{AccessFlags, access};
 
-use self::command::first_line;
-use super::host_inventory::RDMA_DEVICES;
-use crate::sys::{self, entries, path_search::search};
-use crate::variables::Table;
+use self::command::{find, first_line};
+use super::host_inventory::rdma_ports;
+use super::program::{LaunchError, Program, add_prefix, check_directory};
+use crate::sys::{self, entries};
+use crate::variables::{Table, matches_any};
 use crate::wire::Node;
 use crate::wire::host_check::{
-    Answer, CHECK_TIMEOUT, CheckRequest, CommandError, Facts, LIBPMIX, Linkage, OnPath, OtherPrun,
-    PRUN, Port, Question, Rdma, Slurm, Stuck,
+    CheckRequest, CommandError, Facts, LIBPMIX, Linkage, NoLibpmix, OnPath, OtherPrun, PRUN, Port,
+    Rdma, Slurm,
 };
+use crate::wire::launch::App;
 
-const CALL: Duration = Duration::from_secs(3);
-
-/// Open until the agent ends. The kernel answers the one call, and nothing is ever read.
-static PORT: OnceLock<TcpListener> = OnceLock::new();
-
-/// A program's file and the variables that its ranks would have, or why it cannot be run.
-pub(crate) type Found = Result<(PathBuf, Table), super::program::LaunchError>;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What the agent knows already.
-pub(crate) struct Agent<F> {
-    pub(crate) node: Node,
-    pub(crate) environment: Table,
-    /// The limit that it was started with, if it has raised that.
-    pub(crate) open_files: Option<libc::rlimit>,
-    pub(crate) find_program: F,
+pub(super) struct Agent {
+    pub(super) node: Node,
+    pub(super) environment: Table,
+    pub(super) prefix: Option<PathBuf>,
+    /// The limit that the agent was started with, if it has raised that.
+    pub(super) open_files: Option<libc::rlimit>,
 }
 
-impl<F: FnOnce(&CheckRequest) -> Option<Found> + Send + 'static> Agent<F> {
-    pub(crate) fn answer(self, question: Question) -> Answer {
-        match question {
-            Question::Time => Answer::Time(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()),
-            Question::Listen(addresses) => {
-                let own = addresses.get(&self.node);
-                let bound = own.and_then(|&ip| TcpListener::bind((ip, 0)).ok());
-                let address = bound.and_then(|port| PORT.get_or_init(|| port).local_addr().ok());
-                Answer::Listening(address.map(|address| address.port()))
-            }
-            Question::Facts(brief) => Answer::Facts(self.gather_in_time(brief)),
+impl Agent {
+    /// Looks at the program as a launch would find it.
+    fn linkage(&self, app: &App, brief: &CheckRequest) -> Result<Linkage, LaunchError> {
+        let mut variables = self.environment.clone();
+        variables.extend(brief.variables.iter().cloned());
+        if let Some(prefix) = &self.prefix {
+            add_prefix(&mut variables, prefix);
         }
+        check_directory(&app.directory)?;
+        // A library, such as a module of Python's, need not be executable.
+        let file = app.directory.join(&app.program);
+        let is_library = |name| matches_any(&["*.so", "*.so.*"], name);
+        if file.file_name().is_some_and(is_library) && file.is_file() {
+            return Ok(program::linkage(&file, &variables));
+        }
+        let found = Program::new(app, &app.program, &brief.search_path, variables)?;
+        Ok(program::linkage(&found.file, &found.variables))
     }
 
-    /// A file system or a name server that hangs holds only the thread, and is named.
-    fn gather_in_time(self, brief: Arc<CheckRequest>) -> Result<Box<Facts>, Stuck> {
-        let (steps, taken) = mpsc::channel();
-        let (sender, facts) = mpsc::channel();
-        let gather = move || {
-            let facts = self.gather(&brief, &|step| steps.send(step).unwrap_or(()));
-            let _ = sender.send(Box::new(facts));
-        };
-        if let Err(error) = thread::Builder::new().spawn(gather) {
-            return Err(Stuck(format!(
-                "starting a thread ({})",
-                sys::reason(&error)
-            )));
-        }
-        (facts.recv_timeout(CHECK_TIMEOUT))
-            .map_err(|_| Stuck(taken.try_iter().last().unwrap_or_default().into()))
-    }
-
-    fn gather(self, brief: &CheckRequest, begin: &dyn Fn(&'static str)) -> Facts {
+    /// Gathers the facts, and calls `begin` with the name of each step that may hang.
+    pub(super) fn gather(&self, brief: &CheckRequest, begin: &dyn Fn(&'static str)) -> Facts {
         let own = &self.environment;
         let limit = |resource| getrlimit(resource).unwrap_or_default();
         begin("looking for prun");
@@ -90,19 +72,16 @@ impl<F: FnOnce(&CheckRequest) -> Option<Found> + Send + 'static> Agent<F> {
         let chosen = given.map(|(_, path)| path).or(own.get(OsStr::new(LIBPMIX)));
         let chosen = chosen.filter(|path| !path.is_empty());
         let pmix = prun_pmix_server::pmix_version(chosen.map(Path::new));
-        let pmix =
-            pmix.map_err(|error| crate::wire::host_check::NoLibpmix(error.cause().to_string()));
+        let pmix = pmix.map_err(|error| NoLibpmix(error.cause().to_string()));
         begin("looking at the program");
-        let program = (self.find_program)(brief).map(|found| match found {
-            Ok((file, variables)) => program::linkage(&file, &variables),
-            Err((_, why)) => Linkage::Missing(why),
-        });
+        let linkage = brief.program.as_ref().map(|app| self.linkage(app, brief));
+        let program = linkage.map(|found| found.unwrap_or_else(|(_, why)| Linkage::Missing(why)));
         begin("looking up its own name");
         let name_is_loopback = name_is_loopback();
         begin("looking at its RDMA devices");
         let rdma = rdma();
         begin("running srun");
-        let slurm = on("srun", own).map(|srun| slurm(&srun, own));
+        let slurm = find("srun", own).map(|srun| slurm(&srun, own));
         begin("reading /etc/os-release");
         let (system, kernel) = system();
         begin("calling another host");
@@ -127,12 +106,6 @@ impl<F: FnOnce(&CheckRequest) -> Option<Found> + Send + 'static> Agent<F> {
     }
 }
 
-/// A command on `PATH`.
-pub(super) fn on(name: &str, variables: &Table) -> Option<PathBuf> {
-    let path = variables.get(OsStr::new("PATH"));
-    search(name.as_ref(), &[], path, "/".as_ref()).ok()
-}
-
 fn is_agent(path: &Path) -> bool {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     identity(path).is_some_and(|it| Some(it) == identity("/proc/self/exe".as_ref()))
@@ -147,7 +120,7 @@ fn other_prun(path: &Path, variables: &Table) -> OtherPrun {
 }
 
 fn on_path(variables: &Table) -> OnPath {
-    match on("prun", variables) {
+    match find("prun", variables) {
         None => OnPath::Nothing,
         Some(path) if is_agent(&path) => OnPath::Ours(path),
         Some(path) => match other_prun(&path, variables) {
@@ -181,29 +154,24 @@ fn name_is_loopback() -> bool {
 }
 
 fn failed_call(address: &SocketAddr) -> Option<String> {
-    let error = TcpStream::connect_timeout(address, CALL).err()?;
+    let error = TcpStream::connect_timeout(address, CONNECT_TIMEOUT).err()?;
     Some(sys::reason(&error))
 }
 
 fn rdma() -> Rdma {
-    let mut ports = Vec::new();
-    for device in entries(RDMA_DEVICES) {
-        for port in entries(device.path().join("ports")) {
-            let read =
-                |name| first_line(&fs::read_to_string(port.path().join(name)).unwrap_or_default());
-            let (device, number) = (device.file_name(), port.file_name());
-            ports.push(Port {
-                name: format!("{}:{}", device.display(), number.display()),
-                // As in "4: ACTIVE".
-                state: read("state").rsplit(' ').next().unwrap_or_default().into(),
-                kind: format!("{}, {}", read("link_layer"), read("rate")),
-            });
+    let describe = |(name, folder): (String, PathBuf)| {
+        let read = |file| first_line(&fs::read_to_string(folder.join(file)).unwrap_or_default());
+        Port {
+            name,
+            // The file reads as in "4: ACTIVE".
+            state: read("state").rsplit(' ').next().unwrap_or_default().into(),
+            kind: format!("{}, {}", read("link_layer"), read("rate")),
         }
-    }
+    };
+    let ports: Vec<_> = rdma_ports().into_iter().map(describe).collect();
     if ports.is_empty() {
         return Rdma::default();
     }
-    ports.sort_by(|a, b| a.name.cmp(&b.name));
     let files = entries("/dev/infiniband")
         .filter(|file| file.file_name().as_encoded_bytes().starts_with(b"uverbs"));
     let mut closed = Some("there is no /dev/infiniband/uverbs*".to_owned());
@@ -231,13 +199,12 @@ fn slurm(srun: &Path, variables: &Table) -> Slurm {
     });
     // Plugins add their options to the help.
     let help = ask("--help");
-    let complaint = |said: &str| {
-        let mut lines = said.lines().filter(|line| line.contains("prun"));
-        lines
-            .find(|line| line.contains("error"))
-            .map(first_line)
-            .map(CommandError::Complaint)
-    };
-    let plugin = help.and_then(|said| complaint(&said).map_or(Ok(said.contains("--prun")), Err));
+    let plugin = help.and_then(|said| {
+        let is_complaint = |line: &&str| line.contains("prun") && line.contains("error");
+        match said.lines().find(is_complaint) {
+            Some(line) => Err(CommandError::Complaint(first_line(line))),
+            None => Ok(said.contains("--prun")),
+        }
+    });
     Slurm { version, plugin }
 }

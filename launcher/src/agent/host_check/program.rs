@@ -31,7 +31,7 @@ pub(super) fn linkage(file: &Path, variables: &Table) -> Linkage {
     if start != *b"\x7fELF" {
         return Linkage::Script;
     }
-    let Some(ldd) = super::on("ldd", &Table::new()) else {
+    let Some(ldd) = command::find("ldd", &Table::new()) else {
         return Linkage::Opaque("there is no ldd".into());
     };
     let listing = match command::output(&ldd, &[file.as_ref()], variables) {
