@@ -93,10 +93,9 @@ impl HostResources {
 
     /// What a job can be given now.
     fn available(&self) -> Capacity {
-        if self.silent {
-            Capacity::default()
-        } else {
-            self.free
+        match self.silent {
+            true => Capacity::default(),
+            false => self.free,
         }
     }
 
@@ -128,11 +127,8 @@ impl HostResources {
                 true => room.slots,
                 false => room.slots.min(room.cores / self.cores_per_rank(demand)),
             };
-        by_cores.min(
-            room.gpus
-                .checked_div(demand.gpus_per_rank)
-                .unwrap_or(u32::MAX),
-        )
+        let by_gpus = room.gpus.checked_div(demand.gpus_per_rank);
+        by_cores.min(by_gpus.unwrap_or(u32::MAX))
     }
 
     /// Takes GPUs, and for each an equal part of the cores, as near to it as may be.
@@ -158,10 +154,8 @@ impl HostResources {
         self.free.cores -= cost.cores;
         self.free.gpus -= cost.gpus;
         let cpus = cores.iter().flat_map(|&core| self.cores[core].0.iter());
-        (
-            cpus.collect(),
-            gpus.into_iter().map(|gpu| gpu as u32).collect(),
-        )
+        let gpus = gpus.into_iter().map(|gpu| gpu as u32);
+        (cpus.collect(), gpus.collect())
     }
 
     fn free_cores(&self) -> impl Iterator<Item = usize> {
@@ -252,7 +246,7 @@ impl Allocator {
         count: u32,
         room: fn(&HostResources) -> Capacity,
     ) -> Option<Choice> {
-        let mut capacities = demand.among.iter().map(|wish| {
+        let capacities = demand.among.iter().map(|wish| {
             let account = &self.hosts[wish.host as usize];
             account.capacity(demand, room(account)).min(wish.slots)
         });
@@ -262,11 +256,10 @@ impl Allocator {
             return Some(vec![(at, at, count)]);
         }
         let (mut choice, mut left) = (Choice::new(), count);
-        for at in 0.. {
-            if left == 0 {
-                break;
-            }
-            let ranks = capacities.next()?.min(left);
+        let mut capacities = capacities.enumerate();
+        while left > 0 {
+            let (at, capacity) = capacities.next()?;
+            let ranks = capacity.min(left);
             choice.extend((ranks > 0).then_some((at, at, ranks)));
             left -= ranks;
         }

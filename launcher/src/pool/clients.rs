@@ -5,7 +5,6 @@ use std::io;
 use std::os::unix::net::UnixListener;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use serde::Serialize;
 
 use super::messages::{Answer, Ask};
 use crate::sys::abstract_socket;
@@ -170,8 +169,8 @@ impl Callers {
         }
     }
 
-    pub(super) fn send(&mut self, id: CallerId, message: &impl Serialize) {
-        self.send_bytes(id, frame::encode(message).into());
+    pub(super) fn send(&mut self, id: CallerId, answer: &Answer) {
+        self.send_bytes(id, frame::encode(answer).into());
     }
 
     pub(super) fn send_bytes(&mut self, id: CallerId, bytes: Shared) {
@@ -185,16 +184,15 @@ impl Callers {
     pub(super) fn close(&mut self, id: CallerId) {
         self.unpark(id);
         match self.active.get_mut(&id) {
-            Some(Caller {
-                role: Role::Silent, ..
-            }) => drop(self.active.remove(&id)),
+            Some(caller) if matches!(caller.role, Role::Silent) => drop(self.active.remove(&id)),
             Some(caller) => caller.role = Role::Leaving,
             None => {}
         }
     }
 
-    pub(super) fn dismiss(&mut self, id: CallerId, stderr_tail: &impl Serialize) {
-        self.send(id, stderr_tail);
+    /// Sends a last message, and closes the connection.
+    pub(super) fn dismiss(&mut self, id: CallerId, answer: &Answer) {
+        self.send(id, answer);
         self.close(id);
     }
 

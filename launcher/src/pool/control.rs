@@ -37,14 +37,14 @@ impl Pool {
             Ok(Some(Answer::Stopping(grace))) => (true, grace),
             _ => (false, Duration::ZERO),
         };
-        let master = Some(socket::peer(&line.stream)).filter(|&pid| pid > 0);
+        let master = socket::peer(&line.stream);
         let mut signal_and_wait = |signals: &[Signal]| {
             // While the connection is open, the id is the master's.
             if line.closes_within(Duration::from_millis(1)) {
                 return true;
             }
-            for (&signal, pid) in signals.iter().zip(master.iter().cycle()) {
-                let _ = kill(Pid::from_raw(*pid), signal);
+            for &signal in signals.iter().filter(|_| master > 0) {
+                let _ = kill(Pid::from_raw(master), signal);
             }
             line.closes_within(grace.saturating_add(SHUTDOWN_TIMEOUT + STOP_ANSWER_TIMEOUT))
         };

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
-use prun_binding::{CpuSet, Inventory};
+use prun_binding::CpuSet;
 
 use super::messages::{ChannelId, FromNode, ToNode};
 use crate::Exit;
@@ -23,15 +23,13 @@ use crate::agent::session_dirs::SessionDirs;
 use crate::relay::heartbeat::{Heartbeat, Silence};
 use crate::remote::{Connection, Fork};
 use crate::sys::cannot;
-use crate::sys::poll::Wait;
+use crate::sys::poll::{Wait, await_readable};
 use crate::sys::reap::{self, Reaped};
 use crate::sys::spawn::Mask;
 use crate::variables::{is_host_specific, matches};
 use crate::wire::Settings;
 use crate::wire::invocation::SAVED_LIBRARY_PATH;
 use crate::wire::link::{Link, READ_SIZE, WholeFrames};
-use crate::wire::node_event::NodeEvent;
-use crate::wire::pool::HostFacts;
 
 /// How long an agent may outlive its link without a sign that it is waiting for its ranks.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
@@ -150,12 +148,8 @@ impl Daemon<'_> {
             if agent.talking {
                 agent.connection.watch(&mut wait, Source::Agent(id));
             }
-            wait.until(
-                agent
-                    .exit
-                    .map(|_| Instant::now() + SWEEP)
-                    .or(agent.deadline),
-            );
+            let sweep = agent.exit.map(|_| Instant::now() + SWEEP);
+            wait.until(sweep.or(agent.deadline));
         }
         wait.readable(&self.signals, Source::Signals);
         (self.task_signals.iter()).for_each(|pipe| wait.readable(pipe, Source::TaskSignals));
@@ -204,22 +198,17 @@ impl Daemon<'_> {
                     settings,
                     inherits,
                 } => self.set_up(node, &settings, inherits),
-                ToNode::Open(id, cpus) => {
-                    if let Err(error) = self.open(id, &cpus)? {
-                        let why = Some(error.to_string());
-                        self.master.send(&FromNode::Closed(id, why));
-                    }
-                }
+                ToNode::Open(id, cpus) => self.open(id, &cpus)?,
                 ToNode::Data(id, bytes) => {
                     if let Some(agent) = self.agents.get_mut(&id) {
                         agent.connection.link.send_bytes(bytes.into_vec().into());
                     }
                 }
-                ToNode::Close(id) => self
-                    .agents
-                    .get_mut(&id)
-                    .into_iter()
-                    .for_each(Agent::dismiss),
+                ToNode::Close(id) => {
+                    if let Some(agent) = self.agents.get_mut(&id) {
+                        agent.dismiss();
+                    }
+                }
                 ToNode::Ping => {}
             }
         }
@@ -229,12 +218,8 @@ impl Daemon<'_> {
     fn set_up(&mut self, node: u32, settings: &Settings, inherits: bool) {
         self.heartbeat = Some(Heartbeat::new(Instant::now(), settings.remote.liveness));
         let (news, _) = host_inventory::survey(node, settings, &host_inventory::own_environment());
-        if let NodeEvent::Ready { topology, nodes } = &news
-            && let (Ok(topology), [facts]) = (postcard::from_bytes(topology), &nodes[..])
-        {
-            let (gpus, network) = (facts.gpus.clone(), facts.network.clone());
-            let inventory = Inventory::new(topology, gpus);
-            let _ = host_inventory::POOL_HOST.set(HostFacts { inventory, network });
+        if let Some((_, facts)) = host_inventory::surveyed(&news) {
+            let _ = host_inventory::POOL_HOST.set(facts);
         }
         self.master.send(&FromNode::Surveyed(news));
         self.master.flush();
@@ -287,24 +272,30 @@ impl Daemon<'_> {
         }))
     }
 
-    fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<io::Result<()>, End> {
+    /// Gives a channel its agent, or tells the master why there is none.
+    fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<(), End> {
         let agent = match self.spare.take() {
             Some(agent) => Ok(agent),
             None => self.fork()?,
         };
-        Ok(agent.and_then(|agent| {
+        let opened = agent.and_then(|agent| {
             self.fork_ahead = true;
-            // It has one thread until it hears of its job.
+            // The agent has one thread until it hears of its job.
             if let Err(errno) = cpus.iter().collect::<Mask>().apply(agent.pid) {
-                self.spare = self.spare.take().or(Some(agent));
+                self.spare = Some(agent);
                 return Err(cannot("use the cores that the pool gave", errno));
             }
             self.agents.insert(id, agent);
             Ok(())
-        }))
+        });
+        if let Err(error) = opened {
+            let why = Some(error.to_string());
+            self.master.send(&FromNode::Closed(id, why));
+        }
+        Ok(())
     }
 
-    /// Whether anything came.
+    /// Passes on what an agent has sent, and says whether there was anything.
     fn read_agent(&mut self, id: ChannelId, buffer: &mut [u8]) -> bool {
         let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.talking) else {
             return false;
@@ -351,11 +342,8 @@ impl Daemon<'_> {
 
     fn read_task_signal(&mut self) -> Result<(), End> {
         let mut signal = [0];
-        match self
-            .task_signals
-            .as_mut()
-            .map(|pipe| pipe.read(&mut signal))
-        {
+        let pipe = self.task_signals.as_mut();
+        match pipe.map(|pipe| pipe.read(&mut signal)) {
             Some(Ok(1)) => {
                 handle_signal(signal[0].into())?;
                 let agents = self.agents.values_mut();
@@ -374,11 +362,7 @@ impl Daemon<'_> {
         for (&id, agent) in &mut self.agents {
             if let Some(exit) = agent.exit {
                 ended.push((id, exit));
-            } else if agent
-                .deadline
-                .take_if(|deadline| *deadline <= now)
-                .is_some()
-            {
+            } else if agent.deadline.take_if(|at| *at <= now).is_some() {
                 reap::signal_group(agent.pid, libc::SIGKILL);
             }
         }
@@ -394,7 +378,6 @@ impl Daemon<'_> {
             if !orderly {
                 agent.folders.remove_segments();
             }
-
             agent.folders.remove();
             let why = (!orderly).then(|| {
                 match exit {
@@ -436,10 +419,7 @@ impl Daemon<'_> {
                 Reaped::NoChildren => return,
                 Reaped::NoneYet => {}
             }
-            let mut wait = Wait::new();
-            wait.readable(&self.signals, ());
-            wait.until(Some(deadline));
-            wait.run().for_each(drop);
+            await_readable(&self.signals, Some(deadline));
             if let Ok(Some(info)) = self.signals.read_signal()
                 && info.ssi_signo == STILL_ENDING as u32
             {

@@ -31,8 +31,6 @@ pub(super) enum Heard {
 struct Port {
     node: Node,
     name: String,
-    /// Whether its daemon has the variables of whoever started the pool.
-    inherits: bool,
     /// Only while it is linked.
     silence: Option<Silence>,
     /// Whether data has come from it since the last tick.
@@ -115,10 +113,8 @@ pub(super) struct Hosts {
 impl Hosts {
     /// Starts a daemon on each host below.
     pub(super) fn reach(start: &Start, environment: &Table) -> Self {
-        let (mut states, mut children) = (
-            DaemonStates::default(),
-            Children::new(start, environment, None, Vec::new()),
-        );
+        let mut states = DaemonStates::default();
+        let mut children = Children::new(start, environment, None, Vec::new());
         match start.step.is_empty() {
             true => states.add_hosts(start.below.clone()),
             false => children.start_step(&start.step, &start.below, environment, &mut states),
@@ -162,8 +158,6 @@ impl Hosts {
             self.states.ports.push(Port {
                 node: target.node,
                 name: target.host.name.clone(),
-                inherits: self.children.has_steps()
-                    || self.settings.remote.launcher == Launcher::Local,
                 silence: None,
                 busy: false,
                 failed: false,
@@ -173,12 +167,11 @@ impl Hosts {
         }
         self.children.advance(now, &mut self.states);
         for port in std::mem::take(&mut self.states.to_set_up) {
-            let Port { node, inherits, .. } = self.states.ports[port - 1];
-            let settings = self.settings.clone();
+            let is_local = self.settings.remote.launcher == Launcher::Local;
             let setup = ToNode::Setup {
-                node,
-                settings,
-                inherits,
+                node: self.states.ports[port - 1].node,
+                settings: self.settings.clone(),
+                inherits: is_local || self.children.has_steps(),
             };
             self.children.send_to(port, &setup);
         }
@@ -198,13 +191,8 @@ impl Hosts {
     fn beat(&mut self, now: Instant) {
         self.children.check_acknowledged(&mut self.states);
         for port in 1..=self.states.ports.len() {
-            let Port {
-                node,
-                silence: Some(silence),
-                busy,
-                ..
-            } = &mut self.states.ports[port - 1]
-            else {
+            let state = &mut self.states.ports[port - 1];
+            let Some(silence) = &mut state.silence else {
                 continue;
             };
             silence.count(&self.heartbeat);
@@ -214,10 +202,10 @@ impl Hosts {
                 continue;
             }
             if silence.take_report().is_some() {
-                self.states.heard.push_back(Heard::Silent(*node, true));
+                self.states.heard.push_back(Heard::Silent(state.node, true));
             }
-            if std::mem::take(busy) {
-                self.states.heard.push_back(Heard::Busy(*node));
+            if std::mem::take(&mut state.busy) {
+                self.states.heard.push_back(Heard::Busy(state.node));
             }
             self.children.send_to(port, &ToNode::Ping);
         }

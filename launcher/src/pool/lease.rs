@@ -5,7 +5,7 @@ use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
 
-use prun_binding::{HostList, Inventory, Placement, Request};
+use prun_binding::{Host, HostList, Inventory, PlacedHost, Placement, Request};
 
 use super::Pool;
 use super::allocator::{Demand, HostRequest};
@@ -42,11 +42,7 @@ impl Lease {
             pushed.map_err(|_| line.confused())?;
         }
         let lease = Self { line, offer };
-        let plan = |request: &Request| {
-            request
-                .plan_on_all_hosts()
-                .map_err(|why| lease.refusal(why))
-        };
+        let plan = |it: &Request| it.plan_on_all_hosts().map_err(|why| lease.refusal(why));
         let mut spec = Spec::resolve_with(&job, goal, plan)?;
         spec.in_slurm = lease.offer.in_slurm;
         Ok((spec, lease))
@@ -71,11 +67,8 @@ impl Lease {
     fn members(&self, spec: &Spec) -> Result<Vec<u32>, Failure> {
         let hosts = self.offer.hosts.iter().zip(0..);
         let by_name: HashMap<_, _> = hosts.map(|(host, at)| (&host.name, at)).collect();
-        let members = spec
-            .hosts()
-            .iter()
-            .map(|host| by_name.get(&host.name).copied());
-        let members: Option<_> = members.collect();
+        let member = |host: &Host| by_name.get(&host.name).copied();
+        let members: Option<_> = spec.hosts().iter().map(member).collect();
         members.ok_or_else(|| self.line.confused())
     }
 
@@ -101,7 +94,7 @@ impl Lease {
         let placement = spec.request.place(&self.inventories(&members)?);
         let placement = placement.map_err(|why| self.refusal(why))?;
         let (appetite, job) = (spec.request.resource_needs(), &spec.job);
-        let wish = |(&host, placed): (&u32, &prun_binding::PlacedHost)| HostRequest {
+        let wish = |(&host, placed): (&u32, &PlacedHost)| HostRequest {
             host,
             slots: placed.slots,
             ranks: placed.ranks.len() as u32,
@@ -135,7 +128,7 @@ impl Lease {
     }
 
     /// Confines a job to what it was granted. Gives the link to its head, if that is on another host.
-    pub(super) fn seat(
+    pub(super) fn confine(
         &self,
         spec: &mut Spec,
         placement: &Placement,
@@ -146,12 +139,8 @@ impl Lease {
         let mut allocation = HostList::default();
         let mut own = grant.seats.first().ok_or_else(confused)?;
         for seat in &grant.seats {
-            let offered = self
-                .offer
-                .hosts
-                .get(seat.host as usize)
-                .ok_or_else(confused)?;
-            let mut host = prun_binding::Host::default();
+            let offered = (self.offer.hosts.get(seat.host as usize)).ok_or_else(confused)?;
+            let mut host = Host::default();
             (host.name, host.local) = (offered.name.clone(), offered.home);
             own = if offered.home { seat } else { own };
             (allocation.push(&host.name, Some(seat.slots))).map_err(|_| confused())?;
@@ -188,12 +177,7 @@ impl Lease {
             // The pool can tell a host that Slurm has suspended from a lost one, and the job cannot.
             remote.liveness = Duration::MAX;
         }
-        let head = || {
-            self.line
-                .stream
-                .try_clone()
-                .and_then(remote::pool::connection)
-        };
+        let head = || remote::pool::connection(self.line.stream.try_clone()?);
         let head = grant.direct.then(head).transpose();
         head.map_err(|error| self.line.pool.failure(format!("cannot be used: {error}")))
     }
@@ -203,13 +187,12 @@ impl Lease {
         let ranks = &outcome.ranks;
         let all_heard = !ranks.is_empty() && ranks.iter().all(|rank| rank.exit.is_some());
         let is_prompt = all_heard && outcome.status() != Exit::Signal(libc::SIGKILL as u8).status();
-        let patience = if is_prompt {
-            SHUTDOWN_TIMEOUT
-        } else {
-            SHORT_SHUTDOWN_TIMEOUT
+        let limit = match is_prompt {
+            true => SHUTDOWN_TIMEOUT,
+            false => SHORT_SHUTDOWN_TIMEOUT,
         };
         let _ = self.line.stream.shutdown(Shutdown::Write);
-        self.line.closes_within(patience);
+        self.line.closes_within(limit);
     }
 }
 

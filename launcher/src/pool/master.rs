@@ -3,12 +3,11 @@
 //! Until the pool is open, the master is the head agent of the root that is starting it.
 
 use std::io;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signalfd::SignalFd;
-use prun_binding::Topology;
 
 use super::clients::{self, CallerId, Callers, Role, Said};
 use super::daemon_links::{Heard, Hosts};
@@ -21,8 +20,8 @@ use crate::sys::poll::Wait;
 use crate::sys::reap::{self, Reaped};
 use crate::text::signal_name;
 use crate::wire::link::{Link, READ_SIZE};
-use crate::wire::node_event::{Facts, NodeEvent, Step};
-use crate::wire::pool::{Hello, PoolSetup};
+use crate::wire::node_event::{Network, NodeEvent, Step};
+use crate::wire::pool::Hello;
 use crate::wire::{Down, Node, Up};
 
 /// How long the daemons have to end beyond their jobs' grace periods, and srun to finish.
@@ -60,7 +59,8 @@ struct Starting {
     node: Node,
     next_ping: Instant,
     offer: Offer,
-    facts: Vec<Option<Facts>>,
+    /// By node, the interfaces of each host that is up.
+    networks: Vec<Option<Network>>,
 }
 
 enum Stage {
@@ -96,37 +96,25 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
 pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
     let _ = nix::sys::prctl::set_name(c"prun-pool");
     let mut buffer = vec![0; READ_SIZE];
-    let Ok(Some(Down::Start(start))) = root
-        .receive(&mut buffer, None)
-        .map(|all| all.into_iter().next())
-    else {
+    let mut orders = root.receive(&mut buffer, None).into_iter().flatten();
+    let Some(Down::Start(start)) = orders.next() else {
         return Ok(());
     };
-    let Some(PoolSetup {
-        name,
-        hosts: names,
-        in_slurm,
-    }) = start.pool.clone()
-    else {
+    let Some(setup) = start.pool.clone() else {
         return Ok(());
     };
-    let listener = match socket::listen(&name) {
+    let listener = match socket::listen(&setup.name) {
         Ok(listener) => listener,
         Err(what) => {
-            refuse(root, start.node, &name, &what.to_string());
+            refuse(root, start.node, &setup.name, &what.to_string());
             return Ok(());
         }
     };
     agent::raise_open_files();
-    let files = getrlimit(Resource::RLIMIT_NOFILE)?
-        .0
-        .try_into()
-        .unwrap_or(usize::MAX);
+    let files = usize::try_from(getrlimit(Resource::RLIMIT_NOFILE)?.0).unwrap_or(usize::MAX);
     let environment = host_inventory::own_environment();
-    let callers = Callers::new(
-        listener,
-        usize::saturating_sub(files, RESERVED_FILES + 2 * names.len()),
-    )?;
+    let reserved = RESERVED_FILES + 2 * setup.hosts.len();
+    let callers = Callers::new(listener, files.saturating_sub(reserved))?;
     let hosts = Hosts::reach(&start, &environment);
     let offered = |(node, name)| Offered {
         name,
@@ -134,17 +122,17 @@ pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
         ..Offered::default()
     };
     let mut starting = Starting {
-        root: root,
-        name,
+        root,
+        name: setup.name,
         node: start.node,
         next_ping: Instant::now(),
-        facts: vec![None; names.len()],
+        networks: vec![None; setup.hosts.len()],
         offer: Offer {
-            in_slurm,
+            in_slurm: setup.in_slurm,
             in_step: !start.step.is_empty(),
             prefix: start.settings.remote.prefix.clone(),
             topologies: Vec::new(),
-            hosts: (0..).zip(names).map(offered).collect(),
+            hosts: (0..).zip(setup.hosts).map(offered).collect(),
         },
     };
     if starting.offer.hosts.iter().any(|host| host.home) {
@@ -168,36 +156,30 @@ pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
 
 /// Tells the root that the pool does not open. `what` follows "the pool NAME".
 fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
-    root.send(&Up::Events(vec![NodeEvent::host_error(
-        node,
-        Step::Pool,
-        format!("the pool {name} {what}"),
-    )]));
+    let error = NodeEvent::host_error(node, Step::Pool, format!("the pool {name} {what}"));
+    root.send(&Up::Events(vec![error]));
     root.flush();
 }
 
 impl Starting {
     /// Passes an event on to the root, and keeps what it says of a host.
     fn tell(&mut self, news: NodeEvent) {
-        if let NodeEvent::Ready { topology, nodes } = &news
-            && let (Ok(topology), [facts]) =
-                (postcard::from_bytes::<Topology>(topology), &nodes[..])
-            && let Some(host) = self.offer.hosts.get_mut(facts.node as usize)
+        if let Some((node, facts)) = host_inventory::surveyed(&news)
+            && let Some(host) = self.offer.hosts.get_mut(node as usize)
         {
-            let known = &mut self.offer.topologies;
-            let at = known.iter().position(|other| **other == topology);
+            let (known, topology) = (&mut self.offer.topologies, facts.inventory.topology);
+            let at = known.iter().position(|other| *other == topology);
             host.topology = at.unwrap_or(known.len()) as u32;
-            known.extend(at.is_none().then(|| Arc::new(topology)));
-            host.gpus = facts.gpus.clone();
-            self.facts[facts.node as usize] = Some(facts.clone());
+            known.extend(at.is_none().then_some(topology));
+            host.gpus = facts.inventory.gpus;
+            self.networks[node as usize] = Some(facts.network);
         }
         self.root.send(&Up::Events(vec![news]));
     }
 
     /// None if a host has been lost since the root heard of it.
     fn open(&mut self, slots: &[u32], most_waiting: usize) -> Option<Jobs> {
-        let facts = self.facts.iter_mut();
-        let networks = facts.map(|facts| Some(facts.take()?.network));
+        let networks = self.networks.iter_mut().map(Option::take);
         let networks = networks.collect::<Option<_>>()?;
         for (host, &slots) in self.offer.hosts.iter_mut().zip(slots) {
             host.slots = slots;
@@ -282,7 +264,7 @@ impl Master {
                 all.into_iter().for_each(|news| starting.tell(news));
             }
             (Stage::Starting(starting), Heard::Failed(node, step, detail)) => {
-                starting.facts[node as usize] = None;
+                starting.networks[node as usize] = None;
                 starting.tell(NodeEvent::host_error(node, step, detail));
             }
             (Stage::Open(jobs), Heard::Message(FromNode::Data(id, bytes))) => {
@@ -291,21 +273,15 @@ impl Master {
             (Stage::Open(jobs), Heard::Message(FromNode::Closed(id, why))) => {
                 jobs.closed(id, why.as_deref());
             }
-            (Stage::Open(jobs), Heard::Silent(node, silent)) => {
-                jobs.set_silent(node, silent);
-            }
+            (Stage::Open(jobs), Heard::Silent(node, silent)) => jobs.set_silent(node, silent),
             (Stage::Open(jobs), Heard::Busy(node)) => jobs.tell_busy(node),
-            (Stage::Open(_), Heard::Failed(node, _, detail)) => self.lose(node, detail),
-            _ => {}
-        }
-    }
-
-    fn lose(&mut self, node: Node, why: String) {
-        if let Stage::Open(jobs) = &mut self.stage {
-            jobs.lose(node, why);
-            if !jobs.any_host_left() {
-                self.end("has lost all its hosts".into());
+            (Stage::Open(jobs), Heard::Failed(node, _, detail)) => {
+                jobs.lose(node, detail);
+                if !jobs.any_host_left() {
+                    self.end("has lost all its hosts".into());
+                }
             }
+            _ => {}
         }
     }
 
@@ -348,7 +324,7 @@ impl Master {
             }
             (Stage::Open(jobs), said) => match said {
                 Said::Hello(Hello::Job) => jobs.offer(id),
-                Said::Hello(Hello::Channel(job, node)) => jobs.seat(id, job, node),
+                Said::Hello(Hello::Channel(job, node)) => jobs.attach(id, job, node),
                 Said::Hello(_) => self.callers.dismiss(id, &Answer::Status(jobs.status())),
                 Said::Ask(ask) => jobs.ask(id, self.callers.pid(id), ask),
                 Said::Data(bytes) => jobs.pass_down(id, bytes),
@@ -366,9 +342,7 @@ impl Master {
 
     fn end(&mut self, what: String) {
         match std::mem::replace(&mut self.stage, Stage::Ending(what.clone())) {
-            Stage::Starting(Starting {
-                root, node, name, ..
-            }) => refuse(root, node, &name, &what),
+            Stage::Starting(it) => refuse(it.root, it.node, &it.name, &what),
             Stage::Open(mut jobs) => {
                 self.grace = jobs.longest_grace();
                 jobs.end(&what);

@@ -30,14 +30,18 @@ pub(super) enum Action {
 pub(super) struct Actions(pub(super) Vec<Action>);
 
 impl Actions {
-    fn send(&mut self, caller: CallerId, message: &impl serde::Serialize) {
-        self.0
-            .push(Action::Send(caller, frame::encode(message).into()));
+    fn push(&mut self, action: Action) {
+        self.0.push(action);
     }
 
-    fn dismiss(&mut self, caller: CallerId, stderr_tail: &impl serde::Serialize) {
-        self.send(caller, stderr_tail);
-        self.0.push(Action::Close(caller));
+    fn send(&mut self, caller: CallerId, message: &impl serde::Serialize) {
+        self.push(Action::Send(caller, frame::encode(message).into()));
+    }
+
+    /// Sends a last message, and closes the connection.
+    fn dismiss(&mut self, caller: CallerId, message: &impl serde::Serialize) {
+        self.send(caller, message);
+        self.push(Action::Close(caller));
     }
 }
 
@@ -82,10 +86,8 @@ impl Jobs {
     pub(super) fn new(offer: Offer, networks: Vec<Network>, most_waiting: usize) -> Self {
         let cores: Vec<_> = offer.topologies.iter().map(|it| cores_of(it)).collect();
         let hosts = (0..).zip(&offer.hosts).map(|(node, host)| {
-            let gpus = offer
-                .inventory(node)
-                .map(|it| it.gpu_nodes())
-                .unwrap_or_default();
+            let inventory = offer.inventory(node);
+            let gpus = inventory.map(|it| it.gpu_nodes()).unwrap_or_default();
             HostResources::new(cores[host.topology as usize].clone(), host.slots, &gpus)
         });
         Self {
@@ -119,9 +121,8 @@ impl Jobs {
     }
 
     pub(super) fn offer(&mut self, caller: CallerId) {
-        self.actions.0.push(Action::SetRole(caller, Role::Asking));
+        self.actions.push(Action::SetRole(caller, Role::Asking));
         self.actions
-            .0
             .push(Action::Send(caller, self.offer_frame.clone()));
     }
 
@@ -147,13 +148,12 @@ impl Jobs {
             users: 1,
         };
         self.actions
-            .0
             .push(Action::SetRole(caller, Role::Lease(self.last)));
         self.waiting.insert(self.last, job);
         self.admit();
         if let Some(ahead) = self.waiting.len().checked_sub(1) {
             self.actions.send(caller, &Answer::Queued(ahead as u32));
-            self.actions.0.push(Action::Park(caller));
+            self.actions.push(Action::Park(caller));
         }
     }
 
@@ -192,13 +192,13 @@ impl Jobs {
     }
 
     /// A job's head calls for one of its nodes.
-    pub(super) fn seat(&mut self, caller: CallerId, number: JobNumber, node: Node) {
+    pub(super) fn attach(&mut self, caller: CallerId, number: JobNumber, node: Node) {
         let number = number ^ self.salt;
         let job = self.running.get_mut(&number);
         let Some((seat, job)) =
             job.and_then(|job| Some((job.seats.get(node as usize)?.clone(), job)))
         else {
-            return self.actions.0.push(Action::Close(caller));
+            return self.actions.push(Action::Close(caller));
         };
         if let Some(why) = self.losses.get(&seat.host) {
             return self.actions.dismiss(caller, &Up::Closed(why.clone()));
@@ -207,18 +207,15 @@ impl Jobs {
         match self.offer.hosts[seat.host as usize].home {
             true => self
                 .actions
-                .0
                 .push(Action::SetRole(caller, Role::Hold(number))),
             false => self.open(caller, number, &seat),
         }
     }
 
     fn open(&mut self, id: CallerId, job: JobNumber, seat: &HostShare) {
-        self.actions.0.push(Action::SetRole(id, Role::Channel));
-        self.actions.0.push(Action::ToDaemon(
-            seat.host,
-            ToNode::Open(id, seat.cpus.clone()),
-        ));
+        self.actions.push(Action::SetRole(id, Role::Channel));
+        let open = ToNode::Open(id, seat.cpus.clone());
+        self.actions.push(Action::ToDaemon(seat.host, open));
         let channel = Channel {
             job,
             host: seat.host,
@@ -231,16 +228,14 @@ impl Jobs {
     pub(super) fn pass_down(&mut self, id: ChannelId, bytes: &[u8]) {
         if let Some(channel) = self.channels.get_mut(&id) {
             channel.started = true;
-            self.actions.0.push(Action::ToDaemon(
-                channel.host,
-                ToNode::Data(id, bytes.to_vec().into()),
-            ));
+            let data = ToNode::Data(id, bytes.to_vec().into());
+            self.actions.push(Action::ToDaemon(channel.host, data));
         }
     }
 
     pub(super) fn pass_up(&mut self, id: ChannelId, bytes: Vec<u8>) {
         if self.channels.get(&id).is_some_and(|it| !it.hung_up) {
-            self.actions.0.push(Action::Send(id, bytes.into()));
+            self.actions.push(Action::Send(id, bytes.into()));
         }
     }
 
@@ -259,22 +254,18 @@ impl Jobs {
 
     /// A caller has hung up.
     pub(super) fn hung_up(&mut self, id: CallerId, role: Role) {
-        match (role, self.channels.get_mut(&id)) {
-            (_, Some(channel)) => {
-                channel.hung_up = true;
-                return self
-                    .actions
-                    .0
-                    .push(Action::ToDaemon(channel.host, ToNode::Close(id)));
-            }
-            (Role::Lease(number), _) if self.running.contains_key(&number) => {
-                return self.leave(number);
-            }
-            (Role::Lease(number), _) => drop(self.waiting.remove(&number)),
-            (Role::Hold(number), _) => self.leave(number),
+        if let Some(channel) = self.channels.get_mut(&id) {
+            channel.hung_up = true;
+            let close = Action::ToDaemon(channel.host, ToNode::Close(id));
+            return self.actions.push(close);
+        }
+        match role {
+            Role::Lease(number) if self.running.contains_key(&number) => return self.leave(number),
+            Role::Lease(number) => drop(self.waiting.remove(&number)),
+            Role::Hold(number) => self.leave(number),
             _ => {}
         }
-        self.actions.0.push(Action::Close(id));
+        self.actions.push(Action::Close(id));
         self.admit();
     }
 
@@ -286,7 +277,7 @@ impl Jobs {
         if let Some(why) = why {
             self.actions.send(id, &Up::Closed(why.into()));
         }
-        self.actions.0.push(Action::Close(id));
+        self.actions.push(Action::Close(id));
         self.leave(channel.job);
     }
 
@@ -297,9 +288,7 @@ impl Jobs {
         job.users -= 1;
         if job.users == 0 {
             self.allocator.release(&job.seats);
-            job.lease
-                .into_iter()
-                .for_each(|id| self.actions.0.push(Action::Close(id)));
+            self.actions.0.extend(job.lease.map(Action::Close));
             self.running.remove(&number);
             self.ended += 1;
             self.admit();

@@ -38,9 +38,8 @@ impl Lease {
     /// Takes the job's place in the queue at once, so that jobs run in the order of their starts.
     pub(crate) fn enqueue(self, spec: Spec, channels: Channels) -> Result<Task, Failure> {
         if spec.goal == Goal::Plan {
-            channels
-                .events
-                .send(Event::Placed(Arc::new(self.dry_run(&spec)?)));
+            let plan = Arc::new(self.dry_run(&spec)?);
+            channels.events.send(Event::Placed(plan));
             return Ok(Box::new(move || {
                 drop(channels);
                 Outcome::of(None)
@@ -91,15 +90,11 @@ impl Waiting {
             let _ = self.channels.bell.read();
             let pool = self.lease.line.pool.name();
             // No rank is there to take any other order.
-            let stop = self
-                .channels
-                .orders
-                .try_iter()
-                .find_map(|order| match order {
-                    Order::Stop(signal, _) => Some(signal),
-                    Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
-                    _ => None,
-                });
+            let stop = (self.channels.orders.try_iter()).find_map(|order| match order {
+                Order::Stop(signal, _) => Some(signal),
+                Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
+                _ => None,
+            });
             if let Some(signal) = stop {
                 let (status, name) = (Exit::Signal(signal as u8).status(), signal_name(signal));
                 let report =
@@ -116,7 +111,7 @@ impl Waiting {
     }
 
     fn admit(mut self, grant: Grant) -> Result<Task, Failure> {
-        let head = self.lease.seat(&mut self.spec, &self.placement, grant)?;
+        let head = self.lease.confine(&mut self.spec, &self.placement, grant)?;
         let driver = Driver::start(self.spec, head, self.channels)?;
         Ok(Box::new(move || {
             let outcome = driver.run();

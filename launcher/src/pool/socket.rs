@@ -96,11 +96,8 @@ pub(super) struct MasterConnection {
 impl MasterConnection {
     pub(super) fn send(&self, message: &impl Serialize) {
         // If the master is gone, the wait for its answer says so.
-        let _ = abstract_socket::send_all(
-            &self.stream,
-            &frame::encode(message),
-            Instant::now() + MASTER_TIMEOUT,
-        );
+        let deadline = Instant::now() + MASTER_TIMEOUT;
+        let _ = abstract_socket::send_all(&self.stream, &frame::encode(message), deadline);
     }
 
     /// The next answer, unless the deadline or `other` comes first. A refusal is a failure.
