@@ -37,6 +37,7 @@ fn row(rank: &RankView, any_joined: bool) -> [String; 7] {
         return [id, host, none(), none(), none(), none(), state];
     };
     let seconds = process.cpu_time.as_secs();
+    let (hours, minutes) = (seconds / 3600, seconds / 60 % 60);
     let fence = match process {
         Process { in_fence: true, .. } => ", in a fence",
         Process { joined: false, .. } if any_joined => ", not in MPI",
@@ -47,12 +48,7 @@ fn row(rank: &RankView, any_joined: bool) -> [String; 7] {
         host,
         process.pid.to_string(),
         process.cpus.clone(),
-        format!(
-            "{}:{:02}:{:02}",
-            seconds / 3600,
-            seconds / 60 % 60,
-            seconds % 60
-        ),
+        format!("{hours}:{minutes:02}:{:02}", seconds % 60),
         format!("{:.1} MiB", process.memory as f64 / f64::from(1 << 20)),
         format!("{}{fence}", process.state),
     ]
@@ -63,13 +59,9 @@ impl Snapshot {
     fn name(&self, ranks: &[RankId]) -> String {
         let place = |id: &RankId| {
             let index = self.ranks.binary_search_by_key(id, |rank| rank.id).ok()?;
-            let RankView {
-                host,
-                process,
-                exit,
-                ..
-            } = &self.ranks[index];
-            Some(match (process, exit) {
+            let rank = &self.ranks[index];
+            let host = &rank.host;
+            Some(match (&rank.process, rank.exit) {
                 (Some(process), _) => format!("{id} on {host} (pid {})", process.pid),
                 (None, Some(exit)) => format!("{id} on {host} ({exit})"),
                 (None, None) => format!("{id} on {host}"),
@@ -95,11 +87,8 @@ impl Snapshot {
 impl Display for Snapshot {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let heading = ["RANK", "HOST", "PID", "CPUS", "CPU TIME", "MEMORY", "STATE"];
-        let any_joined = self
-            .ranks
-            .iter()
-            .flat_map(|rank| &rank.process)
-            .any(|it| it.joined);
+        let mut processes = self.ranks.iter().flat_map(|rank| &rank.process);
+        let any_joined = processes.any(|it| it.joined);
         let rows: Vec<_> = std::iter::once(heading.map(String::from))
             .chain(self.ranks.iter().map(|rank| row(rank, any_joined)))
             .collect();
@@ -119,11 +108,8 @@ impl Display for Snapshot {
 impl Display for Stacks {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let heading = |ranks: &[RankId]| {
-            format!(
-                "{}: {}",
-                counted(ranks.len(), "rank"),
-                self.snapshot.name(ranks)
-            )
+            let count = counted(ranks.len(), "rank");
+            format!("{count}: {}", self.snapshot.name(ranks))
         };
         for StackGroup { ranks, threads } in &self.groups {
             writeln!(f, "{}", heading(ranks))?;

@@ -14,7 +14,7 @@ use crate::spec::Spec;
 use crate::wire::Node;
 use crate::wire::host_check::{Answer, CheckRequest, Facts, LIBPMIX, Question, Stuck};
 use crate::wire::node_event::{Address, Network, Step};
-use crate::wire::query::{self, HostState, Reply};
+use crate::wire::query::{self, Reply};
 use crate::{Event, Failure, Phase, Running, variables};
 
 /// The shortest of these round trips bounds a clock best.
@@ -46,23 +46,12 @@ struct Round<'a> {
 
 pub(super) fn all(spec: &Spec) -> Result<Vec<HostReport>, Failure> {
     let mut running = Running::drive(spec.clone(), None)?;
-    let is_up = |event| {
-        matches!(
-            event,
-            Event::Phase {
-                phase: Phase::Agents,
-                ..
-            }
-        )
-    };
+    let is_up = |event| matches!(event, Event::Phase { phase, .. } if phase == Phase::Agents);
     let hosts = spec.hosts().len() as Node;
     let visit = |node| HostReport {
         name: spec.host_name(node).into(),
         has_ranks: node < hosts,
-        is_local: spec
-            .hosts()
-            .get(node as usize)
-            .is_none_or(|host| host.local),
+        is_local: (spec.hosts().get(node as usize)).is_none_or(|host| host.local),
         ..HostReport::default()
     };
     let mut round = Round {
@@ -74,14 +63,9 @@ pub(super) fn all(spec: &Spec) -> Result<Vec<HostReport>, Failure> {
         return Ok(round.visits);
     }
     running.control().stop(libc::SIGKILL);
-    let why = running
-        .wait()
-        .failure
-        .map(|it| it.to_string())
-        .unwrap_or_default();
-    Err(Failure::host(format!(
-        "the agent of this host failed: {why}"
-    )))
+    let why = running.wait().failure.map(|it| it.to_string());
+    let report = format!("the agent of this host failed: {}", why.unwrap_or_default());
+    Err(Failure::host(report))
 }
 
 fn now() -> f64 {
@@ -100,10 +84,8 @@ impl Round<'_> {
                 if let (Answer::Time(time), Some(visit)) =
                     (answer, self.visits.get_mut(node as usize))
                 {
-                    let (time, (least, most)) = (
-                        time.as_secs_f64(),
-                        visit.ahead.unwrap_or((f64::MIN, f64::MAX)),
-                    );
+                    let time = time.as_secs_f64();
+                    let (least, most) = visit.ahead.unwrap_or((f64::MIN, f64::MAX));
                     visit.ahead = Some((least.max(time - answered), most.min(time - asked)));
                 }
             }
@@ -131,16 +113,9 @@ impl Round<'_> {
         let Ok(Reply::Hosts(states)) = self.inspector.ask(&query::Question::Hosts) else {
             return None;
         };
-        for (
-            visit,
-            HostState {
-                hardware,
-                host_error,
-            },
-        ) in self.visits.iter_mut().zip(states)
-        {
-            visit.host_error = host_error.filter(|_| visit.facts.is_none());
-            if let Some(known) = hardware {
+        for (visit, state) in self.visits.iter_mut().zip(states) {
+            visit.host_error = state.host_error.filter(|_| visit.facts.is_none());
+            if let Some(known) = state.hardware {
                 (visit.gpus, visit.network) = (known.inventory.gpus.uuids.len(), known.network);
                 visit.topology = Some(known.inventory.topology);
             }
@@ -158,28 +133,25 @@ impl Round<'_> {
             is_wanted && !variables::is_host_specific(name)
         };
         let forwarded = (spec.environment.iter()).filter(|(name, _)| is_forwarded(name));
-        let forwarded = forwarded.map(|(name, value)| (name.clone(), value.clone()));
+        let mut variables: Vec<_> = forwarded
+            .map(|(name, value)| (name.clone(), value.clone()))
+            .collect();
+        variables.extend_from_slice(&spec.set);
+        variables.extend(program.iter().flat_map(|app| app.set.clone()));
         let prefixed = (spec.job.remote.prefix.iter()).map(|prefix| prefix.join("bin/prun"));
         Some(Arc::new(CheckRequest {
             installed: prefixed.chain(spec.agent().ok()).collect(),
             program: program.cloned(),
             search_path: spec.job.search_path.clone(),
-            variables: (forwarded.chain(
-                spec.set
-                    .iter()
-                    .chain(program.into_iter().flat_map(|app| &app.set))
-                    .cloned(),
-            ))
-            .collect(),
+            variables,
             calls,
         }))
     }
 
     /// Has each host listen on the address that ranks would use, and gives each the next to call.
     fn form_ring(&mut self) -> Option<BTreeMap<Node, SocketAddr>> {
-        let members = || (0..).zip(&self.visits).filter(|(_, it)| it.is_member());
-        let mut census = AddressCounts::default();
-        members().for_each(|(_, visit)| census.count(&visit.network));
+        let census = count_addresses(&self.visits);
+        let members = (0..).zip(&self.visits).filter(|(_, it)| it.is_member());
         let best = |(node, visit): (Node, &HostReport)| {
             let addresses = match &self.spec.job.interface {
                 Some(wanted) => network::select(wanted, &visit.name, &visit.network).ok()?,
@@ -187,7 +159,7 @@ impl Round<'_> {
             };
             Some((node, (*addresses.first()?).clone()))
         };
-        let mut addresses: BTreeMap<_, _> = members().filter_map(best).collect();
+        let mut addresses: BTreeMap<_, _> = members.filter_map(best).collect();
         if addresses.len() < 2 {
             return Some(BTreeMap::new());
         }
@@ -211,7 +183,15 @@ impl Round<'_> {
 
 impl HostReport {
     /// Whether it would have ranks, and is up.
-    pub(super) fn is_member(&self) -> bool {
+    fn is_member(&self) -> bool {
         self.has_ranks && self.host_error.is_none()
     }
+}
+
+/// Counts the addresses of the hosts that would have ranks.
+pub(super) fn count_addresses(visits: &[HostReport]) -> AddressCounts {
+    let mut census = AddressCounts::default();
+    let members = visits.iter().filter(|visit| visit.is_member());
+    members.for_each(|visit| census.count(&visit.network));
+    census
 }

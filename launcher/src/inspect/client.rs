@@ -21,57 +21,39 @@ const OWN_TIME: Duration = Duration::from_secs(3);
 /// while it waits for room in a pool, with [`io::ErrorKind::WouldBlock`].
 #[derive(Clone, Debug)]
 pub struct Inspector {
-    id: String,
-    protocol: String,
-    salt: String,
+    /// The name of the job's socket, which is `ID/PROTOCOL/SALT`.
+    pub(super) name: String,
     /// Alive while a job of this process has yet to open its socket.
     unopened: Weak<()>,
 }
 
 impl Inspector {
     pub(super) fn new(id: String, salt: u64, unopened: Weak<()>) -> Self {
-        Self {
-            id,
-            protocol: PROTOCOL.into(),
-            salt: format!("{salt:x}"),
-            unopened,
-        }
+        let name = format!("{id}/{PROTOCOL}/{salt:x}");
+        Self { name, unopened }
     }
 
-    /// The name of the job's socket.
-    pub(super) fn name(&self) -> String {
-        format!("{}/{}/{}", self.id, self.protocol, self.salt)
-    }
-
-    fn parse(name: &str) -> Option<Self> {
-        let [id, protocol, salt] = name.split('/').collect::<Vec<_>>()[..] else {
-            return None;
-        };
-        Some(Self {
-            id: id.into(),
-            protocol: protocol.into(),
-            salt: salt.into(),
-            unopened: Weak::new(),
-        })
+    fn parse(name: String) -> Option<Self> {
+        let unopened = Weak::new();
+        (name.split('/').count() == 3).then_some(Self { name, unopened })
     }
 
     /// The jobs that this user started on this host.
     pub fn all() -> io::Result<Vec<Self>> {
-        let is_ours = |name: &&String| match abstract_socket::call(KIND, name) {
+        let is_ours = |name: &String| match abstract_socket::call(KIND, name) {
             Ok(_) => true,
             // A job that is suspended takes no calls, and they pile up.
             Err(error) => error.kind() == io::ErrorKind::WouldBlock,
         };
-        let names = abstract_socket::names(KIND)?;
-        let found = names.iter().filter(is_ours);
-        let mut all: Vec<_> = found.filter_map(|name| Self::parse(name)).collect();
-        all.sort_by_key(|job| (job.id.len(), job.id.clone()));
+        let found = abstract_socket::names(KIND)?.into_iter().filter(is_ours);
+        let mut all: Vec<_> = found.filter_map(Self::parse).collect();
+        all.sort_by_key(|job| (job.id().len(), job.id().to_owned()));
         Ok(all)
     }
 
     /// The id of the process that started the job; for that process's later jobs, `PID.2` and so on.
     pub fn id(&self) -> &str {
-        &self.id
+        self.name.split('/').next().unwrap_or_default()
     }
 
     /// The job as a whole. No other host is asked.
@@ -111,8 +93,9 @@ impl Inspector {
     }
 
     pub(crate) fn ask(&self, question: &Question) -> io::Result<Reply> {
-        if self.protocol != PROTOCOL {
-            let version = self.protocol.escape_debug();
+        let protocol = self.name.split('/').nth(1).unwrap_or_default();
+        if protocol != PROTOCOL {
+            let version = protocol.escape_debug();
             let text = format!("it runs under prun {version}; use the prunctl of that version");
             return Err(io::Error::new(io::ErrorKind::Unsupported, text));
         }
@@ -121,13 +104,13 @@ impl Inspector {
             return Err(io::Error::new(io::ErrorKind::WouldBlock, text));
         }
         let over = || io::Error::new(io::ErrorKind::NotFound, "it has ended");
-        let pid = self.id.split('.').next().unwrap_or_default();
+        let pid = self.id().split('.').next().unwrap_or_default();
         if Stat::of(pid).is_some_and(|stat| matches!(stat.state(), Some('T' | 't'))) {
             let text = format!("it is suspended; resume it with `fg` or `kill -CONT {pid}`");
             return Err(io::Error::new(io::ErrorKind::TimedOut, text));
         }
         let stream =
-            abstract_socket::call(KIND, &self.name()).map_err(|error| match error.kind() {
+            abstract_socket::call(KIND, &self.name).map_err(|error| match error.kind() {
                 io::ErrorKind::ConnectionRefused => over(),
                 // Its calls have piled up.
                 io::ErrorKind::WouldBlock => silent(),
@@ -135,12 +118,9 @@ impl Inspector {
             })?;
         let sent =
             abstract_socket::send_all(&stream, &frame::encode(question), Instant::now() + OWN_TIME);
-        sent.map_err(|error| {
-            if sys::is_transient(&error) {
-                silent()
-            } else {
-                over()
-            }
+        sent.map_err(|error| match sys::is_transient(&error) {
+            true => silent(),
+            false => over(),
         })?;
         let deadline = Instant::now() + OWN_TIME + question.patience();
         let mut link = Link::new(stream.into(), None)?;

@@ -53,7 +53,7 @@ impl QueryServer {
     }
 
     pub(crate) fn open(&mut self) {
-        self.listener = abstract_socket::listen(KIND, &self.inspector.name()).ok();
+        self.listener = abstract_socket::listen(KIND, &self.inspector.name).ok();
         self.unopened = None;
     }
 

@@ -68,13 +68,10 @@ enum Source {
 pub(crate) struct Driver {
     root: Root,
     head: Connection,
-    orders: Receiver<Order>,
-    bell: Arc<EventFd>,
-    events: EventSender,
+    channels: Channels,
     waiting_owners: Vec<Sender<()>>,
     file: Option<File>,
     reads_terminal: bool,
-    query_server: QueryServer,
     _spare_port: Option<OwnedFd>,
 }
 
@@ -83,14 +80,8 @@ impl Driver {
     pub(crate) fn start(
         spec: Spec,
         head: Option<Connection>,
-        channels: Channels,
+        mut channels: Channels,
     ) -> Result<Self, Failure> {
-        let Channels {
-            orders,
-            bell,
-            events,
-            mut query_server,
-        } = channels;
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
             Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
@@ -105,11 +96,8 @@ impl Driver {
                 io::ErrorKind::NotFound => "; name the prun binary as the job's agent",
                 _ => "",
             };
-            Failure::host(format!(
-                "cannot start the agent {}: {}{advice}",
-                agent.display(),
-                sys::reason(&error)
-            ))
+            let (agent, reason) = (agent.display(), sys::reason(&error));
+            Failure::host(format!("cannot start the agent {agent}: {reason}{advice}"))
         })?;
         let start = Start {
             surveyed,
@@ -118,18 +106,15 @@ impl Driver {
         let (node, settings) = (start.node, start.settings.clone());
         let reads_terminal = (spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
         let root = Root::new(now, spec, start);
-        query_server.open();
+        channels.query_server.open();
         let mut driver = Self {
             _spare_port: None,
             root,
             head,
-            orders,
-            bell,
-            events,
+            channels,
             waiting_owners: Vec::new(),
             file: None,
             reads_terminal,
-            query_server,
         };
         if surveyed {
             // This process has one thread and the head's CPUs, and would only wait while the head forks.
@@ -137,9 +122,8 @@ impl Driver {
             driver.act();
             let (news, socket) = survey(node, &settings, &driver.root.spec().environment);
             driver._spare_port = socket;
-            driver
-                .root
-                .handle_up(Instant::now(), Up::Events(vec![news]));
+            let message = Up::Events(vec![news]);
+            driver.root.handle_up(Instant::now(), message);
         }
         Ok(driver)
     }
@@ -154,8 +138,10 @@ impl Driver {
         while self.act() {
             let mut wait = Wait::new();
             self.head.watch(&mut wait, Source::Head);
-            wait.readable(&self.bell, Source::Orders);
-            self.query_server.watch(&mut wait, Source::QueryServer);
+            wait.readable(&self.channels.bell, Source::Orders);
+            self.channels
+                .query_server
+                .watch(&mut wait, Source::QueryServer);
             wait.until(Some(self.root.deadline()));
             match (self.root.want(), &self.root.spec().job.input.source) {
                 (Some(Want::Input), Some(input)) if sys::is_in_background(input) => {
@@ -173,31 +159,25 @@ impl Driver {
                     Source::Head => self.read_head(&mut buffer),
                     Source::Orders => self.read_orders(),
                     Source::Input => self.read_input(&mut buffer),
-                    Source::QueryServer(None) => self.query_server.accept(),
+                    Source::QueryServer(None) => self.channels.query_server.accept(),
                     Source::QueryServer(Some(caller)) => {
-                        if let Some(question) = self.query_server.serve(caller, &mut buffer) {
+                        if let Some(question) =
+                            self.channels.query_server.serve(caller, &mut buffer)
+                        {
                             self.root.handle_question(Instant::now(), caller, question);
                         }
                     }
                 }
             }
         }
-        let Self {
-            root,
-            mut head,
-            orders,
-            events,
-            waiting_owners,
-            query_server,
-            ..
-        } = self;
-        drop((orders, waiting_owners, query_server));
+        let (root, mut head, channels) = (self.root, self.head, self.channels);
+        drop((channels.orders, self.waiting_owners, channels.query_server));
         // A pool's master stays once it has opened, and the agents of a pool's job are the pool's to await.
         if head.pid.is_some() || (root.spec().goal == Goal::Pool && root.has_failed()) {
-            part(&mut head, &mut buffer);
+            shut_down(&mut head, &mut buffer);
         }
         let (event, outcome) = root.conclude(Instant::now());
-        events.send(event);
+        channels.events.send(event);
         outcome
     }
 
@@ -208,7 +188,7 @@ impl Driver {
             match action {
                 Action::Send(message) => self.head.link.send(&message),
                 Action::Event(event) => events.push(event),
-                Action::Reply(caller, reply) => self.query_server.reply(caller, &reply),
+                Action::Reply(caller, reply) => self.channels.query_server.reply(caller, &reply),
                 Action::HangUp => goes_on = false,
             }
         }
@@ -217,7 +197,9 @@ impl Driver {
         if !self.head.link.has_backlog() {
             self.waiting_owners.clear();
         }
-        events.into_iter().for_each(|event| self.events.send(event));
+        for event in events {
+            self.channels.events.send(event);
+        }
         goes_on
     }
 
@@ -225,10 +207,8 @@ impl Driver {
         let now = Instant::now();
         self.head.read_stderr();
         let Ok(bytes) = self.head.link.read(buffer) else {
-            let said = self
-                .head
-                .said()
-                .unwrap_or_else(|| "its agent was killed".into());
+            let said = self.head.said();
+            let said = said.unwrap_or_else(|| "its agent was killed".into());
             return self.root.handle_lost(now, said);
         };
         if !bytes.is_empty() {
@@ -243,8 +223,8 @@ impl Driver {
     }
 
     fn read_orders(&mut self) {
-        let _ = self.bell.read();
-        for order in self.orders.try_iter() {
+        let _ = self.channels.bell.read();
+        for order in self.channels.orders.try_iter() {
             match order {
                 Order::Signal(signal, owner) => {
                     self.root.handle_signal(signal);
@@ -293,11 +273,8 @@ impl Driver {
                 Ok(())
             };
             if let Err(error) = read() {
-                let failure = Failure::request(format!(
-                    "cannot preload {}: {}",
-                    path.display(),
-                    sys::reason(&error)
-                ));
+                let (path, reason) = (path.display(), sys::reason(&error));
+                let failure = Failure::request(format!("cannot preload {path}: {reason}"));
                 return self.root.handle_error(Instant::now(), failure);
             }
         }
@@ -315,18 +292,9 @@ fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Resu
 
     let environment = c_environment(&spec.environment);
     let is_pool = spec.goal == Goal::Pool;
-    let args = [
-        AGENT_FLAG,
-        PROTOCOL,
-        if is_pool { Mode::POOL } else { Mode::HEAD },
-    ];
-    let mut head = Connection::start(
-        agent,
-        &args.map(Into::into),
-        &environment,
-        Role::Keeper,
-        input,
-    )?;
+    let mode = if is_pool { Mode::POOL } else { Mode::HEAD };
+    let args = [AGENT_FLAG, PROTOCOL, mode].map(Into::into);
+    let mut head = Connection::start(agent, &args, &environment, Role::Keeper, input)?;
     // A pool's master forks, so that it is no child of ours.
     if let Some(parent) = head.pid.take_if(|_| is_pool) {
         let _ = waitpid(parent, None);
@@ -336,7 +304,7 @@ fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Resu
 
 /// Closes the link, and waits until the head has ended everything. The keeper holds its end of the
 /// link open until then.
-fn part(head: &mut Connection, buffer: &mut [u8]) {
+fn shut_down(head: &mut Connection, buffer: &mut [u8]) {
     head.link.hang_up();
     let deadline = Instant::now() + SHUTDOWN_TIMEOUT;
     while head.link.read(buffer).is_ok() && Instant::now() < deadline {

@@ -125,24 +125,20 @@ impl Running {
 
     fn take(&mut self, deadline: Option<Instant>) -> Result<Event, NoEvent> {
         let event = self.events.take(deadline)?;
-        Ok(self.count(event))
+        if let Event::Output { bytes, .. } = &event {
+            self.taken += chunk_cost(bytes.len());
+            if self.taken >= WINDOW / 4 {
+                let cost = std::mem::take(&mut self.taken);
+                self.control.order(Order::Taken(cost));
+            }
+        }
+        Ok(event)
     }
 
     /// A descriptor for an event loop, never to be read. It is readable while an event waits, and
     /// from the job's end on. It is made at the first call, which fails if none is to be had.
     pub fn descriptor(&self) -> io::Result<BorrowedFd<'_>> {
         self.events.descriptor()
-    }
-
-    fn count(&mut self, event: Event) -> Event {
-        if let Event::Output { bytes, .. } = &event {
-            self.taken += chunk_cost(bytes.len());
-            if self.taken >= WINDOW / 4 {
-                self.control
-                    .order(Order::Taken(std::mem::take(&mut self.taken)));
-            }
-        }
-        event
     }
 
     /// A handle through which any thread can signal or stop the job.

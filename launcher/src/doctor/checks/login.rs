@@ -61,24 +61,16 @@ pub(super) fn login(case: &Case, findings: &mut Findings) {
             findings.add(Level::Problem, visit, text, remedy(*step, &detail));
         } else if let Some(Err(step)) = &visit.facts {
             let remedy = "look there for a network file system or a name server that hangs";
-            findings.add(
-                Level::Problem,
-                visit,
-                format!("it got stuck {step}"),
-                remedy,
-            );
+            let text = format!("it got stuck {step}");
+            findings.add(Level::Problem, visit, text, remedy);
         } else if visit.has_ranks {
-            findings.ok(
-                visit,
-                match spec.job.remote.launcher {
-                    _ if node == spec.head() => "this host, so none is needed",
-                    _ if in_step => "reached by srun",
-                    launcher if visit.is_local || launcher == Launcher::Local => {
-                        "started on this host"
-                    }
-                    _ => "reached by ssh",
-                },
-            );
+            let text = match spec.job.remote.launcher {
+                _ if node == spec.head() => "this host, so none is needed",
+                _ if in_step => "reached by srun",
+                launcher if visit.is_local || launcher == Launcher::Local => "started on this host",
+                _ => "reached by ssh",
+            };
+            findings.ok(visit, text);
         }
     }
 }

@@ -17,10 +17,8 @@ const SKEW: f64 = 1.0;
 const FATAL_SKEW: f64 = 300.0;
 
 fn count(visit: &HostReport, kind: Kind) -> u64 {
-    visit
-        .topology
-        .as_ref()
-        .map_or(0, |it| it.count(kind) as u64)
+    let topology = visit.topology.as_ref();
+    topology.map_or(0, |it| it.count(kind) as u64)
 }
 
 fn bytes(limit: u64) -> String {
@@ -62,10 +60,9 @@ pub(super) fn limits(case: &Case, findings: &mut Findings) {
             findings.ok(visit, format!("{text}, which is enough without RDMA"));
         } else {
             let text = format!("{text}, and RDMA locks every buffer that it uses");
-            let level = if locked < 1 << 30 {
-                Level::Problem
-            } else {
-                Level::Warning
+            let level = match locked < 1 << 30 {
+                true => Level::Problem,
+                false => Level::Warning,
             };
             findings.add(level, visit, text, &more_memory);
         }

@@ -1,8 +1,8 @@
 //! Interfaces, addresses and RDMA ports.
 
 use super::{Case, Findings, Host, Level};
-use crate::doctor::collect::HostReport;
-use crate::network::{self, AddressCounts};
+use crate::doctor::collect::{HostReport, count_addresses};
+use crate::network::{self};
 use crate::text::list;
 use crate::wire::host_check::{Facts, Port};
 
@@ -10,9 +10,7 @@ use crate::wire::host_check::{Facts, Port};
 const FOLD_ABOVE: usize = 10;
 
 pub(super) fn interfaces(case: &Case, findings: &mut Findings) {
-    let mut census = AddressCounts::default();
-    let members = case.visits.iter().filter(|visit| visit.is_member());
-    members.for_each(|visit| census.count(&visit.network));
+    let census = count_addresses(case.visits);
     let wanted = case.spec.job.interface.as_deref();
     let failed_calls = case.hosts.iter().flat_map(|host| &host.facts.call).count();
     for &Host { visit, facts } in &case.hosts {
@@ -126,12 +124,8 @@ pub(super) fn rdma(case: &Case, findings: &mut Findings) {
             findings.add(Level::Warning, visit, text, remedy);
         } else if let Some(why) = &rdma.closed {
             let remedy = "run `modprobe ib_uverbs`, and let users read and write /dev/infiniband/*";
-            findings.add(
-                Level::Problem,
-                visit,
-                format!("its ports cannot be used: {why}"),
-                remedy,
-            );
+            let text = format!("its ports cannot be used: {why}");
+            findings.add(Level::Problem, visit, text, remedy);
         } else if !rdma.has_library {
             let remedy = "install rdma-core (Debian, Ubuntu: ibverbs-providers)";
             findings.add(Level::Problem, visit, "libibverbs cannot be loaded", remedy);

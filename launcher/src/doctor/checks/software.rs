@@ -2,8 +2,7 @@
 
 use super::{Case, Findings, Host, Level};
 use crate::text::list;
-use crate::wire::host_check::{CommandError, PRUN};
-use crate::wire::host_check::{Linkage, OnPath, OtherPrun, Slurm};
+use crate::wire::host_check::{CommandError, Linkage, OnPath, OtherPrun, PRUN, Slurm};
 
 fn describe(other: &OtherPrun) -> String {
     match &*other.says {
@@ -60,12 +59,8 @@ pub(super) fn libpmix(case: &Case, findings: &mut Findings) {
             }
             _ => (Level::Warning, "Open MPI needs it"),
         };
-        findings.add(
-            level,
-            visit,
-            format!("{why}, and {whom}"),
-            prun_pmix_server::LibpmixError::REMEDY,
-        );
+        let remedy = prun_pmix_server::LibpmixError::REMEDY;
+        findings.add(level, visit, format!("{why}, and {whom}"), remedy);
     }
 }
 
