@@ -13,15 +13,15 @@ use elf::{ElfStream, endian::AnyEndian};
 
 use crate::{sys::path_search::search, variables::Table, wire::launch::App};
 
-/// For every rank. Python reads it as it does `-u`.
+/// Every rank gets this variable. Python reads it as it does `-u`.
 pub(super) const PYTHON: (&str, &str) = ("PYTHONUNBUFFERED", "1");
-/// For a rank without a terminal: Open MPI 4 and 5 then switch buffering off in `MPI_Init`, as the
+/// A rank without a terminal gets these. Open MPI 4 and 5 then switch buffering off in `MPI_Init`, as the
 /// MPICH family always does.
 pub(super) const OPEN_MPI: [(&str, &str); 2] = [
     ("OMPI_MCA_ess_base_stream_buffering", "0"),
     ("OMPI_MCA_ompi_stream_buffering", "0"),
 ];
-/// For a terminal that nobody looks at.
+/// A rank gets these with a terminal that nobody looks at.
 const PLAIN_OUTPUT: [(&str, &str); 4] = [
     ("NO_COLOR", "1"),
     ("PAGER", "cat"),

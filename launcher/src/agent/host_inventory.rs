@@ -100,7 +100,7 @@ pub(crate) fn survey(
     let route = &settings.route;
     // A root with no head on its host may be in any process, and leaves that alone.
     let _saved = (!route.is_direct()).then(|| prepare_process(settings.devices));
-    // Such an agent is confined to its job's part of the host.
+    // A pool's agent is confined to its job's part of the host.
     let own_share = || {
         let mask = Mask::of(nix::unistd::Pid::from_raw(0)).ok()?;
         POOL_HOST.get()?.clone().only(&mask.iter().collect())

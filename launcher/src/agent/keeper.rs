@@ -30,9 +30,9 @@ pub(super) const LEFT_PROCESSES: i32 = 87;
 pub(crate) const STILL_ENDING: Signal = Signal::SIGPROF;
 /// What the agent gets when its keeper is gone.
 pub(crate) const KEEPER_GONE: Signal = Signal::SIGPWR;
-/// How long an agent may outlive its link without a sign: one that is stopped or has no children,
-/// and any other.
+/// How long an agent may outlive its link without a sign, if it is stopped or has no children.
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long any other agent may.
 const LONGEST_SHUTDOWN: Duration = super::SRUN_SHUTDOWN_TIMEOUT.saturating_add(TIMEOUT);
 
 /// What an agent starts from.
@@ -109,22 +109,25 @@ pub(crate) fn keep(
     // A login's shell may have made us a group leader, and then its session does as well.
     let _ = unistd::setsid();
     prctl::set_child_subreaper(true)?;
-    let (heard, passed_on) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
+    let (signal_reader, signal_writer) = (mode == Mode::STEP).then(io::pipe).transpose()?.unzip();
     let folders = SessionDirs::choose()?;
     let keeper = unistd::getpid();
     // SAFETY: no other thread exists yet, as `run_agent_if_asked` demands.
     match unsafe { unistd::fork() } {
-        Ok(ForkResult::Child) => {
-            become_agent(mode, arguments, keeper, heard)?.map_or(Ok(0), |own| serve(own, folders))
-        }
+        Ok(ForkResult::Child) => become_agent(mode, arguments, keeper, signal_reader)?
+            .map_or(Ok(0), |own| serve(own, folders)),
         Ok(ForkResult::Parent { child }) => {
-            // It may own links, which must close when the agent closes them.
+            // The closure may own links, which must close when the agent closes them.
             drop(serve);
             let _ = prctl::set_name(c"prun-keeper");
             if mode == Mode::POOL {
                 let _ = unistd::chdir("/");
             }
-            let exit = watch(child, passed_on, ![Mode::STEP, Mode::POOL].contains(&mode));
+            let exit = watch(
+                child,
+                signal_writer,
+                ![Mode::STEP, Mode::POOL].contains(&mode),
+            );
             if exit != Some(Exit::Code(LEFT_PROCESSES as u8)) {
                 reap::kill_descendants();
             }
@@ -169,8 +172,8 @@ fn signal_fd(signals: SigSet) -> io::Result<SignalFd> {
 
 /// Waits for the agent's end, or until it has outlived its link for too long. A keeper that is a
 /// Slurm task has no link, and instead passes on the signals that the task gets.
-fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Option<Exit> {
-    let handled = passed_on
+fn watch(agent: Pid, mut signal_writer: Option<PipeWriter>, has_link: bool) -> Option<Exit> {
+    let handled = signal_writer
         .as_ref()
         .map_or_else(SigSet::empty, |_| slurm_step::signals_handled());
     let signals = signal_fd(handled | Signal::SIGCHLD | STILL_ENDING).ok()?;
@@ -198,7 +201,7 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
             hung_up = Some(Instant::now());
         }
         let signal = signals.read_signal().ok().flatten();
-        match (signal.map(|info| info.ssi_signo as i32), &mut passed_on) {
+        match (signal.map(|info| info.ssi_signo as i32), &mut signal_writer) {
             (None | Some(libc::SIGCHLD), _) => {}
             (Some(signal), _) if signal == STILL_ENDING as i32 => {
                 hung_up = hung_up.map(|_| Instant::now())
@@ -209,7 +212,7 @@ fn watch(agent: Pid, mut passed_on: Option<PipeWriter>, has_link: bool) -> Optio
     }
 }
 
-/// There is nothing to inherit if the job was given up before the parent called or answered.
+/// Sets the agent up, unless the job was given up before the parent called or answered.
 fn become_agent(
     mode: &str,
     arguments: &[OsString],
@@ -243,7 +246,7 @@ fn become_agent(
     }))
 }
 
-/// Whether the parent answers in time. One that is cut off now would leave us no way to tell.
+/// Says whether the parent answers in time, since no heartbeat yet shows one that is cut off.
 fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
     parent.send_bytes(format!("\n{GREETING}\n").into_bytes().into());
     parent.flush();

@@ -105,7 +105,7 @@ impl Outputs {
             .filter(|(_, file)| !sys::poll::has_hung_up(file))
     }
 
-    /// Readable when some pipe is, unless output is held back.
+    /// This descriptor is readable when some pipe is, unless output is held back.
     pub(super) fn readiness(&self) -> Option<impl AsFd> {
         (!self.is_held_back()).then(|| self.epoll.0.as_fd())
     }
@@ -142,7 +142,7 @@ impl Outputs {
         }
     }
 
-    /// Whether there may be more to read.
+    /// Reads a pipe once, and says whether there may be more.
     fn read(&mut self, now: Instant, id: PipeId, buffer: &mut [u8]) -> bool {
         let pipe = &mut self.pipes[id];
         let Some(file) = &mut pipe.file else {

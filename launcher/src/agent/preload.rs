@@ -27,7 +27,7 @@ pub(super) fn append(folders: &SessionDirs, index: u32, block: &[u8]) -> io::Res
         .write_all(block)
 }
 
-/// The copy of a program, under its own name.
+/// Gives the copy of a program, which has the program's own name.
 pub(super) fn program(folders: &SessionDirs, index: u32, file: &Preloaded) -> io::Result<PathBuf> {
     let folder = program_folder(folders, index);
     let path = folder.join(&file.name);
@@ -45,7 +45,7 @@ pub(super) fn program(folders: &SessionDirs, index: u32, file: &Preloaded) -> io
     Ok(path)
 }
 
-/// That copy, if this host has made one.
+/// Gives that copy, if this host has made one.
 pub(super) fn kept_program(folders: &SessionDirs, index: u32, file: &Preloaded) -> Option<PathBuf> {
     Some(program_folder(folders, index).join(&file.name)).filter(|path| path.exists())
 }

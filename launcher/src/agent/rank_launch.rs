@@ -42,7 +42,7 @@ pub(super) struct NodeContext {
     pub(super) prefix: Option<PathBuf>,
     pub(super) null: File,
     pub(super) open_files: Option<libc::rlimit>,
-    /// Set when the job is ending, so that no further rank starts.
+    /// This is set when the job is ending, so that no further rank starts.
     pub(super) stopping: AtomicBool,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct AgentEnds {
     pub(super) stderr: Option<(Kind, OwnedFd)>,
 }
 
-/// The rank's own ends.
+/// The rank's own ends of those streams.
 pub(super) struct RankEnds {
     pub(super) stdin: Option<OwnedFd>,
     pub(super) stdout: OwnedFd,
@@ -90,7 +90,7 @@ struct Pending {
 }
 
 pub(super) struct Starter {
-    site: Arc<NodeContext>,
+    context: Arc<NodeContext>,
     id: JobId,
     job: Arc<JobInfo>,
     layout: Arc<Layout>,
@@ -105,27 +105,27 @@ impl Starter {
     /// Registers the job with the PMIx server.
     pub(super) fn new(
         launch: Launch,
-        site: Arc<NodeContext>,
+        context: Arc<NodeContext>,
         input: Option<OwnedFd>,
         wire_up: &mut WireUp,
     ) -> Result<Self, LaunchError> {
         let (id, job) = (launch.id, launch.job);
-        let confused = || {
+        let inconsistent = || {
             (
                 Step::Agent,
                 "the job's description contradicts itself".to_owned(),
             )
         };
-        let layout = launch.layouts.into_iter().next().ok_or_else(confused)?;
+        let layout = launch.layouts.into_iter().next().ok_or_else(inconsistent)?;
         let ranks = job
             .ranks
-            .ranks_on(site.node)
+            .ranks_on(context.node)
             .take(layout.bindings.len() + 1);
         let ranks: Option<Vec<_>> = ranks.map(|rank| Some((rank, job.app_of(rank)?))).collect();
         let ranks = ranks.filter(|ranks| ranks.len() == layout.bindings.len());
-        let ranks = ranks.ok_or_else(confused)?;
+        let ranks = ranks.ok_or_else(inconsistent)?;
         let common = wire_up
-            .register(id, job.namespace(site.node, &layout))
+            .register(id, job.namespace(context.node, &layout))
             .map_err(|error| (Step::WireUp, error.to_string()))?;
         let pending = |(local, (rank, app))| Pending {
             local,
@@ -135,7 +135,7 @@ impl Starter {
         };
         Ok(Self {
             queue: ranks.into_iter().enumerate().map(pending).collect(),
-            site,
+            context,
             id,
             job,
             layout,
@@ -156,7 +156,7 @@ impl Starter {
         let mut applied = Vec::new();
         for pending in std::mem::take(&mut self.queue) {
             // The flag publishes no other data.
-            if self.site.stopping.load(Ordering::Relaxed) {
+            if self.context.stopping.load(Ordering::Relaxed) {
                 return Ok(Vec::new());
             }
             if let Some((program, terminal)) = programs.get_mut(&pending.app) {
@@ -176,7 +176,7 @@ impl Starter {
             ..Layout::default()
         };
         let first = &self.job.apps[self.queue.first().map_or(0, |pending| pending.app)];
-        let layer = preload::layer(&self.site.folders, first, &[])
+        let layer = preload::layer(&self.context.folders, first, &[])
             .map_err(|why| (Step::Spawn, why.to_string()))?;
         let mut applied = Vec::new();
         for pending in self.queue {
@@ -196,12 +196,12 @@ impl Starter {
         Ok(applied)
     }
 
-    /// The program, and whether its standard output is to be a terminal.
+    /// Finds the program, and says whether its standard output is to be a terminal.
     fn find_program(&self, app: &App) -> Result<(Program, bool), LaunchError> {
         program::check_directory(&app.directory)?;
         let file = self.preload(app)?;
         let mut variables = self.variables(app);
-        let layer = preload::layer(&self.site.folders, app, &self.job.files)
+        let layer = preload::layer(&self.context.folders, app, &self.job.files)
             .map_err(|why| (Step::Preload, why.to_string()))?;
         variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
         let terminal = self.job.output.terminal
@@ -212,23 +212,23 @@ impl Starter {
 
     /// Puts the preloaded files in place, and gives the file that the program runs from.
     fn preload(&self, app: &App) -> Result<PathBuf, LaunchError> {
-        let (site, directory) = (&self.site, &app.directory);
+        let (context, directory) = (&self.context, &app.directory);
         let mut program = app.program.clone();
         for (index, file) in (0..).zip(&self.job.files) {
             let done = if self.id != FIRST {
                 // Only the hosts of the first job were sent anything, and they have put it in place.
-                let copy = preload::kept_program(&site.folders, index, file);
+                let copy = preload::kept_program(&context.folders, index, file);
                 program = copy.filter(|_| app.copy == Some(index)).unwrap_or(program);
                 Ok(())
             } else if !file.is_program {
-                preload::install(&site.folders, index, file, directory)
+                preload::install(&context.folders, index, file, directory)
             } else if app.copy != Some(index) {
                 Ok(())
-            } else if site.head {
+            } else if context.head {
                 program.clone_from(&file.source);
                 Ok(())
             } else {
-                preload::program(&site.folders, index, file).map(|copy| program = copy)
+                preload::program(&context.folders, index, file).map(|copy| program = copy)
             };
             let path = directory.join(&file.name);
             let explain = |error| format!("{}: {}", path.display(), crate::sys::reason(&error));
@@ -238,9 +238,9 @@ impl Starter {
     }
 
     fn variables(&self, app: &App) -> Table {
-        let site = &self.site;
-        let mut table = site.environment.clone();
-        if site.inherits && app.only.is_some() {
+        let context = &self.context;
+        let mut table = context.environment.clone();
+        if context.inherits && app.only.is_some() {
             table.retain(|name, _| name == "PATH" || variables::is_host_specific(name));
         }
         table.extend(variables::forwarded(&self.job, app));
@@ -248,7 +248,7 @@ impl Starter {
         variables::add_wire_up(&mut table, &Table::new(), self.common.clone());
         let (name, value) = buffering::PYTHON;
         table.entry(name.into()).or_insert(value.into());
-        if let Some(prefix) = &site.prefix {
+        if let Some(prefix) = &context.prefix {
             program::add_prefix(&mut table, prefix);
         }
         table
@@ -276,7 +276,7 @@ impl Starter {
         };
         let (ours, streams) = streams.map_err(|error| program.explain(rank, failed(error)))?;
 
-        let site = &self.site;
+        let context = &self.context;
         let mut own = variables::for_rank(&self.layout, rank, local);
         variables::add_wire_up(&mut own, &program.variables, pending.wire_up);
         for (name, value) in buffering::OPEN_MPI {
@@ -293,7 +293,7 @@ impl Starter {
         let stdin = streams
             .stdin
             .as_ref()
-            .map_or(site.null.as_fd(), AsFd::as_fd);
+            .map_or(context.null.as_fd(), AsFd::as_fd);
         let stderr = streams.stderr.as_ref().unwrap_or(&streams.stdout);
         let fds = [stdin, streams.stdout.as_fd(), stderr.as_fd()];
         let gdb = debugged.then(|| gdb::command(program)).transpose()?;
@@ -307,7 +307,7 @@ impl Starter {
                 directory: Some(&program.directory),
                 cpus: cpus.as_ref(),
                 memory: memory.as_ref().map(|(mode, nodes)| (*mode, nodes)),
-                open_files: site.open_files,
+                open_files: context.open_files,
                 applied: applied.as_mut(),
                 takes_terminal: terminal.is_some(),
                 held: debug_options.stop_on_exec && !debugged,

@@ -25,7 +25,7 @@ pub(crate) struct ProbedRank {
 
 #[derive(Default)]
 pub(crate) struct RankProbe {
-    /// Only the first is at work, since a process takes one debugger at a time.
+    /// Only the first tracer runs, since a process takes one debugger at a time.
     tracers: VecDeque<(u32, Tracer)>,
     answers: VecDeque<(u32, Findings)>,
 }
@@ -39,9 +39,9 @@ impl RankProbe {
         ranks: Vec<ProbedRank>,
     ) {
         let process_tree = ProcessTree::read();
-        let look = |rank: ProbedRank| Some((rank.proc, describe(&rank, &process_tree)?));
+        let probe = |rank: ProbedRank| Some((rank.proc, describe(&rank, &process_tree)?));
         let findings = Findings {
-            processes: ranks.into_iter().filter_map(look).collect(),
+            processes: ranks.into_iter().filter_map(probe).collect(),
             ..Findings::default()
         };
         match question {
@@ -76,9 +76,9 @@ impl RankProbe {
 }
 
 fn describe(rank: &ProbedRank, process_tree: &ProcessTree) -> Option<Process> {
-    let family = process_tree.with_descendants(vec![rank.pid]);
-    let worker = worker(&family, process_tree);
-    let stats: Vec<_> = family.iter().filter_map(Stat::of).collect();
+    let processes = process_tree.with_descendants(vec![rank.pid]);
+    let worker = worker(&processes, process_tree);
+    let stats: Vec<_> = processes.iter().filter_map(Stat::of).collect();
     let cpus: CpuSet = Mask::of(worker).unwrap_or_default().iter().collect();
     Some(Process {
         pid: worker.as_raw() as u32,
@@ -98,9 +98,9 @@ fn describe(rank: &ProbedRank, process_tree: &ProcessTree) -> Option<Process> {
     })
 }
 
-/// The member of a rank's family that does its work: the first that has loaded an MPI, or else the
+/// Finds the process that does a rank's work: the first that has loaded an MPI, or else the
 /// youngest child of each wrapper in turn.
-fn worker(family: &[Pid], process_tree: &ProcessTree) -> Pid {
+fn worker(processes: &[Pid], process_tree: &ProcessTree) -> Pid {
     const WRAPPERS: [&str; 12] = [
         "ash", "bash", "csh", "dash", "ksh", "sh", "tcsh", "zsh", "gdb", "perf", "time", "timeout",
     ];
@@ -108,10 +108,10 @@ fn worker(family: &[Pid], process_tree: &ProcessTree) -> Pid {
         let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
         String::from_utf8_lossy(&maps).contains("/libmpi")
     };
-    if let [only] = family {
+    if let [only] = processes {
         return *only;
     }
-    if let Some(&pid) = family.iter().find(has_mpi) {
+    if let Some(&pid) = processes.iter().find(has_mpi) {
         return pid;
     }
     // A script's own name is its file's, so ask for the interpreter.
@@ -125,6 +125,6 @@ fn worker(family: &[Pid], process_tree: &ProcessTree) -> Pid {
             .last()
             .filter(|_| is_wrapper(pid))
     };
-    let chain = std::iter::successors(Some(family[0]), below);
-    chain.take(family.len()).last().unwrap_or(family[0])
+    let chain = std::iter::successors(Some(processes[0]), below);
+    chain.take(processes.len()).last().unwrap_or(processes[0])
 }

@@ -16,7 +16,7 @@ use nix::unistd::{AccessFlags, access, geteuid};
 use super::preload_refcount::Claim;
 
 pub(super) const SHM: &str = "/dev/shm";
-const LEDGER: &str = "ledger";
+const CLEANUP_LIST: &str = "ledger";
 
 /// Two folders that only this user can enter. They are one where /dev/shm is missing.
 #[derive(Debug)]
@@ -26,7 +26,7 @@ pub(crate) struct SessionDirs {
 }
 
 impl SessionDirs {
-    /// Names the two, and makes neither. The names differ, so that one does not give the other away.
+    /// Names the two folders, and makes neither. The names differ, so that one does not give the other away.
     pub(crate) fn choose() -> io::Result<Self> {
         let usable = |parent: &PathBuf| {
             access(&parent.join("."), AccessFlags::W_OK | AccessFlags::X_OK).is_ok()
@@ -45,7 +45,7 @@ impl SessionDirs {
         Ok(Self { temp, shm })
     }
 
-    /// A pair inside these, yet to be made.
+    /// Names a pair of folders inside these, without making it.
     pub(crate) fn within(&self, name: impl AsRef<Path>) -> Self {
         Self {
             temp: self.temp.join(&name),
@@ -58,8 +58,8 @@ impl SessionDirs {
         make_private(&self.shm, false)
     }
 
-    /// The other is made only when it is needed, here or by the PMIx server: many jobs have no use
-    /// for it, and $TMPDIR may be a slow or a shared file system.
+    /// Makes the temporary folder. This or the PMIx server does so only on demand: many jobs have no
+    /// use for it, and $TMPDIR may be a slow or a shared file system.
     pub(crate) fn make_temp(&self) -> io::Result<()> {
         make_private(&self.temp, true)
             .map_err(|error| io::Error::other(format!("{error}; set another TMPDIR on that host")))
@@ -76,21 +76,21 @@ impl SessionDirs {
 
     /// Has a file or an empty folder removed at the end.
     pub(crate) fn note(&self, path: &Path) {
-        self.add_to_ledger("".as_ref(), path);
+        self.add_to_cleanup_list("".as_ref(), path);
     }
 
     /// Has a claim on a shared file released at the end.
     pub(super) fn note_claim(&self, claim: &Claim) {
-        self.add_to_ledger(claim.name, claim.path);
+        self.add_to_cleanup_list(claim.name, claim.path);
     }
 
-    fn add_to_ledger(&self, claim: &OsStr, path: &Path) {
+    fn add_to_cleanup_list(&self, claim: &OsStr, path: &Path) {
         let entry = [claim.as_bytes(), b"\0", path.as_os_str().as_bytes(), b"\0"].concat();
-        let ledger = OpenOptions::new()
+        let list = OpenOptions::new()
             .append(true)
             .create(true)
-            .open(self.shm.join(LEDGER));
-        let _ = ledger.and_then(|mut ledger| ledger.write_all(&entry));
+            .open(self.shm.join(CLEANUP_LIST));
+        let _ = list.and_then(|mut list| list.write_all(&entry));
     }
 
     /// Removes what killed ranks have left elsewhere in /dev/shm. Call it before [`Self::remove`].
@@ -100,11 +100,11 @@ impl SessionDirs {
         }
     }
 
-    /// Removes all of it. No process of the job may be left.
+    /// Removes the folders and the listed files. No process of the job may be left.
     pub(crate) fn remove(&self) {
-        let ledger = is_ours(&self.shm).then(|| fs::read(self.shm.join(LEDGER)).ok());
-        let ledger = ledger.flatten().unwrap_or_default();
-        let fields: Vec<_> = ledger.split(|&byte| byte == 0).collect();
+        let list = is_ours(&self.shm).then(|| fs::read(self.shm.join(CLEANUP_LIST)).ok());
+        let list = list.flatten().unwrap_or_default();
+        let fields: Vec<_> = list.split(|&byte| byte == 0).collect();
         for entry in fields.chunks_exact(2).rev() {
             let path = Path::new(OsStr::from_bytes(entry[1]));
             match OsStr::from_bytes(entry[0]) {

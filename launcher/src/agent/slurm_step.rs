@@ -23,7 +23,7 @@ pub(super) fn signals_for_ranks() -> SigSet {
     .collect()
 }
 
-/// Those, and the one by which Slurm shows that it is ending the job.
+/// The ranks' signals, and the one by which Slurm shows that it is ending the job.
 pub(super) fn signals_handled() -> SigSet {
     signals_for_ranks() | Signal::SIGCONT
 }
@@ -48,23 +48,23 @@ pub(super) fn await_parent() -> io::Result<Option<(Link, Secret)>> {
     let srun = variable("SLURM_LAUNCH_NODE_IPADDR")?
         .parse()
         .map_err(io::Error::other)?;
-    let mut gate = address_towards(srun)
+    let mut listener = address_towards(srun)
         .and_then(|ip| SecretListener::open(ip, &secret))
         .map_err(|error| cannot("listen for other agents", error))?;
     let line = format!(
         "\n{LISTENING} {} {}\n",
         variable("SLURMD_NODENAME")?,
-        gate.address()?
+        listener.address()?
     );
     io::stdout().write_all(line.as_bytes())?;
     loop {
         let mut wait = Wait::new();
         wait.readable(io::stdin(), true);
-        gate.watch(&mut wait, false);
+        listener.watch(&mut wait, false);
         if wait.run().any(|input_ended| input_ended) {
             return Ok(None);
         }
-        if let Some(link) = gate.admit().pop() {
+        if let Some(link) = listener.admit().pop() {
             return Ok(Some((link, secret)));
         }
     }

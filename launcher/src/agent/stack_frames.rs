@@ -52,7 +52,7 @@ pub(super) fn read(tool: Tool, said: &str, full: bool) -> Trace {
     Ok(threads)
 }
 
-/// `0x00007f12 name@@VERSION`
+/// Parses `0x00007f12 name@@VERSION`.
 fn eu_stack_frame(text: &str) -> Frame {
     let name = text.split_once(' ').map_or("", |(_, name)| name);
     Frame {
@@ -61,7 +61,7 @@ fn eu_stack_frame(text: &str) -> Frame {
     }
 }
 
-/// `name (...) at FILE:LINE`, or `name () from LIBRARY`
+/// Parses `name (...) at FILE:LINE` or `name () from LIBRARY`.
 fn gdb_frame(text: &str) -> Frame {
     let end = [" (...)", " ()"]
         .iter()
@@ -80,14 +80,14 @@ fn printable(text: &str) -> Option<String> {
 
 fn function(name: &str) -> String {
     let name = printable(name).unwrap_or_else(|| "??".into());
-    // The profiling name of the same function.
+    // `PMPI_` starts the profiling name of the same function.
     match name.strip_prefix("PMPI_") {
         Some(rest) => format!("MPI_{rest}"),
         None => name,
     }
 }
 
-/// `FILE:LINE` without the folder, and without a column.
+/// Gives `FILE:LINE` without the folder, and without a column.
 fn source(place: &str) -> Option<String> {
     let mut parts = place.rsplit('/').next()?.split(':');
     printable(&format!("{}:{}", parts.next()?, parts.next()?))
@@ -125,7 +125,7 @@ fn is_library_call(function: &str) -> bool {
     LIBRARIES.iter().any(|start| function.starts_with(start))
 }
 
-/// Without the process's id, so that ranks with one cause fold.
+/// Says why there is no stack, without the process's id, so that ranks with one cause fold.
 fn why_none(tool: Tool, said: &str) -> String {
     if said.contains("not permitted") || said.contains("Permission denied") {
         return "the kernel forbids tracing it; see `sysctl kernel.yama.ptrace_scope`".into();

@@ -17,7 +17,7 @@ struct Reader {
 #[derive(Default)]
 pub(super) struct Inputs {
     readers: Vec<Reader>,
-    /// Not yet acknowledged. An empty one is the end of the input.
+    /// The block that is not yet acknowledged. An empty one is the end of the input.
     block: Option<Vec<u8>>,
 }
 

@@ -42,7 +42,7 @@ impl<T: Send + 'static> Worker<T> {
         let _ = self.tasks.send(Box::new(task));
     }
 
-    /// Readable when a result has come since the last [`clear_readiness`](Self::clear_readiness).
+    /// This is readable when a result has come since the last [`clear_readiness`](Self::clear_readiness).
     pub(super) fn readiness(&self) -> impl AsFd {
         self.ready.as_fd()
     }

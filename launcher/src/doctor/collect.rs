@@ -20,11 +20,11 @@ use crate::{Event, Failure, Phase, Running, variables};
 /// The shortest of these round trips bounds a clock best.
 const CLOCK_ROUNDS: u32 = 3;
 
-/// All that was learnt of one host. They are indexed by node.
+/// All that was learnt of one host. Reports are indexed by node.
 #[derive(Default)]
 pub(super) struct HostReport {
     pub(super) name: String,
-    /// False for this host, if it only launches.
+    /// Whether the host would have ranks, which this one does not if it only launches.
     pub(super) has_ranks: bool,
     pub(super) is_local: bool,
     pub(super) host_error: Option<(Step, String)>,
@@ -38,29 +38,29 @@ pub(super) struct HostReport {
     pub(super) facts: Option<Result<Box<Facts>, Stuck>>,
 }
 
-struct Round<'a> {
+struct Collector<'a> {
     spec: &'a Spec,
     inspector: Inspector,
-    visits: Vec<HostReport>,
+    reports: Vec<HostReport>,
 }
 
 pub(super) fn all(spec: &Spec) -> Result<Vec<HostReport>, Failure> {
     let mut running = Running::drive(spec.clone(), None)?;
     let is_up = |event| matches!(event, Event::Phase { phase, .. } if phase == Phase::Agents);
     let hosts = spec.hosts().len() as Node;
-    let visit = |node| HostReport {
+    let blank = |node| HostReport {
         name: spec.host_name(node).into(),
         has_ranks: node < hosts,
         is_local: (spec.hosts().get(node as usize)).is_none_or(|host| host.local),
         ..HostReport::default()
     };
-    let mut round = Round {
+    let mut collector = Collector {
         spec,
         inspector: running.inspector(),
-        visits: (0..hosts.max(spec.head() + 1)).map(visit).collect(),
+        reports: (0..hosts.max(spec.head() + 1)).map(blank).collect(),
     };
-    if std::iter::from_fn(|| running.next_event()).any(is_up) && round.question().is_some() {
-        return Ok(round.visits);
+    if std::iter::from_fn(|| running.next_event()).any(is_up) && collector.collect().is_some() {
+        return Ok(collector.reports);
     }
     running.control().stop(libc::SIGKILL);
     let why = running.wait().failure.map(|it| it.to_string());
@@ -73,29 +73,29 @@ fn now() -> f64 {
     time.as_secs_f64()
 }
 
-impl Round<'_> {
-    /// `None` if the root has ended, as it does when the head is lost.
-    fn question(&mut self) -> Option<()> {
+impl Collector<'_> {
+    /// Fills the reports in. It gives `None` if the root has ended, as it does when the head is lost.
+    fn collect(&mut self) -> Option<()> {
         self.update_hosts()?;
         for _ in 0..CLOCK_ROUNDS {
             let asked = now();
             let (answers, answered) = (self.ask(Question::Time)?, now());
             for (node, answer) in answers {
-                if let (Answer::Time(time), Some(visit)) =
-                    (answer, self.visits.get_mut(node as usize))
+                if let (Answer::Time(time), Some(report)) =
+                    (answer, self.reports.get_mut(node as usize))
                 {
                     let time = time.as_secs_f64();
-                    let (least, most) = visit.ahead.unwrap_or((f64::MIN, f64::MAX));
-                    visit.ahead = Some((least.max(time - answered), most.min(time - asked)));
+                    let (least, most) = report.ahead.unwrap_or((f64::MIN, f64::MAX));
+                    report.ahead = Some((least.max(time - answered), most.min(time - asked)));
                 }
             }
         }
-        let brief = self.brief()?;
-        for (node, answer) in self.ask(Question::Facts(brief))? {
-            if let (Answer::Facts(facts), Some(visit)) =
-                (answer, self.visits.get_mut(node as usize))
+        let request = self.request()?;
+        for (node, answer) in self.ask(Question::Facts(request))? {
+            if let (Answer::Facts(facts), Some(report)) =
+                (answer, self.reports.get_mut(node as usize))
             {
-                visit.facts = Some(facts);
+                report.facts = Some(facts);
             }
         }
         self.update_hosts()
@@ -108,22 +108,22 @@ impl Round<'_> {
         }
     }
 
-    /// Takes what the root knows of each host. One that has told all may then do as it likes.
+    /// Takes what the root knows of each host. A host's failure after its facts is ignored.
     fn update_hosts(&mut self) -> Option<()> {
         let Ok(Reply::Hosts(states)) = self.inspector.ask(&query::Question::Hosts) else {
             return None;
         };
-        for (visit, state) in self.visits.iter_mut().zip(states) {
-            visit.host_error = state.host_error.filter(|_| visit.facts.is_none());
+        for (report, state) in self.reports.iter_mut().zip(states) {
+            report.host_error = state.host_error.filter(|_| report.facts.is_none());
             if let Some(known) = state.hardware {
-                (visit.gpus, visit.network) = (known.inventory.gpus.uuids.len(), known.network);
-                visit.topology = Some(known.inventory.topology);
+                (report.gpus, report.network) = (known.inventory.gpus.uuids.len(), known.network);
+                report.topology = Some(known.inventory.topology);
             }
         }
         Some(())
     }
 
-    fn brief(&mut self) -> Option<Arc<CheckRequest>> {
+    fn request(&mut self) -> Option<Arc<CheckRequest>> {
         let calls = self.form_ring()?;
         let (spec, program) = (self.spec, self.spec.apps.first());
         let is_forwarded = |name: &OsStr| {
@@ -150,12 +150,12 @@ impl Round<'_> {
 
     /// Has each host listen on the address that ranks would use, and gives each the next to call.
     fn form_ring(&mut self) -> Option<BTreeMap<Node, SocketAddr>> {
-        let census = count_addresses(&self.visits);
-        let members = (0..).zip(&self.visits).filter(|(_, it)| it.is_member());
-        let best = |(node, visit): (Node, &HostReport)| {
+        let counts = count_addresses(&self.reports);
+        let members = (0..).zip(&self.reports).filter(|(_, it)| it.is_member());
+        let best = |(node, report): (Node, &HostReport)| {
             let addresses = match &self.spec.job.interface {
-                Some(wanted) => network::select(wanted, &visit.name, &visit.network).ok()?,
-                None => census.reachable(&visit.network),
+                Some(wanted) => network::select(wanted, &report.name, &report.network).ok()?,
+                None => counts.reachable(&report.network),
             };
             Some((node, (*addresses.first()?).clone()))
         };
@@ -174,7 +174,7 @@ impl Round<'_> {
         for ((node, &port), &caller) in ports.iter().zip(callers) {
             if let Some(address) = addresses.remove(node).filter(|_| caller != *node) {
                 calls.insert(caller, SocketAddr::new(address.ip, port));
-                self.visits[*node as usize].called = Some((address, caller));
+                self.reports[*node as usize].called = Some((address, caller));
             }
         }
         Some(calls)
@@ -189,9 +189,9 @@ impl HostReport {
 }
 
 /// Counts the addresses of the hosts that would have ranks.
-pub(super) fn count_addresses(visits: &[HostReport]) -> AddressCounts {
-    let mut census = AddressCounts::default();
-    let members = visits.iter().filter(|visit| visit.is_member());
-    members.for_each(|visit| census.count(&visit.network));
-    census
+pub(super) fn count_addresses(reports: &[HostReport]) -> AddressCounts {
+    let mut counts = AddressCounts::default();
+    let members = reports.iter().filter(|report| report.is_member());
+    members.for_each(|report| counts.count(&report.network));
+    counts
 }

@@ -1,6 +1,6 @@
 //! Checks hosts for what would make jobs fail or crawl.
 
-// `visit` reaches the hosts and asks their agents, and `checks` judges the answers.
+// `collect` reaches the hosts and asks their agents, and `checks` judges the answers.
 mod checks;
 mod collect;
 
@@ -61,5 +61,5 @@ pub fn examine(job: &Job) -> Result<Vec<Finding>, Failure> {
     // Agents have their own deadlines, and the head tries again what those below could not.
     job.timeout = Some((job.remote.start_timeout.saturating_mul(LEVELS)).saturating_add(MARGIN));
     let spec = Spec::resolve(&job, Goal::Check)?;
-    Ok(checks::judge(&spec, &collect::all(&spec)?))
+    Ok(checks::evaluate(&spec, &collect::all(&spec)?))
 }

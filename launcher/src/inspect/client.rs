@@ -14,7 +14,7 @@ use crate::wire::{PROTOCOL, frame};
 
 pub(super) const KIND: &str = "job";
 /// How long the root may take over what needs no other host.
-const OWN_TIME: Duration = Duration::from_secs(3);
+const ROOT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The way to one running job. Each call blocks until the job has answered: 8 seconds at most, and
 /// a minute more for stacks. Once the job is over, calls fail with [`io::ErrorKind::NotFound`];
@@ -23,7 +23,7 @@ const OWN_TIME: Duration = Duration::from_secs(3);
 pub struct Inspector {
     /// The name of the job's socket, which is `ID/PROTOCOL/SALT`.
     pub(super) name: String,
-    /// Alive while a job of this process has yet to open its socket.
+    /// This is alive while a job of this process has yet to open its socket.
     unopened: Weak<()>,
 }
 
@@ -60,7 +60,7 @@ impl Inspector {
     pub fn summary(&self) -> io::Result<Summary> {
         match self.ask(&Question::Summary)? {
             Reply::Summary(summary) => Ok(summary),
-            _ => Err(confused()),
+            _ => Err(unexpected()),
         }
     }
 
@@ -68,7 +68,7 @@ impl Inspector {
     pub fn snapshot(&self) -> io::Result<Snapshot> {
         match self.ask(&Question::Ranks)? {
             Reply::Ranks(snapshot) => Ok(snapshot),
-            _ => Err(confused()),
+            _ => Err(unexpected()),
         }
     }
 
@@ -77,7 +77,7 @@ impl Inspector {
     pub fn stacks(&self, full: bool) -> io::Result<Stacks> {
         match self.ask(&Question::Stacks { full })? {
             Reply::Stacks(stacks) => Ok(stacks),
-            _ => Err(confused()),
+            _ => Err(unexpected()),
         }
     }
 
@@ -88,7 +88,7 @@ impl Inspector {
         ranks.iter_mut().for_each(|ranks| ranks.sort_unstable());
         match self.ask(&Question::Signal(signal, ranks))? {
             Reply::Signalled(ranks) => Ok(ranks),
-            _ => Err(confused()),
+            _ => Err(unexpected()),
         }
     }
 
@@ -103,7 +103,7 @@ impl Inspector {
             let text = "it waits for room in its pool";
             return Err(io::Error::new(io::ErrorKind::WouldBlock, text));
         }
-        let over = || io::Error::new(io::ErrorKind::NotFound, "it has ended");
+        let ended = || io::Error::new(io::ErrorKind::NotFound, "it has ended");
         let pid = self.id().split('.').next().unwrap_or_default();
         if Stat::of(pid).is_some_and(|stat| matches!(stat.state(), Some('T' | 't'))) {
             let text = format!("it is suspended; resume it with `fg` or `kill -CONT {pid}`");
@@ -111,21 +111,24 @@ impl Inspector {
         }
         let stream =
             abstract_socket::call(KIND, &self.name).map_err(|error| match error.kind() {
-                io::ErrorKind::ConnectionRefused => over(),
-                // Its calls have piled up.
+                io::ErrorKind::ConnectionRefused => ended(),
+                // The job's calls have piled up.
                 io::ErrorKind::WouldBlock => silent(),
                 _ => error,
             })?;
-        let sent =
-            abstract_socket::send_all(&stream, &frame::encode(question), Instant::now() + OWN_TIME);
+        let sent = abstract_socket::send_all(
+            &stream,
+            &frame::encode(question),
+            Instant::now() + ROOT_TIMEOUT,
+        );
         sent.map_err(|error| match sys::is_transient(&error) {
             true => silent(),
-            false => over(),
+            false => ended(),
         })?;
-        let deadline = Instant::now() + OWN_TIME + question.patience();
+        let deadline = Instant::now() + ROOT_TIMEOUT + question.patience();
         let mut link = Link::new(stream.into(), None)?;
         let replies = link.receive(&mut vec![0; READ_SIZE], Some(deadline));
-        match replies.map_err(|_| over())?.pop().ok_or_else(silent)? {
+        match replies.map_err(|_| ended())?.pop().ok_or_else(silent)? {
             Reply::Refused(why) => Err(io::Error::new(io::ErrorKind::InvalidInput, why)),
             reply => Ok(reply),
         }
@@ -136,6 +139,6 @@ fn silent() -> io::Error {
     io::Error::new(io::ErrorKind::TimedOut, "it does not answer")
 }
 
-fn confused() -> io::Error {
+fn unexpected() -> io::Error {
     io::Error::other("it answered another question")
 }

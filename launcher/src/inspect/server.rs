@@ -1,4 +1,4 @@
-//! Where a job's root takes questions from this user's other processes.
+//! The socket at which a job's root takes questions from this user's other processes.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -19,23 +19,23 @@ use crate::wire::query::{Caller, Question, Reply};
 /// Further callers wait their turn.
 const MOST_CALLERS: usize = 16;
 /// How long the listener is left alone after it failed, as it does without a free descriptor.
-const REST: Duration = Duration::from_millis(100);
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 static JOBS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct QueryServer {
     inspector: Inspector,
-    /// Held until the server opens, which for a pool's job is when it has room.
+    /// This is held until the server opens, which for a pool's job is when it has room.
     unopened: Option<Arc<()>>,
     /// A job runs all the same where the kernel refuses one.
     listener: Option<UnixListener>,
-    resting_until: Option<Instant>,
+    paused_until: Option<Instant>,
     callers: BTreeMap<Caller, Link>,
     next: Caller,
 }
 
 impl QueryServer {
-    /// A server that takes no questions until it is [opened](Self::open).
+    /// Makes a server that takes no questions until it is [opened](Self::open).
     pub(crate) fn new() -> Self {
         let id = match (std::process::id(), JOBS.fetch_add(1, Ordering::Relaxed)) {
             (pid, 0) => pid.to_string(),
@@ -46,7 +46,7 @@ impl QueryServer {
             inspector: Inspector::new(id, salt, Arc::downgrade(&unopened)),
             unopened: Some(unopened),
             listener: None,
-            resting_until: None,
+            paused_until: None,
             callers: BTreeMap::new(),
             next: 0,
         }
@@ -63,9 +63,9 @@ impl QueryServer {
 
     /// `tag` is given the caller that is ready, or none for the listener.
     pub(crate) fn watch<T: Copy>(&mut self, wait: &mut Wait<T>, tag: impl Fn(Option<Caller>) -> T) {
-        self.resting_until.take_if(|end| *end <= Instant::now());
-        wait.until(self.resting_until);
-        if let (Some(listener), None) = (&self.listener, self.resting_until)
+        self.paused_until.take_if(|end| *end <= Instant::now());
+        wait.until(self.paused_until);
+        if let (Some(listener), None) = (&self.listener, self.paused_until)
             && self.callers.len() < MOST_CALLERS
         {
             wait.readable(listener, tag(None));
@@ -82,7 +82,7 @@ impl QueryServer {
                 self.callers.insert(self.next, link);
                 self.next += 1;
             }
-            None => self.resting_until = Some(Instant::now() + REST),
+            None => self.paused_until = Some(Instant::now() + ACCEPT_PAUSE),
         }
     }
 

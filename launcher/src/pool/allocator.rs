@@ -1,4 +1,4 @@
-//! Which slots, cores and GPUs are free, and which of them a job gets. No I/O.
+//! Tracks the free slots, cores and GPUs, and chooses those that a job gets. It does no I/O.
 //!
 //! A slot stands for an equal share of its host's cores, and for at least one. So jobs side by side
 //! never have a core in common, even where a host has more slots than cores.
@@ -13,7 +13,7 @@ use super::messages::HostShare;
 /// What a job needs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Demand {
-    /// The hosts that it may use, in its order.
+    /// The hosts that the job may use, in its order.
     pub(super) among: Vec<HostRequest>,
     pub(super) cores_per_rank: u32,
     pub(super) gpus_per_rank: u32,
@@ -30,7 +30,7 @@ pub(super) struct HostRequest {
     pub(super) host: u32,
     /// The most slots that the job may have there.
     pub(super) slots: u32,
-    /// Its ranks there, were the pool idle.
+    /// The job's ranks there, were the pool idle.
     pub(super) ranks: u32,
 }
 
@@ -163,7 +163,7 @@ impl HostResources {
     }
 }
 
-/// So many of some free things: from the fullest NUMA node that has enough, or else the first.
+/// Picks `count` free cores or GPUs from the fullest NUMA node that has enough, or else the first.
 fn closest(free: Vec<usize>, count: u32, node_of: impl Fn(usize) -> usize) -> Vec<usize> {
     let nodes = free.chunk_by(|&a, &b| node_of(a) == node_of(b));
     let enough = nodes.filter(|node| node.len() >= count as usize);
@@ -183,45 +183,45 @@ impl Allocator {
     /// Whether the job would fit if no other ran. It must be asked before [`Self::grant`].
     pub(super) fn can_ever_fit(&self, demand: &Demand) -> bool {
         let mut named = vec![false; self.hosts.len()];
-        let is_new = |wish: &HostRequest| {
-            let seen = named.get_mut(wish.host as usize);
+        let is_new = |request: &HostRequest| {
+            let seen = named.get_mut(request.host as usize);
             seen.is_some_and(|seen| !std::mem::replace(seen, true))
         };
         demand.among.iter().all(is_new) && self.choose(demand, HostResources::all).is_some()
     }
 
-    /// The job's shares, in its order of hosts, if there is room now.
+    /// Takes the job's shares, in its order of hosts, if there is room now.
     pub(super) fn grant(&mut self, demand: &Demand) -> Option<Vec<HostShare>> {
         let mut choice = self.choose(demand, HostResources::available)?;
         choice.sort_unstable();
-        let seat = |(wish, stand_in, ranks): (usize, usize, u32)| {
-            let host = demand.among[stand_in].host;
-            let account = &mut self.hosts[host as usize];
-            let cost = account.cost(demand, ranks);
-            let (cpus, gpus) = account.take(cost);
+        let take = |(entry, substitute, ranks): (usize, usize, u32)| {
+            let host = demand.among[substitute].host;
+            let resources = &mut self.hosts[host as usize];
+            let cost = resources.cost(demand, ranks);
+            let (cpus, gpus) = resources.take(cost);
             HostShare {
-                wish: wish as u32,
+                entry: entry as u32,
                 host,
                 slots: cost.slots,
                 cpus,
                 gpus,
             }
         };
-        Some(choice.into_iter().map(seat).collect())
+        Some(choice.into_iter().map(take).collect())
     }
 
-    pub(super) fn release(&mut self, seats: &[HostShare]) {
-        for seat in seats {
-            let account = &mut self.hosts[seat.host as usize];
-            account.free.slots += seat.slots;
-            account.free.gpus += seat.gpus.len() as u32;
-            for &gpu in &seat.gpus {
-                account.gpus[gpu as usize].1 = false;
+    pub(super) fn release(&mut self, shares: &[HostShare]) {
+        for share in shares {
+            let resources = &mut self.hosts[share.host as usize];
+            resources.free.slots += share.slots;
+            resources.free.gpus += share.gpus.len() as u32;
+            for &gpu in &share.gpus {
+                resources.gpus[gpu as usize].1 = false;
             }
-            for ((core, _), taken) in account.cores.iter().zip(&mut account.taken) {
-                if core.iter().any(|cpu| seat.cpus.contains(cpu)) {
+            for ((core, _), taken) in resources.cores.iter().zip(&mut resources.taken) {
+                if core.iter().any(|cpu| share.cpus.contains(cpu)) {
                     *taken = false;
-                    account.free.cores += 1;
+                    resources.free.cores += 1;
                 }
             }
         }
@@ -234,7 +234,7 @@ impl Allocator {
         };
         let choice = match demand.any_split.filter(splits) {
             Some(count) => self.split(demand, count, room),
-            None => self.match_parts(demand, room),
+            None => self.match_hosts(demand, room),
         };
         choice.filter(|choice| !choice.is_empty())
     }
@@ -246,11 +246,13 @@ impl Allocator {
         count: u32,
         room: fn(&HostResources) -> Capacity,
     ) -> Option<Choice> {
-        let capacities = demand.among.iter().map(|wish| {
-            let account = &self.hosts[wish.host as usize];
-            account.capacity(demand, room(account)).min(wish.slots)
+        let capacities = demand.among.iter().map(|request| {
+            let resources = &self.hosts[request.host as usize];
+            resources
+                .capacity(demand, room(resources))
+                .min(request.slots)
         });
-        if demand.among.iter().filter(|wish| wish.ranks > 0).count() == 1
+        if demand.among.iter().filter(|it| it.ranks > 0).count() == 1
             && let Some(at) = capacities.clone().position(|ranks| ranks >= count)
         {
             return Some(vec![(at, at, count)]);
@@ -267,28 +269,28 @@ impl Allocator {
     }
 
     /// Finds a host for the ranks of each host of the idle pool, the most ranks first.
-    fn match_parts(&self, demand: &Demand, room: fn(&HostResources) -> Capacity) -> Option<Choice> {
-        let account = |at: usize| &self.hosts[demand.among[at].host as usize];
-        let mut parts: Vec<_> = (0..demand.among.len())
+    fn match_hosts(&self, demand: &Demand, room: fn(&HostResources) -> Capacity) -> Option<Choice> {
+        let resources = |at: usize| &self.hosts[demand.among[at].host as usize];
+        let mut entries: Vec<_> = (0..demand.among.len())
             .filter(|&at| demand.among[at].ranks > 0)
             .collect();
-        parts.sort_by_key(|&at| std::cmp::Reverse(demand.among[at].ranks));
+        entries.sort_by_key(|&at| std::cmp::Reverse(demand.among[at].ranks));
         let mut unused: Vec<_> = (0..demand.among.len()).rev().collect();
-        let find = |wish: usize| {
-            let ranks = demand.among[wish].ranks;
+        let find = |entry: usize| {
+            let ranks = demand.among[entry].ranks;
             let fits = |&at: &usize| {
-                let (cost, room) = (account(at).cost(demand, ranks), room(account(at)));
-                let alike = Arc::ptr_eq(&account(at).cores, &account(wish).cores)
-                    && account(at).all() == account(wish).all();
-                (at == wish || (demand.movable && alike))
-                    && !account(at).lost
+                let (cost, room) = (resources(at).cost(demand, ranks), room(resources(at)));
+                let alike = Arc::ptr_eq(&resources(at).cores, &resources(entry).cores)
+                    && resources(at).all() == resources(entry).all();
+                (at == entry || (demand.movable && alike))
+                    && !resources(at).lost
                     && cost.slots <= room.slots
                     && cost.cores <= room.cores
                     && cost.gpus <= room.gpus
             };
-            Some((wish, unused.remove(unused.iter().rposition(fits)?), ranks))
+            Some((entry, unused.remove(unused.iter().rposition(fits)?), ranks))
         };
-        parts.into_iter().map(find).collect()
+        entries.into_iter().map(find).collect()
     }
 }
 

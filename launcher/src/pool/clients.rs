@@ -13,7 +13,7 @@ use crate::wire::link::{Link, Shared};
 use crate::wire::pool::{Hello, JobNumber};
 use crate::wire::{PROTOCOL, frame};
 
-/// Never used twice. A caller that leads to an agent has its channel's id.
+/// An id is never used twice. A caller that leads to an agent has its channel's id.
 pub(super) type CallerId = u64;
 
 /// How many calls are taken before the other descriptors have their turn.
@@ -27,28 +27,28 @@ pub(super) enum Source {
 }
 
 pub(super) enum Role {
-    /// With as much of its hello as has come.
+    /// The caller has sent this much of its hello.
     New(Vec<u8>),
     Asking,
-    /// It is of another version. If it came to stop the pool, it takes a close for the pool's end.
+    /// The caller is of another version. If it came to stop the pool, it takes a close for the end.
     Foreign,
-    /// It stands for a job, and has nothing to say but to hang up.
+    /// The connection stands for a job, and carries nothing until it is closed.
     Lease(JobNumber),
-    /// It keeps a job's cores on this host.
+    /// The connection keeps a job's cores on this host.
     Hold(JobNumber),
     Channel,
-    /// It has hung up, or has nothing to say, and waits for the master to close.
+    /// The caller has hung up, or has nothing to say, and waits for the master to close.
     Silent,
-    /// It is closed once it has been sent all.
+    /// The connection is closed once its backlog has gone out.
     Leaving,
 }
 
 /// What a caller has done.
-pub(super) enum Said<'a> {
+pub(super) enum Received<'a> {
     Hello(Hello),
     Ask(Ask),
     Data(&'a [u8]),
-    /// It has hung up in this role, and is silent now.
+    /// The caller has hung up in this role, and is silent now.
     End(Role),
 }
 
@@ -62,7 +62,7 @@ pub(super) struct Callers {
     active: HashMap<CallerId, Caller>,
     /// The jobs that wait may be thousands, so they are behind one descriptor.
     parked: HashMap<CallerId, Caller>,
-    parking: Epoll,
+    parked_epoll: Epoll,
     last: CallerId,
     /// Beyond this many, descriptors would run out.
     pub(super) most: usize,
@@ -74,7 +74,7 @@ impl Callers {
             listener,
             active: HashMap::new(),
             parked: HashMap::new(),
-            parking: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
+            parked_epoll: Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?,
             last: 0,
             most,
         })
@@ -92,7 +92,7 @@ impl Callers {
                 _ => caller.link.watch(wait, Source::Caller(id).into()),
             }
         }
-        wait.readable(&self.parking.0, Source::Parked.into());
+        wait.readable(&self.parked_epoll.0, Source::Parked.into());
         if self.len() < self.most {
             wait.readable(&self.listener, Source::Listener.into());
         }
@@ -105,7 +105,7 @@ impl Callers {
             Source::Listener => (0..ACCEPTED_AT_ONCE).map_while(|_| self.accept()).collect(),
             Source::Parked => {
                 let mut events = [EpollEvent::empty(); 64];
-                let count = self.parking.wait(&mut events, EpollTimeout::ZERO);
+                let count = self.parked_epoll.wait(&mut events, EpollTimeout::ZERO);
                 let ids = events[..count.unwrap_or(0)].iter().map(EpollEvent::data);
                 ids.inspect(|&id| self.unpark(id)).collect()
             }
@@ -124,7 +124,7 @@ impl Callers {
         Some(self.last)
     }
 
-    pub(super) fn read<'a>(&mut self, id: CallerId, buffer: &'a mut [u8]) -> Option<Said<'a>> {
+    pub(super) fn read<'a>(&mut self, id: CallerId, buffer: &'a mut [u8]) -> Option<Received<'a>> {
         let caller = self.active.get_mut(&id)?;
         // What follows a hello is not for the master.
         let room = match &caller.role {
@@ -144,17 +144,20 @@ impl Callers {
                     self.set_role(id, Role::Foreign);
                     self.send(id, &Answer::OtherVersion(PROTOCOL.into()));
                 }
-                return hello.map(Said::Hello);
+                return hello.map(Received::Hello);
             }
             (Ok(bytes), Role::Asking) => {
                 if let Ok(ask) = caller.link.decode(bytes).pop()? {
-                    return Some(Said::Ask(ask));
+                    return Some(Received::Ask(ask));
                 }
             }
-            (Ok(bytes), Role::Channel) => return Some(Said::Data(bytes)),
+            (Ok(bytes), Role::Channel) => return Some(Received::Data(bytes)),
             _ => {}
         }
-        Some(Said::End(std::mem::replace(&mut caller.role, Role::Silent)))
+        Some(Received::End(std::mem::replace(
+            &mut caller.role,
+            Role::Silent,
+        )))
     }
 
     pub(super) fn pid(&self, id: CallerId) -> i32 {
@@ -202,14 +205,14 @@ impl Callers {
         };
         caller.link.flush();
         let event = EpollEvent::new(EpollFlags::EPOLLIN, id);
-        if !caller.link.has_backlog() && self.parking.add(&caller.link, event).is_ok() {
+        if !caller.link.has_backlog() && self.parked_epoll.add(&caller.link, event).is_ok() {
             self.parked.extend(self.active.remove_entry(&id));
         }
     }
 
     fn unpark(&mut self, id: CallerId) {
         if let Some(caller) = self.parked.remove(&id) {
-            let _ = self.parking.delete(&caller.link);
+            let _ = self.parked_epoll.delete(&caller.link);
             self.active.insert(id, caller);
         }
     }

@@ -1,4 +1,4 @@
-//! Asking a running pool how it is, and stopping it.
+//! Asks a running pool for its status, and stops it.
 
 use std::time::{Duration, Instant};
 
@@ -20,39 +20,40 @@ const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 impl Pool {
     /// The pool's hosts and jobs. It is a failure if the pool is not running.
     pub fn status(&self) -> Result<PoolStatus, Failure> {
-        let mut line = self.call(Hello::Status)?;
-        match line.answer(STATUS_TIMEOUT)? {
+        let mut master = self.call(Hello::Status)?;
+        match master.answer(STATUS_TIMEOUT)? {
             Answer::Status(status) => Ok(status),
-            _ => Err(line.confused()),
+            _ => Err(master.unexpected()),
         }
     }
 
     /// Ends the pool and its jobs, and waits until they are gone. Says whether it was running.
     pub fn stop(&self) -> Result<bool, Failure> {
-        let Some(mut line) = self.find(Hello::Stop)? else {
+        let Some(mut master) = self.find(Hello::Stop)? else {
             return Ok(false);
         };
         // A master that is stopped, stuck or of another version takes no order.
-        let (taken, grace) = match line.hear(Some(Instant::now() + STOP_ANSWER_TIMEOUT), None) {
+        let (taken, grace) = match master.receive(Some(Instant::now() + STOP_ANSWER_TIMEOUT), None)
+        {
             Ok(Some(Answer::Stopping(grace))) => (true, grace),
             _ => (false, Duration::ZERO),
         };
-        let master = socket::peer(&line.stream);
+        let pid = socket::peer(&master.stream);
         let mut signal_and_wait = |signals: &[Signal]| {
             // While the connection is open, the id is the master's.
-            if line.closes_within(Duration::from_millis(1)) {
+            if master.closes_within(Duration::from_millis(1)) {
                 return true;
             }
-            for &signal in signals.iter().filter(|_| master > 0) {
-                let _ = kill(Pid::from_raw(master), signal);
+            for &signal in signals.iter().filter(|_| pid > 0) {
+                let _ = kill(Pid::from_raw(pid), signal);
             }
-            line.closes_within(grace.saturating_add(SHUTDOWN_TIMEOUT + STOP_ANSWER_TIMEOUT))
+            master.closes_within(grace.saturating_add(SHUTDOWN_TIMEOUT + STOP_ANSWER_TIMEOUT))
         };
-        let gentle: &[_] = match taken {
+        let first_signals: &[_] = match taken {
             true => &[],
             false => &[Signal::SIGTERM, Signal::SIGCONT],
         };
-        if !signal_and_wait(gentle) && !signal_and_wait(&[Signal::SIGKILL]) {
+        if !signal_and_wait(first_signals) && !signal_and_wait(&[Signal::SIGKILL]) {
             return Err(self.failure("does not end, even by SIGKILL"));
         }
         Ok(true)

@@ -61,9 +61,9 @@ struct Agent {
     /// The master adds messages of its own to the agent's.
     frames: WholeFrames,
     task_signals: Option<PipeWriter>,
-    /// Whether its link may bring more.
-    talking: bool,
-    /// When it is killed; or once it has ended, when its orphans are given up.
+    /// Whether the link is still open for reading.
+    is_readable: bool,
+    /// When the agent is killed or, once it has ended, when its orphans are given up.
     deadline: Option<Instant>,
     exit: Option<Exit>,
 }
@@ -72,7 +72,7 @@ struct Agent {
 enum End {
     /// This process is a new agent.
     Forked(Forked),
-    /// With the reason, unless the master has hung up.
+    /// The daemon ends. It has a reason to report unless the master has hung up.
     Over(Option<String>),
 }
 
@@ -82,7 +82,7 @@ struct Daemon<'a> {
     signals: SignalFd,
     task_signals: Option<PipeReader>,
     folders: &'a SessionDirs,
-    /// From the master's first message on.
+    /// The heartbeat starts with the master's first message.
     heartbeat: Option<Heartbeat>,
     silence: Silence,
     agents: BTreeMap<ChannelId, Agent>,
@@ -92,8 +92,8 @@ struct Daemon<'a> {
     forks: u64,
 }
 
-/// Serves until the master is gone. It also returns in each agent that it forks, with that one's
-/// share; nothing of the daemon is open then.
+/// Serves until the master is gone. It also returns in each agent that it forks, with what that one
+/// starts from; nothing of the daemon is open then.
 pub(crate) fn serve(
     master: Link,
     signals: SignalFd,
@@ -119,7 +119,7 @@ pub(crate) fn serve(
     };
     let mut buffer = vec![0; READ_SIZE];
     loop {
-        match daemon.turn(&mut buffer) {
+        match daemon.run_once(&mut buffer) {
             Ok(()) => {}
             Err(End::Forked(forked)) => {
                 // Were it freed, the agent would take it for its own, and copy every page to clear it.
@@ -127,7 +127,7 @@ pub(crate) fn serve(
                 return Some(forked);
             }
             Err(End::Over(reason)) => {
-                daemon.part(reason);
+                daemon.shut_down(reason);
                 return None;
             }
         }
@@ -135,7 +135,7 @@ pub(crate) fn serve(
 }
 
 impl Daemon<'_> {
-    fn turn(&mut self, buffer: &mut [u8]) -> Result<(), End> {
+    fn run_once(&mut self, buffer: &mut [u8]) -> Result<(), End> {
         self.master.flush();
         (self.agents.values_mut()).for_each(|agent| agent.connection.link.flush());
         if self.fork_ahead && self.spare.is_none() {
@@ -145,7 +145,7 @@ impl Daemon<'_> {
         let mut wait = Wait::new();
         self.master.watch(&mut wait, Source::Master);
         for (&id, agent) in &self.agents {
-            if agent.talking {
+            if agent.is_readable {
                 agent.connection.watch(&mut wait, Source::Agent(id));
             }
             let sweep = agent.exit.map(|_| Instant::now() + SWEEP);
@@ -217,11 +217,11 @@ impl Daemon<'_> {
 
     fn set_up(&mut self, node: u32, settings: &Settings, inherits: bool) {
         self.heartbeat = Some(Heartbeat::new(Instant::now(), settings.remote.liveness));
-        let (news, _) = host_inventory::survey(node, settings, &host_inventory::own_environment());
-        if let Some((_, facts)) = host_inventory::surveyed(&news) {
+        let (event, _) = host_inventory::survey(node, settings, &host_inventory::own_environment());
+        if let Some((_, facts)) = host_inventory::surveyed(&event) {
             let _ = host_inventory::POOL_HOST.set(facts);
         }
-        self.master.send(&FromNode::Surveyed(news));
+        self.master.send(&FromNode::Surveyed(event));
         self.master.flush();
         let prepared = host_inventory::prepare_process(false);
         host_inventory::topology_to_share();
@@ -238,12 +238,12 @@ impl Daemon<'_> {
         self.fork_ahead = true;
     }
 
-    /// An agent that waits for its job. In the agent itself, this ends the daemon's loop.
+    /// Forks an agent that waits for its job. In the agent itself, this ends the daemon's loop.
     fn fork(&mut self) -> Result<io::Result<Agent>, End> {
         self.forks += 1;
         let folders = self.folders.within(self.forks.to_string());
         let pipe = self.task_signals.as_ref().map(|_| signal_pipe());
-        let (heard, passed_on) = match pipe.transpose() {
+        let (signal_reader, signal_writer) = match pipe.transpose() {
             Ok(pipe) => pipe.unzip(),
             Err(error) => return Ok(Err(cannot("make a pipe", error))),
         };
@@ -255,7 +255,7 @@ impl Daemon<'_> {
                     link,
                     stderr,
                     folders,
-                    task_signals: heard,
+                    task_signals: signal_reader,
                 }));
             }
             Err(error) => return Ok(Err(cannot("start a process", error))),
@@ -265,8 +265,8 @@ impl Daemon<'_> {
             connection,
             folders,
             frames: WholeFrames::default(),
-            task_signals: passed_on,
-            talking: true,
+            task_signals: signal_writer,
+            is_readable: true,
             deadline: None,
             exit: None,
         }))
@@ -297,7 +297,7 @@ impl Daemon<'_> {
 
     /// Passes on what an agent has sent, and says whether there was anything.
     fn read_agent(&mut self, id: ChannelId, buffer: &mut [u8]) -> bool {
-        let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.talking) else {
+        let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.is_readable) else {
             return false;
         };
         match agent.connection.link.read(buffer) {
@@ -309,7 +309,7 @@ impl Daemon<'_> {
                 return true;
             }
             Err(_) => {
-                agent.talking = false;
+                agent.is_readable = false;
                 agent.dismiss();
             }
         }
@@ -406,7 +406,7 @@ impl Daemon<'_> {
     }
 
     /// Lets the agents end their ranks. The daemon's own keeper sees to whatever is left.
-    fn part(mut self, reason: Option<String>) {
+    fn shut_down(mut self, reason: Option<String>) {
         if let Some(reason) = reason {
             self.master.send(&FromNode::Leaving(reason));
             self.master.flush();
@@ -461,6 +461,7 @@ fn forget_starters_variables() {
         // SAFETY: the daemon has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    // SAFETY: the same. Agents still look for libpmix on the path of whoever started the pool, and ranks do not get it.
+    // Agents still look for libpmix on the path of whoever started the pool, and ranks do not get it.
+    // SAFETY: the daemon has one thread.
     unsafe { std::env::set_var(SAVED_LIBRARY_PATH, "") };
 }

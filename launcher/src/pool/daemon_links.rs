@@ -16,8 +16,8 @@ use crate::variables::Table;
 use crate::wire::node_event::{NODE_FAILURE, NodeEvent, Step, failed_nodes};
 use crate::wire::{Node, Settings, Start, Target};
 
-/// What the master is to know.
-pub(super) enum Heard {
+/// What has happened to a host.
+pub(super) enum HostEvent {
     Message(FromNode),
     /// A host could not be reached, or is lost.
     Failed(Node, Step, String),
@@ -31,9 +31,9 @@ pub(super) enum Heard {
 struct Port {
     node: Node,
     name: String,
-    /// Only while it is linked.
+    /// The silence is counted only while the daemon is linked.
     silence: Option<Silence>,
-    /// Whether data has come from it since the last tick.
+    /// Whether data has come from the daemon since the last tick.
     busy: bool,
     failed: bool,
 }
@@ -44,7 +44,7 @@ struct DaemonStates {
     ports: Vec<Port>,
     to_reach: Vec<Target>,
     to_set_up: Vec<PortId>,
-    heard: VecDeque<Heard>,
+    events: VecDeque<HostEvent>,
 }
 
 impl Parent for DaemonStates {
@@ -63,7 +63,8 @@ impl Parent for DaemonStates {
         let port = &mut self.ports[port - 1];
         port.silence = None;
         if !std::mem::replace(&mut port.failed, true) {
-            self.heard.push_back(Heard::Failed(port.node, step, detail));
+            self.events
+                .push_back(HostEvent::Failed(port.node, step, detail));
         }
     }
 
@@ -71,7 +72,7 @@ impl Parent for DaemonStates {
         let port = &mut self.ports[port - 1];
         port.busy |= count >= BULK;
         if port.silence.as_mut().and_then(Silence::heard).is_some() {
-            self.heard.push_back(Heard::Silent(port.node, false));
+            self.events.push_back(HostEvent::Silent(port.node, false));
         }
     }
 
@@ -85,12 +86,12 @@ impl Parent for DaemonStates {
             _ if self.ports[port - 1].failed => {}
             FromNode::Ping => {}
             FromNode::Leaving(why) => self.handle_failed(now, port, Step::Lost, why),
-            message => (self.heard).push_back(Heard::Message(message)),
+            message => (self.events).push_back(HostEvent::Message(message)),
         }
     }
 
-    fn handle_event(&mut self, now: Instant, news: Vec<NodeEvent>) {
-        if let [NodeEvent::SrunSaid(said)] = &news[..] {
+    fn handle_event(&mut self, now: Instant, events: Vec<NodeEvent>) {
+        if let [NodeEvent::SrunSaid(said)] = &events[..] {
             let failed = failed_nodes(said);
             for port in 1..=self.ports.len() {
                 if failed.contains(&self.ports[port - 1].name) {
@@ -98,7 +99,7 @@ impl Parent for DaemonStates {
                 }
             }
         }
-        self.heard.push_back(Heard::Events(news));
+        self.events.push_back(HostEvent::Events(events));
     }
 }
 
@@ -151,8 +152,8 @@ impl Hosts {
         self.children.handle_exit(pid, exit);
     }
 
-    /// Does what is due, and gives what has been heard.
-    pub(super) fn advance(&mut self, now: Instant) -> VecDeque<Heard> {
+    /// Does what is due, and gives the events since the last call.
+    pub(super) fn advance(&mut self, now: Instant) -> VecDeque<HostEvent> {
         self.children.advance(now, &mut self.states);
         for target in std::mem::take(&mut self.states.to_reach) {
             self.states.ports.push(Port {
@@ -178,14 +179,14 @@ impl Hosts {
         if self.heartbeat.tick(now) {
             self.beat(now);
         }
-        for heard in &self.states.heard {
-            if let Heard::Failed(node, ..) = heard
+        for event in &self.states.events {
+            if let HostEvent::Failed(node, ..) = event
                 && let Some(port) = self.port_of[*node as usize].take()
             {
                 self.children.close(port);
             }
         }
-        std::mem::take(&mut self.states.heard)
+        std::mem::take(&mut self.states.events)
     }
 
     fn beat(&mut self, now: Instant) {
@@ -202,10 +203,12 @@ impl Hosts {
                 continue;
             }
             if silence.take_report().is_some() {
-                self.states.heard.push_back(Heard::Silent(state.node, true));
+                self.states
+                    .events
+                    .push_back(HostEvent::Silent(state.node, true));
             }
             if std::mem::take(&mut state.busy) {
-                self.states.heard.push_back(Heard::Busy(state.node));
+                self.states.events.push_back(HostEvent::Busy(state.node));
             }
             self.children.send_to(port, &ToNode::Ping);
         }

@@ -1,4 +1,4 @@
-//! A job's dealings with its pool: what it asks for, and what its spec becomes with a grant.
+//! Asks a pool for a job's share, and confines the job's spec to the grant.
 
 use std::collections::HashMap;
 use std::net::Shutdown;
@@ -19,29 +19,29 @@ use crate::{Exit, Failure, Job, Launcher, Outcome, Plan};
 
 /// Agents are gone well within this once their links have closed.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(15);
-/// The wait after a job that was killed or has left a host behind, whose word may be long in coming.
+/// The wait after a job that was killed or has left a host behind, which may be slow to report.
 const SHORT_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(crate) struct Lease {
-    pub(super) line: MasterConnection,
+    pub(super) master: MasterConnection,
     offer: Offer,
 }
 
 impl Lease {
     /// Calls the pool, and resolves the job with the pool's hosts for its allocation.
     pub(crate) fn open(pool: &Pool, job: &Job, goal: Goal) -> Result<(Spec, Self), Failure> {
-        let mut line = pool.call(Hello::Job)?;
-        let Answer::Offer(offer) = line.answer(MASTER_TIMEOUT)? else {
-            return Err(line.confused());
+        let mut master = pool.call(Hello::Job)?;
+        let Answer::Offer(offer) = master.answer(MASTER_TIMEOUT)? else {
+            return Err(master.unexpected());
         };
         let mut job = job.clone();
         (job.placement.allocation, job.remote.launcher) = (HostList::default(), Launcher::Auto);
         for host in offer.hosts.iter().filter(|host| !host.lost) {
             let pushed = job.placement.allocation.push(&host.name, Some(host.slots));
-            pushed.map_err(|_| line.confused())?;
+            pushed.map_err(|_| master.unexpected())?;
         }
-        let lease = Self { line, offer };
+        let lease = Self { master, offer };
         let plan = |it: &Request| it.plan_on_all_hosts().map_err(|why| lease.refusal(why));
         let mut spec = Spec::resolve_with(&job, goal, plan)?;
         spec.in_slurm = lease.offer.in_slurm;
@@ -57,7 +57,7 @@ impl Lease {
         };
         Failure::request(format!(
             "{why}\n  the job can never run in the pool {}, which has {} on {}{lost}",
-            self.line.pool.name,
+            self.master.pool.name,
             counted(slots, "slot"),
             counted(left.len(), "host"),
         ))
@@ -69,20 +69,20 @@ impl Lease {
         let by_name: HashMap<_, _> = hosts.map(|(host, at)| (&host.name, at)).collect();
         let member = |host: &Host| by_name.get(&host.name).copied();
         let members: Option<_> = spec.hosts().iter().map(member).collect();
-        members.ok_or_else(|| self.line.confused())
+        members.ok_or_else(|| self.master.unexpected())
     }
 
     fn inventory(&self, member: u32) -> Result<Inventory, Failure> {
         self.offer
             .inventory(member)
-            .ok_or_else(|| self.line.confused())
+            .ok_or_else(|| self.master.unexpected())
     }
 
     fn inventories(&self, members: &[u32]) -> Result<Vec<Inventory>, Failure> {
         members.iter().map(|&at| self.inventory(at)).collect()
     }
 
-    /// The job as it would run were the pool idle, but with all its hosts' cores.
+    /// Plans the job as it would run were the pool idle, but with all its hosts' cores.
     pub(super) fn dry_run(&self, spec: &Spec) -> Result<Plan, Failure> {
         let inventories = self.inventories(&self.members(spec)?)?;
         Plan::new(spec, &inventories, None).map_err(|why| self.refusal(why))
@@ -93,28 +93,28 @@ impl Lease {
         let members = self.members(spec)?;
         let placement = spec.request.place(&self.inventories(&members)?);
         let placement = placement.map_err(|why| self.refusal(why))?;
-        let (appetite, job) = (spec.request.resource_needs(), &spec.job);
-        let wish = |(&host, placed): (&u32, &PlacedHost)| HostRequest {
+        let (needs, job) = (spec.request.resource_needs(), &spec.job);
+        let request = |(&host, placed): (&u32, &PlacedHost)| HostRequest {
             host,
             slots: placed.slots,
             ranks: placed.ranks.len() as u32,
         };
         let ranks = placement.ranks.len() as u32;
-        // Room for the ranks that the job will spawn.
+        // The demand includes room for the ranks that the job will spawn.
         let universe = job
             .universe_size
             .filter(|&size| size <= placement.total_slots);
         let demand = Demand {
-            among: members.iter().zip(&placement.hosts).map(wish).collect(),
-            cores_per_rank: appetite.cores_per_rank,
-            gpus_per_rank: appetite.gpus_per_rank,
-            may_oversubscribe: appetite.may_oversubscribe,
-            whole_hosts: appetite.whole_hosts,
-            movable: !names_hosts(&job.placement) && !appetite.lists_hosts,
-            any_split: appetite.any_split.then(|| ranks.max(universe.unwrap_or(0))),
+            among: members.iter().zip(&placement.hosts).map(request).collect(),
+            cores_per_rank: needs.cores_per_rank,
+            gpus_per_rank: needs.gpus_per_rank,
+            may_oversubscribe: needs.may_oversubscribe,
+            whole_hosts: needs.whole_hosts,
+            movable: !names_hosts(&job.placement) && !needs.lists_hosts,
+            any_split: needs.any_split.then(|| ranks.max(universe.unwrap_or(0))),
         };
         let program = job.programs.first().map(|first| first.path.display());
-        self.line.send(&Ask {
+        self.master.send(&Ask {
             demand,
             program: program
                 .map(|path| format!("{path:.200}"))
@@ -134,19 +134,21 @@ impl Lease {
         placement: &Placement,
         grant: Grant,
     ) -> Result<Option<Connection>, Failure> {
-        let confused = || self.line.confused();
-        let mut shares = vec![None; spec.hosts().len()];
+        let unexpected = || self.master.unexpected();
+        let mut confined_to = vec![None; spec.hosts().len()];
         let mut allocation = HostList::default();
-        let mut own = grant.seats.first().ok_or_else(confused)?;
-        for seat in &grant.seats {
-            let offered = (self.offer.hosts.get(seat.host as usize)).ok_or_else(confused)?;
+        let mut own = grant.seats.first().ok_or_else(unexpected)?;
+        for share in &grant.seats {
+            let offered = (self.offer.hosts.get(share.host as usize)).ok_or_else(unexpected)?;
             let mut host = Host::default();
             (host.name, host.local) = (offered.name.clone(), offered.home);
-            own = if offered.home { seat } else { own };
-            (allocation.push(&host.name, Some(seat.slots))).map_err(|_| confused())?;
-            *shares.get_mut(seat.wish as usize).ok_or_else(confused)? = Some((host, seat.slots));
+            own = if offered.home { share } else { own };
+            (allocation.push(&host.name, Some(share.slots))).map_err(|_| unexpected())?;
+            *confined_to
+                .get_mut(share.entry as usize)
+                .ok_or_else(unexpected)? = Some((host, share.slots));
         }
-        spec.request = spec.request.confined(placement, &shares);
+        spec.request = spec.request.confined(placement, &confined_to);
         spec.hosts = spec.request.hosts().into();
         // Spawned jobs go no further either.
         let request = &mut spec.asked;
@@ -158,14 +160,14 @@ impl Lease {
             network: grant.network,
         };
         let ticket = Ticket {
-            pool: self.line.pool.name.clone(),
+            pool: self.master.pool.name.clone(),
             job: grant.job,
             gpus: match spec.request.resource_needs().gpus_per_rank {
                 0 => Vec::new(),
-                _ => grant.seats.iter().map(|seat| seat.gpus.clone()).collect(),
+                _ => grant.seats.iter().map(|share| share.gpus.clone()).collect(),
             },
             home: self.offer.hosts[own.host as usize].home,
-            known: known.only(&own.cpus).ok_or_else(confused)?,
+            known: known.only(&own.cpus).ok_or_else(unexpected)?,
             direct: grant.direct,
         };
         spec.may_share_input &= !grant.direct;
@@ -177,9 +179,9 @@ impl Lease {
             // The pool can tell a host that Slurm has suspended from a lost one, and the job cannot.
             remote.liveness = Duration::MAX;
         }
-        let head = || remote::pool::connection(self.line.stream.try_clone()?);
+        let head = || remote::pool::connection(self.master.stream.try_clone()?);
         let head = grant.direct.then(head).transpose();
-        head.map_err(|error| self.line.pool.failure(format!("cannot be used: {error}")))
+        head.map_err(|error| self.master.pool.failure(format!("cannot be used: {error}")))
     }
 
     /// Waits until the job's agents are gone and its cores are free.
@@ -191,8 +193,8 @@ impl Lease {
             true => SHUTDOWN_TIMEOUT,
             false => SHORT_SHUTDOWN_TIMEOUT,
         };
-        let _ = self.line.stream.shutdown(Shutdown::Write);
-        self.line.closes_within(limit);
+        let _ = self.master.stream.shutdown(Shutdown::Write);
+        self.master.closes_within(limit);
     }
 }
 

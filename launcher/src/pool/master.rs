@@ -3,14 +3,13 @@
 //! Until the pool is open, the master is the head agent of the root that is starting it.
 
 use std::io;
-
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signalfd::SignalFd;
 
-use super::clients::{self, CallerId, Callers, Role, Said};
-use super::daemon_links::{Heard, Hosts};
+use super::clients::{self, CallerId, Callers, Received, Role};
+use super::daemon_links::{HostEvent, Hosts};
 use super::messages::{Answer, FromNode, Offer, Offered};
 use super::queue::{Action, Jobs};
 use super::{daemon, socket};
@@ -29,7 +28,7 @@ pub(super) const SHUTDOWN_TIMEOUT: Duration =
     daemon::TIMEOUT.saturating_add(Duration::from_secs(2));
 /// How often the root hears from the master while the hosts come up.
 const PING: Duration = Duration::from_millis(250);
-/// The descriptors that are kept from callers: these, and two for each host.
+/// This many descriptors, and two for each host, are kept from callers.
 const RESERVED_FILES: usize = 32;
 
 #[derive(Clone, Copy)]
@@ -59,14 +58,14 @@ struct Starting {
     node: Node,
     next_ping: Instant,
     offer: Offer,
-    /// By node, the interfaces of each host that is up.
+    /// The interfaces of each host that is up, by node.
     networks: Vec<Option<Network>>,
 }
 
 enum Stage {
     Starting(Starting),
     Open(Jobs),
-    /// With what follows "the pool NAME".
+    /// The text follows "the pool NAME".
     Ending(String),
 }
 
@@ -136,7 +135,7 @@ pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
         },
     };
     if starting.offer.hosts.iter().any(|host| host.home) {
-        starting.tell(host_inventory::survey(start.node, &start.settings, &environment).0);
+        starting.report(host_inventory::survey(start.node, &start.settings, &environment).0);
     }
     let mut master = Master {
         stage: Stage::Starting(starting),
@@ -146,9 +145,9 @@ pub(crate) fn serve(mut root: Link, signals: SignalFd) -> io::Result<()> {
         grace: Duration::ZERO,
     };
     while !matches!(master.stage, Stage::Ending(_)) {
-        master.turn(&mut buffer);
+        master.run_once(&mut buffer);
     }
-    master.part(&mut buffer);
+    master.shut_down(&mut buffer);
     // Those who wait for the end hear of it only as this process exits.
     std::mem::forget(master);
     Ok(())
@@ -163,8 +162,8 @@ fn refuse(mut root: Link, node: Node, name: &str, what: &str) {
 
 impl Starting {
     /// Passes an event on to the root, and keeps what it says of a host.
-    fn tell(&mut self, news: NodeEvent) {
-        if let Some((node, facts)) = host_inventory::surveyed(&news)
+    fn report(&mut self, event: NodeEvent) {
+        if let Some((node, facts)) = host_inventory::surveyed(&event)
             && let Some(host) = self.offer.hosts.get_mut(node as usize)
         {
             let (known, topology) = (&mut self.offer.topologies, facts.inventory.topology);
@@ -174,10 +173,10 @@ impl Starting {
             host.gpus = facts.inventory.gpus;
             self.networks[node as usize] = Some(facts.network);
         }
-        self.root.send(&Up::Events(vec![news]));
+        self.root.send(&Up::Events(vec![event]));
     }
 
-    /// None if a host has been lost since the root heard of it.
+    /// Opens the pool, unless a host has been lost since the root heard of it.
     fn open(&mut self, slots: &[u32], most_waiting: usize) -> Option<Jobs> {
         let networks = self.networks.iter_mut().map(Option::take);
         let networks = networks.collect::<Option<_>>()?;
@@ -193,9 +192,9 @@ impl Starting {
 }
 
 impl Master {
-    fn turn(&mut self, buffer: &mut [u8]) {
-        for heard in self.hosts.advance(Instant::now()) {
-            self.hear(heard);
+    fn run_once(&mut self, buffer: &mut [u8]) {
+        for event in self.hosts.advance(Instant::now()) {
+            self.handle_host_event(event);
             self.act();
         }
         self.hosts.flush();
@@ -239,11 +238,11 @@ impl Master {
     fn act(&mut self) {
         if let Stage::Open(jobs) = &mut self.stage {
             let actions = std::mem::take(&mut jobs.actions.0);
-            self.carry_out(actions);
+            self.perform(actions);
         }
     }
 
-    fn carry_out(&mut self, actions: Vec<Action>) {
+    fn perform(&mut self, actions: Vec<Action>) {
         for action in actions {
             match action {
                 Action::Send(id, bytes) => self.callers.send_bytes(id, bytes),
@@ -255,27 +254,27 @@ impl Master {
         }
     }
 
-    fn hear(&mut self, heard: Heard) {
-        match (&mut self.stage, heard) {
-            (Stage::Starting(starting), Heard::Message(FromNode::Surveyed(news))) => {
-                starting.tell(news);
+    fn handle_host_event(&mut self, event: HostEvent) {
+        match (&mut self.stage, event) {
+            (Stage::Starting(starting), HostEvent::Message(FromNode::Surveyed(event))) => {
+                starting.report(event);
             }
-            (Stage::Starting(starting), Heard::Events(all)) => {
-                all.into_iter().for_each(|news| starting.tell(news));
+            (Stage::Starting(starting), HostEvent::Events(all)) => {
+                all.into_iter().for_each(|event| starting.report(event));
             }
-            (Stage::Starting(starting), Heard::Failed(node, step, detail)) => {
+            (Stage::Starting(starting), HostEvent::Failed(node, step, detail)) => {
                 starting.networks[node as usize] = None;
-                starting.tell(NodeEvent::host_error(node, step, detail));
+                starting.report(NodeEvent::host_error(node, step, detail));
             }
-            (Stage::Open(jobs), Heard::Message(FromNode::Data(id, bytes))) => {
+            (Stage::Open(jobs), HostEvent::Message(FromNode::Data(id, bytes))) => {
                 jobs.pass_up(id, bytes.into_vec());
             }
-            (Stage::Open(jobs), Heard::Message(FromNode::Closed(id, why))) => {
+            (Stage::Open(jobs), HostEvent::Message(FromNode::Closed(id, why))) => {
                 jobs.closed(id, why.as_deref());
             }
-            (Stage::Open(jobs), Heard::Silent(node, silent)) => jobs.set_silent(node, silent),
-            (Stage::Open(jobs), Heard::Busy(node)) => jobs.tell_busy(node),
-            (Stage::Open(jobs), Heard::Failed(node, _, detail)) => {
+            (Stage::Open(jobs), HostEvent::Silent(node, silent)) => jobs.set_silent(node, silent),
+            (Stage::Open(jobs), HostEvent::Busy(node)) => jobs.tell_busy(node),
+            (Stage::Open(jobs), HostEvent::Failed(node, _, detail)) => {
                 jobs.lose(node, detail);
                 if !jobs.any_host_left() {
                     self.end("has lost all its hosts".into());
@@ -313,24 +312,24 @@ impl Master {
     }
 
     fn read_caller(&mut self, id: CallerId, buffer: &mut [u8]) {
-        let Some(said) = self.callers.read(id, buffer) else {
+        let Some(received) = self.callers.read(id, buffer) else {
             return;
         };
-        match (&mut self.stage, said) {
-            (_, Said::Hello(Hello::Stop)) => {
+        match (&mut self.stage, received) {
+            (_, Received::Hello(Hello::Stop)) => {
                 self.callers.set_role(id, Role::Silent);
                 self.end("was stopped".into());
                 self.callers.send(id, &Answer::Stopping(self.grace));
             }
-            (Stage::Open(jobs), said) => match said {
-                Said::Hello(Hello::Job) => jobs.offer(id),
-                Said::Hello(Hello::Channel(job, node)) => jobs.attach(id, job, node),
-                Said::Hello(_) => self.callers.dismiss(id, &Answer::Status(jobs.status())),
-                Said::Ask(ask) => jobs.ask(id, self.callers.pid(id), ask),
-                Said::Data(bytes) => jobs.pass_down(id, bytes),
-                Said::End(role) => jobs.hung_up(id, role),
+            (Stage::Open(jobs), received) => match received {
+                Received::Hello(Hello::Job) => jobs.offer(id),
+                Received::Hello(Hello::Channel(job, node)) => jobs.attach(id, job, node),
+                Received::Hello(_) => self.callers.dismiss(id, &Answer::Status(jobs.status())),
+                Received::Ask(ask) => jobs.ask(id, self.callers.pid(id), ask),
+                Received::Data(bytes) => jobs.pass_down(id, bytes),
+                Received::End(role) => jobs.hung_up(id, role),
             },
-            (_, Said::End(_) | Said::Data(_) | Said::Hello(Hello::Channel(..))) => {
+            (_, Received::End(_) | Received::Data(_) | Received::Hello(Hello::Channel(..))) => {
                 self.callers.close(id)
             }
             (Stage::Starting(_), _) => {
@@ -346,7 +345,7 @@ impl Master {
             Stage::Open(mut jobs) => {
                 self.grace = jobs.longest_grace();
                 jobs.end(&what);
-                self.carry_out(jobs.actions.0);
+                self.perform(jobs.actions.0);
                 self.callers.break_holds();
             }
             Stage::Ending(first) => self.stage = Stage::Ending(first),
@@ -354,7 +353,7 @@ impl Master {
     }
 
     /// Waits until the daemons, and the jobs that have ranks on this host, are gone.
-    fn part(&mut self, buffer: &mut [u8]) {
+    fn shut_down(&mut self, buffer: &mut [u8]) {
         let logins = self.hosts.hang_up();
         let deadline = crate::sys::poll::after(Instant::now() + SHUTDOWN_TIMEOUT, self.grace);
         loop {

@@ -1,4 +1,4 @@
-//! What a pool's master says with its callers and its node daemons.
+//! The messages that a pool's master exchanges with its callers and its node daemons.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -17,12 +17,12 @@ use crate::wire::{Node, Settings};
 /// A stream of bytes between a caller and one agent.
 pub(super) type ChannelId = u64;
 
-/// From the master to a caller.
+/// A message from the master to a caller.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Answer {
-    /// With the master's protocol. It comes first, so that every version can read it.
+    /// This names the master's protocol. It comes first, so that every version can read it.
     OtherVersion(String),
-    /// What follows "the pool NAME".
+    /// The text follows "the pool NAME".
     Refused(String),
     Offer(Offer),
     /// This many jobs wait ahead.
@@ -36,9 +36,9 @@ pub(super) enum Answer {
 /// All that a pool has, whether free or not.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Offer {
-    /// Whether it runs in a Slurm allocation.
+    /// Whether the pool runs in a Slurm allocation.
     pub(super) in_slurm: bool,
-    /// Whether its daemons are a step of that.
+    /// Whether its daemons are a step of that allocation.
     pub(super) in_step: bool,
     pub(super) prefix: Option<PathBuf>,
     pub(super) topologies: Vec<Arc<Topology>>,
@@ -79,7 +79,7 @@ pub(super) struct Ask {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Grant {
     pub(super) job: JobNumber,
-    /// By the job's nodes.
+    /// The job's share of each of its hosts, by node.
     pub(super) seats: Vec<HostShare>,
     /// The interfaces of the job's share of the master's host, or else of the first.
     pub(super) network: Network,
@@ -91,11 +91,11 @@ pub(super) struct Grant {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct HostShare {
     /// The entry of [`Demand::among`] that it stands for.
-    pub(super) wish: u32,
+    pub(super) entry: u32,
     pub(super) host: u32,
     pub(super) slots: u32,
     pub(super) cpus: CpuSet,
-    /// Positions among those that the pool has there.
+    /// The positions of its GPUs among those that the pool has there.
     pub(super) gpus: Vec<u32>,
 }
 
@@ -119,9 +119,9 @@ pub(super) enum ToNode {
 pub(super) enum FromNode {
     /// What the survey found.
     Surveyed(NodeEvent),
-    /// Whole frames.
+    /// The bytes are whole frames.
     Data(ChannelId, ByteBuf),
-    /// The agent and all that it started are gone; and why, if that is not in order.
+    /// The agent and all that it started are gone. An abnormal end comes with its reason.
     Closed(ChannelId, Option<String>),
     /// The daemon ends, for this reason.
     Leaving(String),

@@ -4,7 +4,7 @@
 //! prun ── socket ── master ── ssh or TCP ── node daemon ── agent ── ranks
 //! ```
 //!
-//! The master deals out cores and carries bytes. A job keeps its own root and agents and their
+//! The master allocates cores and relays bytes. A job keeps its own root and agents and their
 //! protocol, so a pool replaces only the logins and the survey of the hosts. A job on one other
 //! host needs no head here: that host's agent is its head.
 

@@ -46,13 +46,13 @@ impl Actions {
 }
 
 struct Job {
-    /// Its launcher's connection, unless that has become a channel.
+    /// The launcher's connection, unless that has become a channel.
     lease: Option<CallerId>,
     pid: i32,
     ask: Ask,
     since: Instant,
-    seats: Vec<HostShare>,
-    /// Its open lease, hold and channels.
+    shares: Vec<HostShare>,
+    /// How many of the job's lease, hold and channels are open.
     users: usize,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct Jobs {
     running: BTreeMap<JobNumber, Job>,
     channels: HashMap<ChannelId, Channel>,
     last: JobNumber,
-    /// Mixed into the numbers that heads show, so that none from an earlier pool of this name fits.
+    /// This is mixed into the job numbers that heads send, so that none from an earlier pool fits.
     salt: u64,
     ended: u64,
     since: Instant,
@@ -144,7 +144,7 @@ impl Jobs {
             pid,
             ask,
             since: Instant::now(),
-            seats: Vec::new(),
+            shares: Vec::new(),
             users: 1,
         };
         self.actions
@@ -168,24 +168,24 @@ impl Jobs {
     /// Starts the jobs at the front of the queue for which there is room.
     fn admit(&mut self) {
         while let Some(first) = self.waiting.first_entry()
-            && let Some(seats) = self.allocator.grant(&first.get().ask.demand)
+            && let Some(shares) = self.allocator.grant(&first.get().ask.demand)
         {
             let (number, mut job) = first.remove_entry();
-            let is_home = |seat: &&HostShare| self.offer.hosts[seat.host as usize].home;
-            let home = seats.iter().find(is_home);
-            let direct = job.ask.may_go_direct && seats.len() == 1 && home.is_none();
+            let is_home = |share: &&HostShare| self.offer.hosts[share.host as usize].home;
+            let home = shares.iter().find(is_home);
+            let direct = job.ask.may_go_direct && shares.len() == 1 && home.is_none();
             let grant = Grant {
                 job: number ^ self.salt,
-                network: self.networks[home.unwrap_or(&seats[0]).host as usize].clone(),
-                seats: seats.clone(),
+                network: self.networks[home.unwrap_or(&shares[0]).host as usize].clone(),
+                seats: shares.clone(),
                 direct,
             };
-            (job.seats, job.since) = (seats, Instant::now());
+            (job.shares, job.since) = (shares, Instant::now());
             if let Some(lease) = job.lease {
                 self.actions.send(lease, &Answer::Granted(grant));
             }
             if let Some(lease) = job.lease.take_if(|_| direct) {
-                self.open(lease, number, &job.seats[0]);
+                self.open(lease, number, &job.shares[0]);
             }
             self.running.insert(number, job);
         }
@@ -195,30 +195,30 @@ impl Jobs {
     pub(super) fn attach(&mut self, caller: CallerId, number: JobNumber, node: Node) {
         let number = number ^ self.salt;
         let job = self.running.get_mut(&number);
-        let Some((seat, job)) =
-            job.and_then(|job| Some((job.seats.get(node as usize)?.clone(), job)))
+        let Some((share, job)) =
+            job.and_then(|job| Some((job.shares.get(node as usize)?.clone(), job)))
         else {
             return self.actions.push(Action::Close(caller));
         };
-        if let Some(why) = self.losses.get(&seat.host) {
+        if let Some(why) = self.losses.get(&share.host) {
             return self.actions.dismiss(caller, &Up::Closed(why.clone()));
         }
         job.users += 1;
-        match self.offer.hosts[seat.host as usize].home {
+        match self.offer.hosts[share.host as usize].home {
             true => self
                 .actions
                 .push(Action::SetRole(caller, Role::Hold(number))),
-            false => self.open(caller, number, &seat),
+            false => self.open(caller, number, &share),
         }
     }
 
-    fn open(&mut self, id: CallerId, job: JobNumber, seat: &HostShare) {
+    fn open(&mut self, id: CallerId, job: JobNumber, share: &HostShare) {
         self.actions.push(Action::SetRole(id, Role::Channel));
-        let open = ToNode::Open(id, seat.cpus.clone());
-        self.actions.push(Action::ToDaemon(seat.host, open));
+        let open = ToNode::Open(id, share.cpus.clone());
+        self.actions.push(Action::ToDaemon(share.host, open));
         let channel = Channel {
             job,
-            host: seat.host,
+            host: share.host,
             started: false,
             hung_up: false,
         };
@@ -287,7 +287,7 @@ impl Jobs {
         };
         job.users -= 1;
         if job.users == 0 {
-            self.allocator.release(&job.seats);
+            self.allocator.release(&job.shares);
             self.actions.0.extend(job.lease.map(Action::Close));
             self.running.remove(&number);
             self.ended += 1;
@@ -328,22 +328,22 @@ impl Jobs {
 
     pub(super) fn status(&self) -> PoolStatus {
         let hosts = (0..).zip(&self.offer.hosts).zip(&self.allocator.hosts);
-        let hosts = hosts.map(|((node, host), account)| PoolHost {
+        let hosts = hosts.map(|((node, host), resources)| PoolHost {
             name: host.name.clone(),
-            slots: account.slots,
-            free_slots: if host.lost { 0 } else { account.free.slots },
-            cores: account.cores.len() as u32,
-            free_cores: if host.lost { 0 } else { account.free.cores },
-            gpus: account.all().gpus,
-            free_gpus: if host.lost { 0 } else { account.free.gpus },
-            silent: account.silent && !host.lost,
+            slots: resources.slots,
+            free_slots: if host.lost { 0 } else { resources.free.slots },
+            cores: resources.cores.len() as u32,
+            free_cores: if host.lost { 0 } else { resources.free.cores },
+            gpus: resources.all().gpus,
+            free_gpus: if host.lost { 0 } else { resources.free.gpus },
+            silent: resources.silent && !host.lost,
             lost: self.losses.get(&node).cloned(),
         });
-        let share = |seat: &HostShare| PoolShare {
-            host: self.offer.hosts[seat.host as usize].name.clone(),
-            slots: seat.slots,
-            cpus: seat.cpus.clone(),
-            gpus: seat.gpus.len() as u32,
+        let describe = |share: &HostShare| PoolShare {
+            host: self.offer.hosts[share.host as usize].name.clone(),
+            slots: share.slots,
+            cpus: share.cpus.clone(),
+            gpus: share.gpus.len() as u32,
         };
         let jobs = self.running.iter().chain(&self.waiting);
         let jobs = jobs.map(|(&id, job)| PoolJob {
@@ -352,7 +352,7 @@ impl Jobs {
             program: job.ask.program.clone(),
             ranks: job.ask.ranks,
             age: job.since.elapsed(),
-            shares: job.seats.iter().map(share).collect(),
+            shares: job.shares.iter().map(describe).collect(),
         });
         PoolStatus {
             pid: nix::unistd::getpid().as_raw(),

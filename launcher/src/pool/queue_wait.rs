@@ -29,7 +29,7 @@ struct Waiting {
     spec: Spec,
     lease: Lease,
     placement: Placement,
-    /// How many jobs waited ahead of it, until that has been told.
+    /// How many jobs waited ahead of this one, until its owner has been told.
     ahead: Option<u32>,
     channels: Channels,
 }
@@ -54,7 +54,7 @@ impl Lease {
         };
         // A head can be forked only before the job's thread exists.
         if waiting.spec.job.owns_process {
-            let answer = waiting.lease.line.answer(MASTER_TIMEOUT)?;
+            let answer = waiting.lease.master.answer(MASTER_TIMEOUT)?;
             if let Some(grant) = waiting.take(answer)? {
                 return waiting.admit(grant);
             }
@@ -73,22 +73,22 @@ impl Waiting {
         match answer {
             Answer::Granted(grant) => return Ok(Some(grant)),
             Answer::Queued(ahead) => self.ahead = Some(ahead),
-            _ => return Err(self.lease.line.confused()),
+            _ => return Err(self.lease.master.unexpected()),
         }
         Ok(None)
     }
 
     fn wait(&mut self) -> Result<Grant, Failure> {
-        let telling = Instant::now() + SILENT_WAIT;
+        let note_at = Instant::now() + SILENT_WAIT;
         loop {
-            let heard =
-                (self.lease.line).hear(self.ahead.map(|_| telling), Some(&*self.channels.bell))?;
+            let heard = (self.lease.master)
+                .receive(self.ahead.map(|_| note_at), Some(&*self.channels.wakeup))?;
             let grant = heard.map(|answer| self.take(answer)).transpose()?.flatten();
             if let Some(grant) = grant {
                 return Ok(grant);
             }
-            let _ = self.channels.bell.read();
-            let pool = self.lease.line.pool.name();
+            let _ = self.channels.wakeup.read();
+            let pool = self.lease.master.pool.name();
             // No rank is there to take any other order.
             let stop = (self.channels.orders.try_iter()).find_map(|order| match order {
                 Order::Stop(signal, _) => Some(signal),
@@ -101,7 +101,7 @@ impl Waiting {
                     format!("the job was stopped by {name} while it waited in the pool {pool}");
                 return Err(Failure::new(FailureKind::Stopped, status, report));
             }
-            if let Some(ahead) = self.ahead.take_if(|_| Instant::now() >= telling) {
+            if let Some(ahead) = self.ahead.take_if(|_| Instant::now() >= note_at) {
                 let ahead = counted(ahead as usize, "job");
                 let note =
                     format!("waiting for room in the pool {pool}; {ahead} had waited before");

@@ -1,4 +1,4 @@
-//! A pool's socket, and a blocking conversation over it.
+//! A pool's socket, and a blocking connection to its master.
 //!
 //! The socket has no file, so it goes with its master, and a name means a pool on one host only.
 
@@ -32,14 +32,14 @@ impl Pool {
         ours.filter_map(|name| Self::named(name).ok()).collect()
     }
 
-    /// A line to the pool, if it is running.
+    /// Connects to the pool, if it is running.
     pub(super) fn find(&self, hello: Hello) -> Result<Option<MasterConnection>, Failure> {
         match call(&self.name, hello) {
             Ok(stream) => Ok(Some(MasterConnection {
                 pool: self.clone(),
                 stream,
                 decoder: Decoder::default(),
-                heard: VecDeque::new(),
+                answers: VecDeque::new(),
             })),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => Ok(None),
             Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(self.failure(TAKEN)),
@@ -47,7 +47,7 @@ impl Pool {
         }
     }
 
-    /// A line to a pool that must be running.
+    /// Connects to a pool that must be running.
     pub(super) fn call(&self, hello: Hello) -> Result<MasterConnection, Failure> {
         self.find(hello)?.ok_or_else(|| {
             let others = match list(Self::running().iter().map(Self::name)) {
@@ -66,7 +66,7 @@ impl Pool {
 
 const TAKEN: &str = "cannot be used, since another user holds its socket; choose another name";
 
-/// The error's text follows "the pool NAME".
+/// Opens the pool's socket. The error's text follows "the pool NAME".
 pub(super) fn listen(name: &str) -> io::Result<UnixListener> {
     abstract_socket::listen(KIND, name).map_err(|error| {
         io::Error::other(match error.kind() {
@@ -90,7 +90,7 @@ pub(super) struct MasterConnection {
     pub(super) pool: Pool,
     pub(super) stream: UnixStream,
     decoder: Decoder,
-    heard: VecDeque<Result<Answer, FrameError>>,
+    answers: VecDeque<Result<Answer, FrameError>>,
 }
 
 impl MasterConnection {
@@ -100,15 +100,15 @@ impl MasterConnection {
         let _ = abstract_socket::send_all(&self.stream, &frame::encode(message), deadline);
     }
 
-    /// The next answer, unless the deadline or `other` comes first. A refusal is a failure.
-    pub(super) fn hear(
+    /// Waits for an answer, unless the deadline or `other` comes first. A refusal is a failure.
+    pub(super) fn receive(
         &mut self,
         deadline: Option<Instant>,
         other: Option<&dyn AsFd>,
     ) -> Result<Option<Answer>, Failure> {
         let mut buffer = [0; 16 << 10];
         loop {
-            match self.heard.pop_front().transpose() {
+            match self.answers.pop_front().transpose() {
                 Ok(None) => {}
                 Ok(Some(Answer::Refused(what))) => return Err(self.pool.failure(what)),
                 Ok(Some(Answer::OtherVersion(version))) => {
@@ -117,7 +117,7 @@ impl MasterConnection {
                     )));
                 }
                 Ok(answer) => return Ok(answer),
-                Err(_) => return Err(self.confused()),
+                Err(_) => return Err(self.unexpected()),
             }
             let mut wait = Wait::new();
             wait.readable(&self.stream, true);
@@ -125,7 +125,7 @@ impl MasterConnection {
             wait.until(deadline);
             match wait.run().next() {
                 Some(true) => match self.stream.read(&mut buffer) {
-                    Ok(count @ 1..) => self.heard.extend(self.decoder.feed(&buffer[..count])),
+                    Ok(count @ 1..) => self.answers.extend(self.decoder.feed(&buffer[..count])),
                     Err(error) if sys::is_transient(&error) => {}
                     _ => return Err(self.pool.failure("has ended")),
                 },
@@ -135,19 +135,19 @@ impl MasterConnection {
         }
     }
 
-    /// An answer that is due at once.
-    pub(super) fn answer(&mut self, patience: Duration) -> Result<Answer, Failure> {
-        self.hear(Some(Instant::now() + patience), None)?
+    /// Waits for an answer that the master has at hand.
+    pub(super) fn answer(&mut self, limit: Duration) -> Result<Answer, Failure> {
+        self.receive(Some(Instant::now() + limit), None)?
             .ok_or_else(|| {
                 self.pool.failure(format!(
                     "is stale: its master, process {1}, gave no answer in {0}\n  `prunctl pool stop` ends it",
-                    seconds(patience),
+                    seconds(limit),
                     peer(&self.stream)
                 ))
             })
     }
 
-    pub(super) fn confused(&self) -> Failure {
+    pub(super) fn unexpected(&self) -> Failure {
         self.pool.failure("sent a message that makes no sense here")
     }
 

@@ -45,11 +45,11 @@ pub(crate) enum Order {
     Taken(usize),
 }
 
-/// A driver's ends of the ways to its owner and to those who ask about the job.
+/// A driver's ends of the channels to its owner and to those who ask about the job.
 pub(crate) struct Channels {
     pub(crate) orders: Receiver<Order>,
-    /// It is readable when an order has come.
-    pub(crate) bell: Arc<EventFd>,
+    /// This descriptor is readable when an order has come.
+    pub(crate) wakeup: Arc<EventFd>,
     pub(crate) events: EventSender,
     pub(crate) query_server: QueryServer,
 }
@@ -120,9 +120,9 @@ impl Driver {
             // This process has one thread and the head's CPUs, and would only wait while the head forks.
             // A pool has surveyed its hosts already.
             driver.act();
-            let (news, socket) = survey(node, &settings, &driver.root.spec().environment);
+            let (event, socket) = survey(node, &settings, &driver.root.spec().environment);
             driver._spare_port = socket;
-            let message = Up::Events(vec![news]);
+            let message = Up::Events(vec![event]);
             driver.root.handle_up(Instant::now(), message);
         }
         Ok(driver)
@@ -138,7 +138,7 @@ impl Driver {
         while self.act() {
             let mut wait = Wait::new();
             self.head.watch(&mut wait, Source::Head);
-            wait.readable(&self.channels.bell, Source::Orders);
+            wait.readable(&self.channels.wakeup, Source::Orders);
             self.channels
                 .query_server
                 .watch(&mut wait, Source::QueryServer);
@@ -192,7 +192,7 @@ impl Driver {
                 Action::HangUp => goes_on = false,
             }
         }
-        // The agents first: they have work to do, and waking the owner may cost us the CPU.
+        // The agents come first: they have work to do, and waking the owner may cost us the CPU.
         self.head.link.flush();
         if !self.head.link.has_backlog() {
             self.waiting_owners.clear();
@@ -223,7 +223,7 @@ impl Driver {
     }
 
     fn read_orders(&mut self) {
-        let _ = self.channels.bell.read();
+        let _ = self.channels.wakeup.read();
         for order in self.channels.orders.try_iter() {
             match order {
                 Order::Signal(signal, owner) => {

@@ -1,4 +1,4 @@
-//! Writing a job's standard input from code.
+//! Lets a program write a job's standard input.
 //!
 //! The bytes go through a socket and not a pipe: a write to it can be told to raise no SIGPIPE, and
 //! its end reaches the job even if this process has forked meanwhile.
@@ -28,7 +28,7 @@ pub struct InputWriter {
 }
 
 impl InputWriter {
-    /// Also gives the end that the job reads.
+    /// Makes a writer, and also gives the end that the job reads.
     pub(crate) fn new() -> io::Result<(Self, OwnedFd)> {
         let (socket, theirs) = UnixStream::pair()?;
         let owner = super::Owner::this_process();
@@ -77,9 +77,9 @@ impl Drop for InputWriter {
 }
 
 /// Makes writes fail when it is dropped, whoever else has inherited the end that the job reads.
-pub(super) struct Refusal(pub(super) std::sync::Arc<OwnedFd>);
+pub(super) struct InputCloser(pub(super) std::sync::Arc<OwnedFd>);
 
-impl Drop for Refusal {
+impl Drop for InputCloser {
     fn drop(&mut self) {
         let _ = socket::shutdown(self.0.as_raw_fd(), socket::Shutdown::Both);
     }

@@ -21,12 +21,12 @@ use crate::remote::Connection;
 use crate::spec::Spec;
 use crate::wire::{WINDOW, chunk_cost};
 use crate::{Event, Failure, Outcome};
+use input::InputCloser;
 pub use input::InputWriter;
-use input::Refusal;
 pub(crate) use queue::EventSender;
 use queue::Queue;
 
-const BELL: EfdFlags = EfdFlags::EFD_NONBLOCK.union(EfdFlags::EFD_CLOEXEC);
+const EVENT_FD_FLAGS: EfdFlags = EfdFlags::EFD_NONBLOCK.union(EfdFlags::EFD_CLOEXEC);
 
 /// A job that has been started. Dropping it kills the job, and waits until nothing of it is left.
 ///
@@ -83,21 +83,22 @@ impl Running {
         input: Option<Arc<OwnedFd>>,
         prepare: impl FnOnce(Channels) -> Result<Task, Failure>,
     ) -> Result<Self, Failure> {
-        let bell = EventFd::from_flags(BELL).map_err(|errno| cannot_start(errno.into()))?;
-        let (bell, query_server, refusal) =
-            (Arc::new(bell), QueryServer::new(), input.map(Refusal));
+        let wakeup =
+            EventFd::from_flags(EVENT_FD_FLAGS).map_err(|errno| cannot_start(errno.into()))?;
+        let (wakeup, query_server, closer) =
+            (Arc::new(wakeup), QueryServer::new(), input.map(InputCloser));
         let ((orders, their_orders), (their_events, events)) = (mpsc::channel(), Queue::open());
         let inspector = query_server.inspector();
         let task = prepare(Channels {
             orders: their_orders,
-            bell: bell.clone(),
+            wakeup: wakeup.clone(),
             events: their_events,
             query_server,
         })?;
         // The thread takes no signal that is meant for the host process, and no SIGPIPE.
         let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK);
         let thread = thread::Builder::new().name("prun-job".into()).spawn(|| {
-            let _refusal = refusal;
+            let _refusal = closer;
             task()
         });
         let _ = mask.and_then(|mask| mask.thread_set_mask());
@@ -105,7 +106,7 @@ impl Running {
             events,
             owner: Owner::this_process(),
             outcome: None,
-            control: Control { orders, bell },
+            control: Control { orders, wakeup },
             inspector,
             thread: Some(thread.map_err(cannot_start)?),
             taken: 0,
@@ -161,7 +162,7 @@ impl Running {
     pub fn wait_within(&mut self, limit: Duration) -> Option<&Outcome> {
         let deadline = crate::sys::poll::after(Instant::now(), limit);
         while Instant::now() < deadline && self.take(Some(deadline)).is_ok() {}
-        // Those that wait now, and no more: ranks may write faster than we discard.
+        // Only the events that wait now are taken, since ranks may write faster than we discard.
         for _ in 0..self.events.len() {
             let _ = self.take(Some(deadline));
         }
@@ -201,7 +202,7 @@ impl Drop for Running {
 #[derive(Clone, Debug)]
 pub struct Control {
     orders: Sender<Order>,
-    bell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
 }
 
 impl Control {
@@ -219,7 +220,7 @@ impl Control {
 
     fn order(&self, order: Order) {
         if self.orders.send(order).is_ok() {
-            let _ = self.bell.write(1);
+            let _ = self.wakeup.write(1);
         }
     }
 

@@ -16,7 +16,7 @@ use crate::{Event, NoEvent};
 pub(super) struct Queue {
     state: Mutex<State>,
     changed: Condvar,
-    /// Readable exactly while the state [has events](State::has_events). Most owners never ask for it.
+    /// This is readable exactly while the state [has events](State::has_events). Few owners ask for it.
     flag: OnceLock<EventFd>,
 }
 
@@ -45,16 +45,16 @@ impl Queue {
     /// Makes a change that leaves an event.
     fn add(&self, change: impl FnOnce(&mut State)) {
         let mut state = self.lock();
-        let had_news = state.has_events();
+        let had_events = state.has_events();
         change(&mut state);
-        if !had_news {
+        if !had_events {
             let _ = self.flag.get().map(|flag| flag.write(1));
             drop(state);
             self.changed.notify_one();
         }
     }
 
-    /// The oldest event. Without a deadline it waits for one, or for the end.
+    /// Takes the oldest event. Without a deadline it waits for one, or for the end.
     pub(super) fn take(&self, deadline: Option<Instant>) -> Result<Event, NoEvent> {
         let mut state = self.lock();
         while !state.has_events() {
@@ -88,7 +88,7 @@ impl Queue {
         if let Some(flag) = self.flag.get() {
             return Ok(flag.as_fd());
         }
-        let flag = EventFd::from_value_and_flags(state.has_events().into(), super::BELL)?;
+        let flag = EventFd::from_value_and_flags(state.has_events().into(), super::EVENT_FD_FLAGS)?;
         Ok(self.flag.get_or_init(|| flag).as_fd())
     }
 }

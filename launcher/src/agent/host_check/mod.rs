@@ -38,9 +38,9 @@ pub(super) struct Agent {
 
 impl Agent {
     /// Looks at the program as a launch would find it.
-    fn linkage(&self, app: &App, brief: &CheckRequest) -> Result<Linkage, LaunchError> {
+    fn linkage(&self, app: &App, request: &CheckRequest) -> Result<Linkage, LaunchError> {
         let mut variables = self.environment.clone();
-        variables.extend(brief.variables.iter().cloned());
+        variables.extend(request.variables.iter().cloned());
         if let Some(prefix) = &self.prefix {
             add_prefix(&mut variables, prefix);
         }
@@ -51,30 +51,33 @@ impl Agent {
         if file.file_name().is_some_and(is_library) && file.is_file() {
             return Ok(program::linkage(&file, &variables));
         }
-        let found = Program::new(app, &app.program, &brief.search_path, variables)?;
+        let found = Program::new(app, &app.program, &request.search_path, variables)?;
         Ok(program::linkage(&found.file, &found.variables))
     }
 
     /// Gathers the facts, and calls `begin` with the name of each step that may hang.
-    pub(super) fn gather(&self, brief: &CheckRequest, begin: &dyn Fn(&'static str)) -> Facts {
+    pub(super) fn gather(&self, request: &CheckRequest, begin: &dyn Fn(&'static str)) -> Facts {
         let own = &self.environment;
         let limit = |resource| getrlimit(resource).unwrap_or_default();
         begin("looking for prun");
         let agent = std::env::current_exe().unwrap_or_default();
-        let is_installed = brief.installed.iter().any(|path| is_agent(path));
+        let is_installed = request.installed.iter().any(|path| is_agent(path));
         let passed_over = (!is_installed).then(|| {
-            let there = brief.installed.iter().find(|path| path.is_file());
+            let there = request.installed.iter().find(|path| path.is_file());
             there.map(|path| other_prun(path, own))
         });
         let on_path = on_path(own);
         begin("loading libpmix");
-        let given = brief.variables.iter().rfind(|(name, _)| name == LIBPMIX);
+        let given = request.variables.iter().rfind(|(name, _)| name == LIBPMIX);
         let chosen = given.map(|(_, path)| path).or(own.get(OsStr::new(LIBPMIX)));
         let chosen = chosen.filter(|path| !path.is_empty());
         let pmix = prun_pmix_server::pmix_version(chosen.map(Path::new));
         let pmix = pmix.map_err(|error| NoLibpmix(error.cause().to_string()));
         begin("looking at the program");
-        let linkage = brief.program.as_ref().map(|app| self.linkage(app, brief));
+        let linkage = request
+            .program
+            .as_ref()
+            .map(|app| self.linkage(app, request));
         let program = linkage.map(|found| found.unwrap_or_else(|(_, why)| Linkage::Missing(why)));
         begin("looking up its own name");
         let name_is_loopback = name_is_loopback();
@@ -98,7 +101,7 @@ impl Agent {
                 |given| (given.rlim_cur, given.rlim_max),
             ),
             locked_memory: limit(Resource::RLIMIT_MEMLOCK).0,
-            call: brief.calls.get(&self.node).and_then(failed_call),
+            call: request.calls.get(&self.node).and_then(failed_call),
             name_is_loopback,
             rdma,
             slurm,

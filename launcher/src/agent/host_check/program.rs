@@ -1,4 +1,4 @@
-//! Which MPI a program uses. The program itself never runs.
+//! Finds out which MPI a program uses. The program itself never runs.
 
 use std::ffi::{CStr, OsStr, OsString, c_char, c_int};
 use std::io::{self, Read, Write};
@@ -74,7 +74,7 @@ fn libraries(listing: &str) -> (Vec<PathBuf>, Vec<String>) {
 
 /// Loading an MPI may crash or hang, so another process of the agent's binary does it.
 fn version(library: &Path, others: &[PathBuf], variables: &Table) -> String {
-    // The folders that only the program's own run path leads to, and those that a copied agent needs.
+    // The path gets the folders of the program's own run path, and those that a copied agent needs.
     let own = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let folders = others
         .iter()
@@ -100,10 +100,10 @@ fn short_version(text: &str) -> String {
     name.split_whitespace().collect::<Vec<_>>().join(" ")
 }
 
-/// The life of that process. MPI allows this one call before `MPI_Init`.
+/// Runs the process that [`version`] starts. MPI allows this one call before `MPI_Init`.
 pub(crate) fn print_mpi_version(args: &[OsString]) -> io::Result<i32> {
     let path = c_string(args.first().map_or(OsStr::new(""), |path| path))?;
-    // Well above any MPI's MPI_MAX_LIBRARY_VERSION_STRING.
+    // The buffer is well above any MPI's MPI_MAX_LIBRARY_VERSION_STRING.
     let (mut text, mut length) = (vec![0u8; 1 << 16], 0);
     // SAFETY: the standard fixes the function's type, and the buffer has room.
     unsafe {

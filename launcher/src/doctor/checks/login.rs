@@ -1,6 +1,6 @@
-//! Whether each host was reached.
+//! Checks whether each host was reached.
 
-use super::{Case, Findings, Level};
+use super::{Cluster, Findings, Level};
 use crate::Launcher;
 use crate::root::explain;
 use crate::wire::node_event::Step;
@@ -38,8 +38,11 @@ const CAUSES: &[(&[&str], &str)] = &[
 ];
 
 fn remedy(step: Step, detail: &str) -> &'static str {
-    let is_said = |(words, _): &&(&[&str], _)| words.iter().any(|word| detail.contains(word));
-    let cause = CAUSES.iter().find(is_said).filter(|_| step == Step::Login);
+    let is_mentioned = |(words, _): &&(&[&str], _)| words.iter().any(|word| detail.contains(word));
+    let cause = CAUSES
+        .iter()
+        .find(is_mentioned)
+        .filter(|_| step == Step::Login);
     let general = || match step {
         Step::Srun => {
             "the nodes need prun at the path that it has here, or under --prefix; `sinfo -R` lists nodes that are down"
@@ -50,27 +53,29 @@ fn remedy(step: Step, detail: &str) -> &'static str {
     (cause.map(|cause| cause.1).or(explain(step).1)).unwrap_or_else(general)
 }
 
-pub(super) fn login(case: &Case, findings: &mut Findings) {
-    let spec = case.spec;
+pub(super) fn login(cluster: &Cluster, findings: &mut Findings) {
+    let spec = cluster.spec;
     let in_step = !spec.step.is_empty();
-    for (node, visit) in (0..).zip(case.visits) {
-        if let Some((step, detail)) = &visit.host_error {
+    for (node, report) in (0..).zip(cluster.reports) {
+        if let Some((step, detail)) = &report.host_error {
             // Without the names, hosts with the same error share a line.
-            let detail = without_name(detail, &visit.name);
+            let detail = without_name(detail, &report.name);
             let text = format!("{}: {detail}", explain(*step).0);
-            findings.add(Level::Problem, visit, text, remedy(*step, &detail));
-        } else if let Some(Err(step)) = &visit.facts {
+            findings.add(Level::Problem, report, text, remedy(*step, &detail));
+        } else if let Some(Err(step)) = &report.facts {
             let remedy = "look there for a network file system or a name server that hangs";
             let text = format!("it got stuck {step}");
-            findings.add(Level::Problem, visit, text, remedy);
-        } else if visit.has_ranks {
+            findings.add(Level::Problem, report, text, remedy);
+        } else if report.has_ranks {
             let text = match spec.job.remote.launcher {
                 _ if node == spec.head() => "this host, so none is needed",
                 _ if in_step => "reached by srun",
-                launcher if visit.is_local || launcher == Launcher::Local => "started on this host",
+                launcher if report.is_local || launcher == Launcher::Local => {
+                    "started on this host"
+                }
                 _ => "reached by ssh",
             };
-            findings.ok(visit, text);
+            findings.ok(report, text);
         }
     }
 }

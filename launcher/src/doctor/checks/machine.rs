@@ -1,23 +1,23 @@
-//! Limits, processors and clocks.
+//! Checks limits, processors and clocks.
 
 use prun_binding::{Level as Kind, Topology};
 
-use super::{Case, Findings, Host, Level};
+use super::{Cluster, Findings, Host, Level};
 use crate::doctor::collect::HostReport;
 use crate::text::counted;
 
 /// What an agent holds open for each rank, and a process for itself.
 const FILES_A_RANK: u64 = 5;
 const OWN_FILES: u64 = 64;
-/// Less than systems give by default.
+/// Systems allow at least this many open files by default.
 const FEW_FILES: u64 = 1024;
-/// From here, make and the order of logs go wrong.
+/// From this many seconds of skew, make and the order of logs go wrong.
 const SKEW: f64 = 1.0;
-/// From here, munge and Kerberos refuse credentials by default.
+/// From this many, munge and Kerberos refuse credentials by default.
 const FATAL_SKEW: f64 = 300.0;
 
-fn count(visit: &HostReport, kind: Kind) -> u64 {
-    let topology = visit.topology.as_ref();
+fn count(report: &HostReport, kind: Kind) -> u64 {
+    let topology = report.topology.as_ref();
     topology.map_or(0, |it| it.count(kind) as u64)
 }
 
@@ -35,36 +35,36 @@ fn raise(setting: &str, unit: &str, slurm: &str) -> String {
     )
 }
 
-pub(super) fn limits(case: &Case, findings: &mut Findings) {
-    let cores = |host: &Host| count(host.visit, Kind::Core);
-    let peers: u64 = case.hosts.iter().map(cores).sum();
+pub(super) fn limits(cluster: &Cluster, findings: &mut Findings) {
+    let cores = |host: &Host| count(host.report, Kind::Core);
+    let peers: u64 = cluster.hosts.iter().map(cores).sum();
     let more_files = raise("nofile 131072", "LimitNOFILE=131072", "NOFILE");
     let more_memory = raise("memlock unlimited", "LimitMEMLOCK=infinity", "MEMLOCK");
-    for &Host { visit, facts } in &case.hosts {
+    for &Host { report, facts } in &cluster.hosts {
         let (soft, hard) = facts.open_files;
-        let needed = count(visit, Kind::Thread) * FILES_A_RANK + OWN_FILES;
+        let needed = count(report, Kind::Thread) * FILES_A_RANK + OWN_FILES;
         if hard < needed {
             let text = format!("at most {hard} open files, and a rank on each CPU needs {needed}");
-            findings.add(Level::Problem, visit, text, &more_files);
+            findings.add(Level::Problem, report, text, &more_files);
         } else if soft < FEW_FILES.max(peers + OWN_FILES) {
             let text = format!("ranks may open only {soft} files, and TCP takes one for each peer");
-            findings.add(Level::Warning, visit, text, &more_files);
+            findings.add(Level::Warning, report, text, &more_files);
         } else {
-            findings.ok(visit, format!("{soft} open files, at most {hard}"));
+            findings.ok(report, format!("{soft} open files, at most {hard}"));
         }
         let locked = facts.locked_memory;
         let text = format!("locked memory: {}", bytes(locked));
         if locked == libc::RLIM_INFINITY {
-            findings.ok(visit, text);
-        } else if visit.network.rdma_ports.is_empty() {
-            findings.ok(visit, format!("{text}, which is enough without RDMA"));
+            findings.ok(report, text);
+        } else if report.network.rdma_ports.is_empty() {
+            findings.ok(report, format!("{text}, which is enough without RDMA"));
         } else {
             let text = format!("{text}, and RDMA locks every buffer that it uses");
             let level = match locked < 1 << 30 {
                 true => Level::Problem,
                 false => Level::Warning,
             };
-            findings.add(level, visit, text, &more_memory);
+            findings.add(level, report, text, &more_memory);
         }
     }
 }
@@ -83,9 +83,9 @@ fn shape(topology: &Topology, gpus: usize) -> String {
     crate::text::list(present.map(|(count, noun)| counted(count, noun)))
 }
 
-pub(super) fn topology(case: &Case, findings: &mut Findings) {
-    let shapes = case.hosts.iter().filter_map(|&Host { visit, .. }| {
-        Some((visit, shape(visit.topology.as_ref()?, visit.gpus)))
+pub(super) fn topology(cluster: &Cluster, findings: &mut Findings) {
+    let shapes = cluster.hosts.iter().filter_map(|&Host { report, .. }| {
+        Some((report, shape(report.topology.as_ref()?, report.gpus)))
     });
     findings.compare(
         shapes,
@@ -94,13 +94,13 @@ pub(super) fn topology(case: &Case, findings: &mut Findings) {
     );
 }
 
-pub(super) fn clock(case: &Case, findings: &mut Findings) {
-    let here = case.spec.host_name(case.spec.head());
-    for &Host { visit, .. } in &case.hosts {
-        let Some((least, most)) = visit.ahead else {
+pub(super) fn clock(cluster: &Cluster, findings: &mut Findings) {
+    let here = cluster.spec.host_name(cluster.spec.head());
+    for &Host { report, .. } in &cluster.hosts {
+        let Some((least, most)) = report.ahead else {
             continue;
         };
-        // Only what no delay on the way can explain.
+        // Only the skew that no delay on the way can explain counts.
         let (certain, side) = match least > 0.0 {
             true => (least, "ahead of"),
             false => (-most, "behind"),
@@ -109,13 +109,13 @@ pub(super) fn clock(case: &Case, findings: &mut Findings) {
             FATAL_SKEW.. => Level::Problem,
             SKEW.. => Level::Warning,
             _ => {
-                findings.ok(visit, format!("agrees with {here}'s"));
+                findings.ok(report, format!("agrees with {here}'s"));
                 continue;
             }
         };
         findings.add(
             level,
-            visit,
+            report,
             format!("{:.0} s {side} {here}'s", ((least + most) / 2.0).abs()),
             "run chrony or systemd-timesyncd on both; from 5 minutes, Slurm and Kerberos refuse the host",
         );

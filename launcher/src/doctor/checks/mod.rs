@@ -1,4 +1,4 @@
-//! Judges what the hosts told, each alone and beside the others. No I/O.
+//! Checks what the hosts reported, each alone and beside the others. It does no I/O.
 
 mod login;
 mod machine;
@@ -15,21 +15,21 @@ use crate::wire::host_check::Facts;
 /// A host that has answered.
 #[derive(Clone, Copy)]
 struct Host<'a> {
-    visit: &'a HostReport,
+    report: &'a HostReport,
     facts: &'a Facts,
 }
 
-/// What the checks go by.
-struct Case<'a> {
+/// All that the checks know of the hosts.
+struct Cluster<'a> {
     spec: &'a Spec,
-    visits: &'a [HostReport],
-    /// Those that would have ranks.
+    reports: &'a [HostReport],
+    /// The hosts that have answered and would have ranks.
     hosts: Vec<Host<'a>>,
-    /// The same, with the one that launches.
+    /// Those hosts, and the one that launches.
     all: Vec<Host<'a>>,
 }
 
-type Check = fn(&Case, &mut Findings);
+type Check = fn(&Cluster, &mut Findings);
 
 const CHECKS: [(&str, Check); 11] = [
     ("login", login::login),
@@ -45,20 +45,20 @@ const CHECKS: [(&str, Check); 11] = [
     ("path", software::path),
 ];
 
-pub(super) fn judge(spec: &Spec, visits: &[HostReport]) -> Vec<Finding> {
+pub(super) fn evaluate(spec: &Spec, reports: &[HostReport]) -> Vec<Finding> {
     // Under srun, this host may have an agent for its ranks beside the one that launches.
     let is_listed = spec.hosts().iter().any(|host| host.local);
     let counts =
-        |visit: &&HostReport| visit.host_error.is_none() && (visit.has_ranks || !is_listed);
-    let all = visits.iter().filter(counts);
-    let all = all.filter_map(|visit| {
-        let facts = visit.facts.as_ref()?.as_ref().ok()?;
-        Some(Host { visit, facts })
+        |report: &&HostReport| report.host_error.is_none() && (report.has_ranks || !is_listed);
+    let all = reports.iter().filter(counts);
+    let all = all.filter_map(|report| {
+        let facts = report.facts.as_ref()?.as_ref().ok()?;
+        Some(Host { report, facts })
     });
-    let case = Case {
+    let cluster = Cluster {
         spec,
-        visits,
-        hosts: all.clone().filter(|host| host.visit.has_ranks).collect(),
+        reports,
+        hosts: all.clone().filter(|host| host.report.has_ranks).collect(),
         all: all.collect(),
     };
     let run = |(name, check): (&'static str, Check)| {
@@ -66,7 +66,7 @@ pub(super) fn judge(spec: &Spec, visits: &[HostReport]) -> Vec<Finding> {
             check: name,
             ..Findings::default()
         };
-        check(&case, &mut findings);
+        check(&cluster, &mut findings);
         findings.list.sort_by_key(|finding| finding.level);
         findings.list
     };
@@ -101,7 +101,7 @@ impl Findings {
         self.list[index].hosts.push(host.name.clone());
     }
 
-    /// For what should be equal on all hosts. The commonest value passes, or the first of those.
+    /// Compares what should be equal on all hosts. The first of the commonest values passes.
     fn compare<'a>(
         &mut self,
         values: impl Iterator<Item = (&'a HostReport, String)>,
@@ -112,7 +112,7 @@ impl Findings {
         for (_, value) in &values {
             *counts.entry(value).or_default() += 1;
         }
-        let Some((model, usual)) = values.iter().rev().max_by_key(|(_, value)| counts[value])
+        let Some((reference, usual)) = values.iter().rev().max_by_key(|(_, value)| counts[value])
         else {
             return;
         };
@@ -120,7 +120,7 @@ impl Findings {
             if value == usual {
                 self.ok(host, value);
             } else {
-                let text = format!("{value}, where {} has {usual}", model.name);
+                let text = format!("{value}, where {} has {usual}", reference.name);
                 self.add(level, host, text, remedy);
             }
         }

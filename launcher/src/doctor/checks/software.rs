@@ -1,6 +1,6 @@
-//! What is installed: prun, the system, libpmix, the program's MPI and Slurm.
+//! Checks what is installed: prun, the system, libpmix, the program's MPI and Slurm.
 
-use super::{Case, Findings, Host, Level};
+use super::{Cluster, Findings, Host, Level};
 use crate::text::list;
 use crate::wire::host_check::{CommandError, Linkage, OnPath, OtherPrun, PRUN, Slurm};
 
@@ -11,46 +11,46 @@ fn describe(other: &OtherPrun) -> String {
     }
 }
 
-pub(super) fn versions(case: &Case, findings: &mut Findings) {
+pub(super) fn versions(cluster: &Cluster, findings: &mut Findings) {
     let remedy = "install this version there, at the same path or under --prefix; srun needs that, and ssh saves the copy";
-    for &Host { visit, facts } in &case.hosts {
+    for &Host { report, facts } in &cluster.hosts {
         match &facts.passed_over {
-            None => findings.ok(visit, format!("{PRUN} at {}", facts.agent.display())),
+            None => findings.ok(report, format!("{PRUN} at {}", facts.agent.display())),
             Some(None) => {
                 let text = "prun is not installed, so jobs run a copy from its cache";
-                findings.add(Level::Note, visit, text, remedy);
+                findings.add(Level::Note, report, text, remedy);
             }
             Some(Some(other)) => {
                 let text = format!("jobs run a copy of {PRUN} in place of {}", describe(other));
-                findings.add(Level::Warning, visit, text, remedy);
+                findings.add(Level::Warning, report, text, remedy);
             }
         }
     }
-    let hosts = || case.hosts.iter();
+    let hosts = || cluster.hosts.iter();
     findings.compare(
-        hosts().map(|host| (host.visit, host.facts.system.clone())),
+        hosts().map(|host| (host.report, host.facts.system.clone())),
         Level::Warning,
         "give the hosts one system, or build programs on the oldest",
     );
     findings.compare(
-        hosts().map(|host| (host.visit, host.facts.kernel.clone())),
+        hosts().map(|host| (host.report, host.facts.kernel.clone())),
         Level::Note,
         "if its ranks are slower than others, boot it with the same kernel",
     );
 }
 
-pub(super) fn libpmix(case: &Case, findings: &mut Findings) {
-    let loaded = case.hosts.iter().filter_map(|host| {
-        // As in "OpenPMIx 4.2.2 (PMIx Standard: ...".
+pub(super) fn libpmix(cluster: &Cluster, findings: &mut Findings) {
+    let loaded = cluster.hosts.iter().filter_map(|host| {
+        // The text reads as in "OpenPMIx 4.2.2 (PMIx Standard: ...".
         let version = host.facts.pmix.as_ref().ok()?.split(" (").next()?;
-        Some((host.visit, version.into()))
+        Some((host.report, version.into()))
     });
     findings.compare(
         loaded,
         Level::Warning,
         "install one release of libpmix on all hosts, since its servers read each other's data",
     );
-    for &Host { visit, facts } in &case.hosts {
+    for &Host { report, facts } in &cluster.hosts {
         let Err(why) = &facts.pmix else { continue };
         let is_open_mpi = |(_, name): &(_, String)| name.contains("Open MPI");
         let (level, whom) = match &facts.program {
@@ -60,16 +60,16 @@ pub(super) fn libpmix(case: &Case, findings: &mut Findings) {
             _ => (Level::Warning, "Open MPI needs it"),
         };
         let remedy = prun_pmix_server::LibpmixError::REMEDY;
-        findings.add(level, visit, format!("{why}, and {whom}"), remedy);
+        findings.add(level, report, format!("{why}, and {whom}"), remedy);
     }
 }
 
-pub(super) fn mpi(case: &Case, findings: &mut Findings) {
-    let Some(program) = case.spec.apps.first().map(|app| app.program.display()) else {
+pub(super) fn mpi(cluster: &Cluster, findings: &mut Findings) {
+    let Some(program) = cluster.spec.apps.first().map(|app| app.program.display()) else {
         return;
     };
     let mut used = Vec::new();
-    for &Host { visit, facts } in &case.hosts {
+    for &Host { report, facts } in &cluster.hosts {
         let (level, text, remedy) = match &facts.program {
             None => continue,
             Some(Linkage::Missing(why)) => (
@@ -105,7 +105,7 @@ pub(super) fn mpi(case: &Case, findings: &mut Findings) {
                     (mpis.iter()).map(|(path, name)| format!("{name} from {}", path.display()));
                 let each = each.collect::<Vec<_>>().join(" and ");
                 if mpis.iter().all(|(_, name)| *name == mpis[0].1) {
-                    used.push((visit, &mpis[0].1, each));
+                    used.push((report, &mpis[0].1, each));
                     continue;
                 }
                 (
@@ -115,84 +115,84 @@ pub(super) fn mpi(case: &Case, findings: &mut Findings) {
                 )
             }
         };
-        findings.add(level, visit, text, remedy);
+        findings.add(level, report, text, remedy);
     }
     // One version may lie at different paths.
     if used.iter().all(|(_, name, _)| *name == used[0].1) {
-        return (used.into_iter()).for_each(|(visit, _, text)| findings.ok(visit, text));
+        return (used.into_iter()).for_each(|(report, _, text)| findings.ok(report, text));
     }
     findings.compare(
-        used.into_iter().map(|(visit, _, text)| (visit, text)),
+        used.into_iter().map(|(report, _, text)| (report, text)),
         Level::Problem,
         "ranks must use one MPI: install the same on all hosts, or choose it with LD_LIBRARY_PATH",
     );
 }
 
-pub(super) fn slurm(case: &Case, findings: &mut Findings) {
+pub(super) fn slurm(cluster: &Cluster, findings: &mut Findings) {
     let is_working = |slurm: &&Slurm| slurm.version.is_ok();
     let working = || {
-        let all = case.all.iter();
-        all.filter_map(|host| Some((host.visit, host.facts.slurm.as_ref().filter(is_working)?)))
+        let all = cluster.all.iter();
+        all.filter_map(|host| Some((host.report, host.facts.slurm.as_ref().filter(is_working)?)))
     };
     findings.compare(
-        working().filter_map(|(visit, it)| {
-            Some((visit, format!("Slurm {}", it.version.as_ref().ok()?)))
+        working().filter_map(|(report, it)| {
+            Some((report, format!("Slurm {}", it.version.as_ref().ok()?)))
         }),
         Level::Warning,
         "bring the hosts to one release; the plugin loads only into the one that it was built for",
     );
     let some_have_plugin = working().any(|(_, slurm)| matches!(slurm.plugin, Ok(true)));
     let install = "list libprun_spank.so in plugstack.conf, on the nodes and wherever srun runs";
-    for &Host { visit, facts } in &case.all {
+    for &Host { report, facts } in &cluster.all {
         match facts.slurm.as_ref().map(|it| (&it.version, &it.plugin)) {
-            None if working().next().is_none() => findings.ok(visit, "no Slurm"),
+            None if working().next().is_none() => findings.ok(report, "no Slurm"),
             None => findings.add(
                 Level::Note,
-                visit,
+                report,
                 "srun is not on its PATH, though other hosts have it",
                 "if it is to be a node of Slurm's, install Slurm there",
             ),
             Some((_, Err(CommandError::Complaint(why)))) => findings.add(
                 Level::Problem,
-                visit,
+                report,
                 format!("srun cannot load the plugin: {why}"),
                 "build the plugin for this release of Slurm, and put it where plugstack.conf says",
             ),
             Some((Err(why), _) | (_, Err(why))) => findings.add(
                 // Many hosts have Slurm's commands and no cluster to go with them.
                 working().next().map_or(Level::Note, |_| Level::Warning),
-                visit,
+                report,
                 format!("srun does not work: {why}"),
                 "see that it finds slurm.conf, or set SLURM_CONF; jobs over ssh do not need it",
             ),
-            Some((_, Ok(true))) => findings.ok(visit, "srun has the plugin"),
+            Some((_, Ok(true))) => findings.ok(report, "srun has the plugin"),
             Some((_, Ok(false))) if some_have_plugin => {
                 let text = "srun lacks the plugin, which other hosts have";
-                findings.add(Level::Problem, visit, text, install);
+                findings.add(Level::Problem, report, text, install);
             }
             Some((_, Ok(false))) => {
                 let text = "srun lacks the plugin, which only `srun --prun` needs";
-                findings.add(Level::Note, visit, text, install);
+                findings.add(Level::Note, report, text, install);
             }
         }
     }
 }
 
-pub(super) fn path(case: &Case, findings: &mut Findings) {
-    let agent = case.spec.agent().unwrap_or_default();
+pub(super) fn path(cluster: &Cluster, findings: &mut Findings) {
+    let agent = cluster.spec.agent().unwrap_or_default();
     let folder = agent.parent().unwrap_or(&agent).display();
     let remedy = format!("put {folder} first on PATH, or call prun by its full path");
-    for &Host { visit, facts } in &case.all {
+    for &Host { report, facts } in &cluster.all {
         match &facts.on_path {
-            OnPath::Ours(path) => findings.ok(visit, format!("`prun` is {}", path.display())),
+            OnPath::Ours(path) => findings.ok(report, format!("`prun` is {}", path.display())),
             OnPath::Other(other) => {
                 let text = format!("`prun` is another program: {}", describe(other));
-                findings.add(Level::Warning, visit, text, &remedy);
+                findings.add(Level::Warning, report, text, &remedy);
             }
-            OnPath::Nothing if visit.is_local => {
-                findings.add(Level::Note, visit, "there is no `prun` on PATH", &remedy)
+            OnPath::Nothing if report.is_local => {
+                findings.add(Level::Note, report, "there is no `prun` on PATH", &remedy)
             }
-            OnPath::Nothing => findings.ok(visit, "no other `prun` is on PATH"),
+            OnPath::Nothing => findings.ok(report, "no other `prun` is on PATH"),
         }
     }
 }

@@ -17,13 +17,13 @@ fn pool(shape: &str, slots: &[u32]) -> Allocator {
 
 /// A job that would have these ranks on the hosts of an idle pool, and minds the split.
 fn parts(allocator: &Allocator, ranks: &[u32]) -> Demand {
-    let wish = |(host, account): (usize, &HostResources)| HostRequest {
+    let request = |(host, resources): (usize, &HostResources)| HostRequest {
         host: host as u32,
-        slots: account.slots,
+        slots: resources.slots,
         ranks: ranks.get(host).copied().unwrap_or(0),
     };
     Demand {
-        among: allocator.hosts.iter().enumerate().map(wish).collect(),
+        among: allocator.hosts.iter().enumerate().map(request).collect(),
         cores_per_rank: 1,
         may_oversubscribe: true,
         movable: true,
@@ -39,11 +39,11 @@ fn plain(allocator: &Allocator, ranks: &[u32]) -> Demand {
 }
 
 fn grant(allocator: &mut Allocator, demand: impl Fn(&Allocator) -> Demand) -> String {
-    let seats = allocator.grant(&demand(allocator)).unwrap_or_default();
-    let seats = seats
+    let shares = allocator.grant(&demand(allocator)).unwrap_or_default();
+    let shares = shares
         .iter()
-        .map(|seat| format!("{}:{}", seat.host, seat.cpus));
-    seats.collect::<Vec<_>>().join(" ")
+        .map(|share| format!("{}:{}", share.host, share.cpus));
+    shares.collect::<Vec<_>>().join(" ")
 }
 
 #[test]
@@ -95,8 +95,8 @@ fn gpus_come_with_the_cores_beside_them() {
             gpus_per_rank: 1,
             ..plain(&allocator, &[ranks])
         };
-        let seat = allocator.grant(&demand)?.pop()?;
-        Some(format!("{} {:?}", seat.cpus, seat.gpus))
+        let share = allocator.grant(&demand)?.pop()?;
+        Some(format!("{} {:?}", share.cpus, share.gpus))
     };
     let granted = [1, 2, 2, 1].map(|ranks| run(ranks).unwrap_or_default());
     assert_eq!(granted, ["0 [0]", "4-5 [2, 3]", "", "1 [1]"]);
@@ -138,27 +138,27 @@ fn jobs_never_share_a_cpu_and_each_fits_once_the_others_have_left() {
                 ..parts(&allocator, &ranks)
             };
             assert!(allocator.can_ever_fit(&demand), "seed {seed}");
-            let seats = loop {
+            let shares = loop {
                 match allocator.grant(&demand) {
-                    Some(seats) => break seats,
+                    Some(shares) => break shares,
                     None => allocator.release(&running.swap_remove(random.usize(..running.len()))),
                 }
             };
-            running.push(seats);
+            running.push(shares);
             let (mut seen, mut gpus) = (HashSet::new(), HashSet::new());
-            for seat in running.iter().flatten() {
-                assert!(!seat.cpus.is_empty(), "seed {seed}");
+            for share in running.iter().flatten() {
+                assert!(!share.cpus.is_empty(), "seed {seed}");
                 assert!(
-                    seat.gpus.iter().all(|&gpu| gpus.insert((seat.host, gpu))),
+                    share.gpus.iter().all(|&gpu| gpus.insert((share.host, gpu))),
                     "seed {seed}"
                 );
                 assert!(
-                    seat.cpus.iter().all(|cpu| seen.insert((seat.host, cpu))),
+                    share.cpus.iter().all(|cpu| seen.insert((share.host, cpu))),
                     "seed {seed}"
                 );
             }
         }
-        running.iter().for_each(|seats| allocator.release(seats));
+        running.iter().for_each(|shares| allocator.release(shares));
         assert!(allocator.hosts.iter().all(|host| host.free == host.all()));
     }
 }
