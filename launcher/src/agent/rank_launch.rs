@@ -6,7 +6,7 @@ use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -42,7 +42,7 @@ pub(super) struct NodeContext {
     pub(super) prefix: Option<PathBuf>,
     pub(super) null: File,
     pub(super) open_files: Option<libc::rlimit>,
-    /// Set when the job is ending, so that no further rank starts.
+    /// This is set when the job is ending, so that no further rank starts.
     pub(super) stopping: AtomicBool,
 }
 
@@ -74,7 +74,7 @@ pub(super) struct AgentEnds {
     pub(super) stderr: Option<(Kind, OwnedFd)>,
 }
 
-/// The rank's own ends.
+/// The rank's own ends of those streams.
 pub(super) struct RankEnds {
     pub(super) stdin: Option<OwnedFd>,
     pub(super) stdout: OwnedFd,
@@ -90,7 +90,7 @@ struct Pending {
 }
 
 pub(super) struct Starter {
-    site: Arc<NodeContext>,
+    context: Arc<NodeContext>,
     id: JobId,
     job: Arc<JobInfo>,
     layout: Arc<Layout>,
@@ -105,43 +105,37 @@ impl Starter {
     /// Registers the job with the PMIx server.
     pub(super) fn new(
         launch: Launch,
-        site: Arc<NodeContext>,
+        context: Arc<NodeContext>,
         input: Option<OwnedFd>,
         wire_up: &mut WireUp,
     ) -> Result<Self, LaunchError> {
-        let Launch {
-            id, job, layouts, ..
-        } = launch;
-        let confused = || {
+        let (id, job) = (launch.id, launch.job);
+        let inconsistent = || {
             (
                 Step::Agent,
                 "the job's description contradicts itself".to_owned(),
             )
         };
-        let layout = layouts.into_iter().next().ok_or_else(confused)?;
+        let layout = launch.layouts.into_iter().next().ok_or_else(inconsistent)?;
         let ranks = job
             .ranks
-            .ranks_on(site.node)
-            .take(layout.bindings.len() + 1)
-            .enumerate();
-        let ranks: Option<Vec<_>> = ranks
-            .map(|(local, rank)| Some((local, rank, job.app_of(rank)?)))
-            .collect();
-        let ranks = ranks
-            .filter(|ranks| ranks.len() == layout.bindings.len())
-            .ok_or_else(confused)?;
+            .ranks_on(context.node)
+            .take(layout.bindings.len() + 1);
+        let ranks: Option<Vec<_>> = ranks.map(|rank| Some((rank, job.app_of(rank)?))).collect();
+        let ranks = ranks.filter(|ranks| ranks.len() == layout.bindings.len());
+        let ranks = ranks.ok_or_else(inconsistent)?;
         let common = wire_up
-            .register(id, job.namespace(site.node, &layout))
+            .register(id, job.namespace(context.node, &layout))
             .map_err(|error| (Step::WireUp, error.to_string()))?;
-        let pending = |(local, rank, app)| Pending {
+        let pending = |(local, (rank, app))| Pending {
             local,
             rank,
             app,
             wire_up: wire_up.rank_variables(Proc { job: id, rank }),
         };
         Ok(Self {
-            queue: ranks.into_iter().map(pending).collect(),
-            site,
+            queue: ranks.into_iter().enumerate().map(pending).collect(),
+            context,
             id,
             job,
             layout,
@@ -162,7 +156,7 @@ impl Starter {
         let mut applied = Vec::new();
         for pending in std::mem::take(&mut self.queue) {
             // The flag publishes no other data.
-            if self.site.stopping.load(Ordering::Relaxed) {
+            if self.context.stopping.load(Ordering::Relaxed) {
                 return Ok(Vec::new());
             }
             if let Some((program, terminal)) = programs.get_mut(&pending.app) {
@@ -175,101 +169,82 @@ impl Starter {
     /// Lets the tasks that slurmstepd has started go on, in place of [`run`](Self::run). They have
     /// their environment from srun, and get only what prun adds.
     pub(super) fn release(self, tasks: &mut SlurmTasks) -> Result<Vec<CpuSet>, LaunchError> {
-        let Layout {
-            bindings,
-            crowded,
-            variables,
-            ..
-        } = &*self.layout;
         let layout = Layout {
-            bindings: bindings.clone(),
-            crowded: *crowded,
-            variables: variables.clone(),
+            bindings: self.layout.bindings.clone(),
+            crowded: self.layout.crowded,
+            variables: self.layout.variables.clone(),
             ..Layout::default()
         };
         let mut applied = Vec::new();
-        for Pending {
-            local,
-            rank,
-            app,
-            wire_up,
-        } in self.queue
-        {
+        for pending in self.queue {
+            let (local, app) = (pending.local, &self.job.apps[pending.app]);
             let ours = |own: &Table| {
-                let mut ours = variables::for_rank(&layout, rank, local);
-                variables::add_for_app(&mut ours, &self.job, &self.job.apps[app], &layout);
+                let mut ours = variables::for_rank(&layout, pending.rank, local);
+                variables::add_for_app(&mut ours, &self.job, app, &layout);
                 variables::add_wire_up(&mut ours, own, self.common.clone());
-                variables::add_wire_up(&mut ours, own, wire_up);
+                variables::add_wire_up(&mut ours, own, pending.wire_up);
                 ours
             };
-            let cpus = tasks.release(local, bindings[local].cpus.as_ref(), ours);
+            let cpus = tasks.release(local, layout.bindings[local].cpus.as_ref(), ours);
             let cpus = cpus.map_err(|error| (Step::Spawn, error.to_string()))?;
             applied.extend(self.job.report_bindings.then_some(cpus));
         }
         Ok(applied)
     }
 
-    /// The program, and whether its standard output is to be a terminal.
+    /// Finds the program, and says whether its standard output is to be a terminal.
     fn find_program(&self, app: &App) -> Result<(Program, bool), LaunchError> {
-        let (site, directory) = (&*self.site, &app.directory);
-        program::check_directory(directory)?;
-        let file = self.preload(app, site, directory)?;
-        let mut variables = self.variables(app, site, self.common.clone());
-        let layer = preload::layer(&site.folders, app, &self.job.files)
+        program::check_directory(&app.directory)?;
+        let file = self.preload(app)?;
+        let mut variables = self.variables(app);
+        let layer = preload::layer(&self.context.folders, app, &self.job.files)
             .map_err(|why| (Step::Preload, why.to_string()))?;
         variables.extend(crate::accelerate::variables(layer.as_ref(), &variables));
         let terminal = self.job.output.terminal
             || buffering::prepare(app, &file, &self.job.search_path, &mut variables);
-        let program = Program::new(app, &file, &self.job.search_path, directory, variables)?;
+        let program = Program::new(app, &file, &self.job.search_path, variables)?;
         Ok((program, terminal))
     }
 
     /// Puts the preloaded files in place, and gives the file that the program runs from.
-    fn preload(
-        &self,
-        app: &App,
-        site: &NodeContext,
-        directory: &Path,
-    ) -> Result<PathBuf, LaunchError> {
+    fn preload(&self, app: &App) -> Result<PathBuf, LaunchError> {
+        let (context, directory) = (&self.context, &app.directory);
         let mut program = app.program.clone();
         for (index, file) in (0..).zip(&self.job.files) {
             let done = if self.id != FIRST {
                 // Only the hosts of the first job were sent anything, and they have put it in place.
-                let copy = preload::kept_program(&site.folders, index, file);
+                let copy = preload::kept_program(&context.folders, index, file);
                 program = copy.filter(|_| app.copy == Some(index)).unwrap_or(program);
                 Ok(())
             } else if !file.is_program {
-                preload::install(&site.folders, index, file, directory)
+                preload::install(&context.folders, index, file, directory)
             } else if app.copy != Some(index) {
                 Ok(())
-            } else if site.head {
+            } else if context.head {
                 program.clone_from(&file.source);
                 Ok(())
             } else {
-                preload::program(&site.folders, index, file).map(|copy| program = copy)
+                preload::program(&context.folders, index, file).map(|copy| program = copy)
             };
             let path = directory.join(&file.name);
-            done.map_err(|error| {
-                (
-                    Step::Preload,
-                    format!("{}: {}", path.display(), crate::sys::reason(&error)),
-                )
-            })?;
+            let explain = |error| format!("{}: {}", path.display(), crate::sys::reason(&error));
+            done.map_err(|error| (Step::Preload, explain(error)))?;
         }
         Ok(program)
     }
 
-    fn variables(&self, app: &App, site: &NodeContext, wire_up: Vec<Variable>) -> Table {
-        let mut table = site.environment.clone();
-        if site.inherits && app.only.is_some() {
+    fn variables(&self, app: &App) -> Table {
+        let context = &self.context;
+        let mut table = context.environment.clone();
+        if context.inherits && app.only.is_some() {
             table.retain(|name, _| name == "PATH" || variables::is_host_specific(name));
         }
         table.extend(variables::forwarded(&self.job, app));
         variables::add_for_app(&mut table, &self.job, app, &self.layout);
-        variables::add_wire_up(&mut table, &Table::new(), wire_up);
+        variables::add_wire_up(&mut table, &Table::new(), self.common.clone());
         let (name, value) = buffering::PYTHON;
         table.entry(name.into()).or_insert(value.into());
-        if let Some(prefix) = &site.prefix {
+        if let Some(prefix) = &context.prefix {
             program::add_prefix(&mut table, prefix);
         }
         table
@@ -285,7 +260,7 @@ impl Starter {
         let Pending { local, rank, .. } = pending;
         let proc = Proc { job: self.id, rank };
         let debug_options = self.job.debug_options;
-        let debugged = self.id == 0 && debug_options.gdb == Some(rank);
+        let debugged = self.id == FIRST && debug_options.gdb == Some(rank);
         let terminal = debug_options.terminal.filter(|_| debugged);
         let streams = match terminal {
             Some(size) => gdb::streams(proc, size),
@@ -297,7 +272,7 @@ impl Starter {
         };
         let (ours, streams) = streams.map_err(|error| program.explain(rank, failed(error)))?;
 
-        let site = &self.site;
+        let context = &self.context;
         let mut own = variables::for_rank(&self.layout, rank, local);
         variables::add_wire_up(&mut own, &program.variables, pending.wire_up);
         for (name, value) in buffering::OPEN_MPI {
@@ -308,22 +283,15 @@ impl Starter {
         let entries = c_environment(&own);
         let binding = &self.layout.bindings[local];
         let cpus: Option<Mask> = binding.cpus.as_ref().map(|cpus| cpus.iter().collect());
-        let memory = binding.memory.as_ref().map(|memory| {
-            (
-                memory.mode.number(),
-                memory.nodes.iter().copied().collect::<Mask>(),
-            )
-        });
+        let memory = binding.memory.as_ref();
+        let memory = memory.map(|it| (it.mode.number(), Mask::from_iter(it.nodes.iter().copied())));
         let mut applied = self.job.report_bindings.then(Mask::room);
-        let stdout = streams.stdout.as_fd();
-        let fds = [
-            streams
-                .stdin
-                .as_ref()
-                .map_or(site.null.as_fd(), AsFd::as_fd),
-            stdout,
-            streams.stderr.as_ref().map_or(stdout, AsFd::as_fd),
-        ];
+        let stdin = streams
+            .stdin
+            .as_ref()
+            .map_or(context.null.as_fd(), AsFd::as_fd);
+        let stderr = streams.stderr.as_ref().unwrap_or(&streams.stdout);
+        let fds = [stdin, streams.stdout.as_fd(), stderr.as_fd()];
         let gdb = debugged.then(|| gdb::command(program)).transpose()?;
         let measured_since = debug_options.usage.then(Instant::now);
         let pid = loop {
@@ -335,7 +303,7 @@ impl Starter {
                 directory: Some(&program.directory),
                 cpus: cpus.as_ref(),
                 memory: memory.as_ref().map(|(mode, nodes)| (*mode, nodes)),
-                open_files: site.open_files,
+                open_files: context.open_files,
                 applied: applied.as_mut(),
                 takes_terminal: terminal.is_some(),
                 held: debug_options.stop_on_exec && !debugged,

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use nix::fcntl::{Flock, FlockArg};
 use nix::sys::signalfd::SignalFd;
 use nix::unistd::Pid;
-use prun_binding::{CpuSet, Inventory};
+use prun_binding::CpuSet;
 
 use super::messages::{ChannelId, FromNode, ToNode};
 use crate::Exit;
@@ -23,15 +23,13 @@ use crate::agent::session_dirs::SessionDirs;
 use crate::relay::heartbeat::{Heartbeat, Silence};
 use crate::remote::{Connection, Fork};
 use crate::sys::cannot;
-use crate::sys::poll::Wait;
+use crate::sys::poll::{Wait, await_readable};
 use crate::sys::reap::{self, Reaped};
 use crate::sys::spawn::Mask;
 use crate::variables::{is_host_specific, matches};
 use crate::wire::Settings;
 use crate::wire::invocation::SAVED_LIBRARY_PATH;
 use crate::wire::link::{Link, READ_SIZE, WholeFrames};
-use crate::wire::node_event::NodeEvent;
-use crate::wire::pool::HostFacts;
 
 /// How long an agent may outlive its link without a sign that it is waiting for its ranks.
 pub(super) const TIMEOUT: Duration = Duration::from_secs(3);
@@ -63,9 +61,9 @@ struct Agent {
     /// The master adds messages of its own to the agent's.
     frames: WholeFrames,
     task_signals: Option<PipeWriter>,
-    /// Whether its link may bring more.
-    talking: bool,
-    /// When it is killed; or once it has ended, when its orphans are given up.
+    /// Whether the link is still open for reading.
+    is_readable: bool,
+    /// When the agent is killed or, once it has ended, when its orphans are given up.
     deadline: Option<Instant>,
     exit: Option<Exit>,
 }
@@ -74,7 +72,7 @@ struct Agent {
 enum End {
     /// This process is a new agent.
     Forked(Forked),
-    /// With the reason, unless the master has hung up.
+    /// The daemon ends. It has a reason to report unless the master has hung up.
     Over(Option<String>),
 }
 
@@ -84,7 +82,7 @@ struct Daemon<'a> {
     signals: SignalFd,
     task_signals: Option<PipeReader>,
     folders: &'a SessionDirs,
-    /// From the master's first message on.
+    /// The heartbeat starts with the master's first message.
     heartbeat: Option<Heartbeat>,
     silence: Silence,
     agents: BTreeMap<ChannelId, Agent>,
@@ -94,8 +92,8 @@ struct Daemon<'a> {
     forks: u64,
 }
 
-/// Serves until the master is gone. It also returns in each agent that it forks, with that one's
-/// share; nothing of the daemon is open then.
+/// Serves until the master is gone. It also returns in each agent that it forks, with what that one
+/// starts from; nothing of the daemon is open then.
 pub(crate) fn serve(
     master: Link,
     signals: SignalFd,
@@ -121,7 +119,7 @@ pub(crate) fn serve(
     };
     let mut buffer = vec![0; READ_SIZE];
     loop {
-        match daemon.turn(&mut buffer) {
+        match daemon.run_once(&mut buffer) {
             Ok(()) => {}
             Err(End::Forked(forked)) => {
                 // Were it freed, the agent would take it for its own, and copy every page to clear it.
@@ -129,7 +127,7 @@ pub(crate) fn serve(
                 return Some(forked);
             }
             Err(End::Over(reason)) => {
-                daemon.part(reason);
+                daemon.shut_down(reason);
                 return None;
             }
         }
@@ -137,7 +135,7 @@ pub(crate) fn serve(
 }
 
 impl Daemon<'_> {
-    fn turn(&mut self, buffer: &mut [u8]) -> Result<(), End> {
+    fn run_once(&mut self, buffer: &mut [u8]) -> Result<(), End> {
         self.master.flush();
         (self.agents.values_mut()).for_each(|agent| agent.connection.link.flush());
         if self.fork_ahead && self.spare.is_none() {
@@ -147,15 +145,11 @@ impl Daemon<'_> {
         let mut wait = Wait::new();
         self.master.watch(&mut wait, Source::Master);
         for (&id, agent) in &self.agents {
-            if agent.talking {
+            if agent.is_readable {
                 agent.connection.watch(&mut wait, Source::Agent(id));
             }
-            wait.until(
-                agent
-                    .exit
-                    .map(|_| Instant::now() + SWEEP)
-                    .or(agent.deadline),
-            );
+            let sweep = agent.exit.map(|_| Instant::now() + SWEEP);
+            wait.until(sweep.or(agent.deadline));
         }
         wait.readable(&self.signals, Source::Signals);
         (self.task_signals.iter()).for_each(|pipe| wait.readable(pipe, Source::TaskSignals));
@@ -204,22 +198,17 @@ impl Daemon<'_> {
                     settings,
                     inherits,
                 } => self.set_up(node, &settings, inherits),
-                ToNode::Open(id, cpus) => {
-                    if let Err(error) = self.open(id, &cpus)? {
-                        let why = Some(error.to_string());
-                        self.master.send(&FromNode::Closed(id, why));
-                    }
-                }
+                ToNode::Open(id, cpus) => self.open(id, &cpus)?,
                 ToNode::Data(id, bytes) => {
                     if let Some(agent) = self.agents.get_mut(&id) {
                         agent.connection.link.send_bytes(bytes.into_vec().into());
                     }
                 }
-                ToNode::Close(id) => self
-                    .agents
-                    .get_mut(&id)
-                    .into_iter()
-                    .for_each(Agent::dismiss),
+                ToNode::Close(id) => {
+                    if let Some(agent) = self.agents.get_mut(&id) {
+                        agent.dismiss();
+                    }
+                }
                 ToNode::Ping => {}
             }
         }
@@ -228,15 +217,11 @@ impl Daemon<'_> {
 
     fn set_up(&mut self, node: u32, settings: &Settings, inherits: bool) {
         self.heartbeat = Some(Heartbeat::new(Instant::now(), settings.remote.liveness));
-        let (news, _) = host_inventory::survey(node, settings, &host_inventory::own_environment());
-        if let NodeEvent::Ready { topology, nodes } = &news
-            && let (Ok(topology), [facts]) = (postcard::from_bytes(topology), &nodes[..])
-        {
-            let (gpus, network) = (facts.gpus.clone(), facts.network.clone());
-            let inventory = Inventory::new(topology, gpus);
-            let _ = host_inventory::POOL_HOST.set(HostFacts { inventory, network });
+        let (event, _) = host_inventory::survey(node, settings, &host_inventory::own_environment());
+        if let Some((_, facts)) = host_inventory::surveyed(&event) {
+            let _ = host_inventory::POOL_HOST.set(facts);
         }
-        self.master.send(&FromNode::Surveyed(news));
+        self.master.send(&FromNode::Surveyed(event));
         self.master.flush();
         let prepared = host_inventory::prepare_process(false);
         host_inventory::topology_to_share();
@@ -253,12 +238,12 @@ impl Daemon<'_> {
         self.fork_ahead = true;
     }
 
-    /// An agent that waits for its job. In the agent itself, this ends the daemon's loop.
+    /// Forks an agent that waits for its job. In the agent itself, this ends the daemon's loop.
     fn fork(&mut self) -> Result<io::Result<Agent>, End> {
         self.forks += 1;
         let folders = self.folders.within(self.forks.to_string());
         let pipe = self.task_signals.as_ref().map(|_| signal_pipe());
-        let (heard, passed_on) = match pipe.transpose() {
+        let (signal_reader, signal_writer) = match pipe.transpose() {
             Ok(pipe) => pipe.unzip(),
             Err(error) => return Ok(Err(cannot("make a pipe", error))),
         };
@@ -270,7 +255,7 @@ impl Daemon<'_> {
                     link,
                     stderr,
                     folders,
-                    task_signals: heard,
+                    task_signals: signal_reader,
                 }));
             }
             Err(error) => return Ok(Err(cannot("start a process", error))),
@@ -280,33 +265,39 @@ impl Daemon<'_> {
             connection,
             folders,
             frames: WholeFrames::default(),
-            task_signals: passed_on,
-            talking: true,
+            task_signals: signal_writer,
+            is_readable: true,
             deadline: None,
             exit: None,
         }))
     }
 
-    fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<io::Result<()>, End> {
+    /// Gives a channel its agent, or tells the master why there is none.
+    fn open(&mut self, id: ChannelId, cpus: &CpuSet) -> Result<(), End> {
         let agent = match self.spare.take() {
             Some(agent) => Ok(agent),
             None => self.fork()?,
         };
-        Ok(agent.and_then(|agent| {
+        let opened = agent.and_then(|agent| {
             self.fork_ahead = true;
-            // It has one thread until it hears of its job.
+            // The agent has one thread until it hears of its job.
             if let Err(errno) = cpus.iter().collect::<Mask>().apply(agent.pid) {
-                self.spare = self.spare.take().or(Some(agent));
+                self.spare = Some(agent);
                 return Err(cannot("use the cores that the pool gave", errno));
             }
             self.agents.insert(id, agent);
             Ok(())
-        }))
+        });
+        if let Err(error) = opened {
+            let why = Some(error.to_string());
+            self.master.send(&FromNode::Closed(id, why));
+        }
+        Ok(())
     }
 
-    /// Whether anything came.
+    /// Passes on what an agent has sent, and says whether there was anything.
     fn read_agent(&mut self, id: ChannelId, buffer: &mut [u8]) -> bool {
-        let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.talking) else {
+        let Some(agent) = self.agents.get_mut(&id).filter(|agent| agent.is_readable) else {
             return false;
         };
         match agent.connection.link.read(buffer) {
@@ -318,7 +309,7 @@ impl Daemon<'_> {
                 return true;
             }
             Err(_) => {
-                agent.talking = false;
+                agent.is_readable = false;
                 agent.dismiss();
             }
         }
@@ -351,11 +342,8 @@ impl Daemon<'_> {
 
     fn read_task_signal(&mut self) -> Result<(), End> {
         let mut signal = [0];
-        match self
-            .task_signals
-            .as_mut()
-            .map(|pipe| pipe.read(&mut signal))
-        {
+        let pipe = self.task_signals.as_mut();
+        match pipe.map(|pipe| pipe.read(&mut signal)) {
             Some(Ok(1)) => {
                 handle_signal(signal[0].into())?;
                 let agents = self.agents.values_mut();
@@ -374,11 +362,7 @@ impl Daemon<'_> {
         for (&id, agent) in &mut self.agents {
             if let Some(exit) = agent.exit {
                 ended.push((id, exit));
-            } else if agent
-                .deadline
-                .take_if(|deadline| *deadline <= now)
-                .is_some()
-            {
+            } else if agent.deadline.take_if(|at| *at <= now).is_some() {
                 reap::signal_group(agent.pid, libc::SIGKILL);
             }
         }
@@ -394,7 +378,6 @@ impl Daemon<'_> {
             if !orderly {
                 agent.folders.remove_segments();
             }
-
             agent.folders.remove();
             let why = (!orderly).then(|| {
                 match exit {
@@ -423,7 +406,7 @@ impl Daemon<'_> {
     }
 
     /// Lets the agents end their ranks. The daemon's own keeper sees to whatever is left.
-    fn part(mut self, reason: Option<String>) {
+    fn shut_down(mut self, reason: Option<String>) {
         if let Some(reason) = reason {
             self.master.send(&FromNode::Leaving(reason));
             self.master.flush();
@@ -436,10 +419,7 @@ impl Daemon<'_> {
                 Reaped::NoChildren => return,
                 Reaped::NoneYet => {}
             }
-            let mut wait = Wait::new();
-            wait.readable(&self.signals, ());
-            wait.until(Some(deadline));
-            wait.run().for_each(drop);
+            await_readable(&self.signals, Some(deadline));
             if let Ok(Some(info)) = self.signals.read_signal()
                 && info.ssi_signo == STILL_ENDING as u32
             {
@@ -481,6 +461,7 @@ fn forget_starters_variables() {
         // SAFETY: the daemon has one thread.
         unsafe { std::env::remove_var(name) };
     }
-    // SAFETY: the same. Agents still look for libpmix on the path of whoever started the pool, and ranks do not get it.
+    // Agents still look for libpmix on the path of whoever started the pool, and ranks do not get it.
+    // SAFETY: the daemon has one thread.
     unsafe { std::env::set_var(SAVED_LIBRARY_PATH, "") };
 }

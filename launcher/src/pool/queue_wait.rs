@@ -29,7 +29,7 @@ struct Waiting {
     spec: Spec,
     lease: Lease,
     placement: Placement,
-    /// How many jobs waited ahead of it, until that has been told.
+    /// How many jobs waited ahead of this one, until its owner has been told.
     ahead: Option<u32>,
     channels: Channels,
 }
@@ -38,9 +38,8 @@ impl Lease {
     /// Takes the job's place in the queue at once, so that jobs run in the order of their starts.
     pub(crate) fn enqueue(self, spec: Spec, channels: Channels) -> Result<Task, Failure> {
         if spec.goal == Goal::Plan {
-            channels
-                .events
-                .send(Event::Placed(Arc::new(self.dry_run(&spec)?)));
+            let plan = Arc::new(self.dry_run(&spec)?);
+            channels.events.send(Event::Placed(plan));
             return Ok(Box::new(move || {
                 drop(channels);
                 Outcome::of(None)
@@ -55,7 +54,7 @@ impl Lease {
         };
         // A head can be forked only before the job's thread exists.
         if waiting.spec.job.owns_process {
-            let answer = waiting.lease.line.answer(MASTER_TIMEOUT)?;
+            let answer = waiting.lease.master.answer(MASTER_TIMEOUT)?;
             if let Some(grant) = waiting.take(answer)? {
                 return waiting.admit(grant);
             }
@@ -74,39 +73,35 @@ impl Waiting {
         match answer {
             Answer::Granted(grant) => return Ok(Some(grant)),
             Answer::Queued(ahead) => self.ahead = Some(ahead),
-            _ => return Err(self.lease.line.confused()),
+            _ => return Err(self.lease.master.unexpected()),
         }
         Ok(None)
     }
 
     fn wait(&mut self) -> Result<Grant, Failure> {
-        let telling = Instant::now() + SILENT_WAIT;
+        let note_at = Instant::now() + SILENT_WAIT;
         loop {
-            let heard =
-                (self.lease.line).hear(self.ahead.map(|_| telling), Some(&*self.channels.bell))?;
+            let heard = (self.lease.master)
+                .receive(self.ahead.map(|_| note_at), Some(&*self.channels.wakeup))?;
             let grant = heard.map(|answer| self.take(answer)).transpose()?.flatten();
             if let Some(grant) = grant {
                 return Ok(grant);
             }
-            let _ = self.channels.bell.read();
-            let pool = self.lease.line.pool.name();
+            let _ = self.channels.wakeup.read();
+            let pool = self.lease.master.pool.name();
             // No rank is there to take any other order.
-            let stop = self
-                .channels
-                .orders
-                .try_iter()
-                .find_map(|order| match order {
-                    Order::Stop(signal, _) => Some(signal),
-                    Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
-                    _ => None,
-                });
+            let stop = (self.channels.orders.try_iter()).find_map(|order| match order {
+                Order::Stop(signal, _) => Some(signal),
+                Order::Signal(signal, _) if ENDING.contains(&signal) => Some(signal),
+                _ => None,
+            });
             if let Some(signal) = stop {
                 let (status, name) = (Exit::Signal(signal as u8).status(), signal_name(signal));
                 let report =
                     format!("the job was stopped by {name} while it waited in the pool {pool}");
                 return Err(Failure::new(FailureKind::Stopped, status, report));
             }
-            if let Some(ahead) = self.ahead.take_if(|_| Instant::now() >= telling) {
+            if let Some(ahead) = self.ahead.take_if(|_| Instant::now() >= note_at) {
                 let ahead = counted(ahead as usize, "job");
                 let note =
                     format!("waiting for room in the pool {pool}; {ahead} had waited before");
@@ -116,7 +111,7 @@ impl Waiting {
     }
 
     fn admit(mut self, grant: Grant) -> Result<Task, Failure> {
-        let head = self.lease.seat(&mut self.spec, &self.placement, grant)?;
+        let head = self.lease.confine(&mut self.spec, &self.placement, grant)?;
         let driver = Driver::start(self.spec, head, self.channels)?;
         Ok(Box::new(move || {
             let outcome = driver.run();
