@@ -103,7 +103,8 @@ fn spawned_ranks_outlast_a_suspension_and_never_end_unreported() {
                 job.wait().exits(125).says("lost");
             }
             let job = start("2 stay");
-            sh("scancel --signal=TERM $(squeue -h -t running -o %i).0").ok();
+            // scancel reports an error when the step ends of the signal.
+            sh("scancel --signal=TERM $(squeue -h -t running -o %i).0").run();
             job.wait().exits(143);
 
             let job = start("1");
