@@ -123,11 +123,8 @@ pub(crate) fn keep(
             if mode == Mode::POOL {
                 let _ = unistd::chdir("/");
             }
-            let exit = watch(
-                child,
-                signal_writer,
-                ![Mode::STEP, Mode::POOL].contains(&mode),
-            );
+            let has_link = ![Mode::STEP, Mode::POOL].contains(&mode);
+            let exit = watch(child, signal_writer, has_link);
             if exit != Some(Exit::Code(LEFT_PROCESSES as u8)) {
                 reap::kill_descendants();
             }

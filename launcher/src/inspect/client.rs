@@ -116,11 +116,8 @@ impl Inspector {
                 io::ErrorKind::WouldBlock => silent(),
                 _ => error,
             })?;
-        let sent = abstract_socket::send_all(
-            &stream,
-            &frame::encode(question),
-            Instant::now() + ROOT_TIMEOUT,
-        );
+        let deadline = Instant::now() + ROOT_TIMEOUT;
+        let sent = abstract_socket::send_all(&stream, &frame::encode(question), deadline);
         sent.map_err(|error| match sys::is_transient(&error) {
             true => silent(),
             false => ended(),

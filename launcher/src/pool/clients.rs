@@ -154,10 +154,8 @@ impl Callers {
             (Ok(bytes), Role::Channel) => return Some(Received::Data(bytes)),
             _ => {}
         }
-        Some(Received::End(std::mem::replace(
-            &mut caller.role,
-            Role::Silent,
-        )))
+        let role = std::mem::replace(&mut caller.role, Role::Silent);
+        Some(Received::End(role))
     }
 
     pub(super) fn pid(&self, id: CallerId) -> i32 {

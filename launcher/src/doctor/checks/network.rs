@@ -12,11 +12,8 @@ const FOLD_ABOVE: usize = 10;
 pub(super) fn interfaces(cluster: &Cluster, findings: &mut Findings) {
     let counts = count_addresses(cluster.reports);
     let wanted = cluster.spec.job.interface.as_deref();
-    let failed_calls = cluster
-        .hosts
-        .iter()
-        .flat_map(|host| &host.facts.call)
-        .count();
+    let failed_calls = cluster.hosts.iter().flat_map(|host| &host.facts.call);
+    let names_caller = failed_calls.count() <= FOLD_ABOVE;
     for &Host { report, facts } in &cluster.hosts {
         let own = &report.network;
         let chosen = wanted.map(|wanted| network::select(wanted, "the host", own));
@@ -55,7 +52,7 @@ pub(super) fn interfaces(cluster: &Cluster, findings: &mut Findings) {
                 "in its /etc/hosts, put the name beside its real address",
             );
         }
-        call(cluster, report, failed_calls <= FOLD_ABOVE, findings);
+        call(cluster, report, names_caller, findings);
     }
 }
 
@@ -132,12 +129,8 @@ pub(super) fn rdma(cluster: &Cluster, findings: &mut Findings) {
             findings.add(Level::Problem, report, text, remedy);
         } else if !rdma.has_library {
             let remedy = "install rdma-core (Debian, Ubuntu: ibverbs-providers)";
-            findings.add(
-                Level::Problem,
-                report,
-                "libibverbs cannot be loaded",
-                remedy,
-            );
+            let text = "libibverbs cannot be loaded";
+            findings.add(Level::Problem, report, text, remedy);
         }
     }
 }
