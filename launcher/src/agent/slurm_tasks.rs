@@ -315,14 +315,19 @@ fn bind(task: Pid, cpus: &CpuSet) -> io::Result<()> {
     done.map_err(|errno| cannot(&format!("bind a task to cpus {cpus}"), errno))
 }
 
-#[test]
-fn slurms_cores_are_logical_ones() {
-    let machine = Hardware::load("package:2 core:2 pu:2(indexes=0,4,1,5,2,6,3,7)").unwrap();
-    let topology = machine.inventory().unwrap().topology;
-    let threads = |cores| listed_cores(&topology, cores).map(|cpus| cpus.to_string());
-    assert_eq!(threads("1-2").as_deref(), Some("1-2,5-6"));
-    assert_eq!(
-        [threads("3-4"), threads(""), threads("x")],
-        [None, None, None]
-    );
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slurms_cores_are_logical_ones() {
+        let machine = Hardware::load("package:2 core:2 pu:2(indexes=0,4,1,5,2,6,3,7)").unwrap();
+        let topology = machine.inventory().unwrap().topology;
+        let threads = |cores| listed_cores(&topology, cores).map(|cpus| cpus.to_string());
+        assert_eq!(threads("1-2").as_deref(), Some("1-2,5-6"));
+        assert_eq!(
+            [threads("3-4"), threads(""), threads("x")],
+            [None, None, None]
+        );
+    }
 }

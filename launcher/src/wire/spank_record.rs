@@ -107,13 +107,18 @@ pub(crate) fn split_entry(entry: &OsStr) -> (&OsStr, Option<&OsStr>) {
     (parts.next().unwrap_or_default(), parts.next())
 }
 
-#[test]
-fn a_record_is_read_whole_or_not_at_all() {
-    let bytes = encode("kind", ["", "a=b\n"]);
-    assert_eq!(
-        read(&bytes[..]).unwrap(),
-        ("kind".into(), vec!["".into(), "a=b\n".into()])
-    );
-    assert!((0..bytes.len()).all(|cut| read(&bytes[..cut]).is_err()));
-    assert!(read(&[255; 8][..]).is_err() && read(&[0; 4][..]).is_err());
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_is_read_whole_or_not_at_all() {
+        let bytes = encode("kind", ["", "a=b\n"]);
+        assert_eq!(
+            read(&bytes[..]).unwrap(),
+            ("kind".into(), vec!["".into(), "a=b\n".into()])
+        );
+        assert!((0..bytes.len()).all(|cut| read(&bytes[..cut]).is_err()));
+        assert!(read(&[255; 8][..]).is_err() && read(&[0; 4][..]).is_err());
+    }
 }
