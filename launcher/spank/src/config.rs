@@ -4,6 +4,7 @@ use std::ffi::{CString, OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::error::Error;
 use crate::record::{self, split_entry};
 use crate::sys;
 
@@ -52,11 +53,9 @@ impl Config {
     }
 
     /// The `prun` binary, or why there is none.
-    pub(crate) fn agent(&self) -> Result<PathBuf, String> {
+    pub(crate) fn agent(&self) -> Result<PathBuf, Error> {
         if let Some(word) = &self.fault {
-            return Err(format!(
-                "plugstack.conf gives the plugin {word:?}; it takes default, agent=/FULL/PATH, ports=FIRST-LAST and timeout=SECONDS"
-            ));
+            return Err(Error::BadArgument(word.clone()));
         }
         let beside = || Some(sys::own_file()?.with_file_name("prun"));
         let path = self
@@ -64,19 +63,13 @@ impl Config {
             .clone()
             .or_else(beside)
             .filter(|path| path.is_absolute());
-        let path = path.ok_or(
-            "the plugin cannot tell where it lies; name prun with agent= in plugstack.conf",
-        )?;
+        let path = path.ok_or(Error::NoAgentPath)?;
         let check = CString::new(path.as_os_str().as_bytes())
             .map_err(Into::into)
             .and_then(|path| sys::may_run(&path));
         match check {
             Ok(()) => Ok(path),
-            Err(error) => Err(format!(
-                "cannot run the agent {}: {}; install prun there, or name it with agent= in plugstack.conf",
-                path.display(),
-                sys::reason(&error)
-            )),
+            Err(error) => Err(Error::NotRunnable(path, error)),
         }
     }
 }

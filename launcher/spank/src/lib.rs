@@ -6,6 +6,7 @@
 #![cfg(slurm)]
 
 mod config;
+mod error;
 #[path = "../../src/wire/spank_record.rs"]
 #[allow(dead_code, reason = "the binary uses the rest")]
 mod record;

@@ -14,6 +14,7 @@ use std::time::Duration;
 use std::{env, io};
 
 use crate::config::Config;
+use crate::error::Error;
 use crate::record::{self, ADDED, FLAG, Kind, OWN_FAILURE, Role, VERSION};
 use crate::slurm::{OPTIONAL_MODE, Spank};
 use crate::{TICKET, sys};
@@ -93,7 +94,7 @@ struct Root {
 }
 
 impl Root {
-    fn start(config: &Config) -> Result<Self, String> {
+    fn start(config: &Config) -> Result<Self, Error> {
         let agent = config.agent()?;
         let start = || {
             let (socket, theirs) = UnixStream::pair()?;
@@ -111,7 +112,7 @@ impl Root {
                 owner: process::id(),
             })
         };
-        start().map_err(|error| format!("cannot run {}: {}", agent.display(), sys::reason(&error)))
+        start().map_err(|error| Error::Io(format!("run {}", agent.display()), error))
     }
 
     fn ask(&self, kind: &str, fields: &[OsString]) -> io::Result<(String, OsString)> {
@@ -227,7 +228,7 @@ pub(crate) fn prepare(config: &Config) {
         .root
         .take()
         .map_or_else(|| Root::start(config), Ok)
-        .unwrap_or_else(|why| fail(&why));
+        .unwrap_or_else(|why| fail(&why.to_string()));
     let options = [
         state.map_by.clone().unwrap_or_default(),
         state.bind_to.clone().unwrap_or_default(),

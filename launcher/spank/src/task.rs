@@ -12,6 +12,7 @@ use std::process::{self, Command, Stdio};
 use std::time::Duration;
 
 use crate::config::Config;
+use crate::error::Error;
 use crate::record::{self, FLAG, Kind, NOTE_FD, OWN_FAILURE, Role, VERSION, split_entry};
 use crate::slurm::{Number, Spank};
 use crate::stepd::{Ends, STEP, Step};
@@ -24,27 +25,29 @@ const MARGIN: Duration = Duration::from_secs(30);
 pub(crate) fn join(spank: Spank, config: &dyn Fn() -> Config) {
     let Some(step) = STEP.get() else { return };
     let outcome = catch_unwind(AssertUnwindSafe(|| enter(spank, step, &config())));
-    if let Err(why) = outcome.unwrap_or_else(|_| Err("the plugin failed".into())) {
-        let trouble = format!(
+    if let Err(why) = outcome.unwrap_or(Err(Error::Panic)) {
+        let message = format!(
             "{}: {why}",
             spank.variable("SLURMD_NODENAME").unwrap_or_default()
         );
-        if raise_alarm(spank, &step.ticket, &trouble).is_none() {
-            sys::say(&trouble);
+        if raise_alarm(spank, &step.ticket, &message).is_none() {
+            sys::say(&message);
         }
         sys::exit(OWN_FAILURE);
     }
 }
 
-fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
-    let ends = step
-        .ends
-        .as_ref()
-        .map_err(|error| format!("cannot prepare the step: {}", sys::reason(error)))?;
+fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), Error> {
+    let ends = step.ends.as_ref().map_err(|error| {
+        Error::Io(
+            "prepare the step".into(),
+            io::Error::other(sys::reason(error)),
+        )
+    })?;
     let (agent, environment) = (config.agent()?, spank.environment());
     if let Some(inside) = sys::take_fd(&ends.agents_end) {
         start_agent(&agent, inside, ends, &environment)
-            .map_err(|error| format!("cannot start the agent: {}", sys::reason(&error)))?;
+            .map_err(|error| Error::Io("start the agent".into(), error))?;
     }
     let arguments = spank.arguments();
     let number = |item| spank.number(item).unwrap_or(0);
@@ -72,11 +75,8 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
         record::read(&socket)
     };
     let (kind, fields) = ask().map_err(|error| match error.kind() {
-        ErrorKind::WouldBlock => format!("the agent {} does not answer", agent.display()),
-        _ => format!(
-            "the agent {} ended before the tasks started",
-            agent.display()
-        ),
+        ErrorKind::WouldBlock => Error::AgentSilent(agent),
+        _ => Error::AgentEnded(agent),
     })?;
     match (kind.as_str(), &fields[..]) {
         (Kind::GO, [agent, changes @ ..]) => {
@@ -87,14 +87,11 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), String> {
             changes.try_for_each(|(name, value)| {
                 let done = spank.set_variable(name, value);
                 done.then_some(())
-                    .ok_or_else(|| format!("Slurm refused to set {}", name.display()))
+                    .ok_or_else(|| Error::VariableRefused(name.into()))
             })
         }
         (Kind::EXIT, [status]) => sys::exit(record::number(status).unwrap_or(OWN_FAILURE)),
-        (_, why) => Err(why
-            .first()
-            .map(|why| why.to_string_lossy().into())
-            .unwrap_or_default()),
+        (_, why) => Err(Error::CutOff(why.first().cloned().unwrap_or_default())),
     }
 }
 
@@ -134,7 +131,7 @@ fn start_agent(
 }
 
 /// Tells the root, which ends the step on the other nodes. `Some` if it has heard.
-fn raise_alarm(spank: Spank, ticket: &str, trouble: &str) -> Option<()> {
+fn raise_alarm(spank: Spank, ticket: &str, message: &str) -> Option<()> {
     let mut words = ticket.split(' ');
     let (port, word): (u16, _) = (words.next()?.parse().ok()?, words.next()?);
     let srun: IpAddr = spank.variable(record::SRUN_HOST)?.parse().ok()?;
@@ -147,7 +144,7 @@ fn raise_alarm(spank: Spank, ticket: &str, trouble: &str) -> Option<()> {
     socket
         .set_read_timeout(Some(Duration::from_millis(500)))
         .ok()?;
-    let alarm = format!("{word}{trouble}");
+    let alarm = format!("{word}{message}");
     // Not connected, since a host with several addresses may answer from another.
     (0..4).find_map(|_| {
         socket

@@ -76,7 +76,7 @@ impl Tracer {
             let (proc, process) = self.findings.processes[index].clone();
             match self.start(now, proc, process.pid, environment) {
                 Ok(run) => self.runs.push(run),
-                Err(why) => self.record(proc, Err(why)),
+                Err(why) => self.record(proc, Err(why.to_string())),
             }
         }
         self.runs
@@ -85,21 +85,16 @@ impl Tracer {
     }
 
     /// Starts a tool on one rank. The error is shown in place of the rank's stack.
-    fn start(
-        &self,
-        now: Instant,
-        proc: Proc,
-        pid: u32,
-        environment: &Table,
-    ) -> Result<Run, String> {
-        let (tool, path) = match find_tool(environment) {
+    fn start(&self, now: Instant, proc: Proc, pid: u32, environment: &Table) -> io::Result<Run> {
+        let found = match find_tool(environment) {
             None => Err("the host has neither eu-stack nor gdb; install elfutils"),
             Some(_) if now >= self.deadline => Err("the host ran out of time"),
             // This is checked only now, since an earlier query's tool may have held the rank.
             Some(_) if is_traced(pid) => Err("it is in a debugger"),
             Some(found) => Ok(found),
-        }?;
-        let failed = |error| format!("cannot run {}: {}", tool.name(), sys::reason(&error));
+        };
+        let (tool, path) = found.map_err(io::Error::other)?;
+        let failed = |error: io::Error| sys::cannot(&format!("run {}", tool.name()), error);
         let output = memfd_create(c"prun-stack", MFdFlags::MFD_CLOEXEC);
         let output = File::from(output.map_err(|errno| failed(errno.into()))?);
         let argv = arguments(tool, pid, self.full).map_err(failed)?;

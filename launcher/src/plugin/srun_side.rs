@@ -31,16 +31,8 @@ const KILL_DELAY: Duration = Duration::from_secs(3);
 /// How long the agents' last reports may take once srun has seen all tasks end.
 const LAST_REPORTS: Duration = Duration::from_secs(2);
 
-const ALLOCATION_VARIABLES: [&str; 8] = [
-    "SLURM_JOB*",
-    "SLURM_*_HET_GROUP_*",
-    "SLURM_HET_SIZE",
-    "SLURM_*_PER_*",
-    "SLURM_NNODES",
-    "SLURM_NTASKS",
-    "SLURM_NODELIST",
-    "SLURM_NPROCS",
-];
+/// These describe an allocation to the processes in it.
+const ALLOCATION_VARIABLES: [&str; 4] = ["SLURM_JOB*", "SLURM_*HET_*", "SLURM_*_PER_*", "SLURM_N*"];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Source {

@@ -7,6 +7,7 @@
 mod event_batch;
 mod fences;
 pub(crate) mod heartbeat;
+mod parent;
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use crate::wire::{
 use event_batch::EventBatch;
 use fences::Fences;
 use heartbeat::{Heartbeat, LONGEST_TICK, OVERDUE, Silence};
+pub(crate) use parent::Parent;
 
 /// An index into a relay's ports.
 pub(crate) type PortId = usize;
@@ -150,19 +152,6 @@ impl Relay {
         match step.is_empty() {
             true => self.add_hosts(hosts),
             false => self.actions.push_back(Action::Step(step, hosts)),
-        }
-    }
-
-    /// Starts the agents of these hosts, directly or through each other.
-    pub(crate) fn add_hosts(&mut self, hosts: Vec<Target>) {
-        self.outbox.await_more(hosts.len());
-        // Other names of the head's machine mean nothing on another host.
-        let (here, mut away): (Vec<_>, Vec<_>) = hosts.into_iter().partition(|t| t.host.local);
-        self.connect_each(here);
-        // An agent logs in under its own account, so hosts with another one are not left to it.
-        away.sort_by(|a, b| a.host.user.cmp(&b.host.user));
-        for hosts in away.chunk_by(|a, b| a.host.user == b.host.user) {
-            self.divide(hosts);
         }
     }
 
@@ -305,55 +294,9 @@ impl Relay {
         }
     }
 
-    /// The kernel of a child's host has acknowledged all that was sent to it.
-    pub(crate) fn handle_acknowledged(&mut self, id: PortId) {
-        self.ports[id].silence.acknowledged();
-    }
-
     /// Data is arriving from below.
     pub(crate) fn handle_busy(&mut self) {
         self.idle = Some(Silence::default());
-    }
-
-    /// A child's agent has greeted.
-    pub(crate) fn handle_connected(&mut self, id: PortId) {
-        let port = &mut self.ports[id];
-        if let State::Connecting(below) = &mut port.state {
-            let (node, below) = (port.target.node, std::mem::take(below));
-            port.state = State::Open;
-            let settings = self.settings.clone();
-            let start = Start {
-                node,
-                below,
-                settings,
-                ..Start::default()
-            };
-            self.send(vec![id], Down::Start(start));
-        }
-    }
-
-    /// A child could not be started, or its link has ended.
-    pub(crate) fn handle_failed(&mut self, now: Instant, id: PortId, step: Step, detail: String) {
-        let port = &mut self.ports[id];
-        let target = port.target.clone();
-        let error = |step| NodeEvent::host_error(target.node, step, detail);
-        match std::mem::replace(&mut port.state, State::Closed) {
-            State::Closed => {}
-            State::Open => {
-                self.actions.push_back(Action::Close(id));
-                let step = if step.is_loss() { step } else { Step::Lost };
-                self.outbox.push(now, error(step));
-            }
-            State::Connecting(below) if self.head => {
-                self.outbox.push(now, error(step));
-                // The job has failed, but its report is to name every bad host.
-                self.connect_each(below);
-            }
-            State::Connecting(mut below) => {
-                below.insert(0, target);
-                self.hand_back(now, below);
-            }
-        }
     }
 
     /// Nodes may be unable to log in to each other, so the head tries what others could not.

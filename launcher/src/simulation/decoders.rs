@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{World, decode, job};
-use crate::relay::{Action, Relay};
+use crate::relay::{Action, Parent, Relay};
 use crate::root::Root;
 use crate::spec::{Goal, Spec};
 use crate::wire::frame::{Decoder, FrameError, encode};

@@ -22,7 +22,7 @@ use prun_binding::{Hardware, Request};
 use serde::de::DeserializeOwned;
 
 use crate::relay::heartbeat::BULK;
-use crate::relay::{Action, LOCAL, PortId, Relay};
+use crate::relay::{Action, LOCAL, Parent, PortId, Relay};
 use crate::root::{self, Root};
 use crate::spec::{Goal, Spec};
 use crate::wire::frame::{self, Decoder};
