@@ -113,9 +113,10 @@ def simulated() -> Table:
 @part("A simulated step", ())
 def step() -> Table:
     """Simulated: the same job as a step under the srun plugin, where the head has a link to every
-    node. Bytes are all that the head sends. The time is the real time of the whole simulation on
-    one core, with the work of the root, the head and every node, and without any socket."""
-    table = Table("Nodes", "Rounds in all", "Sent by the head", "Time")
+    node. Bytes are all that the head sends. They grow with the square of the nodes, since each
+    node gets every host's name and the whole fence. The time is the real time that the root and
+    the head take on one core, without any socket."""
+    table = Table("Nodes", "Rounds in all", "Sent by the head", "Root and head")
     for line in re.findall(r"step ([\d .]+)", simulate("print_step_costs")):
         nodes, rounds, sent, seconds = line.split()
         table.row(f"{int(nodes):,}", rounds, f"{figure(int(sent) / 2**20)} MiB", f"{seconds} s")

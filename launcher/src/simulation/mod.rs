@@ -111,6 +111,8 @@ struct World {
     phases: Vec<(Phase, Duration)>,
     notes: Vec<(String, Duration)>,
     ended: Option<Instant>,
+    /// The real time that the root and the head have taken.
+    central_work: Duration,
 }
 
 impl World {
@@ -152,6 +154,7 @@ impl World {
             phases: Vec::new(),
             notes: Vec::new(),
             ended: None,
+            central_work: Duration::ZERO,
         }
     }
 
@@ -206,9 +209,13 @@ impl World {
                 "the job hangs"
             );
             self.now = time;
-            match self.packets.remove(&serial).unwrap() {
-                (ROOT, packet) => self.deliver_to_root(packet),
-                (node, packet) => self.deliver(node, packet),
+            let (began, (to, packet)) = (Instant::now(), self.packets.remove(&serial).unwrap());
+            match to {
+                ROOT => self.deliver_to_root(packet),
+                node => self.deliver(node, packet),
+            }
+            if [ROOT, self.head].contains(&to) {
+                self.central_work += began.elapsed();
             }
         }
     }

@@ -146,7 +146,6 @@ fn fetches_are_answered_however_they_cross_a_nodes_leaving() {
 #[ignore = "a benchmark; `make bench` runs it"]
 fn print_step_costs() {
     for hosts in [100, 1000, 10_000] {
-        let began = Instant::now();
         let mut world = World::of(blocks(hosts, 128), "package:2 core:64 pu:1", 0);
         world.run();
         let sent = world
@@ -155,11 +154,9 @@ fn print_step_costs() {
             .filter(|&(&(from, to), _)| from == world.head && to != ROOT);
         let bytes: usize = sent.map(|(_, &(_, bytes))| bytes).sum();
         let rounds = (world.ended.unwrap() - world.start).as_millis();
+        let seconds = world.central_work.as_secs_f64();
         assert!(World::all_succeeded(&world.outcome()));
-        println!(
-            "step {hosts} {rounds} {bytes} {:.1}",
-            began.elapsed().as_secs_f64()
-        );
+        println!("step {hosts} {rounds} {bytes} {seconds:.3}");
     }
 }
 
