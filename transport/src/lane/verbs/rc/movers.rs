@@ -351,8 +351,8 @@ impl Rc {
         if rail == 0 {
             return self.fail(rank, Loss::failed(cause), protocol);
         }
-        let message = format_args!("going on with fewer rails, since on one rank {rank} {cause}");
-        self.job.warn_once(message);
+        let message = format!("going on with fewer rails, since on one rank {rank} {cause}");
+        self.job.warn_once(format_args!("{message}"));
         self.reset(rank, rail);
         let movers = self.movers(rank);
         movers[rail].is_retired = true;
