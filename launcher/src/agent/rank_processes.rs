@@ -91,26 +91,31 @@ impl Ranks {
     }
 
     pub(super) fn add(&mut self, rank: Rank) {
-        self.catch_up(rank.pid);
+        self.catch_up(&[rank.pid]);
         self.running.insert(rank.pid, rank);
     }
 
-    /// Sends a group that has only now become known the signal that the others have had.
-    fn catch_up(&mut self, group: Pid) {
-        match &mut self.ending {
+    /// Sends groups that have only now become known the signal that the others have had.
+    fn catch_up(&mut self, groups: &[Pid]) {
+        let signals = match &mut self.ending {
+            _ if groups.is_empty() => return,
             // Slurm may have signalled every process already.
-            Ending::No | Ending::LeftToSlurm => {}
+            Ending::No | Ending::LeftToSlurm => return,
             Ending::Grace(grace) => {
-                let members = reap::descendants()
-                    .into_iter()
-                    .filter(|&pid| getpgid(Some(pid)) == Ok(group));
+                let is_member =
+                    |pid: &Pid| getpgid(Some(*pid)).is_ok_and(|it| groups.contains(&it));
+                let members = reap::descendants().into_iter().filter(is_member);
                 grace
                     .handlers
                     .extend(members.filter(|&pid| !ignores(pid, grace.signal)));
-                reap::signal_group(group, grace.signal);
-                reap::signal_group(group, libc::SIGCONT);
+                vec![grace.signal, libc::SIGCONT]
             }
-            Ending::Killed => reap::signal_group(group, libc::SIGKILL),
+            Ending::Killed => vec![libc::SIGKILL],
+        };
+        for &group in groups {
+            signals
+                .iter()
+                .for_each(|&signal| reap::signal_group(group, signal));
         }
     }
 
@@ -142,6 +147,7 @@ impl Ranks {
         if !reap::has_children() {
             return;
         }
+        let mut new_groups = Vec::new();
         for child in processes::own_children() {
             let is_ours =
                 |pid| logins.contains(&pid) || self.earlier.contains(&pid) || pid == getpgrp();
@@ -151,9 +157,10 @@ impl Ranks {
             }
             self.orphans.insert(child);
             if !self.running.contains_key(&group) && self.other_groups.insert(group) {
-                self.catch_up(group);
+                new_groups.push(group);
             }
         }
+        self.catch_up(&new_groups);
     }
 
     pub(super) fn count(&self) -> usize {

@@ -16,7 +16,7 @@ use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
 use crate::accelerate::{self, LayerError};
 use crate::sys::spawn::Mask;
 use crate::sys::{self, cannot, poll::Wait};
-use crate::variables::{self, Table};
+use crate::variables::Table;
 use crate::wire::launch::Layer;
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::spank_record::{self, Kind, NOTE_FD, OWN_FAILURE, RELEASE, STILL_BUSY};
@@ -138,15 +138,15 @@ impl SlurmTasks {
 
     fn describe(&mut self) -> NodeTasks {
         self.tasks.sort_by_key(|task| task.rank);
+        let online = online_cpus();
         let bound = |task: &Task| {
             (
                 task.rank,
-                Some(cpus_of(task.pid)).filter(|cpus| cpus.len() < online_cpus()),
+                Some(cpus_of(task.pid)).filter(|it| it.len() < online),
             )
         };
-        let mut allocation = variables::of_this_process();
-        allocation
-            .retain(|name, _| self.tasks[0].rank == 0 && variables::matches_any(&ALLOCATION, name));
+        let names = ALLOCATION.iter().filter(|_| self.tasks[0].rank == 0);
+        let allocation = names.filter_map(|&name| Some((name.into(), std::env::var_os(name)?)));
         NodeTasks {
             size: self.step.size,
             tasks: self.tasks.iter().map(bound).collect(),
@@ -154,7 +154,7 @@ impl SlurmTasks {
             first: self.step.first,
             argv: self.step.argv.clone(),
             directory: std::env::current_dir().unwrap_or_default(),
-            allocation: allocation.into_iter().collect(),
+            allocation: allocation.collect(),
         }
     }
 

@@ -332,12 +332,8 @@ impl Srun {
         let (kind, fields) =
             record::read(&self.socket).map_err(|_| io::ErrorKind::UnexpectedEof)?;
         if kind == Kind::OVER {
-            self.status = Some(
-                fields
-                    .first()
-                    .and_then(|own| record::number(own))
-                    .unwrap_or(0),
-            );
+            let own = fields.first().and_then(|own| record::number(own));
+            self.status = Some(own.unwrap_or(0));
         }
         Ok((kind, fields))
     }
@@ -406,28 +402,22 @@ impl Srun {
 
 /// Only spawned ranks' output comes this way, and what the tasks log through PMIx.
 fn show(event: Event, plan: &mut Option<Arc<Plan>>) {
-    match (event, &*plan) {
-        (Event::Placed(placed), None) => *plan = Some(placed),
-        (Event::Note(note), _) => say(note),
-        (Event::Bound(bindings), Some(plan)) => {
-            let lines = (0..)
-                .zip(&bindings)
-                .map(|(rank, cpus)| plan.placement().describe_binding(rank, Some(cpus)));
-            lines.for_each(say);
+    match event {
+        Event::Placed(placed) => *plan = Some(placed),
+        Event::Note(note) => say(note),
+        Event::Bound(bindings) => {
+            let Some(plan) = plan else { return };
+            for (rank, cpus) in bindings.iter().enumerate() {
+                say(plan.placement().describe_binding(rank, Some(cpus)));
+            }
         }
-        (
-            Event::Output {
-                stream: Stream::Stdout,
-                bytes,
-                ..
-            },
-            _,
-        ) => {
-            let _ = io::stdout()
-                .write_all(&bytes)
-                .and_then(|()| io::stdout().flush());
+        Event::Output { stream, bytes, .. } => {
+            let output: &mut dyn Write = match stream {
+                Stream::Stdout => &mut io::stdout(),
+                Stream::Stderr => &mut io::stderr(),
+            };
+            let _ = output.write_all(&bytes).and_then(|()| output.flush());
         }
-        (Event::Output { bytes, .. }, _) => drop(io::stderr().write_all(&bytes)),
         _ => {}
     }
 }

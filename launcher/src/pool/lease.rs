@@ -137,8 +137,8 @@ impl Lease {
         let unexpected = || self.master.unexpected();
         let mut confined_to = vec![None; spec.hosts().len()];
         let mut allocation = HostList::default();
-        let mut own = grant.seats.first().ok_or_else(unexpected)?;
-        for share in &grant.seats {
+        let mut own = grant.shares.first().ok_or_else(unexpected)?;
+        for share in &grant.shares {
             let offered = (self.offer.hosts.get(share.host as usize)).ok_or_else(unexpected)?;
             let mut host = Host::default();
             (host.name, host.local) = (offered.name.clone(), offered.home);
@@ -164,7 +164,11 @@ impl Lease {
             job: grant.job,
             gpus: match spec.request.resource_needs().gpus_per_rank {
                 0 => Vec::new(),
-                _ => grant.seats.iter().map(|share| share.gpus.clone()).collect(),
+                _ => grant
+                    .shares
+                    .iter()
+                    .map(|share| share.gpus.clone())
+                    .collect(),
             },
             home: self.offer.hosts[own.host as usize].home,
             known: known.only(&own.cpus).ok_or_else(unexpected)?,

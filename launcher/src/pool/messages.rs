@@ -80,7 +80,7 @@ pub(super) struct Ask {
 pub(super) struct Grant {
     pub(super) job: JobNumber,
     /// The job's share of each of its hosts, by node.
-    pub(super) seats: Vec<HostShare>,
+    pub(super) shares: Vec<HostShare>,
     /// The interfaces of the job's share of the master's host, or else of the first.
     pub(super) network: Network,
     /// Whether this connection now leads to the agent of the job's one host.

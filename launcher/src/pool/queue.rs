@@ -177,7 +177,7 @@ impl Jobs {
             let grant = Grant {
                 job: number ^ self.salt,
                 network: self.networks[home.unwrap_or(&shares[0]).host as usize].clone(),
-                seats: shares.clone(),
+                shares: shares.clone(),
                 direct,
             };
             (job.shares, job.since) = (shares, Instant::now());

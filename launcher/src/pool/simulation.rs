@@ -31,7 +31,7 @@ impl Callers {
                 Action::SetRole(id, role) => drop(self.roles.insert(id, role)),
                 Action::Send(id, frame) if self.waiting.contains_key(&id) => {
                     match Decoder::default().feed(&frame).remove(0).unwrap() {
-                        Answer::Granted(grant) => self.start(id, grant.seats, lost),
+                        Answer::Granted(grant) => self.start(id, grant.shares, lost),
                         Answer::Refused(_) => self.refused += 1,
                         _ => {}
                     }
@@ -47,12 +47,12 @@ impl Callers {
         }
     }
 
-    fn start(&mut self, id: CallerId, seats: Vec<HostShare>, lost: &HashSet<u32>) {
+    fn start(&mut self, id: CallerId, shares: Vec<HostShare>, lost: &HashSet<u32>) {
         let (first, ranks) = self.waiting.pop_first().unwrap();
         assert_eq!(first, id, "a job has overtaken another");
-        assert_eq!(seats.iter().map(|seat| seat.slots).sum::<u32>(), ranks);
-        assert!(seats.iter().all(|seat| !lost.contains(&seat.host)));
-        self.running.insert(id, seats);
+        assert_eq!(shares.iter().map(|seat| seat.slots).sum::<u32>(), ranks);
+        assert!(shares.iter().all(|seat| !lost.contains(&seat.host)));
+        self.running.insert(id, shares);
         let mut taken = HashSet::new();
         for seat in self.running.values().flatten() {
             assert!(

@@ -254,8 +254,8 @@ impl Local {
                 self.stays |= launch.id != FIRST;
                 self.is_fed |= matches!(launch.job.input, InputRoute::Fed(_));
                 (self.writers, self.succeeded) = (Writers::NotAwaited, None);
-                if let Err(snag) = self.launch(launch) {
-                    self.finish_start(Err(snag));
+                if let Err(error) = self.launch(launch) {
+                    self.finish_start(Err(error));
                 }
             }
             Down::Feed {
@@ -351,11 +351,16 @@ impl Local {
         }
     }
 
+    /// Whether any rank here has used its PMIx server.
+    fn has_served_ranks(&self) -> bool {
+        self.wire_up.as_ref().is_some_and(WireUp::was_used)
+    }
+
     /// Whether Slurm's tasks run on without the root. They lose nothing by it until one joins.
     fn spares_tasks(&self) -> bool {
         self.tasks.as_ref().is_some_and(SlurmTasks::any_left)
             && self.ranks.any_running()
-            && !self.wire_up.as_ref().is_some_and(WireUp::was_used)
+            && !self.has_served_ranks()
     }
 
     /// Whether what the ranks have started is to run on after this agent.
@@ -520,7 +525,7 @@ impl Local {
 
     pub(super) fn remove_files(self) {
         let is_untidy = self.any_cut_short || self.ranks.any_running();
-        let was_in_mpi = self.wire_up.as_ref().is_some_and(WireUp::was_used);
+        let was_in_mpi = self.has_served_ranks();
         let remove = || {
             drop(self.wire_up);
             if is_untidy {
