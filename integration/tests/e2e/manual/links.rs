@@ -50,20 +50,23 @@ fn every_link_leads_somewhere() {
     assert!(broken.is_empty(), "{broken:#?}");
     assert!(!leads_somewhere(
         "README.md",
-        "docs/testing.md#no-such-heading"
+        "docs/limits.md#no-such-heading"
     ));
     assert!(!leads_somewhere("README.md", "docs/no-such-page.md"));
 }
 
 #[test]
-fn the_readme_lists_every_page_and_the_page_of_limits_every_list_of_them() {
-    let [readme, limits] =
-        ["README.md", "docs/limits.md"].map(|p| read(format!("{}/{p}", checkout())));
+fn the_index_lists_every_page_and_the_page_of_limits_every_list_of_them() {
+    let [index, limits] =
+        ["docs/README.md", "docs/limits.md"].map(|p| read(format!("{}/{p}", checkout())));
     for (path, text) in pages() {
         let Some(name) = path.strip_prefix("docs/") else {
             continue;
         };
-        assert!(links(&readme).contains(&&*path), "README.md lacks {path}");
+        assert!(
+            name == "README.md" || links(&index).contains(&name),
+            "docs/README.md lacks a link to {name}"
+        );
         if prose(&text).any(|line| line == "## Limits") {
             let link = format!("{name}#limits");
             assert!(

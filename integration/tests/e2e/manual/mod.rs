@@ -1,4 +1,5 @@
-//! The manual: its commands run, and its links lead somewhere. docs/testing.md has the rules.
+//! The manual: its commands run, and its links lead somewhere. docs/internals/testing.md has the
+//! rules.
 
 mod blocks;
 mod commands;
@@ -10,12 +11,18 @@ use prun_integration::{Site, checkout, have_command, read, sh};
 
 /// The pages, by their paths in the checkout, with their texts.
 fn pages() -> Vec<(String, String)> {
-    let docs = fs::read_dir(format!("{}/docs", checkout())).unwrap();
-    let mut paths: Vec<_> = docs
-        .map(|entry| format!("docs/{}", entry.unwrap().file_name().display()))
-        .filter(|path| path.ends_with(".md"))
-        .chain(["README.md".to_owned()])
-        .collect();
+    let (mut paths, mut folders) = (vec!["README.md".to_owned()], vec!["docs".to_owned()]);
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(format!("{}/{folder}", checkout())).unwrap() {
+            let entry = entry.unwrap();
+            let path = format!("{folder}/{}", entry.file_name().display());
+            if entry.path().is_dir() {
+                folders.push(path);
+            } else if path.ends_with(".md") {
+                paths.push(path);
+            }
+        }
+    }
     paths.sort();
     let with_text = |path: String| {
         let text = read(format!("{}/{path}", checkout()));
