@@ -96,7 +96,7 @@ lint:
 	cargo fmt --check --manifest-path examples/pmix-client/Cargo.toml
 	$(LINTERS)/ruff check . $(PYTHON_SCRIPTS)
 	$(LINTERS)/ruff format --check . $(PYTHON_SCRIPTS)
-	$(LINTERS)/mypy integration/bench examples/sweep.py $(PYTHON_SCRIPTS)
+	$(LINTERS)/mypy integration/bench python/prun examples/sweep.py $(PYTHON_SCRIPTS)
 	shellcheck --severity=warning $(call scripts,sh\b)
 	.ci/check-layers coll/src launcher/src pmix-server/src binding/src transport/src
 	packaging/notices >/dev/null

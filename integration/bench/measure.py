@@ -66,6 +66,11 @@ def program(library: str, source: str, *flags: str) -> str:
     return _script("compile", str(settings.profile / "programs"), library, source, *flags)
 
 
+def python_path() -> str:
+    """A value for `PYTHONPATH` with which `import prun` gives the package that was built."""
+    return _script("python-path", str(settings.profile))
+
+
 def launcher(mpi: str) -> str:
     """The own launcher of one of `MPI_BUILDS`."""
     return _script("mpi", mpi, "launcher")

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::Path;
+use std::process::Command;
 
 /// The root of the source tree.
 pub fn checkout() -> String {
@@ -27,6 +28,19 @@ pub fn built(name: &str) -> String {
 /// One of the scripts in `integration/bin`.
 pub fn script(name: &str) -> String {
     format!("{}/integration/bin/{name}", checkout())
+}
+
+/// A value for `PYTHONPATH` with which `import prun` gives the package under test.
+#[track_caller]
+pub fn python_path() -> String {
+    // Not `cmd`, which may run as a user who cannot write to the build folder.
+    let linked = Command::new(script("python-path"))
+        .arg(profile_dir())
+        .output()
+        .unwrap();
+    let said = String::from_utf8_lossy(&linked.stderr);
+    assert!(linked.status.success(), "{said}");
+    format!("{}/python", profile_dir())
 }
 
 /// The folder that holds conda-forge's MPI builds.
