@@ -167,7 +167,7 @@ impl SpawnHosts {
         };
         let ranks = counted(requested_ranks(request), "rank");
         Ok(SpawnOutcome::Full(Error::unmet(
-            format!("room for {ranks}{named} was asked for"),
+            format!("the spawn needs room for {ranks}{named}"),
             format!("the job has {} in all", counted(free, "free slot")),
             "start it with more slots, or with --oversubscribe",
         )))
@@ -306,7 +306,7 @@ impl SpawnHosts {
         if let Some(host) = placement.hosts.iter().find(|host| host.crowded) {
             let name = &host.host.name;
             placement.notes.push(format!(
-                "spawned ranks on {name} share CPUs with others, so they yield while they wait"
+                "spawned ranks on {name} share CPUs with others, so they yield the CPU while they wait"
             ));
         }
         Ok(SpawnOutcome::Placed {
@@ -430,7 +430,7 @@ mod tests {
             [
                 "a:1-3",
                 "a:2-3 b:0-3",
-                "room for 2 ranks was asked for, but the job has 1 free slot in all; \
+                "the spawn needs room for 2 ranks, but the job has 1 free slot in all; \
                  start it with more slots, or with --oversubscribe",
                 "b:1-3",
                 "c:0-1 c:2-3"

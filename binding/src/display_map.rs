@@ -1,7 +1,7 @@
 //! Draws `--display-map`: each host's packages, NUMA nodes and cores, with the ranks on them.
 //!
 //! ```text
-//! n[1-2]: 2 hosts alike, each with 2 ranks on 8 cores
+//! n[1-2]: 2 hosts with the same layout, each with 2 ranks on 8 cores
 //!   ranks: n1 (drawn) has 0-1; n2 has 2-3
 //!   package 0
 //!     NUMA 0 cores 0-7  [0 ###] [1 ###] ..
@@ -122,7 +122,7 @@ impl Placement {
         if kinds.len() > KINDS_DRAWN {
             let rest = names(&kinds[KINDS_DRAWN..].concat());
             out.text.push('\n');
-            let text = format!("Not drawn, as each differs again: {rest}");
+            let text = format!("Not drawn, since each has a different layout: {rest}");
             out.sentence("", &text, None);
         }
         out.text
@@ -152,7 +152,7 @@ impl Placement {
         let cores = counted(host.topology.count(Level::Core), "core");
         let alike = match hosts.len() {
             1 => String::new(),
-            count => format!("{count} hosts alike, each with "),
+            count => format!("{count} hosts with the same layout, each with "),
         };
         let title = format!("{}: {alike}{ranks} on {cores}", names(hosts));
         out.sentence("", &title, Some(TextBuffer::BOLD));

@@ -89,7 +89,7 @@ impl Plan {
                     let all = topology.cpus();
                     let left: CpuSet = all.iter().filter(|&cpu| !excluded.contains(cpu)).collect();
                     if left.is_empty() {
-                        let asked = format!("CPUs {excluded} are to stay free");
+                        let asked = format!("CPUs {excluded} are excluded");
                         let found = format!("on {} the job may use only {all}", host.name);
                         return Err(Error::unmet(asked, found, "exclude fewer"));
                     }

@@ -112,7 +112,7 @@ impl Job {
         let mut ended = lost.iter();
         let (gone, _) = ended.find(|(_, loss)| loss.stage == Stage::Finalized)?;
         Some(format!(
-            "rank {rank} has started another program, which waits for rank {gone}, but that has ended; \
+            "rank {rank} has started another program, which waits for rank {gone}, but that rank has ended; \
              every rank's script must run the same MPI programs"
         ))
     }

@@ -159,8 +159,8 @@ impl MapState<'_> {
             };
             let first = &placement.ranks[host.ranks[0] as usize];
             placement.notes.push(match first.binding.cpus {
-                None => format!("{name} has {ranks} on {cpus}, so they run unbound and yield while they wait{others}"),
-                Some(_) => format!("ranks on {name} share CPUs, so they yield while they wait{others}"),
+                None => format!("{name} has {ranks} on {cpus}, so they run unbound and yield the CPU while they wait{others}"),
+                Some(_) => format!("ranks on {name} share CPUs, so they yield the CPU while they wait{others}"),
             });
         }
         let wants_memory = rules.memory.as_ref().is_some_and(|it| it.mode.is_some());

@@ -69,7 +69,7 @@ impl Mapper<'_, '_> {
             let found = format!("the ranks per host or object come to {most} on {hosts}");
             let mut remedy = "lower -n, add hosts, or raise the N of -N, -ppn or ppr:N".to_owned();
             if !rules.hosts_take_turns && !rules.target_named {
-                remedy += "; with -ppn the job goes round the hosts again";
+                remedy += "; with -ppn the extra ranks wrap around to the first host";
             }
             Error::unmet(&asked, found, remedy)
         };

@@ -236,7 +236,7 @@ impl Plan {
             };
             if plan.rules.gpus_per_rank.is_none() && hosts.iter().zip(&plan.shares).any(lacks_gpus)
             {
-                let note = "the ranks cannot each have a Slurm task's GPUs, so a host's ranks all see the same";
+                let note = "there are too few GPUs to give each rank those of a Slurm task, so all ranks on a host see the same GPUs";
                 plan.notes.push(note.into());
             }
             let mut placement = plan.place(&inventories).ok()?;

@@ -222,7 +222,7 @@ impl<'a> HostTable<'a> {
         };
         let Some(outer) = outer else {
             if relative_index(&entry.name).is_some() {
-                let found = "there is no list of hosts to count in";
+                let found = "there is no host list for it to refer to";
                 let remedy = "give one with --hostfile, or name the host";
                 return Err(unknown_host(&entry.name, found, remedy));
             }

@@ -198,7 +198,7 @@ fn check_combination(request: &Request, map: &MapBy, bind: &BindTo) -> Result<()
         }
         _ if (map.ordered || bind.target == BindTarget::List) && map.cpu_list.is_none() => {
             format!(
-                "there is no list of CPUs to follow; write --{prefix}map-by pe-list=0,2,4:ORDERED"
+                "ORDERED and binding to a list need a list of CPUs; write --{prefix}map-by pe-list=0,2,4:ORDERED"
             )
         }
         _ if !narrow && (wide || (names_cpus && request.dialect == Dialect::Prrte)) => {
@@ -545,11 +545,11 @@ impl Rules {
         let (prefix, mut notes) = (self.option_prefix, Vec::new());
         if self.count_dropped {
             notes.push(format!(
-                "the CPUs per rank have no effect beside --{prefix}bind-to none"
+                "the CPUs per rank have no effect with --{prefix}bind-to none"
             ));
         }
         if self.depth_dropped {
-            notes.push("--depth has no effect beside this binding".into());
+            notes.push("--depth has no effect with this binding".into());
         }
         if wide && self.bind == Bind::Rankfile {
             notes.push(format!(
@@ -566,7 +566,7 @@ impl Rules {
             notes.push("SPREAD has no effect on this mapping and binding".into());
         }
         if ordered && !matches!(self.bind, Bind::List { .. }) {
-            notes.push("ORDERED has no effect beside an object or PE=".into());
+            notes.push("ORDERED has no effect together with an object or PE=".into());
         }
         if self.hydra_order && self.target_named && self.bind == Bind::None {
             notes.push("-map-by binds nothing in the hydra dialect; add -bind-to".into());

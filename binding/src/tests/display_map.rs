@@ -8,7 +8,7 @@ fn equal_hosts_are_folded() {
     let expected = "\
 22 ranks on 6 hosts
 
-n[08-11]: 4 hosts alike, each with 3 ranks on 8 cores
+n[08-11]: 4 hosts with the same layout, each with 3 ranks on 8 cores
   ranks: n08 (drawn) has 0-2; n09 has 3-5; ...; n11 has 9-11
   package 0
     NUMA 0 cores 0-3  [0] [1] ..

@@ -90,7 +90,7 @@ fn a_refusal_names_a_way_out_that_works() {
             ("n=1 map=package:PE=6", "!--map-by slot:PE=6"),
             ("n=1 map=slot:PE=6 dialect=prrte", "!drop --dialect prrte"),
             ("n=2 map=node:PE=6", "!8 cores for it, and only 1 can"),
-            ("n=4 N=1 H=a,b", "!with -ppn the job goes round"),
+            ("n=4 N=1 H=a,b", "!with -ppn the extra ranks wrap around"),
             ("n=4 ppn=1 H=a,b bind=none", "a:- b:- a:- b:-"),
             (
                 "n=1 map=slot:PE=9 bind=:overload-allowed",
@@ -106,7 +106,7 @@ fn a_binding_that_cannot_act_is_noted() {
     let file = saved("rank 0=a slot=0");
     let ranks = format!("rankfile={}", file.path().display());
     let notes = |words: &str| place(&inventory(SMALL), words).unwrap().notes.concat();
-    assert!(notes("map=slot:PE=2 bind=none").contains("no effect beside --bind-to none"));
+    assert!(notes("map=slot:PE=2 bind=none").contains("no effect with --bind-to none"));
     assert!(notes(&format!("{ranks} bind=package")).contains("--bind-to has no effect"));
     assert_eq!(notes(&format!("{ranks} bind=core")), "");
 }

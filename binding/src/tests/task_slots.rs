@@ -121,7 +121,7 @@ fn a_rank_gets_the_gpus_of_a_task_and_cpus_near_them() {
     }
     let too_few = place(&server(), "tasks=2 own=3", "");
     assert!(!with_gpus(&too_few).contains(','));
-    assert!(too_few.placement.notes[0].contains("cannot each have a Slurm task's GPUs"));
+    assert!(too_few.placement.notes[0].contains("too few GPUs"));
 }
 
 #[test]

@@ -209,7 +209,7 @@ fn slots_are_a_limit_and_come_free_again() {
         let too_many = |options| commands(options, 1, 2, "echo $PRUN_RANK").unwrap();
         too_many("-H localhost:2")
             .exits(1)
-            .says("room for 2 ranks was asked for, but the job has 1 free slot");
+            .says("the spawn needs room for 2 ranks, but the job has 1 free slot");
         too_many("-H localhost:2 --oversubscribe")
             .ok()
             .prints(["0", "1"]);

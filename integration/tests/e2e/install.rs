@@ -215,6 +215,16 @@ fn man_pages_and_completions_hold_the_options() {
         for text in options.chain(["PRUN_MAP_BY", "Exit status"]) {
             assert!(page.stdout.contains(text), "the page lacks {text}");
         }
+        assert!(page.stdout.contains("DESCRIPTION"));
+        // Both commands check the whole line before they print their help.
+        for (name, with_help) in [("prun", "s/prun/& --help/p"), ("prunctl", "s/$/ --help/p")] {
+            sh(format!(
+                "MANWIDTH=200 LC_ALL=C man -l man/man1/{name}.1 |
+                    sed -nE '/^EXAMPLES/,/^[NS]/ {{ /^ +{name} / {with_help} }}' >examples
+                grep -q . examples; sh -e examples"
+            ))
+            .ok();
+        }
         sh("for page in man/man1/prunctl*; do man --warnings -l $page; done").ok().quiet();
 
         let bash = |line: &str| {

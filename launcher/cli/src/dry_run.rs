@@ -72,7 +72,7 @@ fn text(out: &mut impl Write, job: &Job, plan: &Plan, verbose: bool) -> io::Resu
     let assignment =
         |(name, value): (&OsString, &OsString)| format!("{}={}", quote(name), quote(value));
 
-    let heading = "Beside the variables that are forwarded, each rank below gets";
+    let heading = "In addition to the forwarded variables, each rank below gets";
     writeln!(out, "\n{heading}")?;
     for variable in &shared {
         writeln!(out, "  {}", assignment(variable))?;

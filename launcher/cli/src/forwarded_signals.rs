@@ -43,7 +43,7 @@ fn parse(list: Value) -> Result<Vec<i32>, ValueError> {
 
 fn refusal(signal: i32) -> Option<&'static str> {
     const OWN: &str =
-        "prun cannot pass on a signal that is about its own process; `prunctl signal` sends any";
+        "prun cannot forward this signal, which acts on prun itself; `prunctl signal` can send it";
     match signal {
         _ if ENDING.contains(&signal) => {
             Some("SIGINT, SIGTERM, SIGHUP and SIGQUIT always reach the ranks, and end the job")

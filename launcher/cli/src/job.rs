@@ -262,7 +262,7 @@ fn note_unused_options(settings: &Settings, job: &Job, notes: &mut Vec<String>) 
             Some("inside Slurm, srun starts the agents")
         }
         Launcher::Slurm => Some("srun starts the agents"),
-        Launcher::BuiltinSsh => Some("the built-in client runs no command"),
+        Launcher::BuiltinSsh => Some("the built-in ssh client needs no ssh command"),
         Launcher::Local => Some("every agent runs on this host"),
         _ => None,
     };
@@ -270,7 +270,7 @@ fn note_unused_options(settings: &Settings, job: &Job, notes: &mut Vec<String>) 
         for id in POOL_START_OPTIONS {
             note(
                 settings.on_command_line(id),
-                "the pool has reached its hosts already",
+                "the pool's daemons are already running",
             );
         }
     } else if let Some(why) = without_ssh {
@@ -283,6 +283,6 @@ fn note_unused_options(settings: &Settings, job: &Job, notes: &mut Vec<String>) 
         notes.push(format!("{} overrides {}", last.origin, first.origin));
     }
     if let (Ok(true), Some(setting)) = (settings.is_on(Id::NoTree), settings.get(Id::Fanout)) {
-        notes.push(format!("{} has no effect without a tree", setting.origin));
+        notes.push(format!("{} has no effect with --no-tree", setting.origin));
     }
 }

@@ -29,7 +29,7 @@ impl fmt::Display for Error {
                 "plugstack.conf gives the plugin {word:?}; it takes default, agent=/FULL/PATH, ports=FIRST-LAST and timeout=SECONDS"
             ),
             Self::NoAgentPath => f.write_str(
-                "the plugin cannot tell where it lies; name prun with agent= in plugstack.conf",
+                "the plugin cannot find its own directory; name prun with agent= in plugstack.conf",
             ),
             Self::NotRunnable(path, error) => write!(
                 f,

@@ -29,12 +29,12 @@ const OPTIONS: [[&CStr; 3]; 6] = [
     [
         c"no-prun",
         c"",
-        c"Leave the step alone, where --prun is the default",
+        c"Do not use prun for this step, if --prun is the default",
     ],
     [
         c"prun-map-by",
         c"POLICY",
-        c"Deal each node's tasks to its cores, NUMA nodes, ...; implies --prun",
+        c"Map each node's tasks to its cores, NUMA nodes, ...; implies --prun",
     ],
     [
         c"prun-bind-to",
@@ -49,7 +49,7 @@ const OPTIONS: [[&CStr; 3]; 6] = [
     [
         c"prun-accelerate",
         OPTIONAL_MODE,
-        c"Run MPI's collectives on prun's; MODE is tune, report or verify; implies --prun",
+        c"Replace MPI's collectives with prun's; MODE is tune, report or verify; implies --prun",
     ],
 ];
 /// How long the root gets for an answer. It may have to be loaded from a busy file server.
@@ -289,6 +289,8 @@ pub(crate) fn end() {
             );
         }
         Ok(_) => {}
-        Err(_) => sys::say("its process beside srun was killed, which ends any tasks that use MPI"),
+        Err(_) => sys::say(
+            "prun-root, the helper process of srun, was killed, which ends any tasks that use MPI",
+        ),
     }
 }

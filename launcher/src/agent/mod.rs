@@ -134,7 +134,7 @@ impl Agent {
     ) -> io::Result<i32> {
         let mut orders = orders.into_iter();
         let Some(Down::Start(start)) = orders.next() else {
-            return Err(io::Error::other("its parent never said what to do"));
+            return Err(io::Error::other("its parent sent no launch message"));
         };
         // A head beside srun never has ranks. Slurm kills it and its keeper when a batch script ends.
         if start.step.is_empty() && own.callers.is_empty() {
@@ -276,7 +276,7 @@ impl Agent {
                     (self.children).start_step(&step, &targets, environment, &mut self.relay);
                 }
                 Some(Action::Close(LOCAL)) => {
-                    return Err(io::Error::other("it broke its own protocol"));
+                    return Err(io::Error::other("an internal message was invalid"));
                 }
                 Some(Action::Close(port)) => self.children.close(port),
                 Some(Action::CutOff(why)) => return Err(io::Error::other(why)),

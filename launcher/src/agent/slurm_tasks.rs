@@ -62,7 +62,7 @@ impl SlurmTasks {
         let socket = StepdSocket(sys::inherited(0)?.into());
         let Message::Task(Some((first, step))) = socket.receive() else {
             return Err(io::Error::other(
-                "Slurm's description of a task makes no sense",
+                "Slurm's description of a task is malformed",
             ));
         };
         let _ = note.write_all(&spank_record::encode(
@@ -88,7 +88,7 @@ impl SlurmTasks {
     /// Calls the root and reports the tasks. Gives the link and its first orders, unless the step fails.
     pub(super) fn join_root(&mut self) -> Option<(Link, Vec<Down>)> {
         self.unreachable = Some(format!(
-            "cannot reach prun beside srun, at {}; if a firewall is in the way, name open ports with ports= in plugstack.conf",
+            "cannot reach prun on srun's host, at {}; if a firewall is in the way, name open ports with ports= in plugstack.conf",
             self.step.root
         ));
         let (mut link, mut proving) = tcp_listener::call(self.step.root, &self.step.secret).ok()?;

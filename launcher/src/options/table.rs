@@ -49,43 +49,44 @@ macro_rules! options {
 /// Every option that can be set by name. One that suits both a job and a program has two rows.
 pub static OPTIONS: &[JobOption] = options! { job, index, value;
 per_program: false {
-    "host", Required("LIST"), "Hosts, such as a:4,b:4 or n[01-08]"
+    "host", Required("LIST"), "Run on these hosts, such as a:4,b:4 or n[01-08]"
         => add_hosts(&mut job.placement.hosts, value)?;
-    "hosts", Required("LIST"), "As --host, for every program that names none"
+    "hosts", Required("LIST"), "Like --host, for every program that has no hosts of its own"
         => job.placement.hosts = value.policy()?;
-    "hostfile", Required("FILE"), "Hosts, one a line: a, a:4 or a slots=4"
+    "hostfile", Required("FILE"), "Read hosts from a file: a, a:4 or a slots=4"
         => job.placement.hostfile = value.hostfile()?;
-    "npernode", Required("N"), "Ranks on each host"
+    "npernode", Required("N"), "Start N ranks per host"
         => (job.placement.ranks_per_host, job.placement.hosts_take_turns) =
             (Some(value.count()?), false);
-    "ppn", Required("N"), "Ranks on each host, whatever its slots; further ranks go round again"
+    "ppn", Required("N"), "Start N ranks per host, ignoring slots; extra ranks wrap around"
         => (job.placement.ranks_per_host, job.placement.hosts_take_turns) =
             (Some(value.count()?), true);
-    "npersocket", Required("N"), "Ranks on each package"
+    "npersocket", Required("N"), "Start N ranks per socket"
         => job.placement.map_by = job.placement.map_by.with_ranks_per_package(value.count()?)?;
-    "default-slots", Required("N|OBJECT"), "Slots of a host that states none [default: cores]"
+    "default-slots", Required("N|OBJECT"),
+        "Slots of a host that is listed without a count [default: cores]"
         => job.placement.default_slots = Some(value.policy()?);
     "no-allocation", Flag, "Ignore the Slurm, PBS, LSF or Grid Engine job that prun runs in"
         => job.ignore_allocation = value.flag()?;
     "nolocal", Flag, "Place no rank on this host" => job.placement.no_local = value.flag()?;
-    "oversubscribe", Flag, "Allow more ranks than the stated slots"
+    "oversubscribe", Flag, "Allow more ranks than there are slots"
         => job.placement.oversubscribe = Some(value.flag()?);
 
-    "map-by", Required("POLICY"), "slot, node, core, numa, socket, gpu, ppr:N:OBJECT"
+    "map-by", Required("POLICY"), "Map by slot, node, core, numa, gpu, ppr:N:OBJECT"
         => job.placement.map_by = value.policy()?;
-    "bind-to", Required("OBJECT"), "none, hwthread, core, l3cache, numa, socket"
+    "bind-to", Required("OBJECT"), "Bind to none, hwthread, core, numa, socket, ..."
         => job.placement.bind_to = Some(value.policy()?);
     "rank-by", Required("POLICY"), "Number ranks by slot, node, fill or span"
         => job.placement.rank_by = Some(value.policy()?);
-    "rankfile", Required("FILE"), "Each rank's place: rank 0=a slot=0-3"
+    "rankfile", Required("FILE"), "Place ranks by hand, with lines such as: rank 0=a slot=0-3"
         => job.placement.rankfile = Some(value.path()?);
-    "cpus-per-rank", Required("N"), "Cores for each rank"
+    "cpus-per-rank", Required("N"), "Give each rank N cores"
         => job.placement.cpus_per_rank = Some(value.count()?);
-    "depth", Required("N"), "Hardware threads for each rank, in the order of the kernel's numbers"
+    "depth", Required("N"), "Give each rank the next N hardware threads, by OS CPU number"
         => job.placement.depth = Some(value.count()?);
-    "exclude-cpus", Required("LIST"), "Keep ranks off these hardware threads, by the kernel's numbers"
+    "exclude-cpus", Required("LIST"), "Keep ranks off these hardware threads (OS CPU numbers)"
         => job.placement.excluded_cpus = value.policy()?;
-    "cpu-list", Required("LIST"), "Use only these cores of each host"
+    "cpu-list", Required("LIST"), "Use only these cores of each host (logical numbers)"
         => job.placement.cpu_list = Some(value.policy()?);
     "use-hwthread-cpus", Flag, "Count hardware threads as CPUs"
         => job.placement.hwthreads = value.flag()?;
@@ -96,80 +97,91 @@ per_program: false {
         => job.placement.gpus_per_rank = (!value.is("auto")).then(|| value.count()).transpose()?;
     "nearest-nic", Flag, "Give each rank its nearest RDMA device"
         => job.placement.nearest_nic = value.flag()?;
-    "dialect", Required("NAME"), "Another launcher's order and defaults: prrte, ompi4, hydra"
+    "dialect", Required("NAME"), "Place ranks as another launcher does: prrte, ompi4 or hydra"
         => job.placement.dialect = value.policy()?;
 
-    "env", Required("NAME[=VALUE]"), "Set a variable, or forward it (NAME may hold *)"
+    "env", Required("NAME[=VALUE]"), "Set or forward a variable; NAME may contain *"
         => export(&mut job.environment, value)?;
     "forward-env", Required("WHICH"),
         "Variables that ranks inherit: all, none or a list [default: all]"
         => job.environment.only = forwarded(value);
     "unset-env", Required("NAMES"), "Variables that ranks do not inherit"
         => withhold(&mut job.environment, value);
-    "path", Required("FOLDERS"), "Look for programs here before PATH"
+    "path", Required("DIRS"), "Look for programs here before PATH"
         => job.search_path.extend(value.list(b':').flat_map(Value::path));
-    "iface", Required("NAME|CIDR"), "The TCP interface of MPI, NCCL, Gloo and prun's transport"
+    "iface", Required("NAME|CIDR"),
+        "Use this TCP interface for MPI, NCCL, Gloo and prun's transport"
         => job.interface = Some(interface(value)?);
     "torch", Flag, "Set RANK, WORLD_SIZE, MASTER_ADDR and the rest for PyTorch"
         => job.torch = value.flag()?;
-    "probe-all", Flag, "Let the MPI look even for hardware that no host has"
+    "probe-all", Flag, "Let the MPI probe for all hardware, even what no host has"
         => job.probe_all = value.flag()?;
 
     "timeout", Required("TIME"), "End the job after TIME, such as 90, 10m or 1:30:00"
         => job.timeout = value.time_limit()?;
-    "grace", Required("TIME"), "Time between SIGTERM and SIGKILL [default: 30]"
+    "grace", Required("TIME"), "Wait this long between SIGTERM and SIGKILL [default: 30s]"
         => job.grace = value.duration()?;
-    "keep-going", Flag, "Let the other ranks run on when one fails"
+    "keep-going", Flag, "Keep the other ranks running when one fails"
         => job.keep_going = value.flag()?;
     "allow-no-finalize", Flag, "Let a rank exit with 0 without calling MPI_Finalize"
         => job.allow_no_finalize = value.flag()?;
     "accelerate", Optional("MODE"),
-        "Run MPI's collectives on prun's; =tune times, =report lists, =verify checks them"
+        "Replace MPI's collectives with prun's; MODE is tune, report or verify"
         => job.accelerate = value.accelerate()?;
-    "stdin", Required("RANKS"), "Who reads input: all, none or 1,4-7 [default: 0]"
+    "stdin", Required("RANKS"),
+        "Send stdin to these ranks: all, none or a list such as 1,4-7 [default: 0]"
         => job.input.readers = value.readers()?;
-    "usize", Required("N"), "MPI_UNIVERSE_SIZE: a number, system or infinite"
+    "usize", Required("N"), "Set MPI_UNIVERSE_SIZE to a number, system or infinite"
         => job.universe_size = universe_size(value)?;
 
-    "pool", Flag, "Run in the pool that `prunctl pool start` started"
+    "pool", Flag, "Run on the daemons that `prunctl pool start` started"
         => job.pool = value.flag()?.then(|| job.pool.take().unwrap_or_default());
     "pool-name", Required("NAME"),
         "Run in the pool of this name [default: this allocation's, or `default`]"
         => job.pool = Some(Pool::named(value.text()?)?);
-    "launcher", Required("HOW"), "auto, ssh, builtin-ssh, rsh, slurm, or fork (all on this host)"
+    "launcher", Required("HOW"),
+        "Start daemons with auto, ssh, builtin-ssh, rsh, slurm or fork (all local)"
         => set_launcher(&mut job.remote, value)?;
     "ssh", Required("COMMAND"), "The command that logs in to a host [default: ssh]"
         => replace_ssh_program(&mut job.remote, value.command()?);
-    "ssh-args", Required("ARGS"), "Further arguments for that command"
+    "ssh-args", Required("ARGS"), "Pass these extra arguments to the ssh command"
         => job.remote.ssh.extend(value.words()?);
-    "ssh-arg", Required("ARG"), "One further argument" => job.remote.ssh.push(value.0.into());
+    "ssh-arg", Required("ARG"), "Pass one extra argument to the ssh command"
+        => job.remote.ssh.push(value.0.into());
     // Intel MPI writes "no tree" as 0 or -1.
-    "fanout", Required("N"), "Hosts that each agent starts [default: 32]"
+    "fanout", Required("N"), "Let each daemon start up to N other daemons [default: 32]"
         => job.remote.fanout = match value.text()? { "0" | "-1" => u32::MAX, _ => value.count()? };
     "no-tree", Flag, "Log in to every host from this one"
         => if value.flag()? { job.remote.fanout = u32::MAX };
-    "concurrent-logins", Required("N"), "Logins that one host has under way"
+    "concurrent-logins", Required("N"),
+        "Limit the ssh logins that one host opens at once [default: 128]"
         => job.remote.concurrent_logins = value.count()?;
-    "prefix", Required("FOLDER"), "An installation whose bin and lib the hosts use"
+    "prefix", Required("DIR"),
+        "Look for prun in DIR/bin; add DIR/bin and DIR/lib to the ranks' paths"
         => job.remote.prefix = value.path().ok();
     "preload-binary", Flag, "Copy the program to every host" => job.preload_binary = value.flag()?;
     "preload-files", Required("FILES"), "Copy these files to every host"
         => job.preload_files.extend(value.list(b',').flat_map(Value::path));
-    "preload-file", Required("FILE"), "Copy one file" => job.preload_files.push(value.path()?);
-    "start-timeout", Required("TIME"), "Time that a host gets to start [default: 60]"
+    "preload-file", Required("FILE"), "Copy one file to every host"
+        => job.preload_files.push(value.path()?);
+    "start-timeout", Required("TIME"),
+        "Wait this long for a host to start [default: 60s; 300s with srun]"
         => job.remote.start_timeout = value.positive_duration()?;
-    "liveness-timeout", Required("TIME"), "Silence after which a host counts as lost [default: 300]"
+    "liveness-timeout", Required("TIME"),
+        "Give up on a host that does not answer for this long [default: 300s]"
         => job.remote.liveness = value.positive_duration()?;
-    "allow-unencrypted", Flag, "Use plain TCP where the remote shell passes no input"
+    "allow-unencrypted", Flag, "Connect over plain TCP if the remote shell does not forward stdin"
         => job.remote.allow_unencrypted = value.flag()?;
-    "agent", Required("FILE"), "The prun binary" => job.agent = Some(value.path()?);
+    "agent", Required("FILE"), "Run this prun binary as the daemon"
+        => job.agent = Some(value.path()?);
 
     "merge-stderr-to-stdout", Flag, "Send the ranks' stderr to stdout"
         => job.output.merge = value.flag()?;
     "terminal", Flag, "Make each rank's stdout a terminal" => job.output.terminal = value.flag()?;
     "report-bindings", Flag, "Show the CPUs that each rank was bound to"
         => job.report_bindings = value.flag()?;
-    "report-usage", Flag, "Measure each rank" => job.report_usage = value.flag()?;
+    "report-usage", Flag, "Measure each rank's CPU time and memory"
+        => job.report_usage = value.flag()?;
     "gdb", Optional("RANK"), "Run one rank under gdb [default: 0]"
         => job.gdb = Some(match value.is("yes") {
             true => 0,
@@ -177,13 +189,13 @@ per_program: false {
         });
     "stop-on-exec", Flag, "Stop every rank at its start, for a debugger"
         => job.stop_on_exec = value.flag()?;
-    "get-stack-traces", Flag, "On a timeout, show where the ranks were"
+    "get-stack-traces", Flag, "Print the ranks' stack traces when --timeout expires"
         => job.stacks_on_timeout = value.flag()?;
 }
 per_program: true {
-    "np", Required("N"), "Ranks to start [default: one a slot]"
+    "np", Required("N"), "Start N ranks [default: one per slot]"
         => job.placement.programs[index].count = Some(rank_count(value)?);
-    "host", Required("LIST"), "Further hosts of the program"
+    "host", Required("LIST"), "Add hosts for this program"
         => add_hosts(&mut job.placement.programs[index].hosts, value)?;
     "hosts", Required("LIST"), "The program's hosts"
         => job.placement.programs[index].hosts = value.policy()?;
@@ -196,7 +208,7 @@ per_program: true {
         => job.programs[index].environment.only = forwarded(value).or(Some(vec!["*".into()]));
     "unset-env", Required("NAMES"), "Variables that the program does not inherit"
         => withhold(&mut job.programs[index].environment, value);
-    "wdir", Required("FOLDER"), "The ranks' working folder [default: this one]"
+    "wdir", Required("DIR"), "Start the ranks in this directory [default: the current one]"
         => job.programs[index].directory = Some(value.path()?);
     "pset", Required("NAME"), "Name the program's process set, for MPI sessions"
         => job.programs[index].process_set = Some(value.text()?.into());

@@ -44,7 +44,9 @@ impl GpuChoice {
                         Misfit::OutsideGrant => {
                             format!("the job was granted {} there", granted.unwrap_or_default())
                         }
-                        Misfit::NamesOtherHostsGpus => "a UUID names one host's GPU".into(),
+                        Misfit::NamesOtherHostsGpus => {
+                            "a GPU's UUID is valid on one host only".into()
+                        }
                     };
                     let (name, value, host) = (list.name, &list.value, &host.name);
                     format!("{name}={value} has no effect on {host}: {why}")

@@ -109,9 +109,9 @@ impl Rendezvous {
             let missing = size.map_or("no node has reported its tasks".into(), |size| {
                 let hosts = list(self.nodes.values().map(|(host, _)| host));
                 let missing = counted(size - self.tasks, "task");
-                format!("there is no word of {missing} of {size}; only {hosts} reported")
+                format!("{missing} of {size} did not report; only {hosts} reported")
             });
-            let advice = "every node needs the plugin in its plugstack.conf, and a way to srun's host (see its ports=)";
+            let advice = "every node needs the plugin in its plugstack.conf, and must be able to connect to srun's host (see ports= there)";
             Err(Failure::host(format!("after {}, {missing}\n  {advice}", seconds(self.timeout))))
         })
     }

@@ -104,7 +104,7 @@ impl Waiting {
             if let Some(ahead) = self.ahead.take_if(|_| Instant::now() >= note_at) {
                 let ahead = counted(ahead as usize, "job");
                 let note =
-                    format!("waiting for room in the pool {pool}; {ahead} had waited before");
+                    format!("waiting for room in the pool {pool}; it was queued behind {ahead}");
                 self.channels.events.send(Event::Note(note));
             }
         }

@@ -148,7 +148,7 @@ impl MasterConnection {
     }
 
     pub(super) fn unexpected(&self) -> Failure {
-        self.pool.failure("sent a message that makes no sense here")
+        self.pool.failure("sent an unexpected message")
     }
 
     /// Whether the master closes the connection within this time. What it still sends is dropped.

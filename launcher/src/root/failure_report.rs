@@ -177,7 +177,7 @@ impl Report {
         lines.extend(said.lines().map(|line| format!("| {line}")));
         for (nodes, what) in [
             (&self.awaited, "still waiting for"),
-            (&self.unanswered, "no word that the ranks have ended from"),
+            (&self.unanswered, "the ranks may still be running on"),
         ] {
             if !nodes.is_empty() {
                 let hosts = list(nodes.iter().map(|&node| name(names, node)));
@@ -255,9 +255,9 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
             ),
         ),
         Step::NoInput => (
-            "the remote shell passes no input, and prun cannot do without",
+            "the remote shell does not forward stdin, which prun needs",
             Some(
-                "let it pass input, as `kubectl exec -i` does; or give --allow-unencrypted, which needs this prun there under the same path, and TCP connections to the host",
+                "make it forward stdin, as `kubectl exec -i` does; or add --allow-unencrypted, which connects over TCP and needs prun at the same path on that host",
             ),
         ),
         Step::Agent => ("cannot start the agent", None),

@@ -190,7 +190,7 @@ impl Root {
 
     /// No death has caused the abort, so the job can end at once.
     pub(super) fn let_abort_stand(&mut self, now: Instant, is_rank_held: bool) {
-        tracing::debug!("no rank is dying, so the abort stands");
+        tracing::debug!("no other rank is dying, so the abort is the job's cause of failure");
         if is_rank_held {
             self.send(Down::JobEvent(JobEvent::AbortStands));
         }

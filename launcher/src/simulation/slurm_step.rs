@@ -122,7 +122,7 @@ fn ranks_that_make_no_job_and_nodes_that_never_report_are_refused() {
     }
     let report = named(4, &[[0, 1]]).unwrap_err().to_string();
     assert!(
-        report.contains("no word of 2 tasks of 4; only n0 reported"),
+        report.contains("2 tasks of 4 did not report; only n0 reported"),
         "{report}"
     );
 }

@@ -244,7 +244,7 @@ impl Service {
         match &mut self.state {
             // libpmix would close the link, and Open MPI would go on as a job of one.
             State::Running(_) if lacks_v41 && self.proxy.will_speak(link, "v41") => {
-                let cause = "4.0 cannot serve a rank whose own is newer".into();
+                let cause = "4.0 cannot serve a rank that uses a newer libpmix".into();
                 let error = Error::from(LibpmixError::TooOld(cause));
                 self.context.host.problem(error.to_string());
             }

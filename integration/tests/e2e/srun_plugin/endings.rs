@@ -126,7 +126,7 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         both("echo ran")
             .exits(125)
             .prints([""; 0])
-            .says("cannot reach prun beside srun, at 10.77.0.254:7001");
+            .says("cannot reach prun on srun's host, at 10.77.0.254:7001");
         let _taken = std::net::TcpListener::bind("head:7003").unwrap();
         plug_in("ports=7003-7003");
         both("echo ran")
@@ -141,7 +141,7 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         };
         for (place, victim, message) in [
             (node(2), "prun-agent", "prun: n2: lost"),
-            (head(), "prun-root", "beside srun was killed"),
+            (head(), "prun-root", "process of srun, was killed"),
         ] {
             let mut step = both(&idle).spawn();
             step.await_lines(4);

@@ -50,7 +50,7 @@ fn a_job_runs_and_its_secrets_stay_out_of_argument_lists() {
         let before = listeners();
         prun("--ssh ./exec-in -H n1 hostname")
             .exits(125)
-            .says("n1: the remote shell passes no input")
+            .says("n1: the remote shell does not forward stdin")
             .says("--allow-unencrypted");
         assert_eq!(listeners(), before);
 
@@ -85,8 +85,8 @@ fn a_host_that_cannot_be_served_so_is_named_with_the_cause() {
         node(2).allow_only_ssh("reject with tcp reset");
         sh(format!("installed/prun {shell} -H n1,n2 hostname"))
             .exits(125)
-            .says("n1: the remote shell passes no input")
-            .says("n2: the remote shell passes no input")
+            .says("n1: the remote shell does not forward stdin")
+            .says("n2: the remote shell does not forward stdin")
             .says("Connection refused")
             .says("kubectl exec -i");
     });

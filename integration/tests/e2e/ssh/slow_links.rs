@@ -10,7 +10,10 @@ const WRITE: &str = "seq -f %079g 5000";
 
 #[track_caller]
 fn all_arrives(job: Running, status: i32) {
-    let outcome = job.wait().exits(status).never_says("no word");
+    let outcome = job
+        .wait()
+        .exits(status)
+        .never_says("may still be running on");
     assert_eq!(outcome.never_says("lost").lines().len(), 5000);
 }
 

@@ -4,7 +4,7 @@ use prun_integration::*;
 
 use crate::jobs::installed;
 
-const AT_ONCE: &str = "no rank is dying, so the abort stands";
+const AT_ONCE: &str = "no other rank is dying, so the abort is the job's cause of failure";
 
 #[test]
 fn an_abort_waits_only_for_a_rank_that_is_dying() {

@@ -8,9 +8,20 @@ use prun::options::Syntax;
 
 const USAGE: &str = "prun [OPTIONS] PROGRAM [ARGS] [: [OPTIONS] PROGRAM [ARGS]]...";
 
+const SHORT_TEMPLATE: &str = "\
+{about}
+Usage: {usage}
+  prun -n 4 ./app                    # 4 ranks on this host
+  prun --hostfile hosts -N 8 ./app   # 8 ranks on each host, over ssh
+
+{options}
+
+In a Slurm job, `prun ./app` starts one rank per task. For PyTorch, add --torch.
+`prunctl` inspects running jobs and checks hosts. `man prun` has more examples.";
+
 fn base(options: impl Iterator<Item = Arg>) -> Command {
     Command::new("prun")
-        .about("Starts a parallel job: on this host, or on many over ssh")
+        .about("Start a parallel job on this host, over ssh or under Slurm, with any MPI")
         .override_usage(USAGE)
         .disable_help_flag(true)
         .args(options)
@@ -37,7 +48,7 @@ fn argument(row: &OptionSpec) -> Arg {
 /// Renders the common options, on one screen.
 fn short() -> String {
     let common = OPTIONS.iter().filter(|row| row.common).map(argument);
-    let mut command = base(common).help_template("{about}\nUsage: {usage}\n\n{options}");
+    let mut command = base(common).help_template(SHORT_TEMPLATE);
     command.render_help().to_string()
 }
 
@@ -69,12 +80,13 @@ fn footer() -> String {
         .map(|names| format!("  {}", names.join(" ")))
         .collect();
     format!(
-        "Other launchers' options that are taken too:\n{}\n\n\
-         Every option takes one dash or two, and =VALUE. An option with a PRUN_ variable is also\n\
-         a key of ~/.config/prun/config.toml and /etc/prun/config.toml, and if it takes no value,\n\
-         --no-NAME switches it off.\n\n\
-         Exit status: 0; the first failing rank's code, or 128 + signal; 2 bad command line, file\n\
-         or placement; 124 timeout; 125 failure of prun or a host; 126 and 127 as in a shell.",
+        "prun also accepts these options of other launchers:\n{}\n\n\
+         Every option can be written with one dash or two, and as --NAME=VALUE. An option that has a\n\
+         PRUN_ variable can also be set in ~/.config/prun/config.toml or /etc/prun/config.toml.\n\
+         If such an option takes no value, --no-NAME switches it off again.\n\n\
+         Exit status: 0 if every rank succeeded; otherwise the first failed rank's exit code, or\n\
+         128 + its signal; 2 for a bad command line, file or placement; 124 for a timeout; 125 if\n\
+         prun or a host failed; 126 if the program cannot be executed; 127 if it was not found.",
         lines.join("\n")
     )
 }

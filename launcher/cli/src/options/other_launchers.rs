@@ -51,7 +51,7 @@ pub(crate) enum Effect {
 }
 
 const ANY_PMI: &str = "prun serves every PMI at once";
-const NO_DAEMONS: &str = "prun starts no Open MPI daemons (-v shows what its agents do)";
+const NO_DAEMONS: &str = "prun does not start Open MPI's daemons (-v shows what its own do)";
 const NO_TOOLS: &str = "see --gdb and --stop-on-exec, or run: prun -n 2 TOOL ./app";
 
 #[rustfmt::skip]
@@ -99,21 +99,21 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["leave-session-attached", "novm", "fwd-mpirun-port", "use-regexp"], Ignored(0, NO_DAEMONS)),
     (&["launch-agent", "max-vm-size", "report-uri", "report-events"], Ignored(1, NO_DAEMONS)),
     (&["pmix-prefix", "app-pmix-prefix"], Ignored(1, "PRUN_LIBPMIX names the libpmix to use")),
-    (&["hetero-nodes", "hetero-apps", "hybrid-hosts"], Ignored(0, "hosts may always differ")),
+    (&["hetero-nodes", "hetero-apps", "hybrid-hosts"], Ignored(0, "prun always allows hosts to differ")),
     (&["cartofile", "cf", "use-app-topology"], Ignored(1, "ranks follow --map-by")),
     (&["no-aggregate-help"], Ignored(0, "each rank's messages are always shown")),
-    (&["report-child-jobs-separately"], Ignored(0, "a spawned job's failure is the whole job's")),
+    (&["report-child-jobs-separately"], Ignored(0, "a spawned job that fails ends the whole job")),
     (&["output-proctable"], Ignored(0, "`prunctl ps` lists the ranks")),
     (&["procinfo-file"], Ignored(1, "`prunctl ps` lists the ranks")),
     (&["gpu-support"], Ignored(1, "the MPI library looks for GPUs itself")),
-    (&["soft"], Ignored(1, "the job gets all the ranks of -n")),
-    (&["arch", "file"], Ignored(1, "the MPI standard only reserves it")),
+    (&["soft"], Ignored(1, "the job always gets all the ranks that -n asks for")),
+    (&["arch", "file"], Ignored(1, "the MPI standard reserves this option but gives it no meaning")),
     (&["line-buffer", "no-line-buffer"], Ignored(0, "lines always arrive whole")),
     (&["rlimits", "umask", "gumask"], Ignored(1, "ranks keep that of their host's login")),
     (&["no-vni", "single-node-vni"], Ignored(0, "prun allocates no Slingshot VNI")),
     (&["exclusive", "shared"], Ignored(0, "jobs share hosts unless they run in a pool")),
     (&["sstartup", "no-sstartup", "prefork", "pmi-aggregate", "pmi-noaggregate"],
-        Ignored(0, "prun has only one way to start")),
+        Ignored(0, "prun has no start-up modes to choose from")),
     (&["rdma", "RDMA", "dapl", "DAPL", "ib", "IB", "ofi", "OFI", "tmi", "TMI", "psm", "PSM", "psm2",
         "PSM2"], Ignored(0, "I_MPI_FABRICS and FI_PROVIDER choose Intel MPI's network")),
     (&["do-not-resolve"], Ignored(0, "with --topology, a dry run looks up no name")),
@@ -124,8 +124,8 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["tmpdir"], Ignored(1, "each host's TMPDIR holds the job's files")),
     (&["pmi-port"], Ignored(0, ANY_PMI)),
     (&["pmi", "pmi-connect"], Ignored(1, ANY_PMI)),
-    (&["demux", "topolib"], Ignored(1, "prun has only one")),
-    (&["localhost"], Ignored(1, "agents answer inside their ssh connection")),
+    (&["demux", "topolib"], Ignored(1, "prun has no alternatives to choose from")),
+    (&["localhost"], Ignored(1, "the daemons answer over their ssh connection, and need no address")),
     (&["disable-hostname-propagation"], Ignored(0, "each MPI finds its host's name itself")),
     (&["order-nodes"], Ignored(1, "hosts keep the order in which they were given")),
     (&["ordered-output"], Ignored(0, "lines always arrive whole")),
@@ -163,7 +163,7 @@ pub(crate) static MPIRUN_RSH: Table<Rewrite> = &[
     (&["show"], Set(DryRun, "yes")),
     (&["v"], Set(Version, "yes")),
     (&["config"], Prefixed(App, "")),
-    (&["legacy", "fastssh"], Ignored(0, "prun has only one way to start")),
+    (&["legacy", "fastssh"], Ignored(0, "prun has no start-up modes to choose from")),
     (&["sg"], Refused("start the program through sg: sg GROUP -c ./app")),
     (&["paramfile"], Refused("write each NAME=VALUE before the program")),
     (&["sparehosts"], Refused("--max-restarts runs a job again on the hosts that are left")),
@@ -189,10 +189,10 @@ pub(crate) static SETTINGS: Table<Effect> = &[
     (&["PALS_MEM_BIND"], ByValue(pals_binding::memory)),
     (&["HYDRA_RMK", "I_MPI_HYDRA_RMK"], ByValue(scheduler)),
     (&["rmaps_rank_file_physical"],
-        Noted("a rankfile's numbers are logical; --bind-to user:LIST takes the kernel's")),
+        Noted("a rankfile uses logical CPU numbers; --bind-to user:LIST takes OS numbers")),
     (&["rmaps_dist_device"], Noted("--nearest-nic gives each rank its nearest card")),
     (&["prte_set_default_slots_override", "ras_slurm_use_entire_allocation", "ras_base_multiplier"],
-        Noted("stated slots stand; -ppn N replaces them")),
+        Noted("prun keeps the slot counts that you give; -ppn N overrides them")),
     (&["orte_soft_locations"], Noted("ranks run only on the hosts that are named")),
     (&["hwloc_base_topo_file", "hwloc_use_topo_file"],
         Noted("each host reads its own topology; a dry run takes --topology")),

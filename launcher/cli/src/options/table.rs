@@ -97,7 +97,7 @@ options! {
         Hostfile = job("hostfile"), aliases: &["f", "machinefile", "machine"], scope: Program,
             common: true, variables: &["HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE", "PALS_HOSTFILE"];
         DefaultHostfile = value("default-hostfile", "FILE",
-            "The hostfile where nothing else names hosts"), sets: Some("hostfile"),
+            "Use this hostfile if no hosts are given in any other way"), sets: Some("hostfile"),
             mca: &["orte_default_hostfile", "prte_default_hostfile"];
         DefaultSlots = job("default-slots"),
             mca: &["orte_set_default_slots", "prte_set_default_slots"];
@@ -105,7 +105,7 @@ options! {
         NoLocal = job("nolocal"), aliases: &["skip-launch-node"],
             mca: &["rmaps_base_no_schedule_local"];
         Oversubscribe = job("oversubscribe"), mca: &["rmaps_base_oversubscribe"];
-        App = value("app", "FILE", "Programs and their options, one program a line"),
+        App = value("app", "FILE", "Read programs and their options from a file, one per line"),
             aliases: &["configfile"], line_only: true;
     }
     Placement "Placement" {
@@ -133,27 +133,29 @@ options! {
         Dialect = job("dialect");
     }
     Environment "Environment" {
-        Export = value("x", "NAME[=VALUE]", "Set a variable, or forward it (NAME may hold *)"),
+        Export = value("x", "NAME[=VALUE]", "Set or forward a variable; NAME may contain *"),
             sets: Some("env"), scope: Leading, repeats: true, line_only: true, common: true;
         GlobalEnv = pair("genv", "Set a variable for every program"), sets: Some("env");
         Env = pair("env", "Set a variable for one program"), sets: Some("env"), scope: Program;
-        PrependEnv = pair("prepend-env", "Put VALUE before a variable's list, such as PATH's"),
+        PrependEnv = pair("prepend-env", "Prepend VALUE to a list variable such as PATH"),
             scope: Leading;
-        AppendEnv = pair("append-env", "Put VALUE after a variable's list"), scope: Leading;
+        AppendEnv = pair("append-env",
+            "Append VALUE to a list variable such as PATH"), scope: Leading;
         Forward = job("forward-env"), aliases: &["genvlist"],
             variables: &["HYDRA_ENV", "I_MPI_HYDRA_ENV", "PALS_ENVLIST"];
-        ProgramForward = value("envlist", "WHICH", "As --forward-env, for one program"),
+        ProgramForward = value("envlist", "WHICH", "Like --forward-env, for one program"),
             sets: Some("forward-env"), scope: Program, line_only: true;
         Unset = job("unset-env"), aliases: &["genvexcl", "envexcl"], scope: Leading, repeats: true;
         Mca = pair("mca", "Set an Open MPI parameter"), aliases: &["omca"], scope: Leading,
             common: true;
-        GlobalMca = pair("gmca", "As --mca, for every program"), aliases: &["gomca"];
-        PrteMca = pair("prtemca", "Set a PRRTE parameter that prun knows");
+        GlobalMca = pair("gmca", "Like --mca, for every program"), aliases: &["gomca"];
+        PrteMca = pair("prtemca", "Set a PRRTE parameter that has a counterpart in prun");
         PmixMca = pair("pmixmca", "Set a PMIx parameter for the ranks"), aliases: &["gpmixmca"];
         Tune = value("tune", "FILES", "Read --mca, -x and NAME = VALUE lines from files"),
             aliases: &["am", "amca"], repeats: true, line_only: true,
             mca: &["mca_base_envar_file_prefix"];
-        GlobalWdir = value("gwdir", "FOLDER", "As --wdir, for every program that names none"),
+        GlobalWdir = value("gwdir", "DIR",
+            "Like --wdir, for every program that has no --wdir of its own"),
             sets: Some("wdir"), variables: &["PALS_WDIR"];
         Wdir = job("wdir"), aliases: &["wd"], scope: Program;
         Pset = job("pset"), scope: Program;
@@ -164,7 +166,8 @@ options! {
         Torch = job("torch");
         ProbeAll = job("probe-all");
         AllowRoot = flag("allow-run-as-root",
-            "Let an mpirun that a rank starts run as root; prun always may"), line_only: true;
+            "Allow root in an mpirun that a rank starts; prun itself never needs it"),
+            line_only: true;
     }
     Running "Running" {
         Timeout = job("timeout"), common: true,
@@ -176,7 +179,7 @@ options! {
         AllowNoFinalize = job("allow-no-finalize"),
             mca: &["orte_allowed_exit_without_sync", "prte_allowed_exit_without_sync"];
         ForwardSignals = value("forward-signals", "SIGNALS",
-            "Pass these signals to the ranks besides the usual ones, or none at all"),
+            "Also forward these signals; `none` forwards only those that end the job"),
             mca: &["ess_base_forward_signals", "ess_hnp_forward_signals"];
         MaxRestarts = value("max-restarts", "N",
             "Run the job again, up to N times, when a rank or a host fails"),
@@ -219,9 +222,10 @@ options! {
             "Start each line with this: %r rank, %h host, %t seconds");
         TimestampOutput = flag("timestamp-output", "Start each line with the date and time"),
             mca: &["orte_timestamp_output"];
-        PrependTimestamp = flag("prepend-timestamp", "The same as YYYY-MM-DD HH:MM:SS");
-        OutputFolder = value("output-filename", "FOLDER",
-            "Also write FOLDER/1/rank.N/stdout and stderr"), aliases: &["output-directory"],
+        PrependTimestamp = flag("prepend-timestamp", "Start each line with YYYY-MM-DD HH:MM:SS");
+        OutputFolder = value("output-filename", "DIR",
+            "Also write each rank's output to DIR/1/rank.N/stdout and stderr"),
+            aliases: &["output-directory"],
             mca: &["orte_output_filename"];
         OutfilePattern = value("outfile-pattern", "PATTERN",
             "Write stdout to these files instead, such as out.%r"), aliases: &["outfile", "o"];
@@ -230,7 +234,8 @@ options! {
         MergeStderr = job("merge-stderr-to-stdout"),
             mca: &["iof_base_redirect_app_stderr_to_stdout"];
         Output = value("output", "LIST",
-            "Open MPI 5's form: tag, timestamp, merge, dir=FOLDER, file=NAME"), repeats: true;
+            "Format output as Open MPI 5 does: tag, timestamp, merge, dir=DIR, file=NAME"),
+            repeats: true;
     }
     Reports "Reports" {
         ReportBindings = job("report-bindings"), common: true, mca: &["hwloc_base_report_bindings"];
@@ -240,22 +245,23 @@ options! {
         DisplayAllocation = flag("display-allocation", "List the hosts and their slots"),
             aliases: &["display-devel-allocation"],
             mca: &["orte_display_alloc", "ras_base_display_alloc"];
-        DryRun = flag("dry-run", "Show the placement and environment; start no rank"),
+        DryRun = flag("dry-run", "Show placement and variables, but start no rank"),
             aliases: &["do-not-launch"], line_only: true, common: true,
             mca: &["orte_do_not_launch"];
         Json = flag("json", "Write the dry run as JSON"), line_only: true;
         Topology = value("topology", "XML|SHAPE",
-            "In a dry run, give every host this shape and contact none"), line_only: true;
+            "In a dry run, assume this hwloc topology and contact no host"), line_only: true;
         ExitCodes = flag("print-all-exitcodes", "List every rank's exit status");
         Report = value("report", "FILE", "Write each rank's status, times and peak memory as JSON"),
             line_only: true;
         Timing = flag("timing", "Show the time that each phase took");
-        ReportPid = value("report-pid", "FILE", "Write prun's pid: - is stdout, + is stderr"),
+        ReportPid = value("report-pid", "FILE",
+            "Write prun's pid to FILE; - is stdout, + is stderr"),
             line_only: true;
-        Color = value("color", "WHEN", "Colour in drawings: auto, always or never");
+        Color = value("color", "WHEN", "Colour the placement map: auto, always or never");
         Quiet = flag("quiet", "Leave out notes and the progress bar"), aliases: &["q"],
             mca: &["orte_execute_quiet"];
-        Verbose = flag("verbose", "Say what prun does; twice for more"), aliases: &["v"],
+        Verbose = flag("verbose", "Log each step; -vv logs more"), aliases: &["v"],
             repeats: true, common: true, variables: &["HYDRA_DEBUG", "I_MPI_HYDRA_DEBUG"];
     }
     Debugging "Debugging" {
@@ -264,9 +270,9 @@ options! {
         StackTraces = job("get-stack-traces"), aliases: &["report-state-on-timeout"];
     }
     General "General" {
-        Config = value("config", "FILE", "Read this in place of the user's config file"),
+        Config = value("config", "FILE", "Read this file instead of ~/.config/prun/config.toml"),
             line_only: true;
-        NoConf = flag("noconf", "Read no other launcher's settings files");
+        NoConf = flag("noconf", "Ignore the settings files of Open MPI, hydra and Intel MPI");
         Help = flag("help", "Show the common options"), aliases: &["h"], line_only: true;
         HelpAll = flag("help-all", "Show every option"), line_only: true, common: true;
         Version = flag("version", "Show the version"), aliases: &["V", "info"], line_only: true;

@@ -81,7 +81,7 @@ impl Style {
             ..TagParts::default()
         };
         if let Some(setting) = settings.get(Id::OutputFolder) {
-            // Open MPI 4 takes `FOLDER:nocopy` too.
+            // Open MPI 4 takes `DIR:nocopy` too.
             let value = setting.value.as_bytes();
             let bare = value.strip_suffix(b":nocopy");
             style.add_folder(setting, OsStr::from_bytes(bare.unwrap_or(value)))?;
@@ -152,13 +152,13 @@ impl Style {
                 Item::Merge => self.merge = true,
                 Item::Copy(wanted) => copy = wanted,
                 Item::Raw => {
-                    let why = "a part of a line is always passed on after a moment";
+                    let why = "an unfinished line is always forwarded after a short delay";
                     notes.push(no_effect(format!("{} raw", setting.origin), why));
                 }
             }
         }
         if !copy && self.routes[0].files.is_empty() {
-            return Err(setting.error("nocopy needs dir=FOLDER or file=NAME"));
+            return Err(setting.error("nocopy needs dir=DIR or file=NAME"));
         }
         self.files_only_if(!copy);
         Ok(())

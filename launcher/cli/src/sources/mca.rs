@@ -70,13 +70,13 @@ pub(super) fn why_unused(id: Id, key: &str) -> Option<String> {
         return None;
     }
     if part == "oob" || key.starts_with("prte_if_") {
-        let why = "prun's own traffic takes the route of ssh or srun (--iface chooses the ranks')";
+        let why = "prun's own traffic follows ssh or srun; --iface chooses the ranks' network";
         return Some(why.into());
     }
     let known = OPTIONS.iter().flat_map(|row| row.mca.iter().copied());
     let near = nearest(key, known).filter(|near| near.len().abs_diff(key.len()) <= 2);
     let hint = near.map_or(String::new(), |near| format!(" (did you mean {near}?)"));
-    let why = "it steers a part of Open MPI's launcher that prun does not have";
+    let why = "it configures a part of Open MPI's launcher that prun does not have";
     Some(format!("{why}{hint}"))
 }
 

@@ -13,7 +13,7 @@ fn what_cannot_act_gets_a_note() {
         ("-d", "-d has no effect"),
         (
             "-x OMPI_MCA_rmaps_rank_file_physical=1",
-            "numbers are logical",
+            "logical CPU numbers",
         ),
         ("--rtos show-progress", "show-progress has no effect"),
         ("-x UNSET", "-x UNSET: no such variable"),

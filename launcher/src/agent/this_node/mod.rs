@@ -476,7 +476,7 @@ impl Local {
             };
             if succeeded {
                 let note = format!(
-                    "ending {}, which the ranks left running: nothing outlives a job in a pool or a Slurm step",
+                    "ending {}, which the ranks left running: in a pool or a Slurm step, no process may outlive its job",
                     rank_processes::names(&self.ranks.processes())
                 );
                 self.report(NodeEvent::Note(self.node(), note));

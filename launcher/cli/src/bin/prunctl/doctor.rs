@@ -41,7 +41,7 @@ pub(crate) fn command() -> Command {
     let program = Arg::new("PROGRAM")
         .value_parser(value_parser!(OsString))
         .value_hint(ValueHint::CommandName)
-        .help("Also tell which MPI this program uses on each host; it is not run");
+        .help("Also check which MPI this program loads on each host, without running it");
     let seconds = Arg::new("seconds")
         .long("seconds")
         .value_name("N")
@@ -52,8 +52,8 @@ pub(crate) fn command() -> Command {
             speed::SECONDS
         ));
     Command::new("doctor")
-        .about("Check some hosts, this one or this allocation, and say how to mend what is wrong")
-        .after_help("Exit status: 1 if a problem was found, which a warning is not.")
+        .about("Check that hosts are ready to run jobs, and say how to fix what is wrong")
+        .after_help("Exit status: 1 if a problem was found. Warnings alone give 0.")
         .arg(program)
         .arg(flag(
             "speed",

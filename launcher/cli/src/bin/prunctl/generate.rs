@@ -10,21 +10,21 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, bold, roman};
 use serde_json::json;
 
-use crate::Error;
+use crate::{Error, man_text};
 
 pub(crate) fn command() -> Command {
-    let folder = Arg::new("FOLDER")
+    let folder = Arg::new("DIR")
         .required(true)
         .value_parser(value_parser!(PathBuf))
         .value_hint(ValueHint::DirPath)
-        .help("Where they go, such as ~/.local/share");
+        .help("The directory to write them under, such as ~/.local/share");
     Command::new("generate")
         .about("Write the man pages, and the completions for bash, zsh and fish")
         .arg(folder)
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {
-    let share: &PathBuf = matches.get_one("FOLDER").expect("clap requires it");
+    let share: &PathBuf = matches.get_one("DIR").expect("clap requires it");
     let folder = share.display();
     [prun_cli::command(), crate::command()]
         .into_iter()
@@ -71,12 +71,18 @@ fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     // The library's own synopsis would list each of prun's many options.
     let usage = command.clone().render_usage().to_string();
     section(&mut page, "SYNOPSIS", usage.trim_start_matches("Usage: "))?;
-    if command.get_long_about().is_some() {
+    let text = man_text::of(command.get_name());
+    if let Some(text) = &text {
+        section(&mut page, "DESCRIPTION", text.description)?;
+    } else if command.get_long_about().is_some() {
         man.render_description_section(&mut page)?;
     }
     man.render_options_section(&mut page)?;
     if command.has_subcommands() {
         man.render_subcommands_section(&mut page)?;
+    }
+    if let Some(text) = &text {
+        examples(&mut page, text.examples)?;
     }
     if let Some(notes) = command.get_after_long_help().or(command.get_after_help()) {
         section(&mut page, "NOTES", &notes.to_string())?;
@@ -84,7 +90,9 @@ fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
     Roff::new()
         .control("SH", ["SEE ALSO"])
         .text([bold("prun"), roman("(1), "), bold("prunctl"), roman("(1).")])
-        .text([roman("The full manual is installed in share/doc/prun.")])
+        .text([roman(
+            "The full manual and the examples are installed in share/doc/prun.",
+        )])
         .to_writer(&mut page)?;
     save(&folder.join(man.get_filename()), &page)?;
     command
@@ -110,6 +118,17 @@ fn section(page: &mut dyn Write, heading: &str, text: &str) -> io::Result<()> {
             "" => roff.control("PP", []),
             _ => roff.text([roman(line)]),
         };
+    }
+    roff.to_writer(page)
+}
+
+fn examples(page: &mut dyn Write, examples: &[(&str, &str)]) -> io::Result<()> {
+    let mut roff = Roff::new();
+    roff.control("SH", ["EXAMPLES"]);
+    for (explanation, command) in examples {
+        roff.control("TP", [])
+            .text([roman(*explanation)])
+            .text([bold(*command)]);
     }
     roff.to_writer(page)
 }

@@ -11,7 +11,7 @@ use crate::columns::align_columns;
 
 pub(crate) fn command() -> Command {
     Command::new("info")
-        .about("List the lanes, devices, settings and algorithms that a rank would have here")
+        .about("List the transports, devices, settings and collective algorithms of this host")
 }
 
 pub(crate) fn run(matches: &ArgMatches) -> Result<(), Error> {

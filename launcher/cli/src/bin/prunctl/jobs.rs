@@ -16,20 +16,23 @@ fn job_argument(help: &'static str) -> Arg {
         .help(help)
 }
 
-const ONE_JOB: &str = "The job, as `prunctl ps` names it; needed where there are several";
+const ONE_JOB: &str = "The job's id from `prunctl ps`; needed if you have several jobs";
 
 pub(crate) fn ps_command() -> Command {
     Command::new("ps")
         .about("List your jobs that were started on this host, and what each rank is doing")
         .arg(job_argument("Only this job"))
-        .arg(flag("brief", "One line a job, without its ranks"))
+        .arg(flag("brief", "Print one line per job, without its ranks"))
 }
 
 pub(crate) fn stacks_command() -> Command {
     Command::new("stacks")
-        .about("Show where a job's ranks are, with equal stacks folded")
+        .about("Print the ranks' stack traces, grouping those that are the same")
         .arg(job_argument(ONE_JOB))
-        .arg(flag("full", "Every thread, and the frames inside MPI too"))
+        .arg(flag(
+            "full",
+            "Show every thread, and the frames inside MPI too",
+        ))
 }
 
 pub(crate) fn signal_command() -> Command {
@@ -45,7 +48,7 @@ pub(crate) fn signal_command() -> Command {
         .arg(
             Arg::new("RANKS")
                 .value_parser(ranks)
-                .help("Such as 0,4-7; 1:0-3 are those of the first spawned job [default: all]"),
+                .help("Ranks such as 0,4-7, or 1:0-3 for the first spawned job [default: all]"),
         )
 }
 

@@ -1,10 +1,11 @@
-//! Looks after prun's jobs, and lists and checks what prun finds.
+//! `prunctl`: inspects and signals running jobs, checks hosts, and manages pools.
 
 mod columns;
 mod doctor;
 mod generate;
 mod info;
 mod jobs;
+mod man_text;
 mod pool;
 mod shared_options;
 mod speed;
@@ -39,7 +40,7 @@ fn say(text: &str) {
 fn command() -> Command {
     Command::new("prunctl")
         .version(env!("CARGO_PKG_VERSION"))
-        .about("Looks after prun's jobs, and lists and checks what prun finds")
+        .about("Inspect and signal running prun jobs, check hosts, and manage pools")
         .subcommand_required(true)
         .arg_required_else_help(true)
         .arg(flag("json", "Print JSON").global(true))

@@ -46,7 +46,7 @@ pub(crate) fn command() -> Command {
         .arg_required_else_help(true)
         .subcommands([
             Command::new("start")
-                .about("Start a pool on some hosts, on this one, or in this allocation")
+                .about("Start a pool on the given hosts, in this allocation, or on this host")
                 .arg(&name)
                 .args(shared_options::arguments(&START_OPTIONS)),
             Command::new("status")
