@@ -22,7 +22,7 @@ PYTHON_SCRIPTS = $(filter-out %.py,$(call scripts,python))
 # The crates whose manifests say `publish = false`.
 UNPUBLISHED = $(shell git grep -l '^publish = false' '*Cargo.toml' | xargs grep -hm 1 '^name = ' | cut -d '"' -f 2)
 
-.PHONY: build run install uninstall deb dist plugin test test-platforms compile-tests lint bench soak cross-check release-check
+.PHONY: build run install uninstall deb dist plugin test test-platforms compile-tests lint bench soak soak-launches cross-check release-check
 
 build:
 	@$(SETUP) build
@@ -113,6 +113,12 @@ soak:
 	@$(SETUP) bench
 	@$(if $(FROM),,$(MAKE) build)
 	integration/bin/soak $(SOAK) $(BUILT)/prun
+
+# SOAK="--launches 1000" is passed on; see integration/bin/soak-launches --help.
+soak-launches:
+	@$(SETUP) bench
+	@$(if $(FROM),,$(MAKE) build)
+	integration/bin/soak-launches $(SOAK) $(BUILT)/prun
 
 # With the oldest supported Rust from conda-forge, unless rustup has the target.
 cross-check:
