@@ -255,8 +255,8 @@ impl Site {
         }
         line.push("env".into());
         let entrance = cmd(&line[0]).args(&line[1..]);
-        // A shell makes its background commands ignore these, and prun would keep to that.
-        entrance.arg("--default-signal=INT,QUIT")
+        // Signals that nohup or a shell's `&` has left ignored would stay so in prun and its ranks.
+        entrance.arg("--default-signal")
     }
 }
 
