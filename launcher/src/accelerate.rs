@@ -9,13 +9,15 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::Accelerate;
 use crate::variables::Table;
-use crate::wire::launch::Layer;
+use crate::wire::launch::{Layer, LayerMode};
+use crate::{Accelerate, Job};
 
 const LIBRARY: &str = "libprun_mpi.so";
-/// Tells the layer its mode. It is also the option's variable, so a job inside a rank does alike.
+/// These tell the layer its mode. They are also the options' variables, so a job inside a rank does
+/// alike.
 const MODE: &str = "PRUN_ACCELERATE";
+const PROFILE: &str = "PRUN_MPI_PROFILE";
 const PRELOAD: &str = "LD_PRELOAD";
 /// What parts the entries of `LD_PRELOAD`. There is no way to quote them.
 const SEPARATORS: &[u8] = b": ";
@@ -24,14 +26,14 @@ const SEPARATORS: &[u8] = b": ";
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LayerError {
     #[error(
-        "cannot accelerate: {LIBRARY} is neither in {0} nor in {1}; `make install` installs it, and `cargo install` does not"
+        "cannot load the MPI layer: {LIBRARY} is neither in {0} nor in {1}; `make install` installs it, and `cargo install` does not"
     )]
     Missing(PathBuf, PathBuf),
-    #[error("cannot accelerate with {0}: {reason}", reason = crate::sys::reason(.1))]
+    #[error("cannot load the MPI layer {0}: {reason}", reason = crate::sys::reason(.1))]
     Unreadable(PathBuf, std::io::Error),
-    #[error("cannot accelerate with {0}: it is not a library; install it again")]
+    #[error("cannot load the MPI layer {0}: it is not a library; install it again")]
     NotElf(PathBuf),
-    #[error("cannot accelerate with {0}: LD_PRELOAD cannot name a path with a space or a colon")]
+    #[error("cannot load the MPI layer {0}: LD_PRELOAD cannot name a path with a space or a colon")]
     Unnameable(PathBuf),
 }
 
@@ -47,10 +49,19 @@ impl Accelerate {
     }
 }
 
+impl LayerMode {
+    pub(crate) fn of(job: &Job) -> Self {
+        Self {
+            accelerate: job.accelerate,
+            profile: job.mpi_profile,
+        }
+    }
+}
+
 impl Layer {
     /// Finds the layer of the binary `prun`: beside it, or in `lib/prun` beside its folder.
-    pub(crate) fn find(mode: Accelerate, prun: &Path) -> Result<Option<Self>, LayerError> {
-        if mode == Accelerate::No {
+    pub(crate) fn find(mode: LayerMode, prun: &Path) -> Result<Option<Self>, LayerError> {
+        if mode == LayerMode::default() {
             return Ok(None);
         }
         let prun = prun.canonicalize().unwrap_or_else(|_| prun.into());
@@ -102,8 +113,12 @@ pub(crate) fn variables(layer: Option<&Layer>, given: &Table) -> Table {
     let entries: Vec<_> = entries
         .chain(layer.map(|layer| layer.path.as_os_str()))
         .collect();
-    let mode = layer.map_or(Accelerate::No, |layer| layer.mode);
-    let mut table = Table::from([(MODE.into(), OsString::from(mode.word()))]);
+    let mode = layer.map(|layer| layer.mode).unwrap_or_default();
+    let mut table = Table::from([(MODE.into(), OsString::from(mode.accelerate.word()))]);
+    if mode.profile || given.contains_key(OsStr::new(PROFILE)) {
+        let word = if mode.profile { "yes" } else { "no" };
+        table.insert(PROFILE.into(), word.into());
+    }
     if listed.is_some() || layer.is_some() {
         table.insert(PRELOAD.into(), entries.join(OsStr::new(":")));
     }
@@ -120,7 +135,10 @@ mod tests {
             pairs.iter().map(|&(a, b)| (a.into(), b.into())).collect()
         };
         let layer = Layer {
-            mode: Accelerate::Report,
+            mode: LayerMode {
+                accelerate: Accelerate::Report,
+                profile: false,
+            },
             path: "/new/libprun_mpi.so".into(),
             copy: None,
         };

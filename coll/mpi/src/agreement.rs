@@ -76,10 +76,10 @@ fn read_table(
     Ok((table, Some(path)))
 }
 
-fn complain_of_absence() {
+pub(crate) fn complain_of_absence() {
     say(format_args!(
-        "--accelerate has waited 10 s for the other ranks in MPI_Init; it waits for ever if one lacks \
-         the layer, as a static program does, or one whose wrapper drops LD_PRELOAD"
+        "libprun_mpi.so has waited 10 s for the other ranks in MPI_Init; it waits for ever if one lacks \
+         the library, as a static program does, or one whose wrapper drops LD_PRELOAD"
     ));
 }
 

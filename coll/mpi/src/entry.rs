@@ -3,6 +3,8 @@
 //! Each has both its names. Fortran's bindings and profilers call `PMPI_Bcast` where C calls
 //! `MPI_Bcast`, and their calls match each other across ranks. By then the bindings have turned
 //! handles and `MPI_IN_PLACE` into C's, so Fortran needs no entry points of its own.
+//!
+//! They let exceptions through, since an error handler of a C++ program may throw one.
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
@@ -11,6 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 use prun_coll::Kind;
 
 use crate::call::Call;
+use crate::profile::timer::{self, Tally};
 use crate::symbols::Name;
 use crate::{layer, narrow, start};
 
@@ -18,11 +21,11 @@ use crate::{layer, narrow, start};
 macro_rules! forward {
     ($(#[$attribute:meta])* $function:ident($($argument:ident: $type:ty),*) => $find:expr) => {
         $(#[$attribute])*
-        pub(super) unsafe extern "C" fn $function($($argument: $type),*) -> c_int {
-            type Signature = unsafe extern "C" fn($($type),*) -> c_int;
+        pub(super) unsafe extern "C-unwind" fn $function($($argument: $type),*) -> c_int {
+            type Signature = unsafe extern "C-unwind" fn($($type),*) -> c_int;
             static TARGET: AtomicPtr<c_void> = AtomicPtr::new(find as *mut c_void);
 
-            unsafe extern "C" fn find($($argument: $type),*) -> c_int {
+            unsafe extern "C-unwind" fn find($($argument: $type),*) -> c_int {
                 TARGET.store($find, Relaxed);
                 // SAFETY: the same call again.
                 unsafe { $function($($argument),*) }
@@ -35,18 +38,40 @@ macro_rules! forward {
 }
 
 /// Exports `$body` as `PMPI_$name` and `MPI_$name`. It can call `host`, for which `$otherwise`
-/// stands in if the MPI lacks it.
+/// stands in if the MPI lacks it. `$polls` says that programs call it in a loop in order to wait.
 macro_rules! export {
-    ($name:expr, $otherwise:expr, ($($argument:ident: $type:ty),*) $body:block) => {
+    ($name:expr, $otherwise:expr, $parameters:tt $body:block) => {
+        export!($name, $otherwise, false, $parameters $body);
+    };
+    ($name:expr, $otherwise:expr, $polls:expr, ($($argument:ident: $type:ty),*) $body:block) => {
         const NAME: Name = Name(concat!("PMPI_", $name, "\0"));
 
         forward!(#[inline(always)] host($($argument: $type),*) => NAME.host($otherwise));
 
         #[inline(always)]
-        unsafe extern "C" fn ours($($argument: $type),*) -> c_int $body
+        unsafe extern "C-unwind" fn untimed($($argument: $type),*) -> c_int $body
+
+        #[cold]
+        #[inline(never)]
+        unsafe extern "C-unwind" fn timed($($argument: $type),*) -> c_int {
+            static TALLY: Tally = Tally::new(concat!("MPI_", $name), $polls);
+            // SAFETY: the program's own call.
+            TALLY.time(|| unsafe { untimed($($argument),*) })
+        }
+
+        #[inline(always)]
+        unsafe extern "C-unwind" fn ours($($argument: $type),*) -> c_int {
+            // SAFETY: the program's own call.
+            unsafe {
+                match timer::is_on() {
+                    false => untimed($($argument),*),
+                    true => timed($($argument),*),
+                }
+            }
+        }
 
         #[unsafe(export_name = concat!("PMPI_", $name))]
-        unsafe extern "C" fn profiled($($argument: $type),*) -> c_int {
+        unsafe extern "C-unwind" fn profiled($($argument: $type),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe { ours($($argument),*) }
         }
@@ -60,7 +85,7 @@ macro_rules! export {
         }));
 
         #[unsafe(export_name = concat!("MPI_", $name))]
-        unsafe extern "C" fn plain($($argument: $type),*) -> c_int {
+        unsafe extern "C-unwind" fn plain($($argument: $type),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe {
                 match IS_ALONE.load(Relaxed) {
@@ -71,6 +96,8 @@ macro_rules! export {
         }
     };
 }
+
+mod waits;
 
 /// A parameter's type, by its name and the type of counts.
 macro_rules! parameter {
@@ -97,7 +124,7 @@ macro_rules! spelling {
         }
 
         #[inline(never)]
-        unsafe extern "C" fn serve($($argument: parameter!($argument, $count)),*) -> c_int {
+        unsafe extern "C-unwind" fn serve($($argument: parameter!($argument, $count)),*) -> c_int {
             // SAFETY: the program's own call.
             unsafe { layer::serve(&describe($($argument),*), move || host($($argument),*)) }
         }
@@ -129,7 +156,7 @@ macro_rules! collectives {
                 spelling!(concat!($name, "_c"), $kind, i64, Some(narrowed as *mut c_void), $($argument)*);
 
                 /// Programs such as mpi4py use this spelling if the process has it, as it now does.
-                unsafe extern "C" fn narrowed($($argument: parameter!($argument, i64)),*) -> c_int {
+                unsafe extern "C-unwind" fn narrowed($($argument: parameter!($argument, i64)),*) -> c_int {
                     let call = describe($($argument),*);
                     // SAFETY: the program's own call, with the same counts in ints.
                     unsafe { narrow::pass_on(call, &|call| super::host($(call.$argument as _),*)) }
@@ -198,7 +225,7 @@ macro_rules! started_reductions {
 
                 started!(concat!($name, "_c"), $kind, i64, Some(narrowed as *mut c_void), $($argument)*);
 
-                unsafe extern "C" fn narrowed($($argument: parameter!($argument, i64),)* request: *mut usize) -> c_int {
+                unsafe extern "C-unwind" fn narrowed($($argument: parameter!($argument, i64),)* request: *mut usize) -> c_int {
                     let call = describe($($argument),*);
                     // SAFETY: the program's own call, with the same count in an int.
                     unsafe { narrow::pass_on(call, &|call| super::host($(call.$argument as _,)* request)) }

@@ -120,6 +120,7 @@ functions! {
     translate_ranks = c"PMPI_Group_translate_ranks"(Handle, c_int, *const c_int, Handle, *mut c_int);
     iallgather = c"PMPI_Iallgather"(*const u8, c_int, Handle, *mut u8, c_int, Handle, Handle, &mut Handle);
     iallreduce = c"PMPI_Iallreduce"(*const i64, *mut i64, c_int, Handle, Handle, Handle, &mut Handle);
+    igather = c"PMPI_Igather"(*const u8, c_int, Handle, *mut u8, c_int, Handle, c_int, Handle, &mut Handle);
     iprobe = c"PMPI_Iprobe"(c_int, c_int, Handle, &mut c_int, &mut Status);
     pack = c"PMPI_Pack"(*const u8, c_int, Handle, *mut u8, c_int, &mut c_int, Handle);
     query_thread = c"PMPI_Query_thread"(&mut c_int);
@@ -353,6 +354,25 @@ impl Host {
             (self.mpi.iallgather)(own.as_ptr(), len, byte, all, len, byte, comm, request)
         };
         self.complete(start, || {})
+    }
+
+    /// Gives rank 0 every rank's bytes, padded with zeros to the length of the longest.
+    pub(crate) fn collect(
+        &self,
+        comm: Handle,
+        mut own: Vec<u8>,
+    ) -> io::Result<Option<Vec<Vec<u8>>>> {
+        let (rank, size, _) = self.place(comm)?;
+        let longest = self.allreduce(comm, self.max, &[own.len().max(1) as i64])?[0] as usize;
+        own.resize(longest, 0);
+        let mut all = vec![0; if rank == 0 { longest * size } else { 0 }];
+        let (len, byte, place) = (longest as c_int, self.byte, all.as_mut_ptr());
+        // SAFETY: the lengths fit, and both buffers outlive the wait.
+        let start = |request: &mut Handle| unsafe {
+            (self.mpi.igather)(own.as_ptr(), len, byte, place, len, byte, 0, comm, request)
+        };
+        self.complete(start, || {})?;
+        Ok((rank == 0).then(|| all.chunks(longest).map(Vec::from).collect()))
     }
 
     /// `op` is [`Self::max`] or [`Self::sum`].

@@ -1,5 +1,6 @@
 //! The layer that `prun --accelerate` preloads. It runs an MPI program's collectives on
-//! `prun-coll`, and leaves all else to the program's own MPI, the host.
+//! `prun-coll`, and leaves all else to the program's own MPI, the host. For `--mpi-profile` it times
+//! the calls that can wait.
 //!
 //! Three rules keep it from hanging a job:
 //!
@@ -26,6 +27,7 @@ mod machine;
 mod narrow;
 mod nonblocking;
 mod packed;
+mod profile;
 mod race;
 mod region;
 mod report;

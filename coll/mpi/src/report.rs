@@ -63,6 +63,10 @@ fn scaled(mut value: f64, step: f64, units: &[&str]) -> String {
     format!("{value:.decimals$} {}", units[unit])
 }
 
+pub(crate) fn duration(time: Duration) -> String {
+    scaled(time.as_nanos() as f64, 1000.0, &["ns", "us", "ms", "s"])
+}
+
 /// The table for the `sums` of all ranks' figures.
 pub(crate) fn table(sums: &[i64], ranks: usize, verified: bool) -> String {
     let (rows, differences) = sums.as_chunks::<FIGURES>();
@@ -88,7 +92,7 @@ pub(crate) fn table(sums: &[i64], ranks: usize, verified: bool) -> String {
                     1024.0,
                     &["B", "KiB", "MiB", "GiB", "TiB", "PiB"],
                 ),
-                &scaled(time as f64, 1000.0, &["ns", "us", "ms", "s"]),
+                &duration(Duration::from_nanos(time as u64)),
                 &route
                     .checked_sub(TAKEN.len())
                     .map_or_else(|| TAKEN[route].into(), passed),

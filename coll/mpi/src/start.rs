@@ -20,7 +20,7 @@ use crate::machine::Gpu;
 use crate::rules::Why;
 use crate::table::Table;
 use crate::turns::{self, Turn};
-use crate::{nonblocking, report, say, teams};
+use crate::{nonblocking, profile, report, say, teams};
 
 /// `MPI_THREAD_FUNNELED` in the ABIs of Open MPI and of MPICH.
 const FUNNELED: c_int = 1;
@@ -31,20 +31,33 @@ pub(crate) fn after(init: impl FnOnce() -> c_int) -> c_int {
     static BEGUN: AtomicBool = AtomicBool::new(false);
     let (began, is_outermost, code) = (Instant::now(), !BEGUN.swap(true, Relaxed), init());
     let mode = Mode::from_environment().transpose();
-    let Some(mode) = mode.filter(|_| is_outermost && code == SUCCESS) else {
+    let profiles = profile::is_wanted();
+    if !is_outermost || code != SUCCESS || mode.is_none() && !profiles {
+        return code;
+    }
+    let Some(host) = Host::get() else {
+        if !std::env::var("PRUN_RANK").is_ok_and(|rank| rank != "0") {
+            let what = if mode.is_some() {
+                "accelerating"
+            } else {
+                "profiling"
+            };
+            say(format_args!(
+                "not {what}: this MPI has neither the standard ABI, nor Open MPI's, nor MPICH's"
+            ));
+        }
         return code;
     };
-    match Host::get().map(|host| (host, start(host, mode, began))) {
-        Some((_, Ok(()))) => {}
-        // The others may have got further, and would wait for this rank.
-        Some((host, Err(error))) => {
-            say(format_args!("cannot accelerate: {error}"));
-            host.abort(1)
-        }
-        None if std::env::var("PRUN_RANK").is_ok_and(|rank| rank != "0") => {}
-        None => say(format_args!(
-            "not accelerating: this MPI has neither the standard ABI, nor Open MPI's, nor MPICH's"
-        )),
+    // The others may have got further, and would wait for this rank.
+    let give_up = |what: &str, error: io::Error| {
+        say(format_args!("cannot {what}: {error}"));
+        host.abort(1)
+    };
+    if let Some(mode) = mode {
+        start(host, mode, began).unwrap_or_else(|error| give_up("accelerate", error));
+    }
+    if profiles {
+        profile::start(host).unwrap_or_else(|error| give_up("profile", error));
     }
     code
 }

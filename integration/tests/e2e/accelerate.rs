@@ -560,9 +560,10 @@ fn fortrans_bindings_match_each_other() {
                  -DBINDINGS={bindings} {source} {flags} -o {mpi}"
             ))
             .ok();
-            let job = with(mpi, format!("{REPORT} {ALL} -n 3 ./{mpi}"))
+            let job = with(mpi, format!("{REPORT} {ALL} --mpi-profile -n 3 ./{mpi}"))
                 .ok()
-                .prints([" 4.5 3.0 T F hello  0 10 20"; 3]);
+                .prints([" 4.5 3.0 T F hello  0 10 20"; 3])
+                .says("most time in MPI");
             let taken =
                 ["allreduce", "bcast", "allgather", "barrier"].map(|it| calls(&job, it, "taken"));
             assert_eq!(taken, [6, 3, 3, 3], "{job}");
@@ -579,6 +580,7 @@ fn mpi4py_loads_its_mpi_late() {
              sums, parts = array('d', [1.5, world.rank]), array('i', [0, 0])\n\
              world.Allreduce(MPI.IN_PLACE, sums)\n\
              world.Gatherv(array('i', [7 + world.rank]), [parts, [1, 1], [1, 0], MPI.INT])\n\
+             world.Sendrecv_replace(sums, 1 - world.rank)\n\
              print(*sums, *world.bcast(list(parts)), *world.allgather('ab'[world.rank]))\n",
         );
         if !Mpi::Ompi5.have() {
@@ -595,10 +597,11 @@ fn mpi4py_loads_its_mpi_late() {
                 }
                 _ => format!("{}/lib/libmpi.so", home(mpi)),
             };
-            let job = with(mpi, format!("LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$PWD {REPORT} -n 2 {python} -m mpi4py calls.py"))
+            let job = with(mpi, format!("LD_LIBRARY_PATH=$LD_LIBRARY_PATH:$PWD {REPORT} --mpi-profile -n 2 {python} -m mpi4py calls.py"))
                 .env("MPI4PY_LIBMPI", library)
                 .ok()
-                .prints(["3.0 1.0 8 7 a b"; 2]);
+                .prints(["3.0 1.0 8 7 a b"; 2])
+                .says("most time in MPI");
             took(&job, "allreduce bcast allgather");
             assert_eq!(calls(&job, "gatherv", "size"), 2, "{job}");
         }

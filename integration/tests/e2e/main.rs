@@ -19,6 +19,7 @@ mod launcher_probes;
 mod libpmix;
 mod manual;
 mod mpi_abi;
+mod mpi_profile;
 mod one_host;
 mod output_options;
 mod placement;

@@ -20,7 +20,7 @@ use crate::slurm::{OPTIONAL_MODE, Spank};
 use crate::{TICKET, sys};
 
 /// Each option's name, the name of its value and its help, in the order that `take_option` knows.
-const OPTIONS: [[&CStr; 3]; 6] = [
+const OPTIONS: [[&CStr; 3]; 7] = [
     [
         c"prun",
         c"",
@@ -51,6 +51,11 @@ const OPTIONS: [[&CStr; 3]; 6] = [
         OPTIONAL_MODE,
         c"Replace MPI's collectives with prun's; MODE is tune, report or verify; implies --prun",
     ],
+    [
+        c"prun-mpi-profile",
+        c"",
+        c"At the end, show the time spent in MPI and which tasks the others waited for; implies --prun",
+    ],
 ];
 /// How long the root gets for an answer. It may have to be loaded from a busy file server.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -65,6 +70,7 @@ struct State {
     bind_to: Option<OsString>,
     report: bool,
     accelerate: Option<OsString>,
+    profile: Option<OsString>,
     root: Option<Root>,
 }
 
@@ -76,6 +82,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     bind_to: None,
     report: false,
     accelerate: None,
+    profile: None,
     root: None,
 });
 /// What srun exits with by itself, once it does; and what it is to exit with instead.
@@ -176,6 +183,7 @@ pub(crate) fn register_options(spank: Spank) {
                 4 => state.report = true,
                 5 if value.is_empty() => state.accelerate = Some("yes".into()),
                 5 => state.accelerate = Some(value),
+                6 => state.profile = Some("yes".into()),
                 _ => {}
             }
         }
@@ -229,13 +237,17 @@ pub(crate) fn prepare(config: &Config) {
         .take()
         .map_or_else(|| Root::start(config), Ok)
         .unwrap_or_else(|why| fail(&why.to_string()));
+    let or_variable = |option: &Option<OsString>, name: &str| {
+        (option.clone())
+            .or_else(|| env::var_os(name).filter(|value| !value.is_empty()))
+            .unwrap_or("no".into())
+    };
     let options = [
         state.map_by.clone().unwrap_or_default(),
         state.bind_to.clone().unwrap_or_default(),
         state.report.to_string().into(),
-        (state.accelerate.clone())
-            .or_else(|| env::var_os("PRUN_ACCELERATE").filter(|mode| !mode.is_empty()))
-            .unwrap_or("no".into()),
+        or_variable(&state.accelerate, "PRUN_ACCELERATE"),
+        or_variable(&state.profile, "PRUN_MPI_PROFILE"),
     ];
     let answer = root.ask(Kind::OPTIONS, &options);
     match answer.as_ref().map(|(kind, field)| (kind.as_str(), field)) {

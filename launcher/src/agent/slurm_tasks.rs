@@ -13,16 +13,17 @@ use prun_binding::{CpuSet, Hardware, Level, Topology};
 
 use super::session_dirs::SessionDirs;
 use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
+use crate::Exit;
 use crate::accelerate::{self, LayerError};
 use crate::sys::spawn::Mask;
 use crate::sys::{self, cannot, poll::Wait};
 use crate::variables::Table;
 use crate::wire::launch::Layer;
+use crate::wire::launch::LayerMode;
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::spank_record::{self, Kind, NOTE_FD, OWN_FAILURE, RELEASE, STILL_BUSY};
 use crate::wire::step::{EarlyExit, NodeTasks, StepHello};
 use crate::wire::{Down, tcp_listener};
-use crate::{Accelerate, Exit};
 
 /// How long the root gets to answer the call, unless the site allows the whole start less.
 const CALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -179,7 +180,7 @@ impl SlurmTasks {
     }
 
     /// Finds the MPI layer before any node starts a task, since a job hangs if only some have it.
-    pub(super) fn find_layer(&mut self, mode: Accelerate) -> Result<(), LayerError> {
+    pub(super) fn find_layer(&mut self, mode: LayerMode) -> Result<(), LayerError> {
         let found = Layer::find(mode, &std::env::current_exe().unwrap_or_default())?;
         self.layer = found.map(|it| it.at(it.path.clone())).transpose()?;
         Ok(())

@@ -67,6 +67,9 @@ pub struct Job {
     /// Runs MPI programs' collectives on prun's, through the `libprun_mpi.so` that belongs
     /// to the [agent](Self::agent).
     pub accelerate: crate::Accelerate,
+    /// Times each rank's MPI calls through the same library. In `MPI_Finalize`, rank 0 then writes to
+    /// its standard error how long the ranks were in MPI, and which ones the others waited for.
+    pub mpi_profile: bool,
     /// Copies each program from this host to the others.
     pub preload_binary: bool,
     /// Files to put in the ranks' working directory for as long as the job runs.
@@ -112,6 +115,7 @@ impl Job {
             torch: false,
             probe_all: false,
             accelerate: crate::Accelerate::No,
+            mpi_profile: false,
             preload_binary: false,
             preload_files: Vec::new(),
             pool: None,

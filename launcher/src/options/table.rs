@@ -187,6 +187,8 @@ per_program: false {
             true => 0,
             false => value.number("one rank, as in --gdb=3")?,
         });
+    "mpi-profile", Flag, "At the end, show the time spent in MPI and which ranks the others waited for"
+        => job.mpi_profile = value.flag()?;
     "stop-on-exec", Flag, "Stop every rank at its start, for a debugger"
         => job.stop_on_exec = value.flag()?;
     "get-stack-traces", Flag, "Print the ranks' stack traces when --timeout expires"

@@ -202,7 +202,13 @@ fn policy(options: &[OsString]) -> Result<StepPolicy, Failure> {
             .map(|it| it.to_string_lossy())
             .unwrap_or_default()
     };
-    StepPolicy::new(&option(0), &option(1), option(2) == "true", &option(3))
+    StepPolicy::new(
+        &option(0),
+        &option(1),
+        option(2) == "true",
+        &option(3),
+        &option(4),
+    )
 }
 
 fn report_failure(failure: &Failure) -> u8 {

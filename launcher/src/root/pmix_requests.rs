@@ -118,6 +118,10 @@ impl Root {
             self.losses.finalized.add(proc, exit);
         }
         if was_last {
+            if self.spec.job.mpi_profile && !self.losses.handled && !self.has_failed() {
+                let note = "--mpi-profile has nothing to show, since no rank called MPI_Init";
+                self.tell(crate::Event::Note(note.into()));
+            }
             self.end_job(proc.job);
         }
     }

@@ -22,7 +22,7 @@ use prun_binding::{Host, Request};
 use crate::scheduler::{self, Allocation, JobSlots, Slurm};
 use crate::sys::{path_search::search, reason};
 use crate::variables::{self, Table};
-use crate::wire::launch::{App, DebugOptions, Layer, Preloaded, Variables};
+use crate::wire::launch::{App, DebugOptions, Layer, LayerMode, Preloaded, Variables};
 use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
@@ -169,7 +169,7 @@ impl Spec {
             set,
             files,
         };
-        if goal == Goal::Run && job.accelerate != crate::Accelerate::No {
+        if goal == Goal::Run && LayerMode::of(job) != LayerMode::default() {
             spec.add_layer()?;
         }
         Ok(spec)
@@ -189,7 +189,12 @@ impl Spec {
         // decides when a silent node is down.
         (job.remote.fanout, job.remote.liveness) = (u32::MAX, Duration::MAX);
         job.agent = std::env::current_exe().ok();
-        (job.accelerate, job.report_bindings) = (layout.policy.accelerate, layout.policy.report);
+        let LayerMode {
+            accelerate,
+            profile,
+        } = layout.policy.layer;
+        (job.accelerate, job.mpi_profile) = (accelerate, profile);
+        job.report_bindings = layout.policy.report;
         if let Some(value) = std::env::var_os("PRUN_PROBE_ALL").filter(|it| !it.is_empty()) {
             (job.set("probe-all", value))
                 .map_err(|error| Failure::request(format!("PRUN_PROBE_ALL: {error}")))?;
@@ -205,10 +210,10 @@ impl Spec {
         Ok(spec)
     }
 
-    /// Gives every program the layer for MPI's collectives, and has it carried to other hosts.
+    /// Gives every program the MPI layer, and has it carried to other hosts.
     fn add_layer(&mut self) -> Result<(), Failure> {
         let agent = self.agent().unwrap_or_default();
-        let mut layer = Layer::find(self.job.accelerate, &agent)
+        let mut layer = Layer::find(LayerMode::of(&self.job), &agent)
             .map_err(|why| Failure::host(why.to_string()))?;
         if let Some(layer) = &mut layer
             && (self.hosts().len() > 1 || self.head() != 0)
@@ -285,7 +290,7 @@ impl Spec {
                 || self.hosts().len() > 1
                 || self.job.interface.is_some()
                 || (self.asked.plan_on_all_hosts()).is_ok_and(|room| room.hosts().len() > 1),
-            accelerate_tasks: policy.map(|it| it.accelerate).unwrap_or_default(),
+            task_layer: policy.map(|it| it.layer).unwrap_or_default(),
             binds_tasks: policy.is_some_and(StepPolicy::binds),
             spare_port: self.job.torch,
             grace: self.job.grace,

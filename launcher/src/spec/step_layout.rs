@@ -8,8 +8,9 @@ use std::sync::Arc;
 use prun_binding::{Binding, Host, HostList, Inventory, Placement, Request};
 
 use crate::text::list;
+use crate::wire::launch::LayerMode;
 use crate::wire::step::NodeTasks;
-use crate::{Accelerate, Failure, Program};
+use crate::{Failure, Job, Program};
 
 /// Stands for each node in turn, so that the same note from many nodes is shown once.
 const HOST: &str = "this-node";
@@ -20,7 +21,7 @@ pub(crate) struct StepPolicy {
     /// The mapping and binding for each node, unless Slurm's binding is to stay.
     request: Option<Request>,
     pub(crate) report: bool,
-    pub(crate) accelerate: Accelerate,
+    pub(crate) layer: LayerMode,
 }
 
 impl StepPolicy {
@@ -30,6 +31,7 @@ impl StepPolicy {
         bind_to: &str,
         report: bool,
         accelerate: &str,
+        profile: &str,
     ) -> Result<Self, Failure> {
         fn parse<T: std::str::FromStr<Err: std::fmt::Display>>(
             option: &str,
@@ -52,10 +54,17 @@ impl StepPolicy {
                 "--prun-map-by {target} chooses among nodes, which srun does; use its --distribution"
             )));
         }
+        let mut job = Job::new(Vec::new(), Request::default());
+        (job.set("mpi-profile", profile))
+            .map_err(|error| Failure::request(format!("PRUN_MPI_PROFILE: {error}")))?;
         let policy = Self {
             request: (!map_by.is_empty() || !bind_to.is_empty()).then_some(request),
             report,
-            accelerate: parse(&format!("accelerate={accelerate}"), accelerate)?.unwrap_or_default(),
+            layer: LayerMode {
+                accelerate: parse(&format!("accelerate={accelerate}"), accelerate)?
+                    .unwrap_or_default(),
+                profile: job.mpi_profile,
+            },
         };
         policy.plan(1).map_err(Failure::request)?;
         Ok(policy)

@@ -173,10 +173,17 @@ pub(crate) struct App {
     pub(crate) process_set: Option<String>,
 }
 
-/// The library that accelerates the collectives of one program's ranks.
+/// What the MPI layer is to do in a rank. By default nothing, and ranks then do not get it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LayerMode {
+    pub(crate) accelerate: Accelerate,
+    pub(crate) profile: bool,
+}
+
+/// The library that accelerates or times the MPI calls of one program's ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Layer {
-    pub(crate) mode: Accelerate,
+    pub(crate) mode: LayerMode,
     pub(crate) path: PathBuf,
     /// The preloaded file, for hosts that have something else at `path`.
     pub(crate) copy: Option<u32>,

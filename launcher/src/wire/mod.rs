@@ -98,7 +98,7 @@ pub(crate) struct Settings {
     /// Whether a policy replaces the binding that Slurm has given a step's tasks.
     pub(crate) binds_tasks: bool,
     /// Whether those tasks get the MPI layer, which each node then takes from its own installation.
-    pub(crate) accelerate_tasks: crate::Accelerate,
+    pub(crate) task_layer: launch::LayerMode,
     /// Whether the root logs what agents do.
     pub(crate) verbose: bool,
 }

@@ -44,8 +44,8 @@ impl Role {
 pub(crate) struct Kind;
 
 impl Kind {
-    /// srun to the root: the `--prun-map-by` and `--prun-bind-to` values, whether to report, and
-    /// the mode of `--prun-accelerate`.
+    /// srun to the root: the `--prun-map-by` and `--prun-bind-to` values, whether to report, the
+    /// mode of `--prun-accelerate`, and whether `--prun-mpi-profile` is on.
     pub(crate) const OPTIONS: &str = "options";
     /// The answer: how to reach the root, as the words `ALARM-PORT ALARM-WORD PORT SECRET`. A task
     /// that gets no agent sends that word and its error to that UDP port, and is answered.

@@ -57,6 +57,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  *     "no-allocation" "nolocal" "oversubscribe" "use-hwthread-cpus" "nearest-nic" "torch"
  *     "keep-going" "merge-stderr-to-stdout" "report-bindings" "get-stack-traces" "stop-on-exec"
  *     "preload-binary" "pool" "no-tree" "allow-no-finalize" "probe-all" "allow-unencrypted"
+ *     "mpi-profile"      rank 0 ends with the ranks' time in MPI, and whom they waited for
  *     "report-usage"     measure the ranks, for prun_outcome_usage
  *     "terminal"         each rank's stdout is a terminal, so that it is flushed at every line
  * A count:

@@ -419,7 +419,7 @@ impl Local {
             let layer = self
                 .tasks
                 .as_mut()
-                .map(|tasks| tasks.find_layer(settings.accelerate_tasks));
+                .map(|tasks| tasks.find_layer(settings.task_layer));
             self.report(match layer {
                 Some(Err(why)) => NodeEvent::host_error(self.node(), Step::Spawn, why.to_string()),
                 _ => ready,
