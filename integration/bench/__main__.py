@@ -1,4 +1,4 @@
-"""Measures prun beside its peers, and rewrites the tables and plots of docs/benchmarks.md."""
+"""Measures prun beside its peers, prints the tables, and updates docs/benchmarks.md."""
 
 import argparse
 import importlib
@@ -14,7 +14,8 @@ from pathlib import Path
 
 import suites
 from measure import CHECKOUT, SCRIPTS, BenchError, settings
-from plots import redraw
+from page import record, redraw
+from plots import Measured
 from report import Part
 
 PAGE = CHECKOUT / "docs" / "benchmarks.md"
@@ -37,8 +38,7 @@ def catalogue() -> dict[str, tuple[str, Part]]:
 def hardware() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     processor = re.sub(r"\((R|TM)\)", "", model[1]) if model else platform.machine()
-    kernel = platform.release().split("-")[0]
-    return f"{len(os.sched_getaffinity(0))} CPUs ({processor}), Linux {kernel}"
+    return f"{len(os.sched_getaffinity(0))} CPUs, {processor}"
 
 
 def measure_in_site(name: str, part: Part) -> str | None:
@@ -59,20 +59,6 @@ def measure_in_site(name: str, part: Part) -> str | None:
             print(f"bench: {name} still ran after {limit} s", file=sys.stderr)
             return None
         return result.read_text() if done.returncode == 0 else None
-
-
-def rewritten(page: str, name: str, heading: str, body: str) -> str:
-    """The page with one part replaced, or else added at the end of its suite's section."""
-    begin, end = f"<!-- {name} -->\n", f"<!-- end {name} -->\n"
-    block = begin + body + end
-    if begin in page and end in page:
-        return page[: page.index(begin)] + block + page[page.index(end) + len(end) :]
-    section = f"\n## {heading}\n"
-    if section not in page:
-        page += section
-    following = page.find("\n## ", page.index(section) + 1)
-    at = len(page) if following < 0 else following
-    return f"{page[:at]}\n{block}{page[at:]}"
 
 
 def main() -> int:
@@ -110,7 +96,7 @@ def main() -> int:
     failed = []
     for name in chosen:
         heading, part = parts[name]
-        print(f"\n{name}: {part.title}", flush=True)
+        print(f"\n{name}: {part.title}\n\n{part.method}\n", flush=True)
         begun = time.monotonic()
         table = measure_in_site(name, part)
         print(f"{name} took {time.monotonic() - begun:.0f} s", flush=True)
@@ -119,14 +105,10 @@ def main() -> int:
             continue
         print(table, flush=True)
         if not arguments.no_write:
-            origin = f"`make bench SUITE={name}` on {hardware()}."
-            body = f"### {part.title}\n\n{part.method}\n\n{table}\n\n{origin}\n"
-            PAGE.write_text(rewritten(PAGE.read_text(), name, heading, body))
+            record(PAGE, heading, Measured(name, part.title, hardware(), []), table)
     if failed:
         again = f"make bench SUITE='{' '.join(failed)}'"
-        print(f"bench: some tables are as they were; try those with {again}", file=sys.stderr)
-    if not arguments.no_write:
-        redraw(PAGE)
+        print(f"bench: some figures are as they were; try those with {again}", file=sys.stderr)
     return 1 if failed else 0
 
 

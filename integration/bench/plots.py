@@ -1,21 +1,20 @@
-"""The plots of docs/benchmarks.md, drawn from its tables, so that they cannot disagree.
+"""The plots of docs/benchmarks.md.
 
-Every cell such as `1.25x` is a speed-up. The scale is logarithmic, so that a loss by some factor is
-as long as a win by that factor.
+Every cell of a table such as `1.25x` is a speed-up. The scale is logarithmic, so that a loss by
+some factor is as long as a win by that factor. A suite's plot also holds its figures as data, so
+that one part can be measured again while the others stay.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from xml.sax.saxutils import escape
+from dataclasses import asdict, dataclass
+from xml.sax.saxutils import escape, unescape
 
 # Middle tones, which can be read on white and on black, and told apart by the colour-blind.
 INK, WIN, LOSS = "#777f89", "#2f81e0", "#e0620d"
-WIDTH, LABELS, ROW = 760, 340, 17
-FOLDER = "plots"
-PART = re.compile(r"<!-- (\w+)\.\w+ -->\n### (.*?)\n(.*?)<!-- end ", re.DOTALL)
+WIDTH, LABELS, REMARKS, ROW = 880, 340, 610, 17
 RATIO = re.compile(r"\**([\d.]+)x\**")
 
 
@@ -25,6 +24,8 @@ class Result:
     ratio: float
     target: float | None
     missed: bool
+    # The two measurements, such as `40.9 ms vs 1,564 ms`, if the table has them.
+    figures: str
 
     @property
     def colour(self) -> str:
@@ -36,7 +37,29 @@ class Result:
         return "vs bare " in self.label
 
 
-Parts = list[tuple[str, list[Result]]]
+@dataclass
+class Measured:
+    """The speed-ups of one part, and the processor on which they were measured."""
+
+    name: str
+    title: str
+    processor: str
+    results: list[Result]
+
+    def beside_peers(self) -> list[Result]:
+        return [result for result in self.results if not result.is_floor]
+
+    def span(self) -> str:
+        ratios = [result.ratio for result in self.beside_peers()]
+        low, high = times(min(ratios)), times(max(ratios))
+        return low if low == high else f"{low} to {high}"
+
+
+Parts = Sequence[Measured]
+
+
+def times(ratio: float) -> str:
+    return f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2f}x"
 
 
 def results(text: str) -> Iterator[Result]:
@@ -50,18 +73,22 @@ def results(text: str) -> Iterator[Result]:
             case = f"{row[0]} vs {peer}" if peer else row[0]
             verdict = cells.pop("Target", "")
             target = RATIO.match(verdict)
+            pair = [cells.get("prun") or cells.get("With"), cells.get("Peer's result")]
+            pair[1] = pair[1] or cells.get("Without")
+            figures = " vs ".join(re.sub(r" \(\d+ runs\)|\d+ runs, ", "", it) for it in pair if it)
             for column, cell in cells.items():
                 if (ratio := RATIO.fullmatch(cell)) and float(ratio[1]) > 0:
                     label = case if column == "Speed-up" else f"{case}, {column}"
                     goal = float(target[1]) if target else None
-                    yield Result(label.replace("`", ""), float(ratio[1]), goal, "missed" in verdict)
+                    label, missed = label.replace("`", ""), "missed" in verdict
+                    yield Result(label, float(ratio[1]), goal, missed, figures)
 
 
 class Plot:
     """Rows over an axis of speed-ups."""
 
     def __init__(self, parts: Parts) -> None:
-        values = [v for _, part in parts for r in part for v in (r.ratio, r.target) if v]
+        values = [v for part in parts for r in part.results for v in (r.ratio, r.target) if v]
         self.low = math.floor(math.log2(min(0.5, *values)))
         self.high = math.ceil(math.log2(max(2, *values)))
         self.y = 2 * ROW + 6
@@ -69,7 +96,7 @@ class Plot:
 
     def x(self, ratio: float) -> int:
         share = (math.log2(ratio) - self.low) / (self.high - self.low)
-        return round(LABELS + 16 + share * (WIDTH - LABELS - 150))
+        return round(LABELS + 16 + share * (REMARKS - LABELS - 30))
 
     def text(self, x: int, y: int, words: str, style: str = "") -> None:
         self.shapes.append(f'<text x="{x}" y="{y + 4}"{style}>{escape(words)}</text>')
@@ -83,7 +110,7 @@ class Plot:
         self.text(4 if heading else 16, self.y, label, ' class="b"' if heading else "")
 
     def remark(self, words: str, colour: str) -> None:
-        self.text(WIDTH - 124, self.y, words, f' fill="{colour}"')
+        self.text(REMARKS, self.y, words, f' fill="{colour}"')
 
     def bar(self, result: Result) -> None:
         left, right = sorted([self.x(1), self.x(result.ratio)])
@@ -92,7 +119,8 @@ class Plot:
         if result.target:
             self.line(self.x(result.target), self.y - 7, self.y + 7, "t")
         missed = ", missed" if result.missed else ""
-        self.remark(f"{result.ratio:.2f}x{missed}", LOSS if missed else result.colour)
+        self.remark(times(result.ratio) + missed, LOSS if missed else result.colour)
+        self.text(REMARKS + 90, self.y, result.figures)
 
     def dot(self, result: Result) -> None:
         place = f'cx="{self.x(result.ratio)}" cy="{self.y}" r="3.5"'
@@ -118,59 +146,30 @@ class Plot:
 
 def bars(parts: Parts) -> str:
     plot = Plot(parts)
-    for title, part in parts:
-        plot.row(title, heading=True)
-        for result in part:
+    for part in parts:
+        plot.row(part.title, heading=True)
+        for result in part.results:
             plot.row(result.label)
             plot.bar(result)
+    data = json.dumps([asdict(part) for part in parts], ensure_ascii=False)
+    plot.shapes.append(f"<metadata>{escape(data)}</metadata>")
     return plot.svg("A grey stroke marks the target.")
 
 
+def parts_in(svg: str) -> list[Measured]:
+    """What `bars` was given."""
+    data = json.loads(unescape(svg.partition("<metadata>")[2].partition("</metadata>")[0]))
+    return [Measured(**{**it, "results": [Result(**r) for r in it["results"]]}) for it in data]
+
+
 def overview(suites: Sequence[tuple[str, Parts]]) -> str:
-    peers_only = [
-        (heading, [(title, [r for r in part if not r.is_floor]) for title, part in parts])
-        for heading, parts in suites
-    ]
-    plot = Plot([part for _, parts in peers_only for part in parts])
-    for heading, parts in peers_only:
+    plot = Plot([part for _, parts in suites for part in parts])
+    for heading, parts in suites:
         plot.row(heading, heading=True)
-        for title, part in filter(lambda part: part[1], parts):
-            plot.row(title)
-            for result in part:
+        for part in parts:
+            plot.row(part.title)
+            for result in part.beside_peers():
                 plot.dot(result)
-            low, high = min(r.ratio for r in part), max(r.ratio for r in part)
-            span = f"{low:.2f}x" + (f" to {high:.2f}x" if high > low else "")
-            plot.remark(span, LOSS if low < 1 else WIN)
+            loses = any(result.ratio < 1 for result in part.beside_peers())
+            plot.remark(part.span(), LOSS if loses else WIN)
     return plot.svg("A dot is one case against one peer.")
-
-
-def redraw(page: Path) -> None:
-    """Draw every plot again, and see that each stands under its heading."""
-    text = re.sub(rf"^!\[.*\]\({FOLDER}/.*\)\n\n", "", page.read_text(), flags=re.MULTILINE)
-    sections = re.split(r"^(?=## )", text, flags=re.MULTILINE)
-    pictures: dict[str, str] = {}
-    suites = []
-
-    def show(index: int, name: str, words: str, svg: str) -> None:
-        pictures[f"{name}.svg"] = svg
-        link = f"\n\n![{words}]({FOLDER}/{name}.svg)\n\n"
-        sections[index] = sections[index].replace("\n\n", link, 1)
-
-    for index, section in enumerate(sections):
-        found = PART.findall(section)
-        parts = [(title, part) for _, title, body in found if (part := list(results(body)))]
-        if parts:
-            heading = section.splitlines()[0].removeprefix("## ")
-            suites.append((heading, parts))
-            show(index, found[0][0], f"{heading}: the speed-ups in the tables below", bars(parts))
-    for index, section in enumerate(sections):
-        if section.startswith("## Overview\n") and suites:
-            show(index, "overview", "Every speed-up over a peer", overview(suites))
-
-    folder = page.with_name(FOLDER)
-    folder.mkdir(exist_ok=True)
-    for old in folder.glob("*.svg"):
-        old.unlink()
-    for name, svg in pictures.items():
-        (folder / name).write_text(svg, encoding="utf-8")
-    page.write_text("".join(sections))

@@ -80,7 +80,7 @@ def cluster(nodes: int, *options: str) -> Sequence[str]:
 
 @dataclass
 class Part:
-    """One table of docs/benchmarks.md."""
+    """One benchmark, which gives a table."""
 
     name: str
     title: str

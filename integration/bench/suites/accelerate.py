@@ -216,12 +216,15 @@ def others(*builds: str) -> str:
                 verdict("0.95x", not below),
             )
         screened, ratios, _ = apart
-        column = []
+        column, each = [], []
         for name in OTHERS:
             cases = cases_of([name], SOME_SIZES)
             mean = statistics.geometric_mean(screened[case] for case in cases)
             column.append(f"{mean:.2f} ({min(ratios[case] for case in cases):.2f})")
+            each.append(mean)
         columns.append(column)
+        overall = f"{statistics.geometric_mean(each):.2f}x"
+        worst.row(f"{MPI_BUILDS[mpi]}, mean of the collectives", "", "", "", overall, "")
     for row in zip(OTHERS, *columns, strict=True):
         means.row(*row)
     return f"{means}\n\n{worst}"

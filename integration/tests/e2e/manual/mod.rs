@@ -32,7 +32,7 @@ fn pages() -> Vec<(String, String)> {
 }
 
 #[test]
-fn the_plots_show_the_tables_of_the_benchmarks() {
+fn the_page_of_benchmarks_agrees_with_its_plots() {
     if !have_command("python3") {
         return;
     }
@@ -42,17 +42,16 @@ fn the_plots_show_the_tables_of_the_benchmarks() {
             checkout()
         );
         let docs = format!("{}/docs", checkout());
-        sh(format!("cp {docs}/benchmarks.md .; {redraw}")).ok();
+        sh(format!("cp -r {docs}/benchmarks.md {docs}/plots .; {redraw}")).ok();
         // If this fails, run the same command on the page itself.
         sh(format!(
             "diff benchmarks.md {docs}; diff -r plots {docs}/plots"
         ))
         .ok();
 
-        sh(format!(
-            "sed -Ei 's/\\| [0-9.]+x \\|/| 0.31x |/' benchmarks.md; {redraw}"
-        ))
-        .ok();
+        let change = r#"sed -Ei 's/"ratio": [0-9.]+/"ratio": 0.31/g' plots/launch.svg"#;
+        sh(format!("{change}; {redraw}")).ok();
+        assert!(read("benchmarks.md").contains("| 0.31x |"));
         for plot in ["overview", "launch"] {
             assert!(read(format!("plots/{plot}.svg")).contains(">0.31x"));
         }
