@@ -131,7 +131,7 @@ class Plot:
         for power in range(self.low, self.high + 1):
             x = self.x(2.0**power)
             self.line(x, 2 * ROW + 4, bottom - 6, "g" if power else "o")
-            crowded = self.high - self.low > 7 and power % 2
+            crowded = self.high - self.low > 6 and power % 2
             for y in () if crowded else (2 * ROW - 6, bottom + 4):
                 self.text(x, y, f"{2.0**power:g}x", ' text-anchor="middle"')
         self.text(self.x(1) - 6, 8, "slower", f' text-anchor="end" fill="{LOSS}" class="b"')
