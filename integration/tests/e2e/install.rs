@@ -10,7 +10,7 @@ use prun_integration::{Cmd, Mpi, Site, checkout, cmd, have_command, profile_dir,
 use crate::jobs::hello_lines;
 
 /// `make`, on the build under test.
-fn make(arguments: &str) -> Cmd {
+pub(crate) fn make(arguments: &str) -> Cmd {
     let (checkout, built) = (checkout(), profile_dir());
     sh(format!("make -s -C {checkout} FROM={built} {arguments}"))
         .env("MAKEFLAGS", "")

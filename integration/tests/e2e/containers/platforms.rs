@@ -4,6 +4,7 @@ use prun_integration::{Mpi, Site, have_command, have_file, profile_dir, sh, writ
 
 use super::{awkward_values_enter, sends, two_ranks};
 use crate::jobs::{hello_lines, installed};
+use crate::manual::commands::Reader;
 use crate::wire_up::{home, scenes};
 
 /// Makes the folder `image`, and returns the folders that are to be mounted in it.
@@ -60,6 +61,26 @@ fn apptainer_runs_every_mpi_by_default_and_with_a_clean_environment() {
         for options in ["-e", "-e --no-eval"] {
             awkward_values_enter(&exec(options));
         }
+    });
+}
+
+#[test]
+#[ignore = "needs `setup platforms`"]
+fn the_commands_of_the_guide_run_under_apptainer() {
+    Site::isolated().as_user().run(|| {
+        let programs = format!("{}/../apptainer/bin", home(Mpi::Ompi5));
+        if !have_file(&format!("{programs}/apptainer")) {
+            return;
+        }
+        let binds = make_image().join(",");
+        // Apptainer takes a folder wherever it takes an image file.
+        sh("mv image app.sif").ok();
+        let reader = Reader {
+            app: Some(Mpi::Ompi4.program("hello")),
+            prelude: format!("export PATH=$PATH:{programs} APPTAINER_BIND={binds},$PWD\n"),
+            provides: Some("apptainer".into()),
+        };
+        reader.follow(|path| path == "docs/guides/containers.md", 2);
     });
 }
 

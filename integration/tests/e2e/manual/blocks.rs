@@ -12,6 +12,10 @@ pub(super) struct Block {
     pub(super) not_run: bool,
     pub(super) status: Option<i32>,
     pub(super) meanwhile: Option<String>,
+    /// The block is no list of commands, but the contents of a file with this name.
+    pub(super) file: Option<String>,
+    /// The block runs only in the test that provides this program.
+    pub(super) needs: Option<String>,
 }
 
 impl Block {
@@ -23,6 +27,10 @@ impl Block {
             self.status = Some(status.parse().expect(comment));
         } else if let Some(command) = comment.strip_prefix("while: ") {
             self.meanwhile = Some(command.to_owned());
+        } else if let Some(name) = comment.strip_prefix("file: ") {
+            self.file = Some(name.to_owned());
+        } else if let Some(program) = comment.strip_prefix("needs: ") {
+            self.needs = Some(program.to_owned());
         }
     }
 
@@ -85,7 +93,7 @@ pub(super) fn find(page: &str) -> Vec<Block> {
         }
         block.line = number + 1;
         let finished = std::mem::take(&mut block);
-        found.extend(holds_commands.then_some(finished));
+        found.extend((holds_commands || finished.file.is_some()).then_some(finished));
     }
     found
 }

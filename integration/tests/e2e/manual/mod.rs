@@ -2,7 +2,7 @@
 //! rules.
 
 mod blocks;
-mod commands;
+pub(crate) mod commands;
 mod links;
 
 use std::fs;
@@ -11,7 +11,8 @@ use prun_integration::{Site, checkout, have_command, read, sh};
 
 /// The pages, by their paths in the checkout, with their texts.
 fn pages() -> Vec<(String, String)> {
-    let (mut paths, mut folders) = (vec!["README.md".to_owned()], vec!["docs".to_owned()]);
+    let mut paths = vec!["README.md".to_owned(), "CONTRIBUTING.md".to_owned()];
+    let mut folders = vec!["docs".to_owned()];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(format!("{}/{folder}", checkout())).unwrap() {
             let entry = entry.unwrap();

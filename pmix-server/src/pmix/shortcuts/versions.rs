@@ -96,7 +96,7 @@ mod tests {
 
     #[test]
     fn the_manual_shows_the_table() {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/wire-up.md");
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/internals/wire-up.md");
         let manual = std::fs::read_to_string(manual).unwrap();
         let row = |cell: &dyn Fn(&Series) -> String| {
             format!(
