@@ -14,9 +14,11 @@ pub(super) enum Method {
     StreamIn,
     /// Both ends use libc's `memcpy`, which for these sizes is mostly a string instruction.
     Memcpy,
-    /// As `Vector`, and each end asks ahead for the lines of the chunks.
+    /// As `TwoStreams`, and each end asks ahead for the lines of the chunks.
     Prefetch,
-    /// The receiver writes past the caches, which spares it reading in the buffer that it fills.
+    /// As `Vector`, but each end copies the two halves of a record side by side.
+    TwoStreams,
+    /// The receiver writes mostly past the caches, which spares it reading in the buffer that it fills.
     StreamOut,
     /// Both ends write past the caches.
     StreamBoth,
@@ -25,18 +27,23 @@ pub(super) enum Method {
 }
 
 /// Smaller messages are over before it could gain.
-const PREFETCH_FROM: usize = 64 << 10;
+const PREFETCH_FROM: usize = 16 << 10;
+/// Smaller messages have records that are too short for it.
+const TWO_STREAMS_FROM: usize = 256 << 10;
 /// Smaller messages are left in the receiver's cache, where the program is about to read them.
 const STREAM_OUT_FROM: usize = 8 << 20;
 /// glibc's `memcpy` takes to string instructions above this size.
 const SHORT: usize = 2048;
+/// The bytes that each round of a loop copies.
+const BLOCK: usize = 256;
 
 impl Method {
-    pub(super) const ALL: [Method; 7] = [
+    pub(super) const ALL: [Method; 8] = [
         Method::Vector,
         Method::StreamIn,
         Method::Memcpy,
         Method::Prefetch,
+        Method::TwoStreams,
         Method::StreamOut,
         Method::StreamBoth,
         Method::SingleCopy,
@@ -48,6 +55,7 @@ impl Method {
             Method::Vector | Method::Memcpy => true,
             Method::StreamIn => loops::are_available(),
             Method::Prefetch => len >= PREFETCH_FROM && loops::are_available(),
+            Method::TwoStreams => len >= TWO_STREAMS_FROM && loops::are_available(),
             Method::StreamOut | Method::StreamBoth => {
                 len >= STREAM_OUT_FROM && loops::are_available()
             }
@@ -68,8 +76,9 @@ impl Method {
                 Method::StreamIn | Method::StreamBoth => {
                     copy_by_lines(loops::streaming, from, to, len)
                 }
-                Method::Prefetch | Method::StreamOut => {
-                    copy_by_lines(loops::fetching_target, from, to, len)
+                Method::Prefetch => copy_by_lines(loops::fetching_target, from, to, len),
+                Method::TwoStreams | Method::StreamOut => {
+                    copy_by_lines(loops::two_streams, from, to, len)
                 }
                 _ => copy_by_lines(loops::plain, from, to, len),
             }
@@ -86,9 +95,9 @@ impl Method {
         unsafe {
             match self {
                 Method::Memcpy => ptr::copy_nonoverlapping(from, to, len),
-                Method::StreamOut | Method::StreamBoth => {
-                    copy_by_lines(loops::streaming, from, to, len)
-                }
+                Method::TwoStreams => copy_by_lines(loops::two_streams, from, to, len),
+                Method::StreamOut => copy_by_lines(loops::mostly_streaming, from, to, len),
+                Method::StreamBoth => copy_by_lines(loops::streaming, from, to, len),
                 Method::Prefetch | Method::StreamIn => {
                     copy_by_lines(loops::fetching_source, from, to, len)
                 }
@@ -130,7 +139,8 @@ pub(super) unsafe fn copy_short(from: *const u8, to: *mut u8, len: usize) {
     }
 }
 
-/// Has `lines` copy to the whole cache lines of the target, and copies the bytes around those.
+/// Has `lines` copy to the whole cache lines of the target, in blocks of four, and copies the bytes
+/// around those.
 ///
 /// # Safety
 /// As for `ptr::copy_nonoverlapping`.
@@ -142,7 +152,7 @@ unsafe fn copy_by_lines(
     len: usize,
 ) {
     let head = to.addr().wrapping_neg() % 64;
-    let body = len.saturating_sub(head) / 64 * 64;
+    let body = len.saturating_sub(head) / BLOCK * BLOCK;
     // SAFETY: the three parts make up `len` bytes, and the body is as the loops need it.
     unsafe {
         if body == 0 || !loops::are_available() {
@@ -161,59 +171,95 @@ unsafe fn copy_by_lines(
 /// The loops are in assembly, since the compiler would turn them back into `memcpy`.
 #[cfg(target_arch = "x86_64")]
 mod loops {
+    use super::BLOCK;
+
     #[inline]
     pub(super) fn are_available() -> bool {
         is_x86_feature_detected!("avx")
     }
 
+    /// The instructions that copy `$count` lines, and advance the registers `$from` and `$to`.
+    #[rustfmt::skip]
+    macro_rules! copy_lines {
+        ($from:literal, $to:literal, $count:literal, $fetch:literal, $store:literal) => {
+            concat!(
+                ".rept ", $count, "\n",
+                $fetch, "\n",
+                "vmovdqu ymm0, [", $from, "]\n",
+                "vmovdqu ymm1, [", $from, " + 32]\n",
+                $store, " [", $to, "], ymm0\n",
+                $store, " [", $to, " + 32], ymm1\n",
+                "add ", $from, ", 64\n",
+                "add ", $to, ", 64\n",
+                ".endr",
+            )
+        };
+    }
+
+    /// A loop that cuts its bytes into a front, copied from `rsi` to `rdi`, and a back, copied from
+    /// `r8` to `r9`. For each it is given the lines of a round, a prefetch and the kind of store.
     macro_rules! copy_loop {
-        ($name:ident, $fetch:literal, $store:literal, $finish:literal) => {
+        (
+            $name:ident,
+            ($front:literal, $front_fetch:literal, $front_store:literal),
+            ($back:literal, $back_fetch:literal, $back_store:literal),
+            $finish:literal
+        ) => {
             /// # Safety
-            /// As for `ptr::copy_nonoverlapping`. The loops must be available, `to` and `len` must be
-            /// multiples of 64, and `len` must not be 0.
+            /// As for `ptr::copy_nonoverlapping`. The loops must be available, `to` must be a
+            /// multiple of 64, and `len` a multiple of `BLOCK` other than 0.
             #[inline]
             pub(super) unsafe fn $name(from: *const u8, to: *mut u8, len: usize) {
+                const { assert!(($front + $back) * 64 == BLOCK) };
+                let front = len / BLOCK * 64 * $front;
                 // SAFETY: the loop covers `len` bytes, and a prefetch never faults.
                 unsafe {
                     std::arch::asm!(
                         "2:",
-                        $fetch,
-                        "vmovdqu ymm0, [rsi + rax]",
-                        "vmovdqu ymm1, [rsi + rax + 32]",
-                        concat!($store, " [rdi + rax], ymm0"),
-                        concat!($store, " [rdi + rax + 32], ymm1"),
-                        "add rax, 64",
-                        "cmp rax, rdx",
-                        "jb 2b",
+                        copy_lines!("rsi", "rdi", $front, $front_fetch, $front_store),
+                        copy_lines!("r8", "r9", $back, $back_fetch, $back_store),
+                        "dec rdx",
+                        "jnz 2b",
                         $finish,
                         "vzeroupper",
-                        in("rsi") from, in("rdi") to, in("rdx") len,
-                        inout("rax") 0usize => _, clobber_abi("C"), options(nostack),
+                        in("rsi") from, in("rdi") to,
+                        in("r8") from.add(front), in("r9") to.add(front),
+                        in("rdx") len / BLOCK,
+                        clobber_abi("C"), options(nostack),
                     )
                 }
             }
         };
     }
 
-    copy_loop!(plain, "", "vmovdqa", "");
+    copy_loop!(plain, (4, "", "vmovdqa"), (0, "", ""), "");
+    // A core keeps more lines in flight along two streams than along one.
+    copy_loop!(two_streams, (2, "", "vmovdqa"), (2, "", "vmovdqa"), "");
     // The processor's own prefetcher stops at each page, and asks for no line in order to write it.
     copy_loop!(
         fetching_source,
-        "prefetcht0 [rsi + rax + 512]",
-        "vmovdqa",
+        (2, "prefetcht0 [rsi + 512]", "vmovdqa"),
+        (2, "prefetcht0 [r8 + 512]", "vmovdqa"),
         ""
     );
     copy_loop!(
         fetching_target,
-        "prefetchw [rdi + rax + 512]",
-        "vmovdqa",
+        (2, "prefetchw [rdi + 512]", "vmovdqa"),
+        (2, "prefetchw [r9 + 512]", "vmovdqa"),
         ""
     );
     // Only a fence orders streaming stores before the store that tells of them.
     copy_loop!(
         streaming,
-        "prefetcht0 [rsi + rax + 1024]",
-        "vmovntdq",
+        (4, "prefetcht0 [rsi + 1024]", "vmovntdq"),
+        (0, "", ""),
+        "sfence"
+    );
+    // One core's streaming stores do not fill the path to memory, so ordinary ones add to them.
+    copy_loop!(
+        mostly_streaming,
+        (3, "", "vmovntdq"),
+        (1, "prefetchw [r9 + 512]", "vmovdqa"),
         "sfence"
     );
 }
@@ -221,8 +267,8 @@ mod loops {
 #[cfg(not(target_arch = "x86_64"))]
 mod loops {
     pub(super) use super::{
-        copy_short as fetching_source, copy_short as fetching_target, copy_short as plain,
-        copy_short as streaming,
+        copy_short as two_streams, copy_short as fetching_source, copy_short as fetching_target,
+        copy_short as mostly_streaming, copy_short as plain, copy_short as streaming,
     };
 
     pub(super) fn are_available() -> bool {
@@ -237,7 +283,7 @@ fn every_method_copies_just_its_bytes() {
     let source: Vec<u8> = (0..6000).map(|_| rng.u8(1..)).collect();
     for method in Method::ALL {
         for copy in [Method::copy_in, Method::copy_out] {
-            for most in [200, 5800].repeat(50) {
+            for most in [700, 5800].repeat(50) {
                 let (from, to, len) = (rng.usize(..100), rng.usize(..100), rng.usize(..most));
                 let (mut target, mut wanted) = (vec![0; 6000], vec![0; 6000]);
                 // SAFETY: both ranges lie within their vectors.

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use super::copy::{Method, copy_short};
 use super::mailbox::{LINE, PeerMailbox, SLOT, Slot, lines_in};
-use super::pool::{LENDABLE, Loans, Pool, Run};
+use super::pool::{Chunks, LENDABLE, Loans, Pool, Run};
 use super::record::*;
 use super::ring::Consumer;
 use super::tuner::{Choice, Class, Tuner};
 use crate::protocol::buffer::copy;
 use crate::protocol::frame::Header;
 use crate::protocol::{Incoming, Protocol, Violation};
-use crate::tag::{Envelope, Pattern, Rank};
+use crate::tag::{Envelope, Rank};
 
 const DAMAGED: Violation = Violation("a damaged record");
 
@@ -24,6 +24,37 @@ struct Bulk {
     len: usize,
     /// When its header came, if it is a trial.
     began: Option<Instant>,
+}
+
+/// Where a record's payload lies in chunks, and which those are. None if the sender has no right
+/// to name them.
+#[inline(always)]
+fn find_chunks(
+    info: u32,
+    neighbour: Option<&PeerMailbox>,
+    pool: &Pool,
+    loans: &Loans,
+) -> Option<(*mut u8, Chunks)> {
+    let run = Run::holding((info >> CHUNK_SHIFT) as usize, (info & SIZE_MASK) as usize)?;
+    let chunks = run.chunks();
+    let bytes = match info & (LENT | RETURNED) {
+        RETURNED if chunks & !loans.lent == 0 => pool.bytes(run),
+        LENT if chunks & !LENDABLE == 0 => neighbour?.view.chunk(run.first),
+        0 => neighbour?.view.chunk(run.first),
+        _ => return None,
+    };
+    Some((bytes, chunks))
+}
+
+/// The class and the tuner's choice in the first record of a long frame.
+///
+/// # Safety
+/// `record` must be a line that is ours to read.
+#[inline]
+unsafe fn read_plan(record: *const u8) -> Option<(Class, Choice)> {
+    // SAFETY: the plan lies within the line.
+    let [class, choice] = unsafe { record.add(PLAN).cast::<[u8; 2]>().read() };
+    Some((Class::from_index(class)?, Choice::decode(choice)))
 }
 
 /// A peer's ring in our mailbox.
@@ -64,46 +95,97 @@ impl Inbound {
         }
     }
 
-    /// Polls up to `spins` times, and takes the next record if it is a whole message that suits
-    /// `pattern` and fits `buffer`.
+    /// Steps over a record whose chunks have been read, and keeps those that are ours from now on.
+    #[inline(always)]
+    fn release_pooled(
+        &mut self,
+        info: u32,
+        chunks: Chunks,
+        neighbour: Option<&PeerMailbox>,
+        pool: &mut Pool,
+        loans: &mut Loans,
+    ) {
+        if info & LENT != 0 {
+            loans.borrowed |= chunks;
+        } else if info & RETURNED != 0 {
+            pool.take_back(chunks, loans);
+        }
+        self.release(neighbour, 1, info & (LENT | RETURNED) == 0);
+    }
+
+    /// Polls up to `spins` times, and takes the next record if it is a whole message that the
+    /// caller `accepts` and that fits `buffer`.
     ///
     /// # Safety
     /// `buffer` must be writable.
     #[inline(always)]
     pub(super) unsafe fn take_whole(
         &mut self,
-        from: Rank,
         neighbour: Option<&PeerMailbox>,
-        pattern: &Pattern,
+        pool: &mut Pool,
+        loans: &mut Loans,
+        accepts: impl Fn(Envelope) -> bool,
         buffer: *mut [u8],
         spins: u32,
     ) -> Option<(Envelope, usize)> {
         let record = self.slot.line(self.consumer.line());
         let info = (0..spins).find_map(|_| self.consumer.peek(&self.slot))?;
         let len = (info & SIZE_MASK) as usize;
-        let lines = (STAMP + Header::SHORT + len).div_ceil(LINE);
         // SAFETY: the first line of a published record is ours to read.
         let [first, value, size] = unsafe { record.add(STAMP).cast::<[u64; 3]>().read() };
         let envelope = Header([first, value, size, 0, 0, 0]).as_eager()?;
-        let whole = info & !SIZE_MASK == FIRST && size == len as u64 && self.incoming.is_none();
-        if !whole
-            || len > buffer.len()
-            || lines > self.consumer.lines_left()
-            || !pattern.accepts(from, envelope)
+        if size != len as u64 || self.incoming.is_some() || len > buffer.len() || !accepts(envelope)
         {
             return None;
         }
-        // SAFETY: the record lies within the ring, and the buffer holds `len` bytes.
-        unsafe { copy(record.add(STAMP + Header::SHORT), buffer.cast(), len) };
-        self.release(neighbour, lines, false);
+        let lines = (STAMP + Header::SHORT + len).div_ceil(LINE);
+        if info & !SIZE_MASK == FIRST && lines <= self.consumer.lines_left() {
+            // SAFETY: the record lies within the ring, and the buffer holds `len` bytes.
+            unsafe { copy(record.add(STAMP + Header::SHORT), buffer.cast(), len) };
+            self.release(neighbour, lines, false);
+        } else {
+            // SAFETY: the buffer holds `len` bytes.
+            unsafe { self.take_pooled(info, neighbour, pool, loans, buffer.cast()) }?;
+        }
         Some((envelope, len))
     }
 
+    /// Takes a message that is one record with chunks. What is amiss is left to `read_record`.
+    ///
+    /// # Safety
+    /// `info` must be that of the next record, and `to` writable for its payload.
+    #[inline(never)]
+    unsafe fn take_pooled(
+        &mut self,
+        info: u32,
+        neighbour: Option<&PeerMailbox>,
+        pool: &mut Pool,
+        loans: &mut Loans,
+        to: *mut u8,
+    ) -> Option<()> {
+        const FLAGS: u32 = FIRST | BULK | POOLED;
+        if info & FLAGS != FLAGS {
+            return None;
+        }
+        // SAFETY: the first line of a published record is ours to read.
+        let (class, choice) = unsafe { read_plan(self.slot.line(self.consumer.line())) }?;
+        let (payload, chunks) = find_chunks(info, neighbour, pool, loans)?;
+        let len = (info & SIZE_MASK) as usize;
+        // SAFETY: the chunks hold `len` bytes, and are ours until they are released.
+        unsafe { choice.method.copy_out(payload, to, len) };
+        self.release_pooled(info, chunks, neighbour, pool, loans);
+        loans.has_replied = true;
+        self.record_copy(class, choice.method, len, None);
+        Some(())
+    }
+
+    #[inline]
     pub(super) fn tuner(&mut self) -> &mut Tuner {
         self.tuner.get_or_insert_default()
     }
 
     /// Tells the tuner of a copy, and the sender of the tuner's next choice.
+    #[inline]
     pub(super) fn record_copy(
         &mut self,
         class: Class,
@@ -111,7 +193,9 @@ impl Inbound {
         len: usize,
         took: Option<Duration>,
     ) {
-        self.tuner().record(class, method, len, took);
+        if !self.tuner().record(class, method, len, took) {
+            return;
+        }
         let choice = self.tuner().for_pool(class).encode();
         let shared = &self.slot.control().choices[class.index()];
         // A store would take the line from the sender, which reads it for every record.
@@ -153,11 +237,11 @@ impl Inbound {
                 let header = Header(unsafe { record.add(STAMP).cast::<[u64; 6]>().read() });
                 prefix += header.size();
                 if info & BULK != 0 {
-                    // SAFETY: these bytes lie in the first line, too.
-                    let [class, choice] = unsafe { record.add(PLAN).cast::<[u8; 2]>().read() };
-                    let Choice { method, is_trial } = Choice::decode(choice);
+                    // SAFETY: the first line of a published record is ours to read.
+                    let (class, Choice { method, is_trial }) =
+                        unsafe { read_plan(record) }.ok_or(DAMAGED)?;
                     self.bulk = Some(Bulk {
-                        class: Class::from_index(class).ok_or(DAMAGED)?,
+                        class,
                         method,
                         len: header.payload_len(),
                         began: is_trial.then(Instant::now),
@@ -169,21 +253,15 @@ impl Inbound {
             (Some(incoming), false) => incoming,
             _ => return Err(DAMAGED),
         };
-        let (size, kind) = (
-            (info & SIZE_MASK) as usize,
-            info & (POOLED | LENT | RETURNED),
-        );
-        let run = Run::holding((info >> CHUNK_SHIFT) as usize, size).filter(|_| kind != 0);
-        let chunks = run.map_or(0, Run::chunks);
-        let (payload, lines) = match (run, neighbour) {
-            _ if kind == 0 => (record.wrapping_add(prefix), (prefix + size).div_ceil(LINE)),
-            (Some(run), _) if kind == POOLED | RETURNED && chunks & !loans.lent == 0 => {
-                (pool.bytes(run), 1)
+        let size = (info & SIZE_MASK) as usize;
+        let (payload, lines, chunks) = match info & (POOLED | LENT | RETURNED) {
+            0 => {
+                let lines = (prefix + size).div_ceil(LINE);
+                (record.wrapping_add(prefix), lines, None)
             }
-            (Some(run), Some(neighbour))
-                if kind == POOLED || (kind == POOLED | LENT && chunks & !LENDABLE == 0) =>
-            {
-                (neighbour.view.chunk(run.first), 1)
+            kind if kind & POOLED != 0 => {
+                let (bytes, chunks) = find_chunks(info, neighbour, pool, loans).ok_or(DAMAGED)?;
+                (bytes, 1, Some(chunks))
             }
             _ => return Err(DAMAGED),
         };
@@ -197,18 +275,18 @@ impl Inbound {
                 incoming.fill(ptr::slice_from_raw_parts(payload, size));
             } else {
                 match &self.bulk {
-                    Some(bulk) if kind != 0 => bulk.method.copy_out(payload, window.cast(), size),
+                    Some(bulk) if chunks.is_some() => {
+                        bulk.method.copy_out(payload, window.cast(), size)
+                    }
                     _ => copy_short(payload, window.cast(), size),
                 }
                 incoming.advance(size);
             }
         }
-        if kind & LENT != 0 {
-            loans.borrowed |= chunks;
-        } else if kind & RETURNED != 0 {
-            pool.take_back(chunks, loans);
+        match chunks {
+            Some(chunks) => self.release_pooled(info, chunks, neighbour, pool, loans),
+            None => self.release(neighbour, lines, false),
         }
-        self.release(neighbour, lines, kind == POOLED);
         if incoming.left() > 0 {
             self.incoming = Some(incoming);
             return Ok(true);

@@ -198,7 +198,7 @@ impl SharedMemory {
         }
     }
 
-    /// Sends a small message at once, if the ring has room. No frame to `to` may be under way.
+    /// Sends a message at once, if there is room for all of it. No frame to `to` may be under way.
     ///
     /// # Safety
     /// `data` must be readable.
@@ -213,16 +213,17 @@ impl SharedMemory {
             Some(Endpoint {
                 neighbour: Some(neighbour),
                 outbound: Some(outbound),
+                loans,
                 ..
             }) => {
                 // SAFETY: passed on to the caller.
-                unsafe { outbound.send_whole(neighbour, envelope, data) }
+                unsafe { outbound.send_whole(neighbour, &mut self.pool, loans, envelope, data) }
             }
             _ => false,
         }
     }
 
-    /// Receives a small message straight from the ring of `from`, if it comes within `spins` polls.
+    /// Receives a message of one record straight from `from`, if it comes within `spins` polls.
     ///
     /// # Safety
     /// `buffer` must be writable.
@@ -238,9 +239,10 @@ impl SharedMemory {
         // SAFETY: passed on to the caller.
         unsafe {
             endpoint.inbound.as_mut()?.take_whole(
-                from,
                 endpoint.neighbour.as_ref(),
-                pattern,
+                &mut self.pool,
+                &mut endpoint.loans,
+                |envelope| pattern.accepts(from, envelope),
                 buffer,
                 spins,
             )

@@ -23,11 +23,6 @@ use crate::tag::{Envelope, Rank};
 const AHEAD: usize = 8;
 /// The payload of one data frame; other frames can pass between two of them.
 const PIECE: usize = 4 << 20;
-/// A frame is cut into about so many records, so that the two ends copy at the same time; but a
-/// record has from one to `LONGEST_RUN` chunks.
-const STAGES: usize = 4;
-const LONGEST_RUN: usize = 4;
-
 /// A frame up to this size takes the ring if there are no chunks, so that ranks which send one to
 /// each of hundreds of peers do not wait for the pool.
 const NEVER_WAITS: usize = 4096;
@@ -50,11 +45,44 @@ struct Bulk {
     lends: bool,
 }
 
+impl Bulk {
+    /// How many chunks a record has in a message of `len` bytes. Short records let the receiver begin
+    /// sooner, and long ones spare it the wait for a line of the ring.
+    #[inline]
+    fn run_for(len: usize) -> usize {
+        match len >> 10 {
+            ..32 => 1,
+            32..256 => 2,
+            256..8192 => 4,
+            8192.. => 8,
+        }
+    }
+
+    /// Tells the receiver how to copy.
+    ///
+    /// # Safety
+    /// `record` must be a line that is ours to write.
+    #[inline]
+    unsafe fn write_plan(&self, record: *mut u8) {
+        let plan = [self.class.index() as u8, self.choice.encode()];
+        // SAFETY: the plan lies within the line.
+        unsafe { record.add(PLAN).cast::<[u8; 2]>().write(plan) };
+    }
+}
+
 /// Where a record's payload goes.
 enum Room {
     Ring,
-    /// Some chunks, their address, and the stamp's flags for them.
-    Chunks(Run, *mut u8, u32),
+    /// The address of some chunks, how many bytes they hold, and the stamp's bits for them.
+    Chunks(*mut u8, usize, u32),
+}
+
+impl Room {
+    #[inline]
+    fn chunks(run: Run, bytes: *mut u8, flags: u32) -> Room {
+        let info = POOLED | flags | (run.first as u32) << CHUNK_SHIFT;
+        Room::Chunks(bytes, run.count * CHUNK, info)
+    }
 }
 
 pub(super) struct Outbound {
@@ -100,7 +128,7 @@ impl Outbound {
         neighbour.view.head().notified[self.index / 64].fetch_or(1 << (self.index % 64), Release);
     }
 
-    /// Sends a message as one record, if it fits. No frame may be under way.
+    /// Sends a message that needs no waiting, and so no request. No frame may be under way.
     ///
     /// # Safety
     /// `data` must be readable.
@@ -108,15 +136,18 @@ impl Outbound {
     pub(super) unsafe fn send_whole(
         &mut self,
         neighbour: &PeerMailbox,
+        pool: &mut Pool,
+        loans: &mut Loans,
         envelope: Envelope,
         data: *const [u8],
     ) -> bool {
         let len = data.len();
+        if len > INLINE {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.send_pooled(neighbour, pool, loans, envelope, data) };
+        }
         let lines = (STAMP + Header::SHORT + len).div_ceil(LINE);
-        if len > INLINE
-            || lines > self.producer.longest()
-            || !self.producer.has_room(&self.slot, lines)
-        {
+        if lines > self.producer.longest() || !self.producer.has_room(&self.slot, lines) {
             return false;
         }
         let record = self.slot.line(self.producer.line());
@@ -153,6 +184,61 @@ impl Outbound {
         for line in ahead.start..ahead.end.min(self.producer.known_room()) {
             prefetch_for_writing(self.slot.line(self.producer.line() + line));
         }
+        true
+    }
+
+    /// Sends a message through chunks, if there are enough for all of it and it is not to be timed.
+    ///
+    /// # Safety
+    /// `data` must be readable.
+    #[inline(never)]
+    unsafe fn send_pooled(
+        &mut self,
+        neighbour: &PeerMailbox,
+        pool: &mut Pool,
+        loans: &mut Loans,
+        envelope: Envelope,
+        data: *const [u8],
+    ) -> bool {
+        let len = data.len();
+        let (bulk, count) = (self.plan(len, len, loans), len.div_ceil(CHUNK));
+        // A message cannot be broken off after its first record, so a longer one counts its chunks.
+        let has_chunks = count == 1 || {
+            let share = IN_FLIGHT.saturating_sub(self.all_in_flight.count_ones() as usize);
+            let own = share.min(pool.free.count_ones() as usize);
+            count <= own + loans.borrowed.count_ones() as usize
+        };
+        if bulk.choice.is_trial
+            || !has_chunks
+            || !self.may_use_pool()
+            || !self.producer.has_room(&self.slot, count)
+        {
+            return false;
+        }
+        let [first, value, size, ..] = Header::eager(envelope, len).0;
+        let mut done = 0;
+        while done < len {
+            let most = bulk.run.min((len - done).div_ceil(CHUNK));
+            let Some(Room::Chunks(bytes, room, mut info)) =
+                self.take_chunks(most, bulk.lends, neighbour, pool, loans)
+            else {
+                assert!(done == 0, "the chunks were counted");
+                return false;
+            };
+            let (record, part) = (self.slot.line(self.producer.line()), room.min(len - done));
+            // SAFETY: the line and the chunks are ours until they are published, and hold `part` bytes.
+            unsafe {
+                (bulk.choice.method).copy_in(data.cast::<u8>().add(done), bytes, part);
+                if done == 0 {
+                    info |= FIRST | BULK;
+                    (record.add(STAMP).cast::<[u64; 3]>()).write([first, value, size]);
+                    bulk.write_plan(record);
+                }
+            }
+            self.publish(neighbour, 1, info | part as u32);
+            done += part;
+        }
+        loans.count_send();
         true
     }
 
@@ -206,21 +292,25 @@ impl Outbound {
         (moved, false)
     }
 
+    /// How a frame of `len` bytes, which is part or all of a message, would be sent.
+    #[inline]
+    fn plan(&self, message_len: usize, len: usize, loans: &Loans) -> Bulk {
+        let class = Class::of(message_len);
+        Bulk {
+            class,
+            choice: Choice::decode(self.slot.control().choices[class.index()].load(Relaxed)),
+            run: Bulk::run_for(message_len),
+            lends: loans.has_replied && len <= LENDABLE.count_ones() as usize * CHUNK,
+        }
+    }
+
     #[inline]
     fn begin(&self, frame: Outgoing, loans: &mut Loans) -> Sending {
         let len = frame.header.payload_len();
-        let bulk = (len > INLINE).then(|| {
-            let class = Class::of(frame.buffer.len());
-            loans.is_active = true;
-
-            Bulk {
-                class,
-                choice: Choice::decode(self.slot.control().choices[class.index()].load(Relaxed)),
-                run: (len / STAGES / CHUNK).clamp(1, LONGEST_RUN),
-                lends: std::mem::take(&mut loans.has_replied)
-                    && len <= LENDABLE.count_ones() as usize * CHUNK,
-            }
-        });
+        let bulk = (len > INLINE).then(|| self.plan(frame.buffer.len(), len, loans));
+        if bulk.is_some() {
+            loans.count_send();
+        }
         Sending {
             frame,
             done: None,
@@ -228,8 +318,14 @@ impl Outbound {
         }
     }
 
-    /// Finds room for the next part of a long frame. None if it must wait for the peer to read.
+    /// A peer that has not mapped our pool could not read it once we have exited.
     #[inline]
+    fn may_use_pool(&self) -> bool {
+        self.slot.control().attached.load(Acquire) != 0
+    }
+
+    /// Finds room for the next part of a long frame. None if it must wait for the peer to read.
+    #[inline(always)]
     fn take_chunks(
         &mut self,
         most: usize,
@@ -238,16 +334,8 @@ impl Outbound {
         pool: &mut Pool,
         loans: &mut Loans,
     ) -> Option<Room> {
-        // A peer that has not mapped our pool could not read it once we have exited.
-        if self.slot.control().attached.load(Acquire) == 0 {
-            return Some(Room::Ring);
-        }
         if let Some(run) = Run::take(&mut loans.borrowed, most) {
-            return Some(Room::Chunks(
-                run,
-                neighbour.view.chunk(run.first),
-                POOLED | RETURNED,
-            ));
+            return Some(Room::chunks(run, neighbour.view.chunk(run.first), RETURNED));
         }
         let has_its_share = |this: &Self| this.all_in_flight.count_ones() as usize >= IN_FLIGHT;
         if has_its_share(self) || pool.free == 0 || (lends && pool.free & LENDABLE == 0) {
@@ -262,12 +350,12 @@ impl Outbound {
         };
         if lends && run.chunks() & !LENDABLE == 0 {
             loans.lent |= run.chunks();
-            return Some(Room::Chunks(run, pool.bytes(run), POOLED | LENT));
+            return Some(Room::chunks(run, pool.bytes(run), LENT));
         }
         self.in_flight
             .push_back((self.producer.position() + 1, run));
         self.all_in_flight |= run.chunks();
-        Some(Room::Chunks(run, pool.bytes(run), POOLED))
+        Some(Room::chunks(run, pool.bytes(run), 0))
     }
 
     /// Writes the next record of a frame and returns its payload's size, or None for lack of room.
@@ -288,20 +376,16 @@ impl Outbound {
         let room = match bulk {
             // The header goes ahead alone, so that the receiver's clock covers our first copy too.
             Some(bulk) if is_first && bulk.choice.is_trial => Room::Ring,
-            Some(bulk) => {
+            Some(bulk) if self.may_use_pool() => {
                 let most = bulk.run.min(left.div_ceil(CHUNK));
                 let chunks = self.take_chunks(most, bulk.lends, neighbour, pool, loans);
                 chunks.or((frame.header.payload_len() <= NEVER_WAITS).then_some(Room::Ring))?
             }
-            None => Room::Ring,
+            _ => Room::Ring,
         };
         let record = self.slot.line(self.producer.line());
         let (payload, mut info, most) = match room {
-            Room::Chunks(run, bytes, flags) => (
-                bytes,
-                flags | (run.first as u32) << CHUNK_SHIFT,
-                run.count * CHUNK,
-            ),
+            Room::Chunks(bytes, most, info) => (bytes, info, most),
             Room::Ring if is_first && bulk.is_some() => (record, 0, 0),
             Room::Ring => (
                 record.wrapping_add(prefix),
@@ -336,12 +420,9 @@ impl Outbound {
                     record.add(STAMP),
                     prefix - STAMP,
                 );
-                if let Some(Bulk { class, choice, .. }) = bulk {
+                if let Some(bulk) = bulk {
                     info |= BULK;
-                    record
-                        .add(PLAN)
-                        .cast::<[u8; 2]>()
-                        .write([class.index() as u8, choice.encode()]);
+                    bulk.write_plan(record);
                 }
             }
         }

@@ -68,6 +68,14 @@ pub(super) struct Loans {
     pub(super) is_active: bool,
 }
 
+impl Loans {
+    /// Notes that we have begun a long frame to the peer.
+    #[inline]
+    pub(super) fn count_send(&mut self) {
+        (self.is_active, self.has_replied) = (true, false);
+    }
+}
+
 impl Pool {
     /// The view must outlive the use of the pool's chunks.
     pub(super) fn new(own: &View) -> Self {

@@ -99,7 +99,7 @@ impl Producer {
         self.tail
     }
 
-    /// Whether a record of `count` lines, at most `longest`, may be written now.
+    /// Whether `count` lines may be written now, in records of at most `longest` lines.
     #[inline]
     pub(super) fn has_room(&mut self, words: &impl RingWords, count: usize) -> bool {
         // One line more, since `publish` may clear the line behind the record.

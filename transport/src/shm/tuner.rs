@@ -17,9 +17,14 @@ const UNIT: usize = 1024;
 const PERIOD: f32 = 400.0;
 const PERIODS: (f32, f32) = (64.0, 2048.0);
 /// The first trials meet cold caches and page faults, so a period is at most so many times the age.
-const GROWTH: u32 = 8;
+const GROWTH: u64 = 8;
 /// Noise only ever adds time, so one trial raises a method's cost by no more than this factor.
 const MOST_RISE: f32 = 1.3;
+
+/// Messages from this size on take ten or so repeats to settle in the caches, which a trial does not
+/// see. So the time of a sender that writes past the caches counts more, by the factor below.
+const SETTLES_SLOWLY_FROM: usize = 1 << 20;
+const STREAMING_HANDICAP: f32 = 1.25;
 
 /// A class of sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,15 +79,17 @@ struct Score {
     cost: f32,
     /// The cost of a trial's first message, which also warms the caches for its second.
     first: Option<f32>,
-    /// The units until its next trial.
-    wait: u32,
+    /// The age of the class at which its next trial is due.
+    due: u64,
 }
 
 #[derive(Clone, Copy)]
 struct Scores {
     methods: [Score; Method::ALL.len()],
     /// The units that the class has moved.
-    age: u32,
+    age: u64,
+    /// The age at which another trial falls due. Until then, only a trial changes the choice.
+    next_due: u64,
 }
 
 pub(super) struct Tuner([Scores; CLASSES]);
@@ -92,12 +99,13 @@ impl Default for Tuner {
         let untried = Score {
             cost: f32::INFINITY,
             first: None,
-            wait: 0,
+            due: 0,
         };
         Tuner(
             [Scores {
                 methods: [untried; Method::ALL.len()],
                 age: 0,
+                next_due: 0,
             }; CLASSES],
         )
     }
@@ -106,10 +114,11 @@ impl Default for Tuner {
 impl Tuner {
     /// The first of these methods whose trial is due, or else the fastest.
     fn choose(&self, class: Class, allowed: impl Fn(Method) -> bool) -> Choice {
-        let score = |method: Method| self.0[class.index()].methods[method as usize];
+        let scores = &self.0[class.index()];
+        let score = |method: Method| &scores.methods[method as usize];
         let mut best = Method::Vector;
         for method in Method::ALL.into_iter().filter(|&method| allowed(method)) {
-            if score(method).wait == 0 {
+            if score(method).due <= scores.age {
                 return Choice {
                     method,
                     is_trial: true,
@@ -137,27 +146,38 @@ impl Tuner {
         })
     }
 
-    /// Counts `len` bytes of a message, and learns from their time if they were a trial.
+    /// Counts `len` bytes of a message, and learns from their time if they were a trial. Returns
+    /// whether the choice may have changed.
+    #[inline]
     pub(super) fn record(
         &mut self,
         class: Class,
         method: Method,
         len: usize,
         took: Option<Duration>,
-    ) {
-        let Scores { methods, age } = &mut self.0[class.index()];
-        let units = u32::try_from(len.div_ceil(UNIT)).unwrap_or(u32::MAX);
+    ) -> bool {
+        let scores = &mut self.0[class.index()];
         // A sender that runs ahead goes on with a trial that is over.
-        let took = took.filter(|_| methods[method as usize].wait == 0);
-        *age = age.saturating_add(units);
-        for score in methods.iter_mut() {
-            score.wait = score.wait.saturating_sub(units);
+        let took = took.filter(|_| scores.methods[method as usize].due <= scores.age);
+        scores.age += len.div_ceil(UNIT) as u64;
+        match took {
+            Some(took) => scores.learn(method, len, took),
+            None if scores.age < scores.next_due => return false,
+            None => {}
         }
-        let Some(took) = took else { return };
-        let (score, cost) = (
-            &mut methods[method as usize],
-            took.as_secs_f32() / len as f32,
-        );
+        let coming = scores.methods.iter().map(|score| score.due);
+        scores.next_due = (coming.filter(|&due| due > scores.age).min()).unwrap_or(u64::MAX);
+        true
+    }
+}
+
+impl Scores {
+    fn learn(&mut self, method: Method, len: usize, took: Duration) {
+        let score = &mut self.methods[method as usize];
+        let mut cost = took.as_secs_f32() / len as f32;
+        if len >= SETTLES_SLOWLY_FROM && matches!(method, Method::StreamIn | Method::StreamBoth) {
+            cost *= STREAMING_HANDICAP;
+        }
         let Some(first) = score.first.take() else {
             return score.first = Some(cost);
         };
@@ -166,11 +186,10 @@ impl Tuner {
             .min(score.cost * MOST_RISE)
             .max(f32::MIN_POSITIVE);
         score.cost = cost;
-        let best = methods.iter().map(|score| score.cost).fold(cost, f32::min);
+        let best = (self.methods.iter().map(|score| score.cost)).fold(cost, f32::min);
         let messages = (PERIOD * (cost / best - 1.0)).clamp(PERIODS.0, PERIODS.1);
-        methods[method as usize].wait = units
-            .saturating_mul(messages as u32)
-            .min(age.saturating_mul(GROWTH));
+        let period = len.div_ceil(UNIT) as u64 * messages as u64;
+        self.methods[method as usize].due = self.age + period.min(self.age * GROWTH);
     }
 }
 
@@ -197,11 +216,45 @@ fn it_follows_the_fastest_method_through_noise_and_change() {
             );
             wrong += usize::from(method != fastest && nth >= 2000);
         }
-        // There are up to four losers, which each get two messages in about 400.
+        // There are up to five losers, which each get two messages in about 400.
         assert!(
             (10..200).contains(&wrong),
             "{wrong} messages missed {fastest:?}"
         );
         assert_ne!(tuner.for_pool(class).method, Method::SingleCopy);
     }
+}
+
+/// Sends messages of one size, and counts how many of those after the first thousand use `wanted`.
+#[cfg(test)]
+fn uses_of(wanted: Method, micros: impl Fn(Method) -> u64) -> usize {
+    const LEN: usize = 4 << 20;
+    let (mut tuner, class) = (Tuner::default(), Class::of(LEN));
+    // As in a mailbox, the choice is renewed only when the tuner says that it may have changed.
+    let mut choice = Choice::decode(0);
+    let methods = std::iter::repeat_with(|| {
+        let Choice { method, is_trial } = choice;
+        let took = is_trial.then(|| Duration::from_micros(micros(method)));
+        if tuner.record(class, method, LEN, took) {
+            choice = tuner.for_pool(class);
+        }
+        assert_eq!(choice, tuner.for_pool(class));
+        method
+    });
+    let later = methods.skip(1000).take(1000);
+    later.filter(|&method| method == wanted).count()
+}
+
+#[cfg(test)]
+#[test]
+fn a_streaming_sender_must_win_clearly() {
+    let streaming_takes = |micros| {
+        move |method| match method {
+            Method::StreamIn => micros,
+            Method::Vector => 100,
+            _ => 300,
+        }
+    };
+    assert!(uses_of(Method::Vector, streaming_takes(90)) > 900);
+    assert!(uses_of(Method::StreamIn, streaming_takes(50)) > 900);
 }

@@ -90,7 +90,7 @@ impl Worker {
         }
     }
 
-    /// Writes a small message straight into the peer's ring, if nothing is queued before it.
+    /// Hands an eager message straight to its lane, if that has room and nothing is queued before it.
     ///
     /// # Safety
     /// `data` must be readable.

@@ -286,3 +286,39 @@ fn long_conversations_arrive_intact() {
         }
     });
 }
+
+/// The ranks take turns outside the library, so each message is there when its receive begins.
+#[test]
+fn a_waiting_message_of_one_chunk_needs_no_request() {
+    run(2, &[], |worker| {
+        static SENT: std::sync::Barrier = std::sync::Barrier::new(2);
+        let other = 1 - worker.rank();
+        worker.connect_all().unwrap();
+        barrier(&worker);
+        for len in [1025, 5000, 8192] {
+            let mut at_once = 0;
+            for nth in 0..200 {
+                let data = bytes(nth, len);
+                // Some messages are replies, in lent chunks, and some follow another.
+                let sends = (nth % 3 == 0) == (worker.rank() == 0);
+                if sends {
+                    worker.send(other, 7, &data).unwrap();
+                }
+                SENT.wait();
+                if !sends {
+                    let mut buffer = vec![0; len + 1];
+                    // SAFETY: the buffer outlives the wait.
+                    let receive =
+                        unsafe { worker.start_recv(Pattern::new(other, 7), &raw mut buffer[..]) };
+                    let receive = receive.unwrap();
+                    at_once += usize::from(worker.is_done(&receive));
+                    assert_eq!(worker.wait(receive).unwrap().len, len);
+                    assert!(buffer[..len] == data && buffer[len] == 0, "message {nth}");
+                }
+                SENT.wait();
+            }
+            // The others are the tuner's trials.
+            assert!(at_once > 30, "{at_once} messages of {len} bytes");
+        }
+    });
+}
