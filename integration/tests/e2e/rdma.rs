@@ -96,7 +96,7 @@ fn the_lanes_conform_and_cost_what_they_should() {
             two_rails_conform(),
             collectives_are_right(&reference),
             atomics_are_done_by_one_party(),
-            job("UCX_TLS=rc", 2, "rdma").ok(),
+            job("UCX_TLS=rc PRUN_RCACHE_MAX_SIZE=2M", 2, "rdma").ok(),
             busy_peers_get_connections(),
             single_copy_works_under_yama(),
             costs_are_counted(),

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -62,6 +63,20 @@ impl Pages {
         };
         worker.wait(operation?).map(drop)
     }
+
+    /// Transfers and checks new contents of the first `len` bytes. Returns whether this rank had to
+    /// register them.
+    fn registers(&self, worker: &Worker, len: usize) -> Result<bool> {
+        static SEED: AtomicUsize = AtomicUsize::new(0);
+        let seed = SEED.fetch_add(2, Relaxed);
+        let part = Pages(std::ptr::slice_from_raw_parts_mut(self.0.cast(), len));
+        // SAFETY: the part lies within the mapping, and no operation is under way.
+        unsafe { (*part.0).copy_from_slice(&bytes(seed + worker.rank(), len)) };
+        let before = worker.stats().registrations;
+        part.transfer(worker)?;
+        assert!(part.holds(&bytes(seed, len)));
+        Ok(worker.stats().registrations > before)
+    }
 }
 
 fn other_key(worker: &Worker, region: &Region<'_>) -> Result<[u8; RegionKey::LEN]> {
@@ -72,13 +87,15 @@ fn is_refused<T>(result: Result<T>) -> bool {
     matches!(result, Err(Error::Refused { .. }))
 }
 
-/// For two ranks that are joined by RC.
+/// For two ranks that are joined by RC, and have `PRUN_RCACHE_MAX_SIZE=2M`.
 pub(crate) fn run_all(worker: Worker) -> Result<()> {
     assert_eq!(worker.lane(1 - worker.rank()), Lane::Rc);
 
     for scene in [
         no_cpu_copies,
         reuse,
+        reuse_of_parts,
+        eviction,
         remapping,
         keys,
         an_owner_need_not_attend,
@@ -112,24 +129,53 @@ fn no_cpu_copies(worker: &Worker) -> Result<()> {
     Ok(())
 }
 
-/// A buffer is registered once for as long as its pages stay, and again when they are dropped.
+/// A buffer is registered once for as long as its pages stay, and again when any are replaced.
 fn reuse(worker: &Worker) -> Result<()> {
+    let zeros = vec![0; MIB];
+    let (bystander, mut pages) = (Pages::new(&zeros), Pages::new(&zeros));
+    assert!(bystander.registers(worker, MIB)? && pages.registers(worker, MIB)?);
+    for change in ["madvise", "mmap", "munmap", "mremap"] {
+        assert!(!pages.registers(worker, MIB)?, "before {change}");
+        let start = pages.0.cast::<libc::c_void>();
+        match change {
+            "madvise" => {
+                // SAFETY: the mapping is ours, and nothing refers to it.
+                let advised = unsafe { libc::madvise(start, MIB / 2, libc::MADV_DONTNEED) };
+                assert_eq!(advised, 0);
+            }
+            "mmap" => pages = Pages::map(start, libc::MAP_FIXED, &zeros),
+            "munmap" => pages.remap(&zeros),
+            _ => {
+                let (flags, to) = (
+                    libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
+                    Pages::new(&zeros),
+                );
+                let to = to.0.cast::<libc::c_void>();
+                // SAFETY: both mappings are ours, and nothing refers to them.
+                assert_eq!(unsafe { libc::mremap(start, MIB, MIB, flags, to) }, to);
+                pages = Pages::map(start, libc::MAP_FIXED_NOREPLACE, &zeros);
+            }
+        }
+        assert!(pages.registers(worker, MIB)?, "after {change}");
+        assert!(!bystander.registers(worker, MIB)?, "beside {change}");
+    }
+    Ok(())
+}
+
+/// A registration serves the bytes that it covers, and no more.
+fn reuse_of_parts(worker: &Worker) -> Result<()> {
     let pages = Pages::new(&vec![0; MIB]);
-    let registrations_for = |seed: usize| -> Result<u64> {
-        // SAFETY: no operation is under way.
-        unsafe { (*pages.0).copy_from_slice(&bytes(seed + worker.rank(), MIB)) };
-        let before = worker.stats().registrations;
-        pages.transfer(worker)?;
-        assert!(pages.holds(&bytes(seed, MIB)));
-        Ok(worker.stats().registrations - before)
-    };
-    let first = registrations_for(2)?;
-    assert!(first > 0);
-    assert_eq!([registrations_for(4)?, registrations_for(6)?], [0, 0]);
-    // SAFETY: the page is ours.
-    let advised = unsafe { libc::madvise(pages.0.cast(), 4096, libc::MADV_DONTNEED) };
-    assert_eq!(advised, 0);
-    assert_eq!([registrations_for(8)?, registrations_for(10)?], [first, 0]);
+    for (len, is_new) in [(MIB / 2, true), (MIB / 2 - 1, false), (MIB / 2 + 1, true)] {
+        assert_eq!(pages.registers(worker, len)?, is_new, "{len} bytes");
+    }
+    Ok(())
+}
+
+/// The cache has room for two of these buffers, and drops the one that was used least recently.
+fn eviction(worker: &Worker) -> Result<()> {
+    let buffers = [(); 3].map(|()| Pages::new(&vec![0; MIB]));
+    let uses = [0, 1, 0, 2, 0, 1].map(|nth| buffers[nth].registers(worker, MIB).unwrap());
+    assert_eq!(uses, [true, true, false, true, false, true]);
     Ok(())
 }
 

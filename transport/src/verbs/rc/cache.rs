@@ -1,4 +1,6 @@
 //! The registration cache: what was made for a buffer, kept for as long as its pages stay the same.
+//!
+//! A host may lack userfaultfd, so the tests are end-to-end ones, on the guest's kernel.
 
 use std::io;
 use std::ops::Range;
@@ -92,111 +94,5 @@ impl<T: Clone> Cache<T> {
     pub(super) fn tick(&mut self) {
         self.drop_changed();
         self.allowance = SLOTS.min(self.allowance + 1);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const LEN: usize = 1 << 20;
-
-    fn map_at(address: usize, len: usize, access: i32, flags: i32) -> usize {
-        let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        // SAFETY: only the tests' own mappings are mapped over.
-        let start = unsafe { libc::mmap(address as _, len, access, flags, -1, 0) };
-        assert_ne!(start, libc::MAP_FAILED);
-        start as usize
-    }
-
-    fn map_over(start: usize) -> Range<usize> {
-        map_at(
-            start,
-            LEN,
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_FIXED,
-        )..start + LEN
-    }
-
-    /// Maps memory between two guards, so that it never joins a mapping that another test watches.
-    fn map() -> Range<usize> {
-        map_over(map_at(0, 3 * LEN, libc::PROT_NONE, 0) + LEN)
-    }
-
-    /// None on a kernel where the transport does without a cache, too. The RDMA tests' guest has one.
-    fn cache(most_bytes: usize) -> Option<Cache<usize>> {
-        Cache::new(most_bytes)
-            .inspect_err(|error| eprintln!("no registration cache here: {error}"))
-            .ok()
-    }
-
-    /// Another test's thread may be unmapping something, which rightly makes a lookup miss for a
-    /// moment.
-    fn find(cache: &mut Cache<usize>, bytes: &Range<usize>) -> Option<usize> {
-        loop {
-            let found = cache.get(bytes, |_| true);
-            if found.is_some()
-                || cache
-                    .entries
-                    .iter()
-                    .flatten()
-                    .all(|entry| entry.bytes.end != bytes.end)
-            {
-                return found;
-            }
-        }
-    }
-
-    #[test]
-    fn an_entry_ends_with_its_pages() {
-        let Some(mut cache) = cache(8 * LEN) else {
-            return;
-        };
-        let replace = |start: usize, how: usize| {
-            let (address, flags) = (
-                start as *mut libc::c_void,
-                libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED,
-            );
-            // SAFETY: the mappings are the test's own.
-            unsafe {
-                match how {
-                    0 => _ = map_over(start),
-                    1 => assert_eq!(libc::munmap(address.add(LEN / 2), LEN / 2), 0),
-                    2 => assert_eq!(libc::madvise(address, LEN / 2, libc::MADV_DONTNEED), 0),
-                    _ => assert_ne!(
-                        libc::mremap(address, LEN, LEN, flags, map().start),
-                        libc::MAP_FAILED
-                    ),
-                }
-            }
-        };
-        let bystander = map();
-        cache.insert(bystander.clone(), &99);
-        for nth in 0..4 {
-            let start = map().start;
-            let bytes = start + LEN / 4..start + 3 * LEN / 4;
-            cache.insert(bytes.clone(), &nth);
-            assert_eq!(find(&mut cache, &(bytes.start + 1..bytes.end)), Some(nth));
-            assert_eq!(cache.get(&(bytes.start..bytes.end + 1), |_| true), None);
-            replace(start, nth);
-            assert_eq!(cache.get(&bytes, |_| true), None, "change {nth}");
-        }
-        assert_eq!(find(&mut cache, &bystander), Some(99));
-    }
-
-    #[test]
-    fn the_least_recently_used_entry_makes_way() {
-        let Some(mut cache) = cache(2 * LEN) else {
-            return;
-        };
-        let buffers = [map(), map(), map()];
-        cache.insert(buffers[0].clone(), &0);
-        cache.insert(buffers[1].clone(), &1);
-        assert_eq!(find(&mut cache, &buffers[0]), Some(0));
-        cache.insert(buffers[2].clone(), &2);
-        assert_eq!(
-            buffers.map(|bytes| find(&mut cache, &bytes)),
-            [Some(0), None, Some(2)]
-        );
     }
 }
