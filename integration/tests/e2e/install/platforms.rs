@@ -122,6 +122,30 @@ fn the_archive_runs_every_mpi_on_debian_12() {
 }
 
 #[test]
+#[ignore = "a release build"]
+fn the_archive_checks_the_speed_of_nodes_that_lack_it() {
+    let archive = archive("x86_64");
+    Site::cluster(2).run(|| {
+        // Each node has a /dev/shm of its own.
+        unpack(&archive, "/dev/shm/prun");
+        fs::rename("/dev/shm/prun", "/dev/shm/my tools").unwrap();
+        let doctor = "'/dev/shm/my tools/bin/prunctl' doctor --speed --seconds 10 -H n1,n2";
+        let report = sh(format!("PATH=/usr/bin:/bin {doctor}"))
+            .as_user()
+            .deadline(240)
+            .ok();
+        for part in [
+            "Transport, 2 ranks on 2 hosts, by tcp",
+            "Collectives, 2 ranks on 2 hosts, by tcp",
+            "  tag_lat ",
+            "  alltoall ",
+        ] {
+            assert!(report.stdout.contains(part), "no {part:?} in {report}");
+        }
+    });
+}
+
+#[test]
 #[ignore = "a release build, on another Debian"]
 fn the_archive_runs_open_mpi_and_mpich_on_debian_11() {
     if debian_root("bullseye").is_none() {

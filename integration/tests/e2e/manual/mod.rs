@@ -43,7 +43,10 @@ fn the_page_of_benchmarks_agrees_with_its_plots() {
             checkout()
         );
         let docs = format!("{}/docs", checkout());
-        sh(format!("cp -r {docs}/benchmarks.md {docs}/plots .; {redraw}")).ok();
+        sh(format!(
+            "cp -r {docs}/benchmarks.md {docs}/plots .; {redraw}"
+        ))
+        .ok();
         // If this fails, run the same command on the page itself.
         sh(format!(
             "diff benchmarks.md {docs}; diff -r plots {docs}/plots"
