@@ -79,8 +79,9 @@ def ucx_perftest(test: str, size: int, iterations: int, lanes: str) -> Contender
                 last = run(client, env).stdout.splitlines()[-1]
             finally:
                 process.kill()
-        # The overall message rate, which has more digits than the latency.
-        return {size: 1e6 / float(last.split(",")[-1])}
+        _, median_us, *_, overall_rate = map(float, last.split(","))
+        # A stream has only an overall rate. prun's latency is a median, so UCX's must be, too.
+        return {size: median_us if test == "tag_lat" else 1e6 / overall_rate}
 
     return measure
 
@@ -150,7 +151,7 @@ def ping_pong_fresh() -> Table:
 
 @part("Beside ucx_perftest")
 def bare_ucx() -> Table:
-    """Half a round trip of 8 B, with `tag_lat` of `prun-perftest` and of `ucx_perftest`."""
+    """The median half round trip of 8 B, by `tag_lat` of `prun-perftest` and `ucx_perftest`."""
     table = Comparison("µs")
     for case, lanes, iterations in ("Shared memory", "sm", 200_000), ("TCP", "tcp", 10_000):
         ours = perftest("tag_lat", [8], "-x", lanes)
