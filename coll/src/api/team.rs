@@ -3,6 +3,7 @@
 use std::fmt;
 use std::io;
 use std::rc::Rc;
+use std::time::Duration;
 
 use prun_transport::Worker;
 
@@ -137,6 +138,12 @@ impl Team {
     /// It does not shorten the worker's sleeps.
     pub fn set_idle_hook(&self, hook: Option<fn()>) {
         self.0.info.idle_hook.set(hook);
+    }
+
+    /// Sets this team's timeout in place of `PRUN_COLL_TIMEOUT`. Errors call it by `name`.
+    #[doc(hidden)] // For PyTorch, where each group and each call may have a timeout.
+    pub fn set_timeout(&self, timeout: Duration, name: &'static str) {
+        self.0.info.own_timeout.set(Some((timeout, name)));
     }
 
     /// This member's number, from 0.

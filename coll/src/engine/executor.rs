@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ptr;
+use std::time::Duration;
 
 use prun_transport::{Operation, Pattern};
 
@@ -334,14 +335,24 @@ impl Executor {
     }
 
     /// Ends all messages, after which nothing touches the call's buffers. A half-sent one needs
-    /// its peer's answer, so an `absent` peer is cut off rather than awaited.
+    /// its peer's answer, so an `absent` peer is cut off rather than awaited, and so is one that
+    /// does not answer within the timeout.
     pub(super) fn abandon(&mut self, team: &TeamInfo, absent: &[usize]) {
         while let Some(Message {
             operation, peer, ..
         }) = self.messages.pop_front()
         {
             team.worker.cancel(&operation);
-            if absent.contains(&peer) && !team.worker.is_done(&operation) {
+            let patience = match absent.contains(&peer) {
+                true => Duration::ZERO,
+                false => team.timeout().map_or(Duration::MAX, |it| it.0),
+            };
+            let mut waiter = team.worker.waiter();
+            while !team.worker.is_done(&operation) && waiter.elapsed() < patience {
+                let _ = waiter.pause(&[]);
+            }
+            drop(waiter);
+            if !team.worker.is_done(&operation) {
                 let _ = team.worker.disconnect(
                     team.job_ranks[peer],
                     "was cut off after a collective timed out",

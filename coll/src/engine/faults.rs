@@ -186,14 +186,12 @@ pub(super) fn watch(team: &TeamInfo, state: &mut State, blocked: Poll) -> Option
         watch.is_from_peer = true;
         return Some(error);
     }
-    let timeout = team
-        .config
-        .timeout
-        .filter(|&timeout| since.elapsed() >= timeout)?;
+    let timeout = team.timeout().filter(|it| since.elapsed() >= it.0)?;
     Some(roll_call(outbox, state, on, timeout))
 }
 
-fn roll_call(mut outbox: Outbox, state: &mut State, on: usize, timeout: Duration) -> Error {
+fn roll_call(mut outbox: Outbox, state: &mut State, on: usize, timeout: (Duration, &str)) -> Error {
+    let (timeout, name) = timeout;
     let (team, begun) = (outbox.team, state.finished + 1);
     let mut here = vec![false; team.topology.size()];
     here[team.rank] = true;
@@ -221,7 +219,7 @@ fn roll_call(mut outbox: Outbox, state: &mut State, on: usize, timeout: Duration
     Error::new(
         ErrorKind::Timeout,
         absent,
-        format!("no progress for {timeout:?} (PRUN_COLL_TIMEOUT): {finding}"),
+        format!("no progress for {timeout:?} ({name}): {finding}"),
     )
 }
 

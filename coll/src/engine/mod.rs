@@ -73,9 +73,17 @@ pub(crate) struct TeamInfo {
     id: u64,
     node: TeamSegment,
     pub(crate) idle_hook: Cell<Option<fn()>>,
+    /// A timeout in place of the configured one, and what the caller's users know it as.
+    pub(crate) own_timeout: Cell<Option<(Duration, &'static str)>>,
 }
 
 impl TeamInfo {
+    /// How long a call may stand still, and the name of that limit.
+    fn timeout(&self) -> Option<(Duration, &'static str)> {
+        let configured = self.config.timeout.map(|it| (it, "PRUN_COLL_TIMEOUT"));
+        self.own_timeout.get().or(configured)
+    }
+
     fn tag(&self, channel: Channel) -> Tag {
         Tag::new(CONTEXT, self.id << 1 | channel as u64)
     }
@@ -236,6 +244,19 @@ impl Engine {
             });
         }
         self.outcome(ticket).transpose().map(|done| done.is_some())
+    }
+
+    /// Advances this team alone, and takes it off this thread's list. Says whether it has moved.
+    pub(crate) fn step(&self, request_wake: bool) -> Result<bool> {
+        BUSY.with_borrow_mut(|busy| busy.retain(|team| !std::ptr::eq(team.as_ptr(), self)));
+        let position = || self.state().map(|it| (it.finished, it.executor.next));
+        let before = position()?;
+        let watch = self.state()?.watch.is_due();
+        self.advance(Duties {
+            watch,
+            request_wake,
+        });
+        Ok(position()? != before)
     }
 
     pub(crate) fn wait(&self, ticket: u64) -> Result<()> {

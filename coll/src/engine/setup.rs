@@ -199,6 +199,7 @@ impl Engine {
             table,
             node,
             idle_hook: Default::default(),
+            own_timeout: Default::default(),
         }))
     }
 
@@ -225,6 +226,7 @@ impl Engine {
             id: name.wrapping_add(worker.next_in_series(name) << 2) >> 2 | 1 << 62,
             node: TeamSegment::default(),
             idle_hook: Default::default(),
+            own_timeout: Default::default(),
         })
     }
 

@@ -83,6 +83,13 @@ impl Waiter<'_> {
         self.began.map_or(Duration::ZERO, |began| began.elapsed())
     }
 
+    /// As [`elapsed`](Self::elapsed), but since the worker last moved anything.
+    #[doc(hidden)] // For PyTorch's groups, which sleep without holding the worker.
+    #[inline]
+    pub fn idle_time(&self) -> Duration {
+        self.idle_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
     /// Whether this wait has begun to sleep, so that a [`Worker::wake`] would shorten it.
     #[inline]
     pub fn is_asleep(&self) -> bool {
