@@ -1,9 +1,12 @@
 //! `prun._native`, the part of the Python package that is written in Rust.
 
+mod process_group;
+
 use pyo3::prelude::*;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    process_group::register(module)?;
     Ok(())
 }

@@ -32,6 +32,7 @@ mod srun_plugin;
 mod ssh;
 mod start_up;
 mod terminal;
+mod torch_backend;
 mod transport;
 mod unfinalized;
 mod wire_up;

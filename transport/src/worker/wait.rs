@@ -87,7 +87,8 @@ impl Waiter<'_> {
     #[doc(hidden)] // For PyTorch's groups, which sleep without holding the worker.
     #[inline]
     pub fn idle_time(&self) -> Duration {
-        self.idle_since.map_or(Duration::ZERO, |since| since.elapsed())
+        self.idle_since
+            .map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Whether this wait has begun to sleep, so that a [`Worker::wake`] would shorten it.
