@@ -13,15 +13,20 @@ pub(crate) struct Object {
 }
 
 impl Object {
+    /// `dladdr` would also search the file's symbols, which takes tens of microseconds in an MPI.
     pub(crate) fn of(address: Address) -> Option<Self> {
-        // SAFETY: `dladdr` only fills the record, whose name is the loader's own string.
-        unsafe {
-            let mut info: libc::Dl_info = std::mem::zeroed();
-            (libc::dladdr(address.as_ptr(), &mut info) != 0).then(|| Self {
-                base: info.dli_fbase.addr(),
-                path: CStr::from_ptr(info.dli_fname).into(),
-            })
-        }
+        let mut found = None;
+        each_loaded(&mut |base, path, segments| {
+            let offset = address.addr().get().wrapping_sub(base) as u64;
+            let holds = |it: &libc::Elf64_Phdr| {
+                it.p_type == libc::PT_LOAD && offset.wrapping_sub(it.p_vaddr) < it.p_memsz
+            };
+            if segments.iter().any(holds) {
+                let path = path.into();
+                found = Some(Self { base, path });
+            }
+        });
+        found
     }
 
     /// Whether the file's name, without its folder, starts so.
@@ -57,19 +62,29 @@ fn within(path: &CStr, name: &CStr) -> Option<Address> {
     }
 }
 
-/// The paths of the loaded libraries, in the order of their loading.
-pub(crate) fn libraries() -> Vec<CString> {
-    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid record, and `all` is the vector below.
+type Visitor<'a> = &'a mut dyn FnMut(usize, &CStr, &[libc::Elf64_Phdr]);
+
+/// Shows `visit` each loaded file's base address, path and segments, in the order of loading. The
+/// program's own path is empty.
+fn each_loaded(mut visit: Visitor) {
+    unsafe extern "C" fn one(info: *mut libc::dl_phdr_info, _: usize, visit: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a valid record, and `visit` is the variable below.
         unsafe {
-            let path = CStr::from_ptr((*info).dlpi_name);
-            (*all.cast::<Vec<CString>>()).extend((!path.is_empty()).then(|| path.into()));
+            let info = &*info;
+            let segments = std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into());
+            let path = CStr::from_ptr(info.dlpi_name);
+            (*visit.cast::<Visitor>())(info.dlpi_addr as usize, path, segments);
         }
         0
     }
+    // SAFETY: the callback only calls `visit`.
+    unsafe { libc::dl_iterate_phdr(Some(one), (&raw mut visit).cast()) };
+}
+
+/// The paths of the loaded libraries, in the order of their loading.
+pub(crate) fn libraries() -> Vec<CString> {
     let mut all = Vec::new();
-    // SAFETY: the callback only adds to `all`.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut all).cast()) };
+    each_loaded(&mut |_, path, _| all.extend((!path.is_empty()).then(|| path.into())));
     all
 }
 
@@ -99,12 +114,18 @@ impl Name {
         next(CStr::from_bytes_with_nul(&self.0.as_bytes()[skip..]).ok()?)
     }
 
+    /// The host's function, if it has one.
+    pub(crate) fn address(self) -> Option<*mut c_void> {
+        self.find(0).map(Address::as_ptr)
+    }
+
     /// The host's function, or `otherwise` if it has none.
     pub(crate) fn host(self, otherwise: Option<*mut c_void>) -> *mut c_void {
-        let found = self.find(0).map(Address::as_ptr).or(otherwise);
-        found.unwrap_or_else(|| {
+        self.address().or(otherwise).unwrap_or_else(|| {
             let name = self.0[1..].trim_end_matches('\0');
-            crate::say(format_args!("{name} was called, but no MPI is loaded"));
+            crate::say(format_args!(
+                "{name} was called, but no MPI that has it is loaded"
+            ));
             std::process::exit(127)
         })
     }

@@ -126,9 +126,16 @@ pub(super) fn collect(settings: &Settings) -> Vec<String> {
 }
 
 fn near_miss<'a>(name: &str, known: &[&'a str]) -> Option<&'a str> {
+    // Every job waits while rank 0 does this for each of the launcher's variables. One edit leaves
+    // the first or the last half of a name as it was, but for a swap in the middle. That rules out
+    // most pairs at little cost.
+    let (bytes, half) = (name.as_bytes(), name.len().saturating_sub(1) / 2);
+    let ends = (&bytes[..half], &bytes[bytes.len() - half..]);
     let (distance, nearest) = known
         .iter()
-        .map(|&known| (strsim::damerau_levenshtein(name, known), known))
+        .filter(|known| known.as_bytes().starts_with(ends.0) || known.as_bytes().ends_with(ends.1))
+        .filter(|known| known.chars().count().abs_diff(name.chars().count()) <= 1)
+        .map(|&known| (strsim::osa_distance(name, known), known))
         .min()?;
     (distance == 1).then_some(nearest)
 }
