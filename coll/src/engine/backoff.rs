@@ -11,6 +11,21 @@ const HOOK_AFTER: [Duration; 2] = [Duration::from_micros(10), Duration::from_mic
 /// How often a rank that shares its core only yields while it waits for shared memory. After a
 /// switch its caches are cold, so a look at the transport would cost a third as much again.
 const PLAIN_YIELDS: u32 = 4;
+/// How long the last rank on a core waits for the other cores before it yields. That is about two
+/// context switches.
+pub(super) const LAST_RANK_SPINS: Duration = Duration::from_micros(5);
+
+impl TeamInfo {
+    /// Counts a blocking call on shared cores, and says whether the other ranks on this one have all
+    /// begun it. They then wait too, so a yield would only pass the core round. Ranks outside the
+    /// team might have work to do, so this is only for a team of a whole job on one node.
+    #[inline(never)]
+    pub(super) fn is_last_on_core(&self, call: u64) -> bool {
+        // SAFETY: it has no arguments, and touches no memory of ours.
+        let cpu = unsafe { libc::sched_getcpu() };
+        self.node.ranks.len() == self.worker.size() && self.node.take_turn(cpu as usize, call)
+    }
+}
 
 /// What blocked teams do after a pause, beside going on.
 #[derive(Clone, Copy, Default)]

@@ -2,8 +2,9 @@
 
 use std::mem::Discriminant;
 use std::rc::Rc;
+use std::time::Instant;
 
-use super::backoff::Backoff;
+use super::backoff::{Backoff, LAST_RANK_SPINS};
 use super::executor::Poll;
 use super::{Engine, Memory, State, Task, Unwinding, advance_all, faults};
 use crate::plan::Plan;
@@ -113,12 +114,13 @@ impl Engine {
         let (team, unwinding) = (&self.info, Unwinding(self));
         let result = self.state().and_then(|mut state| {
             team.node.enter(state.finished + 1);
+            let spins = team.topology.crowded && team.is_last_on_core(state.finished + 1);
             state.executor.begin(plan, memory);
             // SAFETY: the caller's promise; on unwinding the guard ends all use of the memory.
             unsafe {
                 match state.executor.advance(team, plan, memory, &task.reducer) {
                     Ok(Poll::Done) => {}
-                    polled => self.resume(&mut state, plan, task, memory, polled)?,
+                    polled => self.resume(&mut state, plan, task, memory, polled, spins)?,
                 }
             }
             state.finished += 1;
@@ -128,7 +130,7 @@ impl Engine {
         result
     }
 
-    /// Finishes a plan that had to wait.
+    /// Finishes a plan that had to wait. With `spins`, it keeps its core for a moment first.
     #[inline(never)]
     unsafe fn resume(
         &self,
@@ -137,8 +139,15 @@ impl Engine {
         task: &Task,
         memory: &Memory,
         mut polled: Result<Poll>,
+        spins: bool,
     ) -> Result<()> {
-        let team = &self.info;
+        let (team, began) = (&self.info, spins.then(Instant::now));
+        while began.is_some_and(|began| began.elapsed() < LAST_RANK_SPINS)
+            && matches!(polled, Ok(Poll::Flag(_)))
+        {
+            // SAFETY: the caller began this plan with this memory.
+            polled = unsafe { state.executor.advance(team, plan, memory, &task.reducer) };
+        }
         let mut backoff = Backoff::new(team);
         loop {
             let trouble = match polled {

@@ -46,6 +46,16 @@ struct Progress {
     entered: AtomicU64,
 }
 
+/// The ranks that have begun collectives on one CPU. It only steers waiting, so a rank that is
+/// preempted or moved while it counts does no harm.
+#[repr(C)]
+struct Turns {
+    /// The latest collective that a rank began there.
+    call: AtomicU64,
+    /// How many ranks began that one there, and how many the one before it.
+    ranks: [AtomicU64; 2],
+}
+
 #[repr(C)]
 struct Header {
     progress: Padded<Progress>,
@@ -58,6 +68,8 @@ struct Header {
     /// often a child has released such a batch.
     domain_releases: [Padded<[[AtomicU64; PLACES]; 2]>; MAX_LEVELS],
     bulk: [Padded<Signals>; PLACES],
+    /// Of the CPUs whose number, modulo the node's ranks, is the owner's.
+    turns: Padded<Turns>,
 }
 
 /// A small slot's payload follows its signals, so that one cache line carries both.
@@ -297,6 +309,22 @@ impl TeamSegment {
         }
     }
 
+    /// Counts this rank as beginning a collective on `cpu`. Says whether it seems to be the last of
+    /// several that share that CPU, since as many began the previous collective there.
+    pub(super) fn take_turn(&self, cpu: usize, call: u64) -> bool {
+        let turns = &self.header(cpu % self.ranks.len()).turns.0;
+        let [latest, earlier] = turns.ranks.each_ref().map(|it| it.load(Relaxed));
+        let [now, before] = match call.wrapping_sub(turns.call.load(Relaxed)) {
+            0 => [latest + 1, earlier],
+            1 => [1, latest],
+            _ => [1, 0],
+        };
+        turns.call.store(call, Relaxed);
+        turns.ranks[0].store(now, Relaxed);
+        turns.ranks[1].store(before, Relaxed);
+        now == before && now > 1
+    }
+
     pub(super) fn entered(&self, local: usize) -> u64 {
         self.header(local).progress.0.entered.load(Relaxed)
     }
@@ -383,6 +411,21 @@ mod tests {
             }
             assert!(views[0].released(ring) > views[0].depth(ring));
         }
+    }
+
+    #[test]
+    fn only_the_last_rank_on_each_cpu_is_told_so() {
+        let views = views(5, 0..5);
+        let last = |call, cpus: [usize; 5]| {
+            Vec::from_iter((0..5).filter(|&rank| views[rank].take_turn(cpus[rank], call)))
+        };
+        assert_eq!(last(1, [0, 1, 0, 1, 0]), []);
+        assert_eq!(last(2, [0, 1, 0, 1, 0]), [3, 4]);
+        // One call after a move the counts are right again, and a rank that is alone is never last.
+        last(3, [0, 0, 0, 1, 0]);
+        assert_eq!(last(4, [0, 0, 0, 1, 0]), [4]);
+        // A broadcast's root runs ahead of the others.
+        assert!((5..9).all(|call| !views[0].take_turn(0, call)));
     }
 
     #[test]
