@@ -1,4 +1,4 @@
-/* mpi_differ SEED STEPS [alike]: makes random collective calls, each through whatever is preloaded and
+/* mpi_differ SEED STEPS [alike|requests]: makes random collective calls, each through whatever is preloaded and
  * again straight to the MPI, and compares every byte of the buffers, gaps and margins too.
  *
  * The ranks draw the same call, but each its own datatypes, gaps and spelling. Arguments that do not
@@ -6,14 +6,14 @@
  *
  * Open MPI's and Intel MPI's blocking calls can hang if datatypes differ between ranks, since each
  * rank chooses the algorithm by its own. So some results come from the MPI's non-blocking calls; and
- * `alike` leaves out derived types, for runs in which any call may be passed on. */
+ * `alike` leaves out derived types, for runs in which any call may be passed on. With `requests`,
+ * the calls through the layer are non-blocking or persistent where it has those. */
 #include "mpi_host.h"
-#include <stdint.h>
 
 enum { MOST_RANKS = 16, COMMS = 6, MARGIN = 64, UNIT = 6 };
 static uint64_t common, own;
 static struct api usual, host;
-static int alike;
+static int alike, requests;
 
 /* On a duplicate: after one in which a rank has nothing to do, Open MPI 4.1 hangs in the next. */
 #define WAITED(call, ...)                                                                        \
@@ -21,7 +21,7 @@ static int alike;
     return MPI_Comm_dup(comm, &comm) || call(__VA_ARGS__, &request) ||                           \
            MPI_Wait(&request, MPI_STATUS_IGNORE) || MPI_Comm_free(&comm)
 static int bcast(void *data, int count, MPI_Datatype type, int root, MPI_Comm comm) {
-    WAITED(MPI_Ibcast, data, count, type, root, comm);
+    WAITED(((__typeof__(MPI_Ibcast) *)host_function("PMPI_Ibcast")), data, count, type, root, comm);
 }
 static int allgatherv(const void *in, int count, MPI_Datatype from, void *out, const int *counts, const int *starts,
                       MPI_Datatype to, MPI_Comm comm) {
@@ -121,7 +121,6 @@ static int make_large(const struct call *c, int ranks) {
         if (c->in.counts) counts[0][i] = c->in.counts[i], starts[0][i] = c->in.starts[i];
         if (c->out.counts) counts[1][i] = c->out.counts[i], starts[1][i] = c->out.starts[i];
     }
-#define WIDE(side) c->side.buffer, (MPI_Count)c->side.count, c->side.type
 #define WIDE_UNEVEN(side, i) c->side.buffer, c->side.counts ? counts[i] : NULL, c->side.counts ? starts[i] : NULL, c->side.type
     switch (large ? c->kind : Barrier) {
     case Bcast: return large(WIDE(out), c->root, c->comm);
@@ -135,6 +134,32 @@ static int make_large(const struct call *c, int ranks) {
     }
 }
 
+/* Makes a call in a form with a request, and frees its derived types as early as MPI allows. A
+ * persistent one first runs on zeros, and only then on the data. */
+static void make_with_request(struct call c, struct memory in, struct memory out) {
+    int form = NON_BLOCKING + draw(&common, HAS_PERSISTENT ? 2 : 1), counts[3], combiner, is_copy[2] = {0};
+    void *large = draw(&own, 4) ? NULL : usual_function(c.kind, form, "_c");
+    MPI_Datatype *types[] = {&c.in.type, &c.out.type};
+    MPI_Request request;
+    for (int i = 0; i < 2; i++) {
+        if (!*types[i] || *types[i] == MPI_DATATYPE_NULL) continue;
+        MPI_Type_get_envelope(*types[i], counts, counts + 1, counts + 2, &combiner);
+        if ((is_copy[i] = combiner != MPI_COMBINER_NAMED)) MPI_Type_dup(*types[i], types[i]);
+    }
+    /* Only a blocking call gives the communicator its team. */
+    MPI_Barrier(c.comm);
+    REQUIRE(!make_request(large ? large : usual_function(c.kind, form, ""), form, &c, &request));
+    for (int i = 0; i < 2; i++)
+        if (is_copy[i]) MPI_Type_free(types[i]);
+    if (form == PERSISTENT) {
+        memset(in.ours, 0, in.bytes), memset(out.ours, 0, out.bytes);
+        REQUIRE(!MPI_Start(&request) && !MPI_Wait(&request, MPI_STATUS_IGNORE));
+        memcpy(in.ours, in.theirs, in.bytes), memcpy(out.ours, out.theirs, out.bytes);
+    }
+    REQUIRE(form != PERSISTENT || !MPI_Startall(1, &request));
+    REQUIRE(!MPI_Wait(&request, MPI_STATUS_IGNORE) && (form != PERSISTENT || !MPI_Request_free(&request)));
+}
+
 /* Makes the call both ways. A side whose buffer is `USED` gets its memory. Beyond `defined` bytes,
  * MPI leaves the output open. */
 static char USED[1];
@@ -146,7 +171,11 @@ static void compare(struct call c, struct memory in, struct memory out, int rank
     /* Intel MPI's can fail in place, so it gets the operands in the idle input buffer. */
     if (c.kind == Reduce_scatter && c.in.buffer == MPI_IN_PLACE)
         memcpy(in.ours, out.ours, in.bytes), twin.in.buffer = (char *)memcpy(in.theirs, out.ours, in.bytes) + in.origin;
-    REQUIRE(!(draw(&own, 4) ? make(&usual, &c) : make_large(&c, ranks)));
+    int is_inter;
+    MPI_Comm_test_inter(c.comm, &is_inter);
+    int has_forms = is_even(c.kind) && c.kind != Exscan && c.kind != Gather && c.kind != Scatter;
+    if (requests && has_forms && ranks > 1 && !is_inter) make_with_request(c, in, out);
+    else REQUIRE(!(draw(&own, 4) ? make(&usual, &c) : make_large(&c, ranks)));
     REQUIRE(!make(&host, &twin));
     size_t checked = defined < out.bytes ? out.origin + defined : out.bytes;
     if (memcmp(in.ours, in.theirs, in.bytes) || memcmp(out.ours, out.theirs, checked)) {
@@ -246,7 +275,7 @@ int main(int argc, char **argv) {
     int me, all;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &me), MPI_Comm_size(MPI_COMM_WORLD, &all);
-    alike = argc > 3;
+    alike = argc > 3 && !strcmp(argv[3], "alike"), requests = argc > 3 && !alike;
     REQUIRE(argc >= 3 && all <= MOST_RANKS);
     usual = (struct api){COLLECTIVES(AS_USUAL)}, host = (struct api){COLLECTIVES(AS_HOST)};
     if (!alike) host.Bcast = bcast, host.Allgatherv = allgatherv, host.Alltoallv = alltoallv;

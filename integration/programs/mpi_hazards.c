@@ -324,17 +324,11 @@ static void overlapped(void) {
     }
 }
 
-/* Starts a barrier or a reduction. Rank 0 spells an allreduce with a large count, which the layer has
- * even where the MPI does not. */
-static void start_call(const struct call *c, MPI_Request *request) {
-    int (*large)(const void *, void *, MPI_Count, MPI_Datatype, MPI_Op, MPI_Comm, MPI_Request *) =
-        dlsym(RTLD_DEFAULT, "MPI_Iallreduce_c");
-    if (c->kind == Barrier) MPI_Ibarrier(c->comm, request);
-    else if (c->kind == Reduce) MPI_Ireduce(c->in.buffer, EVEN(out), c->op, c->root, c->comm, request);
-    else if (c->kind == Scan) MPI_Iscan(c->in.buffer, EVEN(out), c->op, c->comm, request);
-    else if (c->kind == Exscan) MPI_Iexscan(c->in.buffer, EVEN(out), c->op, c->comm, request);
-    else if (rank == 0 && large) large(c->in.buffer, EVEN(out), c->op, c->comm, request);
-    else MPI_Iallreduce(c->in.buffer, EVEN(out), c->op, c->comm, request);
+/* Makes a call's request. Rank 0 spells an allreduce with a large count, which the layer has even where
+ * the MPI does not. */
+static void request_call(int form, const struct call *c, MPI_Request *request) {
+    const char *suffix = rank == 0 && c->kind == Allreduce ? "_c" : "";
+    REQUIRE(!make_request(usual_function(c->kind, form, suffix), form, c, request));
 }
 
 enum { CALLS = 100, REQUESTS = CALLS + 3, WAYS = 6 };
@@ -381,7 +375,7 @@ static void outstanding(void) {
         }
         MPI_Irecv(&from_left, 1, MPI_INT, left, 1, WORLD, &requests[CALLS]);
         for (int i = 0; i < CALLS; i++) {
-            start_call(&calls[i], &requests[i]);
+            request_call(NON_BLOCKING, &calls[i], &requests[i]);
             if (i == 10) MPI_Ibcast(&news, 1, MPI_INT, 0, WORLD, &requests[CALLS + 1]);
             if (i == 20) sum_on(comms[turn % 2], i);
         }
@@ -403,6 +397,62 @@ static void outstanding(void) {
     }
 }
 
+/* More persistent calls than get teams, on a communicator that is freed first. The ranks start them in
+ * opposite orders, among persistent messages, and rank 0 is then blocked in a receive. One is never freed. */
+static void persistent(void) {
+    enum { MADE = 70, ALL = MADE + 2 };
+    static int values[MADE], sums[MADE];
+    int from_left, index;
+    MPI_Request requests[ALL];
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    for (int i = 0; i < MADE; i++) {
+        struct call c = {i % 10 ? Allreduce : Barrier, 0, {values + i}, {sums + i, 1, .type = MPI_INT}, MPI_SUM, i < 64 ? comm : WORLD};
+        request_call(PERSISTENT, &c, requests + i);
+    }
+    MPI_Comm_free(&comm);
+    MPI_Recv_init(&from_left, 1, MPI_INT, (rank + size - 1) % size, 1, WORLD, requests + MADE);
+    MPI_Send_init(values + 1, 1, MPI_INT, (rank + 1) % size, 1, WORLD, requests + MADE + 1);
+    for (int turn = 0; turn < 3; turn++) {
+        for (int i = 0; i < MADE; i++) values[i] = turn * i + rank;
+        if (rank == 0) MPI_Startall(ALL, requests), MPI_Recv(NULL, 0, MPI_INT, 1, 0, WORLD, MPI_STATUS_IGNORE);
+        else for (int i = ALL - 1; i >= 0; i--) MPI_Start(requests + i);
+        for (int i = 0; i < ALL; i++) {
+            REQUIRE(!MPI_Waitany(ALL, requests, &index, MPI_STATUS_IGNORE) && index != MPI_UNDEFINED);
+            REQUIRE(index >= MADE || index % 10 == 0 || sums[index] == size * turn * index + size * (size - 1) / 2);
+        }
+        if (rank == 1) MPI_Send(NULL, 0, MPI_INT, 0, 0, WORLD);
+        REQUIRE(from_left == turn + (rank + size - 1) % size);
+    }
+    for (int i = 1; i < ALL; i++) MPI_Request_free(requests + i);
+    /* The host gives their handles to these, which are no collectives. */
+    for (int i = 1; i < ALL; i++) MPI_Send_init(NULL, 0, MPI_INT, MPI_PROC_NULL, 0, WORLD, requests + i);
+    for (int i = 1; i < ALL; i++) MPI_Start(requests + i), MPI_Wait(requests + i, MPI_STATUS_IGNORE), MPI_Request_free(requests + i);
+}
+
+/* On two ranks, non-blocking: absolute addresses, and a rank's block that is shorter than its place. */
+static void odd_requests(void) {
+    int first = rank, second = -rank, lengths[] = {1, 1}, in[] = {10 * rank + 1, 10 * rank + 2};
+    MPI_Aint places[2];
+    MPI_Datatype both;
+    MPI_Request request;
+    MPI_Get_address(&first, places), MPI_Get_address(&second, places + 1);
+    MPI_Type_create_hindexed(2, lengths, places, MPI_INT, &both), MPI_Type_commit(&both);
+    sum_on(WORLD, 0);
+    MPI_Ibcast(MPI_BOTTOM, 1, both, 1, WORLD, &request), MPI_Type_free(&both), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    REQUIRE(*(volatile int *)&first == 1 && *(volatile int *)&second == -1);
+    expect(0, 0, 0, 0, 0);
+    MPI_Iallgather(in, 2 - rank, MPI_INT, out, 2, MPI_INT, WORLD, &request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+    expect(1, 1, 2, 11, -1);
+}
+
+/* On two ranks: rank 1's block to itself is too long, so its persistent call must not succeed. */
+static void cut_short(void) {
+    MPI_Request request;
+    request_call(PERSISTENT, &(struct call){Allgather, 0, {(int[3]){0}, 2 + rank, .type = MPI_INT}, {out, 2, .type = MPI_INT}, .comm = WORLD}, &request);
+    MPI_Start(&request), MPI_Wait(&request, MPI_STATUS_IGNORE), MPI_Request_free(&request);
+}
+
 static void plain(void) {
     MPI_Comm node;
     MPI_Bcast(&(int){0}, 1, MPI_INT, 0, WORLD);
@@ -417,7 +467,7 @@ int main(int argc, char **argv) {
         SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
         SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(growing), SCENE(plain),
         SCENE(overlaps), SCENE(misfits), SCENE(repeated), SCENE(aliased), SCENE(overlapped),
-        SCENE(outstanding)};
+        SCENE(outstanding), SCENE(persistent), SCENE(odd_requests), SCENE(cut_short)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);
     REQUIRE(given >= wanted);

@@ -1,7 +1,9 @@
 /* For programs that compare the preloaded layer with the MPI beneath it. */
 #define _GNU_SOURCE
+#include <ctype.h>
 #include <dlfcn.h>
 #include <mpi.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -73,4 +75,48 @@ static inline int make(const struct api *api, const struct call *c) {
     case Scan: return api->Scan(c->in.buffer, EVEN(out), c->op, c->comm);
     default: return api->Exscan(c->in.buffer, EVEN(out), c->op, c->comm);
     }
+}
+
+/* Open MPI 5 has the persistent collectives of MPI 4, though it claims only MPI 3. */
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
+#define HAS_PERSISTENT 1
+#else
+#define HAS_PERSISTENT 0
+#endif
+
+enum { BLOCKING, NON_BLOCKING, PERSISTENT, FORMS };
+
+/* A form's name without its prefix, such as "Bcast", "Ibcast" or "Bcast_init", until the next call. */
+static inline const char *form_name(int kind, int form) {
+    static char name[32];
+    snprintf(name, sizeof name, form == NON_BLOCKING ? "I%s" : form == PERSISTENT ? "%s_init" : "%s", kind_names[kind]);
+    if (form == NON_BLOCKING) name[1] = tolower(name[1]);
+    return name;
+}
+
+/* Whether `make_request` knows the collective: those without a count for each rank. */
+static inline int is_even(int kind) {
+    return kind != Gatherv && kind != Scatterv && kind != Allgatherv && kind != Alltoallv && kind != Reduce_scatter;
+}
+
+/* Calls the function of a form that gives a request. Each argument travels in one word, so this serves
+ * both spellings of counts; and a non-blocking call, which has no info, ignores the last. */
+static inline int make_request(int (*function)(), int form, const struct call *c, MPI_Request *request) {
+#define WIDE(side) c->side.buffer, (MPI_Count)c->side.count, c->side.type
+#define REST c->comm, form == PERSISTENT ? (uintptr_t)MPI_INFO_NULL : (uintptr_t)request, request
+    switch (c->kind) {
+    case Barrier: return function(REST);
+    case Bcast: return function(WIDE(out), c->root, REST);
+    case Reduce: return function(c->in.buffer, WIDE(out), c->op, c->root, REST);
+    case Gather: case Scatter: return function(WIDE(in), WIDE(out), c->root, REST);
+    case Allgather: case Alltoall: return function(WIDE(in), WIDE(out), REST);
+    default: return function(c->in.buffer, WIDE(out), c->op, REST);
+    }
+}
+
+/* A form's function as the program finds it, with "_c" for large counts; null if there is none. */
+static inline void *usual_function(int kind, int form, const char *suffix) {
+    char name[48];
+    snprintf(name, sizeof name, "MPI_%s%s", form_name(kind, form), suffix);
+    return dlsym(RTLD_DEFAULT, name);
 }

@@ -81,17 +81,16 @@ impl Chosen {
         let mut kinds = 0;
         for word in list.split([',', ' ']).filter(|word| !word.is_empty()) {
             let word = word.strip_prefix("mpi_").unwrap_or(word);
+            let blocking = word.strip_suffix("_init").or(word.strip_prefix('i'));
             match (word, named(word)) {
                 (_, Some(kind)) => kinds |= 1 << kind as u16,
                 ("all", _) => kinds = u16::MAX,
                 ("none", _) => {}
-                ("ibarrier" | "iallreduce" | "ireduce" | "iscan", _) => notes.push(format!(
-                    "{word} is taken with {}, and only from Open MPI and MPICH 5",
-                    &word[1..]
+                ("alltoallw", _) => notes.push(format!("{word} is always left to the MPI")),
+                _ if blocking.and_then(named).is_some() => notes.push(format!(
+                    "{word} has no effect in the list of collectives; {} stands for all its forms",
+                    blocking.unwrap_or(word)
                 )),
-                _ if word == "alltoallw" || word.strip_prefix('i').and_then(named).is_some() => {
-                    notes.push(format!("{word} is always left to the MPI"))
-                }
                 _ => {
                     let all: Vec<_> = Kind::all().map(Kind::mpi_name).collect();
                     return Err(format!(
@@ -129,6 +128,9 @@ mod tests {
         assert_eq!(parse("auto"), parse("^none"));
         assert_eq!(names(parse("all").unwrap()).0.len(), Kind::COUNT);
         assert!(parse("alreduce").unwrap_err().contains("\"alreduce\""));
-        assert_eq!(notes, ["igather is always left to the MPI"]);
+        assert_eq!(
+            notes,
+            ["igather has no effect in the list of collectives; gather stands for all its forms"]
+        );
     }
 }

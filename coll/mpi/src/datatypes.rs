@@ -18,6 +18,8 @@ const PIECE: usize = 1 << 30;
 /// that.
 const WORTH_TRYING: usize = 2 << 10;
 const LARGEST_TRIED: usize = 16 << 20;
+/// Packing by message uses the tags below this one. That is more than any program has threads.
+pub(crate) const PACKING_TAGS: u32 = 1 << 14;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Class {
@@ -160,7 +162,7 @@ enum Meaning {
 /// One of the host's datatypes.
 #[derive(Clone, Copy)]
 pub(crate) struct Type {
-    handle: Handle,
+    pub(crate) handle: Handle,
     pub(crate) size: usize,
     pub(crate) predefined: bool,
 }
@@ -357,6 +359,21 @@ impl Datatypes {
         })
     }
 
+    /// A type like a derived one, which stays valid if the program frees that. The caller frees it.
+    pub(crate) fn copy(&self, datatype: Type) -> io::Result<Type> {
+        let mut handle = 0;
+        // SAFETY: a datatype, and a result. `MPI_Type_dup` would run the program's callbacks.
+        unsafe {
+            checked((self.host.mpi.type_contiguous)(
+                1,
+                datatype.handle,
+                &mut handle,
+            ))?;
+            checked((self.host.mpi.type_commit)(&mut handle))?;
+        }
+        Ok(Type { handle, ..datatype })
+    }
+
     /// The distance from one element to the next.
     pub(crate) fn extent(&self, datatype: Type) -> isize {
         let mut extent = datatype.size as isize;
@@ -468,8 +485,7 @@ impl Datatypes {
         let offsets: Vec<isize> = (0..bytes as isize).step_by(PIECE).collect();
         let length = |&offset: &isize| PIECE.min(bytes - offset as usize) as c_int;
         let lengths: Vec<c_int> = offsets.iter().map(length).collect();
-        // Every MPI has this many tags, and fewer threads.
-        let tag = (self.tags.fetch_add(1, Relaxed) % (1 << 15)) as c_int;
+        let tag = (self.tags.fetch_add(1, Relaxed) % PACKING_TAGS) as c_int;
         let (mpi, pieces, mut run) = (&self.host.mpi, offsets.len() as c_int, 0);
         // SAFETY: the caller's promise, and `run` covers just the packed bytes.
         unsafe {

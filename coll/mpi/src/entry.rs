@@ -97,8 +97,6 @@ macro_rules! export {
     };
 }
 
-mod waits;
-
 /// A parameter's type, by its name and the type of counts.
 macro_rules! parameter {
     (sendcount, $count:ty) => { $count };
@@ -166,6 +164,9 @@ macro_rules! collectives {
     )*};
 }
 
+mod requests;
+mod waits;
+
 mod barrier {
     use super::*;
     spelling!("Barrier", Barrier, c_int, None, comm);
@@ -187,63 +188,6 @@ collectives! {
     reduce_scatter = "Reduce_scatter", ReduceScatterv(sendbuf recvbuf recvcounts recvtype op comm);
     scan = "Scan", Scan(sendbuf recvbuf recvcount recvtype op comm);
     exscan = "Exscan", Exscan(sendbuf recvbuf recvcount recvtype op comm);
-}
-
-/// One spelling of a non-blocking collective.
-macro_rules! started {
-    ($name:expr, $kind:ident, $count:ty, $otherwise:expr, $($argument:ident)*) => {
-        #[inline(always)]
-        fn describe($($argument: parameter!($argument, $count)),*) -> Call {
-            let mut call = Call::new(Kind::$kind, size_of::<$count>() == 8);
-            $(call.$argument = $argument.into();)*
-            call
-        }
-
-        export!($name, $otherwise, ($($argument: parameter!($argument, $count),)* request: *mut usize) {
-            // SAFETY: the program's own call.
-            unsafe {
-                layer::start(&describe($($argument),*), request)
-                    .unwrap_or_else(|| host($($argument,)* request))
-            }
-        });
-    };
-}
-
-/// Non-blocking reductions. Each needs both spellings, since one rank's may match another's other.
-/// `MPI_Iexscan` is left out, since Open MPI's beats ours at some sizes where its blocking one is taken.
-macro_rules! started_reductions {
-    ($($module:ident = $name:literal, $kind:ident($($argument:ident)*);)*) => {$(
-        #[allow(clippy::useless_conversion, clippy::unnecessary_cast, reason = "only counts need it")]
-        #[allow(clippy::too_many_arguments, reason = "they are MPI's")]
-        mod $module {
-            use super::*;
-
-            started!($name, $kind, c_int, None, $($argument)*);
-
-            mod large {
-                use super::*;
-
-                started!(concat!($name, "_c"), $kind, i64, Some(narrowed as *mut c_void), $($argument)*);
-
-                unsafe extern "C-unwind" fn narrowed($($argument: parameter!($argument, i64),)* request: *mut usize) -> c_int {
-                    let call = describe($($argument),*);
-                    // SAFETY: the program's own call, with the same count in an int.
-                    unsafe { narrow::pass_on(call, &|call| super::host($(call.$argument as _,)* request)) }
-                }
-            }
-        }
-    )*};
-}
-
-mod ibarrier {
-    use super::*;
-    started!("Ibarrier", Barrier, c_int, None, comm);
-}
-
-started_reductions! {
-    iallreduce = "Iallreduce", Allreduce(sendbuf recvbuf recvcount recvtype op comm);
-    ireduce = "Ireduce", Reduce(sendbuf recvbuf recvcount recvtype op root comm);
-    iscan = "Iscan", Scan(sendbuf recvbuf recvcount recvtype op comm);
 }
 
 mod init {

@@ -122,11 +122,16 @@ functions! {
     iallreduce = c"PMPI_Iallreduce"(*const i64, *mut i64, c_int, Handle, Handle, Handle, &mut Handle);
     igather = c"PMPI_Igather"(*const u8, c_int, Handle, *mut u8, c_int, Handle, c_int, Handle, &mut Handle);
     iprobe = c"PMPI_Iprobe"(c_int, c_int, Handle, &mut c_int, &mut Status);
+    irecv = c"PMPI_Irecv"(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    isend = c"PMPI_Isend"(*const u8, c_int, Handle, c_int, c_int, Handle, &mut Handle);
     pack = c"PMPI_Pack"(*const u8, c_int, Handle, *mut u8, c_int, &mut c_int, Handle);
     query_thread = c"PMPI_Query_thread"(&mut c_int);
+    recv_init = c"PMPI_Recv_init"(*mut u8, c_int, Handle, c_int, c_int, Handle, *mut Handle);
+    request_free = c"PMPI_Request_free"(&mut Handle);
     sendrecv = c"PMPI_Sendrecv"(*const u8, c_int, Handle, c_int, c_int, *mut u8, c_int, Handle, c_int, c_int, Handle, &mut Status);
     test = c"PMPI_Test"(&mut Handle, &mut c_int, &mut Status);
     type_commit = c"PMPI_Type_commit"(&mut Handle);
+    type_contiguous = c"PMPI_Type_contiguous"(c_int, Handle, &mut Handle);
     type_create_hindexed = c"PMPI_Type_create_hindexed"(c_int, *const c_int, *const isize, Handle, &mut Handle);
     type_create_keyval = c"PMPI_Type_create_keyval"(CopyAttribute, DeleteAttribute, &mut c_int, usize);
     type_free = c"PMPI_Type_free"(&mut Handle);
@@ -251,9 +256,9 @@ impl Host {
         text
     }
 
-    /// Whether it is an MPICH that was built with the ch4 device.
+    /// Whether it is an MPICH or MVAPICH that was built with the ch4 device.
     pub(crate) fn is_ch4(&self) -> bool {
-        let is_it = |line: &str| line.starts_with("MPICH Device:") && line.contains("ch4");
+        let is_it = |line: &str| line.contains("PICH Device:") && line.contains("ch4");
         String::from_utf8_lossy(&self.description())
             .lines()
             .any(is_it)
@@ -279,6 +284,21 @@ impl Host {
     /// A function of the library with the predefined objects, or of one that it needs.
     pub(crate) fn reaches(&self, name: &CStr) -> Option<Address> {
         self.objects.reaches(name)
+    }
+
+    /// One of an array of the program's handles.
+    ///
+    /// # Safety
+    /// The array has such an element.
+    #[inline(always)]
+    pub(crate) unsafe fn handle_at(&self, array: *const Handle, index: usize) -> Handle {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.abi {
+                Abi::Mpich => array.cast::<u32>().add(index).read() as Handle,
+                _ => array.add(index).read(),
+            }
+        }
     }
 
     /// Whether `comm` is worth asking about. The host would end the program over the others.

@@ -20,6 +20,7 @@ use crate::packed::Truncated;
 use crate::report::Taken;
 use crate::rules::{Sizes, Why};
 use crate::table::Table;
+use crate::teams::Lease;
 use crate::turns::{self, Turn};
 use crate::verify::Expected;
 use crate::work::Work;
@@ -108,12 +109,29 @@ pub(crate) fn idle() {
 #[inline(always)]
 pub(crate) unsafe fn surely_passes(call: &Call) -> bool {
     let layer = current().filter(|layer| layer.mode == Mode::Quiet);
-    let Some(comm) = layer.and_then(|it| comms::recent(call.comm & it.types.handle_bits)) else {
+    let wanted = |route: Route| route.taken.and(route.untimed);
+    // SAFETY: the caller's promise.
+    layer.is_some_and(|layer| unsafe { surely_misses(layer, call, wanted) })
+}
+
+/// Whether the call's size is none of those that are `wanted` of its route, as far as that shows
+/// without asking the host.
+///
+/// # Safety
+/// The program has kept MPI's rules for pointers.
+#[inline(always)]
+pub(crate) unsafe fn surely_misses(
+    layer: &Layer,
+    call: &Call,
+    wanted: impl Fn(Route) -> Sizes,
+) -> bool {
+    let Some(comm) = comms::recent(call.comm & layer.types.handle_bits) else {
         return false;
     };
-    let (route, Facts { rank, size, .. }) =
-        (comm.routes[call.kind as usize].get(), comm.facts.get());
-    let sizes = route.taken.and(route.untimed);
+    let (sizes, Facts { rank, size, .. }) = (
+        wanted(comm.routes[call.kind as usize].get()),
+        comm.facts.get(),
+    );
     if sizes == Sizes::NONE {
         return true;
     }
@@ -150,52 +168,14 @@ pub(crate) unsafe fn serve(call: &Call, host: impl Fn() -> c_int) -> c_int {
     }
 }
 
-/// Starts a non-blocking barrier or reduction, where the blocking one is known to be faster; the
-/// hosts' non-blocking ones are slower than their blocking ones. `None` leaves it to the host.
-///
-/// # Safety
-/// The program has kept MPI's rules for pointers and threads.
-#[inline(always)]
-pub(crate) unsafe fn start(call: &Call, request: *mut Handle) -> Option<c_int> {
-    let layer = current().filter(|it| it.mode != Mode::Verify && !request.is_null())?;
-    let (functions, began) = (
-        layer.nonblocking.as_ref()?,
-        (layer.mode != Mode::Quiet).then(Instant::now),
-    );
-    // SAFETY: the caller's promise.
-    let Screened {
-        comm, reduction, ..
-    } = unsafe { layer.screen(call) }
-        .ok()
-        .filter(|it| it.untimed.is_none())?;
-    // SAFETY: likewise.
-    let work = unsafe { layer.work(call, comm, reduction) }?;
-    let (bytes, shape) = (work.bytes(), comm.facts.get().shape.ok()?);
-    if shape.nodes > 1 && !functions.can_span_nodes() {
-        return None;
-    }
-    // Forming a team would block, so only a blocking call does that.
-    let team = comm.lease.get(&mut Turn::take()).as_ref()?.team.clone();
-    // SAFETY: the caller's promise; a program with several threads in MPI has no `functions`.
-    let started =
-        unsafe { functions.start((layer.host, advance_nonblocking), team, work, request) };
-    began.inspect(|began| report::count(call.kind, Ok(Taken::NonBlocking), bytes, began.elapsed()));
-    Some(started.map_or_else(|error| layer.fail(call, &error), |()| SUCCESS))
-}
-
-/// The host calls this whenever it makes progress. A blocking call of ours advances all teams
-/// itself.
-extern "C" fn advance_nonblocking() -> c_int {
-    let layer = current().filter(|_| nonblocking::are_pending() && INSIDE.load(Relaxed) == 0);
-    let Some((layer, functions)) = layer.and_then(|it| Some((it, it.nonblocking.as_ref()?))) else {
-        return 0;
-    };
-    functions.progress(|error| {
-        crate::say(format_args!(
-            "rank {}: a non-blocking call under --accelerate: {error}",
-            layer.rank
-        ));
-        layer.host.err_other
+/// Runs `body` as if it were a collective of ours, unless this process is already in one. It is only
+/// for programs that call MPI from one thread.
+pub(crate) fn unless_inside<R>(body: impl FnOnce() -> R) -> Option<R> {
+    (INSIDE.load(Relaxed) == 0).then(|| {
+        INSIDE.store(1, Relaxed);
+        let result = body();
+        INSIDE.store(0, Relaxed);
+        result
     })
 }
 
@@ -214,7 +194,7 @@ impl Layer {
 
     /// Whether the call may be one for us.
     #[inline(always)]
-    unsafe fn screen(&self, call: &Call) -> Result<Screened, Why> {
+    pub(crate) unsafe fn screen(&self, call: &Call) -> Result<Screened, Why> {
         let comm = self.comm(call).ok_or(Why::Invalid)?;
         let (Route { taken, untimed }, facts) =
             (comm.routes[call.kind as usize].get(), comm.facts.get());
@@ -267,22 +247,29 @@ impl Layer {
     pub(crate) fn ensure_team(&self, call: &Call, comm: &Comm) -> Result<(), Why> {
         match comm.wanted.get() {
             None => Ok(()),
-            Some(calls) => self.ask_for_team(call.comm & self.host.handle_bits, comm, calls),
+            Some(calls) => self.ask_for_team(call, comm, calls),
         }
     }
 
     #[cold]
-    fn ask_for_team(&self, handle: Handle, comm: &Comm, calls: u32) -> Result<(), Why> {
+    fn ask_for_team(&self, call: &Call, comm: &Comm, calls: u32) -> Result<(), Why> {
         comm.wanted.set(Some(calls.wrapping_add(1)));
-        let members =
-            teams::is_time_to_ask(calls).then(|| self.members(handle, comm.facts.get().size).ok());
-        let members = members.flatten().ok_or(Why::NoTeam)?;
-        let turn = &mut Turn::take();
-        comms::reclaim_teams(turn);
-        let lease = teams::lease(turn, self.host, handle, &members, calls).ok_or(Why::NoTeam)?;
-        *comm.lease.get(turn) = Some(lease);
+        if !teams::is_time_to_ask(calls) {
+            return Err(Why::NoTeam);
+        }
+        let lease = self.lease_team(call, comm, calls)?;
+        *comm.lease.get(&mut Turn::take()) = Some(lease);
         comm.wanted.set(None);
         Ok(())
+    }
+
+    /// A team of the communicator's members, on all of them or on none. `calls` have wanted one.
+    pub(crate) fn lease_team(&self, call: &Call, comm: &Comm, calls: u32) -> Result<Lease, Why> {
+        let handle = call.comm & self.host.handle_bits;
+        let members = self.members(handle, comm.facts.get().size);
+        let (members, turn) = (members.or(Err(Why::NoTeam))?, &mut Turn::take());
+        comms::reclaim_teams(turn);
+        teams::lease(turn, self.host, handle, &members, calls).ok_or(Why::NoTeam)
     }
 
     /// Runs a collective on the communicator's team.
@@ -356,17 +343,22 @@ impl Layer {
         outcome.map_or_else(|error| self.fail(call, &error), |()| SUCCESS)
     }
 
+    /// Says why a call has failed, and gives MPI's code for that.
     #[cold]
-    pub(crate) fn fail(&self, call: &Call, error: &io::Error) -> c_int {
-        let (rank, name) = (self.rank, call.kind.mpi_name());
+    pub(crate) fn explain(&self, kind: Kind, error: &io::Error) -> c_int {
+        let (rank, name) = (self.rank, kind.mpi_name());
         crate::say(format_args!(
             "rank {rank}: MPI's {name} under --accelerate: {error}"
         ));
-        let code = match error.get_ref() {
+        match error.get_ref() {
             Some(cause) if cause.is::<Truncated>() => self.host.err_truncate,
             _ => self.host.err_other,
-        };
-        self.host.raise(call.comm, code)
+        }
+    }
+
+    #[cold]
+    pub(crate) fn fail(&self, call: &Call, error: &io::Error) -> c_int {
+        self.host.raise(call.comm, self.explain(call.kind, error))
     }
 
     /// Runs a call that has been screened, unless its communicator gets no team.

@@ -69,13 +69,14 @@ impl Work {
         (sent.len() != place.len()).then_some([sent, place])
     }
 
-    /// Runs the collective on a packed input, and gives its packed result.
+    /// Runs the collective on a packed input, and gives its packed result. The memory that
+    /// `run` is given stays valid for as long as those two.
     ///
     /// # Safety
     /// The program's memory is valid.
     pub(crate) unsafe fn run_packed(
         &self,
-        mut input: Vec<u8>,
+        input: &mut Vec<u8>,
         types: &Datatypes,
         run: &impl Runner,
     ) -> io::Result<Vec<u8>> {
@@ -86,13 +87,15 @@ impl Work {
         };
         if self.in_place {
             input.resize(self.bytes(), 0);
-            let whole = view(&mut input);
-            return self.run_on(&whole, &whole, run).map(|()| input);
+            let whole = view(input);
+            return self
+                .run_on(&whole, &whole, run)
+                .map(|()| std::mem::take(input));
         }
         // SAFETY: the caller's promise.
         let mut output = unsafe { pack(self.target, types) }?;
         let (Some([sent, place]), Some(source)) = (self.misfit(), &self.source) else {
-            self.run_on(&view(&mut input), &view(&mut output), run)?;
+            self.run_on(&view(input), &view(&mut output), run)?;
             return Ok(output);
         };
         // What a short block does not reach stays as this rank has it.
@@ -111,7 +114,7 @@ impl Work {
             }
             run(&collective, buffers)
         };
-        self.run_on(&view(&mut input), &view(&mut output), &with_counts)?;
+        self.run_on(&view(input), &view(&mut output), &with_counts)?;
         Ok(output)
     }
 
@@ -123,11 +126,16 @@ impl Work {
     pub(crate) unsafe fn run_refused(&self, types: &Datatypes, run: &dyn Runner) -> io::Result<()> {
         // SAFETY: the caller's promise, and the result is at least as large as the target.
         unsafe {
-            let mut result = self.run_packed(pack(self.source, types)?, types, &run)?;
+            let mut result = self.run_packed(&mut pack(self.source, types)?, types, &run)?;
             if let Some(target) = self.target {
                 target.convert(types, result.as_mut_ptr(), false)?;
             }
         }
+        self.check_truncation()
+    }
+
+    /// Fails if this rank's block to itself had to be cut.
+    pub(crate) fn check_truncation(&self) -> io::Result<()> {
         match self.misfit().map(|ranges| ranges.map(|range| range.len())) {
             // The hosts pass over a block that has no place at all.
             Some([sent, room]) if sent > room && room > 0 => {

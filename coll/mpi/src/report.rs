@@ -9,9 +9,10 @@ use prun_coll::Kind;
 use crate::rules::Why;
 
 /// The ways in which a call is taken. The other routes are the reasons for passing it on.
-const TAKEN: [&str; 3] = [
+const TAKEN: [&str; 4] = [
     "taken",
     "taken as a non-blocking call",
+    "taken as a persistent call",
     "run both ways, to time them",
 ];
 const ROUTES: usize = TAKEN.len() + Why::WORDS.len();
@@ -29,6 +30,7 @@ static DIFFERENCES: AtomicI64 = AtomicI64::new(0);
 pub(crate) enum Taken {
     Blocking,
     NonBlocking,
+    Persistent,
     Raced,
 }
 

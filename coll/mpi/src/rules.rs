@@ -85,6 +85,10 @@ impl Sizes {
         Self(self.0 | other.0)
     }
 
+    pub(crate) const fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
     pub(crate) const fn less(self, other: Self) -> Self {
         Self(self.0 & !other.0)
     }
@@ -173,6 +177,25 @@ pub(crate) fn built_in(kind: Kind, shape: Shape, vendor: Vendor) -> Evidence {
     Evidence {
         faster,
         slower: comparable(kind).less(faster),
+    }
+}
+
+/// The sizes at which a non-blocking or persistent call gains if the blocking one does, as
+/// `make bench SUITE=accelerate.requests` has shown. `mpi` is the host's version.
+///
+/// Handing a request back through the host's progress costs about as much as a short call, which
+/// only MPICH 5's own outweigh. A long broadcast needs its root's help, which a rank gives only
+/// while it waits in a blocking call.
+pub(crate) fn with_request(kind: Kind, mpi: &str) -> Sizes {
+    use Kind::*;
+    let is_slow = mpi.starts_with("MPICH Version: 5.");
+    match kind {
+        Bcast if is_slow => Sizes::below(128 * K),
+        Bcast => Sizes::below(128 * K).less(Sizes::below(16 * K)),
+        _ if is_slow => Sizes::ALL,
+        Allreduce if !mpi.starts_with("Open MPI v4.") => Sizes::ALL,
+        Reduce => Sizes::from(4 * K),
+        _ => Sizes::from(512),
     }
 }
 

@@ -20,7 +20,7 @@ use crate::machine::Gpu;
 use crate::rules::Why;
 use crate::table::Table;
 use crate::turns::{self, Turn};
-use crate::{nonblocking, profile, report, say, teams};
+use crate::{nonblocking, persistent, profile, report, say, teams};
 
 /// `MPI_THREAD_FUNNELED` in the ABIs of Open MPI and of MPICH.
 const FUNNELED: c_int = 1;
@@ -258,9 +258,13 @@ extern "C" fn finish(_: Handle, _: c_int, _: usize, _: usize) -> c_int {
         let table = report::table(&sums, layer.size, layer.mode == Mode::Verify);
         say(format_args!("{table}"));
     }
+    if let Some(functions) = &layer.nonblocking {
+        functions.completions.free_sent();
+    }
     {
         let turn = &mut Turn::take();
         nonblocking::abandon(turn);
+        persistent::drop_all(turn);
         comms::drop_teams(turn);
         let world = teams::close(turn);
         // MPICH 4.0 on TCP hangs if one rank finalizes while another still makes progress, which

@@ -40,7 +40,7 @@ impl Expected {
         // SAFETY: the caller's promise.
         let input = unsafe { pack(work.source, types) }?;
         // SAFETY: likewise.
-        let result_of = |input| unsafe { work.run_packed(input, types, run) };
+        let result_of = |mut input| unsafe { work.run_packed(&mut input, types, run) };
         let sum = work.reduction.filter(|it| it.operation == Operation::Sum);
         let magnitudes = sum.and_then(|it| floats(it.datatype)).map(|(width, _)| {
             let mut input = input.clone();

@@ -268,12 +268,14 @@ impl Work {
         run(&collective, &buffers)
     }
 
-    /// Runs the call.
-    ///
-    /// # Safety
-    /// The program's buffers are valid.
+    /// Runs the call on the program's own memory. If that has gaps or its two sides overlap, this
+    /// gives the views that there are, of the input and the output.
     #[inline(always)]
-    pub(crate) unsafe fn run(&self, types: &Datatypes, run: &impl Runner) -> io::Result<()> {
+    pub(crate) fn run_directly(
+        &self,
+        types: &Datatypes,
+        run: &impl Runner,
+    ) -> Result<io::Result<()>, [Option<View>; 2]> {
         let view = |region: &Option<Region>| {
             region
                 .as_ref()
@@ -285,12 +287,24 @@ impl Work {
             (false, target) => [view(&self.source), view(target)],
         };
         match views {
-            [_, Some(whole)] if self.in_place => self.run_on(&whole, &whole, run),
+            [_, Some(whole)] if self.in_place => Ok(self.run_on(&whole, &whole, run)),
             [Some(input), Some(output)] if !input.overlaps(&output) => {
-                self.run_on(&input, &output, run)
+                Ok(self.run_on(&input, &output, run))
             }
+            views => Err(views),
+        }
+    }
+
+    /// Runs the call.
+    ///
+    /// # Safety
+    /// The program's buffers are valid.
+    #[inline(always)]
+    pub(crate) unsafe fn run(&self, types: &Datatypes, run: &impl Runner) -> io::Result<()> {
+        match self.run_directly(types, run) {
+            Ok(outcome) => outcome,
             // SAFETY: the caller's promise.
-            [input, output] => unsafe { self.run_on_copies(types, input, output, run) },
+            Err([input, output]) => unsafe { self.run_on_copies(types, input, output, run) },
         }
     }
 
