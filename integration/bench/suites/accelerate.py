@@ -145,6 +145,54 @@ def allreduce() -> str:
     return str(table)
 
 
+@part("Allreduce, 2 ranks, in one process")
+def paired() -> str:
+    """`integration/programs/mpi_loop.c` alternates batches through the layer with batches straight
+    to the MPI. A virtual machine's two CPUs share a cache at some times and not at others, which
+    doubles the times; here both sides meet the same conditions. Each figure is the median ratio of
+    neighbouring batches, and the median of five runs."""
+    cases = cases_of(["allreduce"], [8, K, 64 * K, K * K, 16 * K * K])
+    table = Table("Case", *(amount(size) for _, size in cases), "Target")
+    for mpi, title in MPI_BUILDS.items():
+        ratios = middle(
+            [loop(mpi, True, "paired", cases, 8)[2] for _ in range(settings.rounds or 5)]
+        )
+        cells = [f"{ratios[case]:.2f}x" for case in cases]
+        table.row(title, *cells, verdict("1.5x", min(ratios.values()) >= 1.5))
+    return str(table)
+
+
+@part("Non-blocking and persistent collectives, 2 ranks")
+def requests() -> str:
+    """The paired loop, with each call waited for at once, at seven sizes from 8 B to 1 MiB. A cell
+    has the geometric mean of the speed-ups, and the least. Sizes that the layer passes on count
+    too, with 1.00. Each size has the median of three runs."""
+    kinds = "barrier bcast reduce allreduce allgather alltoall reduce_scatter_block scan".split()  # noqa: SIM905
+    sizes = [8, 128, K, 8 * K, 64 * K, 256 * K, K * K]
+    forms = {"non-blocking": "i{}", "persistent": "{}_init"}
+    builds = {
+        **{mpi: MPI_BUILDS[mpi] for mpi in ("ompi4", "ompi5", "mpich5")},
+        "mvapich": "MVAPICH 4",
+    }
+    table = Table("Mean (least)", *kinds)
+    for mpi, title in builds.items():
+        for form, pattern in forms.items():
+            if (mpi, form) == ("ompi4", "persistent"):
+                continue
+            groups = [
+                [(pattern.format(kind), size) for _, size in cases_of([kind], sizes)]
+                for kind in kinds
+            ]
+            cases = [case for group in groups for case in group]
+            ratios = middle(
+                [round_paired(mpi, cases, turn) for turn in range(settings.rounds or 3)]
+            )
+            found = [[ratios[case] for case in group] for group in groups]
+            cells = [f"{statistics.geometric_mean(each):.2f} ({min(each):.2f})" for each in found]
+            table.row(f"{title}, {form}", *cells)
+    return str(table)
+
+
 def round_apart(mpi: str, cases: Sequence[Case], turn: int) -> Times | None:
     times = {}
     for accelerated in (False, True) if turn % 2 else (True, False):
@@ -278,29 +326,30 @@ def whole_program(table: Table, name: str, mpi: str, command: Sequence[str], rou
     runs = interleave(ways, rounds)
     if not runs["False"].values:
         raise BenchError(f"{name} gave no result without the flag")
-    ours, theirs = (min(series.values) for series in runs.values())
+    ours, theirs = (series.values for series in runs.values())
+    ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=False))
     lost = failures(runs["False"].hung + runs["False"].failed)
-    times = [f"{figure(time)} ms" for time in (theirs, ours)]
-    goal = verdict("0.98x", theirs / ours >= 0.98)
-    table.row(name + lost, *times, f"{theirs / ours:.2f}x", goal)
+    times = [f"{figure(statistics.median(side))} ms" for side in (theirs, ours)]
+    table.row(name + lost, *times, f"{ratio:.2f}x", verdict("0.98x", ratio >= 0.98))
 
 
 @part("Whole programs")
 def solver() -> str:
-    """The wall time of `prun -n 2`, start-up included. Runs alternate, and each side's best of
-    seven counts, since a virtual machine only ever adds time. An iteration of the solver by
+    """The wall time of `prun -n 2`, start-up included. Runs alternate, the times are medians of 15,
+    and the speed-up is the median ratio of neighbouring runs. An iteration of the solver by
     conjugate gradients, `integration/programs/mpi_cg.c`, has a halo exchange and two allreduces of
     one number. The small grid leaves a rank a few microseconds of work between them, as at the
     limit of strong scaling; the large one leaves it a few hundred. Debian's `hpcc` has a matrix of
-    500 x 500, and its best of three counts."""
+    500 x 500. It gets 61 runs, since it times its own loops to choose their lengths, and so varies
+    by a tenth."""
     table = Table("Case", "Without", "With", "Speed-up", "Target")
     for side, solves in ((16, 2000), (256, 2)):
         for mpi, title in MPI_BUILDS.items():
             command = [program(mpi, "mpi_cg", "-O3", "-lm"), str(side), str(solves)]
-            whole_program(table, f"{title}, {side} x {side}", mpi, command, 7)
+            whole_program(table, f"{title}, {side} x {side}", mpi, command, 15)
     if hpcc := shutil.which("hpcc"):
         # It reads values by line number: sizes, block sizes, the grid, and choices of algorithm.
         values = "- - - 8 1 500 1 40 0 1 1 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 - 0 0 0 0 "
         Path("hpccinf.txt").write_text(values.replace(" ", "\n"))
-        whole_program(table, "Open MPI 4, hpcc", "ompi4", [hpcc], 3)
+        whole_program(table, "Open MPI 4, hpcc", "ompi4", [hpcc], 61)
     return str(table)

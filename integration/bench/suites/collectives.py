@@ -131,7 +131,7 @@ def allreduce2() -> str:
     that library's launcher on two CPUs. It sums float32 in buffers from `malloc`, and checks the
     result. The peers are Open MPI 5 as it comes, with `--mca smsc ^cma` and with UCC, MPICH 5 and
     Intel MPI; each row shows the one with the best median. prun runs without a tuning table."""
-    return compare(Job(2, ALLREDUCE, 15), 5, each=1.5, mean=None)
+    return compare(Job(2, ALLREDUCE, 15), 9, each=1.5, mean=None)
 
 
 @part("Allreduce, 8 ranks on 2 cores")
@@ -139,7 +139,7 @@ def allreduce8() -> str:
     """As for two ranks, with the peers yielding while they wait. MPICH 5 is left out wherever ranks
     share cores: it spins out its time slices, even with `MPIR_CVAR_ENABLE_HEAVY_YIELD`, and takes
     over 10 ms for a barrier."""
-    return compare(Job(8, ALLREDUCE, 25), 3, each=None, mean=2.5)
+    return compare(Job(8, ALLREDUCE, 25), 7, each=None, mean=2.5)
 
 
 @part("Allreduce with a late rank, 64 ranks on 2 cores")
