@@ -42,6 +42,9 @@ fn run(args: &[OsString]) -> io::Result<i32> {
     match mode.to_str() {
         Some(Mode::PROBE) => Ok(0),
         Some(Mode::MPI_VERSION) => agent::print_mpi_version(rest),
+        Some(mode @ (Mode::ATTACHED_TOOL | Mode::LAUNCHING_TOOL)) => {
+            agent::pmix_tools::serve(mode, rest)
+        }
         Some(Mode::SSH) => remote::builtin_ssh(rest),
         Some(mode @ (Mode::LOGIN | Mode::LISTEN | Mode::STEP)) if keeper::is_for_daemon(rest) => {
             keeper::keep(mode, rest, run_daemon)

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prun_binding::CpuSet;
 
-use crate::{Plan, Stream};
+use crate::{Plan, RankProcess, Stream};
 
 /// Something that happened in a job.
 #[derive(Clone, Debug)]
@@ -24,6 +24,9 @@ pub enum Event {
     /// Where the kernel let each rank run as it started, by rank. Comes once, if
     /// [`Job::report_bindings`](crate::Job::report_bindings) is set, and before any output.
     Bound(Vec<Arc<CpuSet>>),
+    /// Every rank has started, and these are their processes, by rank. Comes once, if
+    /// [`Job::report_processes`](crate::Job::report_processes) is set.
+    Started(Vec<RankProcess>),
     /// A phase of the job ended.
     #[non_exhaustive]
     Phase {

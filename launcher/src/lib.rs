@@ -49,9 +49,12 @@ mod text;
 mod variables;
 mod wire;
 
+#[doc(hidden)] // For the `prun` command.
+pub use agent::pmix_tools::LaunchingTool;
 pub use api::accelerate::{Accelerate, ParseAccelerateError};
 pub use api::job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
 pub use api::outcome::{Failure, FailureKind, Outcome, RankResult, Usage};
+pub use api::process_table::RankProcess;
 pub use api::rank::{RankId, Stream};
 pub use entry::run_agent_if_asked;
 pub use event::{Event, Phase};

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::Tool;
+
 /// The settings of a [`Server`](crate::Server).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -15,6 +17,9 @@ pub struct Config {
     pub shm_dir: PathBuf,
     /// The libpmix to load. By default it is the ranks' own, or the system's if that cannot serve.
     pub libpmix: Option<PathBuf>,
+    /// Makes this a server for one tool in place of ranks. Its jobs' ranks are served elsewhere, and
+    /// [`Host::processes`](crate::Host::processes) lists them.
+    pub tool: Option<Tool>,
 }
 
 impl Config {
@@ -24,6 +29,7 @@ impl Config {
             temp_dir: temp_dir.into(),
             shm_dir: shm_dir.into(),
             libpmix: None,
+            tool: None,
         }
     }
 }

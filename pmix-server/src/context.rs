@@ -16,6 +16,8 @@ pub(crate) struct Context {
     /// The queue for collectives that all of this node's members have entered.
     pub(crate) collectives: Sender<Collective>,
     pub(crate) abort_pause: Arc<AbortPause>,
+    /// The URI at which the attached tool has called.
+    pub(crate) tool_uri: OnceLock<String>,
     topology: OnceLock<Option<String>>,
     topology_file: OnceLock<Option<PathBuf>>,
 }
@@ -32,6 +34,7 @@ impl Context {
             jobs: Jobs::default(),
             collectives,
             abort_pause: Arc::default(),
+            tool_uri: OnceLock::new(),
             topology: OnceLock::new(),
             topology_file: OnceLock::new(),
         }

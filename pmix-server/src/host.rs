@@ -6,7 +6,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Process, Refusal, Request};
+use crate::{Answer, NamespaceId, Process, ProcessInfo, Refusal, Request};
 
 /// `PMIx_Abort` waits this long before it returns, and so before the rank exits. Its peers cannot
 /// fail of its exit meanwhile, so a [`Host`] that hears of a death has found the abort's cause.
@@ -56,6 +56,9 @@ pub trait Host: Send + Sync + 'static {
     fn ask(&self, _process: Process, _request: Request, reply: Reply<Answer>) {
         reply.send(Answer::Refused(Refusal::Unsupported));
     }
+
+    /// A [tool](crate::Config::tool) wants a job's process table. Answer with all ranks in order.
+    fn processes(&self, _namespace: NamespaceId, _reply: Reply<Vec<ProcessInfo>>) {}
 
     /// Returns this node's topology as hwloc XML, which spares each rank its own discovery.
     ///

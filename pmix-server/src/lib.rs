@@ -29,6 +29,8 @@ mod request;
 mod server;
 #[cfg(test)]
 mod tests;
+mod tool;
+mod tool_port;
 mod util;
 mod variable;
 
@@ -44,4 +46,6 @@ pub use request::{
     Answer, DataRange, Peer, Persistence, Published, Refusal, Request, Spawn, SpawnProgram,
 };
 pub use server::Server;
+pub use tool::{LaunchDirectives, ProcessInfo, Tool};
+pub use tool_port::ToolPort;
 pub use variable::Variable;

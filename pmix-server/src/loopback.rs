@@ -62,14 +62,14 @@ impl Port {
     pub(crate) fn accept(&self, host: &dyn Host) -> Option<TcpStream> {
         loop {
             let accepted = self.listener.accept();
-            match accepted.and_then(|(stream, peer)| Ok((stream, owner(peer, self.address)?))) {
-                Ok((stream, Some(uid))) if uid == nix::unistd::geteuid().as_raw() => {
+            match accepted
+                .and_then(|(stream, peer)| Ok((stream, is_this_user(peer, self.address)?)))
+            {
+                Ok((stream, true)) => {
                     let _ = stream.set_nodelay(true);
                     return Some(stream);
                 }
-                Ok((_, uid)) => {
-                    tracing::debug!(?uid, "refused a connection that is not this user's")
-                }
+                Ok((_, false)) => tracing::debug!("refused a connection that is not this user's"),
                 Err(error) => match error.kind() {
                     ErrorKind::WouldBlock => return None,
                     ErrorKind::Interrupted | ErrorKind::ConnectionAborted => {}
@@ -139,9 +139,21 @@ pub(crate) fn is_open(stream: &TcpStream) -> bool {
     )
 }
 
+/// The kernel's record of one socket.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Owner {
+    uid: u32,
+    pub(crate) inode: u32,
+}
+
+/// Returns whether this user owns the socket at `from` that is connected to `to`.
+pub(crate) fn is_this_user(from: SocketAddr, to: SocketAddr) -> io::Result<bool> {
+    Ok(owner(from, to)?.is_some_and(|owner| owner.uid == nix::unistd::geteuid().as_raw()))
+}
+
 /// Returns who owns the socket at `from` that is connected to `to`. A closed socket has no owner: the
 /// kernel lists it with uid 0 and without an inode.
-fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
+pub(crate) fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<Owner>> {
     let (SocketAddr::V4(from), SocketAddr::V4(to)) = (from, to) else {
         return Ok(None);
     };
@@ -152,7 +164,7 @@ fn owner(from: SocketAddr, to: SocketAddr) -> io::Result<Option<u32>> {
     })
 }
 
-fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<u32>> {
+fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option<Owner>> {
     const SOCK_DIAG_BY_FAMILY: u16 = 20;
     const HEADER: usize = size_of::<libc::nlmsghdr>();
     // The request is an nlmsghdr and an inet_diag_req_v2, as in sock_diag(7).
@@ -183,10 +195,10 @@ fn owner_by_sock_diag(from: SocketAddrV4, to: SocketAddrV4) -> io::Result<Option
     let body = &answer[HEADER..];
     let word = |at: usize| u32::from_ne_bytes([body[at], body[at + 1], body[at + 2], body[at + 3]]);
     let (uid, inode) = (word(64), word(68));
-    Ok((inode != 0 && body[6..8] == to.port().to_be_bytes()).then_some(uid))
+    Ok((inode != 0 && body[6..8] == to.port().to_be_bytes()).then_some(Owner { uid, inode }))
 }
 
-fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u32> {
+fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<Owner> {
     let name = |at: SocketAddrV4| {
         let ip = u32::from_ne_bytes(at.ip().octets());
         format!("{ip:08X}:{:04X}", at.port())
@@ -195,7 +207,8 @@ fn owner_in_table(table: &str, from: SocketAddrV4, to: SocketAddrV4) -> Option<u
     table.lines().find_map(|line| {
         let fields: Vec<_> = line.split_whitespace().collect();
         let &[_, local, remote, _, _, _, _, uid, _, inode] = fields.first_chunk()?;
-        (local == from && remote == to && inode != "0").then(|| uid.parse().ok())?
+        let (uid, inode) = (uid.parse().ok()?, inode.parse().ok()?);
+        (local == from && remote == to && inode != 0).then_some(Owner { uid, inode })
     })
 }
 
@@ -212,6 +225,7 @@ mod tests {
             2: 0100007F:0101 0100007F:0050 05 00000000:00000000 03:00001700 00000000 0 0 0 3";
         let at = |port| SocketAddrV4::new(Ipv4Addr::LOCALHOST, port);
         let owners = [0x100, 0x101, 0x102].map(|port| owner_in_table(table, at(port), at(0x50)));
-        assert_eq!(owners, [Some(2000), None, None]);
+        let (uid, inode) = (2000, 72);
+        assert_eq!(owners, [Some(Owner { uid, inode }), None, None]);
     }
 }

@@ -256,6 +256,13 @@ pub enum Notice {
     RankLost(Process, Loss),
     /// All ranks of a job have ended, with this status.
     JobEnded(NamespaceId, i32),
+    /// All ranks of a job have started. This and the next two are for a
+    /// [tool that has started the launcher](crate::Tool::Launching).
+    Launched(NamespaceId),
+    /// They all wait for the tool to release them.
+    ReadyForDebugger(NamespaceId),
+    /// The launcher is about to exit with this status.
+    LauncherEnded(i32),
 }
 
 /// Says how a rank was lost.

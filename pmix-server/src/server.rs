@@ -1,6 +1,7 @@
 //! Runs the server's thread, and gives the launcher its methods.
 
 use std::io::ErrorKind;
+use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -16,8 +17,8 @@ use crate::loopback::{self, TokenKind};
 use crate::queue::{self, Sender};
 use crate::util::lock;
 use crate::{
-    Client, Config, Error, Fence, Host, Namespace, NamespaceId, Notice, Process, Reply, Stage,
-    Variable, environment, pmi, pmix,
+    Client, Config, Error, Fence, Host, LaunchDirectives, Namespace, NamespaceId, Notice, Process,
+    Reply, Stage, Variable, environment, pmi, pmix,
 };
 
 /// After this long without traffic, wire-up is taken to be over for now.
@@ -148,6 +149,18 @@ impl Server {
             variables.extend(lock(&self.shared.pmix).rank_variables(&job, process.rank));
         }
         variables
+    }
+
+    /// Serves the [attached tool](crate::Tool::Attached) on this connection, with the tool's own
+    /// libpmix if that can serve. Register a job first.
+    pub fn serve_tool(&self, connection: TcpStream) -> Result<(), Error> {
+        lock(&self.shared.pmix).serve_tool(connection)
+    }
+
+    /// Calls the [tool that has started the launcher](crate::Tool::Launching), and waits until it
+    /// lets the launch begin. `pid` is the tool's process, whose libpmix is preferred.
+    pub fn await_launching_tool(&self, pid: Option<u32>) -> Result<LaunchDirectives, Error> {
+        lock(&self.shared.pmix).await_launching_tool(pid)
     }
 
     /// Records a rank's process id, which other ranks may ask for.

@@ -8,9 +8,9 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::ptr::{null, null_mut};
 
-const PROMPT: &str = "ready> ";
+pub(crate) const PROMPT: &str = "ready> ";
 
-struct Terminal {
+pub(crate) struct Terminal {
     master: File,
     shell: Child,
     /// What was shown since the last text that was awaited.
@@ -18,7 +18,7 @@ struct Terminal {
 }
 
 impl Terminal {
-    fn open() -> Self {
+    pub(crate) fn open() -> Self {
         let (mut master, mut slave) = (0, 0);
         // SAFETY: openpty fills in two new descriptors, which the files then own.
         let (master, slave) = unsafe {
@@ -64,13 +64,13 @@ impl Terminal {
         terminal
     }
 
-    fn types(&mut self, keys: &str) {
+    pub(crate) fn types(&mut self, keys: &str) {
         self.master.write_all(keys.as_bytes()).unwrap();
     }
 
     /// Waits for `text`, and gives what came before it.
     #[track_caller]
-    fn shows(&mut self, text: &str) -> String {
+    pub(crate) fn shows(&mut self, text: &str) -> String {
         let came = within(60, || {
             let mut bytes = Vec::new();
             let _ = self.master.read_to_end(&mut bytes);
@@ -85,7 +85,7 @@ impl Terminal {
     }
 
     #[track_caller]
-    fn run(&mut self, line: &str) -> String {
+    pub(crate) fn run(&mut self, line: &str) -> String {
         self.types(&format!("{line}\n"));
         self.shows(PROMPT)
     }

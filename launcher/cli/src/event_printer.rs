@@ -56,6 +56,9 @@ impl<'a> EventPrinter<'a> {
             };
             let ended = matches!(next, Err(NoEvent::Ended));
             flushed = next.is_err();
+            if let Ok(Event::Started(processes)) = &next {
+                crate::debuggers::handle_started(processes, running);
+            }
             if debugger && matches!(next, Ok(Event::Placed(_))) {
                 _raw = RawInput::begin();
             }

@@ -5,6 +5,7 @@
 //! files, `job` makes the library's job of them, and `run` or `dry_run` shows what comes of it.
 
 mod command_line;
+mod debuggers;
 mod dry_run;
 mod error;
 mod event_printer;
@@ -24,7 +25,7 @@ mod signals;
 mod sources;
 mod start_deadline;
 mod stdin_replay;
-mod terminal;
+pub mod terminal;
 #[cfg(test)]
 mod tests;
 
@@ -48,11 +49,13 @@ use std::process::ExitCode;
 
 /// Runs the command with this process's arguments and environment.
 pub fn main() -> ExitCode {
-    let status = execute().unwrap_or_else(|error| {
-        if !error.report.is_empty() {
-            say(&error.report);
-        }
-        error.status
+    let status = debuggers::around(|| {
+        execute().unwrap_or_else(|error| {
+            if !error.report.is_empty() {
+                say(&error.report);
+            }
+            error.status
+        })
     });
     signals::reraise_interrupt(status);
     status.into()

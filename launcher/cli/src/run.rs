@@ -46,7 +46,7 @@ pub(crate) fn run(
     let (outcome, io_error) = loop {
         (restarts.begin_run(&mut job)).map_err(|error| cannot("read the input", error))?;
         job.output.window = terminal::window();
-        let started = job.start();
+        let started = crate::debuggers::start(&mut job);
         start_deadline::clear();
         let mut running = match started {
             Ok(running) => running,
@@ -90,6 +90,9 @@ pub(crate) fn run(
     let errors: Vec<_> = error.into_iter().chain(report_error).collect();
     for error in errors.iter().filter(|error| !error.report.is_empty()) {
         printer.say(&error.report);
+    }
+    if let Some(error) = errors.first() {
+        crate::debuggers::handle_failure(&error.report);
     }
     Ok(errors.first().map_or(0, |error| error.status))
 }

@@ -3,6 +3,7 @@
 //! Handlers only write to a pipe. A thread of its own reads it, so that signals act even while the
 //! main thread is stuck in a write.
 
+use crate::debuggers::AttachFifo;
 use crate::forwarded_signals::ENDING;
 use crate::{start_deadline, terminal};
 use libc::{
@@ -94,6 +95,8 @@ fn die_of(signal: c_int) {
 
 /// Signals that were caught and not yet acted on.
 pub(crate) struct Signals {
+    /// The signals' thread watches this too, which spares every job a thread.
+    attach_fifo: AttachFifo,
     pipe: OwnedFd,
     forwarded: Vec<c_int>,
 }
@@ -113,7 +116,11 @@ impl Signals {
             (Signal::try_from(signal).into_iter()).for_each(|signal| mask.remove(signal));
         }
         mask.thread_set_mask()?;
-        Ok(Self { pipe, forwarded })
+        Ok(Self {
+            attach_fifo: AttachFifo::open()?,
+            pipe,
+            forwarded,
+        })
     }
 
     /// Forwards the signals from now on. Call this on the main thread, which writes the output.
@@ -137,14 +144,19 @@ impl Signals {
             let timeout = stop_requested
                 .and(write_timeout.try_into().ok())
                 .unwrap_or(PollTimeout::NONE);
-            let readable = PollFd::new(self.pipe.as_fd(), PollFlags::POLLIN);
-            if poll(&mut [readable], timeout) == Ok(0) {
+            let fds = [self.pipe.as_fd(), self.attach_fifo.as_fd()];
+            if poll(
+                &mut fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)),
+                timeout,
+            ) == Ok(0)
+            {
                 ABANDONED.store(writes, SeqCst);
                 write_timeout = WRITE_TIMEOUT;
                 let _ = handle(WAKE_SIGNAL, do_nothing as *const () as sighandler_t, 0);
                 // SAFETY: `writer` is the main thread, which lives as long as the process.
                 unsafe { libc::pthread_kill(writer, WAKE_SIGNAL) };
             }
+            self.attach_fifo.serve();
             let mut numbers = [0; 64];
             let count = nix::unistd::read(&self.pipe, &mut numbers).unwrap_or(0);
             for signal in numbers[..count].iter().map(|&number| c_int::from(number)) {

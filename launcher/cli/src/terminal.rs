@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 /// Says whether the descriptor is a terminal that knows escape sequences.
-pub(crate) fn is_capable(fd: &impl AsFd) -> bool {
+pub fn is_capable(fd: &impl AsFd) -> bool {
     fd.as_fd().is_terminal() && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn width(fd: &impl AsFd) -> usize {
 }
 
 /// Returns the rows and columns of the user's terminal. Output that goes through `tee` ends there too.
-pub(crate) fn window() -> Option<(u16, u16)> {
+pub fn window() -> Option<(u16, u16)> {
     let (stdout, stderr, stdin) = (io::stdout(), io::stderr(), io::stdin());
     let streams = [stdout.as_fd(), stderr.as_fd(), stdin.as_fd()];
     streams.into_iter().find_map(size)

@@ -16,6 +16,7 @@ mod listening_login;
 mod oom;
 mod output;
 mod pmix_host;
+pub(crate) mod pmix_tools;
 mod preload;
 mod preload_refcount;
 mod program;
@@ -265,6 +266,9 @@ impl Agent {
                         let due = crate::sys::poll::after(now, grace);
                         self.kill_at = Some(self.kill_at.map_or(due, |other| other.min(due)));
                     }
+                    if let Down::Launch(_) = message {
+                        self.local.expect_tools(now, ports.contains(&LOCAL));
+                    }
                     self.children.send(&ports, &message);
                     if ports.contains(&LOCAL) {
                         self.local.handle_down(now, message);
@@ -329,7 +333,7 @@ impl Agent {
     /// Ends everything that this agent started, and gives its exit status.
     fn part(mut self) -> i32 {
         let now = Instant::now();
-        let leaving = self.children.hang_up();
+        let leaving = [self.children.hang_up(), self.local.tool_servers()].concat();
         let kill_at = self
             .kill_at
             .unwrap_or(crate::sys::poll::after(now, self.local.grace()));
@@ -367,7 +371,7 @@ impl Agent {
         }
         let leaves_processes = self.local.leaves_processes();
         if leaves_processes {
-            let logins = self.children.processes();
+            let logins = [self.children.processes(), self.local.tool_processes()].concat();
             (logins.into_iter()).for_each(|login| reap::signal_group(login, libc::SIGKILL));
         } else {
             reap::kill_descendants();

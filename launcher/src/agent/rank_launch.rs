@@ -27,10 +27,11 @@ use super::session_dirs::SessionDirs;
 use super::skipped_probes::SkippedProbes;
 use super::slurm_tasks::SlurmTasks;
 use super::{buffering, gdb, preload};
+use crate::sys::path_search::search;
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
-use crate::wire::node_event::Step;
+use crate::wire::node_event::{StartedRanks, Step};
 use crate::wire::{FIRST, JobId, Node, Proc};
 use crate::{Readers, Stream};
 
@@ -160,38 +161,50 @@ impl Starter {
         })
     }
 
-    /// Starts the ranks, and gives the CPUs that the kernel allows each, if that was asked. No rank
-    /// starts unless all the programs are there.
-    pub(super) fn run(mut self, started: impl Fn(Started)) -> Result<Vec<CpuSet>, LaunchError> {
+    /// Starts the ranks. No rank starts unless all the programs are there.
+    pub(super) fn run(mut self, started: impl Fn(Started)) -> Result<StartedRanks, LaunchError> {
         let mut programs = BTreeMap::new();
         for pending in &self.queue {
             if let Entry::Vacant(entry) = programs.entry(pending.app) {
                 entry.insert(self.find_program(&self.job.apps[pending.app])?);
             }
         }
-        let mut applied = Vec::new();
+        let executable =
+            |(&app, prepared): (&usize, &Prepared)| self.executable(app, &prepared.program.file);
+        let mut ranks = StartedRanks {
+            executables: programs.iter().map(executable).collect(),
+            ..StartedRanks::default()
+        };
         for pending in std::mem::take(&mut self.queue) {
             // The flag publishes no other data.
             if self.context.stopping.load(Ordering::Relaxed) {
-                return Ok(Vec::new());
+                return Ok(StartedRanks::default());
             }
             if let Some(prepared) = programs.get_mut(&pending.app) {
-                started(self.start(pending, prepared, &mut applied)?);
+                let rank = self.start(pending, prepared, &mut ranks.cpus)?;
+                ranks.pids.push(rank.pid.as_raw() as u32);
+                started(rank);
             }
         }
-        Ok(applied)
+        Ok(ranks)
+    }
+
+    /// A program's index with the path of its file, which debuggers need to be absolute.
+    fn executable(&self, app: usize, file: &Path) -> (u32, Arc<OsStr>) {
+        let path = PathBuf::from_iter(self.job.apps[app].directory.join(file).components());
+        (app as u32, path.as_os_str().into())
     }
 
     /// Lets the tasks that slurmstepd has started go on, in place of [`run`](Self::run). They have
     /// their environment from srun, and get only what prun adds.
-    pub(super) fn release(mut self, tasks: &mut SlurmTasks) -> Result<Vec<CpuSet>, LaunchError> {
+    pub(super) fn release(mut self, tasks: &mut SlurmTasks) -> Result<StartedRanks, LaunchError> {
         let layout = Layout {
             bindings: self.layout.bindings.clone(),
             crowded: self.layout.crowded,
             variables: self.layout.variables.clone(),
             ..Layout::default()
         };
-        let (mut applied, mut skips) = (Vec::new(), BTreeMap::new());
+        let (mut ranks, mut skips) = (StartedRanks::default(), BTreeMap::new());
         let mut containers = BTreeMap::new();
         for pending in std::mem::take(&mut self.queue) {
             let (local, app) = (pending.local, &self.job.apps[pending.app]);
@@ -212,9 +225,18 @@ impl Starter {
             };
             let cpus = tasks.release(local, layout.bindings[local].cpus.as_ref(), ours);
             let cpus = cpus.map_err(|error| (Step::Spawn, error.to_string()))?;
-            applied.extend(self.job.report_bindings.then_some(cpus));
+            ranks.cpus.extend(self.job.report_bindings.then_some(cpus));
         }
-        Ok(applied)
+        // This process has the variables of the node's first task.
+        let path = self.context.environment.get(OsStr::new("PATH"));
+        let executable = |&index: &usize| {
+            let app = &self.job.apps[index];
+            let found = search(&app.program, &[], path, &app.directory);
+            self.executable(index, found.as_ref().unwrap_or(&app.program))
+        };
+        ranks.executables = skips.keys().map(executable).collect();
+        ranks.pids = Vec::from_iter(tasks.ranks().iter().map(|(_, pid)| pid.as_raw() as u32));
+        Ok(ranks)
     }
 
     fn find_program(&self, app: &App) -> Result<Prepared, LaunchError> {
@@ -329,6 +351,8 @@ impl Starter {
         let proc = Proc { job: self.id, rank };
         let debug_options = self.job.debug_options;
         let debugged = self.id == FIRST && debug_options.gdb == Some(rank);
+        let is_held =
+            debug_options.stop_on_exec || (self.id == FIRST && debug_options.hold_for_debugger);
         let terminal = debug_options.terminal.filter(|_| debugged);
         let streams = match terminal {
             Some(size) => gdb::streams(proc, size),
@@ -384,7 +408,7 @@ impl Starter {
                 open_files: context.open_files,
                 applied: applied.as_mut(),
                 takes_terminal: terminal.is_some(),
-                held: debug_options.stop_on_exec && !debugged,
+                held: is_held && !debugged,
             };
             let longer = passage.command(&program.argv);
             let plain = (&program.path, longer.as_ref().unwrap_or(&program.argv));

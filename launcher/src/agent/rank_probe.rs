@@ -96,6 +96,8 @@ fn describe(rank: &ProbedRank, process_tree: &ProcessTree) -> Option<Process> {
         in_fence: rank.in_fence,
         cpu_time: stats.iter().map(Stat::cpu_time).sum(),
         memory: stats.iter().map(Stat::resident_bytes).sum(),
+        threads: stats.iter().map(Stat::threads).sum(),
+        age: stats.first()?.age(),
     })
 }
 

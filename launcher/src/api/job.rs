@@ -54,6 +54,11 @@ pub struct Job {
     pub stacks_on_timeout: bool,
     /// Leaves every rank stopped before its first instruction, until it gets SIGCONT.
     pub stop_on_exec: bool,
+    /// Stops the ranks in the same way, for a debugger that this process serves and that takes
+    /// [`Event::Started`](crate::Event::Started) as its cue. Spawned ranks are not stopped.
+    pub hold_for_debugger: bool,
+    /// Asks for [`Event::Started`](crate::Event::Started).
+    pub report_processes: bool,
     /// Runs this rank under gdb, which then reads the job's input alone. If that is a terminal, gdb
     /// gets one of the same size, and the caller should put its own in raw mode.
     pub gdb: Option<u32>,
@@ -110,6 +115,8 @@ impl Job {
             report_usage: false,
             stacks_on_timeout: false,
             stop_on_exec: false,
+            hold_for_debugger: false,
+            report_processes: false,
             gdb: None,
             interface: None,
             torch: false,

@@ -76,6 +76,10 @@ pub struct Process {
     pub cpu_time: Duration,
     /// Their resident memory, in bytes.
     pub memory: u64,
+    /// How many threads they have.
+    pub threads: u32,
+    /// How long ago the rank started, by its host's clock.
+    pub age: Duration,
 }
 
 /// What a process is doing. `Display` names it in a word.

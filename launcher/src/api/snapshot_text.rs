@@ -10,16 +10,33 @@ use crate::text::{counted, list};
 /// A group this small is shown with its ranks' hosts and processes.
 const FEW: usize = 4;
 
-impl Display for State {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+impl State {
+    fn name(self) -> &'static str {
+        match self {
             Self::Running => "running",
             Self::Sleeping => "sleeping",
             Self::Blocked => "blocked",
             Self::Stopped => "stopped",
             Self::Traced => "traced",
             Self::Ending => "ending",
-        })
+        }
+    }
+}
+
+impl Display for State {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl RankView {
+    /// Its [`State`] in a word, or else `ended` or `unknown`.
+    pub fn state_name(&self) -> &'static str {
+        match (&self.process, self.exit) {
+            (Some(process), _) => process.state.name(),
+            (None, Some(_)) => "ended",
+            (None, None) => "unknown",
+        }
     }
 }
 

@@ -1,4 +1,5 @@
-//! Looks inside running jobs: this process's own, and any other that this user started on this host.
+//! Looks inside running jobs: this process's own, and any other of this user that was started on
+//! this host or has ranks here.
 //!
 //! ```no_run
 //! for job in prun::inspect::Inspector::all()? {
@@ -8,9 +9,11 @@
 //! ```
 
 // A query goes from `client` to the job's `server`, and from its root down the tree to each agent.
+// On another host the server is an agent's, which passes the query up the tree to the root.
 mod client;
 pub(crate) mod server;
 
+pub use crate::api::activity::{Activity, Oddity, RankActivity, Spread};
 pub use crate::api::snapshot::{
     Frame, Process, RankView, Snapshot, StackGroup, Stacks, State, Summary,
 };

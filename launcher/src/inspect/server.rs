@@ -1,4 +1,4 @@
-//! The socket at which a job's root takes questions from this user's other processes.
+//! The socket at which a job's root, or one of its agents, takes questions from this user's other processes.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsRawFd;
@@ -13,8 +13,9 @@ use super::Inspector;
 use super::client::KIND;
 use crate::sys::abstract_socket;
 use crate::sys::poll::Wait;
+use crate::wire::frame;
 use crate::wire::link::Link;
-use crate::wire::query::{Caller, Question, Reply};
+use crate::wire::query::{Caller, Origin, Question, Reply};
 
 /// Further callers wait their turn.
 const MOST_CALLERS: usize = 16;
@@ -42,9 +43,21 @@ impl QueryServer {
             (pid, earlier) => format!("{pid}.{}", earlier + 1),
         };
         let (salt, unopened) = (getrandom::u64().unwrap_or_default(), Arc::new(()));
+        let inspector = Inspector::new(id, salt, Arc::downgrade(&unopened));
+        Self::closed(inspector, Some(unopened))
+    }
+
+    /// Opens an agent's server, unless another agent of the job has done so on this host.
+    pub(crate) fn of_agent(origin: &Origin) -> Option<Self> {
+        let mut server = Self::closed(Inspector::through_agent(origin)?, None);
+        server.open();
+        server.listener.is_some().then_some(server)
+    }
+
+    fn closed(inspector: Inspector, unopened: Option<Arc<()>>) -> Self {
         Self {
-            inspector: Inspector::new(id, salt, Arc::downgrade(&unopened)),
-            unopened: Some(unopened),
+            inspector,
+            unopened,
             listener: None,
             paused_until: None,
             callers: BTreeMap::new(),
@@ -62,10 +75,10 @@ impl QueryServer {
     }
 
     /// `tag` is given the caller that is ready, or none for the listener.
-    pub(crate) fn watch<T: Copy>(&mut self, wait: &mut Wait<T>, tag: impl Fn(Option<Caller>) -> T) {
-        self.paused_until.take_if(|end| *end <= Instant::now());
-        wait.until(self.paused_until);
-        if let (Some(listener), None) = (&self.listener, self.paused_until)
+    pub(crate) fn watch<T: Copy>(&self, wait: &mut Wait<T>, tag: impl Fn(Option<Caller>) -> T) {
+        let pause = self.paused_until.filter(|end| *end > Instant::now());
+        wait.until(pause);
+        if let (Some(listener), None) = (&self.listener, pause)
             && self.callers.len() < MOST_CALLERS
         {
             wait.readable(listener, tag(None));
@@ -101,8 +114,13 @@ impl QueryServer {
     }
 
     pub(crate) fn reply(&mut self, caller: Caller, reply: &Reply) {
+        self.send_frame(caller, frame::encode(reply));
+    }
+
+    /// Sends a reply that the root has encoded.
+    pub(crate) fn send_frame(&mut self, caller: Caller, frame: Vec<u8>) {
         if let Some(link) = self.callers.get_mut(&caller) {
-            link.send(reply);
+            link.send_bytes(frame.into());
             link.flush();
         }
     }

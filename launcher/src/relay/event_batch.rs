@@ -31,7 +31,7 @@ impl EventBatch {
     pub(super) fn push(&mut self, now: Instant, mut event: NodeEvent) {
         let (answers, urgent) = match &event {
             NodeEvent::Ready { nodes, .. } => (nodes.len(), false),
-            NodeEvent::Started { .. } => (1, false),
+            NodeEvent::Started(..) => (1, false),
             NodeEvent::Unreached(targets) => (targets.len(), true),
             NodeEvent::HostError(host_error) => {
                 let is_answer = matches!(host_error.step, Step::Login | Step::NoInput);
@@ -45,6 +45,7 @@ impl EventBatch {
             | NodeEvent::Left(_)
             | NodeEvent::Introduced(..)
             | NodeEvent::Answer(_)
+            | NodeEvent::Question(..)
             | NodeEvent::Silent(..)
             | NodeEvent::Back(..)
             | NodeEvent::Busy

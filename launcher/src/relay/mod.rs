@@ -20,8 +20,8 @@ use serde_bytes::ByteBuf;
 use crate::wire::launch::Launch;
 use crate::wire::node_event::{NODE_FAILURE, NodeEvent, Step, failed_nodes};
 use crate::wire::{
-    Chunk, Component, Down, FIRST, JobId, Node, PmixMessage, Settings, Start, Target, Up, WINDOW,
-    chunk_cost,
+    Chunk, Component, Down, FIRST, JobEvent, JobId, Node, PmixMessage, Settings, Start, Target, Up,
+    WINDOW, chunk_cost,
 };
 use event_batch::EventBatch;
 use fences::Fences;
@@ -367,6 +367,12 @@ impl Relay {
             Down::Launch(launch) => self.launch(launch)?,
             Down::Ask(..) if !self.is_launched() => {
                 self.send((0..self.ports.len()).collect(), message);
+            }
+            Down::Reply(node, ..) => self.send(self.ports_to(&[node]).0, message),
+            // A head without ranks may be serving PMIx tools.
+            Down::JobEvent(JobEvent::AllEnded { .. }) if self.head => {
+                let ports = [LOCAL].into_iter().chain(self.launched_ports());
+                self.send(ports.dedup().collect(), message);
             }
             Down::Signal(_) | Down::JobEvent(_) | Down::Stop { .. } | Down::Ask(..) => {
                 self.ending |= matches!(message, Down::Stop { .. });

@@ -29,8 +29,8 @@ use crate::spec::{Goal, Spec};
 use crate::text::list;
 use crate::wire::node_event::{NodeEvent, RankFailure};
 use crate::wire::query::{Caller, Question, Reply};
-use crate::wire::{Down, FIRST, Feed, JobEvent, Start, Up, WINDOW, chunk_cost};
-use crate::{Event, Outcome, Phase, Plan, RankResult};
+use crate::wire::{Down, FIRST, Feed, JobEvent, JobId, Start, Up, WINDOW, chunk_cost};
+use crate::{Event, Outcome, Phase, Plan, RankProcess, RankResult};
 use comm_spawn::Spawns;
 pub(crate) use failure_report::explain;
 use failure_report::{Reason, Report};
@@ -360,8 +360,8 @@ impl Root {
                 self.progress.add_note(node, note);
                 self.set(Timer::Progress, now, PROGRESS);
             }
-            (NodeEvent::Started { node, cpus }, Stage::Run) => {
-                let was_last = self.progress.started(node, cpus);
+            (NodeEvent::Started(node, ranks), Stage::Run) => {
+                let was_last = self.progress.started(node, *ranks);
                 if let Some(window) = self.resized.filter(|_| was_last) {
                     self.handle_resize(window);
                 }
@@ -374,7 +374,8 @@ impl Root {
                 if was_last {
                     self.end_phase(now, Phase::Run);
                     let succeeded = !self.report.has_failed();
-                    self.send(Down::JobEvent(JobEvent::AllEnded { succeeded }));
+                    let status = self.progress.job(FIRST).map_or(0, |job| job.status);
+                    self.send(Down::JobEvent(JobEvent::AllEnded { succeeded, status }));
                 }
             }
             (NodeEvent::Failed(failure), Stage::Run) if self.progress.has_rank(failure.proc) => {
@@ -398,6 +399,9 @@ impl Root {
             }
             (NodeEvent::Used(proc, usage), _) => self.progress.used(proc, usage),
             (NodeEvent::Answer(answer), _) => self.queries.add_answer(*answer),
+            (NodeEvent::Question(node, caller, question), _) => {
+                self.take_question(now, Asker::OnNode(node, caller), *question)
+            }
             (NodeEvent::Wired(change), Stage::Run) => {
                 self.progress.wired(change);
                 self.tell_losses(true);
@@ -477,6 +481,9 @@ impl Root {
         {
             self.tell(Event::Bound(bindings));
         }
+        if self.spec.job.report_processes && !self.stopping {
+            self.tell(Event::Started(self.processes(FIRST)));
+        }
         self.release();
         if self.spec.job.stop_on_exec && !self.stopping {
             let note = "every rank is stopped; `prunctl ps` shows their processes, and `prunctl signal CONT` lets them run";
@@ -550,6 +557,11 @@ impl Root {
     /// Every rank so far, in order.
     fn results(&self) -> Vec<RankResult> {
         self.progress.results(&self.spawns.host_names(&self.spec))
+    }
+
+    /// The processes of one job's ranks, in order.
+    fn processes(&self, job: JobId) -> Vec<RankProcess> {
+        (self.progress).processes(job, &self.spawns.host_names(&self.spec))
     }
 
     /// How the job ended, once the head has; and the event for that last phase.

@@ -1,20 +1,27 @@
 //! Questions about the job that wait for its nodes' answers.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::{Action, Root, Stage};
 use crate::RankResult;
 use crate::api::snapshot::{RankView, Snapshot, StackGroup, Stacks, Summary};
+use crate::text::list;
+use crate::wire::launch::RemoteJob;
 use crate::wire::pool::HostFacts;
 use crate::wire::query::{Answer, Caller, Findings, HostState, Question, Reply};
-use crate::wire::{Down, Node, Proc};
+use crate::wire::{Down, JobId, Node, Proc, frame};
+
+const NOT_STARTED: &str = "its ranks have not started";
 
 /// Who has asked a question.
 #[derive(Clone, Copy)]
 pub(super) enum Asker {
     Caller(Caller),
+    /// A caller at the query socket of this node's agent.
+    OnNode(Node, Caller),
     /// The report of a timeout; the job is ended once it has the answer.
     Timeout,
     /// An abort, whose rank may exit once it is known that no other is dying.
@@ -52,16 +59,81 @@ impl Queries {
 
 impl Root {
     pub(crate) fn handle_question(&mut self, now: Instant, caller: Caller, question: Question) {
+        self.take_question(now, Asker::Caller(caller), question);
+    }
+
+    pub(super) fn take_question(&mut self, now: Instant, asker: Asker, question: Question) {
         let reply = match &question {
             Question::Summary => Reply::Summary(self.summary(now)),
-            Question::Hosts => Reply::Hosts(self.host_states()),
             Question::Signal(signal, ranks) => match self.refusal(*signal, ranks.as_deref()) {
                 Some(why) => Reply::Refused(why),
-                None => return self.start_query(now, Asker::Caller(caller), question),
+                None => return self.start_query(now, asker, question),
             },
-            _ => return self.start_query(now, Asker::Caller(caller), question),
+            Question::Ranks | Question::Stacks { .. } => {
+                return self.start_query(now, asker, question);
+            }
+            // The other questions start programs, or give out the job's variables and its secret name.
+            _ if matches!(asker, Asker::OnNode(..)) => {
+                Reply::Refused("that works only on the host where it was started".into())
+            }
+            Question::Hosts => Reply::Hosts(self.host_states()),
+            Question::Jobs(first) => self.started_jobs(*first),
+            Question::Processes(job) => Reply::Processes(self.processes(*job)),
+            Question::StartDaemons(_) if !matches!(self.stage, Stage::Run) => {
+                Reply::Refused(NOT_STARTED.into())
+            }
+            Question::StartDaemons(_) if self.spec.tasks.is_some() => {
+                Reply::Refused("its ranks are srun's tasks; start the daemons with srun".into())
+            }
+            _ => return self.start_query(now, asker, question),
         };
-        self.actions.push_back(Action::Reply(caller, reply));
+        self.respond(asker, reply);
+    }
+
+    fn respond(&mut self, asker: Asker, reply: Reply) {
+        match asker {
+            Asker::Caller(caller) => self.actions.push_back(Action::Reply(caller, reply)),
+            Asker::OnNode(node, caller) => {
+                self.send(Down::Reply(node, caller, frame::encode(&reply).into()))
+            }
+            Asker::Timeout | Asker::Abort => {}
+        }
+    }
+
+    fn started_jobs(&self, first: JobId) -> Reply {
+        let end = self.progress.launches() - JobId::from(!self.progress.all_started());
+        let hosts: Arc<[String]> = self.spawns.host_names(&self.spec).into();
+        let jobs = self.progress.known();
+        let jobs = jobs.filter(|(id, ..)| (first..end).contains(id));
+        let jobs = jobs.map(|(id, _, plan)| RemoteJob {
+            id,
+            job: plan.job().clone(),
+            hosts: hosts.clone(),
+            losses: BTreeMap::new(),
+        });
+        let here = self.spec.launching_node();
+        Reply::Jobs(
+            jobs.collect(),
+            here.unwrap_or(self.spec.hosts().len() as Node),
+        )
+    }
+
+    /// Says on which hosts a debugger's daemon did not start, and why.
+    fn daemons_reply(&self, query: Query) -> Reply {
+        let silent = &query.awaited & &self.answering();
+        let silent = silent.into_iter().map(|node| (node, "no answer".into()));
+        let mut hosts = BTreeMap::<String, BTreeSet<Node>>::new();
+        for (node, why) in query.findings.failed_daemons.into_iter().chain(silent) {
+            hosts.entry(why).or_default().insert(node);
+        }
+        let name = |node| self.spawns.host_name(&self.spec, node);
+        let line = |(why, nodes): (_, BTreeSet<_>)| {
+            format!("{}: {why}", list(nodes.into_iter().map(name)))
+        };
+        match Vec::from_iter(hosts.into_iter().map(line)).join("; ") {
+            lines if lines.is_empty() => Reply::DaemonsStarted,
+            lines => Reply::Refused(lines),
+        }
     }
 
     fn refusal(&self, signal: i32, ranks: Option<&[Proc]>) -> Option<String> {
@@ -69,7 +141,7 @@ impl Root {
             return Some(format!("{signal} is no signal"));
         }
         if !matches!(self.stage, Stage::Run) {
-            return Some("its ranks have not started".into());
+            return Some(NOT_STARTED.into());
         }
         let known: Vec<_> = self.results().iter().map(|rank| rank.id).collect();
         let unknown = ranks?.iter().find(|id| known.binary_search(id).is_err())?;
@@ -145,9 +217,12 @@ impl Root {
                 self.give_up_on(now, silent, query.question.patience());
             }
             match query.asker {
-                Asker::Caller(caller) => {
-                    let reply = self.reply(&query.question, query.findings);
-                    self.actions.push_back(Action::Reply(caller, reply));
+                asker @ (Asker::Caller(_) | Asker::OnNode(..)) => {
+                    let reply = match query.question {
+                        Question::StartDaemons(_) => self.daemons_reply(query),
+                        _ => self.reply(&query.question, query.findings),
+                    };
+                    self.respond(asker, reply);
                 }
                 Asker::Timeout => {
                     if let Reply::Stacks(stacks) = self.reply(&query.question, query.findings) {

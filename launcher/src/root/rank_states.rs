@@ -6,8 +6,9 @@ use std::sync::Arc;
 use prun_binding::CpuSet;
 use prun_pmix_server::{Loss, RankMap};
 
+use crate::wire::node_event::StartedRanks;
 use crate::wire::{JobId, Node, Proc};
-use crate::{Exit, Plan, RankResult, Usage};
+use crate::{Exit, Plan, RankProcess, RankResult, Usage};
 
 /// How many ended jobs stay known on the nodes, where ranks may still ask for what they committed.
 const REMEMBERED: usize = 16;
@@ -28,6 +29,8 @@ pub(super) struct Job {
     pub(super) plan: Option<Arc<Plan>>,
     pub(super) terms: Terms,
     nodes: RankMap,
+    /// The processes that each node has started. They are kept as long as the plan.
+    processes: HashMap<Node, StartedRanks>,
     pub(super) exits: Vec<Option<Exit>>,
     /// The ranks that have not ended; none if the job could not start.
     pub(super) running: usize,
@@ -70,6 +73,7 @@ impl RankStates {
             plan: Some(plan.clone()),
             terms,
             nodes: plan.job().ranks.clone(),
+            processes: HashMap::new(),
             exits: vec![None; size],
             running: size,
             status: 0,
@@ -100,7 +104,7 @@ impl RankStates {
         let old = (self.ended.len() > REMEMBERED).then(|| self.ended.pop_front())??;
         self.known.remove(&old);
         let job = &mut self.jobs[old as usize];
-        (job.plan, job.losses) = (None, BTreeMap::new());
+        (job.plan, job.losses, job.processes) = Default::default();
         Some(old)
     }
 
@@ -123,7 +127,11 @@ impl RankStates {
     }
 
     /// Whether this was the last node to start.
-    pub(super) fn started(&mut self, node: Node, cpus: Vec<CpuSet>) -> bool {
+    pub(super) fn started(&mut self, node: Node, mut ranks: StartedRanks) -> bool {
+        let cpus = std::mem::take(&mut ranks.cpus);
+        if let Some(job) = self.jobs.last_mut() {
+            job.processes.insert(node, ranks);
+        }
         if !cpus.is_empty() {
             let mut share = |cpus: CpuSet| {
                 let known = self.cpu_sets.get(&cpus).cloned();
@@ -225,6 +233,35 @@ impl RankStates {
         if self.has_rank(proc) {
             self.usage.insert(proc, usage);
         }
+    }
+
+    /// The ranks of a job that are known to have started. `hosts` has each node's name.
+    pub(super) fn processes(&self, id: JobId, hosts: &[String]) -> Vec<RankProcess> {
+        let Some((_, job, plan)) = self.known().find(|&(other, ..)| other == id) else {
+            return Vec::new();
+        };
+        // A node lists its ranks in ascending order, so its next process is that of its next rank.
+        let mut nodes = HashMap::new();
+        let process = |(rank, &exit)| {
+            let node = job.nodes.node_of(rank)?;
+            let started = job.processes.get(&node)?;
+            let (host, pids) = (nodes.entry(node)).or_insert_with(|| {
+                (
+                    Arc::<str>::from(&*hosts[node as usize]),
+                    started.pids.iter(),
+                )
+            });
+            let (pid, app) = (*pids.next()?, plan.job().app_of(rank)? as u32);
+            let (_, executable) = started.executables.iter().find(|it| it.0 == app)?;
+            Some(RankProcess {
+                rank,
+                host: host.clone(),
+                pid,
+                executable: executable.clone(),
+                exit,
+            })
+        };
+        (0..).zip(&job.exits).filter_map(process).collect()
     }
 
     /// `hosts` has each node's name.

@@ -25,7 +25,7 @@ use crate::sys::poll::Wait;
 use crate::sys::spawn::{Role, c_environment};
 use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::link::READ_SIZE;
-use crate::wire::query::Caller;
+use crate::wire::query::{Caller, Origin};
 use crate::wire::{PROTOCOL, Start, Up};
 use crate::{Failure, Outcome};
 
@@ -101,10 +101,19 @@ impl Driver {
             let (agent, reason) = (agent.display(), sys::reason(&error));
             Failure::host(format!("cannot start the agent {agent}: {reason}{advice}"))
         })?;
-        let start = Start {
+        let mut start = Start {
             surveyed,
             ..spec.start(agent)
         };
+        Arc::make_mut(&mut start.settings).origin = (spec.goal == Goal::Run).then(|| Origin {
+            host: spec.local_host.clone(),
+            socket: channels.query_server.inspector().socket().into(),
+            pid: match spec.tasks {
+                Some(_) => std::os::unix::process::parent_id(),
+                None => std::process::id(),
+            },
+            has_ranks: spec.launching_node().is_some(),
+        });
         let (node, settings) = (start.node, start.settings.clone());
         let reads_terminal = (spec.job.input.source.as_ref()).is_some_and(|it| it.is_terminal());
         let root = Root::new(now, spec, start);

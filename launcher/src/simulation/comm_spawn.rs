@@ -90,10 +90,7 @@ impl Kin {
                 out.extend(
                     fails.then(|| tell(NodeEvent::host_error(node, Step::FindProgram, "absent"))),
                 );
-                out.push_back(tell(NodeEvent::Started {
-                    node,
-                    cpus: Vec::new(),
-                }));
+                out.push_back(tell(NodeEvent::Started(node, Box::default())));
                 self.running.insert(
                     id,
                     launch.job.ranks.ranks_on(node).filter(|_| !fails).collect(),

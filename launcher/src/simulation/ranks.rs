@@ -66,10 +66,8 @@ impl Ranks {
                 assert_eq!(launch.shares, [(node, 0)]);
                 assert_eq!(launch.layouts[0].bindings.len(), self.running.len());
                 self.nodes = launch.job.ranks.nodes();
-                self.messages.push_back(Up::Events(vec![NodeEvent::Started {
-                    node,
-                    cpus: Vec::new(),
-                }]));
+                self.messages
+                    .push_back(Up::Events(vec![NodeEvent::Started(node, Box::default())]));
                 self.enter_fence("all", Nodes::All);
             }
             Down::FenceDone { key, data, .. } => {

@@ -181,12 +181,7 @@ impl Script {
             stopped: false,
         };
         script.tell(NodeEvent::Ready { topology, nodes });
-        (0..3).for_each(|node| {
-            script.tell(NodeEvent::Started {
-                node,
-                cpus: Vec::new(),
-            })
-        });
+        (0..3).for_each(|node| script.tell(NodeEvent::Started(node, Box::default())));
         script
     }
 

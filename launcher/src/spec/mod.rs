@@ -140,6 +140,7 @@ impl Spec {
         let debug_options = DebugOptions {
             usage: job.report_usage,
             stop_on_exec: job.stop_on_exec,
+            hold_for_debugger: job.hold_for_debugger,
             gdb: job.gdb,
             terminal: job.gdb.and(input).and_then(crate::sys::terminal_size),
         };
@@ -257,6 +258,12 @@ impl Spec {
         local.map_or(self.hosts().len() as Node, |(node, _)| node)
     }
 
+    /// This host's node, if it is one of the job's hosts.
+    pub(crate) fn launching_node(&self) -> Option<Node> {
+        let is_here = |host: &Host| host.local || host.name == self.local_host;
+        Some(self.hosts().iter().position(is_here)? as Node)
+    }
+
     pub(crate) fn host_name(&self, node: Node) -> &str {
         self.hosts()
             .get(node as usize)
@@ -295,6 +302,7 @@ impl Spec {
             spare_port: self.job.torch,
             grace: self.job.grace,
             verbose: tracing::event_enabled!(tracing::Level::INFO),
+            origin: None,
         };
         let below = others.map(|(node, host)| Target::new(node, host.clone()));
         let pool = self.job.pool.as_ref().filter(|_| self.goal == Goal::Pool);

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::time::ClockId;
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
 use super::entries;
@@ -49,6 +50,18 @@ impl Stat {
             .filter_map(|number| self.field::<u64>(number))
             .sum();
         Duration::from_millis(ticks.saturating_mul(1000) / constant(SysconfVar::CLK_TCK))
+    }
+
+    /// How long ago the process started.
+    pub(crate) fn age(&self) -> Duration {
+        let ticks: u64 = self.field(22).unwrap_or(0);
+        let start = ticks.saturating_mul(1000) / constant(SysconfVar::CLK_TCK);
+        let uptime = ClockId::CLOCK_BOOTTIME.now().map(Duration::from);
+        (uptime.unwrap_or_default()).saturating_sub(Duration::from_millis(start))
+    }
+
+    pub(crate) fn threads(&self) -> u32 {
+        self.field(20).unwrap_or(0)
     }
 
     pub(crate) fn resident_bytes(&self) -> u64 {

@@ -37,6 +37,10 @@ impl Mode {
     pub(crate) const PROBE: &str = "probe";
     /// It asks an MPI library for its version.
     pub(crate) const MPI_VERSION: &str = "mpi-version";
+    /// It serves the PMIx tool whose connection is descriptor 3.
+    pub(crate) const ATTACHED_TOOL: &str = "attached-tool";
+    /// It serves the PMIx tool that has started the job's launcher.
+    pub(crate) const LAUNCHING_TOOL: &str = "launching-tool";
     /// It runs as the built-in ssh client.
     pub(crate) const SSH: &str = "ssh";
 }

@@ -194,6 +194,8 @@ pub(crate) struct Layer {
 pub(crate) struct DebugOptions {
     pub(crate) usage: bool,
     pub(crate) stop_on_exec: bool,
+    /// Whether the first job's ranks alone are stopped in that way.
+    pub(crate) hold_for_debugger: bool,
     /// The rank of the first job that runs under gdb.
     pub(crate) gdb: Option<u32>,
     /// The rows and columns of its terminal, if it is to have one.

@@ -32,10 +32,10 @@ use crate::{Remote, Stream};
 use launch::{Launch, RemoteJob};
 use node_event::NodeEvent;
 use pool::{PoolSetup, Route};
-use query::Question;
+use query::{Caller, Origin, Question};
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+6");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;
@@ -101,6 +101,8 @@ pub(crate) struct Settings {
     pub(crate) task_layer: launch::LayerMode,
     /// Whether the root logs what agents do.
     pub(crate) verbose: bool,
+    /// Where the job was started, if the tree is one that runs ranks.
+    pub(crate) origin: Option<Origin>,
 }
 
 impl Settings {
@@ -155,6 +157,8 @@ pub(crate) enum Down {
     },
     /// Each node with ranks, or each node before a launch, answers with [`NodeEvent::Answer`] and this number.
     Ask(u32, Question),
+    /// The answer to a [`NodeEvent::Question`], as the frame that the caller is to get.
+    Reply(Node, Caller, ByteBuf),
     /// A new pool's hosts are all up, and have these slots. Its master answers with [`Up::Bye`].
     OpenPool(Vec<u32>),
     /// The answer to [`Up::Modex`].
@@ -186,7 +190,8 @@ pub(crate) enum JobEvent {
     /// A job ended a while ago.
     Forget(JobId),
     /// Every rank has ended, so the processes that they left behind are to be released or ended.
-    AllEnded { succeeded: bool },
+    /// The head hears this even if it has no ranks. `status` is the ranks' first other than 0.
+    AllEnded { succeeded: bool, status: u8 },
 }
 
 /// Whether a rank is one of the targets of a [`JobEvent::Signal`].

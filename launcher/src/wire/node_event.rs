@@ -1,7 +1,9 @@
 //! What agents report to the root. Events of one kind are merged on the way up.
 
 use std::collections::HashSet;
+use std::ffi::OsStr;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use prun_binding::{CpuSet, GpuGrant, HostList};
@@ -10,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::devices::Devices;
-use super::query::Answer;
+use super::query::{Answer, Caller, Question};
 use super::{Down, JobId, Node, PmixMessage, Proc, Target};
 use crate::{Exit, Usage};
 
@@ -23,11 +25,8 @@ pub(crate) enum NodeEvent {
     },
     /// The sender could not log in to the first of these, so the head is to start them all.
     Unreached(Vec<Target>),
-    /// A node has dealt with a launch. If asked, it says where the kernel lets each rank run.
-    Started {
-        node: Node,
-        cpus: Vec<CpuSet>,
-    },
+    /// A node has dealt with a launch.
+    Started(Node, Box<StartedRanks>),
     /// All of a node's ranks have ended, though their output may still be on its way.
     Ended(Node),
     /// This many nodes have taken the last block; `more` says whether any wants another.
@@ -51,6 +50,8 @@ pub(crate) enum NodeEvent {
     /// What a rank that has ended used, if that was asked.
     Used(Proc, Box<Usage>),
     Answer(Box<Answer>),
+    /// A caller at a node's query socket has asked this. The root answers with [`Down::Reply`].
+    Question(Node, Caller, Box<Question>),
     Failed(Box<RankFailure>),
     HostError(Box<HostError>),
     /// A node has been silent for this long, and is still waited for.
@@ -66,6 +67,17 @@ pub(crate) enum NodeEvent {
     /// A note for the user. Equal notes of many nodes are shown once.
     Note(Node, String),
     Log(Node, String),
+}
+
+/// The ranks that one node has started for a launch. The lists are empty if the launch failed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct StartedRanks {
+    /// Each rank's process id, by local rank.
+    pub(crate) pids: Vec<u32>,
+    /// The file that the node runs for each of its programs, by the program's index in the job.
+    pub(crate) executables: Vec<(u32, Arc<OsStr>)>,
+    /// Where the kernel lets each rank run, if that was asked.
+    pub(crate) cpus: Vec<CpuSet>,
 }
 
 /// A rank that waits for an answer, and its node's number for the request.

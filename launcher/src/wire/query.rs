@@ -1,13 +1,16 @@
 //! Questions about a job, and their answers.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::launch::RemoteJob;
 use super::node_event::Step;
 use super::pool::HostFacts;
-use super::{Node, Proc, host_check};
+use super::{JobId, Node, Proc, host_check};
+use crate::api::process_table::RankProcess;
 use crate::api::snapshot::{Frame, Process, Snapshot, Stacks, Summary};
 
 /// How long a node may spend on its ranks' stacks.
@@ -15,8 +18,20 @@ pub(crate) const TRACE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long an answer may take besides.
 pub(crate) const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Names one connection to the root's query socket.
+/// Names one connection to a query socket, which is the root's or a node's.
 pub(crate) type Caller = u64;
+
+/// Where a job was started, so that its agents can lead `prunctl` and PMIx tools to it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub(crate) host: String,
+    /// The name of the root's query socket there.
+    pub(crate) socket: String,
+    /// The process that users know as the launcher. Under the srun plugin it is srun.
+    pub(crate) pid: u32,
+    /// Whether the job is to have ranks on that host.
+    pub(crate) has_ranks: bool,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Question {
@@ -33,6 +48,12 @@ pub(crate) enum Question {
     Hosts,
     /// The doctor asks each host that is up.
     Check(host_check::Question),
+    /// The server of a PMIx tool asks for the jobs from this one on whose ranks have all started.
+    Jobs(JobId),
+    /// It asks for the processes of one of those jobs.
+    Processes(JobId),
+    /// Each node with running ranks is to start a debugger's daemon with this command line.
+    StartDaemons(Vec<OsString>),
 }
 
 impl Question {
@@ -59,6 +80,8 @@ pub(crate) struct Findings {
     /// Whether a rank is held in its abort, and will exit when it is let go.
     pub(crate) any_held: bool,
     pub(crate) checks: Vec<(Node, host_check::Answer)>,
+    /// The nodes that could not start a debugger's daemon, each with the reason.
+    pub(crate) failed_daemons: Vec<(Node, String)>,
 }
 
 impl Findings {
@@ -68,6 +91,7 @@ impl Findings {
         self.any_held |= more.any_held;
         self.any_dying |= more.any_dying;
         self.checks.extend(more.checks);
+        self.failed_daemons.extend(more.failed_daemons);
         for (trace, ranks) in more.traces {
             self.traces.entry(trace).or_default().extend(ranks);
         }
@@ -91,6 +115,10 @@ pub(crate) enum Reply {
     Signalled(Vec<Proc>),
     Hosts(Vec<HostState>),
     Checked(Vec<(Node, host_check::Answer)>),
+    /// The node is that of the launching host.
+    Jobs(Vec<RemoteJob>, Node),
+    Processes(Vec<RankProcess>),
+    DaemonsStarted,
     Refused(String),
 }
 

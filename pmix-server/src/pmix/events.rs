@@ -36,10 +36,29 @@ pub(crate) fn deliver(pmix: &'static Pmix, event: &[u8]) -> Option<()> {
 
 /// Only the handlers that name the event's code get it: Open MPI's handler for all others aborts.
 pub(crate) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -> Option<()> {
-    let (code, job, rank, status) = match notice {
+    let process = |namespace, rank| {
+        let job = context.jobs.get(namespace)?;
+        Some(Proc::new(job.spec.name.as_bytes(), rank))
+    };
+    let mut list = Box::<InfoList>::default();
+    let mut describe_end = |code, affected, status| {
+        list.process(key::EVENT_AFFECTED_PROC, affected)
+            .int(key::EXIT_CODE, ffi::INT, status);
+        if code == ffi::EVENT_JOB_END {
+            // PRRTE gives tools the exit status here too, and mpir-shim exits with it.
+            let outcome = match status {
+                0 => ffi::SUCCESS,
+                _ if context.config.tool.is_some() => status,
+                _ => ffi::ERR_JOB_NON_ZERO_TERM,
+            };
+            list.int(key::JOB_TERM_STATUS, ffi::STATUS, outcome);
+        }
+        code
+    };
+    let code = match notice {
         Notice::RankLost(_, loss) if loss.is_orderly() => return None,
-        Notice::RankLost(process, loss) => {
-            let job = context.jobs.get(process.namespace)?;
+        Notice::RankLost(lost, loss) => {
+            let job = context.jobs.get(lost.namespace)?;
             let code = match loss.stage {
                 // A spawned program need not be a client.
                 Stage::NeverJoined if loss.status == 0 && job.spec.parent.is_some() => return None,
@@ -47,24 +66,23 @@ pub(crate) fn announce(pmix: &'static Pmix, context: &Context, notice: Notice) -
                 Stage::Finalized => ffi::ERR_EXIT_NONZERO_TERM,
                 Stage::Joined | Stage::NeverJoined => ffi::ERR_PROC_TERM_WO_SYNC,
             };
-            (code, job, process.rank, loss.status)
+            describe_end(code, process(lost.namespace, lost.rank)?, loss.status)
         }
         Notice::JobEnded(namespace, status) => {
-            let job = context.jobs.get(namespace)?;
-            (ffi::EVENT_JOB_END, job, ffi::RANK_WILDCARD, status)
+            let job = process(namespace, ffi::RANK_WILDCARD)?;
+            describe_end(ffi::EVENT_JOB_END, job, status)
+        }
+        Notice::LauncherEnded(status) => {
+            describe_end(ffi::EVENT_JOB_END, server_process(0), status)
+        }
+        Notice::Launched(namespace) | Notice::ReadyForDebugger(namespace) => {
+            list.text(key::NSPACE, &context.jobs.get(namespace)?.spec.name);
+            match notice {
+                Notice::Launched(_) => ffi::LAUNCH_COMPLETE,
+                _ => ffi::READY_FOR_DEBUG,
+            }
         }
     };
-    let mut list = Box::<InfoList>::default();
-    let affected = Proc::new(job.spec.name.as_bytes(), rank);
-    list.process(key::EVENT_AFFECTED_PROC, affected)
-        .int(key::EXIT_CODE, ffi::INT, status);
-    if code == ffi::EVENT_JOB_END {
-        let outcome = match status {
-            0 => ffi::SUCCESS,
-            _ => ffi::ERR_JOB_NON_ZERO_TERM,
-        };
-        list.int(key::JOB_TERM_STATUS, ffi::STATUS, outcome);
-    }
     list.flag(key::EVENT_NON_DEFAULT, true);
     let source = server_process(0);
     let infos = (list.as_ptr(), list.len());

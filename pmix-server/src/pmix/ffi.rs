@@ -19,6 +19,7 @@ macro_rules! constants {
 
 constants! {
     SUCCESS: Status = 0;
+    DEBUGGER_RELEASE: Status = -3;
     ERR_TIMEOUT: Status = -24;
     ERR_UNREACH: Status = -25;
     ERR_BAD_PARAM: Status = -27;
@@ -27,8 +28,10 @@ constants! {
     ERR_NOT_SUPPORTED: Status = -47;
     ERR_PARTIAL_SUCCESS: Status = -52;
     ERR_DUPLICATE_KEY: Status = -53;
+    READY_FOR_DEBUG: Status = -58;
     EVENT_JOB_END: Status = -145;
     OPERATION_SUCCEEDED: Status = -157;
+    LAUNCH_COMPLETE: Status = -174;
     ERR_JOB_FAILED_TO_LAUNCH: Status = -181;
     ERR_JOB_NON_ZERO_TERM: Status = -187;
     ERR_PROC_TERM_WO_SYNC: Status = -200;
@@ -189,7 +192,7 @@ impl Value {
             match self.kind {
                 UINT8 | PERSIST | DATA_RANGE => self.data.uint8.into(),
                 UINT16 => self.data.uint16.into(),
-                UINT | UINT32 => self.data.uint32.into(),
+                UINT | UINT32 | PROC_RANK => self.data.uint32.into(),
                 INT | INT32 | STATUS => self.data.int.into(),
                 SIZE => self.data.size as i64,
                 INT64 | UINT64 => self.data.int64,
@@ -210,6 +213,24 @@ impl Value {
         // SAFETY: the kind says which member is set.
         let bytes = || unsafe { slice(self.data.bytes.start, self.data.bytes.length) };
         (self.kind == BYTE_OBJECT).then(bytes)
+    }
+
+    /// Returns the items of an array of this kind, or the one item that the value points to.
+    ///
+    /// # Safety
+    /// The value is one that libpmix made, and a `T` is what it calls `kind`.
+    pub(crate) unsafe fn items<T>(&self, kind: u16) -> &[T] {
+        // SAFETY: the kinds say what the pointers lead to.
+        unsafe {
+            match self.kind {
+                DATA_ARRAY => match self.data.pointer.cast::<DataArray>().as_ref() {
+                    Some(array) if array.kind == kind => slice(array.array.cast(), array.size),
+                    _ => &[],
+                },
+                own if own == kind => slice(self.data.pointer.cast(), 1),
+                _ => &[],
+            }
+        }
     }
 
     /// # Safety
@@ -312,6 +333,7 @@ pub(crate) type ModexFn =
 pub(crate) type InfoFn =
     unsafe extern "C" fn(Status, *mut Info, usize, Opaque, Option<ReleaseFn>, Opaque);
 pub(crate) type LookupFn = unsafe extern "C" fn(Status, *const PData, usize, Opaque);
+pub(crate) type ToolFn = unsafe extern "C" fn(Status, *const Proc, Opaque);
 pub(crate) type SpawnFn = unsafe extern "C" fn(Status, *const c_char, Opaque);
 
 pub(crate) type DmodexFn = unsafe extern "C" fn(Status, *mut u8, usize, Opaque);

@@ -1,6 +1,7 @@
 //! Holds the state for libpmix's upcalls, which get no context. libpmix starts once in a process.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::Command;
@@ -15,6 +16,10 @@ pub(crate) struct Owner {
     pub(crate) context: Weak<Context>,
     pub(crate) library: &'static Library,
     pub(crate) commands: Sender<Command>,
+    /// The server's own namespace, in which its rank is always 0.
+    pub(crate) namespace: String,
+    /// Whether only the proxy can reach libpmix by now, so that every caller is this user.
+    pub(crate) admits_tools: AtomicBool,
 }
 
 pub(crate) static OWNER: OnceLock<Owner> = OnceLock::new();
@@ -43,4 +48,18 @@ pub(crate) unsafe fn job_of(process: *const Proc) -> Option<(Arc<Context>, Arc<J
     let context = context()?;
     let job = context.jobs.named(process.namespace())?;
     Some((context, job, process.rank))
+}
+
+/// Like [`job_of`], but lets a server's tool act as the first job's rank 0.
+///
+/// # Safety
+/// `process` is null or valid.
+pub(crate) unsafe fn requester(process: *const Proc) -> Option<(Arc<Context>, Arc<Job>, u32)> {
+    let of_tool = || {
+        let context = context().filter(|context| context.config.tool.is_some())?;
+        let first = context.jobs.all().into_iter().next()?;
+        Some((context, first, 0))
+    };
+    // SAFETY: this function's contract requires it.
+    unsafe { job_of(process) }.or_else(of_tool)
 }

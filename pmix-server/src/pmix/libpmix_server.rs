@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fs, io, ptr};
@@ -15,20 +16,20 @@ use std::{fs, io, ptr};
 use nix::unistd::{getegid, geteuid};
 
 use super::direct_modex::DirectModex;
-use super::ffi::{self, Opaque, Proc, Status, key};
+use super::ffi::{self, Opaque, Proc, Status, Value, key};
 use super::globals::{OWNER, Owner};
 use super::info::{InfoList, strings, variable};
 use super::library::Library;
 use super::shortcuts::unix_listener::Listener;
 use super::shortcuts::{Shortcut, progress_thread, store_trimming, topology_copies};
-use super::{Command, events, job_info, topology, upcalls};
+use super::{Command, events, job_info, launch_directives, topology, upcalls};
 use crate::context::Context;
 use crate::job::Job;
 use crate::queue::Sender;
-use crate::{Error, Variable};
+use crate::{Error, LaunchDirectives, Tool, Variable};
 
-/// The server has this namespace, and its rank is always 0.
-pub(crate) const SERVER_NAMESPACE: &str = "prun-server";
+/// The server has this namespace, unless a tool that has started the launcher has named another.
+const SERVER_NAMESPACE: &str = "prun-server";
 
 pub(crate) struct LibpmixServer {
     library: &'static Library,
@@ -50,7 +51,16 @@ pub(crate) fn server_dir(context: &Context) -> PathBuf {
 }
 
 pub(crate) fn server_process(rank: u32) -> Proc {
-    Proc::new(SERVER_NAMESPACE.as_bytes(), rank)
+    Proc::new(server_namespace().as_bytes(), rank)
+}
+
+fn server_namespace() -> &'static str {
+    OWNER.get().map_or(SERVER_NAMESPACE, |it| &it.namespace)
+}
+
+/// Returns the URI by which clients and tools reach a server at this address.
+pub(crate) fn uri(address: SocketAddr) -> String {
+    format!("{SERVER_NAMESPACE}.0;tcp4://{address}")
 }
 
 fn create_dir(path: &Path) -> Result<(), Error> {
@@ -60,19 +70,23 @@ fn create_dir(path: &Path) -> Result<(), Error> {
 }
 
 impl LibpmixServer {
-    /// Starts libpmix on the node that `job` calls this one. `shares` says whether a job is to
-    /// use a shared store.
+    /// Starts libpmix on the node of this name. `shares` says whether a job is to use a shared
+    /// store. Under a tool that has started the launcher, libpmix calls it and waits for its word.
     pub(crate) fn start(
         context: &Arc<Context>,
         library: &'static Library,
         commands: Sender<Command>,
         shares: bool,
-        job: &Job,
+        hostname: &str,
     ) -> Result<Self, Error> {
+        let is_launched = context.config.tool == Some(Tool::Launching);
+        let given = is_launched.then(|| std::env::var("PMIX_NAMESPACE").ok());
         let owner = Owner {
             context: Arc::downgrade(context),
             library,
             commands,
+            namespace: given.flatten().unwrap_or(SERVER_NAMESPACE.into()),
+            admits_tools: false.into(),
         };
         OWNER.set(owner).or(Err(Error::PmixStarted))?;
         let folder = server_dir(context);
@@ -80,9 +94,9 @@ impl LibpmixServer {
         let is_seen = context.host.ranks_see(&folder);
         let mut settings = InfoList::default();
         settings
-            .text(key::SERVER_NSPACE, SERVER_NAMESPACE)
+            .text(key::SERVER_NSPACE, server_namespace())
             .rank(key::SERVER_RANK, 0)
-            .text(key::HOSTNAME, job.hostname())
+            .text(key::HOSTNAME, hostname)
             .text(key::SERVER_TMPDIR, folder.as_os_str().as_bytes())
             .text(key::SYSTEM_TMPDIR, folder.as_os_str().as_bytes())
             .flag(key::SERVER_REMOTE_CONNECTIONS, false)
@@ -115,12 +129,20 @@ impl LibpmixServer {
             segments: (shares && library.version.allows(Shortcut::StoreTrimming))
                 .then(HashSet::new),
         };
-        libpmix.address = libpmix.find_address()?;
+        libpmix.address = libpmix.find_address(match is_launched {
+            // The usual key may by now hold the tool's address.
+            true => key::MYSERVER_URI,
+            false => key::SERVER_URI,
+        })?;
         if libpmix.allows(Shortcut::UnixListener) {
             // The temporary folder may be on a file system that has no sockets.
             let listener = Listener::replace(libpmix.address, &context.config.shm_dir);
             let listener = listener.map_err(Error::io("close libpmix's port to other users"))?;
             libpmix.listener = Some(listener);
+            // libpmix works in order, so it has read every handshake that came to its own port.
+            OWNER
+                .get()
+                .inspect(|it| it.admits_tools.store(true, Ordering::SeqCst));
         }
         topology_copies::withdraw(library, &folder, &[key::LOCAL_TOPO, key::HWLOC_XML_V1]);
         Ok(libpmix)
@@ -132,24 +154,42 @@ impl LibpmixServer {
 
     /// Returns where libpmix listens at first, from a URI such as
     /// `prun-server.0;tcp4://127.0.0.1:4242`.
-    fn find_address(&self) -> Result<SocketAddr, Error> {
-        let uri = self.own_string(key::SERVER_URI).unwrap_or_default();
+    fn find_address(&self, key: &str) -> Result<SocketAddr, Error> {
+        // SAFETY: libpmix made the value.
+        let text = |value: &Value| Some(unsafe { value.text() }?.to_string_lossy().into_owned());
+        let uri = self.own_value(0, key, text).flatten().unwrap_or_default();
         let address = uri.split_once(";tcp4://").unwrap_or_default().1;
         let is_local = |address: &SocketAddr| address.ip().is_loopback();
         (address.parse().ok().filter(is_local)).ok_or(Error::PmixAddress)
     }
 
-    fn own_string(&self, key: &str) -> Option<String> {
+    /// Returns what a tool that has started the launcher wants of the launch.
+    pub(crate) fn launch_directives(&self) -> LaunchDirectives {
+        // SAFETY: libpmix made the value.
+        let read = |value: &Value| launch_directives::read(unsafe { value.items(ffi::INFO) });
+        let directives = self.own_value(ffi::RANK_WILDCARD, key::LAUNCH_DIRECTIVES, read);
+        directives.unwrap_or_default()
+    }
+
+    /// Reads a value that libpmix holds for a rank of the server's own namespace.
+    fn own_value<T>(&self, rank: u32, key: &str, read: impl FnOnce(&Value) -> T) -> Option<T> {
         let (pmix, key) = (&self.library.pmix, CString::new(key).ok()?);
-        let (own, mut value) = (server_process(0), ptr::null_mut());
-        // SAFETY: on success the value is ours and from `malloc`; its kind says what it holds.
+        let (own, mut value) = (server_process(rank), ptr::null_mut());
+        let mut options = InfoList::default();
+        options.flag(key::OPTIONAL, true);
+        // SAFETY: on success the value is ours and from `malloc`.
         unsafe {
-            let status = (pmix.get)(&own, key.as_ptr(), ptr::null(), 0, &mut value);
-            let found = value.as_mut().filter(|_| status == ffi::SUCCESS)?;
-            let text = found.text().map(|text| text.to_string_lossy().into_owned());
+            let status = (pmix.get)(
+                &own,
+                key.as_ptr(),
+                options.as_ptr(),
+                options.len(),
+                &mut value,
+            );
+            let result = read(value.as_ref().filter(|_| status == ffi::SUCCESS)?);
             pmix.value_destruct.inspect(|destruct| destruct(value));
             libc::free(value.cast());
-            text
+            Some(result)
         }
     }
 
@@ -210,7 +250,7 @@ impl LibpmixServer {
             pmix: &library.pmix,
             job,
             earlier: &earlier,
-            server: SERVER_NAMESPACE,
+            server: server_namespace(),
             session_dir: &self.session_dir,
             job_dir: &job_dir,
         }

@@ -9,6 +9,7 @@ mod ffi;
 mod globals;
 mod info;
 mod job_info;
+mod launch_directives;
 mod libpmix_server;
 mod library;
 mod proxy;
@@ -21,7 +22,9 @@ mod topology;
 mod upcalls;
 
 pub(crate) use direct_modex::Fetch;
+pub(crate) use libpmix_server::uri;
 pub(crate) use library::SONAME;
 pub use library::{pmix_version, pmix_version_for};
 pub(crate) use service::{Command, Service};
+pub(crate) use shortcuts::late_start::OLDEST_VERSION;
 pub(crate) use shortcuts::shared_store::INDEX_SIZE;

@@ -97,14 +97,20 @@ impl Proxy {
 
     pub(crate) fn accept(&mut self, host: &dyn Host) {
         while let Some(stream) = self.port.accept(host) {
-            let id = self.next_link;
-            self.next_link += 1;
-            self.highest = self.highest.max(stream.as_raw_fd() as usize);
-            match End::new(&self.registry, id, stream) {
-                Ok(rank) => _ = self.links.insert(id, Link::new(rank)),
-                Err(error) => host.problem(connection_problem(&error)),
+            if let Err(error) = self.add_link(stream) {
+                host.problem(connection_problem(&error));
             }
         }
+    }
+
+    /// Takes a connection that is known to be this user's.
+    pub(crate) fn add_link(&mut self, stream: TcpStream) -> io::Result<()> {
+        let id = self.next_link;
+        self.next_link += 1;
+        self.highest = self.highest.max(stream.as_raw_fd() as usize);
+        let rank = End::new(&self.registry, id, stream)?;
+        self.links.insert(id, Link::new(rank));
+        Ok(())
     }
 
     /// Returns whether a rank has spoken on a link that still needs its connection to libpmix.

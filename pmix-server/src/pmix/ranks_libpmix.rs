@@ -3,6 +3,7 @@
 //! No two major releases understand each other's groups, on which Open MPI builds its sessions, or
 //! each other's shared stores. Each function returns a list of libraries that has a libpmix in it.
 
+use std::net::TcpStream;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -11,6 +12,7 @@ use crate::App;
 use crate::context::Context;
 use crate::job::Job;
 use crate::linkage::{Environment, Libraries};
+use crate::loopback;
 
 pub(crate) const LIBPMIX: &str = "libpmix";
 
@@ -64,6 +66,22 @@ pub(crate) fn of_processes(context: &Context) -> Option<Libraries> {
         let libraries = Libraries::of_process(pid).ok();
         libraries.filter(|it| it.named(LIBPMIX).is_some())
     })
+}
+
+/// Looks at the process on this host that holds the other end of a connection.
+pub(crate) fn of_caller(connection: &TcpStream) -> Option<Libraries> {
+    let owner = loopback::owner(connection.peer_addr().ok()?, connection.local_addr().ok()?);
+    let socket = PathBuf::from(format!("socket:[{}]", owner.ok()??.inode));
+    let holds_it = |pid: &u32| {
+        let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).into_iter();
+        let mut targets = descriptors
+            .flatten()
+            .flatten()
+            .map(|it| it.path().read_link());
+        targets.any(|target| target.is_ok_and(|target| target == socket))
+    };
+    let libraries = Libraries::of_process(all_pids().into_iter().find(holds_it)?).ok();
+    libraries.filter(|it| it.named(LIBPMIX).is_some())
 }
 
 /// Lists all processes, those nearest to this one first, since ranks start soon after it.

@@ -2,12 +2,13 @@
 
 use std::collections::{HashSet, VecDeque};
 use std::io;
+use std::net::TcpStream;
 use std::sync::Arc;
 
 use mio::Registry;
 
 use super::ffi::{self, ModexFn, Status};
-use super::libpmix_server::{LibpmixServer, SERVER_NAMESPACE, server_dir};
+use super::libpmix_server::{self, LibpmixServer, server_dir};
 use super::library::Library;
 use super::proxy::{Pause, Proxy, close_and_wait};
 use super::shortcuts::lost_ranks::{LostRanks, Trigger};
@@ -20,7 +21,9 @@ use crate::job::Job;
 use crate::linkage::Libraries;
 use crate::loopback::connection_problem;
 use crate::queue::Sender;
-use crate::{Error, LibpmixError, Loss, NamespaceId, Notice, Process, Reply, Variable};
+use crate::{
+    Error, LaunchDirectives, LibpmixError, Loss, NamespaceId, Notice, Process, Reply, Variable,
+};
 
 /// libpmix itself keeps this many events for ranks that have yet to connect.
 const KEPT_EVENTS: usize = 512;
@@ -91,7 +94,7 @@ impl Service {
         // When jobs connect, libpmix looks for each in the store of the other.
         let inherits =
             job.spec.parent.is_some() && !job.local.is_empty() && !self.shared.is_empty();
-        if inherits || self.gets_shared_store(job) {
+        if self.context.config.tool.is_none() && (inherits || self.gets_shared_store(job)) {
             self.shared.insert(job.id);
         }
         match &self.state {
@@ -147,17 +150,52 @@ impl Service {
         Ok(*self.library.insert(library))
     }
 
+    /// Starts libpmix for the jobs that are known. `of_callers` finds the one that they bring.
+    fn start_libpmix(
+        &mut self,
+        hostname: &str,
+        of_callers: impl FnOnce(&Context) -> Option<Libraries>,
+    ) -> Result<Box<LibpmixServer>, Error> {
+        let (jobs, library) = (self.context.jobs.all(), self.load_library(of_callers)?);
+        let (commands, shares) = (self.commands.clone(), !self.shared.is_empty());
+        let libpmix = LibpmixServer::start(&self.context, library, commands, shares, hostname)?;
+        jobs.iter().try_for_each(|job| libpmix.register(job))?;
+        self.proxy.parses = libpmix.allows(Shortcut::RequestParser);
+        Ok(Box::new(libpmix))
+    }
+
+    pub(crate) fn serve_tool(&mut self, connection: TcpStream) -> Result<(), Error> {
+        let first = self.context.jobs.all().into_iter().next();
+        let first = first.ok_or_else(|| Error::Invalid("no job is registered".into()))?;
+        if let Ok(address) = connection.local_addr() {
+            (self.context.tool_uri).get_or_init(|| libpmix_server::uri(address));
+        }
+        let of_tool = |_: &Context| ranks_libpmix::of_caller(&connection);
+        self.state = State::Running(self.start_libpmix(first.hostname(), of_tool)?);
+        let adopted = connection.set_nonblocking(true).and_then(|()| {
+            connection.set_nodelay(true)?;
+            self.proxy
+                .add_link(mio::net::TcpStream::from_std(connection))
+        });
+        adopted.map_err(Error::io("take the tool's connection"))
+    }
+
+    pub(crate) fn await_launching_tool(
+        &mut self,
+        pid: Option<u32>,
+    ) -> Result<LaunchDirectives, Error> {
+        let hostname = nix::unistd::gethostname().unwrap_or_default();
+        let of_tool = |_: &Context| Libraries::of_process(pid?).ok();
+        let libpmix = self.start_libpmix(&hostname.to_string_lossy(), of_tool)?;
+        let directives = libpmix.launch_directives();
+        self.state = State::Running(libpmix);
+        Ok(directives)
+    }
+
     fn start(&mut self) {
         let jobs = self.context.jobs.all();
         let Some(first) = jobs.first() else { return };
-        let library = self.load_library(ranks_libpmix::of_processes);
-        let started = library.and_then(|library| {
-            let (commands, shares) = (self.commands.clone(), !self.shared.is_empty());
-            let libpmix = LibpmixServer::start(&self.context, library, commands, shares, first)?;
-            jobs.iter().try_for_each(|job| libpmix.register(job))?;
-            self.proxy.parses = libpmix.allows(Shortcut::RequestParser);
-            Ok(Box::new(libpmix))
-        });
+        let started = self.start_libpmix(first.hostname(), ranks_libpmix::of_processes);
         self.state = started.map_or_else(|error| State::Failed(Some(error)), State::Running);
         let fetches = std::mem::take(&mut self.early_fetches).into_iter();
         let early = fetches.map(|(request, reply)| Command::Fetch(request, reply));
@@ -169,7 +207,7 @@ impl Service {
     }
 
     fn uri(&self) -> String {
-        format!("{SERVER_NAMESPACE}.0;tcp4://{}", self.proxy.address())
+        libpmix_server::uri(self.proxy.address())
     }
 
     /// Returns the variables that all of a job's ranks on this node need.

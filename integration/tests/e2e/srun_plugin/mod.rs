@@ -6,6 +6,7 @@ mod endings;
 mod site;
 mod start_up;
 mod starts;
+mod tools;
 
 use std::thread;
 

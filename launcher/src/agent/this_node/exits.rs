@@ -94,6 +94,8 @@ impl Local {
         buffer: &mut [u8],
     ) {
         self.probe.handle_exit(pid);
+        let note = self.tools.handle_exit(pid, exit);
+        self.note(note);
         self.may_have_orphans = true;
         if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
             self.early_exits.insert(pid, (exit, *used));

@@ -3,8 +3,6 @@
 use std::io;
 use std::time::Instant;
 
-use prun_binding::CpuSet;
-
 use crate::agent::oom::OomKills;
 use crate::agent::pmix_host::WireUp;
 use crate::agent::program::LaunchError;
@@ -14,7 +12,7 @@ use crate::agent::singletons;
 use crate::agent::worker_thread::Worker;
 use crate::sys::cannot;
 use crate::wire::launch::{JobInfo, Launch, RemoteJob};
-use crate::wire::node_event::{NodeEvent, Step};
+use crate::wire::node_event::{NodeEvent, StartedRanks, Step};
 use crate::wire::query::Findings;
 use crate::wire::{FIRST, Proc};
 
@@ -23,7 +21,7 @@ use super::Local;
 /// What comes back from the worker thread.
 pub(super) enum Work {
     Started(Started),
-    Launched(Result<Vec<CpuSet>, LaunchError>),
+    Launched(Result<StartedRanks, LaunchError>),
     BlockStored(io::Result<()>),
     Answered(u32, Findings),
     Looked(singletons::Finding),
@@ -73,6 +71,7 @@ impl Local {
     pub(super) fn launch(&mut self, launch: Launch) -> Result<(), LaunchError> {
         let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
         let is_first = launch.id == FIRST;
+        self.tools.handle_launch(&job);
         let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
         if let Some(tasks) = self.tasks.as_mut().filter(|_| is_first) {
             self.ranks.task_group = tasks.find_group();
@@ -145,7 +144,8 @@ impl Local {
             }
         }
         if self.abandon_at.take_if(|due| *due <= now).is_some() {
-            (0..std::mem::take(&mut self.starting)).for_each(|_| self.finish_start(Ok(Vec::new())));
+            (0..std::mem::take(&mut self.starting))
+                .for_each(|_| self.finish_start(Ok(StartedRanks::default())));
         }
         if self.starting == 0 {
             self.early_exits.clear();
@@ -184,17 +184,17 @@ impl Local {
         Ok(())
     }
 
-    pub(super) fn finish_start(&mut self, outcome: Result<Vec<CpuSet>, LaunchError>) {
+    pub(super) fn finish_start(&mut self, outcome: Result<StartedRanks, LaunchError>) {
         let node = self.node();
         for line in self.site.skipped.take_explanation() {
             self.events
                 .extend(self.verbose.then_some(NodeEvent::Note(node, line)));
         }
-        let cpus = outcome.unwrap_or_else(|(step, detail)| {
+        let ranks = outcome.unwrap_or_else(|(step, detail)| {
             self.report(NodeEvent::host_error(node, step, detail));
-            Vec::new()
+            StartedRanks::default()
         });
-        self.report(NodeEvent::Started { node, cpus });
+        self.report(NodeEvent::Started(node, ranks.into()));
     }
 
     pub(super) fn finish_block(&mut self, outcome: io::Result<()>) {

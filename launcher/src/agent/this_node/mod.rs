@@ -2,6 +2,7 @@
 
 mod exits;
 mod launch;
+mod tools;
 mod unjoined;
 
 use std::collections::{HashMap, VecDeque};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 use nix::unistd::Pid;
 
 use self::launch::Work;
+use self::tools::Tools;
 use super::oom::OomKills;
 use super::output::{self, Outputs};
 use super::pmix_host::WireUp;
@@ -50,6 +52,7 @@ pub(super) enum Source {
     Input,
     WireUp,
     Worker,
+    Tools(tools::Source),
 }
 
 /// How far the wait for the processes that hold the ended ranks' output has come.
@@ -85,6 +88,7 @@ pub(super) struct Local {
     inputs: Inputs,
     outputs: Outputs,
     probe: RankProbe,
+    tools: Tools,
     /// This lasts until a rank has joined, in a job of several ranks.
     singletons: Option<singletons::Watch>,
     events: Vec<NodeEvent>,
@@ -158,6 +162,7 @@ impl Local {
             inputs: Inputs::default(),
             outputs: Outputs::new()?,
             probe: RankProbe::default(),
+            tools: Tools::new(start),
             singletons: None,
             events: Vec::new(),
             messages: VecDeque::new(),
@@ -200,7 +205,10 @@ impl Local {
             true => wire_up.is_serving(),
             false => wire_up.was_used(),
         };
-        !self.is_fed && !self.stays && !self.wire_up.as_ref().is_some_and(is_needed)
+        !self.is_fed
+            && !self.stays
+            && !self.tools.owes_reply()
+            && !self.wire_up.as_ref().is_some_and(is_needed)
     }
 
     /// The next message for the relay. The end of a launch comes after all its events and output.
@@ -230,6 +238,7 @@ impl Local {
         if let Some(tasks) = &self.tasks {
             tasks.watch(wait, super::Source::Local(Source::SlurmTasks));
         }
+        (self.tools).watch(wait, |it| super::Source::Local(Source::Tools(it)));
         wait.until(self.abandon_at);
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
@@ -254,6 +263,7 @@ impl Local {
                     self.end_rank(now, pid, exit, None, buffer);
                 }
             }
+            Source::Tools(source) => self.serve_tool(source, buffer),
             Source::Input => {}
         }
     }
@@ -301,7 +311,11 @@ impl Local {
                 let resized = self.outputs.resize(window);
                 (self.ranks).signal_chosen(libc::SIGWINCH, |proc| resized.contains(&proc));
             }
-            Down::JobEvent(JobEvent::AllEnded { succeeded }) => self.succeeded = Some(succeeded),
+            Down::JobEvent(JobEvent::AllEnded { succeeded, status }) => {
+                self.succeeded = Some(succeeded);
+                self.tools.pmix.close(Some(status));
+            }
+            Down::Reply(_, caller, frame) => self.tools.reply(caller, frame.into_vec()),
             Down::Stop { signal, grace } => self.stop(now, signal, grace),
             Down::Ask(id, question) => self.ask(now, id, question),
             Down::ModexKept => self.modex_kept = true,
@@ -330,6 +344,13 @@ impl Local {
                         .is_none_or(|it| it.binary_search(&proc).is_ok())
                 };
                 findings.signalled = self.ranks.signal_chosen(signal, is_chosen);
+                self.answer(id, findings);
+            }
+            Question::StartDaemons(command) => {
+                let failure = self.tools.start_daemon(&site, &command).err();
+                findings
+                    .failed_daemons
+                    .extend(failure.map(|why| (site.node, why)));
                 self.answer(id, findings);
             }
             Question::Dying => {
@@ -370,6 +391,7 @@ impl Local {
     /// Ends what is left now that the parent is gone, unless a job that succeeded has left it.
     pub(super) fn hang_up(&mut self, now: Instant) {
         self.hung_up = true;
+        self.tools.close();
         if !self.leaves_processes() && !self.spares_tasks() {
             self.stop(now, libc::SIGTERM, self.grace);
         }
@@ -426,6 +448,9 @@ impl Local {
             });
         }
         let now = Instant::now();
+        self.advance_tools(now);
+        let tools = self.tools.processes();
+        let logins = || [logins(), tools.clone()].concat();
         self.collect_work(now, buffer);
         let is_idle = self.starting == 0 && !self.ranks.any_running();
         if self.starting == 0 {
@@ -530,6 +555,9 @@ impl Local {
             Some(_) => signal == libc::SIGTERM,
             None => self.cancellation.is_shown_by(now, signal),
         };
+        if signal == libc::SIGTERM {
+            self.withdraw_from_tools();
+        }
         if is_cancelled {
             self.ranks.leave_to_slurm();
             self.report(NodeEvent::Cancelled);

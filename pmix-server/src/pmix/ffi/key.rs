@@ -12,8 +12,12 @@ constants! {
     BINDTO: &str = "pmix.bindto";
     CMD_LINE: &str = "pmix.cmd.line";
     CPUSET: &str = "pmix.cpuset";
+    DEBUG_STOP_IN_APP: &str = "pmix.dbg.notify";
+    DEBUG_STOP_IN_INIT: &str = "pmix.dbg.init";
+    DEBUG_STOP_ON_EXEC: &str = "pmix.dbg.exec";
     DSTPATH: &str = "pmix.dstpath";
     EVENT_AFFECTED_PROC: &str = "pmix.evproc";
+    EVENT_CUSTOM_RANGE: &str = "pmix.evrange";
     EVENT_NON_DEFAULT: &str = "pmix.evnondef";
     EXIT_CODE: &str = "pmix.exit.code";
     FWD_STDDIAG: &str = "pmix.fwd.stddiag";
@@ -44,6 +48,7 @@ constants! {
     JOB_NUM_APPS: &str = "pmix.job.napps";
     JOB_SIZE: &str = "pmix.job.size";
     JOB_TERM_STATUS: &str = "pmix.job.term.status";
+    LAUNCH_DIRECTIVES: &str = "pmix.lnch.dirs";
     LOCALITY_STRING: &str = "pmix.locstr";
     LOCAL_COLLECTIVE_STATUS: &str = "pmix.loc.col.st";
     LOCAL_PROCS: &str = "pmix.lprocs";
@@ -53,6 +58,7 @@ constants! {
     LOG_STDOUT: &str = "pmix.log.stdout";
     MAPBY: &str = "pmix.mapby";
     MAX_PROCS: &str = "pmix.max.size";
+    MYSERVER_URI: &str = "pmix.mysrvr.uri";
     NODEID: &str = "pmix.nodeid";
     NODE_INFO_ARRAY: &str = "pmix.node.arr";
     NODE_MAP: &str = "pmix.nmap";
@@ -60,9 +66,12 @@ constants! {
     NODE_RANK: &str = "pmix.nrank";
     NODE_SIZE: &str = "pmix.node.size";
     NOTIFY_COMPLETION: &str = "pmix.notecomp";
+    NOTIFY_JOB_EVENTS: &str = "pmix.note.jev";
+    NOTIFY_LAUNCH: &str = "pmix.note.lnch";
     NPROC_OFFSET: &str = "pmix.offset";
     NSDIR: &str = "pmix.nsdir";
     NSPACE: &str = "pmix.nspace";
+    OPTIONAL: &str = "pmix.optional";
     PACKAGE_RANK: &str = "pmix.pkgrank";
     PARENT_ID: &str = "pmix.parent";
     PERSISTENCE: &str = "pmix.persist";

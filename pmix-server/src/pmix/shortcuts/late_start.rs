@@ -8,13 +8,15 @@ use std::path::Path;
 use crate::Variable;
 use crate::job::Job;
 
+/// Clients and tools are told this version before the true one is known.
+pub(crate) const OLDEST_VERSION: &str = "4.0.0";
 /// Clients of each era look for the server under another name.
 const URI_SUFFIXES: [&str; 5] = ["41", "4", "3", "21", "2"];
 /// libpmix sets these itself if it starts before the ranks. The version is the oldest that may
 /// serve. Without one, a client of PMIx 3 assumes 3.0, and then misses the data of other jobs.
 pub(crate) const IN_LIBPMIX_STEAD: [(&str, &str); 2] = [
     ("PMIX_BFROP_BUFFER_TYPE", "PMIX_BFROP_BUFFER_NON_DESC"),
-    ("PMIX_VERSION", "4.0.0"),
+    ("PMIX_VERSION", OLDEST_VERSION),
 ];
 
 /// Returns the variables that lead all of a job's ranks to the server. Without any libpmix these

@@ -2,7 +2,7 @@
 
 use crate::pmix::Command;
 use crate::pmix::ffi::{self, InfoFn, ModexFn, OpFn, Opaque, Pmix, Proc, Status};
-use crate::pmix::globals::{job_of, post};
+use crate::pmix::globals::{post, requester};
 use crate::pmix::info::InfoList;
 use crate::{Answer, Refusal, Reply, Request};
 
@@ -89,7 +89,7 @@ pub(crate) unsafe fn ask_host<F: Copy + Send + 'static>(
     done: impl FnOnce(Completion<F>, Option<Answer>) + Send + 'static,
 ) -> Status {
     // SAFETY: this function's contract requires it.
-    match (unsafe { job_of(process) }, request) {
+    match (unsafe { requester(process) }, request) {
         (None, _) => ffi::ERR_NOT_FOUND,
         (_, Err(status)) => status,
         (Some((context, job, rank)), Ok(request)) => {

@@ -3,7 +3,7 @@
 use super::completion::{ask_host, status_of};
 use crate::context::Context;
 use crate::pmix::ffi::{self, Info, InfoFn, Opaque, Proc, Status, key, slice};
-use crate::pmix::globals::job_of;
+use crate::pmix::globals::requester;
 use crate::pmix::info::{is_set, number};
 use crate::{Peer, Request};
 
@@ -26,7 +26,7 @@ fn signal_of(directives: &[Info]) -> Result<(i32, bool), Status> {
     }
 }
 
-fn peers(context: &Context, processes: &[Proc]) -> Result<Vec<Peer>, Status> {
+pub(super) fn peers(context: &Context, processes: &[Proc]) -> Result<Vec<Peer>, Status> {
     let peer = |process: &Proc| {
         let job = context.jobs.named(process.namespace())?;
         let rank = Some(process.rank).filter(|&rank| rank != ffi::RANK_WILDCARD);
@@ -51,7 +51,7 @@ pub(super) unsafe extern "C" fn job_control(
 ) -> Status {
     // SAFETY: libpmix's arguments are valid during the call.
     unsafe {
-        let Some((context, job, _)) = job_of(process) else {
+        let Some((context, job, _)) = requester(process) else {
             return ffi::ERR_NOT_FOUND;
         };
         let own = [Proc::new(job.spec.name.as_bytes(), ffi::RANK_WILDCARD)];

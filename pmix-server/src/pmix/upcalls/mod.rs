@@ -9,13 +9,14 @@ mod job_control;
 mod name_service;
 mod query;
 mod spawn;
+mod tools;
 
 use std::ffi::{c_char, c_int};
 
 use self::completion::Completion;
 use super::events::Event;
 use super::ffi::{self, Info, ModexFn, OpFn, Opaque, Proc, Status, key, slice};
-use super::globals::{job_of, library};
+use super::globals::{context, job_of, library};
 use super::{Fetch, info};
 use crate::Reply;
 
@@ -23,7 +24,7 @@ use crate::Reply;
 pub(crate) const SLOTS: usize = 128;
 
 /// This lists each upcall's slot and name in `pmix_server_module_t`. It has that slot's signature.
-pub(crate) const UPCALLS: [(usize, &str, *const ()); 16] = [
+pub(crate) const UPCALLS: [(usize, &str, *const ()); 17] = [
     (0, "client_connected", client::<true> as _),
     (1, "client_finalized", client::<false> as _),
     (2, "abort", abort as _),
@@ -37,6 +38,7 @@ pub(crate) const UPCALLS: [(usize, &str, *const ()); 16] = [
     (10, "disconnect", collectives::connection::<b'd'> as _),
     (14, "notify_event", notify_event as _),
     (15, "query", query::query as _),
+    (16, "tool_connected", tools::tool_connected as _),
     (17, "log", log as _),
     (19, "job_control", job_control::job_control as _),
     (25, "group", collectives::group as _),
@@ -131,6 +133,12 @@ unsafe extern "C" fn notify_event(
     _: Option<OpFn>,
     _: Opaque,
 ) -> Status {
+    if let Some(context) = context().filter(|context| context.config.tool.is_some()) {
+        // SAFETY: libpmix's arguments are valid during the call.
+        return unsafe {
+            tools::handle_event(&context, code, source.as_ref(), slice(infos, info_count))
+        };
+    }
     // SAFETY: libpmix's arguments are valid during the call.
     let (source, infos) = unsafe { (job_of(source), slice(infos, info_count)) };
     let crosses_nodes = matches!(

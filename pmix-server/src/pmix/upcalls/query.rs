@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::completion::Completion;
-use crate::Reply;
 use crate::context::Context;
 use crate::job::{Job, RankState};
 use crate::pmix::Fetch;
@@ -14,9 +13,12 @@ use crate::pmix::ffi::{self, InfoFn, Opaque, Proc, ProcInfo, Query, Status, key,
 use crate::pmix::globals::{GROUPS, context, job_of};
 use crate::pmix::info::{InfoList, find, strings};
 use crate::util::{joined, lock};
+use crate::{ProcessInfo, Reply};
 
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 13] = [
     key::QUERY_SUPPORTED_KEYS,
+    key::JOB_SIZE,
+    key::SERVER_URI,
     key::QUERY_NAMESPACES,
     key::QUERY_NAMESPACE_INFO,
     key::QUERY_NUM_PSETS,
@@ -33,10 +35,12 @@ const KEYS: [&str; 11] = [
 struct QueryKey {
     key: &'static str,
     job: Option<Arc<Job>>,
-    /// The name of the job, the process set or the group that it is about.
+    /// The name of the job, the process set, the group or the host that it is about.
     name: Option<Vec<u8>>,
     /// The states that other nodes have reported, by rank.
     remote: Mutex<BTreeMap<u32, RankState>>,
+    /// The processes that the host has listed, in a server for a tool.
+    listed: OnceLock<Vec<ProcessInfo>>,
 }
 
 /// A query, which is answered when the last node that it waits for lets go of it.
@@ -79,10 +83,12 @@ pub(super) unsafe extern "C" fn query(
                     job: text(key::NSPACE).map_or(own.clone(), |name| context.jobs.named(name)),
                     name: match key {
                         key::QUERY_NAMESPACE_INFO => text(key::NSPACE),
+                        key::SERVER_URI => text(key::HOSTNAME),
                         _ => text(key::PSET_NAME).or(text(key::GROUP_ID)),
                     }
                     .map(Into::into),
                     remote: Mutex::default(),
+                    listed: OnceLock::new(),
                 }
             }));
         }
@@ -98,8 +104,16 @@ pub(super) unsafe extern "C" fn query(
         any_unsupported,
     });
     for (index, query) in pending.query_keys.iter().enumerate() {
-        if let (key::QUERY_PROC_TABLE, Some(job)) = (query.key, &query.job) {
-            ask_other_nodes(&pending, index, job);
+        match (query.key, &query.job, pending.context.config.tool) {
+            (key::QUERY_PROC_TABLE | key::QUERY_LOCAL_PROC_TABLE, Some(job), Some(_)) => {
+                let shared = pending.clone();
+                let keep = move |rows: Option<_>| {
+                    let _ = rows.map(|rows| shared.query_keys[index].listed.set(rows));
+                };
+                pending.context.host.processes(job.id, Reply::new(keep));
+            }
+            (key::QUERY_PROC_TABLE, Some(job), None) => ask_other_nodes(&pending, index, job),
+            _ => {}
         }
     }
     ffi::SUCCESS
@@ -173,8 +187,27 @@ fn answer(context: &Context, query: &QueryKey, list: &mut InfoList) -> Option<()
         key::QUERY_GROUP_MEMBERSHIP => {
             list.array(key, ffi::PROC, groups.get(query.name.as_ref()?)?.clone())
         }
-        key::QUERY_PROC_TABLE => table(list, query, own?, 0..own?.size()),
-        _ => table(list, query, own?, own?.local.iter().copied()),
+        // Only the launching host takes tools.
+        key::SERVER_URI => {
+            let here = jobs.first()?.hostname().as_bytes();
+            let is_here = query.name.as_ref().is_none_or(|name| name == here);
+            list.text(key, context.tool_uri.get().filter(|_| is_here)?)
+        }
+        key::JOB_SIZE => list.u32(key, own?.size()),
+        _ => {
+            let (job, is_whole) = (own?, key == key::QUERY_PROC_TABLE);
+            let is_wanted = |rank| is_whole || job.local_rank(rank).is_some();
+            let rows = match context.config.tool {
+                Some(_) => {
+                    let listed = query.listed.get()?.iter();
+                    let wanted = listed.filter(|it| it.rank < job.size() && is_wanted(it.rank));
+                    wanted.map(|it| row(list, job, it)).collect()
+                }
+                None if is_whole => rows_of_states(list, query, job, 0..job.size()),
+                None => rows_of_states(list, query, job, job.local.iter().copied()),
+            };
+            list.array(key, ffi::PROC_INFO, rows)
+        }
     };
     Some(())
 }
@@ -201,34 +234,49 @@ fn members_of(job: &Job, set: &[u8]) -> Vec<Proc> {
         .collect()
 }
 
-fn table<'a>(
-    list: &'a mut InfoList,
+/// Makes the rows from what this node and the others know of their ranks.
+fn rows_of_states(
+    list: &mut InfoList,
     query: &QueryKey,
     job: &Job,
     ranks: impl Iterator<Item = u32>,
-) -> &'a mut InfoList {
+) -> Vec<ProcInfo> {
     let remote = lock(&query.remote);
-    let row = |rank| {
-        let (rank_state, loss) = (job.rank_state(rank), job.loss(rank));
-        let rank_state = rank_state.or(remote.get(&rank).copied());
-        let node = job.spec.ranks.node_of(rank).unwrap_or(0);
+    let of_rank = |rank| {
+        let loss = job.loss(rank).filter(|loss| loss.status != 0);
+        let state = job.rank_state(rank).or(remote.get(&rank).copied());
         let program = job.app_of(rank).1.argv.first();
-        ProcInfo {
-            process: Proc::new(job.spec.name.as_bytes(), rank),
-            hostname: list.keep_text(job.spec.hosts[node as usize].as_bytes()),
-            executable: list.keep_text(program.map_or(&[], |program| program.as_bytes())),
-            pid: rank_state.map_or(0, |rank_state| rank_state.pid as libc::pid_t),
-            exit_code: loss.map_or(0, |loss| loss.status),
-            state: match (loss, rank_state) {
-                (Some(loss), _) if loss.signalled => ffi::PROC_STATE_ABORTED_BY_SIG,
-                (Some(loss), _) if loss.status != 0 => ffi::PROC_STATE_TERM_NON_ZERO,
-                // A node that does not answer has left, with all its ranks.
-                (_, None | Some(RankState { exited: true, .. })) => ffi::PROC_STATE_TERMINATED,
-                (_, Some(state)) if state.unfinalized > 0 => ffi::PROC_STATE_CONNECTED,
-                _ => ffi::PROC_STATE_RUNNING,
-            },
+        // A node that does not answer has left, with all its ranks.
+        let has_exited = state.is_none_or(|state| state.exited);
+        let process = ProcessInfo {
+            rank,
+            pid: state.map_or(0, |state| state.pid),
+            executable: program.map_or(OsStr::new(""), AsRef::as_ref).into(),
+            status: loss.map(|loss| loss.status).or(has_exited.then_some(0)),
+            signalled: loss.is_some_and(|loss| loss.signalled),
+        };
+        let mut row = row(list, job, &process);
+        if process.status.is_none() && state.is_some_and(|state| state.unfinalized > 0) {
+            row.state = ffi::PROC_STATE_CONNECTED;
         }
+        row
     };
-    let rows: Vec<_> = ranks.map(row).collect();
-    list.array(query.key, ffi::PROC_INFO, rows)
+    ranks.map(of_rank).collect()
+}
+
+fn row(list: &mut InfoList, job: &Job, process: &ProcessInfo) -> ProcInfo {
+    let node = job.spec.ranks.node_of(process.rank).unwrap_or(0);
+    ProcInfo {
+        process: Proc::new(job.spec.name.as_bytes(), process.rank),
+        hostname: list.keep_text(job.spec.hosts[node as usize].as_bytes()),
+        executable: list.keep_text(process.executable.as_bytes()),
+        pid: process.pid as libc::pid_t,
+        exit_code: process.status.unwrap_or(0),
+        state: match process.status {
+            None => ffi::PROC_STATE_RUNNING,
+            Some(_) if process.signalled => ffi::PROC_STATE_ABORTED_BY_SIG,
+            Some(0) => ffi::PROC_STATE_TERMINATED,
+            Some(_) => ffi::PROC_STATE_TERM_NON_ZERO,
+        },
+    }
 }

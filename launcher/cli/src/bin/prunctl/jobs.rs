@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::{Error, flag, print, say};
 
-fn job_argument(help: &'static str) -> Arg {
+pub(crate) fn job_argument(help: &'static str) -> Arg {
     Arg::new("job")
         .long("job")
         .short('j')
@@ -16,11 +16,11 @@ fn job_argument(help: &'static str) -> Arg {
         .help(help)
 }
 
-const ONE_JOB: &str = "The job's id from `prunctl ps`; needed if you have several jobs";
+pub(crate) const ONE_JOB: &str = "The job's id from `prunctl ps`; needed if you have several jobs";
 
 pub(crate) fn ps_command() -> Command {
     Command::new("ps")
-        .about("List your jobs that were started on this host, and what each rank is doing")
+        .about("List your jobs that were started on this host or have ranks here, and what each rank is doing")
         .arg(job_argument("Only this job"))
         .arg(flag("brief", "Print one line per job, without its ranks"))
 }
@@ -85,24 +85,30 @@ fn ranks(text: &str) -> Result<Vec<RankId>, Error> {
 
 /// Returns the job that `--job` names, or else all of the user's jobs.
 fn selected(matches: &ArgMatches) -> Result<Vec<Inspector>, Error> {
-    let all =
-        Inspector::all().map_err(|error| Error::own(format!("cannot list the jobs: {error}")))?;
+    let mut all = Inspector::reachable()
+        .map_err(|error| Error::own(format!("cannot list the jobs: {error}")))?;
     let Some(id) = matches.get_one::<String>("job") else {
         return Ok(all);
     };
-    match all.iter().find(|job| job.id() == id) {
-        Some(job) => Ok(vec![job.clone()]),
-        None => Err(Error::usage(format!(
-            "you have no job {id} that was started on this host; `prunctl ps` lists them"
+    // The id that a job has on its launching host names it on the others too.
+    let is_exact = all.iter().any(|job| job.id() == id);
+    all.retain(|job| job.id() == id || (!is_exact && job.id().split('@').next() == Some(id)));
+    match all.is_empty() {
+        false => Ok(all),
+        true => Err(Error::usage(format!(
+            "you have no job {id} on this host; `prunctl ps` lists them"
         ))),
     }
 }
 
-fn single_job(matches: &ArgMatches) -> Result<Inspector, Error> {
-    match &selected(matches)?[..] {
-        [job] => Ok(job.clone()),
-        [] => Err(Error::usage(NO_JOBS)),
-        several => {
+pub(crate) fn single_job(matches: &ArgMatches) -> Result<Inspector, Error> {
+    let all = selected(matches)?;
+    let started_here = Vec::from_iter(all.iter().filter(|job| job.started_on().is_none()));
+    // A batch script means its own job, though another may have ranks on its node.
+    match (&all[..], &started_here[..]) {
+        ([job], _) | (_, &[job]) => Ok(job.clone()),
+        ([], _) => Err(Error::usage(NO_JOBS)),
+        (several, _) => {
             let ids: Vec<_> = several.iter().map(Inspector::id).collect();
             let message = format!("choose a job with --job: {}", ids.join(", "));
             Err(Error::usage(message))
@@ -110,9 +116,10 @@ fn single_job(matches: &ArgMatches) -> Result<Inspector, Error> {
     }
 }
 
-const NO_JOBS: &str = "you have no job that was started on this host; run prunctl where prun runs";
+const NO_JOBS: &str =
+    "you have no job on this host; run prunctl where prun or one of its ranks runs";
 
-fn query_error(job: &Inspector, error: &std::io::Error) -> Error {
+pub(crate) fn query_error(job: &Inspector, error: &std::io::Error) -> Error {
     let text = format!("job {}: {error}", job.id());
     match error.kind() {
         std::io::ErrorKind::InvalidInput => Error::usage(text),
@@ -149,7 +156,7 @@ pub(crate) fn ps(matches: &ArgMatches) -> Result<(), Error> {
     print(matches, &text, json!({"jobs": jobs}))
 }
 
-fn summary_line(summary: &Summary) -> String {
+pub(crate) fn summary_line(summary: &Summary) -> String {
     let commands = Vec::from_iter(summary.commands.iter().map(|words| words.join(" ")));
     let command = commands.join(" : ").replace(char::is_control, " ");
     let (stage, age) = (stage(summary), summary.age.as_secs());
@@ -166,7 +173,7 @@ fn stage(summary: &Summary) -> &'static str {
     }
 }
 
-fn describe_job(id: &str, summary: &Summary, snapshot: Option<&Snapshot>) -> Value {
+pub(crate) fn describe_job(id: &str, summary: &Summary, snapshot: Option<&Snapshot>) -> Value {
     let mut job = json!({
         "id": id,
         "state": stage(summary),
@@ -187,18 +194,13 @@ fn describe_ids(ranks: &[RankId]) -> Value {
     ranks.iter().map(describe).collect()
 }
 
-fn describe_rank(rank: &RankView) -> Value {
+pub(crate) fn describe_rank(rank: &RankView) -> Value {
     let process = rank.process.as_ref();
-    let state = match (process, rank.exit) {
-        (Some(process), _) => process.state.to_string(),
-        (None, Some(_)) => "ended".into(),
-        (None, None) => "unknown".into(),
-    };
     json!({
         "job": rank.id.job,
         "rank": rank.id.rank,
         "host": rank.host,
-        "state": state,
+        "state": rank.state_name(),
         "status": rank.exit.map(Exit::status),
         "pid": process.map(|it| it.pid),
         "cpus": process.map(|it| &it.cpus),
@@ -206,6 +208,7 @@ fn describe_rank(rank: &RankView) -> Value {
         "in_fence": process.map(|it| it.in_fence),
         "cpu_seconds": process.map(|it| it.cpu_time.as_secs_f64()),
         "memory_bytes": process.map(|it| it.memory),
+        "threads": process.map(|it| it.threads),
     })
 }
 

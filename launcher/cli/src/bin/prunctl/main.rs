@@ -9,6 +9,7 @@ mod man_text;
 mod pool;
 mod shared_options;
 mod speed;
+mod top;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -20,6 +21,7 @@ type Subcommand = (fn() -> Command, fn(&ArgMatches) -> Result<(), Error>);
 
 const SUBCOMMANDS: &[Subcommand] = &[
     (jobs::ps_command, jobs::ps),
+    (top::command, top::run),
     (jobs::stacks_command, jobs::stacks),
     (jobs::signal_command, jobs::signal),
     (pool::command, pool::run),

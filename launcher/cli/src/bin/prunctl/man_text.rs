@@ -70,10 +70,11 @@ const PRUNCTL: ManText = ManText {
 prunctl is the companion of prun. It shows what the ranks of a running job are doing, sends them
 signals, checks that hosts are ready to run jobs, and starts and stops pools of daemons.
 
-The commands that inspect a job see only your own jobs. Run them on the host where prun runs, which
-for a batch job is its first node.",
+The commands that inspect a job see only your own jobs. Run them on the host where prun runs, or on
+any host where the job has ranks.",
     examples: &[
         ("List your jobs and their ranks:", "prunctl ps"),
+        ("Watch the ranks' CPU and memory:", "prunctl top"),
         ("Find out where a job hangs:", "prunctl stacks"),
         ("Send SIGUSR1 to ranks 0 to 3:", "prunctl signal USR1 0-3"),
         (
