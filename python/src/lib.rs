@@ -1,6 +1,9 @@
 //! `prun._native`, the part of the Python package that is written in Rust.
 
 mod process_group;
+mod buffer;
+mod launch;
+mod team;
 
 use pyo3::prelude::*;
 
@@ -8,5 +11,7 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     process_group::register(module)?;
+    launch::register(module)?;
+    team::register(module)?;
     Ok(())
 }

@@ -116,6 +116,12 @@ pub(super) unsafe fn run_on_host(
     unsafe { engine.run(task, signature) }
 }
 
+/// Whether the team's calls take the memory at this address for a device's, and so stage it.
+#[doc(hidden)] // For Python, whose arrays say where they are.
+pub fn is_staged(team: &Team, address: *const u8) -> bool {
+    team.0.info.config.gpu && Staging::is_needed([(address, 1), (address, 0)])
+}
+
 /// Copies `len` bytes between two buffers that are apart, either of which may be on a device.
 ///
 /// # Safety

@@ -8,7 +8,7 @@ use std::time::Duration;
 use prun_transport::Worker;
 
 use super::raw::{Buffers, run_on_host};
-use crate::engine::{Engine, OobAllgather};
+use crate::engine::{Engine, InterruptHook, OobAllgather};
 use crate::tuning::settings::Config;
 use crate::{Collective, Element, Error, Op, Result};
 
@@ -144,6 +144,13 @@ impl Team {
     #[doc(hidden)] // For PyTorch, where each group and each call may have a timeout.
     pub fn set_timeout(&self, timeout: Duration, name: &'static str) {
         self.0.info.own_timeout.set(Some((timeout, name)));
+    }
+
+    /// Sets a function that a blocked call asks every few milliseconds whether to give up. Its
+    /// answer completes the sentence "rank 3 ...", with which the team then fails on all members.
+    #[doc(hidden)] // For Python, whose signal handlers may raise exceptions.
+    pub fn set_interrupt_hook(&self, hook: Option<InterruptHook>) {
+        self.0.info.interrupt_hook.set(hook);
     }
 
     /// This member's number, from 0.

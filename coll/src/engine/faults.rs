@@ -158,6 +158,10 @@ fn next_notice(team: &TeamInfo) -> Option<(usize, Notice)> {
 /// Looks for a reason why a blocked call will never end.
 #[cold]
 pub(super) fn watch(team: &TeamInfo, state: &mut State, blocked: Poll) -> Option<Error> {
+    if let Some(cause) = team.interrupt_hook.get().and_then(|hook| hook()) {
+        let message = format!("rank {} {cause}", team.rank);
+        return Some(Error::new(ErrorKind::Other, vec![team.rank], message));
+    }
     let (on, message) = match blocked {
         Poll::Message(peer) => (peer, true),
         _ => (team.node.ranks[team.awaited_local(blocked)?], false),

@@ -59,6 +59,9 @@ enum Channel {
     Notices,
 }
 
+/// Says why this rank gives up a blocked call, if it does.
+pub(crate) type InterruptHook = fn() -> Option<&'static str>;
+
 /// What stays the same for a team's life.
 pub(crate) struct TeamInfo {
     pub(crate) worker: Rc<Worker>,
@@ -75,6 +78,7 @@ pub(crate) struct TeamInfo {
     pub(crate) idle_hook: Cell<Option<fn()>>,
     /// A timeout in place of the configured one, and what the caller's users know it as.
     pub(crate) own_timeout: Cell<Option<(Duration, &'static str)>>,
+    pub(crate) interrupt_hook: Cell<Option<InterruptHook>>,
 }
 
 impl TeamInfo {

@@ -200,6 +200,7 @@ impl Engine {
             node,
             idle_hook: Default::default(),
             own_timeout: Default::default(),
+            interrupt_hook: Default::default(),
         }))
     }
 
@@ -227,6 +228,7 @@ impl Engine {
             node: TeamSegment::default(),
             idle_hook: Default::default(),
             own_timeout: Default::default(),
+            interrupt_hook: Default::default(),
         })
     }
 
