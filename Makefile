@@ -22,7 +22,7 @@ PYTHON_SCRIPTS = $(filter-out %.py,$(call scripts,python))
 # The crates whose manifests say `publish = false`.
 UNPUBLISHED = $(shell git grep -l '^publish = false' '*Cargo.toml' | xargs grep -hm 1 '^name = ' | cut -d '"' -f 2)
 
-.PHONY: build run install uninstall deb dist plugin test test-platforms compile-tests lint bench soak soak-launches cross-check release-check
+.PHONY: build run install uninstall deb dist wheel plugin test test-platforms compile-tests lint bench soak soak-launches cross-check release-check
 
 build:
 	@$(SETUP) build
@@ -55,6 +55,12 @@ ARCH = x86_64 aarch64
 dist:
 	@$(SETUP) dist
 	@packaging/dist $(TARGET)/dist $(ARCH)
+
+# The wheel that needs no compiler, for this architecture unless ARCH is given.
+wheel: $(if $(FROM),$(NOTICES))
+	@$(SETUP) $(if $(FROM),maturin,wheel)
+	@PATH="$$PATH:$(PEERS)/maturin/bin" python3 packaging/wheels.py $(or $(TO),$(TARGET)/dist) \
+	    $(if $(FROM),--from $(FROM),$(if $(filter-out file,$(origin ARCH)),$(ARCH)))
 
 # The srun plugin alone, for the headers in SLURM_INCLUDE_DIR or else the system's. It needs no hwloc.
 plugin:
@@ -96,11 +102,14 @@ lint:
 	cargo fmt --check --manifest-path examples/pmix-client/Cargo.toml
 	$(LINTERS)/ruff check . $(PYTHON_SCRIPTS)
 	$(LINTERS)/ruff format --check . $(PYTHON_SCRIPTS)
-	$(LINTERS)/mypy integration/bench python/prun examples/sweep.py $(PYTHON_SCRIPTS)
+	$(LINTERS)/mypy integration/bench python/prun packaging/wheels.py examples/sweep.py \
+	    integration/programs/python/annotations.py $(PYTHON_SCRIPTS)
 	shellcheck --severity=warning $(call scripts,sh\b)
-	.ci/check-layers coll/src launcher/src pmix-server/src binding/src transport/src
+	.ci/check-layers coll/src launcher/src pmix-server/src binding/src transport/src python/src
 	packaging/notices >/dev/null
 	cargo clippy --workspace --all-targets --all-features -- -D warnings
+	cargo build -p prun-python
+	PYTHONPATH=$$(integration/bin/python-path $(TARGET)/debug) $(LINTERS)/stubtest prun._native
 
 # SUITE=launch or SUITE=launch.true64 runs only that.
 bench:

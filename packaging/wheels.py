@@ -57,7 +57,7 @@ def build_package(work: Path, options: Sequence[str], before: Sequence[str | Pat
 
 
 def copy_package(work: Path, built: Path) -> Path:
-    """The same folder with the module that cargo has left in `built`, so that nothing is compiled."""
+    """Makes the same folder with the module in `built`, and so compiles nothing."""
     folder = work / "package"
     for name, path in files_in(CHECKOUT / "python" / "prun"):
         (folder / "prun" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -140,7 +140,9 @@ def build_wheel(
     target = CHECKOUT / os.environ.get("CARGO_TARGET_DIR", "target")
     built = target / ("debug" if profile == "dev" else profile)
     if not shutil.which("cargo"):
-        sys.exit("wheel: building prun needs Rust, but cargo is not on PATH; install it with rustup")
+        sys.exit(
+            "wheel: building prun needs Rust, but cargo is not on PATH; install it with rustup"
+        )
     options = ["--profile", profile, "--target-dir", str(target)]
     unused = [f"--exclude=prun-{name}" for name in ("spank", "examples", "integration")]
     run("cargo", "build", "--locked", "--workspace", *unused, *options)

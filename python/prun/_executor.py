@@ -100,7 +100,7 @@ class Executor(concurrent.futures.Executor):
         check: bool = False,
         **options: Option,
     ) -> Future[Outcome]:
-        """Runs a command as `prun.run` does. Its options replace the executor's of the same name."""
+        """Runs a command as `prun.run` does. Its options win over the executor's."""
         given = {"input": input, "capture_output": capture_output, "check": check, **options}
         return self._enqueue(command, given, lambda outcome: outcome)
 
@@ -117,6 +117,7 @@ class Executor(concurrent.futures.Executor):
         try:
             if wait:
                 self._has_ended.wait()
+                atexit.unregister(self._end_at_exit)
         except KeyboardInterrupt:
             self._abort()
             raise

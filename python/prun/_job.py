@@ -21,7 +21,7 @@ from prun._output import Capture, Lines, Output, forward
 from prun._pool import Pool
 
 if TYPE_CHECKING:
-    from prun._native import _OutcomeFields
+    from prun._native import _Event, _OutcomeFields
 
 PIPE: Final = -1
 """As a job's `input`, makes `Job.input` a pipe to the ranks. It equals `subprocess.PIPE`."""
@@ -76,7 +76,7 @@ class Job:
         self._sink = self._capture.add if capture_output else on_output or forward
         self._check, self._logs_failure = check, self._sink is forward
         self._owner = os.getpid()
-        self._taken: deque[Output] = deque()
+        self._taken: deque[_Event] = deque()
         self._ending: _OutcomeFields | None = None
         self._outcome: Outcome | None = None
 
@@ -187,18 +187,14 @@ class Job:
 
     def _pass_on(self, sink: Sink) -> None:
         """Gives the output that has arrived to `sink`, without waiting."""
-        if (running := self._running) and not self._taken:
-            events = running.take()
-            if events is None:
-                self._ending, self._running = running.outcome(), None
-            for event in events or []:
-                if isinstance(event, str):
-                    _log.warning("prun: %s", event)
-                else:
-                    self._taken.append(Output(*event))
+        if (running := self._running) and not self._taken and running.take_into(self._taken):
+            self._ending, self._running = running.outcome(), None
         # If the sink raises an exception, the rest stays for the next call.
         while self._taken:
-            sink(self._taken.popleft())
+            if isinstance(event := self._taken.popleft(), str):
+                _log.warning("prun: %s", event)
+            else:
+                sink(Output(*event))
 
     def _fill_lines(self) -> bool:
         """Says whether there are lines, or may be more."""
@@ -211,7 +207,8 @@ class Job:
     def _take_back_lines(self) -> None:
         """Puts what an iteration has left over in front of the other output."""
         self._lines.flush()
-        self._taken.extendleft(reversed(self._lines.ready))
+        left = reversed(self._lines.ready)
+        self._taken.extendleft((line.rank, line.stream, line.data, line.job) for line in left)
         self._lines.ready.clear()
 
     def _follow(self, sink: Sink, timeout: float | None = None) -> None:

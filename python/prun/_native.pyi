@@ -1,4 +1,5 @@
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import Generic, Literal, Protocol, Self, TypeAlias, TypeVar, final, overload
@@ -6,6 +7,7 @@ from typing import Generic, Literal, Protocol, Self, TypeAlias, TypeVar, final, 
 from typing_extensions import Buffer, disjoint_base
 
 from prun._outcome import Failure
+from prun._output import Stream
 
 __version__: str
 
@@ -113,6 +115,7 @@ def world() -> Team: ...
 def join(rank: int, size: int, allgather: Callable[[bytes], Sequence[bytes]]) -> Team: ...
 def leave() -> None: ...
 
+_Event: TypeAlias = tuple[int, Stream, bytes, int] | str
 _UsageFields: TypeAlias = tuple[float, float, float, float, int]
 _RankFields: TypeAlias = tuple[int, str, int | None, int, _UsageFields | None]
 _OutcomeFields: TypeAlias = tuple[int, Failure | None, str, int | None, list[_RankFields]]
@@ -128,7 +131,7 @@ class RunningJob:
     ) -> Self: ...
     @property
     def descriptor(self) -> int: ...
-    def take(self) -> list[tuple[int, Literal["stdout", "stderr"], bytes, int] | str] | None: ...
+    def take_into(self, queue: deque[_Event]) -> bool: ...
     def outcome(self) -> _OutcomeFields | None: ...
     def signal(self, signal: int, stop: bool) -> None: ...
 

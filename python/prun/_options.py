@@ -38,7 +38,7 @@ class Program:
         return f"Program({self.command!r}{options})"
 
 
-Command: TypeAlias = Sequence[Word] | os.PathLike[str] | Program | Sequence[Program]
+Command: TypeAlias = Sequence[Word | Program] | os.PathLike[str] | Program
 
 
 def programs_of(command: Command) -> list[Program]:

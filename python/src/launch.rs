@@ -43,8 +43,8 @@ impl Input {
                 Ok(file.into())
             }
             Self::Descriptor(..0) => Err(std::io::Error::from_raw_os_error(libc::EBADF)),
-            // SAFETY: the descriptor is only duplicated, which fails if it is not open.
             Self::Descriptor(number) => {
+                // SAFETY: the descriptor is only duplicated, which fails if it is not open.
                 unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()
             }
         }
@@ -122,7 +122,44 @@ impl RunningJob {
         })
     }
 
-    /// Takes the output and the notes that wait. Returns `None` once the job is over.
+    /// Adds the output and the notes that wait to a deque, and says whether the job is over. Ctrl-C
+    /// could strike between a return and the caller's keeping of the value, which would lose them.
+    fn take_into(&self, queue: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let Some(taken) = self.take()? else {
+            return Ok(true);
+        };
+        queue.call_method1("extend", (taken,)).map(|_| false)
+    }
+
+    /// How the job ended, or `None` while it runs.
+    fn outcome(&self) -> PyResult<Option<OutcomeFields>> {
+        let mut events = self.events()?;
+        let running = &mut events.as_mut().expect("a live object").running;
+        Ok(running.wait_within(Duration::ZERO).map(|outcome| {
+            let (failure, ranks) = (outcome.failure.as_ref(), &outcome.ranks);
+            let kind = failure.map(prun::Failure::kind);
+            let failed = (ranks.iter()).position(|rank| kind == Some(FailureKind::Rank(rank.id)));
+            let report = failure.map(ToString::to_string).unwrap_or_default();
+            let ranks = ranks.iter().map(rank_fields).collect();
+            (outcome.status(), kind.map(kind_name), report, failed, ranks)
+        }))
+    }
+
+    /// Signals every rank, and with `stop` also ends the job.
+    fn signal(&self, py: Python<'_>, signal: i32, stop: bool) -> PyResult<()> {
+        self.refuse_fork()?;
+        let checked = Value::new(&signal.to_string()).signal();
+        let signal = checked.map_err(|why| PyValueError::new_err(format!("{signal}: {why}")))?;
+        py.detach(|| match stop {
+            true => self.control.stop(signal),
+            false => self.control.signal(signal),
+        });
+        Ok(())
+    }
+}
+
+impl RunningJob {
+    /// Gives `None` once the job is over.
     fn take(&self) -> PyResult<Option<Vec<Taken>>> {
         let (mut events, mut taken) = (self.events()?, Vec::new());
         let Events { running, plan } = events.as_mut().expect("a live object");
@@ -158,34 +195,6 @@ impl RunningJob {
         Ok(Some(taken))
     }
 
-    /// How the job ended, or `None` while it runs.
-    fn outcome(&self) -> PyResult<Option<OutcomeFields>> {
-        let mut events = self.events()?;
-        let running = &mut events.as_mut().expect("a live object").running;
-        Ok(running.wait_within(Duration::ZERO).map(|outcome| {
-            let (failure, ranks) = (outcome.failure.as_ref(), &outcome.ranks);
-            let kind = failure.map(prun::Failure::kind);
-            let failed = (ranks.iter()).position(|rank| kind == Some(FailureKind::Rank(rank.id)));
-            let report = failure.map(ToString::to_string).unwrap_or_default();
-            let ranks = ranks.iter().map(rank_fields).collect();
-            (outcome.status(), kind.map(kind_name), report, failed, ranks)
-        }))
-    }
-
-    /// Signals every rank, and with `stop` also ends the job.
-    fn signal(&self, py: Python<'_>, signal: i32, stop: bool) -> PyResult<()> {
-        self.refuse_fork()?;
-        let checked = Value::new(&signal.to_string()).signal();
-        let signal = checked.map_err(|why| PyValueError::new_err(format!("{signal}: {why}")))?;
-        py.detach(|| match stop {
-            true => self.control.stop(signal),
-            false => self.control.signal(signal),
-        });
-        Ok(())
-    }
-}
-
-impl RunningJob {
     fn refuse_fork(&self) -> PyResult<()> {
         match self.owner == std::process::id() {
             true => Ok(()),

@@ -13,5 +13,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     process_group::register(module)?;
     launch::register(module)?;
     team::register(module)?;
-    Ok(())
+    // PyO3 lists every name there, but the public ones are those that the package passes on.
+    module.delattr("__all__")
 }

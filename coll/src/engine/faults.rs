@@ -159,6 +159,8 @@ fn next_notice(team: &TeamInfo) -> Option<(usize, Notice)> {
 #[cold]
 pub(super) fn watch(team: &TeamInfo, state: &mut State, blocked: Poll) -> Option<Error> {
     if let Some(cause) = team.interrupt_hook.get().and_then(|hook| hook()) {
+        // This bounds the wait for a busy peer to give up a message that is half sent.
+        team.own_timeout.set(Some((GRACE, "an interruption")));
         let message = format!("rank {} {cause}", team.rank);
         return Some(Error::new(ErrorKind::Other, vec![team.rank], message));
     }

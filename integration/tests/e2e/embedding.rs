@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use prun_integration::{
-    Inventory, Mpi, Site, built, c_program, checkout, cmd, have_file, profile_dir, read, sh,
+    Inventory, Mpi, Site, built, c_program, checkout, cmd, have_file, profile_dir, python_path,
+    read, sh,
 };
 
 use crate::dynamic::script;
@@ -195,7 +196,7 @@ fn the_python_example_runs_jobs_side_by_side() {
     }
     Site::isolated().run(|| {
         let sweep = format!("/usr/bin/python3 {}/examples/sweep.py {TASK}", checkout());
-        let done = sh(sweep).env("LD_LIBRARY_PATH", profile_dir()).exits(2);
+        let done = sh(sweep).env("PYTHONPATH", python_path()).exits(2);
         for value in 0..3 {
             let wanted = format!("{value}, rank 0: got {value}\n");
             assert!(done.stdout.contains(&wanted), "{done}");

@@ -19,7 +19,7 @@ pub(crate) fn make(arguments: &str) -> Cmd {
 
 /// Runs a body with a private network and private mounts, and gives it its working folder.
 #[track_caller]
-fn privately(body: impl FnOnce(&str)) {
+pub(crate) fn privately(body: impl FnOnce(&str)) {
     if Mpi::Ompi4.have() && have_command("sshd") {
         // Only this needs cargo, which the site may hide.
         if !Site::is_entered() {
@@ -32,7 +32,7 @@ fn privately(body: impl FnOnce(&str)) {
 }
 
 /// Keeps an MPI program, two C programs' sources and the cluster's scripts, and hides the rest.
-fn leave_the_checkout() {
+pub(crate) fn leave_the_checkout() {
     let (checkout, hello) = (checkout(), Mpi::Ompi4.program("hello"));
     sh(format!(
         "cp {hello} {checkout}/examples/{{launch,sample_sort}}.c .; cp -r {checkout}/integration/bin scripts
@@ -43,7 +43,7 @@ fn leave_the_checkout() {
 }
 
 /// Runs a script as a user on the head of two nodes.
-fn on_two_nodes(options: &str, script: &str) -> Cmd {
+pub(crate) fn on_two_nodes(options: &str, script: &str) -> Cmd {
     let cluster = cmd("scripts/cluster").args(options.split_whitespace());
     let shell = ["--user", "2", "--", "bash", "-e", "-o", "pipefail", "-c"];
     cluster.args(shell).arg(script).deadline(240)

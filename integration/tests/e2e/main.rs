@@ -25,6 +25,7 @@ mod one_host;
 mod output_options;
 mod placement;
 mod pool;
+mod python;
 mod rdma;
 mod reruns;
 mod slurm;

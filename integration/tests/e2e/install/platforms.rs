@@ -34,6 +34,24 @@ fn unpack(archive: &str, folder: &str) {
     .ok();
 }
 
+/// Gives the folder `root` the kernel's file systems, and no other file than the toolchain's glibc.
+#[track_caller]
+pub(crate) fn glibc_2_28_root() {
+    sh("mkdir -p root/{proc,sys,dev/shm}; touch root/dev/null
+        cp -rL $TEST_PEERS/toolchain/x86_64-*/sysroot/lib64 root
+        chmod -R a+rX root
+        mount -t proc -o ro proc root/proc; mount -o bind,ro /sys root/sys
+        mount -t tmpfs tmpfs root/dev/shm; mount --bind /dev/null root/dev/null")
+    .ok();
+    let banner = in_root("/lib64/libc.so.6").ok();
+    assert!(banner.stdout.contains("version 2.28"), "{banner}");
+}
+
+/// A command that a user runs in that root.
+pub(crate) fn in_root(line: &str) -> Cmd {
+    sh(format!("chroot --userspec 65534:65534 root {line}")).env("LD_BIND_NOW", "1")
+}
+
 /// Has a user unpack the archive on the head of a cluster, and run a program of each MPI build:
 /// on nodes that lack prun, and on the head with `--accelerate`.
 /// `machine` is a command that ends in `env`, and runs its arguments on the system to test.
@@ -92,23 +110,12 @@ fn the_archive_holds_the_installed_tree_and_runs_on_glibc_2_28_alone() {
         let (_, hwloc) = notices.split_once("==== hwloc ").expect("hwloc's notice");
         assert!(hwloc.contains("Redistribution and use"), "{hwloc}");
 
-        // A root with no other file than those of the toolchain's glibc.
-        sh("cp -rL $TEST_PEERS/toolchain/x86_64-*/sysroot/lib64 root
-            chmod -R a+rX root
-            mkdir -p root/{proc,sys,dev/shm}; touch root/dev/null
-            mount -t proc -o ro proc root/proc; mount -o bind,ro /sys root/sys
-            mount -t tmpfs tmpfs root/dev/shm; mount --bind /dev/null root/dev/null")
-        .ok();
-        let inside = |line: &str| {
-            sh(format!("chroot --userspec 65534:65534 root {line}")).env("LD_BIND_NOW", "1")
-        };
-        let banner = inside("/lib64/libc.so.6").ok();
-        assert!(banner.stdout.contains("version 2.28"), "{banner}");
-        inside("/opt/bin/prunctl info").ok();
+        glibc_2_28_root();
+        in_root("/opt/bin/prunctl info").ok();
         let job = "/opt/bin/prun -n 2 --bind-to core:overload-allowed";
         let libraries = "/opt/lib/libprun.so:/opt/lib/libprun_comm.so:/opt/lib/prun/libprun_mpi.so";
         let test = "/opt/bin/prun-perftest -t allreduce -s 8 --iterations 5 --verify";
-        inside(&format!("{job} -x LD_PRELOAD={libraries} {test}"))
+        in_root(&format!("{job} -x LD_PRELOAD={libraries} {test}"))
             .ok()
             .quiet();
     });
