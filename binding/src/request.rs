@@ -1,5 +1,6 @@
 //! Defines what the user asks for, before anything is known about the hosts.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use crate::{
@@ -45,6 +46,10 @@ pub struct Request {
     /// The hosts that a scheduler granted. No rank goes outside them. Their slots are a limit,
     /// unless the list was made by [`HostList::with_granted_cpus`].
     pub allocation: HostList,
+    /// The fewest and the most hosts to use, from `--nnodes`. The first of a list are taken.
+    pub host_count: Option<RangeInclusive<u32>>,
+    /// Hosts that have failed, and are left out of every list.
+    pub lost_hosts: Vec<String>,
     /// The slots of a host that would otherwise have one for each CPU, from `--default-slots`.
     pub default_slots: Option<DefaultSlots>,
     /// The name of this machine, which is the host when none is named. Empty means `localhost`.

@@ -36,6 +36,8 @@ mod plugin;
 pub mod pool;
 mod relay;
 mod remote;
+#[doc(hidden)] // For the command.
+pub mod rendezvous;
 mod root;
 mod running;
 mod scheduler;
@@ -56,6 +58,8 @@ pub use api::job::{Environment, Input, Job, Launcher, Output, Program, Readers, 
 pub use api::outcome::{Failure, FailureKind, Outcome, RankResult, Usage};
 pub use api::process_table::RankProcess;
 pub use api::rank::{RankId, Stream};
+#[doc(hidden)] // For the command.
+pub use api::torch::{TorchLogs, TorchOptions, TorchShare};
 pub use entry::run_agent_if_asked;
 pub use event::{Event, Phase};
 pub use plan::Plan;

@@ -108,7 +108,6 @@ pub(crate) fn choose(
     let several = used.len() > 1;
 
     let mut choices: Choices = vec![Vec::new(); networks.len()];
-    let mut master = None;
     for (node, host, network) in used {
         let name = &host.host.name;
         let addresses = match &spec.job.interface {
@@ -138,19 +137,6 @@ pub(crate) fn choose(
                 variables.push(("GLOO_SOCKET_IFNAME".into(), (*best).into()));
             }
         }
-        if spec.job.torch && host.ranks[0] == 0 {
-            let address = first_ranks_address(spec, placement, networks);
-            let address = address.map_or_else(|| name.clone(), |ip| ip.to_string());
-            let no_port = || Failure::host(format!("{name} has no free port for MASTER_PORT"));
-            let port = network.spare_port.ok_or_else(no_port)?.to_string();
-            master = Some([
-                ("MASTER_ADDR".into(), address),
-                ("MASTER_PORT".into(), port),
-            ]);
-        }
-    }
-    for variables in &mut choices {
-        variables.extend(master.clone().into_iter().flatten());
     }
     Ok(choices)
 }

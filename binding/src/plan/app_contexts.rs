@@ -155,7 +155,7 @@ impl JobHosts {
             let identity = (hosts.map(std::ptr::from_ref), file.as_ref().map(Rc::as_ptr));
             let host_set = *host_sets.entry(identity).or_insert(tables.len());
             if host_set == tables.len() {
-                let table = usable(lists.table([hosts, hostfile])?, rules)?;
+                let table = usable(lists.table([hosts, hostfile])?, request, rules)?;
                 job.add_host_set(&table, &mut positions, local_host)?;
                 tables.push(table);
             }
@@ -353,14 +353,37 @@ pub(crate) fn no_slots() -> Error {
     Error::unmet("ranks were asked for", "no host has a slot", remedy)
 }
 
-fn usable<'a>(mut table: Rc<HostTable<'a>>, rules: &Rules) -> Result<Rc<HostTable<'a>>> {
+/// Returns the hosts of a table that the job may use.
+fn usable<'a>(
+    mut table: Rc<HostTable<'a>>,
+    request: &Request,
+    rules: &Rules,
+) -> Result<Rc<HostTable<'a>>> {
     let mut cause = "every host is excluded";
     if rules.no_local && !table.members.is_empty() {
         table = Rc::new(table.retain(|_, spec| !spec.host.local));
         cause = "--nolocal excludes the only host";
     }
-    let error = || Error::unmet("ranks were asked for", cause, "name another with -H");
-    (!table.members.is_empty())
-        .then_some(table)
-        .ok_or_else(error)
+    if !request.lost_hosts.is_empty() && !table.members.is_empty() {
+        let lost = request.lost_hosts.iter().flat_map(|name| table.find(name));
+        let lost: rustc_hash::FxHashSet<u32> = lost.collect();
+        table = Rc::new(table.retain(|at, _| !lost.contains(&(at as u32))));
+        cause = "every host is lost";
+    }
+    if table.members.is_empty() {
+        let remedy = "name another with -H";
+        return Err(Error::unmet("ranks were asked for", cause, remedy));
+    }
+    let Some(count) = &request.host_count else {
+        return Ok(table);
+    };
+    let (fewest, most) = (*count.start() as usize, *count.end() as usize);
+    if table.members.len() < fewest {
+        return Err(Error::unmet(
+            format!("at least {} were asked for", counted(fewest, "host")),
+            format!("the job has only {}", table.members.len()),
+            "name more with -H, or lower --nnodes",
+        ));
+    }
+    Ok(Rc::new(table.retain(|at, _| at < most)))
 }

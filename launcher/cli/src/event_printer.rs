@@ -42,6 +42,14 @@ impl<'a> EventPrinter<'a> {
         let _ = self.output.say(&format!("prun: {text}\n"));
     }
 
+    /// Gets ready for a run of the job that follows this many restarts.
+    pub(crate) fn begin_run(&mut self, job: &mut prun::Job, restarts: u32) -> Result<()> {
+        match self.output.begin_run(job, restarts)? {
+            Some(note) if !self.reports.quiet => self.output.say(&format!("prun: {note}\n")),
+            _ => Ok(()),
+        }
+    }
+
     /// Shows events until the job is over. The first failed write ends the job, and is returned.
     /// Under a `debugger`, the keys go to it once every host is up.
     pub(crate) fn follow(&mut self, running: &mut Running, debugger: bool) -> Option<Error> {
@@ -64,6 +72,7 @@ impl<'a> EventPrinter<'a> {
             }
             let shown = match next {
                 Ok(event) => self.show(event),
+                Err(NoEvent::Ended) => self.output.end_run(),
                 Err(_) => self.output.flush(),
             };
             if let Err(error) = shown

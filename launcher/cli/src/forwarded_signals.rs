@@ -24,6 +24,29 @@ pub(crate) fn chosen(settings: &Settings) -> crate::error::Result<Vec<i32>> {
     Ok(listed.unwrap_or_else(|| USUAL.into()))
 }
 
+/// Returns the signals that end the job: the usual ones, and those of torchrun's `--signals-to-handle`.
+pub(crate) fn ending(settings: &Settings) -> crate::error::Result<Vec<i32>> {
+    let parse = |list: Value| {
+        let names = list
+            .text()?
+            .split(',')
+            .map(str::trim)
+            .filter(|it| !it.is_empty());
+        let check = |signal| match refusal(signal) {
+            _ if [SIGTSTP, SIGCONT].contains(&signal) => Err(ValueError::Invalid(
+                "SIGTSTP and SIGCONT suspend and resume the job",
+            )),
+            Some(why) if !ENDING.contains(&signal) => Err(ValueError::Invalid(why)),
+            _ => Ok(signal),
+        };
+        names
+            .map(|name| check(Value::new(name).signal()?))
+            .collect()
+    };
+    let listed: Option<Vec<_>> = settings.read(Id::SignalsToHandle, parse)?;
+    Ok([&ENDING[..], &listed.unwrap_or_default()].concat())
+}
+
 fn parse(list: Value) -> Result<Vec<i32>, ValueError> {
     if list.is("none") {
         return Ok(Vec::new());

@@ -6,6 +6,7 @@ use crate::quoting::quote;
 use crate::replaced_launcher::Mpi;
 use crate::setting::{Location, Setting};
 use crate::sources::Settings;
+use crate::torchrun;
 use prun::binding::{self, HostList, MapBy, Request};
 use prun::options::{OptionError, Value, ValueError};
 use prun::pool::{Pool, PoolOptions};
@@ -54,17 +55,17 @@ pub(crate) fn build(settings: &Settings, notes: &mut Vec<String>) -> Result<Job>
         let names = ["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"];
         (job.environment.set).extend(names.map(|name| (name.into(), "1".into())));
     }
-    for (index, program) in settings.programs.iter().enumerate() {
-        export(&mut job, Some(index), &program.exports, settings, notes)?;
-    }
-    export(&mut job, None, &settings.exports, settings, notes)?;
-
     // A pool's name in a variable or a file only says which pool `--pool` means.
     let is_named = settings.on_command_line(Id::PoolName).is_some()
         && settings.on_command_line(Id::Pool).is_none();
     if settings.is_on(Id::Pool)? || is_named {
         job.pool = Some(named_pool(settings)?);
     }
+    torchrun::apply(&mut job, settings, notes)?;
+    for (index, program) in settings.programs.iter().enumerate() {
+        export(&mut job, Some(index), &program.exports, settings, notes)?;
+    }
+    export(&mut job, None, &settings.exports, settings, notes)?;
     note_unused_options(settings, &job, notes);
     Ok(job)
 }
@@ -112,7 +113,8 @@ fn with_options(
         .read(Id::ExecAgent, Value::command)?
         .unwrap_or_default();
     for (index, program) in settings.programs.iter().enumerate() {
-        let command = [&exec_agent[..], &program.command].concat();
+        let python = torchrun::python::interpreter(settings, program)?;
+        let command = [&exec_agent[..], &python, &program.command].concat();
         job.programs
             .push(Program::new(&command[0]).with_args(&command[1..]));
         job.placement.programs.push(binding::Program::default());

@@ -28,6 +28,7 @@ mod stdin_replay;
 pub mod terminal;
 #[cfg(test)]
 mod tests;
+mod torchrun;
 
 pub use error::Error;
 pub use options::help::command;
@@ -82,7 +83,8 @@ fn execute() -> Result<u8> {
     let mut settings = Settings::gather(line, environment, replaced)?;
     start_deadline::set(settings.read(Id::Timeout, Value::time_limit)?.flatten());
     let mut notes = std::mem::take(&mut settings.notes);
-    let job = job::build(&settings, &mut notes)?;
+    let mut job = job::build(&settings, &mut notes)?;
+    let rendezvous = torchrun::endpoint::rendezvous(&job, &settings, &mut notes)?;
     let style = Style::new(&settings, &mut notes)?;
     let reports = Reports::new(&settings)?;
     let forwarded = forwarded_signals::chosen(&settings)?;
@@ -104,8 +106,16 @@ fn execute() -> Result<u8> {
         }
         _ => failure.into(),
     };
+    torchrun::settle_auto(&mut job, &settings, |job| {
+        plan(job, settings.get(Id::Topology))
+    })?;
     if settings.is_on(Id::DryRun)? {
-        let plan = plan(&job, settings.get(Id::Topology))?.map_err(explain)?;
+        let place = |job: &Job| plan(job, settings.get(Id::Topology))?.map_err(explain);
+        let mut plan = place(&job)?;
+        if let Some(options) = &rendezvous {
+            tell(&[torchrun::launchers::imagine_alone(options, &plan, &mut job)]);
+            plan = place(&job)?;
+        }
         start_deadline::clear();
         tell(plan.notes());
         tell(words.explain_missing_program().as_slice());
@@ -119,7 +129,9 @@ fn execute() -> Result<u8> {
         return Err(Error::usage(message));
     }
     (settings.get(Id::ReportPid)).map_or(Ok(()), report_file::write_pid)?;
-    run::run(job, &settings, style, &reports, forwarded, &explain)
+    run::run(
+        job, rendezvous, &settings, style, &reports, forwarded, &explain,
+    )
 }
 
 /// Reads options as `prun` would, with its variables and files, into a job of one stand-in program.

@@ -1,8 +1,12 @@
 //! `--max-restarts`, which decides when a failed job is run again, and prepares that run.
 
 use crate::error::Error;
+use crate::options::Id;
+use crate::sources::Settings;
 use crate::stdin_replay::{Replay, Spool};
 use nix::unistd::{Whence, lseek};
+use prun::options::Value;
+use prun::rendezvous::ORPHAN_TIMEOUT;
 use prun::{Failure, FailureKind, Job, Outcome, Readers};
 use std::io::{self, IsTerminal};
 use std::sync::Arc;
@@ -10,9 +14,13 @@ use std::time::{Duration, Instant};
 
 /// This variable tells the ranks how many runs came before theirs.
 const COUNT: &str = "PRUN_RESTART_COUNT";
-/// Ranks that are cut off from prun are ended by their own host, within this time and their grace.
-const ORPHAN_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PAUSE: Duration = Duration::from_secs(86_400);
+
+/// Returns the most restarts that the job may have.
+pub(crate) fn limit(settings: &Settings) -> Result<u32, Error> {
+    let count = |value: Value| value.number("a number of restarts, such as 3");
+    Ok(settings.read(Id::MaxRestarts, count)?.unwrap_or(0))
+}
 
 pub(crate) struct Restarts {
     max: u32,
@@ -100,13 +108,29 @@ impl Restarts {
         ))
     }
 
+    /// The number of runs that have failed.
+    pub(crate) fn done(&self) -> u32 {
+        self.done
+    }
+
     fn set_count(&self, job: &mut Job) {
-        let torch = job.torch.then_some("TORCHELASTIC_RESTART_COUNT");
-        for name in [COUNT].into_iter().chain(torch) {
+        let torch = [
+            ("TORCHELASTIC_RESTART_COUNT", self.done),
+            ("TORCHELASTIC_MAX_RESTARTS", self.max),
+        ];
+        let torch = torch.into_iter().filter(|_| job.torch);
+        for (name, count) in torch.chain([(COUNT, self.done)]) {
             let set = &mut job.environment.set;
             set.retain(|(other, _)| other != name);
-            set.push((name.into(), self.done.to_string().into()));
+            set.push((name.into(), count.to_string().into()));
         }
+    }
+
+    /// Makes the job ready for a run that the launchers of all nodes have agreed on.
+    pub(crate) fn follow(&mut self, done: u32, max: u32, job: &mut Job) {
+        (self.done, self.max) = (done, max);
+        job.timeout = (self.timeout).map(|limit| limit.saturating_sub(self.began.elapsed()));
+        self.set_count(job);
     }
 
     /// If another run could overcome this failure and one is left, makes the job ready for it and
@@ -136,13 +160,37 @@ impl Restarts {
         self.status = Some(failure.status());
         self.set_count(job);
         let mut line = format!("restart {} of {}", self.done, self.max);
+        // A pool leaves out the hosts that it has lost by itself.
+        let lost = &mut job.placement.lost_hosts;
+        lost.extend(
+            outcome
+                .lost_hosts()
+                .iter()
+                .filter(|_| job.pool.is_none())
+                .cloned(),
+        );
+        if !lost.is_empty() {
+            line += &format!(" without {}", names(lost));
+        }
         if has_lost_ranks {
+            line += if lost.is_empty() { "" } else { "," };
             line += &format!(" in {} s, when the lost ranks have ended", pause.as_secs());
         }
         if let Some(left) = job.timeout {
             line += &format!(", with {:.1} s of the time limit left", left.as_secs_f64());
         }
         Some(line)
+    }
+
+    /// If a run was refused for want of the lost hosts, asks for them again, since they may be back,
+    /// and returns the text that says so. No rank has started, so no restart is used up.
+    pub(crate) fn readmit_hosts(&self, failure: Option<&Failure>, job: &mut Job) -> Option<String> {
+        let lost = &mut job.placement.lost_hosts;
+        let failure = failure.filter(|it| it.kind() == FailureKind::Request && !lost.is_empty())?;
+        let lost = names(&std::mem::take(lost));
+        Some(format!(
+            "the job does not fit the hosts that are left, so it asks for {lost} again\n  {failure}"
+        ))
     }
 
     /// Reports a restart whose request is refused, with the status of the run before it.
@@ -156,5 +204,13 @@ impl Restarts {
         while Instant::now() < self.next && !crate::signals::stop_requested() {
             std::thread::sleep(Duration::from_millis(50));
         }
+    }
+}
+
+fn names(hosts: &[String]) -> String {
+    const MOST_SHOWN: usize = 8;
+    match hosts.split_at(hosts.len().min(MOST_SHOWN)) {
+        (all, []) => all.join(", "),
+        (first, rest) => format!("{} and {} more", first.join(", "), rest.len()),
     }
 }

@@ -6,19 +6,21 @@ use crate::options::Id;
 use crate::output::{Output, Style};
 use crate::report::Reports;
 use crate::report_file::ReportFile;
-use crate::restarts::Restarts;
+use crate::restarts::{self, Restarts};
 use crate::signals::{self, Signals};
 use crate::sources::Settings;
+use crate::torchrun::launchers::Launchers;
 use crate::{start_deadline, terminal};
-use prun::options::Value;
 use prun::{Failure, FailureKind, Job, Outcome};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-/// Returns the job's exit status. `explain` may add to the report of a failure.
+/// Returns the job's exit status. With a `rendezvous`, the job is one node's part of a larger one.
+/// `explain` may add to the report of a failure.
 pub(crate) fn run(
     mut job: Job,
+    rendezvous: Option<prun::rendezvous::Options>,
     settings: &Settings,
     style: Style,
     reports: &Reports,
@@ -31,27 +33,50 @@ pub(crate) fn run(
     let input = io::stdin().as_fd().try_clone_to_owned();
     let input = input.map_err(|error| cannot("share stdin", error))?;
     job.input.source = Some(Arc::new(input));
-    let restart_count = |value: Value| value.number("a number of restarts, such as 3");
-    let max_restarts = settings.read(Id::MaxRestarts, restart_count)?;
-    let mut restarts = Restarts::new(max_restarts.unwrap_or(0), &mut job);
+    let mut restarts = Restarts::new(restarts::limit(settings)?, &mut job);
     let mut printer = EventPrinter::new(Output::new(style, job.timeout)?, reports);
     let mut report_file = settings
         .get(Id::Report)
         .map(ReportFile::create)
         .transpose()?;
 
-    let signals = Signals::catch(forwarded_signals);
+    let signals = Signals::catch(
+        forwarded_signals,
+        crate::forwarded_signals::ending(settings)?,
+    );
     let mut signals = Some(signals.map_err(|error| cannot("catch signals", error))?);
     let mut target: Option<signals::Target> = None;
+    let mut launchers = None;
     let (outcome, io_error) = loop {
+        if let Some(options) = rendezvous.as_ref().filter(|_| launchers.is_none()) {
+            match Launchers::join(options, &job) {
+                Ok(joined) => launchers = Some(joined),
+                Err(failure) => break (Err(failure), None),
+            }
+        }
+        if let Some(launchers) = &mut launchers
+            && let Some(end) =
+                launchers.await_run(&mut job, &mut restarts, &mut |it| printer.say(it))
+        {
+            break (Ok(end), None);
+        }
+        printer.begin_run(&mut job, restarts.done())?;
         (restarts.begin_run(&mut job)).map_err(|error| cannot("read the input", error))?;
         job.output.window = terminal::window();
         let started = crate::debuggers::start(&mut job);
         start_deadline::clear();
         let mut running = match started {
             Ok(running) => running,
-            Err(failure) => break (Err(failure), None),
+            Err(failure) => match restarts.readmit_hosts(Some(&failure), &mut job) {
+                Some(text) => {
+                    printer.say(&text);
+                    let _ = restarts.end_run();
+                    continue;
+                }
+                None => break (Err(failure), None),
+            },
         };
+        launchers.iter().for_each(|it| it.watch(running.control()));
         if let Some(target) = &target {
             target.replace(running.control());
         } else if let Some(signals) = signals.take() {
@@ -59,28 +84,34 @@ pub(crate) fn run(
             target = Some(started.map_err(|error| cannot("start a thread", error))?);
         }
         let io_error = printer.follow(&mut running, job.gdb.is_some());
-        let outcome = running.wait();
+        let mut outcome = running.wait();
         let unread = restarts.end_run().err();
         let io_error = io_error.or(unread.map(|error| cannot("read the input", error)));
         let _ = printer.finish(&outcome);
         let goes_on = io_error.is_none() && !signals::stop_requested();
         let failure = outcome.failure.as_ref().filter(|_| goes_on);
-        let restart =
-            failure.and_then(|failure| Some((failure, restarts.prepare(&outcome, &mut job)?)));
-        if let Some(replay_error) = restart.as_ref().and(restarts.replay_error()) {
+        if let Some(text) = restarts.readmit_hosts(failure, &mut job) {
+            printer.say(&text);
+            continue;
+        }
+        let restart = goes_on.then(|| match &launchers {
+            Some(launchers) => launchers.conclude_run(&mut outcome),
+            None => restarts.prepare(&outcome, &mut job),
+        });
+        let Some(line) = restart.flatten() else {
+            break (Ok(outcome), io_error);
+        };
+        if let Some(replay_error) = restarts.replay_error() {
             break (Ok(outcome), Some(Error::own(replay_error)));
         }
-        match restart {
-            Some((failure, line)) => {
-                printer.say(&format!("{failure}\nprun: {line}"));
-                if let Some(report_file) = &mut report_file {
-                    report_file.add_restart(failure);
-                }
-                restarts.wait();
-            }
-            None => break (Ok(outcome), io_error),
+        if let Some(failure) = &outcome.failure {
+            printer.say(&failure.to_string());
+            (report_file.iter_mut()).for_each(|report_file| report_file.add_restart(failure));
         }
+        printer.say(&line);
+        restarts.wait();
     };
+    drop(launchers);
 
     let explain = |failure| (restarts.refusal(&failure)).unwrap_or_else(|| explain(failure));
     let error = final_error(&outcome, io_error, &explain);

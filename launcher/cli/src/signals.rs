@@ -99,17 +99,19 @@ pub(crate) struct Signals {
     attach_fifo: AttachFifo,
     pipe: OwnedFd,
     forwarded: Vec<c_int>,
+    ending: Vec<c_int>,
 }
 
 impl Signals {
     /// Catches the `forwarded` signals and those that prun acts on, unless they were ignored at
     /// entry, as SIGHUP is under nohup.
-    pub(crate) fn catch(forwarded: Vec<c_int>) -> io::Result<Self> {
+    pub(crate) fn catch(mut forwarded: Vec<c_int>, ending: Vec<c_int>) -> io::Result<Self> {
+        forwarded.retain(|signal| !ending.contains(signal));
         let (pipe, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
         PIPE.store(writer.into_raw_fd(), SeqCst);
         let mut mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         // With SIGXFSZ caught, a file size limit is a failed write, with a report.
-        for &signal in forwarded.iter().chain(&ENDING).chain(&[SIGWINCH, SIGXFSZ]) {
+        for &signal in forwarded.iter().chain(&ending).chain(&[SIGWINCH, SIGXFSZ]) {
             if catch(signal)? == SIG_IGN {
                 handle(signal, SIG_IGN, 0)?;
             }
@@ -120,6 +122,7 @@ impl Signals {
             attach_fifo: AttachFifo::open()?,
             pipe,
             forwarded,
+            ending,
         })
     }
 
@@ -172,7 +175,7 @@ impl Signals {
                     }
                     (SIGCONT, _) if std::mem::take(&mut is_continued) => {}
                     _ if self.forwarded.contains(&signal) => control.signal(signal),
-                    _ if !ENDING.contains(&signal) => {}
+                    _ if !self.ending.contains(&signal) => {}
                     (_, None) => {
                         stop_requested = Some(Instant::now());
                         STOP_SIGNAL.store(signal, SeqCst);
@@ -222,7 +225,12 @@ fn suspend(control: &Control) {
 
 /// Says whether a signal has asked for the job's end.
 pub(crate) fn stop_requested() -> bool {
-    STOP_SIGNAL.load(SeqCst) != 0
+    stop_signal().is_some()
+}
+
+/// Returns that signal.
+pub(crate) fn stop_signal() -> Option<i32> {
+    Some(STOP_SIGNAL.load(SeqCst)).filter(|&signal| signal != 0)
 }
 
 /// Dies of a typed Ctrl-C, since only then does a shell leave the loop or script that ran prun.

@@ -5,6 +5,7 @@ mod files;
 mod links;
 mod precedence;
 mod spellings;
+mod torchrun;
 
 use crate::command_line::Arguments;
 use crate::error::Result;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 struct Built {
     job: Job,
+    rendezvous: Option<prun::rendezvous::Options>,
     notes: Vec<String>,
     /// All that the settings decide.
     whole: String,
@@ -44,10 +46,12 @@ fn build_as(name: &str, words: Vec<OsString>, variables: &[(&str, &str)]) -> Res
     let mut settings = Settings::gather(words.read()?, environment, replaced)?;
     let mut notes = std::mem::take(&mut settings.notes);
     let job = job::build(&settings, &mut notes)?;
+    let rendezvous = crate::torchrun::endpoint::rendezvous(&job, &settings, &mut notes)?;
     let (style, reports) = (Style::new(&settings, &mut notes)?, Reports::new(&settings)?);
     Ok(Built {
         whole: format!("{job:?} {style:?} {reports:?}"),
         job,
+        rendezvous,
         notes,
     })
 }

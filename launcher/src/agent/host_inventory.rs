@@ -156,7 +156,7 @@ fn discover(settings: &Settings, environment: &Table) -> prun_binding::Result<Ho
 }
 
 /// A port that no other socket is given, but that a server with SO_REUSEADDR can still take.
-fn spare_port() -> nix::Result<(OwnedFd, u16)> {
+pub(crate) fn spare_port() -> nix::Result<(OwnedFd, u16)> {
     let fd = socket::socket(
         AddressFamily::Inet,
         SockType::Stream,

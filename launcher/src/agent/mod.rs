@@ -36,6 +36,7 @@ mod stack_tracer;
 mod stdin;
 mod stepd_socket;
 mod this_node;
+mod torch_ranks;
 mod worker_thread;
 
 use std::io::{self, PipeReader, Read};

@@ -26,7 +26,7 @@ use super::program::{self, LaunchError, Program};
 use super::session_dirs::SessionDirs;
 use super::skipped_probes::SkippedProbes;
 use super::slurm_tasks::SlurmTasks;
-use super::{buffering, gdb, preload};
+use super::{buffering, gdb, preload, torch_ranks};
 use crate::sys::path_search::search;
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
 use crate::variables::{self, Table};
@@ -73,6 +73,7 @@ pub(super) struct Started {
     pub(super) streams: AgentEnds,
     /// The other end of its `PMI_FD`, if it has one.
     pub(super) pmi: Option<UnixStream>,
+    pub(super) error_file: Option<PathBuf>,
 }
 
 /// The agent's ends of a rank's standard streams.
@@ -141,14 +142,18 @@ impl Starter {
         let ranks: Option<Vec<_>> = ranks.map(|rank| Some((rank, job.app_of(rank)?))).collect();
         let ranks = ranks.filter(|ranks| ranks.len() == layout.bindings.len());
         let ranks = ranks.ok_or_else(inconsistent)?;
-        let common = wire_up
+        let mut common = wire_up
             .register(id, job.namespace(context.node, &layout))
             .map_err(|error| (Step::WireUp, error.to_string()))?;
+        common.retain(|_| !job.is_share());
         let pending = |(local, (rank, app))| Pending {
             local,
             rank,
             app,
-            wire_up: wire_up.rank_variables(Proc { job: id, rank }),
+            wire_up: match job.is_share() {
+                true => Vec::new(),
+                false => wire_up.rank_variables(Proc { job: id, rank }),
+            },
         };
         Ok(Self {
             queue: ranks.into_iter().enumerate().map(pending).collect(),
@@ -367,6 +372,15 @@ impl Starter {
         let context = &self.context;
         let mut own = variables::for_rank(&self.layout, rank, local);
         variables::add_wire_up(&mut own, &program.variables, pending.wire_up);
+        let error_file = torch_ranks::prepare(
+            &mut own,
+            &program.variables,
+            &self.job,
+            (context.node, &self.layout),
+            (rank, local),
+            &context.folders,
+        );
+        let error_file = error_file.map_err(|why| (Step::Spawn, why))?;
         for (name, value) in buffering::OPEN_MPI {
             if !ours.stdout.0.terminal && !program.variables.contains_key(OsStr::new(name)) {
                 own.insert(name.into(), value.into());
@@ -410,8 +424,10 @@ impl Starter {
                 takes_terminal: terminal.is_some(),
                 held: is_held && !debugged,
             };
-            let longer = passage.command(&program.argv);
-            let plain = (&program.path, longer.as_ref().unwrap_or(&program.argv));
+            let expanded = torch_ranks::command(&self.job, &program.argv, local);
+            let argv = expanded.as_ref().unwrap_or(&program.argv);
+            let longer = passage.command(argv);
+            let plain = (&program.path, longer.as_ref().unwrap_or(argv));
             let (path, argv) = gdb.as_ref().map_or(plain, |(path, argv)| (path, argv));
             let spawn = Spawn {
                 path,
@@ -434,6 +450,7 @@ impl Starter {
             measured_since,
             streams: ours,
             pmi: passage.pmi,
+            error_file,
         })
     }
 

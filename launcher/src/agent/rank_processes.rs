@@ -27,6 +27,8 @@ pub(super) struct Rank {
     pub(super) stderr: Option<PipeId>,
     /// When it started, if its usage is to be reported.
     pub(super) measured_since: Option<Instant>,
+    /// Where PyTorch's `@record` would leave its exception.
+    pub(super) error_file: Option<std::path::PathBuf>,
 }
 
 impl Rank {

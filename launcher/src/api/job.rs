@@ -66,6 +66,9 @@ pub struct Job {
     pub interface: Option<String>,
     /// Sets the variables that `torch.distributed` reads.
     pub torch: bool,
+    /// For the `prun` command alone: the rest of torchrun's command line.
+    #[doc(hidden)]
+    pub torch_options: crate::TorchOptions,
     /// Lets each MPI look for all the hardware that it knows. By default it is spared the search for
     /// what no host of the job has.
     pub probe_all: bool,
@@ -120,6 +123,7 @@ impl Job {
             gdb: None,
             interface: None,
             torch: false,
+            torch_options: crate::TorchOptions::default(),
             probe_all: false,
             accelerate: crate::Accelerate::No,
             mpi_profile: false,

@@ -9,3 +9,4 @@ pub(crate) mod process_table;
 pub(crate) mod rank;
 pub(crate) mod snapshot;
 mod snapshot_text;
+pub(crate) mod torch;

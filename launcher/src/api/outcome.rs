@@ -18,6 +18,7 @@ pub struct Outcome {
     /// Empty if the job ended before it was launched.
     pub ranks: Vec<RankResult>,
     pub(crate) lost_ranks: bool,
+    pub(crate) lost_hosts: Vec<String>,
     /// Whether the failure is a host that a Slurm step has gone on without.
     pub(crate) tolerated: bool,
 }
@@ -29,6 +30,7 @@ impl Outcome {
             failure,
             ranks: Vec::new(),
             lost_ranks: false,
+            lost_hosts: Vec::new(),
             tolerated: false,
         }
     }
@@ -36,6 +38,12 @@ impl Outcome {
     /// Whether a host was lost before it had said that its ranks had ended, so that they may still run.
     pub fn has_lost_ranks(&self) -> bool {
         self.lost_ranks
+    }
+
+    /// The other hosts that were lost or could not be reached. A further run can leave them out,
+    /// through [`Request::lost_hosts`](crate::binding::Request::lost_hosts).
+    pub fn lost_hosts(&self) -> &[String] {
+        &self.lost_hosts
     }
 
     /// The job's exit status.

@@ -61,6 +61,8 @@ per_program: false {
     "ppn", Required("N"), "Start N ranks per host, ignoring slots; extra ranks wrap around"
         => (job.placement.ranks_per_host, job.placement.hosts_take_turns) =
             (Some(value.count()?), true);
+    "nnodes", Required("MIN[:MAX]"), "Use this many of the hosts, and keep the others as spares"
+        => job.placement.host_count = Some(value.count_range()?);
     "npersocket", Required("N"), "Start N ranks per socket"
         => job.placement.map_by = job.placement.map_by.with_ranks_per_package(value.count()?)?;
     "default-slots", Required("N|OBJECT"),

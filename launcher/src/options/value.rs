@@ -118,6 +118,17 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Reads `MIN:MAX`, or one count for both.
+    pub fn count_range(self) -> Result<std::ops::RangeInclusive<u32>> {
+        let text = self.text()?;
+        let (fewest, most) = text.split_once(':').unwrap_or((text, text));
+        let counts = Value::new(fewest.trim()).count()?..=Value::new(most.trim()).count()?;
+        match counts.is_empty() {
+            true => Err(Invalid("MIN must not be above MAX")),
+            false => Ok(counts),
+        }
+    }
+
     /// Reads seconds, numbers with units (`1h30m`), or `[HOURS:]MINUTES:SECONDS`.
     pub fn duration(self) -> Result<Duration> {
         const TEN_YEARS: f64 = 10.0 * 365.0 * 86_400.0;
@@ -134,7 +145,8 @@ impl<'a> Value<'a> {
         Ok(time.filter(|time| !time.is_zero()))
     }
 
-    pub(super) fn positive_duration(self) -> Result<Duration> {
+    /// Reads a duration above zero.
+    pub fn positive_duration(self) -> Result<Duration> {
         self.time_limit()?.ok_or(Expected("a time above zero"))
     }
 

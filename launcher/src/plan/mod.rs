@@ -1,7 +1,9 @@
 //! A placed job, and the order that launches it.
 
 mod gpu_choice;
+mod host_fit;
 mod probe_answers;
+mod torch;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
@@ -29,7 +31,6 @@ pub struct Plan {
     job: Arc<JobInfo>,
     network: Choices,
     gpus: Arc<GpuChoice>,
-    torch: bool,
     slurm: bool,
 }
 
@@ -41,7 +42,7 @@ impl Plan {
         networks: Option<&[Network]>,
     ) -> Result<Self, Failure> {
         let mut cpus_per_rank = spec.request.resource_needs().cores_per_rank;
-        let (placement, gpus) = match &spec.tasks {
+        let (mut placement, gpus) = match &spec.tasks {
             Some(tasks) => (tasks.place(inventories)?, GpuChoice::default()),
             None => {
                 let mut inventories = Cow::Borrowed(inventories);
@@ -54,16 +55,21 @@ impl Plan {
                     None => spec.request.place(&inventories),
                 };
                 let mut placement = placement.map_err(Failure::request)?;
+                host_fit::check(&spec.job.placement, &placement)?;
                 placement.notes.extend(notes);
                 gpus.follow(&placement);
                 (placement, gpus)
             }
         };
-        let network = match (networks, &spec.tasks) {
+        let mut network = match (networks, &spec.tasks) {
             (Some(networks), Some(tasks)) => network::choose_for_step(&tasks.names(), networks),
             (Some(networks), None) => network::choose(spec, &placement, networks)?,
             (None, _) => Choices::default(),
         };
+        if let Some(networks) = networks.filter(|_| spec.job.torch) {
+            let store = torch::store_variables(spec, &mut placement, networks)?;
+            (network.iter_mut()).for_each(|variables| variables.extend(store.clone()));
+        }
         let is_wanted = |name: &OsString| !variables::is_host_specific(name) && spec.forwards(name);
         let forwarded = spec.environment.iter().filter(|(name, _)| is_wanted(name));
         let job = JobInfo {
@@ -83,6 +89,7 @@ impl Plan {
                 .map(|networks| networks.iter().map(|it| it.devices).collect()),
             debug_options: spec.debug_options,
             files: spec.files.clone(),
+            torch: (spec.job.torch).then(|| torch::describe(spec, &placement)),
             ..JobInfo::default()
         };
         Ok(Self {
@@ -91,20 +98,19 @@ impl Plan {
             cpus_per_rank,
             network,
             gpus: Arc::new(gpus),
-            torch: spec.job.torch,
             slurm: spec.in_slurm,
         })
     }
 
     /// The plan of a job that a rank of this one, or of its descendants, has spawned.
-    pub(crate) fn spawned(&self, placement: Placement, job: JobInfo, network: Choices) -> Self {
+    pub(crate) fn spawned(&self, placement: Placement, mut job: JobInfo, network: Choices) -> Self {
+        job.torch = None;
         Self {
             job: with_placement(job, &placement),
             placement,
             cpus_per_rank: self.cpus_per_rank,
             network,
             gpus: self.gpus.clone(),
-            torch: false,
             slurm: self.slurm,
         }
     }
@@ -159,10 +165,20 @@ impl Plan {
             variables::add_above_job(&mut table, &self.job, app, layout);
             let local_rank = placed.local_rank as usize;
             table.extend(variables::for_rank(layout, rank, local_rank));
-            let mut wire_up = wire_up(rank);
-            wire_up.retain(|variable| variable.forced || is_unset(&variable.name));
-            let forwarded = variables::forwarded(&self.job, app).collect();
-            variables::add_wire_up(&mut table, &forwarded, wire_up);
+            let mut known: Table = variables::forwarded(&self.job, app).collect();
+            if !self.job.is_share() {
+                let mut wire_up = wire_up(rank);
+                wire_up.retain(|variable| variable.forced || is_unset(&variable.name));
+                variables::add_wire_up(&mut table, &known, wire_up);
+            }
+            if self.job.torch.is_some() {
+                known.extend(common.clone().into_iter().chain(table.clone()));
+                let (node, mut own) = ((placed.host, &*layout), Table::new());
+                let rank = (rank, local_rank);
+                // A rank that lacks a GPU is refused by its host, which knows its own list.
+                let _ = variables::torch::add_for_rank(&mut own, &known, &self.job, node, rank);
+                table.extend(own);
+            }
             table
         }
     }
@@ -210,11 +226,16 @@ impl Plan {
         let interfaces = self.network.get(node as usize).into_iter().flatten();
         let binding = |&rank: &u32| self.placement.ranks[rank as usize].binding.clone();
         let gpus = self.gpus.variables(node);
+        let for_torch = self.job.torch.iter();
+        let defaults = for_torch.clone().flat_map(|_| variables::torch::DEFAULTS);
+        let defaults = defaults.map(|(name, value)| (name.into(), value.into()));
         Layout {
             bindings: host.ranks.iter().map(binding).collect(),
             crowded: host.crowded,
-            variables: interfaces.cloned().chain(gpus).collect(),
-            torch: self.torch,
+            variables: interfaces.cloned().chain(gpus).chain(defaults).collect(),
+            cores: for_torch
+                .flat_map(|_| torch::cores(&self.placement, host))
+                .collect(),
             slurm: self.slurm,
         }
     }

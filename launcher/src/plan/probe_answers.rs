@@ -15,6 +15,9 @@ use crate::wire::launch::ProbeAnswers;
 use crate::wire::node_event::Network;
 
 pub(super) fn choose(spec: &Spec, placement: &Placement, networks: &[Network]) -> ProbeAnswers {
+    if spec.job.torch_options.share.is_some() {
+        return ProbeAnswers::default();
+    }
     let dialect = spec.job.placement.dialect;
     let is_open_mpi = matches!(dialect, Dialect::Prrte | Dialect::Ompi4);
     // PETSc's configure runs `-n 1 printenv`, and stops if the mark of one launcher meets the other's

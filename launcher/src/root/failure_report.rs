@@ -75,6 +75,21 @@ impl Report {
         latest_first.map(|error| (error.node, error)).collect()
     }
 
+    /// The hosts that a further run had better do without. Slurm ends the whole step when a node
+    /// fails, so its verdict counts alone. This host is there, whatever became of its agent.
+    pub(super) fn lost_hosts(&self, spec: &Spec) -> Vec<String> {
+        let by_slurm = (self.host_errors.iter()).any(|error| error.step == Step::NodeFailure);
+        let is_lost = |error: &&HostError| match error.step {
+            Step::NodeFailure => true,
+            Step::Lost | Step::Login | Step::Srun | Step::Call | Step::Agent => !by_slurm,
+            _ => false,
+        };
+        let nodes = self.host_errors.iter().filter(is_lost).map(|it| it.node);
+        let hosts = (nodes.sorted().dedup()).filter_map(|node| spec.hosts().get(node as usize));
+        let others = hosts.filter(|host| !host.local);
+        others.map(|host| host.name.clone()).collect()
+    }
+
     pub(super) fn add_host_error(&mut self, now: Instant, host_error: HostError) {
         // A silent host may have been given up only because the rank has failed.
         if matches!(self.first, Some((at, Reason::Rank)) if now <= at + SAME_MOMENT)
@@ -122,7 +137,12 @@ impl Report {
             Reason::Rank => {
                 let failure = self.root_cause.culprit()?;
                 let rank = failure.proc;
-                let (status, mut lines) = describe_rank(failure, host_of(rank));
+                // Under torchrun's line a rank goes by its number among those of all launchers.
+                let mut shown = failure.clone();
+                shown.proc.rank = rank
+                    .rank
+                    .saturating_add(spec.job.torch_options.first_rank());
+                let (status, mut lines) = describe_rank(&shown, host_of(rank));
                 let silent = self.silences.around(failed_at);
                 if !silent.is_empty() {
                     let hosts = list(silent.into_iter().map(|node| name(names, node)));
@@ -208,6 +228,11 @@ pub(super) fn title(Proc { job, rank }: Proc) -> String {
 pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<String>) {
     let (status, what) = match &failure.cause {
         Cause::Exit(exit) => (exit.status(), exit.to_string()),
+        Cause::Exception { exit, message, .. } => {
+            let first = message.lines().next().unwrap_or_default();
+            let message = last_lines(first.as_bytes(), 1).pop().unwrap_or_default();
+            (exit.status(), format!("raised {message}"))
+        }
         Cause::OutOfMemory => (
             signal_status(libc::SIGKILL),
             "was killed by SIGKILL, from the kernel's out-of-memory killer".into(),

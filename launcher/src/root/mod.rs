@@ -571,6 +571,7 @@ impl Root {
         let node_of = |proc| self.progress.node_of(proc);
         let outcome = Outcome {
             ranks: self.progress.results(&names),
+            lost_hosts: self.report.lost_hosts(&self.spec),
             failure: self.report.write(&self.spec, &names, node_of),
             lost_ranks: !self.progress.all_ended(),
             tolerated,

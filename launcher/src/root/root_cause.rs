@@ -2,12 +2,13 @@
 //!
 //! A dying rank's sockets close before its agent hears of its end, so word of a peer's reaction may
 //! come first. Libraries react in every way: Open MPI 5 aborts, MPICH 5 gets SIGSEGV. So the way in
-//! which a rank ends says little, and the first rank to be gone is blamed. Two things follow:
+//! which a rank ends says little, and the first rank to be gone is blamed. Three things follow:
 //!
 //! - A rank that has aborted and is still there has caused nothing, and gives way to one that dies.
 //!   The PMIx server keeps it there for [`ABORT_PAUSE`], since the library would exit at once.
 //!   The pause ends sooner if every node answers that none of its ranks is dying.
 //! - SIGKILL is no reaction to a peer, so any other failure gives way to it.
+//! - Python takes long to exit, so of recorded exceptions the one that was raised first is blamed.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -36,7 +37,14 @@ fn is_kill(failure: &RankFailure) -> bool {
     match failure.cause {
         Cause::Exit(exit) => exit == Exit::Signal(libc::SIGKILL as u8),
         Cause::OutOfMemory => true,
-        Cause::Unfinalized(_) | Cause::Abort { .. } => false,
+        Cause::Unfinalized(_) | Cause::Abort { .. } | Cause::Exception { .. } => false,
+    }
+}
+
+fn was_raised_before(failure: &RankFailure, other: &RankFailure) -> bool {
+    match (&failure.cause, &other.cause) {
+        (Cause::Exception { raised, .. }, Cause::Exception { raised: then, .. }) => raised < then,
+        _ => false,
     }
 }
 
@@ -51,7 +59,8 @@ impl RootCause {
         }
         let is_first_gone = !std::mem::replace(&mut self.any_gone, true);
         let is_first_kill = is_kill(&failure) && !self.death.as_ref().is_some_and(is_kill);
-        if is_new && in_time && (is_first_gone || is_first_kill) {
+        let is_earlier = (self.death.as_ref()).is_some_and(|it| was_raised_before(&failure, it));
+        if is_new && (is_earlier || in_time && (is_first_gone || is_first_kill)) {
             self.death = Some(failure);
         }
     }
@@ -140,6 +149,23 @@ mod tests {
         root_cause.add(Instant::now(), abort);
         assert!(!root_cause.add_exit(rank(2)) && root_cause.patience() == DOUBT);
         assert!(root_cause.add_exit(rank(1)) && root_cause.patience().is_zero());
+    }
+
+    #[test]
+    fn of_exceptions_the_first_that_was_raised_is_blamed_however_late_it_is_heard() {
+        let raised = |millis| Cause::Exception {
+            exit: Exit::Code(1),
+            raised: Duration::from_millis(millis),
+            message: String::new(),
+        };
+        let failures = [
+            (0, 1, raised(20)),
+            (5000, 2, raised(10)),
+            (5001, 3, raised(15)),
+        ];
+        assert_eq!(cause(&failures), 2);
+        assert_eq!(cause(&[(0, 1, SEGV), (1, 2, raised(10))]), 1);
+        assert_eq!(cause(&[(0, 1, raised(10)), (1, 2, KILL)]), 2);
     }
 
     #[test]

@@ -34,7 +34,7 @@ impl Root {
                 None
             }
             // A status is the program's own verdict.
-            Cause::Exit(Exit::Code(_)) => Some(failure),
+            Cause::Exit(Exit::Code(_)) | Cause::Exception { .. } => Some(failure),
             // An abort or a crash is how an MPI reacts to a peer that has left.
             _ => {
                 self.blame_unfinalized(now);

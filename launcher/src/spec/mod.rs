@@ -119,6 +119,7 @@ impl Spec {
         let names = set_names(&set, &apps).map(|name| name.to_string_lossy().into_owned());
         request.fixed_variables.extend(names);
         let slurm = allocate(job, &mut request, &environment)?;
+        check_size_is_kept(&request)?;
         let plan = plan(&request)?;
         if job.remote.launcher == Launcher::Slurm && slurm.is_none() {
             return Err(Failure::request(
@@ -157,7 +158,7 @@ impl Spec {
             step: step.unwrap_or_default(),
             srun,
             local_host: request.local_host.clone(),
-            asked: request,
+            asked: for_spawns(request),
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
             debug_options,
@@ -296,6 +297,7 @@ impl Spec {
             interfaces: wants_all
                 || self.hosts().len() > 1
                 || self.job.interface.is_some()
+                || self.job.torch
                 || (self.asked.plan_on_all_hosts()).is_ok_and(|room| room.hosts().len() > 1),
             task_layer: policy.map(|it| it.layer).unwrap_or_default(),
             binds_tasks: policy.is_some_and(StepPolicy::binds),
@@ -325,6 +327,24 @@ impl Spec {
 fn set_names<'a>(set: &'a Variables, apps: &'a [App]) -> impl Iterator<Item = &'a OsString> {
     let all = set.iter().chain(apps.iter().flat_map(|app| &app.set));
     all.map(|(name, _)| name)
+}
+
+/// Refuses to run a job with fewer ranks for want of a lost host, unless it allows for that.
+fn check_size_is_kept(request: &Request) -> Result<(), Failure> {
+    let counts = request.programs.iter().map(|program| program.count);
+    let is_counted = counts.sum::<Option<u32>>().is_some_and(|ranks| ranks > 0);
+    match is_counted || request.lost_hosts.is_empty() || request.host_count.is_some() {
+        true => Ok(()),
+        false => Err(Failure::request(
+            "it would have fewer ranks; --nnodes MIN:MAX allows that",
+        )),
+    }
+}
+
+/// Spawned jobs may use the hosts that `--nnodes` leaves over.
+fn for_spawns(mut request: Request) -> Request {
+    request.host_count = None;
+    request
 }
 
 /// Gives the request the hosts of the scheduler's job that this process runs in, if any.

@@ -5,6 +5,7 @@
 
 pub(crate) mod gpus;
 pub(crate) mod skips;
+pub(crate) mod torch;
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -162,19 +163,14 @@ pub(crate) fn add_above_job(table: &mut Table, job: &JobInfo, app: &App, layout:
         set("SLURM_NTASKS", size);
         set("SLURM_NPROCS", size);
     }
-    if layout.torch {
-        set("WORLD_SIZE", size);
-        set("LOCAL_WORLD_SIZE", local_size);
-    }
 }
 
 /// The variables that differ from rank to rank.
 pub(crate) fn for_rank(layout: &Layout, rank: u32, local_rank: usize) -> Table {
     let binding = layout.bindings.get(local_rank);
     let mut table: Table = entries(binding.map_or(&[], |it| &it.variables)).collect();
-    let torch = layout.torch.then_some(["RANK", "LOCAL_RANK"]);
     let slurm = layout.slurm.then_some(["SLURM_PROCID", "SLURM_LOCALID"]);
-    for [global, local] in torch.into_iter().chain(slurm).chain([[RANK, LOCAL_RANK]]) {
+    for [global, local] in slurm.into_iter().chain([[RANK, LOCAL_RANK]]) {
         table.insert(global.into(), rank.to_string().into());
         table.insert(local.into(), local_rank.to_string().into());
     }

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::devices::Devices;
 use super::{JobId, Node};
-use crate::{Accelerate, Output, Readers};
+use crate::{Accelerate, Output, Readers, TorchOptions};
 
 pub(crate) type Variables = Vec<(OsString, OsString)>;
 
@@ -92,6 +92,16 @@ pub(crate) struct JobInfo {
     pub(crate) files: Vec<Preloaded>,
     /// This is `None` for the first job.
     pub(crate) lineage: Option<SpawnParent>,
+    /// This is set if the ranks get torchrun's variables.
+    pub(crate) torch: Option<TorchJob>,
+}
+
+/// What the nodes need to stand in for torchrun.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct TorchJob {
+    pub(crate) options: TorchOptions,
+    /// The nodes that have ranks, by `GROUP_RANK`.
+    pub(crate) nodes: Vec<Node>,
 }
 
 /// How the ranks' variables are changed for tools that tell from them which launcher is in use.
@@ -113,6 +123,12 @@ pub(crate) struct SpawnParent {
 }
 
 impl JobInfo {
+    /// Whether these are only one node's ranks of a job whose other nodes have their own launchers.
+    /// They get no PMI or PMIx variables, by which a library would take them for the whole job.
+    pub(crate) fn is_share(&self) -> bool {
+        (self.torch.as_ref()).is_some_and(|torch| torch.options.share.is_some())
+    }
+
     /// The index of the program that a rank runs.
     pub(crate) fn app_of(&self, rank: u32) -> Option<usize> {
         let index = self.apps.partition_point(|app| app.end <= rank);
@@ -232,8 +248,8 @@ pub(crate) struct Layout {
     pub(crate) crowded: bool,
     /// Interface choices and the like, for all its ranks.
     pub(crate) variables: Vec<(String, String)>,
-    /// Whether ranks get `RANK` and the other variables of `torch.distributed`.
-    pub(crate) torch: bool,
-    /// Whether they get `SLURM_PROCID` and its like, as if srun had started them.
+    /// In a job for PyTorch, how many cores each rank has to itself, by local rank.
+    pub(crate) cores: Vec<u32>,
+    /// Whether ranks get `SLURM_PROCID` and its like, as if srun had started them.
     pub(crate) slurm: bool,
 }

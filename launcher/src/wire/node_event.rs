@@ -136,6 +136,12 @@ pub(crate) struct RankFailure {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Cause {
     Exit(Exit),
+    /// PyTorch's `@record` has written its error file, at this time since 1970 by its host's clock.
+    Exception {
+        exit: Exit,
+        raised: Duration,
+        message: String,
+    },
     /// It got SIGKILL while the kernel's count of out-of-memory kills rose.
     OutOfMemory,
     /// It exited with 0 between init and finalize of this kind of library.

@@ -185,8 +185,8 @@ impl Arguments {
 
     fn grammar(&self) -> Grammar {
         match &self.source {
-            Source::Command(name) if name == "mpirun_rsh" => Grammar::MpirunRsh,
-            _ => Grammar::Mpiexec,
+            Source::Command(name) => Grammar::of(name, &self.words),
+            Source::File(..) => Grammar::Mpiexec,
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::suggestions;
 use crate::options::other_launchers::{self, MPIRUN_RSH, Rewrite};
-use crate::options::{self, Id, Meaning, no_effect};
+use crate::options::{self, Group, Id, Meaning, no_effect};
 use crate::quoting::quote;
 use prun::options::{Syntax, Value};
 use std::ffi::{OsStr, OsString};
@@ -58,6 +58,45 @@ pub(super) enum Grammar {
     Mpiexec,
     /// Hosts and then `NAME=VALUE` words may stand between the options and the program.
     MpirunRsh,
+    /// torchrun's options may be abbreviated, and all words after the script are its arguments.
+    Torchrun,
+}
+
+impl Grammar {
+    /// Tells the form of a command line from the name that prun was called by and from its options.
+    pub(super) fn of(name: &OsStr, words: &[OsString]) -> Self {
+        let is_python = |word: &OsString| word.as_bytes().ends_with(b".py");
+        let is_torchruns = |section: &Section| {
+            // A mistyped option of prun's may look like the start of one of torchrun's.
+            let is_python = words.get(section.command.start).is_some_and(is_python);
+            section
+                .found
+                .iter()
+                .any(|found| match known_option(&words[found.words.start]) {
+                    Some(_) => found.id.spec().group == Group::Torchrun,
+                    None => is_python && found.id.spec().is_torchruns(),
+                })
+        };
+        // Most lines are spared a second scan by this test.
+        let is_sign = |word: &OsString| {
+            is_python(word)
+                || match known_option(word).and_then(options::find) {
+                    Some(Meaning::Own(id)) => id.spec().group == Group::Torchrun,
+                    Some(Meaning::Foreign(Rewrite::Either(_, id, _))) => id == Id::Redirects,
+                    _ => false,
+                }
+        };
+        if name == "mpirun_rsh" {
+            Self::MpirunRsh
+        } else if name == "torchrun"
+            || words.iter().any(is_sign)
+                && scan(words, Self::Torchrun).is_ok_and(|it| is_torchruns(&it[0]))
+        {
+            Self::Torchrun
+        } else {
+            Self::Mpiexec
+        }
+    }
 }
 
 /// Options are read up to each program's name; after it only a lone `:` means anything.
@@ -75,7 +114,8 @@ pub(super) fn scan(words: &[OsString], grammar: Grammar) -> Result<Vec<Section>,
             scanner.hosts_and_variables();
         }
         let start = scanner.next;
-        let colon = (start..words.len()).find(|&at| words[at] == ":");
+        let colon =
+            (start..words.len()).find(|&at| words[at] == ":" && grammar != Grammar::Torchrun);
         let end = colon.unwrap_or(words.len());
         scanner.section.command = start..end;
         sections.push(std::mem::take(&mut scanner.section));
@@ -99,6 +139,12 @@ pub(super) fn option_parts(word: &OsStr) -> Option<(&str, Option<&OsStr>)> {
     let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
     if value.is_none() && stem.len() < name.len() && ["n", "np", "N", "c", "d"].contains(&stem) {
         return Some((stem, Some(OsStr::new(&name[stem.len()..]))));
+    }
+    // So may torchrun's choice of streams, as in -r3 and -t0:1.
+    if let (Some((stem @ ("r" | "t"), streams)), None) = (name.split_at_checked(1), value)
+        && other_launchers::names_streams(streams.as_ref())
+    {
+        return Some((stem, Some(streams.as_ref())));
     }
     Some((name, value))
 }
@@ -152,7 +198,10 @@ impl<'a> Scanner<'a> {
         };
         let theirs = other_launchers::find(MPIRUN_RSH, name);
         let theirs = theirs.filter(|_| self.grammar == Grammar::MpirunRsh);
-        let settings = match theirs.map(Meaning::Foreign).or_else(|| options::find(name)) {
+        let may_be_short = is_long && self.grammar == Grammar::Torchrun;
+        let abbreviated = || options::find_abbreviated(name).filter(|_| may_be_short);
+        let meaning = theirs.map(Meaning::Foreign).or_else(|| options::find(name));
+        let settings = match meaning.or_else(|| abbreviated().map(Meaning::Own)) {
             Some(Meaning::Own(id)) => vec![self.own(id, &mut current)?],
             Some(Meaning::Negated(id)) => vec![(id, "no".into())],
             Some(Meaning::Foreign(rewrite)) => self.foreign(rewrite, &mut current)?,

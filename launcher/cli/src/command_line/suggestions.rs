@@ -15,10 +15,8 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-/// The options of srun and torchrun that have a counterpart here.
-const COUNTERPARTS: [(&str, &str); 9] = [
-    ("nproc-per-node", "npernode"),
-    ("nproc_per_node", "npernode"),
+/// The options of srun that have a counterpart here.
+const COUNTERPARTS: [(&str, &str); 7] = [
     ("ntasks", "np"),
     ("ntasks-per-node", "npernode"),
     ("ntasks-per-socket", "npersocket"),
@@ -124,7 +122,14 @@ pub(super) fn unknown_option(words: &[OsString], at: usize) -> SyntaxError {
         // One letter is as near to any other.
         let alike =
             options::names().filter(|known| name.len() > 1 || known.eq_ignore_ascii_case(name));
-        let meant = counterpart.map_or_else(|| nearest(name, alike), |(_, ours)| Some(*ours))?;
+        // An option of torchrun's would change the meaning of the whole line, so it comes last.
+        let rows = options::OPTIONS
+            .iter()
+            .filter(|row| row.group == options::Group::Torchrun);
+        let torchruns = Vec::from_iter(rows.flat_map(|row| row.names()));
+        let (last, first): (Vec<_>, Vec<_>) = alike.partition(|known| torchruns.contains(known));
+        let near = || nearest(name, first).or_else(|| nearest(name, last));
+        let meant = counterpart.map_or_else(near, |(_, ours)| Some(*ours))?;
         Some((meant, value))
     });
     let Some((name, value)) = meant else {

@@ -62,6 +62,11 @@ impl OptionSpec {
         format!("PRUN_{}", self.name.to_ascii_uppercase().replace('-', "_"))
     }
 
+    /// Whether torchrun has the option too.
+    pub(crate) fn is_torchruns(&self) -> bool {
+        self.group == Group::Torchrun || [Id::Nnodes, Id::MaxRestarts].contains(&self.id)
+    }
+
     pub(crate) fn needs_value(&self) -> bool {
         matches!(self.syntax, Syntax::Required(_))
     }
@@ -93,6 +98,15 @@ pub(crate) fn find(name: &str) -> Option<Meaning> {
     }
     let row = own(name.strip_prefix("no-")?)?;
     (!row.needs_value() && !row.line_only).then_some(Meaning::Negated(row.id))
+}
+
+/// Returns the one option of torchrun's whose name starts like this, as Python's argparse would.
+pub(crate) fn find_abbreviated(start: &str) -> Option<Id> {
+    let is_meant =
+        |row: &&OptionSpec| row.is_torchruns() && row.names().any(|name| name.starts_with(start));
+    let mut rows = OPTIONS.iter().filter(is_meant);
+    let first = rows.next()?;
+    rows.next().is_none().then_some(first.id)
 }
 
 /// Lists every name that [`find`] knows, less the `no-` forms.

@@ -92,6 +92,7 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["rmk"], Translated(scheduler)),
     (&["display"], Translated(display)),
     (&["s"], Either(names_ranks, Stdin, &Set(PreloadBinary, "yes"))),
+    (&["r"], Either(names_streams, Redirects, &Prefixed(Ssh, ""))),
     (&["d"], Either(is_number, Depth, &Ignored(0, NO_DAEMONS))),
     (&["debug-devel", "debug-daemons", "debug-daemons-file"], Ignored(0, NO_DAEMONS)),
     (&["enable-instant-on-support", "no-app-prefix", "parseable", "parsable"],
@@ -150,7 +151,7 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["export"], Refused("use -x NAME=VALUE for each variable, or --forward-env none")),
     (&["distribution"], Refused("use --map-by slot for block, and --map-by node for cyclic")),
     (&["multi-prog"], Refused("join the programs with a lone :, or list them in an --app file")),
-    (&["nodes", "nnodes"], Refused("name the hosts with -H; -N is the number of ranks on each")),
+    (&["nodes"], Refused("name the hosts with -H, or count them with --nnodes; -N is the ranks on each")),
     (&["time"], Refused("use --timeout with a unit, such as 10m; a bare number is seconds")),
 ];
 
@@ -201,6 +202,12 @@ pub(crate) static SETTINGS: Table<Effect> = &[
 
 fn is_number(word: &OsStr) -> bool {
     !word.is_empty() && word.as_bytes().iter().all(u8::is_ascii_digit)
+}
+
+/// Tells torchrun's `-r 3` or `-r 0:1,1:2` from Intel MPI's `-r ssh`.
+pub(crate) fn names_streams(word: &OsStr) -> bool {
+    let mut numbers = word.as_bytes().split(|byte| b",:".contains(byte));
+    numbers.all(|number| is_number(OsStr::from_bytes(number)))
 }
 
 fn names_ranks(word: &OsStr) -> bool {

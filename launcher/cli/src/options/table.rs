@@ -61,6 +61,12 @@ const fn pair(name: &'static str, help: &'static str) -> OptionSpec {
     row
 }
 
+/// Starts one of torchrun's options, which has that launcher's variable and none of prun's.
+const fn torchrun(mut row: OptionSpec, variables: &'static [&'static str]) -> OptionSpec {
+    (row.variables, row.line_only) = (variables, true);
+    row
+}
+
 /// Starts from the library's option of this name. A name that it lacks does not compile.
 const fn job(name: &'static str) -> OptionSpec {
     let mut at = 0;
@@ -88,6 +94,7 @@ options! {
             mca: &["rmaps_ppr_n_pernode", "rmaps_base_n_pernode"];
         Ppn = job("ppn"), aliases: &["perhost", "grr"],
             variables: &["HYDRA_PPN", "I_MPI_PERHOST", "PALS_PPN"];
+        Nnodes = job("nnodes"), variables: &["PET_NNODES"];
         PerSocket = job("npersocket"), mca: &["rmaps_ppr_n_persocket", "rmaps_base_n_persocket"];
         Host = job("host"), aliases: &["H"], scope: Program, repeats: true, line_only: true,
             common: true;
@@ -183,6 +190,7 @@ options! {
             mca: &["ess_base_forward_signals", "ess_hnp_forward_signals"];
         MaxRestarts = value("max-restarts", "N",
             "Run the job again, up to N times, when a rank or a host fails"),
+            aliases: &["max_restarts"], variables: &["PET_MAX_RESTARTS"],
             mca: &["orte_max_restarts", "prte_max_restarts", "state_base_max_restarts"];
         Accelerate = job("accelerate");
         Stdin = job("stdin");
@@ -193,7 +201,7 @@ options! {
         PoolName = job("pool-name");
         Launcher = job("launcher"), aliases: &["bootstrap"], mca: &["plm"],
             variables: &["HYDRA_LAUNCHER", "HYDRA_BOOTSTRAP", "I_MPI_HYDRA_BOOTSTRAP"];
-        Ssh = job("ssh"), aliases: &["ssh-agent", "launcher-exec", "bootstrap-exec", "r", "rsh"],
+        Ssh = job("ssh"), aliases: &["ssh-agent", "launcher-exec", "bootstrap-exec", "rsh"],
             variables: &["HYDRA_LAUNCHER_EXEC", "HYDRA_BOOTSTRAP_EXEC",
                 "I_MPI_HYDRA_BOOTSTRAP_EXEC"],
             mca: &["plm_rsh_agent", "plm_ssh_agent", "orte_rsh_agent"];
@@ -269,6 +277,89 @@ options! {
         MpiProfile = job("mpi-profile");
         StopOnExec = job("stop-on-exec"), line_only: true;
         StackTraces = job("get-stack-traces"), aliases: &["report-state-on-timeout"];
+    }
+    Torchrun "In place of torchrun" {
+        NprocPerNode = torchrun(value("nproc-per-node", "N",
+            "Ranks on each node: a number, gpu, cpu or auto [default: 1]"),
+            &["PET_NPROC_PER_NODE"]), aliases: &["nproc_per_node"];
+        Standalone = torchrun(flag("standalone",
+            "Run on this node alone, and meet no other launcher"),
+            &["PET_STANDALONE"]);
+        RdzvEndpoint = torchrun(value("rdzv-endpoint", "HOST[:PORT]",
+            "Where the launchers of all nodes meet"),
+            &["PET_RDZV_ENDPOINT"]), aliases: &["rdzv_endpoint"];
+        RdzvBackend = torchrun(value("rdzv-backend", "NAME",
+            "How the nodes are numbered: static (by --node-rank) or c10d"),
+            &["PET_RDZV_BACKEND"]), aliases: &["rdzv_backend"];
+        RdzvName = torchrun(value("rdzv-id", "NAME",
+            "The job's name, which all its launchers must give alike"),
+            &["PET_RDZV_ID"]), aliases: &["rdzv_id"];
+        RdzvConf = torchrun(value("rdzv-conf", "KEY=VALUE,...",
+            "join_timeout, last_call_timeout, is_host and others"),
+            &["PET_RDZV_CONF"]), aliases: &["rdzv_conf"];
+        NodeRank = torchrun(value("node-rank", "N",
+            "This node's number, from 0"),
+            &["PET_NODE_RANK"]), aliases: &["node_rank"];
+        MasterAddr = torchrun(value("master-addr", "HOST",
+            "The address of node 0, where static launchers meet"),
+            &["PET_MASTER_ADDR"]), aliases: &["master_addr"];
+        MasterPort = torchrun(value("master-port", "PORT",
+            "The port of PyTorch's store, where static launchers meet"),
+            &["PET_MASTER_PORT"]), aliases: &["master_port"];
+        LocalAddr = torchrun(value("local-addr", "HOST",
+            "The address by which other nodes' ranks reach this node"),
+            &["PET_LOCAL_ADDR"]), aliases: &["local_addr"];
+        Module = torchrun(flag("module",
+            "Run a Python module, as python -m does"),
+            &["PET_MODULE"]), aliases: &["m"];
+        NoPython = torchrun(flag("no-python",
+            "Run the program itself, and not through Python"),
+            &["PET_NO_PYTHON"]), aliases: &["no_python"];
+        RunPath = torchrun(flag("run-path",
+            "Run the script through Python, in spite of -m or --no-python"),
+            &["PET_RUN_PATH"]), aliases: &["run_path"];
+        Role = torchrun(value("role", "NAME",
+            "The ranks' ROLE_NAME [default: default]"),
+            &["PET_ROLE"]);
+        LogDir = torchrun(value("log-dir", "FOLDER",
+            "Keep logs and error files here, laid out as torchrun's are"),
+            &["PET_LOG_DIR"]), aliases: &["log_dir"];
+        Redirects = torchrun(value("redirects", "STREAMS",
+            "Send streams only to the logs: 1 stdout, 2 stderr, 3 both, or 0:1,1:3 by local rank"),
+            &["PET_REDIRECTS"]);
+        Tee = torchrun(value("tee", "STREAMS",
+            "Send streams to the logs and the console"),
+            &["PET_TEE"]), aliases: &["t"];
+        LocalRanksFilter = torchrun(value("local-ranks-filter", "RANKS",
+            "Show only the output of these local ranks"),
+            &["PET_LOCAL_RANKS_FILTER"]), aliases: &["local_ranks_filter"];
+        StdoutFilters = torchrun(value("duplicate-stdout-filters", "TEXTS",
+            "Copy lines of --tee that hold one of these to filtered_stdout.log"),
+            &["PET_DUPLICATE_STDOUT_FILTERS"]), aliases: &["duplicate_stdout_filters"];
+        StderrFilters = torchrun(value("duplicate-stderr-filters", "TEXTS",
+            "Copy lines of --tee that hold one of these to filtered_stderr.log"),
+            &["PET_DUPLICATE_STDERR_FILTERS"]), aliases: &["duplicate_stderr_filters"];
+        NumaBinding = torchrun(value("numa-binding", "MODE",
+            "Bind local rank N near GPU N: node, socket, exclusive or core-complex"),
+            &[]), aliases: &["numa_binding"];
+        VirtualLocalRank = torchrun(flag("virtual-local-rank",
+            "Give every rank LOCAL_RANK=0, and show it only its own GPU"),
+            &["PET_VIRTUAL_LOCAL_RANK"]), aliases: &["virtual_local_rank"];
+        SignalsToHandle = torchrun(value("signals-to-handle", "SIGNALS",
+            "Further signals that reach the ranks and end the job"),
+            &["PET_SIGNALS_TO_HANDLE"]), aliases: &["signals_to_handle"];
+        LogsSpecs = torchrun(value("logs-specs", "NAME",
+            "The layout of the logs; prun has only torchrun's default"),
+            &[]), aliases: &["logs_specs"];
+        MonitorInterval = torchrun(value("monitor-interval", "SECONDS",
+            "No effect: prun hears of a rank's end at once"),
+            &["PET_MONITOR_INTERVAL"]), aliases: &["monitor_interval"];
+        StartMethod = torchrun(value("start-method", "NAME",
+            "No effect: every rank is a new process"),
+            &["PET_START_METHOD"]), aliases: &["start_method"];
+        EventLogHandler = torchrun(value("event-log-handler", "NAME",
+            "No effect: see --report"),
+            &["PET_EVENT_LOG_HANDLER"]), aliases: &["event_log_handler"];
     }
     General "General" {
         Config = value("config", "FILE", "Read this file instead of ~/.config/prun/config.toml"),

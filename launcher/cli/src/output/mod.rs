@@ -6,6 +6,7 @@ mod files;
 mod line_tags;
 mod pattern;
 mod style;
+mod torch_logs;
 
 pub(crate) use blocking_writer::{BlockingWriter, print};
 pub(crate) use style::Style;
@@ -16,7 +17,7 @@ use files::Files;
 use nix::unistd::{AccessFlags, access};
 use pattern::{Field, Pattern, RankInfo};
 use prun::binding::Placement;
-use prun::{RankId, Stream};
+use prun::{Job, RankId, Stream, TorchShare};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -29,6 +30,8 @@ pub(crate) struct Output {
     began: Instant,
     tag: Vec<u8>,
     name: Vec<u8>,
+    /// The place of these ranks among those of all launchers, if there are several.
+    share: Option<TorchShare>,
 }
 
 impl Output {
@@ -45,7 +48,20 @@ impl Output {
             began: Instant::now(),
             tag: Vec::new(),
             name: Vec::new(),
+            share: None,
         })
+    }
+
+    /// Tells the job where this run's logs are, and may return a note on that.
+    pub(crate) fn begin_run(&mut self, job: &mut Job, restarts: u32) -> Result<Option<String>> {
+        self.share = job.torch_options.share;
+        self.style.torch_logs.begin_run(job, restarts)
+    }
+
+    /// Writes all that still waits.
+    pub(crate) fn end_run(&mut self) -> Result<()> {
+        let filtered = self.style.torch_logs.end_run(&mut self.files);
+        filtered.and(self.flush())
     }
 
     /// Leaves no file of an earlier job to be taken for a silent rank's.
@@ -54,13 +70,16 @@ impl Output {
             let route = self.style.route(stream);
             for pattern in &route.files {
                 for rank in 0..placement.ranks.len() as u32 {
-                    let info = rank_info(placement, RankId { job, rank }, stream);
+                    let info = rank_info(placement, self.share, RankId { job, rank }, stream);
                     let path = name(pattern, info, &mut self.name);
                     self.files.clear(path, route.eager)?;
                 }
             }
         }
-        Ok(())
+        match job {
+            0 => self.style.torch_logs.prepare(placement, &mut self.files),
+            _ => Ok(()),
+        }
     }
 
     /// What goes to the console may wait for [`flush`](Self::flush).
@@ -71,7 +90,10 @@ impl Output {
         stream: Stream,
         bytes: &[u8],
     ) -> Result<()> {
-        let (info, route) = (rank_info(placement, rank, stream), self.style.route(stream));
+        let (info, route) = (
+            rank_info(placement, self.share, rank, stream),
+            self.style.route(stream),
+        );
         self.tag.clear();
         let elapsed = self.began.elapsed();
         self.style.tag.render(info, elapsed, &mut self.tag);
@@ -81,7 +103,13 @@ impl Output {
             let path = name(pattern, info, &mut self.name);
             result = result.and(self.files.write(path, (rank, stream), &self.tag, bytes));
         }
-        if !route.files_only {
+        let (is_wanted, logs) = (!route.files_only, &mut self.style.torch_logs);
+        let placed = (placement.ranks.get(rank.rank as usize)).filter(|_| rank.job == 0);
+        if let Some(placed) = placed {
+            let source = ((rank, stream), placed, info.rank);
+            result = result.and(logs.write(source, &mut self.tag, bytes, &mut self.files));
+        }
+        if is_wanted && placed.is_none_or(|placed| logs.shows(placed.local_rank, stream)) {
             result = result.and(self.console.output((rank, stream), &self.tag, bytes));
         }
         result
@@ -97,16 +125,21 @@ impl Output {
     }
 }
 
-fn rank_info(placement: &Placement, RankId { job, rank }: RankId, stream: Stream) -> RankInfo<'_> {
+fn rank_info(
+    placement: &Placement,
+    share: Option<TorchShare>,
+    RankId { job, rank }: RankId,
+    stream: Stream,
+) -> RankInfo<'_> {
     let host_index = (placement.ranks.get(rank as usize)).map_or(0, |placed| placed.host);
     let host = (placement.hosts.get(host_index as usize)).map_or("", |placed| &placed.host.name);
     RankInfo {
         job,
-        rank,
+        rank: rank + share.map_or(0, |share| share.first_rank),
         stream,
         host,
-        host_index,
-        ranks: placement.ranks.len(),
+        host_index: share.map_or(host_index, |share| share.node_rank),
+        ranks: share.map_or(placement.ranks.len(), |share| share.size as usize),
     }
 }
 

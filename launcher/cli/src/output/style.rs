@@ -1,6 +1,7 @@
 //! What the output options add up to. Each flag keeps the format of the launcher that it is from.
 
 use super::pattern::{Field, Pattern};
+use super::torch_logs::TorchLogs;
 use crate::error::Result;
 use crate::options::{Id, abbreviated, no_effect};
 use crate::setting::Setting;
@@ -27,6 +28,7 @@ pub(crate) struct Style {
     /// The routes of stdout and of stderr.
     pub(super) routes: [Route; 2],
     pub(crate) merge: bool,
+    pub(super) torch_logs: TorchLogs,
 }
 
 /// The parts of a tag that Open MPI's options ask for.
@@ -72,6 +74,7 @@ impl Style {
     pub(crate) fn new(settings: &Settings, notes: &mut Vec<String>) -> Result<Self> {
         let mut style = Self {
             merge: settings.is_on(Id::MergeStderr)?,
+            torch_logs: TorchLogs::new(settings, notes)?,
             ..Self::default()
         };
         let mut parts = TagParts {
@@ -116,7 +119,7 @@ impl Style {
 
     /// Says whether any of the ranks' stdout reaches prun's.
     pub(crate) fn shows_stdout(&self) -> bool {
-        !self.route(Stream::Stdout).files_only
+        !self.route(Stream::Stdout).files_only && !self.torch_logs.keeps_stdout()
     }
 
     pub(super) fn route(&self, stream: Stream) -> &Route {

@@ -7,6 +7,7 @@ mod config_file;
 mod environment;
 mod launcher_files;
 mod mca;
+pub(crate) mod torchrun_line;
 
 pub(crate) use environment::Environment;
 
@@ -69,6 +70,8 @@ pub(crate) struct Settings {
     pub(crate) notes: Vec<String>,
     pub(crate) environment: Environment,
     pub(crate) replaced: ReplacedLauncher,
+    /// Whether the command line is one for torchrun, and so has its defaults.
+    pub(crate) is_torchrun: bool,
 }
 
 /// What one source holds.
@@ -87,6 +90,7 @@ impl Settings {
         replaced: ReplacedLauncher,
     ) -> Result<Self> {
         let mut all = Self {
+            is_torchrun: replaced.name == "torchrun" || torchrun_line::is_one(&line, &environment),
             notes: line.notes,
             environment,
             replaced,
@@ -109,6 +113,9 @@ impl Settings {
         let foreign = environment::foreign(&exported, &mut all.notes)?;
         all.add(foreign)?;
         all.exports.extend(flags.exports);
+        if all.is_torchrun {
+            all.add(torchrun_line::variables(&all.environment))?;
+        }
 
         let mut inherited = all.environment.variables();
         let own = environment::own(&inherited, &mut all.notes);
@@ -392,6 +399,11 @@ impl Settings {
         self.all(id)
             .iter()
             .find(|setting| setting.is_on_command_line())
+    }
+
+    /// Says whether the command line has the option, for the job or for a program.
+    pub(crate) fn is_typed(&self, id: Id) -> bool {
+        self.on_command_line(id).is_some() || self.programs.iter().any(|it| it.get(id).is_some())
     }
 
     pub(crate) fn read<'a, T>(

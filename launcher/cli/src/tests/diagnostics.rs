@@ -135,13 +135,13 @@ fn every_line_to_try_is_accepted() {
     }
     assert!(followed > 700, "only {followed} lines were followed");
     for line in [
-        "--nproc_per_node=2 app",
+        "--ntasks-per-node=2 app",
         "--map_by core --bind_to core -xA=1 app",
     ] {
         assert!(follow_advice(line), "{line}");
     }
     for line in [
-        "--nnodes 2 app",
+        "--nodes 2 app",
         "--map_by cor app",
         "--wdirr app",
         "--ntasks 2 --nodes 2 app",
@@ -177,7 +177,7 @@ fn refusals_name_the_option_and_the_cause() {
         ("--mpi=pmix app", "leave it out"),
         ("--export ALL,A=1 app", "use -x NAME=VALUE"),
         ("--time=10 app", "--timeout with a unit"),
-        ("--nnodes 2 app", "name the hosts with -H"),
+        ("--nodes 2 app", "name the hosts with -H"),
         (
             "--node 2 app",
             "in place of --nodes, name the hosts with -H",

@@ -12,6 +12,10 @@ pub(super) fn sample(id: Id, hosts: &str) -> &str {
         Id::Launcher => "ssh",
         Id::Output => "tag",
         Id::Color => "never",
+        Id::Redirects | Id::Tee => "3",
+        Id::NumaBinding => "socket",
+        Id::LogsSpecs => "default",
+        Id::NodeRank => "0",
         Id::Export => "A=1",
         _ if id.spec().pair => "A=1",
         _ if !id.spec().needs_value() => "yes",
@@ -38,6 +42,8 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
         MaxRestarts,
         NoConf,
         ForwardSignals,
+        // Every such job has a name of its own.
+        Standalone,
     ];
     let (_hosts, hosts) = file("a\nb\n");
     let plain = build("app").whole;
@@ -63,7 +69,9 @@ fn every_setting_acts_under_every_name_and_from_every_source() {
         if row.line_only || [Hostfile, PoolName].contains(&row.id) {
             continue;
         }
-        for variable in row.variables.iter().copied().chain([&*row.variable()]) {
+        // torchrun's variables count only on its own lines.
+        let others = row.variables.iter().filter(|_| !row.is_torchruns());
+        for variable in others.copied().chain([&*row.variable()]) {
             same("app", &[(variable, value)]);
         }
         for key in row.mca {

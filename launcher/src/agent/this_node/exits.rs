@@ -7,6 +7,7 @@ use prun_pmix_server::Stage;
 
 use crate::agent::output::PipeId;
 use crate::agent::pmix_host::{PmixDemand, WireUp};
+use crate::agent::torch_ranks::recorded_exception;
 use crate::sys::processes::Stat;
 use crate::wire::node_event::{Cause, NodeEvent, RankFailure};
 use crate::wire::{Chunk, Proc, Up};
@@ -128,9 +129,13 @@ impl Local {
                 Usage::new(since.elapsed(), used).into(),
             ));
         }
+        let error_file = rank.as_ref().and_then(|rank| rank.error_file.as_ref());
+        let recorded =
+            error_file.and_then(|file| recorded_exception(file, exit, self.ranks.is_ending()));
         let rank = rank.map(|rank| (rank.pid, rank.stderr));
         self.inputs.close(proc);
         let cause = match exit {
+            _ if recorded.is_some() => None,
             _ if self.ranks.is_ending() => None,
             // A task that is not in MPI is Slurm's affair, however it ends.
             _ if used.is_none() && stage != Stage::Joined => None,
@@ -150,6 +155,14 @@ impl Local {
                 self.note(self.site.containers.take_note_on_failure());
             }
             self.fail(now, proc, rank, cause, buffer);
+        }
+        if let Some((cause, traceback)) = recorded {
+            self.report(NodeEvent::Failed(Box::new(RankFailure {
+                proc,
+                pid: pid.as_raw(),
+                cause,
+                stderr_tail: traceback.into(),
+            })));
         }
         self.report(NodeEvent::Exited { proc, exit, stage });
     }

@@ -84,6 +84,7 @@ impl Local {
                     pid,
                     stderr: None,
                     measured_since: None,
+                    error_file: None,
                 });
             }
             let outcome = starter.release(tasks);
@@ -176,6 +177,7 @@ impl Local {
             pid,
             stderr: Some(stderr),
             measured_since: rank.measured_since,
+            error_file: rank.error_file,
         });
         self.most_ranks = self.most_ranks.max(self.ranks.count());
         if let Some((exit, used)) = self.early_exits.remove(&pid) {
