@@ -292,7 +292,7 @@ options! {
             "How the nodes are numbered: static (by --node-rank) or c10d"),
             &["PET_RDZV_BACKEND"]), aliases: &["rdzv_backend"];
         RdzvName = torchrun(value("rdzv-id", "NAME",
-            "The job's name, which all its launchers must give alike"),
+            "The job's name, which must be the same for all its launchers"),
             &["PET_RDZV_ID"]), aliases: &["rdzv_id"];
         RdzvConf = torchrun(value("rdzv-conf", "KEY=VALUE,...",
             "join_timeout, last_call_timeout, is_host and others"),
@@ -321,7 +321,7 @@ options! {
         Role = torchrun(value("role", "NAME",
             "The ranks' ROLE_NAME [default: default]"),
             &["PET_ROLE"]);
-        LogDir = torchrun(value("log-dir", "FOLDER",
+        LogDir = torchrun(value("log-dir", "DIR",
             "Keep logs and error files here, laid out as torchrun's are"),
             &["PET_LOG_DIR"]), aliases: &["log_dir"];
         Redirects = torchrun(value("redirects", "STREAMS",
@@ -352,7 +352,7 @@ options! {
             "The layout of the logs; prun has only torchrun's default"),
             &[]), aliases: &["logs_specs"];
         MonitorInterval = torchrun(value("monitor-interval", "SECONDS",
-            "No effect: prun hears of a rank's end at once"),
+            "No effect: prun notices at once when a rank exits"),
             &["PET_MONITOR_INTERVAL"]), aliases: &["monitor_interval"];
         StartMethod = torchrun(value("start-method", "NAME",
             "No effect: every rank is a new process"),

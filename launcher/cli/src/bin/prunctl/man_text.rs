@@ -19,9 +19,9 @@ pub(crate) fn of(command: &str) -> Option<ManText> {
 const PRUN: ManText = ManText {
     description: "\
 prun starts copies of PROGRAM, called ranks, on one or more hosts. It binds them to CPUs, forwards
-their input, output and signals, and waits for them to end. It replaces mpirun, mpiexec and srun,
-and accepts the options and hostfiles of Open MPI, MPICH and Intel MPI. Every rank is offered PMIx,
-PMI-1 and PMI-2, so a program built with any of these MPIs starts without an extra option.
+their input, output and signals, and waits for them to end. It replaces mpirun, mpiexec, srun and
+torchrun, and accepts the options of Open MPI, MPICH, Intel MPI and torchrun. Every rank is offered
+PMIx, PMI-1 and PMI-2, so a program built with any of these MPIs starts without an extra option.
 
 The hosts come from -H or --hostfile, or from the Slurm, PBS, LSF or Grid Engine job that prun runs
 in. Without any of these, the job runs on this host. prun starts one daemon per host: with srun
@@ -48,7 +48,7 @@ with that rank's status.",
         ),
         (
             "Start one PyTorch process per GPU, on the cores nearest to it:",
-            "prun --hostfile hosts --map-by gpu --torch python3 train.py",
+            "prun --hostfile hosts --nproc-per-node gpu train.py",
         ),
         (
             "Run two programs in one MPI_COMM_WORLD:",
