@@ -161,15 +161,15 @@ impl Logins {
 /// The pause before another attempt, if ssh's words mean that a busy sshd dropped the connection.
 pub(super) fn retry_after(said: &str, attempts: u32) -> Option<Duration> {
     let says = |phrase: &str| said.contains(phrase);
+    // Newer releases of OpenSSH say no more than that the connection was closed.
+    let is_dropped =
+        (says("Connection closed by") || says("Connection reset by")) && !says("denied");
     let is_busy =
         says("exchange_identification") || says("MaxStartups") || says("Failed getting banner");
-    // These may also be a refusal for good.
-    let is_dropped = says("Connection closed by")
-        || says("Connection reset by")
-        || says("during banner exchange");
-    let most = if is_busy {
+    let most = if is_busy || is_dropped {
         10
-    } else if is_dropped && !says("denied") {
+    } else if says("during banner exchange") && !says("denied") {
+        // Each of these has waited for the whole of its timeout.
         3
     } else {
         0
