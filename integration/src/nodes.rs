@@ -76,6 +76,14 @@ impl Node {
             layer=$(mktemp -d /run/layer.XXXXXX)
             mkdir $layer/upper $layer/work
             mount -t overlay -o lowerdir=$folder,upperdir=$layer/upper,workdir=$layer/work overlay $folder
+            # Newer releases of sshd start this program for each login, and it may need the library.
+            session=/usr/lib/openssh/sshd-session
+            if [[ -x $session ]]; then
+                cp -L $session $folder/{name}.* $layer
+                printf '#!/bin/sh\nLD_LIBRARY_PATH=%s exec %s/sshd-session "$@"\n' $layer $layer >$layer/run
+                chmod 755 $layer $layer/run
+                mount --bind $layer/run $session
+            fi
             rm $folder/{name}*"#
         ));
     }

@@ -11,7 +11,7 @@ use crate::paths::{profile_dir, script};
 /// An MPI build. It displays as the name that `bin/mpi` knows it by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mpi {
-    /// Debian's Open MPI 4.1.
+    /// Debian's Open MPI: 4.1 on Debian 12. See [`Mpi::debians_open_mpi_is_4`].
     Ompi4,
     /// conda-forge's Open MPI 5.
     Ompi5,
@@ -23,7 +23,8 @@ pub enum Mpi {
     Impi,
     /// conda-forge's MVAPICH 4.1.
     Mvapich,
-    /// conda-forge's Open MPI 4.1.6, which has PMIx 3 inside it. Only `setup platforms` installs it.
+    /// conda-forge's Open MPI 4.1.6, which has PMIx 3 inside it. `setup test` installs it only
+    /// where Debian's is a later release.
     Ompi416,
 }
 
@@ -38,6 +39,12 @@ impl Mpi {
             Self::Impi,
         ];
         all.into_iter().filter(|mpi| mpi.have()).collect()
+    }
+
+    /// Whether [`Mpi::Ompi4`] is what its name says. From Debian 13 on it is Open MPI 5.
+    pub fn debians_open_mpi_is_4() -> bool {
+        let version = cmd("pkg-config").args(["--modversion", "ompi"]).run();
+        version.stdout.starts_with("4.")
     }
 
     /// Whether this build is installed; [`skip`](crate::skip)s if not.

@@ -1,8 +1,8 @@
 //! `prun._native`, the part of the Python package that is written in Rust.
 
-mod process_group;
 mod buffer;
 mod launch;
+mod process_group;
 mod team;
 
 use pyo3::prelude::*;

@@ -82,7 +82,11 @@ fn prrte_cpus(bound: &str) -> CpuSet {
 #[test]
 fn ompi4_places_as_open_mpi_4_does() {
     Site::isolated().run(|| {
-        if !Mpi::Ompi4.have() {
+        let mpi = match Mpi::debians_open_mpi_is_4() {
+            true => Mpi::Ompi4,
+            false => Mpi::Ompi416,
+        };
+        if !mpi.have() {
             return;
         }
         write_machine();
@@ -112,7 +116,7 @@ fn ompi4_places_as_open_mpi_4_does() {
             "-n 4 -H n2:2,n3:2 --map-by node --bind-to none",
         ] {
             let line = format!("-H {}:40 {options} true", name.trim());
-            let peer = cmd(Mpi::Ompi4.launcher()).args(["--do-not-launch", "--display-map"]);
+            let peer = cmd(mpi.launcher()).args(["--do-not-launch", "--display-map"]);
             let machine = [("HWLOC_XMLFILE", "machine.xml"), ("HWLOC_THISSYSTEM", "1")];
             let shown = peer.args(line.split(' ')).envs(machine).deadline(20).run();
             assert_eq!(

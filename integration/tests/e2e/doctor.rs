@@ -81,14 +81,19 @@ fn a_healthy_cluster_passes_every_check_and_each_mpi_is_named() {
     Site::cluster(3).slurm().as_user().run(|| {
         let before = Inventory::take();
         write("hosts", "n1 slots=2\nn2\nn3:4\n");
+        // A system with Open MPI 5 has PRRTE's `prun` on the usual PATH.
+        (1..=3)
+            .for_each(|it| set_variables(&node(it), &format!("PATH={}:/usr/bin", profile_dir())));
         let report = doctor("--hostfile hosts true", 0);
         report.has("ok login n1,n2,n3", &["ssh"]);
-        report.has("ok libpmix n1,n2,n3", &["PMIx 4."]);
+        report.has("ok libpmix n1,n2,n3", &["OpenPMIx "]);
         report.has("note mpi n1,n2,n3", &["true is linked with no MPI"]);
         report.has("ok network n1,n2,n3", &["can connect to it on eth0"]);
         report.has("ok clock n1,n2,n3", &[]);
         report.has("note slurm n1,n2,n3,head", &["lacks the plugin"]);
-        report.has("ok path head", &[&built("prun")]).counts(0, 0);
+        report
+            .has("ok path n1,n2,n3,head", &[&built("prun")])
+            .counts(0, 0);
         let checks = report.0["findings"].as_array().unwrap().iter();
         let checks: BTreeSet<_> = checks.map(|it| it["check"].as_str()).collect();
         assert_eq!(checks.len(), 11);
@@ -103,6 +108,7 @@ fn a_healthy_cluster_passes_every_check_and_each_mpi_is_named() {
         for mpi in Mpi::installed() {
             let name = match mpi {
                 Mpi::Mvapich => "MVAPICH 4.",
+                Mpi::Ompi4 if !Mpi::debians_open_mpi_is_4() => "Open MPI v5.",
                 Mpi::Ompi4 | Mpi::Ompi416 => "Open MPI v4.",
                 Mpi::Ompi5 => "Open MPI v5.",
                 Mpi::Mpich4 => "MPICH 4.",
@@ -160,11 +166,16 @@ fn missing_and_differing_software_is_found() {
         node(3).remove_library("libpmix.so");
         node(4).remove_library("libmpi.so");
         set_variables(&node(4), &format!("PATH={}:/usr/bin", here("other")));
+        // Open MPI 4 loads libpmix as it runs, and Open MPI 5 is linked with it.
+        let (lack, words) = match Mpi::debians_open_mpi_is_4() {
+            true => ("problem libpmix n3", ["this program needs it", "libpmix2"]),
+            false => ("problem mpi n3", ["needs libpmix.so.2", "LD_LIBRARY_PATH"]),
+        };
         doctor("-H n1,n2,n3,n4 app/hello", 1)
             .has("note versions n2", &["not installed", "--prefix"])
             .has("warning versions n2", &["Other Linux 9", "where n1 has"])
             .has("warning versions n3", &["prun 0.0.1"])
-            .has("problem libpmix n3", &["this program needs it", "libpmix2"])
+            .has(lack, &words)
             .has("problem mpi n2", &["MPICH 4.", "where n1 has Open MPI"])
             .has("problem mpi n4", &["libmpi.so.40", "LD_LIBRARY_PATH"])
             .has("warning path n4", &["PRRTE", &profile_dir()]);

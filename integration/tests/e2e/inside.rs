@@ -164,7 +164,9 @@ fn the_odd_rank_stands_out_under_either_tool() {
             ]]);
             assert_eq!(groups[0]["threads"], barrier);
             assert_eq!(groups[1]["ranks"], json!([{"job": 0, "rank": odd}]));
-            assert_eq!(groups[1]["threads"][0][1]["function"], "wander_off");
+            // The C library's own frames above it differ from release to release.
+            let mut frames = groups[1]["threads"][0].as_array().unwrap().iter();
+            assert!(frames.any(|it| it["function"] == "wander_off"), "{groups}");
             assert_eq!(column("in_fence"), vec![false; size]);
             if size == 6 {
                 let full = sh("prunctl stacks --full").ok().stdout;
@@ -276,7 +278,7 @@ fn a_batch_job_is_seen_from_its_first_node() {
     Site::cluster(2).slurm().as_user().deadline(240).run(|| {
         write("job", format!("#!/bin/sh\nprun {SLEEPERS}\n"));
         let id = sh("sbatch --parsable -N2 -n2 -o out job").ok().stdout;
-        let look = format!("srun --jobid {} --overlap -N1 -n1 prunctl", id.trim());
+        let look = format!("srun --jobid {} --overlap -N1 -n1 -r0 prunctl", id.trim());
         eventually("both ranks run", || {
             std::fs::read_to_string("out").is_ok_and(|out| out.lines().count() == 2)
         });

@@ -70,9 +70,19 @@ pub(super) fn doctor_tells_a_plugin_for_another_release() {
 #[test]
 fn slurm_24_11_runs_mpi_and_its_plugin_is_checked() {
     let hellos = hellos();
+    // On Debian 13 itself, the machine's own plugin is not one for another release.
+    let own = format!("{}.release", plugstack());
+    if !Site::is_entered() {
+        write(
+            &own,
+            std::fs::read("/etc/debian_version").unwrap_or_default(),
+        );
+    }
     on_release("trixie", Site::cluster(2).slurm(), || {
         mpi_runs("24.11", &hellos);
-        doctor_tells_a_plugin_for_another_release();
+        if !prun_integration::read(&own).starts_with("13.") {
+            doctor_tells_a_plugin_for_another_release();
+        }
     });
 }
 

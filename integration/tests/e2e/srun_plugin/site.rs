@@ -5,8 +5,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::time::Duration;
 
 use prun_integration::{
-    Mpi, Process, built, checkout, cmd, eventually, have_command, node, pmix_program, read, sh,
-    write,
+    Mpi, Process, built, checkout, cmd, have_command, node, pmix_program, read, sh, write,
 };
 
 use super::{Allocation, named, plug_in, with_plugin};
@@ -91,10 +90,14 @@ fn strangers_cannot_join_delay_or_end_a_step_and_no_secret_shows() {
                 built("examples/allreduce")
             ),
         );
+        // Later releases of Slurm let only root ask for slurmd's messages.
+        let debug = "$(srun --version | grep -q ' 22\\.' && echo --slurmd-debug=verbose)";
         let mut step = job
-            .sh("srun -vvvvv --slurmd-debug=verbose --prun --prolog=$PWD/prolog -N2 -n2 ./task")
+            .sh(format!(
+                "srun -vvvvv {debug} --prun --prolog=$PWD/prolog -N2 -n2 ./task"
+            ))
             .spawn();
-        eventually("the prolog runs", || {
+        step.until("the prolog runs", |_| {
             std::path::Path::new("ticket").exists()
         });
         let ticket = read("ticket");

@@ -20,8 +20,14 @@ fn a_step_skips_only_what_none_of_its_nodes_has() {
             ));
             step.ok()
         };
-        lists("srun --prun -N1 -n1 -w n1").prints(["OMPI_MCA_mtl=^ofi,psm2,psm"]);
-        lists("srun --prun -N2 -n2").prints(["OMPI_MCA_mtl=^ofi,psm"; 2]);
+        // Open MPI 5 no longer has the component `psm`.
+        let psm = if Mpi::debians_open_mpi_is_4() {
+            ",psm"
+        } else {
+            ""
+        };
+        lists("srun --prun -N1 -n1 -w n1").prints([format!("OMPI_MCA_mtl=^ofi,psm2{psm}")]);
+        lists("srun --prun -N2 -n2").prints(vec![format!("OMPI_MCA_mtl=^ofi{psm}"); 2]);
         lists("PRUN_PROBE_ALL=yes srun --prun -N1 -n1 -w n1").prints(["OMPI_MCA_mtl=^ofi"]);
     });
 }

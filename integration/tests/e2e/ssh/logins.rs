@@ -180,7 +180,7 @@ fn a_connection_that_sshd_drops_for_load_is_retried() {
         crowd.read_exact(&mut [0; 4]).unwrap();
         let mut job = prun("-H n1,n2 hostname").spawn();
         job.until("sshd drops a connection", |_| {
-            node(2).log().contains("MaxStartups")
+            node(2).log().to_lowercase().contains("maxstartups")
         });
         drop(crowd);
         job.wait().exits(0).prints(["n1", "n2"]);

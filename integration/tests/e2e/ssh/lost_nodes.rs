@@ -221,7 +221,9 @@ fn an_agent_that_is_cut_off_before_its_start_leaves_by_itself() {
 fn slurms_word_that_a_node_has_failed_ends_the_wait_for_it() {
     Site::cluster(1).slurm().as_user().run(|| {
         // salloc itself sometimes spins for ever once its node has failed, so its end is not awaited.
-        let script = r#"prun sh -c "echo up; exec sleep 600"; echo status $?"#;
+        // From 23.11 on, Slurm tells only an ordinary step of failed nodes, which prun makes without these.
+        let script = r#"unset HYDRA_LAUNCHER_EXTRA_ARGS OMPI_MCA_plm_slurm_args PRTE_MCA_plm_slurm_args
+            prun sh -c "echo up; exec sleep 600"; echo status $?"#;
         let mut job = sh(format!("salloc -Q sh -c '{script}'")).spawn();
         job.await_lines(1);
         node(1).plug(false);

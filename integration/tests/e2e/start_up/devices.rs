@@ -53,15 +53,15 @@ fn one_hosts_hardware_counts_for_the_job_its_spawns_and_a_pool() {
         }
         node(1).administer(&hardware(&[]));
         node(2).administer(&hardware(&["infiniband/hfi1_0"]));
-        let with_omni_path = [OMPI4[0], "OMPI_MCA_mtl=^ofi,psm"];
-        let on_both = [with_omni_path, with_omni_path].concat();
-        variables(Mpi::Ompi4, "prun -H n1").prints(OMPI4);
+        let with_omni_path = debians_open_mpi(true);
+        let on_both = with_omni_path.repeat(2);
+        variables(Mpi::Ompi4, "prun -H n1").prints(debians_open_mpi(false));
         variables(Mpi::Ompi4, "prun -H n1,n2").prints(&on_both);
 
         // A child gets the skips of its own job, and not its parent's.
         script(Mpi::Ompi4, "prun -H n1 -n 1 @ spawn n2")
             .ok()
-            .prints(with_omni_path);
+            .prints(&with_omni_path);
         for mpi in installed([Mpi::Ompi5]) {
             script(mpi, "prun -H n1 -n 1 @ spawn n2")
                 .ok()
@@ -74,7 +74,7 @@ fn one_hosts_hardware_counts_for_the_job_its_spawns_and_a_pool() {
         for number in [1, 2] {
             node(number).administer("mkdir /sys/module/usnic_verbs");
         }
-        variables(Mpi::Ompi4, "prun --pool -n 2").prints([with_omni_path[1]; 2]);
+        variables(Mpi::Ompi4, "prun --pool -n 2").prints(with_omni_path[1..].repeat(2));
         sh("prunctl pool stop").ok();
     });
 }

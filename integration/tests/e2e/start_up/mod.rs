@@ -21,10 +21,15 @@ const OMPI5: [&str; 4] = [
     NO_HOOKS,
 ];
 /// Debian's file of parameters excludes `uct`, `openib`, `ofi` and `ucx` already.
-const OMPI4: [&str; 2] = [
-    "OMPI_MCA_btl=^uct,openib,ofi,usnic",
-    "OMPI_MCA_mtl=^ofi,psm2,psm",
-];
+fn debians_open_mpi(has_omni_path: bool) -> Vec<&'static str> {
+    let btl = "OMPI_MCA_btl=^uct,openib,ofi,usnic";
+    match (Mpi::debians_open_mpi_is_4(), has_omni_path) {
+        (true, false) => vec![btl, "OMPI_MCA_mtl=^ofi,psm2,psm"],
+        (true, true) => vec![btl, "OMPI_MCA_mtl=^ofi,psm"],
+        (false, false) => vec![btl, "OMPI_MCA_mtl=^ofi,psm2", NO_HOOKS],
+        (false, true) => vec![btl],
+    }
+}
 const MPICH5: [&str; 2] = [NO_HOOKS, "UCX_MODULES=^ib,rdmacm"];
 const NO_HOOKS: &str = "UCX_MEM_MMAP_HOOK_MODE=none";
 const NOTHING: [&str; 0] = [];
@@ -160,10 +165,13 @@ fn the_same_components_carry_the_messages() {
 #[test]
 fn the_skips_are_shown_and_one_option_turns_them_off() {
     on_plain_host(|| {
-        let mpich4 = ["HWLOC_COMPONENTS=-pci,-linux:pci", "UCX_MODULES=^ib,rdmacm"];
+        let mut mpich4 = vec!["HWLOC_COMPONENTS=-pci,-linux:pci", "UCX_MODULES=^ib,rdmacm"];
+        // Debian 13, which has Open MPI 5, also has a later UCX.
+        mpich4.extend((!Mpi::debians_open_mpi_is_4()).then_some(NO_HOOKS));
+        let debians = debians_open_mpi(false);
         let builds = [
             (Mpi::Ompi5, &OMPI5[..]),
-            (Mpi::Ompi4, &OMPI4),
+            (Mpi::Ompi4, &debians),
             (Mpi::Mpich5, &MPICH5),
             (Mpi::Mpich4, &mpich4),
         ];

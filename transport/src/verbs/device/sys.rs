@@ -109,7 +109,8 @@ declare! {
         max_qp_init_rd_atom: c_int, _fourth: c_int, atomic_cap: u32, _fifth: [c_int; 11],
         max_srq: c_int, max_srq_wr: c_int, _last: [u32; 2],
     }
-    struct ibv_port_attr == {
+    // Newer headers add fields, which the exported `ibv_query_port` does not write.
+    struct ibv_port_attr <= {
         _state: [u32; 2], active_mtu: u32, _first: [u32; 2], max_msg_sz: u32, _second: [u32; 2],
         _pkeys: u16, lid: u16, _third: [u8; 11], flags: u8, _flags2: u16,
     }
