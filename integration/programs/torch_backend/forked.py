@@ -1,12 +1,12 @@
 """Groups that fail, that meet in a used store, or that have a second device. No launcher helps.
 
-`forked.py SCENE...` imports PyTorch once, and forks the ranks of each scene. The first ranks must
-succeed; the last is the one that may die.
+`forked.py SCENE...` imports PyTorch once, and forks the ranks of each scene.
 """
 
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -151,6 +151,26 @@ def a_rank_without_the_key_is_refused(rank: Rank) -> None:
     rank.check_sum()
 
 
+def a_home_that_cannot_be_written_is_done_without(rank: Rank) -> None:
+    os.environ["XDG_CONFIG_HOME"], tempfile.tempdir = "/dev/null", rank.folder
+    rank.join()
+    rank.check_sum()
+    assert Path(rank.folder, f"prun-torch-{os.geteuid()}.key").exists()
+
+
+def a_silent_network_ends_at_the_timeout(rank: Rank) -> None:
+    group = rank.join()
+    dist.all_reduce(torch.ones(LONG))
+    rank.meet()
+    if rank.is_last:
+        drop = "table inet cut { chain in { type filter hook input priority 0; policy drop; }; }"
+        subprocess.run(["nft", drop], check=True)
+    rank.meet()
+    group.set_timeout(HASTY)
+    raises(Failure, "not arrived", dist.all_reduce, torch.ones(LONG))
+    dist.destroy_process_group()
+
+
 def other_backends_are_left_alone(rank: Rank) -> None:
     assert dist.is_backend_available("prun")
     assert rank.join("cpu:gloo").name() == "gloo"
@@ -242,14 +262,20 @@ SCENES = {
         other_backends_are_left_alone,
         a_store_serves_again_and_leaving_loses_nothing,
         a_rank_without_the_key_is_refused,
+        a_home_that_cannot_be_written_is_done_without,
     ],
+    "cut": [a_silent_network_ends_at_the_timeout],
     "devices": [gloo_stands_in_for_nccl, a_second_device_has_its_own_backend],
 }
 
 torch.set_num_threads(1)
 for name in sys.argv[1:]:
-    # The second way is that of ranks on different hosts.
-    for lanes in ["all", "tcp"] if name == "faults" else ["all"]:
+    if name == "cut":
+        # It ruins the network, so it gets one of its own, and comes last.
+        os.unshare(os.CLONE_NEWNET)
+        subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    # TCP is the way of ranks on different hosts.
+    for lanes in {"faults": ["all", "tcp"], "cut": ["tcp"]}.get(name, ["all"]):
         os.environ["PRUN_TLS"] = lanes
         for scene in SCENES[name]:
             play(scene)

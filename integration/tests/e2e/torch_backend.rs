@@ -55,5 +55,11 @@ fn it_works_under_srun_with_no_pmi() {
 
 #[test]
 fn faults_raise_errors_strangers_are_refused_and_other_devices_keep_their_backends() {
-    Site::isolated().run(|| passes("python $RANKS/forked.py", "lo", "faults joining devices"));
+    Site::isolated().run(|| {
+        passes(
+            "python $RANKS/forked.py",
+            "lo",
+            "faults joining devices cut",
+        )
+    });
 }

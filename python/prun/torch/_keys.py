@@ -31,9 +31,8 @@ def _create(path: Path) -> None:
             return
 
 
-def _read(path: Path) -> bytes:
-    # Without O_NONBLOCK, a pipe that another user has left in the temporary folder would block.
-    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+def _read(path: Path, flags: int) -> bytes:
+    with open(os.open(path, os.O_RDONLY | flags), "rb") as file:
         status = os.fstat(file.fileno())
         is_private = status.st_uid == os.geteuid() and not status.st_mode & 0o077
         if not (stat.S_ISREG(status.st_mode) and is_private):
@@ -49,15 +48,17 @@ def _read(path: Path) -> bytes:
 
 def _users_key() -> bytes:
     """From the home folder or, where that cannot be written, from this host's temporary folder."""
-    path = key_file()
+    path, flags = key_file(), 0
     try:
         if not path.exists():
             _create(path)
     except OSError:
         path = Path(tempfile.gettempdir(), f"prun-torch-{os.geteuid()}.key")
+        # Another user may have left a link or a pipe there.
+        flags = os.O_NOFOLLOW | os.O_NONBLOCK
         if not path.exists():
             _create(path)
-    return _read(path)
+    return _read(path, flags)
 
 
 def keys() -> list[bytes]:

@@ -24,8 +24,12 @@ use super::engine::Engine;
 const STARTED_AT_ONCE: usize = 64 << 10;
 /// How long a caller spins with nothing moving before it leaves its call to the progress thread.
 const CALLER_SPIN: Duration = Duration::from_millis(10);
-/// The same for the progress thread before it sleeps. It may share its core with the computation.
-const THREAD_SPIN: Duration = Duration::from_micros(300);
+/// How long a thread spins that shares its core with computation. It then sleeps, and does not
+/// yield: a thread that is woken runs soon, but one that has yielded waits for a whole time slice.
+const SHORT_SPIN: Duration = Duration::from_micros(150);
+/// A caller that loses its core for so long takes it to be shared, for `SHARED_FOR`.
+const LONG_PAUSE: Duration = Duration::from_micros(700);
+const SHARED_FOR: Duration = Duration::from_millis(50);
 /// While calls keep being left in flight, the progress thread looks for them this often. Waking it
 /// for each would cost more than a short collective, which is mostly waited for at once.
 const TICK: Duration = Duration::from_millis(2);
@@ -41,6 +45,8 @@ pub(super) struct Progress {
     engine: Mutex<Option<Engine>>,
     /// How many threads are waiting for their turn with the engine.
     contenders: AtomicUsize,
+    /// When a caller last lost its core while it spun, if that was lately.
+    paused_at: Mutex<Option<Instant>>,
     /// Calls that the engine has not accepted yet. None once the group takes no more.
     inbox: Mutex<Option<VecDeque<(Call, Receipt)>>>,
     has_mail: AtomicBool,
@@ -67,6 +73,7 @@ impl Progress {
         let progress = Arc::new(Self {
             engine: Mutex::new(Some(engine)),
             contenders: AtomicUsize::new(0),
+            paused_at: Mutex::new(None),
             inbox: Mutex::new(Some(VecDeque::new())),
             has_mail: AtomicBool::new(false),
             sleepers: Mutex::new(0),
@@ -111,7 +118,13 @@ impl Progress {
         let mut turn = self.take_turn();
         if let Some(engine) = &mut *turn {
             let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            self.spin(engine, CALLER_SPIN, |_| status.is_done() || is_late());
+            let is_over = |_: &Engine| status.is_done() || is_late();
+            let mut paused_at = lock(&self.paused_at);
+            *paused_at = paused_at.filter(|at| at.elapsed() < SHARED_FOR);
+            match *paused_at {
+                Some(_) => self.spin_briefly(engine, is_over),
+                None => *paused_at = self.spin(engine, is_over),
+            }
         }
         self.end_turn(turn);
     }
@@ -208,20 +221,45 @@ impl Progress {
         moved || has_mail
     }
 
-    /// Makes rounds until `is_over`, another thread wants a turn, or nothing has moved for so long.
-    fn spin(&self, engine: &mut Engine, patience: Duration, is_over: impl Fn(&Engine) -> bool) {
+    fn is_wanted(&self) -> bool {
+        self.contenders.load(Relaxed) > 0
+    }
+
+    /// Waits in the transport's way until `is_over`, another thread wants a turn, or nothing has
+    /// moved for `CALLER_SPIN`. It also ends after a long pause, and then gives the time.
+    fn spin(&self, engine: &mut Engine, is_over: impl Fn(&Engine) -> bool) -> Option<Instant> {
         let worker = engine.worker().clone();
         let mut waiter = worker.waiter();
         loop {
             if self.advance(engine, false) {
                 waiter.reset();
             }
-            if is_over(engine) || self.contenders.load(Relaxed) > 0 || waiter.idle_time() > patience
-            {
-                return;
+            let idle = waiter.idle_time();
+            if is_over(engine) || self.is_wanted() || idle > CALLER_SPIN {
+                return None;
             }
             // It fails only for ranks that are named to it. The calls find their own faults.
             let _ = waiter.pause(&[]);
+            if waiter.idle_time() > idle + LONG_PAUSE {
+                self.advance(engine, false);
+                return Some(Instant::now());
+            }
+        }
+    }
+
+    /// As `spin`, for `SHORT_SPIN`. It yields only where ranks share cores, to let a peer run.
+    fn spin_briefly(&self, engine: &mut Engine, is_over: impl Fn(&Engine) -> bool) {
+        let is_crowded = engine.worker().is_crowded(engine.worker().rank());
+        let mut moved_at = Instant::now();
+        loop {
+            if self.advance(engine, false) | engine.worker().progress() {
+                moved_at = Instant::now();
+            } else if is_crowded {
+                std::thread::yield_now();
+            }
+            if is_over(engine) || self.is_wanted() || moved_at.elapsed() > SHORT_SPIN {
+                return;
+            }
         }
     }
 
@@ -233,7 +271,7 @@ impl Progress {
             if self.is_needed.swap(false, SeqCst) {
                 needed_at = Some(Instant::now());
             }
-            let turn = (self.contenders.load(Relaxed) == 0).then(|| self.engine.try_lock().ok());
+            let turn = (!self.is_wanted()).then(|| self.engine.try_lock().ok());
             let (is_armed, mut nap) = match turn.flatten() {
                 Some(mut turn) => match &mut *turn {
                     Some(engine) => self.work(engine),
@@ -269,11 +307,11 @@ impl Progress {
     fn work(&self, engine: &mut Engine) -> (bool, Option<Duration>) {
         let mut has_moved = self.advance(engine, false);
         while engine.is_busy() {
-            if self.contenders.load(Relaxed) > 0 {
+            if self.is_wanted() {
                 return (false, Some(TICK));
             }
             if has_moved | engine.worker().progress() {
-                self.spin(engine, THREAD_SPIN, |engine| !engine.is_busy());
+                self.spin_briefly(engine, |engine| !engine.is_busy());
             }
             if !engine.is_busy() {
                 break;
