@@ -1,7 +1,8 @@
 """torch_speed.py BACKEND CASE...: times torch.distributed, and prints a JSON object from rank 0.
 
 A case is `allreduce`, which gives microseconds for each size, `decode`, which gives tokens a
-second, or `ddp`, which gives milliseconds a step. Every case checks its result.
+second, or `ddp`, which gives milliseconds a step, also with no communication. Every case checks
+its result.
 """
 
 import json
@@ -92,10 +93,10 @@ def decode() -> dict[str, float]:
 
 def ddp() -> dict[str, float]:
     torch.manual_seed(0)
-    layers = nn.Sequential(*(nn.Linear(256, 256) for _ in range(8)))
+    layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(2)))
     model = nn.parallel.DistributedDataParallel(layers, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    data = torch.full((4, 256), 1.0 + dist.get_rank())
+    data = torch.full((1, 512), 1.0 + dist.get_rank())
 
     def step() -> None:
         optimizer.zero_grad()
@@ -106,7 +107,8 @@ def ddp() -> dict[str, float]:
     step()
     milliseconds = seconds_for(step, 0.7) * 1e3
     check_alike(layers[0].weight.detach())
-    return {"ddp": milliseconds}
+    with model.no_sync():
+        return {"ddp": milliseconds, "alone": seconds_for(step, 0.2) * 1e3}
 
 
 def check_alike(tensor: Tensor) -> None:

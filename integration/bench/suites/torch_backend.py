@@ -7,11 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from measure import CHECKOUT, Series, built, interleave, python_path, run
-from report import Comparison, Table, amount, cluster, part, verdict
+from report import Comparison, Table, amount, cluster, part, summary, verdict
 
 PROGRAM = CHECKOUT / "integration" / "programs" / "torch_speed.py"
 TARGETS = {1 << 10: 30, 1 << 20: 8, 16 << 20: 3}
-GLOOS = {"Gloo, bound": "core", "Gloo, unbound": "none"}
+# The nodes of a cluster share their CPUs, so each would bind its only rank to the first.
+CPUS = " ".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+BOUND = ["bash", "-c", f'cpus=({CPUS}); exec taskset -c ${{cpus[RANK]}} "$@"', "-"]
+BATCH = ["chrt", "--batch", "0"]
+GLOOS = {"Gloo, unbound": [], "Gloo, unbound, batch": BATCH, "Gloo, bound, batch": BOUND + BATCH}
 
 Figures = Series[dict[str, float]]
 
@@ -25,29 +29,19 @@ def race(hosts: list[str], interface: str, *cases: str) -> dict[str, Figures]:
         "XDG_CONFIG_HOME": os.getcwd(),
     }
 
-    def job(backend: str, binding: str) -> Callable[[], dict[str, float]]:
-        rank = [str(python), str(PROGRAM), backend, *cases]
-        if binding == "core":
-            # The nodes share their CPUs, so each would bind its only rank to the first.
-            cpus = " ".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
-            rank = [
-                "bash",
-                "-c",
-                f'cpus=({cpus}); exec taskset -c ${{cpus[RANK]}} "$@"',
-                "-",
-                *rank,
-            ]
+    def job(backend: str, wrapper: list[str]) -> Callable[[], dict[str, float]]:
+        rank = [*wrapper, str(python), str(PROGRAM), backend, *cases]
         command = [built("prun"), "--torch", *hosts, "-n", "2", "--bind-to", "none", *rank]
         return lambda: dict(json.loads(run(command, env, 90).stdout.splitlines()[-1]))
 
-    peers = {name: job("gloo", binding) for name, binding in GLOOS.items()}
-    return interleave({"prun": job("prun", "core"), **peers}, rounds=3)
+    peers = {name: job("gloo", wrapper) for name, wrapper in GLOOS.items()}
+    return interleave({"prun": job("prun", BOUND), **peers}, rounds=3)
 
 
 def compare(
     table: Comparison, case: str, results: dict[str, Figures], key: str, target: float | None
 ) -> float:
-    """Adds a row with the better of Gloo's settings, and gives the speed-up."""
+    """Adds a row with the best of Gloo's settings, and gives the speed-up."""
     picked = {name: series.pick(lambda it: it[key]) for name, series in results.items()}
     ours = picked["prun"].median() or 0
     medians = {name: median for name in GLOOS if (median := picked[name].median())}
@@ -60,15 +54,19 @@ def compare(
 @part("Beside Gloo on one host")
 def one_host() -> Table:
     """Two ranks of one thread each, through `torch.distributed`. prun's are bound to a core each.
-    Gloo runs both so and unbound, and each row has the better. The transformer has four layers of
-    width 256, is split as in Megatron-LM, and decodes one token at a time, with two `all_reduce`
-    calls a layer. The DDP model has eight linear layers of width 256, and a batch of four."""
+    Each row has the best of three settings for Gloo: as it comes, and under `SCHED_BATCH` both
+    bound and unbound. That policy keeps its threads from preempting each other, and makes its short
+    calls several times faster. The transformer has four layers of width 256, is split as in
+    Megatron-LM, and decodes one token at a time, with two `all_reduce` calls a layer. The DDP model
+    has two linear layers of width 512, and a batch of one."""
     results = race([], "lo", "allreduce", "decode", "ddp")
     table = Comparison("µs")
     for size, target in TARGETS.items():
         compare(table, f"`all_reduce` of {amount(size)}", results, str(size), target)
     table.unit = "ms"
     compare(table, "A DDP step", results, "ddp", 1.5)
+    alone = summary(results["prun"].pick(lambda it: it["alone"]), "ms")
+    table.row("That step with no communication", alone, "", "", "", "")
     table.unit, table.higher_is_better = "tokens/s", True
     compare(table, "Tensor-parallel decoding", results, "decode", 1.5)
     return table

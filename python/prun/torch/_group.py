@@ -90,7 +90,7 @@ class Group(BaseGroup):
         # The commonest call skips the general way, which takes longer than a short allreduce.
         if isinstance(opts, c10d.AllreduceOptions) and len(tensors) == 1 and is_plain(tensors[0]):
             tensor = tensors[0]
-            found = REDUCTIONS.get((tensor.dtype, opts.reduceOp.op.value))
+            found = REDUCTIONS.get((tensor.dtype, hash(opts.reduceOp)))
             if found and not found[2] and opts.timeout <= NO_TIME:
                 self._collectives += 1
                 data, waits = (tensor.data_ptr(), tensor.numel()), not opts.asyncOp

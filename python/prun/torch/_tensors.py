@@ -30,7 +30,8 @@ _BOOLEAN = {"SUM": "MAX", "PRODUCT": "MIN"} | {name: name for name in _INTEGRAL[
 
 
 def _number(name: str) -> int:
-    return int(getattr(dist.ReduceOp, name))
+    """A ReduceOp's hash is its number, and is had in half the time of `op.op.value`."""
+    return hash(dist.ReduceOp(getattr(dist.ReduceOp, name)))
 
 
 # By dtype and number of the ReduceOp: the engine's dtype and operation, and whether to divide.
@@ -44,7 +45,7 @@ REDUCTIONS = {
 
 
 def reduction(dtype: torch.dtype, op: dist.ReduceOp) -> tuple[str, str, bool]:
-    found = REDUCTIONS.get((dtype, op.op.value))
+    found = REDUCTIONS.get((dtype, hash(op)))
     if found is None:
         raise dist.DistBackendError(f"ReduceOp.{op.op.name} cannot be used on tensors of {dtype}")
     return found

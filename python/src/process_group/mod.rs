@@ -9,7 +9,8 @@ mod progress;
 mod sealing;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
 use prun_coll::Team;
@@ -32,6 +33,19 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(sealing::unseal, module)?)
 }
 
+/// How many forks have led to this process since the first call. Unlike its id, this takes no
+/// system call.
+fn forks() -> u32 {
+    static FORKS: AtomicU32 = AtomicU32::new(0);
+    static HOOK: Once = Once::new();
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler only counts, which is safe after a fork.
+    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+    FORKS.load(Ordering::Relaxed)
+}
+
 /// Times that are out of range stand for none and for ever.
 fn seconds(seconds: f64) -> Duration {
     const CENTURY: f64 = 100.0 * 365.0 * 86400.0;
@@ -48,8 +62,9 @@ struct GroupEngine {
     progress: Arc<Progress>,
     /// The class of the exceptions that failures raise.
     failure: Py<PyType>,
-    /// A forked child has no progress thread, and must keep off the memory that it shares.
-    pid: u32,
+    /// `forks()` when it was made. A child has no progress thread, and must keep off the memory
+    /// that it shares.
+    forks: u32,
 }
 
 #[pymethods]
@@ -96,7 +111,7 @@ impl GroupEngine {
             Ok(progress) => Ok(Self {
                 progress,
                 failure,
-                pid: std::process::id(),
+                forks: forks(),
             }),
             Err(error) => {
                 Err(raised.unwrap_or_else(|| PyErr::from_type(failure.bind(py).clone(), error)))
@@ -181,7 +196,7 @@ impl GroupEngine {
 
     /// Gives collectives and sends `grace` seconds to end, fails all that is left, and leaves.
     fn close(&self, py: Python<'_>, grace: f64) {
-        if std::process::id() == self.pid {
+        if forks() == self.forks {
             py.detach(|| self.progress.close(seconds(grace)));
         }
     }
@@ -193,7 +208,7 @@ impl GroupEngine {
     }
 
     fn refuse_child(&self, py: Python<'_>) -> PyResult<()> {
-        match std::process::id() == self.pid {
+        match forks() == self.forks {
             true => Ok(()),
             false => Err(self.error(py, "a forked process cannot use its parent's process group")),
         }
