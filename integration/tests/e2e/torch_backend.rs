@@ -63,3 +63,9 @@ fn faults_raise_errors_strangers_are_refused_and_other_devices_keep_their_backen
         )
     });
 }
+
+#[test]
+fn a_rank_may_exit_with_calls_in_flight() {
+    let script = "prun --torch -n 2 --oversubscribe python $RANKS/careless.py";
+    Site::isolated().run(|| passes(script, "lo", "careless"));
+}

@@ -133,8 +133,7 @@ class Message(Work):
     """A send or a receive."""
 
     def _notify(self) -> None:
-        # Messages end in any order, so one must not queue behind another.
-        threading.Thread(target=self.settle, args=(None, False), daemon=True).start()
+        self._notifier.add_unordered(self)
 
 
 class Notifier:
@@ -148,6 +147,7 @@ class Notifier:
         self._unsettled: dict[int, Work] = {}
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._unordered: list[threading.Thread] = []
 
     def add(self, work: Work) -> None:
         with self._lock:
@@ -157,6 +157,13 @@ class Notifier:
                 self._thread.start()
         self._queue.put(work)
 
+    def add_unordered(self, work: Work) -> None:
+        """For a message, which must not queue behind one that may end later."""
+        thread = threading.Thread(target=work.settle, args=(None, False), daemon=True)
+        with self._lock:
+            thread.start()
+            self._unordered = [*filter(threading.Thread.is_alive, self._unordered), thread]
+
     def unsettled(self) -> list[Work]:
         with self._lock:
             return list(self._unsettled.values())
@@ -165,10 +172,14 @@ class Notifier:
         return threading.current_thread() is self._thread
 
     def close(self, patience: float) -> None:
-        """The engine is closed, so all calls have ended. A user's callback may still run."""
+        """Waits for the callbacks of the calls that closing the engine has ended.
+
+        A thread that is inside PyTorch when the interpreter exits aborts the process.
+        """
         self._queue.put(None)
-        if self._thread is not None and not self.is_current():
-            self._thread.join(patience)
+        for thread in [self._thread, *self._unordered]:
+            if thread is not None and thread is not threading.current_thread():
+                thread.join(patience)
 
     def _run(self) -> None:
         while (work := self._queue.get()) is not None:
