@@ -54,7 +54,9 @@ mod wire;
 #[doc(hidden)] // For the `prun` command.
 pub use agent::pmix_tools::LaunchingTool;
 pub use api::accelerate::{Accelerate, ParseAccelerateError};
+pub use api::crash::{Backtrace, CoreDump, Crash};
 pub use api::job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
+pub use api::limit::Limit;
 pub use api::outcome::{Failure, FailureKind, Outcome, RankResult, Usage};
 pub use api::process_table::RankProcess;
 pub use api::rank::{RankId, Stream};

@@ -8,6 +8,7 @@ use crate::install::platforms::{a_user_runs_mpi_jobs, archive, dist_folder};
 /// size: system calls, shared memory, reductions, and the interfaces to C and to the MPIs.
 const END_TO_END: &[&str] = &[
     "collectives::the_examples_check_their_own_results",
+    "crashes::the_backtrace_starts_where_the_program_went_wrong",
     "embedding::the_c_example_runs_an_mpi_job_from_an_installed_library",
     "one_host::cleanup::killing_any_part_of_a_job_leaves_no_descendant",
     "one_host::failures::a_report_names_the_first_rank_its_host_the_cause_and_its_last_words",

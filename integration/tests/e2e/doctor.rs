@@ -66,7 +66,7 @@ fn set_variables(node: &Node, variables: &str) {
 }
 
 /// Runs a command that ends with the id of a node's sshd, whose logins inherit the change.
-fn change_sshd(node: &Node, command: &str) {
+pub(crate) fn change_sshd(node: &Node, command: &str) {
     let all = node.processes();
     let sshd = all.iter().find(|it| it.command.contains("[listener]"));
     node.administer(&format!("{command} {}", sshd.unwrap().pid));
@@ -205,7 +205,7 @@ fn limits_topologies_and_clocks_that_stand_out_are_found() {
             let variables = format!("LD_PRELOAD={} SKEW={skew}", here("clock.so"));
             set_variables(&node(number), &variables);
         }
-        change_sshd(&node(2), "prlimit --nofile=256: --pid");
+        change_sshd(&node(2), "prlimit --nofile=256:256 --pid");
         change_sshd(&node(3), "prlimit --nofile=60:60 --pid");
         let has_cpus = std::thread::available_parallelism().unwrap().get() > 1;
         let first = "$(grep -oP 'Cpus_allowed_list:\\s*\\K\\d+' /proc/self/status)";

@@ -12,18 +12,18 @@ fn stuck(mpi: Mpi) -> String {
 }
 
 #[track_caller]
-fn ask(words: &str) -> Value {
+pub(crate) fn ask(words: &str) -> Value {
     serde_json::from_str(&sh(format!("prunctl {words} --json")).ok().stdout).unwrap()
 }
 
-fn column(key: &str) -> Vec<Value> {
+pub(crate) fn column(key: &str) -> Vec<Value> {
     let ranks = ask("ps")["jobs"][0]["ranks"].take();
     let ranks = ranks.as_array().into_iter().flatten();
     ranks.map(|rank| rank[key].clone()).collect()
 }
 
 /// A folder for `PATH` with just this tool.
-fn path_with(tool: &str) -> String {
+pub(crate) fn path_with(tool: &str) -> String {
     sh(format!(
         "mkdir only-{tool}; ln -s $(which {tool}) only-{tool}"
     ))
@@ -149,7 +149,15 @@ fn the_odd_rank_stands_out_under_either_tool() {
         let program = stuck(Mpi::Ompi4);
         let here = format!("{} -n 3 {program} barrier 1", path_with("gdb"));
         let wrapped = format!("prun -H n1:3,n2:3 sh -c '{program} barrier 4; :'");
-        for (line, size, odd) in [(here, 3, 1), (wrapped, 6, 4)] {
+        // The tools cannot attach to a rank that its agent traces, and read a copy of its stack.
+        let traced = |line: &String| line.replace("prun -", "prun --backtrace -");
+        let lines = [
+            (traced(&here), 3, 1),
+            (traced(&wrapped), 6, 4),
+            (here, 3, 1),
+            (wrapped, 6, 4),
+        ];
+        for (line, size, odd) in lines {
             let mut job = with(Mpi::Ompi4, format!("exec env {line}")).spawn();
             job.await_lines(size);
             let mut groups = Value::Null;
@@ -159,8 +167,8 @@ fn the_odd_rank_stands_out_under_either_tool() {
             });
             assert_eq!(groups[0]["ranks"].as_array().unwrap().len(), size - 1);
             let barrier = json!([[
-                {"function": "MPI_Barrier", "source": null},
-                {"function": "main", "source": "mpi_stuck.c:30"},
+                {"function": "MPI_Barrier", "source": null, "library": null},
+                {"function": "main", "source": "mpi_stuck.c:30", "library": null},
             ]]);
             assert_eq!(groups[0]["threads"], barrier);
             assert_eq!(groups[1]["ranks"], json!([{"job": 0, "rank": odd}]));

@@ -255,6 +255,10 @@ fn note_unused_options(settings: &Settings, job: &Job, notes: &mut Vec<String>) 
         let why = "the job has no --timeout; `prunctl stacks` shows them at any time";
         note(settings.on_command_line(Id::StackTraces), why);
     }
+    if job.backtrace && job.stop_on_exec {
+        let why = "--stop-on-exec leaves the ranks to a debugger";
+        note(settings.on_command_line(Id::Backtrace), why);
+    }
     if job.gdb.is_some() {
         note(settings.on_command_line(Id::Stdin), "gdb reads the input");
     }

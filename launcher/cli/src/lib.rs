@@ -32,6 +32,7 @@ mod torchrun;
 
 pub use error::Error;
 pub use options::help::command;
+pub use report_file::describe_frame;
 
 use command_line::Arguments;
 use error::Result;

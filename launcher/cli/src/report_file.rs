@@ -3,7 +3,8 @@
 use crate::error::{Error, Result};
 use crate::output::BlockingWriter;
 use crate::setting::Setting;
-use prun::{Exit, Failure, FailureKind, Outcome, RankResult};
+use prun::inspect::Frame;
+use prun::{Backtrace, Crash, Exit, Failure, FailureKind, Outcome, RankId, RankResult};
 use serde_json::{Value, json};
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
@@ -114,7 +115,36 @@ fn describe_failure(failure: &Failure) -> Value {
     };
     let (job, rank) = rank.map(|id| (id.job, id.rank)).unzip();
     let (status, message) = (failure.status(), failure.to_string());
-    json!({"kind": kind, "job": job, "rank": rank, "status": status, "message": message})
+    let crash = failure.crash().map(describe_crash);
+    json!({
+        "kind": kind, "job": job, "rank": rank, "status": status, "message": message, "crash": crash,
+    })
+}
+
+fn describe_crash((id, crash): (RankId, &Crash)) -> Value {
+    let backtrace = |it: &Backtrace| {
+        json!({
+            "program": it.program,
+            "pid": it.pid,
+            "thread": it.thread,
+            "cause": it.cause,
+            "frames": it.frames.iter().map(describe_frame).collect::<Value>(),
+            "note": it.note,
+        })
+    };
+    json!({
+        "job": id.job,
+        "rank": id.rank,
+        "signal": crash.signal,
+        "core_dumped": crash.core.dumped,
+        "core_file": crash.core.path,
+        "backtrace": crash.backtrace.as_ref().map(backtrace),
+    })
+}
+
+/// A frame of a stack, as `--report` and `prunctl stacks --json` give it.
+pub fn describe_frame(frame: &Frame) -> Value {
+    json!({"function": frame.function, "source": frame.source, "library": frame.library})
 }
 
 fn describe_rank(rank: &RankResult) -> Value {

@@ -20,7 +20,7 @@ use crate::slurm::{OPTIONAL_MODE, Spank};
 use crate::{TICKET, sys};
 
 /// Each option's name, the name of its value and its help, in the order that `take_option` knows.
-const OPTIONS: [[&CStr; 3]; 7] = [
+const OPTIONS: [[&CStr; 3]; 8] = [
     [
         c"prun",
         c"",
@@ -56,6 +56,11 @@ const OPTIONS: [[&CStr; 3]; 7] = [
         c"",
         c"At the end, show the time spent in MPI and which tasks the others waited for; implies --prun",
     ],
+    [
+        c"prun-backtrace",
+        c"",
+        c"Show where a task has crashed; implies --prun",
+    ],
 ];
 /// How long the root gets for an answer. It may have to be loaded from a busy file server.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -70,6 +75,7 @@ struct State {
     bind_to: Option<OsString>,
     report: bool,
     accelerate: Option<OsString>,
+    backtrace: Option<OsString>,
     profile: Option<OsString>,
     root: Option<Root>,
 }
@@ -82,6 +88,7 @@ static STATE: Mutex<State> = Mutex::new(State {
     bind_to: None,
     report: false,
     accelerate: None,
+    backtrace: None,
     profile: None,
     root: None,
 });
@@ -184,6 +191,7 @@ pub(crate) fn register_options(spank: Spank) {
                 5 if value.is_empty() => state.accelerate = Some("yes".into()),
                 5 => state.accelerate = Some(value),
                 6 => state.profile = Some("yes".into()),
+                7 => state.backtrace = Some("yes".into()),
                 _ => {}
             }
         }
@@ -248,6 +256,7 @@ pub(crate) fn prepare(config: &Config) {
         state.report.to_string().into(),
         or_variable(&state.accelerate, "PRUN_ACCELERATE"),
         or_variable(&state.profile, "PRUN_MPI_PROFILE"),
+        or_variable(&state.backtrace, "PRUN_BACKTRACE"),
     ];
     let answer = root.ask(Kind::OPTIONS, &options);
     match answer.as_ref().map(|(kind, field)| (kind.as_str(), field)) {

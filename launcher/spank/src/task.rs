@@ -72,7 +72,10 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), Error> {
         ends.socket_to_agent.set_write_timeout(patience)?;
         sys::send_fd(&ends.socket_to_agent, theirs.into())?;
         sys::send(&socket, &record::encode(Kind::TASK, fields))?;
-        record::read(&socket)
+        let answer = record::read(&socket);
+        // The socket stays open until the exec, so that the agent can tell when that is done.
+        std::mem::forget(socket);
+        answer
     };
     let (kind, fields) = ask().map_err(|error| match error.kind() {
         ErrorKind::WouldBlock => Error::AgentSilent(agent),

@@ -7,6 +7,7 @@
 mod buffering;
 mod check_request;
 mod container;
+mod crash;
 mod gdb;
 mod host_check;
 pub(crate) mod host_inventory;
@@ -33,6 +34,7 @@ mod slurm_step;
 mod slurm_tasks;
 mod stack_frames;
 mod stack_tracer;
+mod stack_walk;
 mod stdin;
 mod stepd_socket;
 mod this_node;
@@ -49,7 +51,7 @@ use nix::unistd::Pid;
 use crate::relay::{Action, LOCAL, Relay};
 use crate::remote::{self, Children};
 use crate::sys::poll::Wait;
-use crate::sys::reap::{self, Reaped};
+use crate::sys::reap::{self, Change};
 use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::node_event::{NodeEvent, Step};
 use crate::wire::{Down, Up};
@@ -67,6 +69,9 @@ const SRUN_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A parent that was cut off in the middle of its first message would otherwise keep us for ever.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// How many ends and stops of processes are handled in one go.
+const MOST_CHANGES: usize = 1024;
 
 #[derive(Clone, Copy)]
 enum Source {
@@ -278,7 +283,8 @@ impl Agent {
                 Some(Action::Connect(port, target)) => self.children.connect(now, port, target),
                 Some(Action::Step(step, targets)) => {
                     let environment = self.local.environment();
-                    (self.children).start_step(&step, &targets, environment, &mut self.relay);
+                    let (files, relay) = (self.local.open_files(), &mut self.relay);
+                    (self.children).start_step(&step, &targets, environment, files, relay);
                 }
                 Some(Action::Close(LOCAL)) => {
                     return Err(io::Error::other("an internal message was invalid"));
@@ -323,12 +329,20 @@ impl Agent {
             self.local
                 .report(NodeEvent::host_error(self.local.node(), Step::Lost, why));
         }
-        while let (Reaped::Child(pid, exit), used) = reap::reap_and_measure() {
-            if !self.children.handle_exit(pid, exit) {
-                self.local
-                    .handle_exit(now, pid, exit, &used, &mut self.buffer);
+        // Traced ranks may stop as fast as they are let go, and the links must have their turn.
+        for _ in 0..MOST_CHANGES {
+            match reap::next_change() {
+                Ok(Some(Change::Ended(pid, exit, _))) if self.children.handle_exit(pid, exit) => {}
+                Ok(Some(Change::Ended(pid, exit, remains))) => {
+                    (self.local).handle_exit(now, pid, exit, remains, &mut self.buffer)
+                }
+                Ok(Some(Change::Stopped(thread, stop))) => {
+                    self.local.handle_trace_stop(Instant::now(), thread, stop)
+                }
+                Ok(None) | Err(_) => return,
             }
         }
+        let _ = nix::sys::signal::raise(Signal::SIGCHLD);
     }
 
     /// Ends everything that this agent started, and gives its exit status.
@@ -370,6 +384,7 @@ impl Agent {
             wait.run()
                 .for_each(|source| self.handle_here(Instant::now(), source));
         }
+        self.local.release_crashed();
         let leaves_processes = self.local.leaves_processes();
         if leaves_processes {
             let logins = [self.children.processes(), self.local.tool_processes()].concat();

@@ -31,9 +31,10 @@ use crate::sys::path_search::search;
 use crate::sys::spawn::{Mask, Role, Setup, Spawn, SpawnError, Stage, c_environment};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, InputRoute, JobInfo, Launch, Layout};
+use crate::wire::limits::Limits;
 use crate::wire::node_event::{StartedRanks, Step};
 use crate::wire::{FIRST, JobId, Node, Proc};
-use crate::{Readers, Stream};
+use crate::{Limit, Readers, Stream};
 
 /// What all ranks of this node start from.
 pub(super) struct NodeContext {
@@ -64,10 +65,33 @@ pub(crate) fn raise_open_files() -> Option<libc::rlimit> {
     })
 }
 
+/// The limits that the ranks need set, and the user's notes on those that this host cannot give.
+fn limits_to_set(
+    wanted: &Limits,
+    open_files: Option<libc::rlimit>,
+) -> (Vec<(Resource, libc::rlimit)>, Vec<String>) {
+    let (mut changes, mut notes) = (Vec::new(), Vec::new());
+    for limit in Limit::all() {
+        let Ok((own, rlim_max)) = getrlimit(limit.resource()) else {
+            continue;
+        };
+        let raised = open_files.filter(|_| limit == Limit::OpenFiles);
+        let rlim_cur = wanted.on_host(limit, (raised.map_or(own, |it| it.rlim_cur), rlim_max));
+        if rlim_cur != own {
+            changes.push((limit.resource(), libc::rlimit { rlim_cur, rlim_max }));
+        }
+        notes.extend(wanted.note(limit, rlim_max));
+    }
+    (changes, notes)
+}
+
 /// A rank that has just started.
 pub(super) struct Started {
     pub(super) proc: Proc,
     pub(super) pid: Pid,
+    pub(super) job: Arc<JobInfo>,
+    /// Whether it is stopped until the agent traces it.
+    pub(super) watched: bool,
     /// When it started, if its usage is to be reported.
     pub(super) measured_since: Option<Instant>,
     pub(super) streams: AgentEnds,
@@ -117,6 +141,8 @@ pub(super) struct Starter {
     /// The launching process's standard input, until a rank has it.
     input: Option<OwnedFd>,
     queue: Vec<Pending>,
+    limits: Vec<(Resource, libc::rlimit)>,
+    pub(super) notes: Vec<String>,
 }
 
 impl Starter {
@@ -155,7 +181,11 @@ impl Starter {
                 false => wire_up.rank_variables(Proc { job: id, rank }),
             },
         };
+        let (limits, mut notes) = limits_to_set(&job.limits, context.open_files);
+        notes.retain(|_| id == FIRST);
         Ok(Self {
+            limits,
+            notes,
             queue: ranks.into_iter().enumerate().map(pending).collect(),
             context,
             id,
@@ -410,6 +440,7 @@ impl Starter {
         fds.extend(passage.descriptors.iter().map(AsFd::as_fd));
         let gdb = debugged.then(|| gdb::command(program)).transpose()?;
         let measured_since = debug_options.usage.then(Instant::now);
+        let watched = debug_options.backtrace && !debugged;
         let pid = loop {
             let environment: Vec<&CStr> = program
                 .entries_except(&own)
@@ -419,10 +450,11 @@ impl Starter {
                 directory: Some(&program.directory),
                 cpus: cpus.as_ref(),
                 memory: memory.as_ref().map(|(mode, nodes)| (*mode, nodes)),
-                open_files: context.open_files,
+                limits: &self.limits,
                 applied: applied.as_mut(),
                 takes_terminal: terminal.is_some(),
                 held: is_held && !debugged,
+                watched,
             };
             let expanded = torch_ranks::command(&self.job, &program.argv, local);
             let argv = expanded.as_ref().unwrap_or(&program.argv);
@@ -447,6 +479,8 @@ impl Starter {
         Ok(Started {
             proc,
             pid,
+            job: self.job.clone(),
+            watched,
             measured_since,
             streams: ours,
             pmi: passage.pmi,

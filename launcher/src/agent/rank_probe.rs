@@ -8,11 +8,12 @@ use nix::unistd::Pid;
 use prun_binding::CpuSet;
 use prun_pmix_server::linkage::Libraries;
 
+use super::crash::watch::Watch;
 use super::stack_tracer::Tracer;
+use super::stack_walk::StackTools;
 use crate::api::snapshot::{Process, State};
-use crate::sys::processes::{ProcessTree, Stat};
+use crate::sys::processes::{ProcessTree, Stat, Status};
 use crate::sys::spawn::Mask;
-use crate::variables::Table;
 use crate::wire::Proc;
 use crate::wire::query::{Findings, Question};
 
@@ -54,9 +55,14 @@ impl RankProbe {
     }
 
     /// Does what is due, and gives a question's answer once there is one.
-    pub(crate) fn poll(&mut self, now: Instant, environment: &Table) -> Option<(u32, Findings)> {
+    pub(crate) fn poll(
+        &mut self,
+        now: Instant,
+        watch: &mut Watch,
+        tools: &StackTools,
+    ) -> Option<(u32, Findings)> {
         if let Some((id, tracer)) = self.tracers.front_mut()
-            && let Some(findings) = tracer.advance(now, environment)
+            && let Some(findings) = tracer.advance(now, watch, tools)
         {
             self.answers.push_back((*id, findings));
             self.tracers.pop_front();
@@ -88,6 +94,8 @@ fn describe(rank: &ProbedRank, process_tree: &ProcessTree) -> Option<Process> {
             'R' => State::Running,
             'D' => State::Blocked,
             'T' => State::Stopped,
+            // The agent lets a rank that it traces go on at once, unless a signal has stopped it.
+            't' if Status::of(worker).is_traced_by_us() => State::Stopped,
             't' => State::Traced,
             'Z' | 'X' => State::Ending,
             _ => State::Sleeping,

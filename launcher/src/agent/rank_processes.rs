@@ -4,6 +4,7 @@
 //! that has made a group of its own is added when its parent ends, and this agent adopts it.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
@@ -16,6 +17,7 @@ use crate::sys::processes::{self, Stat};
 use crate::sys::reap;
 use crate::text::{list, seconds, signal_name};
 use crate::wire::Proc;
+use crate::wire::launch::JobInfo;
 
 /// How often the agent looks at who is left during the grace period.
 const GRACE_CHECK: Duration = Duration::from_secs(2);
@@ -23,6 +25,7 @@ const GRACE_CHECK: Duration = Duration::from_secs(2);
 pub(super) struct Rank {
     pub(super) proc: Proc,
     pub(super) pid: Pid,
+    pub(super) job: Arc<JobInfo>,
     /// Where its error messages go. A task that slurmstepd has started writes to srun.
     pub(super) stderr: Option<PipeId>,
     /// When it started, if its usage is to be reported.
@@ -131,6 +134,10 @@ impl Ranks {
 
     pub(super) fn proc_of(&self, pid: Pid) -> Option<Proc> {
         self.running.get(&pid).map(|rank| rank.proc)
+    }
+
+    pub(super) fn is_slurm_task(&self, pid: Pid) -> bool {
+        self.running.get(&pid).is_some_and(Rank::is_slurm_task)
     }
 
     /// Takes note of a reaped child, and gives the rank that it was, if any.

@@ -15,6 +15,7 @@ use super::session_dirs::SessionDirs;
 use super::stepd_socket::{Message, StepInfo, StepdSocket, Task};
 use crate::Exit;
 use crate::accelerate::{self, LayerError};
+use crate::sys::reap::Remains;
 use crate::sys::spawn::Mask;
 use crate::sys::{self, cannot, poll::Wait};
 use crate::variables::Table;
@@ -124,7 +125,7 @@ impl SlurmTasks {
             }
             self.unreachable = None;
             let report = match early_exit.take() {
-                Some((local_id, exit)) => Err(EarlyExit { local_id, exit }),
+                Some((local_id, exit, _)) => Err(EarlyExit { local_id, exit }),
                 None if !reported && self.tasks.len() == self.step.local_size => {
                     Ok(self.describe())
                 }
@@ -225,6 +226,24 @@ impl SlurmTasks {
         Ok(applied)
     }
 
+    /// Makes each task stop at its exec, until it is [taken](Self::take_stopped) and continued.
+    pub(super) fn stop_at_exec(&mut self) -> io::Result<()> {
+        self.tasks.iter_mut().try_for_each(Task::stop_at_exec)
+    }
+
+    pub(super) fn watch_execs<T>(&self, wait: &mut Wait<T>, tag: impl Fn(usize) -> T) {
+        for (index, task) in self.tasks.iter().enumerate() {
+            (task.until_exec.iter()).for_each(|socket| wait.readable(socket, tag(index)));
+        }
+    }
+
+    /// Gives the process of a task whose exec is done. No stop can follow a SIGCONT from now on.
+    pub(super) fn take_stopped(&mut self, index: usize) -> Option<Pid> {
+        let task = &mut self.tasks[index];
+        let _ = sys::set_nonblocking(task.until_exec.take()?);
+        Some(task.pid)
+    }
+
     pub(super) fn any_left(&self) -> bool {
         self.left > 0
     }
@@ -236,15 +255,15 @@ impl SlurmTasks {
     }
 
     /// Reads the socket, and gives the local id and the end of a task that has ended.
-    fn receive(&mut self) -> Option<(u32, Exit)> {
+    fn receive(&mut self) -> Option<(u32, Exit, Remains)> {
         match self.socket.receive() {
             Message::Task(task) => self.tasks.extend(task.map(|(task, _)| task)),
-            Message::Ended(local_id, exit) => {
+            Message::Ended(local_id, exit, remains) => {
                 self.left = self.left.saturating_sub(1);
                 if self.any_left() {
                     self.socket.answer(RELEASE);
                 }
-                return Some((local_id, exit));
+                return Some((local_id, exit, remains));
             }
             Message::Closed => self.left = 0,
         }
@@ -252,10 +271,10 @@ impl SlurmTasks {
     }
 
     /// Like [`receive`](Self::receive), with the task's process in place of its id.
-    pub(super) fn next_exit(&mut self) -> Option<(Pid, Exit)> {
-        let (local_id, exit) = self.receive()?;
+    pub(super) fn next_exit(&mut self) -> Option<(Pid, Exit, Remains)> {
+        let (local_id, exit, remains) = self.receive()?;
         let task = self.tasks.iter().find(|task| task.local_id == local_id)?;
-        Some((task.pid, exit))
+        Some((task.pid, exit, remains))
     }
 
     /// Keeps slurmstepd waiting after the last task's end, until [`finish`](Self::finish).
@@ -269,6 +288,9 @@ impl SlurmTasks {
     /// the files are removed. With `kill`, what the tasks have left in their group is killed first,
     /// since it could hold srun's output open.
     pub(super) fn finish(mut self, kill: bool, remove_files: impl FnOnce()) {
+        for pid in (0..self.tasks.len()).filter_map(|index| self.take_stopped(index)) {
+            sys::reap::send(pid.as_raw(), libc::SIGCONT);
+        }
         while self.any_left() {
             for task in &mut self.tasks {
                 match &self.unreachable {

@@ -13,6 +13,7 @@ use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 use nix::unistd::Pid;
 
 use crate::Exit;
+use crate::sys::reap::Remains;
 use crate::variables::{self, Table};
 use crate::wire::secret::Secret;
 use crate::wire::spank_record::{self as record, ADDED, Kind, SRUN_HOST, number, split_entry};
@@ -27,7 +28,7 @@ pub(super) enum Message {
     /// `None` if it died while it spoke.
     Task(Option<(Task, Box<StepInfo>)>),
     /// The task with this local id has ended. slurmstepd waits until it is [answered](StepdSocket::answer).
-    Ended(u32, Exit),
+    Ended(u32, Exit, Remains),
     Closed,
 }
 
@@ -52,6 +53,8 @@ pub(super) struct Task {
     pub(super) rank: u32,
     /// Its socket and its environment, until it has been answered.
     waiting: Option<(UnixStream, Table)>,
+    /// Its socket from then until its exec, if it is to stop there.
+    pub(super) until_exec: Option<UnixStream>,
 }
 
 impl StepdSocket {
@@ -85,7 +88,11 @@ impl StepdSocket {
                     .map_or(Exit::Code(status.code().unwrap_or(1) as u8), |signal| {
                         Exit::Signal(signal as u8)
                     });
-                Message::Ended(u32::from_le_bytes(notice[0]), exit)
+                let remains = Remains {
+                    used: None,
+                    dumped_core: status.core_dumped(),
+                };
+                Message::Ended(u32::from_le_bytes(notice[0]), exit, remains)
             }
             _ => Message::Task(None),
         }
@@ -148,6 +155,7 @@ fn read_task(socket: UnixStream) -> Option<(Task, Box<StepInfo>)> {
         local_id: number(local_id)?,
         rank,
         waiting: Some((socket, environment)),
+        until_exec: None,
     };
     Some((task, Box::new(step)))
 }
@@ -158,6 +166,16 @@ impl Task {
         if let Some((mut socket, _)) = self.waiting.take() {
             let _ = socket.write_all(&record::encode(kind, [field]));
         }
+    }
+
+    /// Makes it stop before its program's first instruction, when the exec closes its socket. It
+    /// cannot be traced sooner, since it is a copy of slurmstepd.
+    pub(super) fn stop_at_exec(&mut self) -> io::Result<()> {
+        if let Some((socket, _)) = &self.waiting {
+            self.until_exec = Some(socket.try_clone()?);
+            crate::sys::stop_on_hang_up(socket, self.pid)?;
+        }
+        Ok(())
     }
 
     /// Lets it start, with the variables that `ours` gives for an environment of the user's own.

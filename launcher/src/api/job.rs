@@ -9,6 +9,7 @@ use std::time::Duration;
 use prun_binding::Request;
 use serde::{Deserialize, Serialize};
 
+use super::limit::Limit;
 use super::pool_name::Pool;
 
 /// As long as Slurm and torchrun give a rank to write its checkpoint.
@@ -59,6 +60,9 @@ pub struct Job {
     pub hold_for_debugger: bool,
     /// Asks for [`Event::Started`](crate::Event::Started).
     pub report_processes: bool,
+    /// Adds a backtrace to the report of a crash. The agents then trace the ranks, so no debugger
+    /// can attach to them. It has no effect with `stop_on_exec` or `hold_for_debugger`.
+    pub backtrace: bool,
     /// Runs this rank under gdb, which then reads the job's input alone. If that is a terminal, gdb
     /// gets one of the same size, and the caller should put its own in raw mode.
     pub gdb: Option<u32>,
@@ -84,7 +88,7 @@ pub struct Job {
     pub preload_files: Vec<PathBuf>,
     /// The running pool whose hosts the job runs on, once it has room. The wait does not count
     /// towards `timeout`. SIGHUP, SIGINT, SIGQUIT, SIGKILL and SIGTERM end a job that waits, and
-    /// other signals are dropped. Of `remote`, only the prefix and the liveness apply.
+    /// other signals are dropped. Of `remote`, only the prefix, the liveness and the limits apply.
     pub pool: Option<Pool>,
     /// How other hosts are reached.
     pub remote: Remote,
@@ -120,6 +124,7 @@ impl Job {
             stop_on_exec: false,
             hold_for_debugger: false,
             report_processes: false,
+            backtrace: false,
             gdb: None,
             interface: None,
             torch: false,
@@ -266,6 +271,10 @@ pub struct Remote {
     pub liveness: Duration,
     /// Where a remote shell passes no input, the agent may be called over TCP, which is not encrypted.
     pub allow_unencrypted: bool,
+    /// The soft limits of this process that ranks on other hosts get, up to each host's hard limits.
+    /// By default they get all, but keep a higher limit on locked memory; and where srun starts the
+    /// agents, the site's settings for srun decide.
+    pub propagate: Option<Vec<Limit>>,
 }
 
 impl Default for Remote {
@@ -279,6 +288,7 @@ impl Default for Remote {
             start_timeout: DEFAULT_START_TIMEOUT,
             liveness: Duration::from_secs(300),
             allow_unencrypted: false,
+            propagate: None,
         }
     }
 }

@@ -2,7 +2,9 @@
 
 pub(crate) mod accelerate;
 pub(crate) mod activity;
+pub(crate) mod crash;
 pub(crate) mod job;
+pub(crate) mod limit;
 pub(crate) mod outcome;
 pub(crate) mod pool_name;
 pub(crate) mod process_table;

@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use super::crash::Crash;
 use crate::{Exit, RankId};
 
 /// The end of a job.
@@ -107,6 +108,7 @@ pub struct Failure {
     kind: FailureKind,
     status: u8,
     report: String,
+    pub(crate) crash: Option<Box<(RankId, Crash)>>,
 }
 
 /// What kind of thing went wrong.
@@ -133,6 +135,7 @@ impl Failure {
             kind,
             status,
             report: report.into(),
+            crash: None,
         }
     }
 
@@ -147,6 +150,11 @@ impl Failure {
     /// What kind of thing went wrong.
     pub fn kind(&self) -> FailureKind {
         self.kind
+    }
+
+    /// The crash that the report describes, and its rank. That is as a rule the rank that has failed.
+    pub fn crash(&self) -> Option<(RankId, &Crash)> {
+        self.crash.as_deref().map(|(rank, crash)| (*rank, crash))
     }
 
     /// The exit status that stands for it: a rank's own, 128 plus a signal, 2 for a bad request,

@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Exit, RankId};
 
+/// With this and a thread's id as its arguments, `prunctl` prints that process's Python frames.
+#[doc(hidden)]
+pub const PYTHON_FRAMES_FLAG: &str = "--prun-python-frames";
+
 /// A job as a whole.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -118,6 +122,8 @@ pub struct StackGroup {
     pub ranks: Vec<RankId>,
     /// Each thread's frames, innermost first; or why there are none.
     pub threads: Result<Vec<Vec<Frame>>, String>,
+    /// Why some of the frames are missing.
+    pub note: Option<String>,
 }
 
 /// One call on a stack.
@@ -128,4 +134,16 @@ pub struct Frame {
     pub function: String,
     /// `FILE:LINE`, where the program has debugging information.
     pub source: Option<String>,
+    /// The name of the program or library that holds a function with no known name.
+    pub library: Option<String>,
+}
+
+impl Frame {
+    pub(crate) fn new(function: String) -> Self {
+        Self {
+            function,
+            source: None,
+            library: None,
+        }
+    }
 }

@@ -43,6 +43,9 @@ impl RankView {
 impl Display for Frame {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&self.function)?;
+        self.library
+            .iter()
+            .try_for_each(|name| write!(f, " in {name}"))?;
         self.source.iter().try_for_each(|at| write!(f, "  {at}"))
     }
 }
@@ -128,7 +131,12 @@ impl Display for Stacks {
             let count = counted(ranks.len(), "rank");
             format!("{count}: {}", self.snapshot.name(ranks))
         };
-        for StackGroup { ranks, threads } in &self.groups {
+        for StackGroup {
+            ranks,
+            threads,
+            note,
+        } in &self.groups
+        {
             writeln!(f, "{}", heading(ranks))?;
             match threads.as_deref() {
                 Err(why) => writeln!(f, "    no stack: {why}")?,
@@ -143,6 +151,7 @@ impl Display for Stacks {
                     }
                 }
             }
+            note.iter().try_for_each(|it| writeln!(f, "    ({it})"))?;
         }
         for (ended, what) in [
             (true, "ended"),

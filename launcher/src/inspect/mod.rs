@@ -15,6 +15,6 @@ pub(crate) mod server;
 
 pub use crate::api::activity::{Activity, Oddity, RankActivity, Spread};
 pub use crate::api::snapshot::{
-    Frame, Process, RankView, Snapshot, StackGroup, Stacks, State, Summary,
+    Frame, PYTHON_FRAMES_FLAG, Process, RankView, Snapshot, StackGroup, Stacks, State, Summary,
 };
 pub use client::Inspector;

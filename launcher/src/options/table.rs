@@ -6,7 +6,7 @@ use prun_binding::{HostList, limits};
 
 use super::value::{Value, ValueError};
 use crate::api::pool_name::Pool;
-use crate::{Environment, Job, Launcher, Remote};
+use crate::{Environment, Job, Launcher, Limit, Remote};
 use Syntax::{Flag, Optional, Required};
 
 /// What follows an option on a command line. Help texts call the value by the name held here.
@@ -161,6 +161,9 @@ per_program: false {
     "prefix", Required("DIR"),
         "Look for prun in DIR/bin; add DIR/bin and DIR/lib to the ranks' paths"
         => job.remote.prefix = value.path().ok();
+    "propagate", Required("LIMITS"),
+        "Soft limits that other hosts get: all, none or a list such as core,stack"
+        => job.remote.propagate = Some(limits_named(value)?);
     "preload-binary", Flag, "Copy the program to every host" => job.preload_binary = value.flag()?;
     "preload-files", Required("FILES"), "Copy these files to every host"
         => job.preload_files.extend(value.list(b',').flat_map(Value::path));
@@ -191,6 +194,7 @@ per_program: false {
         });
     "mpi-profile", Flag, "At the end, show the time spent in MPI and which ranks the others waited for"
         => job.mpi_profile = value.flag()?;
+    "backtrace", Flag, "Show where a rank has crashed" => job.backtrace = value.flag()?;
     "stop-on-exec", Flag, "Stop every rank at its start, for a debugger"
         => job.stop_on_exec = value.flag()?;
     "get-stack-traces", Flag, "Print the ranks' stack traces when --timeout expires"
@@ -244,6 +248,18 @@ fn universe_size(value: Value) -> Result<Option<u32>, ValueError> {
             "a whole number above zero, system or infinite",
         )),
         count => count.map(Some),
+    }
+}
+
+fn limits_named(value: Value) -> Result<Vec<Limit>, ValueError> {
+    let choices = Limit::all().map(|limit| (limit.name(), limit));
+    match value.text()? {
+        "" => Err(ValueError::Expected(
+            "all, none or a list such as core,stack",
+        )),
+        _ if value.is("all") => Ok(Limit::all().into()),
+        _ if value.is("none") => Ok(Vec::new()),
+        _ => value.list(b',').map(|name| name.choice(&choices)).collect(),
     }
 }
 

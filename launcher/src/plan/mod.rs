@@ -88,6 +88,7 @@ impl Plan {
             devices: (networks.filter(|_| !spec.job.probe_all))
                 .map(|networks| networks.iter().map(|it| it.devices).collect()),
             debug_options: spec.debug_options,
+            limits: spec.limits(),
             files: spec.files.clone(),
             torch: (spec.job.torch).then(|| torch::describe(spec, &placement)),
             ..JobInfo::default()

@@ -208,6 +208,7 @@ fn policy(options: &[OsString]) -> Result<StepPolicy, Failure> {
         option(2) == "true",
         &option(3),
         &option(4),
+        &option(5),
     )
 }
 

@@ -118,7 +118,7 @@ impl Hosts {
         let mut children = Children::new(start, environment, None, Vec::new());
         match start.step.is_empty() {
             true => states.add_hosts(start.below.clone()),
-            false => children.start_step(&start.step, &start.below, environment, &mut states),
+            false => children.start_step(&start.step, &start.below, environment, None, &mut states),
         }
         Self {
             settings: start.settings.clone(),

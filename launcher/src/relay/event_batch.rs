@@ -40,6 +40,7 @@ impl EventBatch {
             // A spawn may wait for its slot.
             NodeEvent::Exited { proc, .. } if proc.job > 0 => (0, true),
             NodeEvent::Failed(_)
+            | NodeEvent::Crashed(..)
             | NodeEvent::Asked(..)
             | NodeEvent::Present(_)
             | NodeEvent::Left(_)

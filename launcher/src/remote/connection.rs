@@ -44,6 +44,7 @@ impl Connection {
         environment: &[CString],
         role: Role,
         extra: Option<BorrowedFd<'_>>,
+        setup: Setup<'_>,
     ) -> io::Result<Self> {
         let argv = chain([path.as_os_str()], args.iter().map(OsString::as_os_str));
         let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
@@ -55,7 +56,7 @@ impl Connection {
                 environment: &environment,
                 fds,
                 role,
-                setup: Setup::default(),
+                setup,
             }
             .run()?)
         })

@@ -142,12 +142,15 @@ impl Children {
         step: &[Component],
         hosts: &[Target],
         environment: &Table,
+        open_files: Option<libc::rlimit>,
         parent: &mut impl Parent,
     ) {
         let secret = self.secret.take().map_or_else(Secret::new, Ok);
         let secret = secret.map(|secret| self.secret.insert(secret));
         let settings = &self.logins.settings;
-        match secret.and_then(|secret| Srun::start(step, hosts, settings, environment, secret)) {
+        match secret
+            .and_then(|secret| Srun::start(step, hosts, settings, environment, open_files, secret))
+        {
             Ok(srun) => self.steps.push(srun),
             Err(error) => {
                 let failed =

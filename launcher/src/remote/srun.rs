@@ -10,12 +10,13 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
+use nix::sys::resource::Resource;
 use nix::unistd::Pid;
 
 use super::{Connection, Parent};
 use crate::sys::path_search::search;
 use crate::sys::poll::Wait;
-use crate::sys::spawn::{Role, c_environment, c_variable};
+use crate::sys::spawn::{Role, Setup, c_environment, c_variable};
 use crate::variables::{Table, matches_any};
 use crate::wire::invocation::{AGENT_FLAG, LISTENING, Mode};
 use crate::wire::node_event::{NodeEvent, Step};
@@ -87,6 +88,16 @@ fn arguments(components: &[Component], settings: &Settings, environment: &Table)
             let names = component.nodes.iter().map(|(_, name)| name).join(",");
             options.push(format!("--nodelist={names}"));
         }
+        options.extend(
+            settings
+                .remote
+                .propagate
+                .as_deref()
+                .map(|limits| match limits {
+                    [] => "--propagate=NONE".into(),
+                    _ => format!("--propagate={}", limits.iter().join(",")),
+                }),
+        );
         // A step inherits the job's GPU request, and would get one task's GPUs or another spread of
         // them. Slurm answers a request by socket with all that the job has on the node.
         let is_set = |kind: &&str| {
@@ -139,6 +150,7 @@ impl Srun {
         targets: &[Target],
         settings: &Settings,
         environment: &Table,
+        open_files: Option<libc::rlimit>,
         secret: &Secret,
     ) -> io::Result<Self> {
         let path = environment.get(OsStr::new("PATH"));
@@ -156,8 +168,14 @@ impl Srun {
         let by_node: HashMap<_, _> = targets.iter().map(|target| (target.node, target)).collect();
         let nodes = components.iter().flat_map(|component| &component.nodes);
         let args = arguments(components, settings, environment);
+        // srun passes its limits on to the ranks, which are to have the user's and not this agent's.
+        let limits = open_files.map(|limit| (Resource::RLIMIT_NOFILE, limit));
+        let setup = Setup {
+            limits: limits.as_slice(),
+            ..Setup::default()
+        };
         Ok(Self {
-            connection: Connection::start(&srun, &args, &variables, Role::Dependent, None)?,
+            connection: Connection::start(&srun, &args, &variables, Role::Dependent, None, setup)?,
             awaited: nodes
                 .filter_map(|(node, name)| Some((name.clone(), (*by_node.get(node)?).clone())))
                 .collect(),

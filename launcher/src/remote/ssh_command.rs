@@ -11,7 +11,7 @@ use prun_binding::Host;
 use super::Connection;
 use crate::Launcher;
 use crate::sys::path_search::search;
-use crate::sys::spawn::{Role, c_environment};
+use crate::sys::spawn::{Role, Setup, c_environment};
 use crate::variables::Table;
 use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::{PROTOCOL, Settings, Start};
@@ -107,8 +107,15 @@ impl Logins {
             }
             _ => (SHELL.into(), Vec::new()),
         };
-        Connection::start(&path, &args, &self.environment, Role::Dependent, None)
-            .map_err(|error| crate::sys::cannot(&format!("run {}", path.display()), error))
+        Connection::start(
+            &path,
+            &args,
+            &self.environment,
+            Role::Dependent,
+            None,
+            Setup::default(),
+        )
+        .map_err(|error| crate::sys::cannot(&format!("run {}", path.display()), error))
     }
 
     /// The seconds that a connection may take. A firewall that drops packets costs this much before

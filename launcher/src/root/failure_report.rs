@@ -7,6 +7,7 @@ use itertools::Itertools;
 use prun_pmix_server::Client;
 
 use super::RootCause;
+use super::crashes::Crashes;
 use super::silent_hosts::SilentHosts;
 use crate::spec::Spec;
 use crate::text::{counted, last_lines, list, seconds, signal_name};
@@ -40,6 +41,7 @@ pub(super) struct Report {
     first: Option<(Instant, Reason)>,
     host_errors: Vec<HostError>,
     pub(super) root_cause: RootCause,
+    pub(super) crashes: Crashes,
     pub(super) silences: SilentHosts,
     /// The hosts whose agents were not up when the job ended.
     pub(super) awaited: Vec<Node>,
@@ -131,6 +133,9 @@ impl Report {
         let host_of = |rank| name(names, node_of(rank).unwrap_or(head));
         let stopped = |signal, what| (FailureKind::Stopped, signal_status(signal), vec![what]);
         let (failed_at, reason) = self.first.take()?;
+        let culprit = self.root_cause.culprit().map(|failure| failure.proc);
+        let culprit = culprit.filter(|_| matches!(reason, Reason::Rank));
+        let (crash, mut crash_lines) = self.crashes.explain(culprit, spec, host_of).unzip();
         let (kind, status, mut lines) = match reason {
             Reason::Own(failure) => return Some(failure),
             Reason::Hosts => describe_hosts(&std::mem::take(&mut self.host_errors), spec, names),
@@ -143,6 +148,7 @@ impl Report {
                     .rank
                     .saturating_add(spec.job.torch_options.first_rank());
                 let (status, mut lines) = describe_rank(&shown, host_of(rank));
+                lines.extend(crash_lines.take().into_iter().flatten());
                 let silent = self.silences.around(failed_at);
                 if !silent.is_empty() {
                     let hosts = list(silent.into_iter().map(|node| name(names, node)));
@@ -191,6 +197,7 @@ impl Report {
                 stopped(signal, format!("the job was stopped by {name}"))
             }
         };
+        lines.extend(crash_lines.into_iter().flatten());
         lines.extend(self.stacks.lines().map(String::from));
         lines.extend(host_lines(&self.host_errors, names));
         let said = self.srun_said.unwrap_or_default();
@@ -204,7 +211,9 @@ impl Report {
                 lines.push(format!("{what} {hosts}"));
             }
         }
-        Some(Failure::new(kind, status, lines.join("\n  ")))
+        let mut failure = Failure::new(kind, status, lines.join("\n  "));
+        failure.crash = crash.map(Box::new);
+        Some(failure)
     }
 }
 

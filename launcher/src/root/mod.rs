@@ -4,6 +4,7 @@
 //! any of them for the last.
 
 mod comm_spawn;
+mod crashes;
 mod failure_report;
 mod finalized_ranks;
 mod host_inventory;
@@ -383,6 +384,10 @@ impl Root {
                     self.handle_failure(now, failure);
                 }
             }
+            (NodeEvent::Crashed(proc, crash), Stage::Run) if self.progress.has_rank(proc) => {
+                let has_failed = self.report.has_failed();
+                self.report.crashes.add(proc, *crash, has_failed);
+            }
             (NodeEvent::Asked(asker, request), Stage::Run) => {
                 self.handle_request(now, asker, *request)
             }
@@ -393,6 +398,10 @@ impl Root {
                 tracing::debug!("rank {proc} {exit}");
                 if self.report.root_cause.add_exit(proc) {
                     self.set(Timer::Stop, now, Duration::ZERO);
+                }
+                // A task that is not in MPI is Slurm's affair, and fails without a report of ours.
+                if self.spec.tasks.is_some() && stage != prun_pmix_server::Stage::Joined {
+                    self.tell_crash(Some(proc));
                 }
                 self.handle_exit(proc, exit, stage);
                 self.watch_for_missing_rank(now);

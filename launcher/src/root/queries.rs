@@ -11,7 +11,7 @@ use crate::api::snapshot::{RankView, Snapshot, StackGroup, Stacks, Summary};
 use crate::text::list;
 use crate::wire::launch::RemoteJob;
 use crate::wire::pool::HostFacts;
-use crate::wire::query::{Answer, Caller, Findings, HostState, Question, Reply};
+use crate::wire::query::{Answer, Caller, Findings, HostState, Question, Reply, Trace};
 use crate::wire::{Down, JobId, Node, Proc, frame};
 
 const NOT_STARTED: &str = "its ranks have not started";
@@ -256,9 +256,13 @@ impl Root {
         if let Question::Ranks = question {
             return Reply::Ranks(snapshot);
         }
-        let group = |(threads, mut ranks): (_, Vec<_>)| {
+        let group = |(Trace { threads, note }, mut ranks): (_, Vec<_>)| {
             ranks.sort_unstable();
-            StackGroup { ranks, threads }
+            StackGroup {
+                ranks,
+                threads,
+                note,
+            }
         };
         let mut groups: Vec<_> = findings.traces.into_iter().map(group).collect();
         groups.sort_by_key(|group| (Reverse(group.ranks.len()), group.ranks.first().copied()));

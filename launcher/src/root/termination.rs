@@ -251,6 +251,12 @@ impl Root {
         }
         self.release();
         self.tell_silences(now, true);
+        // Under the srun plugin, only a rank's failure is sure to be reported.
+        match self.report.reason() {
+            Some(Reason::Rank) => {}
+            Some(_) if self.spec.tasks.is_none() => {}
+            _ => self.tell_crash(None),
+        }
         self.actions.push_back(Action::HangUp);
     }
 }

@@ -22,7 +22,7 @@ use crate::spec::{Goal, Spec};
 use crate::sys;
 use crate::sys::fork::Forkable;
 use crate::sys::poll::Wait;
-use crate::sys::spawn::{Role, c_environment};
+use crate::sys::spawn::{Role, Setup, c_environment};
 use crate::wire::invocation::{AGENT_FLAG, Mode};
 use crate::wire::link::READ_SIZE;
 use crate::wire::query::{Caller, Origin};
@@ -306,7 +306,14 @@ fn start_head(spec: &Spec, agent: &Path, forkable: Option<Forkable>) -> io::Resu
     let is_pool = spec.goal == Goal::Pool;
     let mode = if is_pool { Mode::POOL } else { Mode::HEAD };
     let args = [AGENT_FLAG, PROTOCOL, mode].map(Into::into);
-    let mut head = Connection::start(agent, &args, &environment, Role::Keeper, input)?;
+    let mut head = Connection::start(
+        agent,
+        &args,
+        &environment,
+        Role::Keeper,
+        input,
+        Setup::default(),
+    )?;
     // A pool's master forks, so that it is no child of ours.
     if let Some(parent) = head.pid.take_if(|_| is_pool) {
         let _ = waitpid(parent, None);

@@ -23,6 +23,7 @@ use crate::scheduler::{self, Allocation, JobSlots, Slurm};
 use crate::sys::{path_search::search, reason};
 use crate::variables::{self, Table};
 use crate::wire::launch::{App, DebugOptions, Layer, LayerMode, Preloaded, Variables};
+use crate::wire::limits::Limits;
 use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
 use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
@@ -70,6 +71,7 @@ pub(crate) struct Spec {
     /// Whether a rank may be handed the input's descriptor.
     pub(crate) may_share_input: bool,
     pub(crate) debug_options: DebugOptions,
+    own_limits: Limits,
     pub(crate) route: Route,
     /// Where the ranks are, if they are the tasks of a step under the srun plugin.
     pub(crate) tasks: Option<Arc<StepLayout>>,
@@ -142,6 +144,7 @@ impl Spec {
             usage: job.report_usage,
             stop_on_exec: job.stop_on_exec,
             hold_for_debugger: job.hold_for_debugger,
+            backtrace: job.backtrace && !job.stop_on_exec && !job.hold_for_debugger,
             gdb: job.gdb,
             terminal: job.gdb.and(input).and_then(crate::sys::terminal_size),
         };
@@ -162,6 +165,7 @@ impl Spec {
             name: prun_pmix_server::Namespace::unique_name()
                 .map_err(|error| Failure::host(error.to_string()))?,
             debug_options,
+            own_limits: Limits::of_this_process(job.remote.propagate.as_deref()),
             // Job control does not reach a rank, which would take the shell's keys after `bg`.
             may_share_input: input.is_some_and(|it| !it.is_terminal()),
             job: settled(job),
@@ -191,6 +195,7 @@ impl Spec {
         // decides when a silent node is down.
         (job.remote.fanout, job.remote.liveness) = (u32::MAX, Duration::MAX);
         job.agent = std::env::current_exe().ok();
+        job.backtrace = layout.policy.backtrace;
         let LayerMode {
             accelerate,
             profile,
@@ -227,6 +232,14 @@ impl Spec {
             app.layer = layer.clone();
         }
         Ok(())
+    }
+
+    /// The soft limits that the agents are to give the ranks. srun passes them on by itself.
+    pub(crate) fn limits(&self) -> Limits {
+        match self.srun.is_some() && self.job.pool.is_none() || self.tasks.is_some() {
+            true => Limits::default(),
+            false => self.own_limits.clone(),
+        }
     }
 
     /// Whether any program takes a forwarded variable of this name.

@@ -22,6 +22,7 @@ pub(crate) struct StepPolicy {
     request: Option<Request>,
     pub(crate) report: bool,
     pub(crate) layer: LayerMode,
+    pub(crate) backtrace: bool,
 }
 
 impl StepPolicy {
@@ -32,6 +33,7 @@ impl StepPolicy {
         report: bool,
         accelerate: &str,
         profile: &str,
+        backtrace: &str,
     ) -> Result<Self, Failure> {
         fn parse<T: std::str::FromStr<Err: std::fmt::Display>>(
             option: &str,
@@ -57,7 +59,10 @@ impl StepPolicy {
         let mut job = Job::new(Vec::new(), Request::default());
         (job.set("mpi-profile", profile))
             .map_err(|error| Failure::request(format!("PRUN_MPI_PROFILE: {error}")))?;
+        (job.set("backtrace", backtrace))
+            .map_err(|error| Failure::request(format!("PRUN_BACKTRACE: {error}")))?;
         let policy = Self {
+            backtrace: job.backtrace,
             request: (!map_by.is_empty() || !bind_to.is_empty()).then_some(request),
             report,
             layer: LayerMode {

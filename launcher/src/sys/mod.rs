@@ -3,9 +3,11 @@
 pub(crate) mod abstract_socket;
 pub(crate) mod exit;
 pub(crate) mod fork;
+pub(crate) mod memory;
 pub(crate) mod path_search;
 pub(crate) mod poll;
 pub(crate) mod processes;
+pub(crate) mod ptrace;
 pub(crate) mod reap;
 pub(crate) mod spawn;
 
@@ -17,10 +19,27 @@ use std::{fs, io};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::unistd::Pid;
 
 /// Makes reads and writes return at once. Only for descriptors that no other process shares.
 pub(crate) fn set_nonblocking(fd: impl AsFd) -> io::Result<()> {
     fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(())
+}
+
+/// Has the kernel stop a process at the moment when the other end of this socket is closed. That
+/// holds until [`set_nonblocking`] is called on it.
+pub(crate) fn stop_on_hang_up(socket: impl AsFd, process: Pid) -> io::Result<()> {
+    const F_SETSIG: c_int = 10;
+    let fd = socket.as_fd().as_raw_fd();
+    for (command, value) in [
+        (libc::F_SETOWN, process.as_raw()),
+        (F_SETSIG, libc::SIGSTOP),
+        (libc::F_SETFL, libc::O_ASYNC),
+    ] {
+        // SAFETY: these commands take a number.
+        Errno::result(unsafe { libc::fcntl(fd, command, value) })?;
+    }
     Ok(())
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::resource::Resource;
 use nix::time::ClockId;
 use nix::unistd::{Pid, SysconfVar, sysconf};
 
@@ -69,13 +70,47 @@ impl Stat {
     }
 }
 
-/// Whether a debugger is attached to it, be it stopped or not.
-pub(crate) fn is_traced(pid: u32) -> bool {
-    let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let mut lines = status.split(|&byte| byte == b'\n');
-    lines
-        .find_map(|line| line.strip_prefix(b"TracerPid:"))
-        .is_some_and(|tracer| tracer.trim_ascii() != b"0")
+/// A process's or a thread's `status` file. It is empty if that is gone.
+pub(crate) struct Status(String);
+
+impl Status {
+    pub(crate) fn of(pid: Pid) -> Self {
+        let status = fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+        Self(String::from_utf8_lossy(&status).into())
+    }
+
+    /// The last number of a line. Of `NStgid`, that is the id that a process knows itself by.
+    pub(crate) fn innermost_id(&self, key: &str) -> Option<libc::pid_t> {
+        let mut lines = self.0.lines();
+        let numbers = lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))?;
+        numbers.split_whitespace().last()?.parse().ok()
+    }
+
+    /// The process that a line such as `PPid` or `TracerPid` names, if any.
+    pub(crate) fn id(&self, key: &str) -> Option<Pid> {
+        (self.innermost_id(key).filter(|&id| id > 0)).map(Pid::from_raw)
+    }
+
+    /// Whether this process's main thread traces it.
+    pub(crate) fn is_traced_by_us(&self) -> bool {
+        self.id("TracerPid") == Some(Pid::this())
+    }
+}
+
+pub(crate) fn threads(pid: Pid) -> impl Iterator<Item = Pid> {
+    let ids = entries(format!("/proc/{pid}/task"));
+    ids.filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+}
+
+pub(crate) fn soft_limit(pid: Pid, resource: Resource) -> Option<u64> {
+    let mut limit = libc::rlimit {
+        rlim_cur: 0,
+        rlim_max: 0,
+    };
+    // SAFETY: with no new limit, the kernel only writes the present one.
+    let status =
+        unsafe { libc::prlimit(pid.as_raw(), resource as _, std::ptr::null(), &mut limit) };
+    (status == 0).then_some(limit.rlim_cur)
 }
 
 /// The name that `ps` shows.

@@ -10,6 +10,7 @@ use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::{Pid, getpid};
 
 use super::processes::ProcessTree;
+use super::ptrace::{self, Stop};
 use crate::Exit;
 
 /// A process stuck in the kernel, or one that became root, may outlive SIGKILL.
@@ -22,27 +23,52 @@ pub(crate) enum Reaped {
     NoChildren,
 }
 
-/// Collects one child that has ended, without waiting.
-pub(crate) fn reap() -> Reaped {
-    reap_and_measure().0
+/// What [`next_change`] found.
+pub(crate) enum Change {
+    Ended(Pid, Exit, Remains),
+    /// A thread that this process traces has stopped.
+    Stopped(Pid, Stop),
 }
 
-/// Like [`reap`], and also gives what the child and those that it waited for have used.
-pub(crate) fn reap_and_measure() -> (Reaped, libc::rusage) {
+/// What the kernel tells a parent besides how its child has ended.
+#[derive(Clone, Copy)]
+pub(crate) struct Remains {
+    /// What the child and those that it waited for have used. Only its parent learns that.
+    pub(crate) used: Option<libc::rusage>,
+    pub(crate) dumped_core: bool,
+}
+
+/// Collects one child that has ended, without waiting. Traced threads that have stopped are let go.
+pub(crate) fn reap() -> Reaped {
+    loop {
+        match next_change() {
+            Ok(Some(Change::Ended(pid, exit, _))) => return Reaped::Child(pid, exit),
+            Ok(Some(Change::Stopped(thread, stop))) => ptrace::detach(thread, stop),
+            Ok(None) => return Reaped::NoneYet,
+            Err(_) => return Reaped::NoChildren,
+        }
+    }
+}
+
+/// Takes the next end of a child or stop of a traced thread, without waiting. It fails if there
+/// are none of either.
+pub(crate) fn next_change() -> nix::Result<Option<Change>> {
     // SAFETY: the structure holds only numbers.
     let (mut status, mut used) = (0, unsafe { std::mem::zeroed() });
     // SAFETY: both are valid places. nix's wrapper loses children killed by real-time signals.
     let pid = unsafe { libc::wait4(-1, &mut status, libc::WNOHANG, &mut used) };
-    let ended = |exit| Reaped::Child(Pid::from_raw(pid), exit);
-    let reaped = match pid {
-        0 => Reaped::NoneYet,
-        ..0 => Reaped::NoChildren,
-        // A child that another thread traces is reported when it stops, unasked.
-        _ if libc::WIFSTOPPED(status) => return reap_and_measure(),
+    let pid = Pid::from_raw(Errno::result(pid)?);
+    let remains = Remains {
+        used: Some(used),
+        dumped_core: libc::WCOREDUMP(status),
+    };
+    let ended = |exit| Some(Change::Ended(pid, exit, remains));
+    Ok(match pid.as_raw() {
+        0 => None,
+        _ if libc::WIFSTOPPED(status) => Some(Change::Stopped(pid, Stop::of(status))),
         _ if libc::WIFSIGNALED(status) => ended(Exit::Signal(libc::WTERMSIG(status) as u8)),
         _ => ended(Exit::Code(libc::WEXITSTATUS(status) as u8)),
-    };
-    (reaped, used)
+    })
 }
 
 fn has_child(which: Id<'_>) -> bool {
@@ -104,7 +130,12 @@ pub(crate) fn kill_descendants() {
             Reaped::NoneYet if Instant::now() > deadline => return,
             Reaped::NoneYet => {}
         }
-        for child in ProcessTree::read().children(me) {
+        let children: Vec<_> = ProcessTree::read().children(me).collect();
+        // What is left is only traced, and another's to end.
+        if children.is_empty() {
+            return;
+        }
+        for child in children {
             signal_group(child, libc::SIGKILL);
         }
         std::thread::sleep(Duration::from_millis(1));

@@ -10,6 +10,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::ptr;
 
 use nix::errno::Errno;
+use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::unistd::Pid;
 
@@ -104,13 +105,15 @@ pub(crate) struct Setup<'a> {
     pub(crate) cpus: Option<&'a Mask>,
     /// A mode of `set_mempolicy` and its nodes.
     pub(crate) memory: Option<(c_int, &'a Mask)>,
-    pub(crate) open_files: Option<libc::rlimit>,
+    pub(crate) limits: &'a [(Resource, libc::rlimit)],
     /// Receives the CPUs that the kernel allows the child.
     pub(crate) applied: Option<&'a mut Mask>,
     /// Gives it a session of its own, controlled by the terminal that is its standard input.
     pub(crate) takes_terminal: bool,
     /// Leaves it stopped before its program's first instruction, for any debugger to attach.
     pub(crate) held: bool,
+    /// Leaves it stopped likewise for this process to trace, unless the system forbids tracing.
+    pub(crate) watched: bool,
 }
 
 /// The step at which a child failed.
@@ -176,7 +179,7 @@ impl Spawn<'_> {
         mask.thread_set_mask().map_err(create)?;
         let pid = pid.map_err(create)?;
         match shared.failure {
-            None if shared.spawn.setup.held => {
+            None if shared.spawn.setup.held || shared.spawn.setup.watched => {
                 leave_stopped(pid);
                 Ok(pid)
             }
@@ -273,16 +276,21 @@ fn prepare_and_exec(shared: &mut Shared<'_>) -> Stage {
         if let Some(applied) = &mut setup.applied {
             let _ = applied.read(this_thread);
         }
-        if let Some(limit) = &setup.open_files {
-            libc::setrlimit(libc::RLIMIT_NOFILE, limit);
+        for (resource, limit) in setup.limits {
+            libc::setrlimit(*resource as _, limit);
         }
         if role == Role::Dependent {
             // libpmix may have set it to be ignored, which exec would keep.
             libc::signal(libc::SIGPIPE, libc::SIG_DFL);
             libc::sigprocmask(libc::SIG_SETMASK, SigSet::empty().as_ref(), ptr::null_mut());
         }
-        if setup.held && libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) < 0 {
-            return Stage::Hold;
+        if (setup.held || setup.watched)
+            && libc::ptrace(libc::PTRACE_TRACEME, 0, 0usize, 0usize) < 0
+        {
+            if setup.held {
+                return Stage::Hold;
+            }
+            setup.watched = false;
         }
         libc::execve(path.as_ptr(), shared.argv.as_ptr(), shared.envp.as_ptr());
     }

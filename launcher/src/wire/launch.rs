@@ -14,6 +14,7 @@ use prun_pmix_server::{Loss, Namespace, Peer, RankMap};
 use serde::{Deserialize, Serialize};
 
 use super::devices::Devices;
+use super::limits::Limits;
 use super::{JobId, Node};
 use crate::{Accelerate, Output, Readers, TorchOptions};
 
@@ -88,6 +89,7 @@ pub(crate) struct JobInfo {
     /// The hardware that any host has, unless the MPIs are to probe for all.
     pub(crate) devices: Option<Devices>,
     pub(crate) debug_options: DebugOptions,
+    pub(crate) limits: Limits,
     /// Preloaded files, by their index.
     pub(crate) files: Vec<Preloaded>,
     /// This is `None` for the first job.
@@ -212,6 +214,7 @@ pub(crate) struct DebugOptions {
     pub(crate) stop_on_exec: bool,
     /// Whether the first job's ranks alone are stopped in that way.
     pub(crate) hold_for_debugger: bool,
+    pub(crate) backtrace: bool,
     /// The rank of the first job that runs under gdb.
     pub(crate) gdb: Option<u32>,
     /// The rows and columns of its terminal, if it is to have one.

@@ -8,6 +8,7 @@ pub(crate) mod frame;
 pub(crate) mod host_check;
 pub(crate) mod invocation;
 pub(crate) mod launch;
+pub(crate) mod limits;
 pub(crate) mod link;
 pub(crate) mod node_event;
 pub(crate) mod pool;

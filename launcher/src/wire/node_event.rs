@@ -14,7 +14,7 @@ use serde_bytes::ByteBuf;
 use super::devices::Devices;
 use super::query::{Answer, Caller, Question};
 use super::{Down, JobId, Node, PmixMessage, Proc, Target};
-use crate::{Exit, Usage};
+use crate::{Crash, Exit, Usage};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum NodeEvent {
@@ -52,6 +52,8 @@ pub(crate) enum NodeEvent {
     Answer(Box<Answer>),
     /// A caller at a node's query socket has asked this. The root answers with [`Down::Reply`].
     Question(Node, Caller, Box<Question>),
+    /// A process of this rank has crashed. The rank's failure follows, if it fails of that.
+    Crashed(Proc, Box<Crash>),
     Failed(Box<RankFailure>),
     HostError(Box<HostError>),
     /// A node has been silent for this long, and is still waited for.

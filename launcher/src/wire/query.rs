@@ -67,8 +67,23 @@ impl Question {
     }
 }
 
-/// The threads of one process, or why they are unknown.
-pub(crate) type Trace = Result<Vec<Vec<Frame>>, String>;
+/// The stacks of one process.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Trace {
+    /// Each thread's frames, or why they are unknown.
+    pub(crate) threads: Result<Vec<Vec<Frame>>, String>,
+    /// Why some frames are missing.
+    pub(crate) note: Option<String>,
+}
+
+impl Trace {
+    pub(crate) fn failed(why: impl ToString) -> Self {
+        Self {
+            threads: Err(why.to_string()),
+            note: None,
+        }
+    }
+}
 
 /// What one or more nodes found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

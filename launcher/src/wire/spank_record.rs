@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 /// `prun` is run with this flag, [`VERSION`] and a [`Role`].
 pub(crate) const FLAG: &str = "--prun-spank";
 /// Any change to this file needs a new one.
-pub(crate) const VERSION: &str = "2";
+pub(crate) const VERSION: &str = "3";
 /// Names the variables that a task got from us. Its prefix carries it past `--export=NONE`.
 pub(crate) const ADDED: &str = "SLURM_PRUN_ADDED";
 /// The address from which srun launched the step, as Slurm tells each task.
@@ -45,7 +45,7 @@ pub(crate) struct Kind;
 
 impl Kind {
     /// srun to the root: the `--prun-map-by` and `--prun-bind-to` values, whether to report, the
-    /// mode of `--prun-accelerate`, and whether `--prun-mpi-profile` is on.
+    /// mode of `--prun-accelerate`, and whether `--prun-mpi-profile` and `--prun-backtrace` are on.
     pub(crate) const OPTIONS: &str = "options";
     /// The answer: how to reach the root, as the words `ALARM-PORT ALARM-WORD PORT SECRET`. A task
     /// that gets no agent sends that word and its error to that UDP port, and is answered.

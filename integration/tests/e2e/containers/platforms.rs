@@ -21,6 +21,14 @@ fn make_image() -> Vec<String> {
     folders.into()
 }
 
+/// Has a program crash that only the container has under this path.
+fn crashes_inside(runtime: &str) {
+    sh(format!("cp {} image/inside", crate::crashes::program())).ok();
+    sh(format!("prun --backtrace -n 1 {runtime} /inside thread"))
+        .exits(139)
+        .says(&crate::crashes::frames("store:store in_thread:thread"));
+}
+
 #[test]
 #[ignore = "needs `setup platforms`"]
 fn apptainer_runs_every_mpi_by_default_and_with_a_clean_environment() {
@@ -58,6 +66,7 @@ fn apptainer_runs_every_mpi_by_default_and_with_a_clean_environment() {
             let job = two_ranks(mpi, &format!("./run {}", mpi.program("hello")));
             job.ok().prints(hello_lines(&[2, 2]));
         }
+        crashes_inside(&exec("--containall"));
         for options in ["-e", "-e --no-eval"] {
             awkward_values_enter(&exec(options));
         }
@@ -122,6 +131,7 @@ fn podman_runs_every_mpi_and_a_script_that_passes_no_variables_fails() {
             }
         }
         awkward_values_enter(&run(open));
+        crashes_inside(&run(open));
         write("run", format!("#!/bin/sh\nexec {} \"$@\"\n", run(open)));
         for mpi in installed([Mpi::Mpich4]) {
             // As process 1 of its container, the program ignores SIGTERM.

@@ -1,6 +1,7 @@
 //! `srun --prun` on real Slurm, as the unprivileged user.
 
 mod accelerated;
+mod crashes;
 mod dynamic;
 mod endings;
 mod site;

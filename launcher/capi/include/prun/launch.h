@@ -58,6 +58,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  *     "keep-going" "merge-stderr-to-stdout" "report-bindings" "get-stack-traces" "stop-on-exec"
  *     "preload-binary" "pool" "no-tree" "allow-no-finalize" "probe-all" "allow-unencrypted"
  *     "mpi-profile"      rank 0 ends with the ranks' time in MPI, and whom they waited for
+ *     "backtrace"
  *     "report-usage"     measure the ranks, for prun_outcome_usage
  *     "terminal"         each rank's stdout is a terminal, so that it is flushed at every line
  * A count:
@@ -68,7 +69,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  * Text:
  *     "hosts" "hostfile" "rankfile" "map-by" "bind-to" "rank-by" "cpu-list" "membind" "dialect"
  *     "iface" "prefix" "forward-env" "pool-name" "gdb" "host" + "ssh-args" + "preload-files" +
- *     "default-slots" "nnodes" "exclude-cpus" "unset-env" +
+ *     "default-slots" "nnodes" "exclude-cpus" "propagate" "unset-env" +
  *     "env" +            NAME=VALUE sets a variable, and NAME or a pattern forwards ours, as -x
  *     "path" +           folders, parted by colons, that are searched for programs before PATH
  *     "preload-file" +   a file to copy to every host

@@ -214,6 +214,7 @@ options! {
             mca: &["plm_rsh_num_concurrent", "plm_ssh_num_concurrent"];
         NoTree = job("no-tree"), mca: &["plm_rsh_no_tree_spawn", "plm_ssh_no_tree_spawn"];
         Prefix = job("prefix");
+        Propagate = job("propagate"), aliases: &["rlimits"];
         PreloadBinary = job("preload-binary"), aliases: &["transfer"];
         PreloadFiles = job("preload-files"), repeats: true;
         StartTimeout = job("start-timeout"), aliases: &["spawn-timeout"],
@@ -275,6 +276,7 @@ options! {
     Debugging "Debugging" {
         Gdb = job("gdb"), line_only: true;
         MpiProfile = job("mpi-profile");
+        Backtrace = job("backtrace"), common: true;
         StopOnExec = job("stop-on-exec"), line_only: true;
         StackTraces = job("get-stack-traces"), aliases: &["report-state-on-timeout"];
     }

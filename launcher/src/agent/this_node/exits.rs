@@ -9,6 +9,7 @@ use crate::agent::output::PipeId;
 use crate::agent::pmix_host::{PmixDemand, WireUp};
 use crate::agent::torch_ranks::recorded_exception;
 use crate::sys::processes::Stat;
+use crate::sys::reap::Remains;
 use crate::wire::node_event::{Cause, NodeEvent, RankFailure};
 use crate::wire::{Chunk, Proc, Up};
 use crate::{Exit, Stream, Usage};
@@ -81,6 +82,7 @@ impl Local {
     pub(super) fn is_any_rank_dying(&self) -> bool {
         let is_exiting = |pid| Stat::of(pid).is_none_or(|stat| stat.is_exiting());
         self.starting > 0
+            || self.backtraces.any_held(&self.crash_watch)
             || self.ranks.running().any(|rank| is_exiting(rank.pid))
             || self.wire_up.as_ref().is_some_and(WireUp::any_disconnected)
     }
@@ -91,28 +93,34 @@ impl Local {
         now: Instant,
         pid: Pid,
         exit: Exit,
-        used: &libc::rusage,
+        remains: Remains,
         buffer: &mut [u8],
     ) {
         self.probe.handle_exit(pid);
         let note = self.tools.handle_exit(pid, exit);
         self.note(note);
+        self.backtraces.handle_exit(pid);
+        self.crash_watch.forget(pid);
+        // A task's tracer may hear of its end too, but it is slurmstepd's word that counts.
+        if self.ranks.is_slurm_task(pid) {
+            return;
+        }
         self.may_have_orphans = true;
         if self.starting > 0 && self.ranks.proc_of(pid).is_none() {
-            self.early_exits.insert(pid, (exit, *used));
+            self.early_exits.insert(pid, (exit, remains));
         }
-        self.end_rank(now, pid, exit, Some(used), buffer);
+        self.end_rank(now, pid, exit, remains, buffer);
     }
 
-    /// Only a child of this agent comes with what it has `used`.
     pub(super) fn end_rank(
         &mut self,
         now: Instant,
         pid: Pid,
         exit: Exit,
-        used: Option<&libc::rusage>,
+        remains: Remains,
         buffer: &mut [u8],
     ) {
+        let used = remains.used.as_ref();
         let Some((proc, wire_up)) = self.ranks.proc_of(pid).zip(self.wire_up.as_mut()) else {
             self.ranks.remove(pid);
             return;
@@ -132,6 +140,9 @@ impl Local {
         let error_file = rank.as_ref().and_then(|rank| rank.error_file.as_ref());
         let recorded =
             error_file.and_then(|file| recorded_exception(file, exit, self.ranks.is_ending()));
+        if let Some(rank) = rank.as_ref().filter(|_| exit != Exit::Code(0)) {
+            self.explain_end(rank, exit, remains.dumped_core);
+        }
         let rank = rank.map(|rank| (rank.pid, rank.stderr));
         self.inputs.close(proc);
         let cause = match exit {

@@ -10,7 +10,7 @@ use crate::agent::rank_launch::{Started, Starter};
 use crate::agent::rank_processes::Rank;
 use crate::agent::singletons;
 use crate::agent::worker_thread::Worker;
-use crate::sys::cannot;
+use crate::sys::{cannot, reap};
 use crate::wire::launch::{JobInfo, Launch, RemoteJob};
 use crate::wire::node_event::{NodeEvent, StartedRanks, Step};
 use crate::wire::query::Findings;
@@ -72,7 +72,10 @@ impl Local {
         let (site, input, job) = (self.site.clone(), self.input.take(), launch.job.clone());
         let is_first = launch.id == FIRST;
         self.tools.handle_launch(&job);
-        let starter = Starter::new(launch, site, input, self.serve(&job)?)?;
+        let mut starter = Starter::new(launch, site, input, self.serve(&job)?)?;
+        for note in std::mem::take(&mut starter.notes) {
+            self.report(NodeEvent::Note(self.node(), note));
+        }
         if let Some(tasks) = self.tasks.as_mut().filter(|_| is_first) {
             self.ranks.task_group = tasks.find_group();
             for (rank, pid) in tasks.ranks() {
@@ -82,10 +85,15 @@ impl Local {
                 self.ranks.add(Rank {
                     proc,
                     pid,
+                    job: job.clone(),
                     stderr: None,
                     measured_since: None,
                     error_file: None,
                 });
+            }
+            if job.debug_options.backtrace {
+                let failed = |error| (Step::Spawn, cannot("watch the tasks", error).to_string());
+                tasks.stop_at_exec().map_err(failed)?;
             }
             let outcome = starter.release(tasks);
             self.finish_start(outcome);
@@ -126,8 +134,7 @@ impl Local {
         while let Some(work) = self.worker.as_ref().and_then(Worker::poll) {
             match work {
                 // A launch that was given up may bring a rank that has been killed and reaped since.
-                Work::Started(rank)
-                    if self.starting == 0 && !crate::sys::reap::owns_group(rank.pid) => {}
+                Work::Started(rank) if self.starting == 0 && !reap::owns_group(rank.pid) => {}
                 Work::Started(rank) => {
                     if let Err(error) = self.add_rank(now, rank, buffer) {
                         let why = cannot("watch a rank's streams", error).to_string();
@@ -160,6 +167,10 @@ impl Local {
         let Started {
             proc, pid, streams, ..
         } = rank;
+        if rank.watched && !self.early_exits.contains_key(&pid) {
+            self.crash_watch.add(now, proc, pid);
+            reap::signal_group(pid, libc::SIGCONT);
+        }
         if let Some(pipe) = streams.stdin {
             self.inputs.add(proc, pipe)?;
         }
@@ -175,13 +186,14 @@ impl Local {
         self.ranks.add(Rank {
             proc,
             pid,
+            job: rank.job,
             stderr: Some(stderr),
             measured_since: rank.measured_since,
             error_file: rank.error_file,
         });
         self.most_ranks = self.most_ranks.max(self.ranks.count());
-        if let Some((exit, used)) = self.early_exits.remove(&pid) {
-            self.end_rank(now, pid, exit, Some(&used), buffer);
+        if let Some((exit, remains)) = self.early_exits.remove(&pid) {
+            self.end_rank(now, pid, exit, remains, buffer);
         }
         Ok(())
     }

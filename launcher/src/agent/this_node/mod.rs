@@ -1,5 +1,6 @@
 //! This node's own part of a job, which the relay sees as one more port.
 
+mod crashes;
 mod exits;
 mod launch;
 mod tools;
@@ -17,6 +18,8 @@ use nix::unistd::Pid;
 
 use self::launch::Work;
 use self::tools::Tools;
+use super::crash::backtraces::Backtraces;
+use super::crash::watch::Watch;
 use super::oom::OomKills;
 use super::output::{self, Outputs};
 use super::pmix_host::WireUp;
@@ -26,6 +29,7 @@ use super::rank_processes::{self, Ranks};
 use super::session_dirs::SessionDirs;
 use super::signal_dedup::Cancellation;
 use super::slurm_tasks::SlurmTasks;
+use super::stack_walk::StackTools;
 use super::stdin::Inputs;
 use super::worker_thread::Worker;
 use super::{check_request, host_inventory, preload, singletons};
@@ -34,6 +38,7 @@ use crate::api::rank::rank_ranges;
 use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::sys::processes;
+use crate::sys::reap::Remains;
 use crate::variables::Table;
 use crate::wire::launch::InputRoute;
 use crate::wire::node_event::{NodeEvent, Step};
@@ -48,6 +53,8 @@ const QUIET_WAIT: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy)]
 pub(super) enum Source {
     SlurmTasks,
+    /// The exec of the task with this index.
+    TaskExec(usize),
     Output,
     Input,
     WireUp,
@@ -81,7 +88,7 @@ pub(super) struct Local {
     /// The signals that wait for those launches, since every rank is to get them.
     signals: Vec<Down>,
     /// The children that have ended before the worker said which ranks they are.
-    early_exits: HashMap<Pid, (Exit, libc::rusage)>,
+    early_exits: HashMap<Pid, (Exit, Remains)>,
     ranks: Ranks,
     /// Whether a child has ended since the last look for orphans.
     may_have_orphans: bool,
@@ -89,6 +96,9 @@ pub(super) struct Local {
     outputs: Outputs,
     probe: RankProbe,
     tools: Tools,
+    stack_tools: StackTools,
+    crash_watch: Watch,
+    backtraces: Backtraces,
     /// This lasts until a rank has joined, in a job of several ranks.
     singletons: Option<singletons::Watch>,
     events: Vec<NodeEvent>,
@@ -145,6 +155,9 @@ impl Local {
             tasks.adopt_cpus(start.settings.binds_tasks)?;
         }
         Ok(Self {
+            stack_tools: StackTools::new(&site.environment, &start.settings.agent),
+            crash_watch: Watch::default(),
+            backtraces: Backtraces::default(),
             site: site.into(),
             input,
             grace: start.settings.grace,
@@ -194,6 +207,11 @@ impl Local {
         &self.site.environment
     }
 
+    /// The limit on open files that this agent was started with, if it has raised that.
+    pub(super) fn open_files(&self) -> Option<libc::rlimit> {
+        self.site.open_files
+    }
+
     pub(super) fn report(&mut self, event: NodeEvent) {
         self.events.push(event);
     }
@@ -237,6 +255,7 @@ impl Local {
         }
         if let Some(tasks) = &self.tasks {
             tasks.watch(wait, super::Source::Local(Source::SlurmTasks));
+            tasks.watch_execs(wait, |index| super::Source::Local(Source::TaskExec(index)));
         }
         (self.tools).watch(wait, |it| super::Source::Local(Source::Tools(it)));
         wait.until(self.abandon_at);
@@ -246,6 +265,8 @@ impl Local {
             wait.until(Some(due));
         }
         wait.until(self.probe.deadline());
+        wait.until(self.crash_watch.deadline());
+        wait.until(self.backtraces.deadline());
         wait.until(
             self.singletons
                 .as_ref()
@@ -259,11 +280,14 @@ impl Local {
             Source::WireUp => self.wire_up.iter().for_each(WireUp::silence_bell),
             Source::Worker => self.worker.iter().for_each(Worker::clear_readiness),
             Source::SlurmTasks => {
-                if let Some((pid, exit)) = self.tasks.as_mut().and_then(SlurmTasks::next_exit) {
-                    self.end_rank(now, pid, exit, None, buffer);
+                if let Some((pid, exit, remains)) =
+                    self.tasks.as_mut().and_then(SlurmTasks::next_exit)
+                {
+                    self.end_rank(now, pid, exit, remains, buffer);
                 }
             }
             Source::Tools(source) => self.serve_tool(source, buffer),
+            Source::TaskExec(index) => self.trace_task(now, index),
             Source::Input => {}
         }
     }
@@ -385,6 +409,7 @@ impl Local {
             self.abandon_at.get_or_insert(now + EXEC_TIMEOUT);
         }
         self.may_have_orphans = true;
+        self.backtraces.handle_stop(now, signal);
         self.ranks.stop(now, signal, grace);
     }
 
@@ -458,7 +483,9 @@ impl Local {
             // While ranks start, a child that is unknown may be one of them.
             let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
             if matters && std::mem::take(&mut self.may_have_orphans) {
-                self.ranks.adopt_orphans(&logins());
+                let mut own = logins();
+                own.extend(self.backtraces.processes());
+                self.ranks.adopt_orphans(&own);
             }
         }
         self.serve_demands(now, buffer);
@@ -467,7 +494,11 @@ impl Local {
             self.report(NodeEvent::Note(self.node(), note));
         }
         (self.oom_kills.iter_mut()).for_each(|kills| kills.advance(now));
-        while let Some((id, findings)) = self.probe.poll(now, &self.site.environment) {
+        self.report_crashes(now);
+        while let Some((id, findings)) =
+            self.probe
+                .poll(now, &mut self.crash_watch, &self.stack_tools)
+        {
             self.answer(id, findings);
         }
         self.watch_for_singletons(now, logins);

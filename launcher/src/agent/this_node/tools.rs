@@ -10,6 +10,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::Resource;
 use nix::unistd::Pid;
 
 use super::Local;
@@ -146,6 +147,7 @@ impl Tools {
         let null = File::options().read(true).write(true).open("/dev/null");
         let null = null.map_err(|error| cannot("open /dev/null", error).to_string())?;
         let none = Table::new();
+        let open_files = site.open_files.map(|it| (Resource::RLIMIT_NOFILE, it));
         let spawn = Spawn {
             path: &program.path,
             argv: &program.argv,
@@ -154,7 +156,7 @@ impl Tools {
             role: Role::Dependent,
             setup: Setup {
                 directory: Some(&program.directory),
-                open_files: site.open_files,
+                limits: open_files.as_slice(),
                 ..Setup::default()
             },
         };

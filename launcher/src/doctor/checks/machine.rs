@@ -3,6 +3,7 @@
 use prun_binding::{Level as Kind, Topology};
 
 use super::{Cluster, Findings, Host, Level};
+use crate::Limit;
 use crate::doctor::collect::HostReport;
 use crate::text::counted;
 
@@ -41,7 +42,8 @@ pub(super) fn limits(cluster: &Cluster, findings: &mut Findings) {
     let more_files = raise("nofile 131072", "LimitNOFILE=131072", "NOFILE");
     let more_memory = raise("memlock unlimited", "LimitMEMLOCK=infinity", "MEMLOCK");
     for &Host { report, facts } in &cluster.hosts {
-        let (soft, hard) = facts.open_files;
+        let soft = (cluster.spec.limits()).on_host(Limit::OpenFiles, facts.open_files);
+        let (_, hard) = facts.open_files;
         let needed = count(report, Kind::Thread) * FILES_A_RANK + OWN_FILES;
         if hard < needed {
             let text = format!("at most {hard} open files, and a rank on each CPU needs {needed}");

@@ -227,12 +227,17 @@ pub(crate) fn stacks(matches: &ArgMatches) -> Result<(), Error> {
 }
 
 fn describe_group(group: &StackGroup) -> Value {
-    let frame = |frame: &Frame| json!({"function": frame.function, "source": frame.source});
-    let thread = |frames: &Vec<Frame>| frames.iter().map(frame).collect::<Value>();
+    let thread = |frames: &Vec<Frame>| {
+        frames
+            .iter()
+            .map(prun_cli::describe_frame)
+            .collect::<Value>()
+    };
     json!({
         "ranks": describe_ids(&group.ranks),
         "threads": group.threads.iter().flatten().map(thread).collect::<Value>(),
         "error": group.threads.as_ref().err(),
+        "note": group.note,
     })
 }
 

@@ -7,6 +7,7 @@ mod info;
 mod jobs;
 mod man_text;
 mod pool;
+mod python_frames;
 mod shared_options;
 mod speed;
 mod top;
@@ -65,6 +66,12 @@ fn print(matches: &ArgMatches, text: &str, mut value: serde_json::Value) -> Resu
 }
 
 fn main() -> ExitCode {
+    if let [_, flag, thread] = &Vec::from_iter(std::env::args_os())[..]
+        && flag == prun::inspect::PYTHON_FRAMES_FLAG
+        && let Some(thread) = thread.to_str().and_then(|it| it.parse().ok())
+    {
+        return python_frames::run(thread);
+    }
     let matches = command().get_matches();
     let selected = SUBCOMMANDS
         .iter()
