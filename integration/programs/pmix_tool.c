@@ -35,6 +35,10 @@ static void on_event(size_t id, pmix_status_t code, const pmix_proc_t *source, p
     done(PMIX_EVENT_ACTION_COMPLETE, NULL, 0, NULL, NULL, state);
     if (code == PMIX_READY_FOR_DEBUG)
         sem_post(&ready);
+    if (code == PMIX_EVENT_JOB_END && !job.nspace[0]) {
+        fprintf(stderr, "the launcher has ended with status %d\n", status);
+        _exit(1);
+    }
     if (code == PMIX_EVENT_JOB_END && is_the_jobs) {
         job_status = status;
         sem_post(&ended);
@@ -103,6 +107,7 @@ static void attach(const char *how, char *where)
     /* The first namespace is that of the job which the launcher has started. */
     PMIX_LOAD_PROCID(&job, strtok(query(PMIX_QUERY_NAMESPACES, NULL)->data.string, ","),
                      PMIX_RANK_WILDCARD);
+    listen_for(PMIX_EVENT_JOB_END);
 }
 
 static void launch(char **command)
@@ -124,6 +129,7 @@ static void launch(char **command)
     setenv(PMIX_LAUNCHER_RNDZ_URI, uri->data.string, 1);
     REQUIRE(PMIx_Spawn(&directives, 1, &app, 1, launcher.nspace) == PMIX_SUCCESS);
     REQUIRE(PMIx_tool_set_server(&launcher, patience, 2) == PMIX_SUCCESS);
+    listen_for(PMIX_EVENT_JOB_END);
     listen_for(PMIX_READY_FOR_DEBUG);
     release(&launcher);
     sem_wait(&ready);
@@ -141,7 +147,6 @@ int main(int argc, char **argv)
         launch(argv + 2);
     else
         attach(argv[1], argv[2]);
-    listen_for(PMIX_EVENT_JOB_END);
     print_table();
     while (fgets(line, sizeof line, stdin)) {
         if (strcmp(line, "table\n") == 0)

@@ -24,7 +24,7 @@ fn the_odd_ranks_come_first() {
         sh("prunctl top").exits(2).says("you have no job");
         let script = "case $PRUN_RANK in
             2) echo; exit 3 ;;
-            4) echo; while :; do :; done ;;
+            4) echo; for spinner in 1 2 3; do while :; do :; done & done; wait ;;
             5) exec /usr/bin/python3 -c 'import signal; x = b\"x\" * (100 << 20); print(); signal.pause()' ;;
             *) echo; exec sleep 600 ;;
             esac";
@@ -157,40 +157,39 @@ fn prunctl_finds_a_pools_job_on_the_host_that_runs_it() {
     });
 }
 
-#[test]
-fn ten_thousand_ranks_fit_in_a_few_lines() {
-    Site::cluster(4).deadline(600).run(|| {
-        // A static program starts in half the time, and takes a tenth of the memory.
-        write(
-            "idle.c",
-            "#include <unistd.h>\nint main(void) { return pause(); }\n",
-        );
-        sh("cc -static -o idle idle.c").ok();
-        let hosts = "n1:2500,n2:2500,n3:2500,n4:2500";
-        let job = sh(format!("exec prun -H {hosts} --bind-to none ./idle"));
-        let job = job.deadline(300).spawn();
-        let mut text = String::new();
-        let mut shows = |line: &str| {
-            let is_shown = within(300, || {
-                text = sh("prunctl top --rows 10").run().stdout;
-                text.contains(line)
-            });
-            assert!(is_shown, "no {line:?} in {text}");
-            text.clone()
-        };
-        shows("ranks:  10000 sleeping\n");
-        sh("prunctl signal STOP 5000-7499,9999").ok();
-        let text = shows("ranks:  7499 sleeping, 2501 stopped\n");
-        assert!(
-            text.contains("\nstopped: 2501 ranks on n3, n4: 5000-7499,9999\n"),
-            "{text}"
-        );
-        let is_short = |line: &str| line.len() <= 80;
-        assert!(
-            text.lines().count() == 17 && text.lines().all(is_short),
-            "{text}"
-        );
-        job.signal("TERM");
-        job.wait().exits(143);
-    });
+mod platforms {
+    use prun_integration::*;
+
+    #[test]
+    #[ignore = "slow; `make test-platforms` runs it"]
+    fn ten_thousand_ranks_fit_in_a_few_lines() {
+        Site::cluster(4).deadline(600).run(|| {
+            let hosts = "n1:2500,n2:2500,n3:2500,n4:2500";
+            let job = sh(format!("exec prun -H {hosts} --bind-to none sleep 600"));
+            let job = job.deadline(300).spawn();
+            let mut text = String::new();
+            let mut shows = |line: &str| {
+                let is_shown = within(300, || {
+                    text = sh("prunctl top --rows 10").run().stdout;
+                    text.contains(line)
+                });
+                assert!(is_shown, "no {line:?} in {text}");
+                text.clone()
+            };
+            shows("ranks:  10000 sleeping\n");
+            sh("prunctl signal STOP 5000-7499,9999").ok();
+            let text = shows("ranks:  7499 sleeping, 2501 stopped\n");
+            assert!(
+                text.contains("\nstopped: 2501 ranks on n3, n4: 5000-7499,9999\n"),
+                "{text}"
+            );
+            let is_short = |line: &str| line.len() <= 80;
+            assert!(
+                text.lines().count() == 17 && text.lines().all(is_short),
+                "{text}"
+            );
+            job.signal("TERM");
+            job.wait().exits(143);
+        });
+    }
 }

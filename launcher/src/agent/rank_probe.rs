@@ -40,7 +40,7 @@ impl RankProbe {
         question: Question,
         ranks: Vec<ProbedRank>,
     ) {
-        let process_tree = ProcessTree::read();
+        let process_tree = ProcessTree::below(ranks.iter().map(|rank| rank.pid).collect());
         let probe = |rank: ProbedRank| Some((rank.proc, describe(&rank, &process_tree)?));
         let findings = Findings {
             processes: ranks.into_iter().filter_map(probe).collect(),

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt::{self, Display, Formatter};
+use std::ops::Range;
 use std::time::Duration;
 
 use itertools::Itertools;
@@ -16,6 +17,9 @@ use crate::{Exit, RankId};
 /// times it, and differs from it by at least this much.
 const LEAST_CPU_DIFFERENCE: f64 = 20.0;
 const LEAST_MEMORY_DIFFERENCE: f64 = (32 << 20) as f64;
+/// Ranks that share cores never reach that difference. So where the median is at least this, less
+/// than a tenth of it is odd too.
+const LEAST_BUSY: f64 = 10.0;
 /// The kernel counts CPU time in hundredths of a second, which says nothing of a shorter time.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
 /// A line of the overview names this many ranges of ranks, and this many hosts.
@@ -213,23 +217,34 @@ fn mark_states(ranks: &mut [RankActivity], missing_from_fence: &[RankId]) {
 }
 
 fn mark_usage(ranks: &mut [RankActivity]) {
-    let mut mark_outliers =
-        |value: fn(&RankActivity) -> Option<f64>, least: f64, [low, high]: [_; 2]| {
-            let Some(Spread { median, .. }) = Spread::of(ranks, value) else {
-                return;
-            };
-            let margin = least.max(median / 2.0);
+    let mut mark_outside = |value: fn(&RankActivity) -> Option<f64>,
+                            usual: fn(f64) -> Range<f64>,
+                            [low, high]: [Oddity; 2]| {
+        if let Some(usual) = Spread::of(ranks, value).map(|it| usual(it.median)) {
             mark(ranks, low, |it| {
-                value(it).is_some_and(|it| it < median - margin)
+                value(it).is_some_and(|it| it < usual.start)
             });
-            mark(ranks, high, |it| {
-                value(it).is_some_and(|it| it > median + margin)
-            });
-        };
+            mark(ranks, high, |it| value(it).is_some_and(|it| it > usual.end));
+        }
+    };
     let cpu = [Oddity::LowCpu, Oddity::HighCpu];
-    mark_outliers(|it| it.cpu_percent, LEAST_CPU_DIFFERENCE, cpu);
+    mark_outside(|it| it.cpu_percent, usual_cpu, cpu);
     let memory = [Oddity::LowMemory, Oddity::HighMemory];
-    mark_outliers(RankActivity::memory, LEAST_MEMORY_DIFFERENCE, memory);
+    let usual_memory = |median| around(median, LEAST_MEMORY_DIFFERENCE);
+    mark_outside(RankActivity::memory, usual_memory, memory);
+}
+
+fn around(median: f64, least_difference: f64) -> Range<f64> {
+    let margin = least_difference.max(median / 2.0);
+    median - margin..median + margin
+}
+
+fn usual_cpu(median: f64) -> Range<f64> {
+    let usual = around(median, LEAST_CPU_DIFFERENCE);
+    match median >= LEAST_BUSY {
+        true => usual.start.max(median / 10.0)..usual.end,
+        false => usual,
+    }
 }
 
 fn mark_bindings(ranks: &mut [RankActivity]) {

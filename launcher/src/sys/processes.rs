@@ -126,10 +126,14 @@ pub(crate) fn open_files(pid: Pid) -> impl Iterator<Item = PathBuf> {
 
 /// This process's children, without a look at the thousands of others that a large node has.
 pub(crate) fn own_children() -> Vec<Pid> {
-    if !Path::new("/proc/thread-self/children").exists() {
+    if !lists_children() {
         return ProcessTree::read().children(Pid::this()).collect();
     }
     children(Pid::this())
+}
+
+fn lists_children() -> bool {
+    Path::new("/proc/thread-self/children").exists()
 }
 
 /// A process's children, or none on a kernel that does not list them.
@@ -162,6 +166,20 @@ impl ProcessTree {
         let mut pairs: Vec<_> = entries("/proc").filter_map(parse).collect();
         pairs.sort_unstable();
         Self(pairs)
+    }
+
+    /// The part of the tree below these processes. A large node has thousands of other processes,
+    /// and reading them every second for `prunctl top` would take time from the ranks.
+    pub(crate) fn below(heads: Vec<Pid>) -> Self {
+        if !lists_children() {
+            return Self::read();
+        }
+        let (mut unread, mut pairs) = (heads, std::collections::BTreeSet::new());
+        while let Some(parent) = unread.pop() {
+            let is_new = |&child: &Pid| pairs.insert((parent, child));
+            unread.extend(children(parent).into_iter().filter(is_new));
+        }
+        Self(pairs.into_iter().collect())
     }
 
     pub(crate) fn children(&self, pid: Pid) -> impl Iterator<Item = Pid> + '_ {

@@ -79,22 +79,22 @@ fn only_the_owner_connects_and_a_killed_job_leaves_no_rendezvous_file() {
             return;
         };
         let before = Inventory::take();
-        let mut job = sh("exec prun -n 2 sleep 600").spawn();
+        let mut job = sh("exec prun -n 2 sleep 600").as_user().spawn();
         let file = rendezvous_file(job.pid());
-        sh(format!("cat {file}"))
-            .as_user()
-            .exits(1)
-            .says("Permission denied");
+        sh(format!("stat -c %a $(dirname {file})"))
+            .ok()
+            .prints(["700"]);
         let line = format!("{tool} uri '{}'", read(&file).lines().next().unwrap());
-        assert_eq!(rows(&sh(&line).ok()).len(), 2);
-        let refused = sh(&line).as_user().run();
+        assert_eq!(rows(&sh(&line).as_user().ok()).len(), 2);
+        // Even root is another user.
+        let refused = sh(&line).run();
         assert!(
             refused.status != 0 && refused.stdout.is_empty(),
             "{refused}"
         );
 
         // A tool that is still attached holds up nothing.
-        let (mut attached, _input) = interactive(sh(format!("exec {line}")));
+        let (mut attached, _input) = interactive(sh(format!("exec {line}")).as_user());
         await_rows(&mut attached, 2);
         assert!(job.is_running());
         job.signal("KILL");
@@ -134,6 +134,12 @@ fn a_tool_starts_prun_and_releases_the_ranks() {
             assert!(read("out.1").starts_with("rank 1 of 2, sum 1"));
             sh("rm out.*").ok();
         }
+
+        // The tool hears of a launch that fails before it has begun to listen.
+        let outcome = sh(format!("{tool} launch prun -n 1 ./missing")).exits(1);
+        outcome
+            .says("no such file")
+            .says("the launcher has ended with status 127");
 
         // Nobody would release the ranks of a tool that has died.
         let line = format!("exec {tool} launch prun -H n1,n2 sleep 600");

@@ -8,15 +8,15 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, getppid};
 use prun_pmix_server::{
-    Answer, Config, Error, Host, NamespaceId, Notice, Peer, Process, ProcessInfo, Refusal, Reply,
-    Request, Server, Tool,
+    Answer, Config, Error, Host, LaunchDirectives, NamespaceId, Notice, Peer, Process, ProcessInfo,
+    Refusal, Reply, Request, Server, Tool,
 };
 
 use crate::agent::{host_inventory, keeper};
@@ -34,6 +34,9 @@ const SPAWN_CHECK: Duration = Duration::from_secs(1);
 /// mpir-shim registers for the end of the launch only after it has released the launcher, and
 /// counts on a launch that takes longer than that.
 const SHORTEST_LAUNCH: Duration = Duration::from_millis(200);
+/// How long a launcher that has failed at once waits for its tool to listen. mpir-shim would hang
+/// if it missed the launcher's end.
+const FIRST_CONTACT: Duration = Duration::from_secs(15);
 /// How long the tool gets to hear of the job's end, unless it leaves sooner.
 const LAST_EVENT: Duration = Duration::from_millis(300);
 
@@ -183,8 +186,9 @@ pub(crate) fn serve(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
 
     let connection = tool.as_ref().map(OwnedFd::try_clone).transpose()?;
     let (its_root, its_server) = (root.clone(), server.clone());
+    let (contact, awaited_contact) = mpsc::channel();
     thread::Builder::new().spawn(move || {
-        let Err(error) = follow_job(&its_root, &its_server, launcher, connection);
+        let Err(error) = follow_job(&its_root, &its_server, launcher, connection, contact);
         give_up(launcher, &error);
         keeper::exit_with(launcher.map_or(Err(error), |_| Ok(0)))
     })?;
@@ -195,6 +199,7 @@ pub(crate) fn serve(mode: &str, arguments: &[OsString]) -> io::Result<i32> {
     } else if io::stdin().read(&mut status).is_ok_and(|count| count == 1) {
         // mpir-shim exits with the launcher's status, at the first of these events.
         if launcher.is_some() {
+            let _ = awaited_contact.recv_timeout(FIRST_CONTACT);
             server.announce(Notice::LauncherEnded(status[0].into()));
         }
         if let Some(job) = root.jobs().first() {
@@ -242,15 +247,20 @@ fn explain(error: Error) -> io::Error {
     }
 }
 
-/// Gets the tool going, and then keeps the server's list of jobs up to date.
+/// Gets the tool going, and then keeps the server's list of jobs up to date. `contact` is dropped
+/// once a tool that has started the launcher listens for events.
 fn follow_job(
     root: &Root,
     server: &Server,
     launcher: Option<Pid>,
     connection: Option<OwnedFd>,
+    contact: mpsc::Sender<()>,
 ) -> io::Result<std::convert::Infallible> {
     if let Some(launcher) = launcher {
-        report_launch(root, server, launcher)?;
+        let tool = Stat::of(launcher).and_then(|stat| stat.field(4));
+        let directives = server.await_launching_tool(tool).map_err(explain)?;
+        drop(contact);
+        report_launch(root, server, &directives)?;
     } else {
         root.await_first_job(server)?;
         let stream = TcpStream::from(connection.ok_or(ErrorKind::NotConnected)?);
@@ -262,11 +272,9 @@ fn follow_job(
     }
 }
 
-/// Takes the tool's directives, tells it of the ranks, and releases them unless it wants them held.
-fn report_launch(root: &Root, server: &Server, launcher: Pid) -> io::Result<()> {
-    let tool = Stat::of(launcher).and_then(|stat| stat.field(4));
-    let directives = server.await_launching_tool(tool);
-    let (directives, released) = (directives.map_err(explain)?, Instant::now());
+/// Tells the tool of the ranks, and releases them unless it wants them held.
+fn report_launch(root: &Root, server: &Server, directives: &LaunchDirectives) -> io::Result<()> {
+    let released = Instant::now();
     if !directives.ignored.is_empty() {
         let keys = directives.ignored.join(", ");
         let note =

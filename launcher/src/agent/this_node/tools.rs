@@ -189,7 +189,7 @@ impl Local {
     pub(super) fn withdraw_from_tools(&mut self) {
         self.tools.rendezvous_at = None;
         self.tools.pmix.withdraw();
-        if self.launches == 0 && self.tools.is_launched {
+        if self.site.head && self.launches == 0 && self.tools.is_launched {
             self.site.folders.remove();
         }
     }

@@ -99,3 +99,13 @@ fn a_fence_and_a_spawned_job_are_judged_within_each_job() {
     assert_eq!(odd_ones(&activity), [(3, vec![Oddity::MissingFromFence])]);
     assert_eq!(activity.cpu_percent, None);
 }
+
+#[test]
+fn an_idle_rank_stands_out_among_ranks_that_share_cores() {
+    let mut job = busy_job(4, 100);
+    for (rank, seconds) in [12, 15, 30, 0].into_iter().enumerate() {
+        process(&mut job, rank).cpu_time = Duration::from_secs(seconds);
+    }
+    let activity = Activity::between(&Snapshot::default(), &job);
+    assert_eq!(odd_ones(&activity), [(3, vec![Oddity::LowCpu])]);
+}
