@@ -92,17 +92,10 @@ class Executor(concurrent.futures.Executor):
         return self._submit_function((fn, args, kwargs), on_all_ranks=True)
 
     def submit_command(
-        self,
-        command: Command,
-        *,
-        input: Input = None,
-        capture_output: bool = False,
-        check: bool = False,
-        **options: Option,
+        self, command: Command, *, input: Input = None, **options: Option
     ) -> Future[Outcome]:
         """Runs a command as `prun.run` does. Its options win over the executor's."""
-        given = {"input": input, "capture_output": capture_output, "check": check, **options}
-        return self._enqueue(command, given, lambda outcome: outcome)
+        return self._enqueue(command, {"input": input, **options}, lambda outcome: outcome)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more calls. With `wait`, returns when the others and an own pool have ended."""

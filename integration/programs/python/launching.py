@@ -249,11 +249,8 @@ class Executors(unittest.TestCase):
 
     def test_commands_fill_the_pool_and_the_rest_can_be_cancelled(self) -> None:
         wait = sh("touch started-$(hostname); until [ -e go ]; do sleep 0.01; done; echo $TASK")
-        with prun.Executor(self.pool) as executor:
-            futures = [
-                executor.submit_command(wait, env={"TASK": task}, capture_output=True)
-                for task in range(4)
-            ]
+        with prun.Executor(self.pool, capture_output=True) as executor:
+            futures = [executor.submit_command(wait, env={"TASK": task}) for task in range(4)]
             until(lambda: Path("started-n1").exists() and Path("started-n2").exists())
             self.assertEqual([futures[1].cancel(), futures[2].cancel()], [False, True])
             Path("go").touch()
