@@ -49,6 +49,8 @@ def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
 
 def build_package(work: Path, options: Sequence[str], before: Sequence[str | Path] = ()) -> Path:
     """Has maturin build its wheel, and returns the folder into which that is unpacked."""
+    # maturin would warn that it is not the backend that pip calls.
+    os.environ["MATURIN_NO_MISSING_BUILD_BACKEND_WARNING"] = "1"
     run(*before, "maturin", "build", "--locked", "--out", work / "maturin", *options)
     (wheel,) = (work / "maturin").iterdir()
     with zipfile.ZipFile(wheel) as archive:
