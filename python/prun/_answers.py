@@ -4,6 +4,7 @@ import binascii
 import io
 import os
 import pickle
+import signal
 from dataclasses import replace
 from typing import Any
 
@@ -77,6 +78,12 @@ def _cause(outcome: Outcome, answers: dict[int, tuple[Any, str | None]]) -> Base
         return JobError(outcome)
     rank = min(raised, key=lambda rank: isinstance(answers[rank][0], CollectiveError))
     error: BaseException = answers[rank][0]
+    # The word of a crash on another host may come after that of its echo.
+    silent = [result for result in outcome.ranks if result.rank not in raised]
+    if isinstance(error, CollectiveError) and any(
+        result.returncode not in (0, -signal.SIGTERM) for result in silent
+    ):
+        return JobError(outcome)
     place = f"rank {rank} on {outcome.ranks[rank].host}"
     error.__cause__ = RankTraceback(f"{place}\n{answers[rank][1]}".rstrip())
     return error

@@ -232,7 +232,8 @@ class Executors(unittest.TestCase):
             for ranks in (1, 2):
                 with prun.Executor(self.pool.name, n=ranks) as executor:
                     self.assertTrue(executor.submit(noisy_echo, data).result() == data)
-        self.assertEqual(said.getvalue(), "no newline\0" * 3)
+        # Two ranks' unfinished lines may mix.
+        self.assertCountEqual(said.getvalue(), "no newline\0" * 3)
 
     def test_a_failure_gives_its_cause(self) -> None:
         with prun.Executor(self.pool, n=2) as executor:
@@ -242,7 +243,7 @@ class Executors(unittest.TestCase):
             error = executor.submit(fail_on_rank_1, "picky").exception()
             self.assertEqual(repr(error), "RuntimeError('Picky: hm')")
             error = executor.submit(fail_on_rank_1, "crash").exception()
-            self.assertEqual(error.outcome.failed_rank.returncode, -9)
+            self.assertEqual(error.outcome.ranks[1].returncode, -9)
             self.assertIn("exited before", str(executor.submit(os._exit, 0).exception()))
             self.assertIsInstance(executor.submit(next, iter([])).exception(), StopIteration)
             self.assertIsInstance(executor.submit_command("true", n=3).exception(), prun.StartError)
