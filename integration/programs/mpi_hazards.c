@@ -324,6 +324,26 @@ static void overlapped(void) {
     }
 }
 
+static void *wait_for(void *request) {
+    REQUIRE(MPI_Wait(request, MPI_STATUS_IGNORE) == MPI_SUCCESS);
+    return NULL;
+}
+
+/* One thread starts a call and another waits for it, as OpenMP's tasks may. The standard asks for
+ * MPI_THREAD_SERIALIZED then, but MPI libraries accept it without. */
+static void handed_over(void) {
+    int own = rank + 1, sum = 0;
+    MPI_Request request;
+    pthread_t waiter;
+    sum_on(WORLD, 0);
+    /* Rank 1 starts later, so rank 0's call cannot end at once. */
+    if (rank == 1) MPI_Recv(NULL, 0, MPI_INT, 0, 0, WORLD, MPI_STATUS_IGNORE);
+    MPI_Iallreduce(&own, &sum, 1, MPI_INT, MPI_SUM, WORLD, &request);
+    if (rank == 0) MPI_Send(NULL, 0, MPI_INT, 1, 0, WORLD);
+    pthread_create(&waiter, NULL, wait_for, &request), pthread_join(waiter, NULL);
+    REQUIRE(sum == size * (size + 1) / 2);
+}
+
 /* Makes a call's request. Rank 0 spells an allreduce with a large count, which the layer has even where
  * the MPI does not. */
 static void request_call(int form, const struct call *c, MPI_Request *request) {
@@ -467,7 +487,8 @@ int main(int argc, char **argv) {
         SCENE(many), SCENE(threads), SCENE(backlog), SCENE(progress), SCENE(corners), SCENE(finalize),
         SCENE(device), SCENE(rounding), SCENE(not_a_number), SCENE(reborn), SCENE(growing), SCENE(plain),
         SCENE(overlaps), SCENE(misfits), SCENE(repeated), SCENE(aliased), SCENE(overlapped),
-        SCENE(outstanding), SCENE(persistent), SCENE(odd_requests), SCENE(cut_short)};
+        SCENE(outstanding), SCENE(persistent), SCENE(odd_requests), SCENE(cut_short),
+        SCENE(handed_over)};
     int wanted = argc > 1 && !strcmp(argv[1], "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, given;
     MPI_Init_thread(&argc, &argv, wanted, &given);
     REQUIRE(given >= wanted);

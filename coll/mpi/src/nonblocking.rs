@@ -61,8 +61,8 @@ impl Functions {
 struct Pending {
     operation: Rc<RefCell<Operation>>,
     team: Team,
-    /// `None` once the program's request is complete. The call then stays here as long as the
-    /// team's worker owes a peer something.
+    /// `None` once the program's request is complete. The latest call then stays here as long as the
+    /// worker, which all teams share, owes a peer something.
     completion: Option<Completion>,
 }
 
@@ -205,12 +205,13 @@ impl Functions {
     fn advance_all(&self, layer: &Layer) -> c_int {
         let (turn, mut completed) = (&mut Turn::take(), 0);
         // A team's calls end in order, so none is worth testing behind one that has not.
-        let mut blocked = ptr::null();
+        let (mut blocked, mut later) = (ptr::null(), PENDING.get(turn).len());
         PENDING.get(turn).retain_mut(|pending| {
+            later -= 1;
             let (worker, team) = (pending.team.worker(), pending.team.job_ranks().as_ptr());
             if pending.completion.is_none() {
                 worker.progress();
-                return !worker.is_settled();
+                return later == 0 && !worker.is_settled();
             }
             let mut operation = pending.operation.borrow_mut();
             let ended = (team != blocked).then(|| operation.test(&layer.types));
@@ -224,7 +225,7 @@ impl Functions {
                 (self.completions).complete(layer.types.alone, completion, code, data);
             }
             completed += 1;
-            !worker.is_settled()
+            later == 0 && !worker.is_settled()
         });
         COUNT.store(PENDING.get(turn).len(), Relaxed);
         completed

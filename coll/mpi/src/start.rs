@@ -183,7 +183,7 @@ fn start(host: &'static Host, mode: Result<Mode, String>, began: Instant) -> io:
             turns::trust_the_program();
         }
     }
-    // A request advances only on the thread that posted it.
+    // A blocking call advances only the requests that its own thread has posted.
     let nonblocking = nonblocking::Functions::find(host, &version).filter(|_| level <= FUNNELED);
     let own = mode
         .and_then(|mode| Agreement::here(mode, rank, &version, nonblocking.is_some(), &mut notes));

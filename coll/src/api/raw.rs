@@ -213,8 +213,8 @@ impl Request {
     /// Advances this team alone, and says whether it has moved. The caller makes the worker
     /// progress, and passes `request_wake` before it sleeps.
     ///
-    /// From then on only further steps advance the request, and the thread that posted it keeps no
-    /// reference to the team. So threads that share the team under a lock may take turns.
+    /// From then on only its own steps and tests advance the request, and the thread that posted it
+    /// keeps no reference to the team. So threads that share the team under a lock may take turns.
     #[doc(hidden)] // For PyTorch, where a progress thread takes over from the caller.
     pub fn step(&mut self, request_wake: bool) -> Result<bool> {
         let Some(ticket) = self.ticket else {

@@ -242,10 +242,16 @@ impl Engine {
             if !self.info.worker.progress() && self.info.topology.crowded {
                 std::thread::yield_now();
             }
-            advance_all(Duties {
+            let duties = Duties {
                 watch,
                 request_wake: false,
-            });
+            };
+            // An MPI program may wait on one thread for a call that it has started on another.
+            let is_this = |team: &Weak<Self>| std::ptr::eq(team.as_ptr(), self);
+            if !BUSY.with_borrow(|busy| busy.iter().any(is_this)) {
+                self.advance(duties);
+            }
+            advance_all(duties);
         }
         self.outcome(ticket).transpose().map(|done| done.is_some())
     }

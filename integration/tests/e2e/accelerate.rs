@@ -336,6 +336,17 @@ fn many_non_blocking_calls_give_the_hosts_results_however_they_are_completed() {
 }
 
 #[test]
+fn another_thread_may_wait_for_a_non_blocking_call() {
+    Site::isolated().run(|| {
+        for mpi in installed([Mpi::Ompi5, Mpi::Mpich5]) {
+            let script = format!("{REPORT} {ALL} -n 2 {} handed_over", hazards(mpi));
+            let job = with(mpi, script).ok().prints(["done"; 2]);
+            assert_eq!(calls(&job, "allreduce", "non-blocking call"), 2, "{job}");
+        }
+    });
+}
+
+#[test]
 fn random_calls_with_requests_give_the_hosts_results() {
     Site::isolated().run(|| {
         let hooked = installed([Mpi::Ompi4, Mpi::Ompi5, Mpi::Mpich5, Mpi::Mvapich]);
