@@ -56,6 +56,18 @@ int main(int argc, char **argv)
             MPI_Iallreduce(&step, &got, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD, &request);
             while (!done)
                 MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+        } else if (strcmp(way, "status") == 0) {
+            MPI_Iallreduce(&step, &got, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD, &request);
+            while (!done)
+                MPI_Request_get_status(request, &done, MPI_STATUS_IGNORE);
+            MPI_Wait(&request, MPI_STATUS_IGNORE);
+        } else if (strcmp(way, "graph") == 0) {
+            MPI_Comm ring;
+
+            MPI_Dist_graph_create(MPI_COMM_WORLD, 1, &rank, &(int){1}, &next, &step, MPI_INFO_NULL, 0,
+                                  &ring);
+            MPI_Comm_free(&ring);
+            got = step;
         } else {
             got = step;
         }

@@ -4,7 +4,7 @@ use prun_integration::*;
 
 use crate::accelerate::calls;
 use crate::jobs::installed;
-use crate::wire_up::with;
+use crate::wire_up::{scenes, with};
 
 pub(crate) fn straggler(mpi: Mpi) -> String {
     mpi.program_with("mpi_straggler", &["-lpthread"])
@@ -30,14 +30,17 @@ fn the_straggler_is_named_however_the_others_wait() {
             ("test", "MPI_Test"),
             ("finalize", "MPI_Finalize"),
             ("sendrecv", "MPI_Sendrecv"),
+            ("status", "MPI_Request_get_status"),
+            ("graph", "MPI_Dist_graph_create"),
         ];
-        for (mpi, (way, call)) in Mpi::installed().into_iter().zip(ways) {
+        for (mpi, (way, call)) in Mpi::installed().into_iter().cycle().zip(ways) {
             let script = format!("prun --mpi-profile -n 2 {} {way} 1", straggler(mpi));
             let job = with(mpi, script).ok().prints(["sum 15"; 2]);
             assert_eq!(longest_call(&job), call, "{job}");
             job.says("2 ranks on 1 host ran for")
                 .says("the others waited for rank 1 on ")
-                .never_says("busy threads");
+                .never_says("busy threads")
+                .never_says("nothing to show");
         }
     });
 }
@@ -71,9 +74,13 @@ fn shared_cores_and_excess_threads_are_pointed_out() {
                 )
                 .ok()
             };
-            run("-n 2 --oversubscribe --bind-to none taskset -c 0", "")
-                .says("ranks 0-1 on ")
-                .says(" shared 1 core");
+            let one_cpu = "taskset -c $(taskset -cp $$ | grep -o '[0-9]*$')";
+            run(
+                &format!("-n 2 --oversubscribe --bind-to none {one_cpu}"),
+                "",
+            )
+            .says("ranks 0-1 on ")
+            .says(" shared 1 core");
             run("-n 1 --bind-to hwthread", "4")
                 .says("rank 0 on ")
                 .says(" busy threads on 1 core");
@@ -101,9 +108,31 @@ fn it_takes_no_call_itself_and_goes_with_accelerate() {
             assert_eq!(calls(&job, "allreduce", "taken"), 10);
             assert_eq!(longest_call(&job), "MPI_Allreduce");
         }
+    });
+}
+
+#[test]
+fn a_missing_summary_is_explained() {
+    Site::isolated().run(|| {
         sh("prun --mpi-profile -n 2 true")
             .ok()
             .says("no rank called MPI_Init");
+        for mpi in installed([Mpi::Mpich5]) {
+            let script = format!("prun --mpi-profile -n 2 {} return", scenes(mpi));
+            with(mpi, script).ok().says("MPI_Finalize was not called");
+        }
+    });
+}
+
+/// The ranks that stay would wait for ever for the summary.
+#[test]
+fn options_that_let_a_rank_leave_are_refused() {
+    Site::isolated().run(|| {
+        for option in ["--keep-going", "--allow-no-finalize"] {
+            sh(format!("prun --mpi-profile {option} -n 2 true"))
+                .exits(2)
+                .says(&format!("but {option} lets ranks leave"));
+        }
     });
 }
 

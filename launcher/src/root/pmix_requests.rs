@@ -118,9 +118,15 @@ impl Root {
             self.losses.finalized.add(proc, exit);
         }
         if was_last {
-            if self.spec.job.mpi_profile && !self.losses.handled && !self.has_failed() {
-                let note = "--mpi-profile has nothing to show, since no rank called MPI_Init";
-                self.tell(crate::Event::Note(note.into()));
+            let lack = match stage {
+                _ if !self.spec.job.mpi_profile || self.has_failed() => None,
+                _ if !self.losses.handled => Some("no rank called MPI_Init"),
+                Stage::Joined if exit == Exit::Code(0) => Some("MPI_Finalize was not called"),
+                _ => None,
+            };
+            if let Some(lack) = lack {
+                let note = format!("--mpi-profile has nothing to show, since {lack}");
+                self.tell(crate::Event::Note(note));
             }
             self.end_job(proc.job);
         }

@@ -96,6 +96,7 @@ impl Spec {
                 "the job has {programs} programs, and its placement {placed}"
             )));
         }
+        check_profile_can_end(job)?;
         let environment = variables::of_this_process();
         let set = explicit(&job.environment, &environment)?;
         let wanted = job.preload_files.iter().filter(|_| goal == Goal::Run);
@@ -340,6 +341,18 @@ impl Spec {
 fn set_names<'a>(set: &'a Variables, apps: &'a [App]) -> impl Iterator<Item = &'a OsString> {
     let all = set.iter().chain(apps.iter().flat_map(|app| &app.set));
     all.map(|(name, _)| name)
+}
+
+/// The summary of `--mpi-profile` is a collective, so a job would hang in it if a rank had left.
+fn check_profile_can_end(job: &Job) -> Result<(), Failure> {
+    let option = match job.mpi_profile {
+        true if job.keep_going => "--keep-going",
+        true if job.allow_no_finalize => "--allow-no-finalize",
+        _ => return Ok(()),
+    };
+    Err(Failure::request(format!(
+        "--mpi-profile waits for every rank in MPI_Finalize, but {option} lets ranks leave before that; drop one of the two"
+    )))
 }
 
 /// Refuses to run a job with fewer ranks for want of a lost host, unless it allows for that.

@@ -65,6 +65,7 @@ passed_on! { false:
     waitall = "Waitall"(count requests statuses);
     waitany = "Waitany"(count requests index status);
     waitsome = "Waitsome"(count requests done indices statuses);
+    buffer_detach = "Buffer_detach"(buffer size);
 
     alltoallw = "Alltoallw"(sendbuf sendcounts sdispls sendtypes recvbuf recvcounts rdispls recvtypes comm);
     neighbor_allgather = "Neighbor_allgather"(sendbuf sendcount sendtype recvbuf recvcount recvtype comm) sendcount recvcount;
@@ -74,12 +75,15 @@ passed_on! { false:
     neighbor_alltoallw = "Neighbor_alltoallw"(sendbuf sendcounts sdispls sendtypes recvbuf recvcounts rdispls recvtypes comm);
 
     comm_dup = "Comm_dup"(comm made);
+    comm_dup_with_info = "Comm_dup_with_info"(comm info made);
     comm_create = "Comm_create"(comm group made);
     comm_create_group = "Comm_create_group"(comm group tag made);
     comm_split = "Comm_split"(comm colour key made);
     comm_split_type = "Comm_split_type"(comm kind key info made);
     cart_create = "Cart_create"(comm count sizes periods reorder made);
     cart_sub = "Cart_sub"(comm kept made);
+    graph_create = "Graph_create"(comm count ends edges reorder made);
+    dist_graph_create = "Dist_graph_create"(comm count sources degrees targets weights info reorder made);
     dist_graph_create_adjacent = "Dist_graph_create_adjacent"(comm incoming sources in_weights outgoing targets out_weights info reorder made);
     intercomm_create = "Intercomm_create"(comm leader bridge other_leader tag made);
     intercomm_merge = "Intercomm_merge"(comm high made);
@@ -88,6 +92,7 @@ passed_on! { false:
     win_create = "Win_create"(base size unit info comm window) unit;
     win_allocate = "Win_allocate"(size unit info comm base window) unit;
     win_allocate_shared = "Win_allocate_shared"(size unit info comm base window) unit;
+    win_create_dynamic = "Win_create_dynamic"(info comm window);
     win_free = "Win_free"(window);
     win_fence = "Win_fence"(assertions window);
     win_start = "Win_start"(group assertions window);
@@ -105,9 +110,12 @@ passed_on! { false:
     file_open = "File_open"(comm name mode info file);
     file_close = "File_close"(file);
     file_sync = "File_sync"(file);
+    file_set_size = "File_set_size"(file size);
     file_set_view = "File_set_view"(file offset element layout representation info);
     file_read_all = "File_read_all"(file buffer count datatype status) count;
     file_read_at_all = "File_read_at_all"(file offset buffer count datatype status) count;
+    file_read_ordered = "File_read_ordered"(file buffer count datatype status) count;
+    file_write_ordered = "File_write_ordered"(file buffer count datatype status) count;
     file_write_all = "File_write_all"(file buffer count datatype status) count;
     file_write_at_all = "File_write_at_all"(file offset buffer count datatype status) count;
 }
@@ -119,5 +127,6 @@ passed_on! { true:
     testall = "Testall"(count requests done statuses);
     testany = "Testany"(count requests index done status);
     testsome = "Testsome"(count requests done indices statuses);
+    request_get_status = "Request_get_status"(request done status);
     win_test = "Win_test"(window done);
 }
