@@ -78,7 +78,8 @@ class Executor(concurrent.futures.Executor):
         self._tasks: set[asyncio.Task[Outcome]] = set()
         self._loop = asyncio.new_event_loop()
         self._has_ended = threading.Event()
-        threading.Thread(target=self._serve, name="prun-executor", daemon=True).start()
+        self._thread = threading.Thread(target=self._serve, name="prun-executor", daemon=True)
+        self._thread.start()
         atexit.register(self._end_at_exit)
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
@@ -107,6 +108,8 @@ class Executor(concurrent.futures.Executor):
             for call in self._waiting.copy():
                 call.future.cancel()
         self._in_loop(self._dispatch)
+        if wait and threading.current_thread() is self._thread:
+            raise RuntimeError("a future's callback cannot wait for its executor; pass wait=False")
         try:
             if wait:
                 self._has_ended.wait()
@@ -145,6 +148,8 @@ class Executor(concurrent.futures.Executor):
             return answers.values(outcome, None) if on_all_ranks else answers.values(outcome, 1)[0]
 
         given = {"input": data, "stdin": "all", "on_output": answers.add}
+        # These are for commands. A function's output holds its result, or its exception.
+        given |= {"capture_output": False, "check": False}
         return self._enqueue([sys.executable, "-c", _task.BOOTSTRAP], given, result_of)
 
     def _enqueue(

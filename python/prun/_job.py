@@ -21,6 +21,8 @@ from prun._output import Capture, Lines, Output, forward
 from prun._pool import Pool
 
 if TYPE_CHECKING:
+    import asyncio
+
     from prun._native import _Event, _OutcomeFields
 
 PIPE: Final = -1
@@ -79,6 +81,7 @@ class Job:
         self._taken: deque[_Event] = deque()
         self._ending: _OutcomeFields | None = None
         self._outcome: Outcome | None = None
+        self._waiting_tasks: set[asyncio.Event] = set()
 
         pool = pool.name if isinstance(pool, Pool) else pool
         options = {"pool_name" if isinstance(pool, str) else "pool": pool, **options}
@@ -238,11 +241,19 @@ class Job:
 
         if (running := self._running) and not self._taken:
             loop, readable = asyncio.get_running_loop(), asyncio.Event()
-            loop.add_reader(running.descriptor, readable.set)
+            # A loop keeps one callback for a descriptor, so that must serve all tasks.
+            self._waiting_tasks.add(readable)
+            loop.add_reader(running.descriptor, self._wake_tasks)
             try:
                 await readable.wait()
             finally:
-                loop.remove_reader(running.descriptor)
+                self._waiting_tasks.remove(readable)
+                if not self._waiting_tasks:
+                    loop.remove_reader(running.descriptor)
+
+    def _wake_tasks(self) -> None:
+        for readable in self._waiting_tasks:
+            readable.set()
 
     def _conclude(self) -> Outcome:
         assert self._ending is not None

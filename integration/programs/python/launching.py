@@ -175,6 +175,16 @@ class Asyncio(unittest.IsolatedAsyncioTestCase):
             await task
         self.assertEqual(said.get_nowait().text, "got TERM")
 
+    async def test_several_tasks_can_wait_for_one_job(self) -> None:
+        async with prun.Job("cat", n=1, input=prun.PIPE) as job:
+            tasks = [asyncio.create_task(job.wait_async()) for _ in range(3)]
+            await asyncio.sleep(0)
+            tasks.pop().cancel()
+            await asyncio.sleep(0)
+            job.input.close()
+            outcomes = await asyncio.wait_for(asyncio.gather(*tasks), 120)
+        self.assertEqual([outcome.returncode for outcome in outcomes], [0, 0])
+
     async def test_a_flood_of_output_does_not_starve_the_loop(self) -> None:
         with self.assertRaises(TimeoutError):
             await asyncio.wait_for(prun.run_async("yes", n=1, on_output=lambda _: None), 0.2)
@@ -225,6 +235,18 @@ class Executors(unittest.TestCase):
             everyone = executor.submit_all(add_ranks, extra=1).result()
         self.assertEqual(everyone, [Sum("n1", 3), Sum("n2", 3)])
         self.assertRaisesRegex(RuntimeError, "after shutdown", executor.submit, abs, 1)
+
+    def test_the_options_of_commands_leave_functions_alone(self) -> None:
+        with prun.Executor(self.pool, capture_output=True, check=True) as executor:
+            self.assertIsInstance(executor.submit(int, "x").exception(), ValueError)
+            self.assertEqual(executor.submit(abs, -1).result(), 1)
+
+    def test_a_callback_that_would_wait_for_itself_is_refused(self) -> None:
+        with self.assertLogs("concurrent.futures") as logs, prun.Executor(self.pool) as executor:
+            future = executor.submit_command(sh("until [ -e added ]; do sleep 0.01; done"))
+            future.add_done_callback(lambda _: executor.shutdown())
+            Path("added").touch()
+        self.assertIn("pass wait=False", logs.output[0])
 
     def test_a_large_result_is_kept_apart_from_the_output(self) -> None:
         data = os.urandom(2 << 20)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
+from torch.multiprocessing.reductions import StorageWeakRef
 
 LONG = 1 << 20
 
@@ -96,6 +97,29 @@ def a_dropped_work_keeps_its_tensor_and_then_frees_it(
     assert alive() is None
 
 
+def a_call_keeps_the_memory_that_its_tensor_gives_up(
+    rank: int, size: int, gloo: dist.ProcessGroup
+) -> None:
+    tensors = [torch.ones(LONG) for _ in range(3)]
+    memory = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+    if rank > 0:
+        dist.barrier(gloo)
+    works = [
+        dist.all_reduce(tensors[0], async_op=True),
+        dist.broadcast(tensors[1], 1, async_op=True),
+    ]
+    if rank == 0:
+        works.append(dist.irecv(tensors[2], 1))
+        for tensor in tensors:
+            tensor.data = torch.ones(1)
+        assert not any(each.expired() for each in memory)
+        dist.barrier(gloo)
+    elif rank == 1:
+        dist.send(tensors[2], 0)
+    for work in works:
+        work.wait()
+
+
 def a_compiled_graph_can_wait_for_an_eager_call(
     rank: int, size: int, gloo: dist.ProcessGroup
 ) -> None:
@@ -160,6 +184,11 @@ def a_refused_call_leaves_the_group_usable(rank: int, size: int, gloo: dist.Proc
     raises(ValueError, "an entry for each", dist.all_gather, [tensor], tensor)
     raises(ValueError, f"needs {size * size} elements", dist.all_gather_into_tensor, tensor, tensor)
     raises(ValueError, "cannot split", dist.all_to_all_single, tensor, torch.ones(size + 1))
+    freed = torch.ones(size)
+    freed.untyped_storage().resize_(0)
+    raises(failure, "is null", dist.all_reduce, freed)
+    raises(failure, "storage was freed", dist.all_to_all_single, tensor, freed)
+    raises(failure, "storage was freed", dist.isend, freed, (rank + 1) % size)
     raises(ValueError, "the tag is -1", dist.isend, tensor, 0, None, -1)
     if rank == 0:
         dist.send(torch.ones(size + 1), 1)
@@ -175,6 +204,7 @@ def run(gloo: dist.ProcessGroup) -> None:
         a_waiting_collective_holds_up_no_message,
         futures_and_copies_need_no_wait,
         a_dropped_work_keeps_its_tensor_and_then_frees_it,
+        a_call_keeps_the_memory_that_its_tensor_gives_up,
         a_compiled_graph_can_wait_for_an_eager_call,
         unusual_tensors,
         the_short_forms_of_the_methods,

@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
+from unittest.mock import Mock
 
 import prun.torch  # noqa: F401
 import torch
@@ -143,7 +145,7 @@ def a_rank_without_the_key_is_refused(rank: Rank) -> None:
     assert len(host) < 5 or (host not in left and host.hex().encode() not in left)
     key.chmod(0o644)
     raises(ValueError, "nobody else may read", rank.join)
-    os.environ["PRUN_TORCH_KEY"] = "short"
+    os.environ["PRUN_TORCH_KEY"] = "short".ljust(20)
     raises(ValueError, "at least 16 characters", rank.join)
     os.environ["PRUN_TORCH_KEY"] = "what all three have been told"
     # Each failed try has used up a group's name, on all ranks alike.
@@ -152,10 +154,35 @@ def a_rank_without_the_key_is_refused(rank: Rank) -> None:
 
 
 def a_home_that_cannot_be_written_is_done_without(rank: Rank) -> None:
-    os.environ["XDG_CONFIG_HOME"], tempfile.tempdir = "/dev/null", rank.folder
+    """The last rank has no home at all, as in a container with a user id of its own."""
+    os.environ["XDG_CONFIG_HOME"] = "~/.config" if rank.is_last else "/dev/null"
+    tempfile.tempdir = rank.folder
     rank.join()
     rank.check_sum()
     assert Path(rank.folder, f"prun-torch-{os.geteuid()}.key").exists()
+
+
+def a_job_of_pruns_needs_no_key_file(rank: Rank) -> None:
+    os.environ |= {"XDG_CONFIG_HOME": rank.folder, "PMIX_NAMESPACE": f"prun-{'5a' * 16}@1"}
+    key = Path(rank.folder, "prun/torch.key")
+    key.parent.mkdir(exist_ok=True)
+    key.touch(0o644)
+    rank.join()
+    rank.check_sum()
+
+
+def other_releases_of_pytorch_get_a_clear_word(rank: Rank) -> None:
+    """They are imitated, by taking away what the backend relies on."""
+    options = torch._C._distributed_c10d.AllreduceOptions
+    field = vars(options)["asyncOp"]
+    del options.asyncOp
+    raises(RuntimeError, "too old for the prun backend", rank.join)
+    options.asyncOp = field
+    sys.modules["torch._dynamo"] = torch._dynamo = Mock(spec=["trace_rules"])
+    with warnings.catch_warnings(record=True) as said:
+        rank.join()
+    assert any("torch.compile may refuse" in str(each.message) for each in said)
+    rank.check_sum()
 
 
 def a_silent_network_ends_at_the_timeout(rank: Rank) -> None:
@@ -232,10 +259,14 @@ def a_second_device_has_its_own_backend(rank: Rank) -> None:
 def play(scene: Callable[[Rank], None], size: int = 3) -> None:
     with tempfile.TemporaryDirectory() as folder:
         barrier = FORK.Barrier(size, timeout=200)
+        has_death = scene is a_death_fails_every_kind_of_wait
 
         def main(number: int) -> None:
             try:
                 scene(Rank(number, size, folder, barrier))
+                # A forked rank exits without leaving, which a slower peer would take for a death.
+                if not has_death:
+                    barrier.wait()
             except BaseException:
                 barrier.abort()
                 raise
@@ -246,7 +277,7 @@ def play(scene: Callable[[Rank], None], size: int = 3) -> None:
         for rank in ranks:
             rank.join()
         codes = [rank.exitcode for rank in ranks]
-        last = -signal.SIGKILL if scene is a_death_fails_every_kind_of_wait else 0
+        last = -signal.SIGKILL if has_death else 0
         assert codes == [0] * (size - 1) + [last], f"{scene.__name__}: {codes}"
 
 
@@ -263,6 +294,8 @@ SCENES = {
         a_store_serves_again_and_leaving_loses_nothing,
         a_rank_without_the_key_is_refused,
         a_home_that_cannot_be_written_is_done_without,
+        a_job_of_pruns_needs_no_key_file,
+        other_releases_of_pytorch_get_a_clear_word,
     ],
     "cut": [a_silent_network_ends_at_the_timeout],
     "devices": [gloo_stands_in_for_nccl, a_second_device_has_its_own_backend],

@@ -12,6 +12,12 @@ _NAME = "prun"
 
 
 def _create(options: object, _backend_options: object) -> object:
+    import torch
+
+    if not hasattr(torch._C._distributed_c10d.AllreduceOptions, "asyncOp"):
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} is too old for the prun backend; install 2.10"
+        )
     from prun.torch._creation import create
 
     return create(options, sys._getframe(1).f_locals)
@@ -27,7 +33,8 @@ class _RegisteredOnUse:
     def __get__(self, _instance: object, _owner: type) -> str:
         from torch.distributed import Backend
 
-        Backend.PRUN = _NAME
+        # Registering sets it again, and older releases refuse a name that exists.
+        del Backend.PRUN
         Backend.register_backend(_NAME, _create, extended_api=True, devices=["cpu"])
         return _NAME
 

@@ -104,9 +104,10 @@ class BaseGroup(dist.ProcessGroup):
         """Starts a collective, and waits for it unless it is asynchronous. Spans count elements."""
         blocks = not opts.asyncOp
         timeout = opts.timeout.total_seconds() if opts.timeout > NO_TIME else self._timeout
+        owners = staging if blocks else staging.owners()
         self._collectives += 1
         call = self._engine.collective(
-            kind, dtype, op, root, input, output, staging, timeout, blocks, sent, received
+            kind, dtype, op, root, input, output, owners, timeout, blocks, sent, received
         )
         self._last = call or self._last
         return call, staging.finish()

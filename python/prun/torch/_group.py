@@ -94,8 +94,9 @@ class Group(BaseGroup):
             if found and not found[2] and opts.timeout <= NO_TIME:
                 self._collectives += 1
                 data, waits = (tensor.data_ptr(), tensor.numel()), not opts.asyncOp
+                owners = tensor if waits else (tensor, tensor.untyped_storage())
                 call = self._engine.collective(
-                    "allreduce", found[0], found[1], 0, None, data, tensor, self._timeout, waits
+                    "allreduce", found[0], found[1], 0, None, data, owners, self._timeout, waits
                 )
                 if call is None:
                     return DONE
@@ -379,13 +380,15 @@ class Group(BaseGroup):
 
     def _send(self, tensor: Tensor, to: int, tag: int) -> Message:
         staging = Staging()
-        call = self._engine.send(to, tag, span(staging.read(tensor)), staging, self._timeout)
+        data = span(staging.read(tensor))
+        call = self._engine.send(to, tag, data, staging.owners(), self._timeout)
         return Message(call, [tensor], None, self._notifier)
 
     def _recv(self, tensor: Tensor, source: int | None, tag: int) -> Message:
         # A shorter message leaves the rest of the tensor as it was.
         staging = Staging()
-        call = self._engine.recv(source, tag, span(staging.update(tensor)), staging, self._timeout)
+        data = span(staging.update(tensor))
+        call = self._engine.recv(source, tag, data, staging.owners(), self._timeout)
         return Message(call, [tensor], staging.finish(), self._notifier)
 
     def send(self, tensors: list[Tensor], dstRank: int, tag: int) -> dist.Work:

@@ -1,5 +1,6 @@
 """The keys by which a group's ranks know each other. Two ranks need one key in common."""
 
+import contextlib
 import hashlib
 import os
 import re
@@ -48,23 +49,24 @@ def _read(path: Path, flags: int) -> bytes:
 
 def _users_key() -> bytes:
     """From the home folder or, where that cannot be written, from this host's temporary folder."""
-    path, flags = key_file(), 0
-    try:
-        if not path.exists():
-            _create(path)
-    except OSError:
-        path = Path(tempfile.gettempdir(), f"prun-torch-{os.geteuid()}.key")
-        # Another user may have left a link or a pipe there.
-        flags = os.O_NOFOLLOW | os.O_NONBLOCK
-        if not path.exists():
-            _create(path)
-    return _read(path, flags)
+    path = key_file()
+    with contextlib.suppress(OSError):
+        # For a user without a home folder, the path still starts with "~".
+        if path.is_absolute():
+            if not path.exists():
+                _create(path)
+            return _read(path, 0)
+    path = Path(tempfile.gettempdir(), f"prun-torch-{os.geteuid()}.key")
+    if not path.exists():
+        _create(path)
+    # Another user may have left a link or a pipe there.
+    return _read(path, os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def keys() -> list[bytes]:
     """This rank's keys, best first."""
     if given := os.environ.get(VARIABLE):
-        if len(given) < SHORTEST:
+        if len(given.strip()) < SHORTEST:
             raise ValueError(f"{VARIABLE} must have at least {SHORTEST} characters")
         return [hashlib.sha256(os.fsencode(given.strip())).digest()]
     # The name of a job of prun's is random, and hidden from other users.
@@ -78,4 +80,8 @@ def keys() -> list[bytes]:
             raise ValueError(
                 f"cannot keep a key in {key_file()}: {error}; set {VARIABLE}"
             ) from None
+    except ValueError:
+        # The job's own key is enough where the file is unfit, as on a file system without modes.
+        if not found:
+            raise
     return [hashlib.sha256(key).digest() for key in found]

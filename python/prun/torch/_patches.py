@@ -5,6 +5,7 @@ Each leaves the groups of other backends as they were.
 
 import functools
 import sys
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 from importlib.machinery import ModuleSpec, PathFinder
@@ -60,10 +61,16 @@ def _all_gather_into_tensor_out(input: Tensor, _size: int, name: str, *, out: Te
 
 def _teach_dynamo(dynamo: ModuleType) -> None:
     """Has `torch.compile` know the group for one, and keep out of the backend's own code."""
-    variable = dynamo.variables.distributed.ProcessGroupVariable
-    is_theirs = variable.is_process_group
-    variable.is_process_group = staticmethod(lambda it: type(it) is Group or is_theirs(it))
-    dynamo.trace_rules.add("prun.torch")
+    try:
+        dynamo.trace_rules.add("prun.torch")
+        variable = dynamo.variables.distributed.ProcessGroupVariable
+        is_theirs = variable.is_process_group
+    except AttributeError as error:
+        # Every optimiser imports Dynamo, so an error here would stop programs that compile nothing.
+        message = f"torch.compile may refuse prun's groups in PyTorch {torch.__version__}: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+    else:
+        variable.is_process_group = staticmethod(lambda it: type(it) is Group or is_theirs(it))
 
 
 class _DynamoImport:

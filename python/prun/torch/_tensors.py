@@ -63,7 +63,10 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def span(tensor: Tensor) -> Span:
-    return tensor.data_ptr(), tensor.nbytes
+    address, length = tensor.data_ptr(), tensor.nbytes
+    if length and not address:
+        raise dist.DistBackendError("this tensor has no memory, since its storage was freed")
+    return address, length
 
 
 def blocks(tensors: Sequence[Tensor]) -> tuple[Span, list[Span]]:
@@ -118,10 +121,7 @@ def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
 
 
 class Staging:
-    """Gives one call plain tensors, and copies the results of those that stand in for others.
-
-    It keeps them all alive, so the call keeps it.
-    """
+    """Gives one call plain tensors, and copies the results of those that stand in for others."""
 
     __slots__ = ("_copies", "_divided", "_inputs", "_outputs")
 
@@ -166,6 +166,10 @@ class Staging:
                 self._outputs.append(torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"))
                 self._copies.append((tensor, self._outputs[-1]))
         return self._outputs
+
+    def owners(self) -> object:
+        """What a call in flight must keep, even if a tensor is given other memory meanwhile."""
+        return self, [tensor.untyped_storage() for tensor in (*self._inputs, *self._outputs)]
 
     def divide(self, plain: Tensor, divisor: int) -> None:
         self._divided = plain, divisor
