@@ -123,6 +123,8 @@ impl Reader {
     /// Returns how many commands it ran.
     fn run(&mut self, block: &Block) -> Result<usize, String> {
         if let Some(name) = &block.file {
+            // An earlier page may have left a link of this name, which a write would follow.
+            let _ = fs::remove_file(name);
             write(name, block.lines.join("\n") + "\n");
             return Ok(0);
         }
