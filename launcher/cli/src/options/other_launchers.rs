@@ -110,7 +110,7 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["soft"], Ignored(1, "the job always gets all the ranks that -n asks for")),
     (&["arch", "file"], Ignored(1, "the MPI standard reserves this option but gives it no meaning")),
     (&["line-buffer", "no-line-buffer"], Ignored(0, "lines always arrive whole")),
-    (&["umask", "gumask"], Ignored(1, "ranks keep that of their host's login")),
+    (&["umask", "gumask"], Ignored(1, "each rank keeps the umask of its host's login")),
     (&["no-vni", "single-node-vni"], Ignored(0, "prun allocates no Slingshot VNI")),
     (&["exclusive", "shared"], Ignored(0, "jobs share hosts unless they run in a pool")),
     (&["sstartup", "no-sstartup", "prefork", "pmi-aggregate", "pmi-noaggregate"],
