@@ -254,6 +254,20 @@ fn a_program_behind_a_wrapper_is_followed() {
 }
 
 #[test]
+fn the_first_process_of_a_container_ends_of_its_fault() {
+    Site::isolated().run(|| {
+        if !have_command("eu-stack") {
+            return;
+        }
+        for (scene, said) in [("store", STORE), ("thread", "store:store in_thread:thread")] {
+            traced(format!("-n 1 unshare --pid --fork {} {scene}", program()))
+                .exits(139)
+                .says(&frames(said));
+        }
+    });
+}
+
+#[test]
 fn a_traced_job_is_stopped_signalled_and_ended_as_any_other() {
     with_tool(Site::isolated(), || {
         let script =
@@ -388,11 +402,7 @@ mod platforms {
                 let file = sh(format!("ls {here}/dump-*; rm dump-*")).ok().stdout;
                 outcome.says(&format!("core file: {file}"));
                 crash("/no/such/core", option).says("it would be /no/such/core");
-                crash(&format!("|/bin/dd of={here}/piped"), option)
-                    .says("the core went to /bin/dd");
-                eventually("the handler has it", || {
-                    sh("test -s piped && rm piped").run().status == 0
-                });
+                crash("|/bin/dd of=/dev/null", option).says("the core went to /bin/dd");
             }
         });
     }

@@ -38,11 +38,17 @@ impl Stat {
 
     /// Whether this signal is thrown away. One that is also blocked may be taken with `sigwait`.
     pub(crate) fn ignores(&self, signal: i32) -> bool {
-        let has = |number| {
-            let mask = self.field::<u64>(number).unwrap_or(0);
-            mask.checked_shr(signal as u32 - 1).unwrap_or(0) & 1 == 1
-        };
-        has(33) && !has(32)
+        self.has_signal(33, signal) && !self.has_signal(32, signal)
+    }
+
+    /// Whether it has a handler for this signal.
+    pub(crate) fn catches(&self, signal: i32) -> bool {
+        self.has_signal(34, signal)
+    }
+
+    fn has_signal(&self, field: usize, signal: i32) -> bool {
+        let mask = self.field::<u64>(field).unwrap_or(0);
+        mask.checked_shr(signal as u32 - 1).unwrap_or(0) & 1 == 1
     }
 
     /// The process's own time on a CPU, and that of the children that it has waited for.

@@ -169,7 +169,7 @@ impl Current {
         }
         let victim = Victim {
             pid: Some(self.pid),
-            dumped: Some(self.crashed.dumped_core),
+            dumped: self.crashed.dumped_core,
             signal: fault.info.signal,
             directory: fs::read_link(format!("/proc/{thread}/cwd")).unwrap_or_default(),
             limit: processes::soft_limit(thread, Limit::Core.resource()).unwrap_or(0),

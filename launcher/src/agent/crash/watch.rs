@@ -26,7 +26,8 @@ pub(super) struct Crashed {
     pub(super) proc: Proc,
     pub(super) thread: Pid,
     pub(super) fault: Fault,
-    pub(super) dumped_core: bool,
+    /// Unknown for a thread that is held before its exit.
+    pub(super) dumped_core: Option<bool>,
     pub(super) held_since: Instant,
 }
 
@@ -115,7 +116,20 @@ impl Watch {
             return ptrace::detach(thread, stop);
         };
         match stop {
-            Stop::Signal(signal) if super::SIGNALS.contains(&signal) => self.record(now, thread),
+            Stop::Signal(signal) if super::SIGNALS.contains(&signal) => {
+                if self.record(now, thread)
+                    && let Some(fault) = self.faults.remove(&thread)
+                {
+                    self.forget(thread);
+                    return self.crashed.push(Crashed {
+                        proc,
+                        thread,
+                        fault,
+                        dumped_core: None,
+                        held_since: now,
+                    });
+                }
+            }
             Stop::Clone => {
                 let child = ptrace::event_message(thread).map(Pid::from_raw);
                 // A child whose own stops were heard of first may be gone.
@@ -145,14 +159,20 @@ impl Watch {
         Some(proc)
     }
 
-    fn record(&mut self, now: Instant, thread: Pid) {
+    /// Records a fault, and says whether the thread must be held at once. No fault ends a container's
+    /// first process while that is traced. It ends when it faults again, after it has been let go.
+    fn record(&mut self, now: Instant, thread: Pid) -> bool {
         let Some(fault) = Fault::of(now, thread) else {
-            return;
+            return false;
         };
+        let is_unkillable = !fault.is_sent()
+            && Status::of(thread).innermost_id("NStgid") == Some(1)
+            && processes::Stat::of(thread).is_some_and(|it| !it.catches(fault.info.signal));
         let earlier = self.faults.get(&thread);
         if !earlier.is_some_and(|earlier| earlier.explains(&fault, thread)) {
             self.faults.insert(thread, fault);
         }
+        is_unkillable
     }
 
     fn handle_end(&mut self, now: Instant, proc: Proc, thread: Pid) {
@@ -164,7 +184,7 @@ impl Watch {
                 proc,
                 thread,
                 fault,
-                dumped_core: libc::WCOREDUMP(status),
+                dumped_core: Some(libc::WCOREDUMP(status)),
                 held_since: now,
             }),
             None => ptrace::detach(thread, Stop::Exit),
