@@ -276,7 +276,7 @@ options! {
     Debugging "Debugging" {
         Gdb = job("gdb"), line_only: true;
         MpiProfile = job("mpi-profile");
-        Backtrace = job("backtrace"), common: true;
+        Backtrace = job("backtrace");
         StopOnExec = job("stop-on-exec"), line_only: true;
         StackTraces = job("get-stack-traces"), aliases: &["report-state-on-timeout"];
     }

@@ -12,6 +12,7 @@ pub(super) fn sample(id: Id, hosts: &str) -> &str {
         Id::Launcher => "ssh",
         Id::Output => "tag",
         Id::Color => "never",
+        Id::Propagate => "core",
         Id::Redirects | Id::Tee => "3",
         Id::NumaBinding => "socket",
         Id::LogsSpecs => "default",
