@@ -146,6 +146,10 @@ def unusual_tensors(rank: int, size: int, gloo: dist.ProcessGroup) -> None:
     uneven = [torch.empty(each, dtype=torch.float8_e4m3fn) for each in range(size)]
     dist.all_gather(uneven, torch.full((rank,), rank).to(torch.float8_e4m3fn))
     assert [it.float().tolist() for it in uneven] == [[each] * each for each in range(size)]
+    with torch.autocast("cpu", torch.bfloat16):
+        half = torch.ones(1, dtype=torch.float16)
+        dist.reduce_scatter(half, [half] * size)
+    assert half.item() == size
     short = torch.tensor([rank + 1, -7], dtype=torch.int16)
     dist.all_reduce(short, ReduceOp.AVG)
     assert short.tolist() == [(size + 1) // 2, -7]

@@ -105,7 +105,9 @@ def _dense(tensor: Tensor) -> Tensor:
 
 def join(tensors: Sequence[Tensor]) -> Tensor:
     """A copy of their values, end to end."""
-    return torch.cat([_dense(tensor).reshape(-1) for tensor in tensors])
+    # Autocast refuses to join tensors of the 16-bit type that is not its own.
+    with torch.autocast("cpu", enabled=False):
+        return torch.cat([_dense(tensor).reshape(-1) for tensor in tensors])
 
 
 def _overlap(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
