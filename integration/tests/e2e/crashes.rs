@@ -378,6 +378,11 @@ fn without_the_option_the_report_names_it_and_the_core() {
             assert_eq!(json["core_dumped"], dumped);
             std::fs::remove_file(file).unwrap();
         }
+        // Another user's core is not taken for that of a wrapper's program.
+        sh("touch core").as_root().ok();
+        sh("ulimit -c 0; prun -H n1 sh -c 'exit 139'")
+            .exits(139)
+            .says("no core file, because `ulimit -c` is 0");
     });
 }
 

@@ -105,6 +105,36 @@ except ConnectionError: print(False)";
     });
 }
 
+/// A call to a listener whose queue is full fails before the kernel says whose that is.
+#[test]
+fn a_socket_that_takes_no_calls_is_a_job_only_if_it_is_the_users_own() {
+    Site::isolated().run(|| {
+        let fill = "import signal, socket, sys
+def fill(name):
+    while True:
+        with socket.socket(socket.AF_UNIX) as s:
+            s.setblocking(False)
+            try: s.connect(name)
+            except BlockingIOError: return
+start = f'@prun/{sys.argv[1]}/job/'
+own = next('\\0' + l.split()[-1][1:] for l in open('/proc/net/unix') if start in l)
+other = own.replace(f'/job/{sys.argv[2]}/', '/job/0/')
+listener = socket.socket(socket.AF_UNIX); listener.bind(other); listener.listen(0)
+fill(own); fill(other); print(flush=True); signal.pause()";
+        let mut job = sh(format!("exec prun -n 1 {SLEEPERS}")).as_user().spawn();
+        job.await_lines(1);
+        job.signal("STOP");
+        let (user, pid) = (sh("id -u").as_user().ok().stdout, job.pid().to_string());
+        let python = cmd("/usr/bin/python3").args(["-c", fill, user.trim(), &pid]);
+        let mut other_user = python.spawn();
+        other_user.await_lines(1);
+        let jobs = sh("prunctl ps").as_user().ok().stdout;
+        let is_own = jobs.starts_with(&format!("job {pid}: it is suspended"));
+        assert!(is_own && jobs.lines().count() == 1, "{jobs}");
+        job.signal("CONT");
+    });
+}
+
 #[test]
 fn the_rank_that_a_fence_waits_for_is_named() {
     Site::cluster(2).run(|| {

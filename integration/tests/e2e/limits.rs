@@ -44,6 +44,12 @@ fn they_reach_other_hosts_and_pools_up_to_the_hard_limits() {
             .exits(2)
             .says("did you mean 'STACK'");
 
+        // Whether this dumps a core depends on the machine. It is no crash in either case.
+        with_limits("prun -H n1 truncate -s 1G large".into())
+            .exits(153)
+            .says("ranks get `ulimit -f` from the shell")
+            .never_says("--backtrace");
+
         // A job's limits are its own, and not those of the pool or of an earlier job.
         sh("prunctl pool start -H n1,n2").ok();
         for size in [1, 2] {

@@ -7,6 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::snapshot::Frame;
 use crate::text::signal_name;
 
+/// The signals by which a program's own error ends it.
+pub(crate) const SIGNALS: [i32; 7] = [
+    libc::SIGABRT,
+    libc::SIGBUS,
+    libc::SIGFPE,
+    libc::SIGILL,
+    libc::SIGSEGV,
+    libc::SIGSYS,
+    libc::SIGTRAP,
+];
 /// A stack is cut off after this many frames.
 pub(crate) const MOST_FRAMES: usize = 256;
 /// Calls that repeat with at most this period are shown once.

@@ -61,7 +61,10 @@ impl Inspector {
         match abstract_socket::call(KIND, &self.name) {
             Ok(_) => true,
             // A job that is suspended takes no calls, and they pile up.
-            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                abstract_socket::is_held_by_this_user(KIND, &self.name)
+            }
+            Err(_) => false,
         }
     }
 

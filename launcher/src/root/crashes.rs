@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::Root;
 use super::failure_report::title;
 use crate::Event;
-use crate::api::crash::Crash;
+use crate::api::crash::{Crash, SIGNALS};
 use crate::spec::Spec;
 use crate::wire::Proc;
 
@@ -48,7 +48,8 @@ impl Crashes {
                 lines[0]
             );
         }
-        if crash.backtrace.is_none() {
+        // Other signals, such as SIGQUIT, dump a core too, but never get a backtrace.
+        if crash.backtrace.is_none() && SIGNALS.contains(&crash.signal.into()) {
             lines.push(advice(spec).into());
         }
         Some(((proc, crash), lines))

@@ -13,7 +13,7 @@ use crate::spec::Spec;
 use crate::text::{counted, last_lines, list, seconds, signal_name};
 use crate::wire::node_event::{Cause, HostError, RankFailure, Step};
 use crate::wire::{Node, Proc};
-use crate::{Exit, Failure, FailureKind};
+use crate::{Exit, Failure, FailureKind, Limit};
 
 /// A host that is lost this soon after a rank has failed is taken for the cause of that.
 const SAME_MOMENT: Duration = Duration::from_secs(1);
@@ -267,7 +267,24 @@ pub(super) fn describe_rank(failure: &RankFailure, host: &str) -> (u8, Vec<Strin
     let mut lines = vec![format!("{who} on {host} (pid {pid}) {what}")];
     let said = last_lines(&failure.stderr_tail, LAST_LINES);
     lines.extend(said.iter().map(|line| format!("| {line}")));
+    if let Cause::Exit(Exit::Signal(signal)) = failure.cause {
+        lines.extend(reached_limit(signal.into()));
+    }
     (status, lines)
+}
+
+/// Names the limit at which the kernel sends this signal. It may be one that only a login node was
+/// meant to have.
+fn reached_limit(signal: i32) -> Option<String> {
+    let (what, limit) = match signal {
+        libc::SIGXCPU => ("CPU time", Limit::Cpu),
+        libc::SIGXFSZ => ("a file's size", Limit::FileSize),
+        _ => return None,
+    };
+    Some(format!(
+        "the kernel sends that at the limit on {what}; by default, ranks get `ulimit -{}` from the shell that starts the job (see --propagate)",
+        limit.letter()
+    ))
 }
 
 /// What a host that failed at a step could not do, and the way out.

@@ -3,11 +3,14 @@
 //! Their names are abstract, so they vanish with their owner however it ends. Anyone may bind or
 //! call such a name, and so each end checks who the other is.
 
-use std::io;
+use std::collections::HashSet;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::PathBuf;
 use std::time::Instant;
+use std::{fs, io};
 
 use itertools::Itertools;
 use nix::errno::Errno;
@@ -17,6 +20,7 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
+use super::entries;
 use super::poll::await_writable;
 
 fn prefix(kind: &str) -> String {
@@ -52,13 +56,38 @@ pub(crate) fn call(kind: &str, name: &str) -> io::Result<UnixStream> {
 
 /// The names of this kind, in order. Only a [`call`] shows that one is really this user's.
 pub(crate) fn names(kind: &str) -> io::Result<Vec<String>> {
-    let table = std::fs::read("/proc/net/unix")?;
-    let (table, start) = (
-        String::from_utf8_lossy(&table),
-        format!(" @{}", prefix(kind)),
-    );
-    let name = |line: &str| Some(line.split_once(&start)?.1.to_owned());
-    Ok(table.lines().filter_map(name).sorted().dedup().collect())
+    let names = sockets(kind)?.into_iter().map(|(name, _)| name);
+    Ok(names.sorted().dedup().collect())
+}
+
+/// Whether this user's processes hold the sockets of this name. It is slow, and meant for a listener
+/// whose queue is full, since no [`call`] can tell whose that is.
+pub(crate) fn is_held_by_this_user(kind: &str, name: &str) -> bool {
+    let sockets = sockets(kind).unwrap_or_default().into_iter();
+    // A call that is still in the queue has no inode.
+    let named = sockets.filter(|(other, inode)| other == name && *inode != 0);
+    let mut missing: HashSet<_> = named.map(|(_, inode)| inode).collect();
+    let descriptors = entries("/proc").flat_map(|process| entries(process.path().join("fd")));
+    // Only sockets are looked at, since another file may be on a server that does not answer.
+    let is_socket = |path: &PathBuf| {
+        let target = path.read_link();
+        target.is_ok_and(|it| it.as_os_str().as_encoded_bytes().starts_with(b"socket:"))
+    };
+    let paths = descriptors.map(|it| it.path()).filter(is_socket);
+    let mut own = (paths.flat_map(fs::metadata)).filter(|it| it.uid() == geteuid().as_raw());
+    // All must be found, since a name with a newline in it can add any line to the kernel's list.
+    own.any(|socket| missing.remove(&socket.ino()) && missing.is_empty())
+}
+
+/// The name and the inode of each socket of this kind.
+fn sockets(kind: &str) -> io::Result<Vec<(String, u64)>> {
+    let (table, start) = (fs::read("/proc/net/unix")?, format!(" @{}", prefix(kind)));
+    let parse = |line: &str| {
+        let (fields, name) = line.split_once(&start)?;
+        Some((name.to_owned(), fields.rsplit(' ').next()?.parse().ok()?))
+    };
+    let table = String::from_utf8_lossy(&table);
+    Ok(table.lines().filter_map(parse).collect())
 }
 
 fn is_this_user(stream: &UnixStream) -> bool {

@@ -1,6 +1,7 @@
 //! Says whether the kernel has dumped a crashed process's core, and where. See core(5).
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -122,7 +123,8 @@ fn expand(victim: &Victim, pattern: &str, adds_pid: bool) -> String {
     }
 }
 
-/// The newest recent file that has such a name, and its size.
+/// The newest recent file of this user that has such a name, and its size. A host may put all its
+/// users' cores into one folder.
 fn newest(name: &Path) -> Option<(PathBuf, u64)> {
     let (folder, wanted) = (name.parent()?, name.file_name()?);
     let candidates = match wanted.as_encoded_bytes().contains(&b'*') {
@@ -133,7 +135,9 @@ fn newest(name: &Path) -> Option<(PathBuf, u64)> {
         false => vec![name.to_owned()],
     };
     let describe = |path: PathBuf| {
-        let file = path.metadata().ok().filter(|file| file.is_file())?;
+        let is_own =
+            |file: &fs::Metadata| file.is_file() && file.uid() == unistd::geteuid().as_raw();
+        let file = path.symlink_metadata().ok().filter(is_own)?;
         let written = file.modified().ok()?;
         (written.elapsed().unwrap_or_default() < RECENT).then_some((written, path, file.len()))
     };

@@ -13,13 +13,4 @@ mod fault;
 mod programs;
 pub(super) mod watch;
 
-/// The signals by which a program's own error ends it.
-pub(super) const SIGNALS: [i32; 7] = [
-    libc::SIGABRT,
-    libc::SIGBUS,
-    libc::SIGFPE,
-    libc::SIGILL,
-    libc::SIGSEGV,
-    libc::SIGSYS,
-    libc::SIGTRAP,
-];
+use crate::api::crash::SIGNALS;

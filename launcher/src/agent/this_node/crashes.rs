@@ -6,9 +6,9 @@ use nix::sys::resource::getrlimit;
 use nix::unistd::Pid;
 
 use super::Local;
-use crate::agent::crash;
 use crate::agent::crash::core_dump::{self, Victim};
 use crate::agent::rank_processes::Rank;
+use crate::api::crash;
 use crate::sys::ptrace::Stop;
 use crate::sys::reap;
 use crate::wire::node_event::NodeEvent;
