@@ -47,6 +47,14 @@ impl Mpi {
         version.stdout.starts_with("4.")
     }
 
+    /// The build whose release this one really has, which differs only for a later Debian's Open MPI.
+    pub fn real_release(self) -> Self {
+        match self {
+            Self::Ompi4 if !Self::debians_open_mpi_is_4() => Self::Ompi5,
+            other => other,
+        }
+    }
+
     /// Whether this build is installed; [`skip`](crate::skip)s if not.
     #[track_caller]
     pub fn have(self) -> bool {

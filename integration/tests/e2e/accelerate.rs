@@ -307,7 +307,7 @@ fn non_blocking_calls_advance_inside_other_calls() {
             let job = job.ok().prints(["done"; 2]);
             let taken = ["allreduce", "barrier"].map(|it| calls(&job, it, "non-blocking call"));
             // Each rank makes three long allreduces, three short ones and three barriers.
-            let gaining = match mpi {
+            let gaining = match mpi.real_release() {
                 Mpi::Mpich4 => [0, 0],
                 Mpi::Ompi4 => [6, 0],
                 Mpi::Mpich5 => [12, 6],
@@ -359,7 +359,7 @@ fn random_calls_with_requests_give_the_hosts_results() {
                 assert!(calls(&job, kind, "non-blocking call") > 0, "{kind}\n{job}");
                 // Open MPI 4 has no persistent collectives.
                 let is_taken = calls(&job, kind, "persistent call") > 0;
-                assert_eq!(is_taken, mpi != Mpi::Ompi4, "{kind}\n{job}");
+                assert_eq!(is_taken, mpi.real_release() != Mpi::Ompi4, "{kind}\n{job}");
             }
             job.prints(vec!["same"; ranks]);
         }
@@ -413,7 +413,8 @@ fn a_persistent_call_that_fails_ends_the_job() {
 #[test]
 fn persistent_calls_are_passed_on() {
     Site::isolated().run(|| {
-        for mpi in installed([Mpi::Ompi4, Mpi::Mpich4, Mpi::Impi]) {
+        let builds = installed([Mpi::Ompi4, Mpi::Mpich4, Mpi::Impi]);
+        for mpi in builds.filter(|mpi| mpi.real_release() != Mpi::Ompi5) {
             let program = mpi.program("mpi_loop");
             let job = with(
                 mpi,

@@ -106,9 +106,8 @@ fn a_healthy_cluster_passes_every_check_and_each_mpi_is_named() {
         sh("prunctl doctor -f absent").exits(2).says("absent");
 
         for mpi in Mpi::installed() {
-            let name = match mpi {
+            let name = match mpi.real_release() {
                 Mpi::Mvapich => "MVAPICH 4.",
-                Mpi::Ompi4 if !Mpi::debians_open_mpi_is_4() => "Open MPI v5.",
                 Mpi::Ompi4 | Mpi::Ompi416 => "Open MPI v4.",
                 Mpi::Ompi5 => "Open MPI v5.",
                 Mpi::Mpich4 => "MPICH 4.",

@@ -226,7 +226,7 @@ options! {
         TagOutput = flag("tag-output", "Start each line with [1,RANK]<stdout>:"),
             mca: &["orte_tag_output"];
         PrependRank = flag("prepend-rank", "Start each line with [RANK]"), aliases: &["l", "label"],
-            common: true, variables: &["MPIEXEC_PREFIX_DEFAULT", "PALS_LABEL"];
+            variables: &["MPIEXEC_PREFIX_DEFAULT", "PALS_LABEL"];
         PrependPattern = value("prepend-pattern", "PATTERN",
             "Start each line with this: %r rank, %h host, %t seconds");
         TimestampOutput = flag("timestamp-output", "Start each line with the date and time"),
