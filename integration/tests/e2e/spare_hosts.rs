@@ -53,6 +53,9 @@ fn a_job_shrinks_only_if_it_may_and_never_overloads_a_host() {
         job("-H n1,n2 -n 2 --oversubscribe")
             .ok()
             .prints(["1 n1 2"; 2]);
+        // PyTorch's store moves with rank 0.
+        let options = format!("{RESTARTS} --torch --nnodes 2 -H n2,n3,n1 --master-addr n2");
+        (ranks(&options, "echo $MASTER_ADDR").ok()).prints(["10.77.0.3"; 2]);
         for (options, why) in [
             ("-H n1,n2,n3", "--nnodes MIN:MAX allows that"),
             ("-H n1,n2,n3 --nnodes 3", "at least 3 hosts"),

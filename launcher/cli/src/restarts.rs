@@ -160,6 +160,9 @@ impl Restarts {
         self.status = Some(failure.status());
         self.set_count(job);
         let mut line = format!("restart {} of {}", self.done, self.max);
+        if job.torch {
+            forget_lost_store(outcome, &mut job.environment);
+        }
         // A pool leaves out the hosts that it has lost by itself.
         let lost = &mut job.placement.lost_hosts;
         lost.extend(
@@ -204,6 +207,18 @@ impl Restarts {
         while Instant::now() < self.next && !crate::signals::stop_requested() {
             std::thread::sleep(Duration::from_millis(50));
         }
+    }
+}
+
+/// Lets prun choose `MASTER_ADDR` if rank 0's host may be among the lost. With the address that was
+/// given for it, the next run would wait for a store that nobody opens. Before the launch, rank 0's
+/// host is not known here.
+fn forget_lost_store(outcome: &Outcome, environment: &mut prun::Environment) {
+    let first = outcome.ranks.first();
+    let is_first = |host: &String| first.is_none_or(|rank| *rank.host == **host);
+    if outcome.lost_hosts().iter().any(is_first) {
+        environment.set.retain(|(name, _)| name != "MASTER_ADDR");
+        environment.export.retain(|name| name != "MASTER_ADDR");
     }
 }
 

@@ -46,6 +46,10 @@ pub(crate) fn run(
     );
     let mut signals = Some(signals.map_err(|error| cannot("catch signals", error))?);
     let mut target: Option<signals::Target> = None;
+    let forward = |signals: &mut Option<Signals>, run, grace| {
+        let started = signals.take().map(|it| it.forward_to(run, grace));
+        (started.transpose()).map_err(|error| cannot("start a thread", error))
+    };
     let mut launchers = None;
     let (outcome, io_error) = loop {
         if let Some(options) = rendezvous.as_ref().filter(|_| launchers.is_none()) {
@@ -53,6 +57,9 @@ pub(crate) fn run(
                 Ok(joined) => launchers = Some(joined),
                 Err(failure) => break (Err(failure), None),
             }
+            // A spare may wait for days, and must neither ignore signals nor keep them for its ranks.
+            start_deadline::clear();
+            target = forward(&mut signals, None, job.grace)?;
         }
         if let Some(launchers) = &mut launchers
             && let Some(end) =
@@ -79,9 +86,8 @@ pub(crate) fn run(
         launchers.iter().for_each(|it| it.watch(running.control()));
         if let Some(target) = &target {
             target.replace(running.control());
-        } else if let Some(signals) = signals.take() {
-            let started = signals.forward_to(running.control(), job.grace);
-            target = Some(started.map_err(|error| cannot("start a thread", error))?);
+        } else {
+            target = forward(&mut signals, Some(running.control()), job.grace)?;
         }
         let io_error = printer.follow(&mut running, job.gdb.is_some());
         let mut outcome = running.wait();

@@ -127,8 +127,9 @@ impl Signals {
     }
 
     /// Forwards the signals from now on. Call this on the main thread, which writes the output.
-    pub(crate) fn forward_to(self, control: Control, grace: Duration) -> io::Result<Target> {
-        let target = Target(Arc::new(Mutex::new(control)));
+    /// A launcher that waits for others has no run yet.
+    pub(crate) fn forward_to(self, run: Option<Control>, grace: Duration) -> io::Result<Target> {
+        let target = Target(Arc::new(Mutex::new(run)));
         let shared = Target(target.0.clone());
         // SAFETY: pthread_self only names the calling thread.
         let writer = unsafe { libc::pthread_self() };
@@ -163,27 +164,29 @@ impl Signals {
             let mut numbers = [0; 64];
             let count = nix::unistd::read(&self.pipe, &mut numbers).unwrap_or(0);
             for signal in numbers[..count].iter().map(|&number| c_int::from(number)) {
-                let control = &*target.lock();
+                let run = &*target.lock();
                 // A job in the background does not hear of a resize, and learns the size when it is back.
                 if let (SIGWINCH | SIGCONT, Some((rows, columns))) = (signal, terminal::window()) {
-                    control.resize(rows, columns);
+                    run.iter().for_each(|it| it.resize(rows, columns));
                 }
                 match (signal, stop_requested) {
                     (SIGTSTP, _) => {
-                        suspend(control);
+                        suspend(run.as_ref());
                         is_continued = true;
                     }
                     (SIGCONT, _) if std::mem::take(&mut is_continued) => {}
-                    _ if self.forwarded.contains(&signal) => control.signal(signal),
+                    _ if self.forwarded.contains(&signal) => {
+                        run.iter().for_each(|it| it.signal(signal))
+                    }
                     _ if !self.ending.contains(&signal) => {}
                     (_, None) => {
                         stop_requested = Some(Instant::now());
                         STOP_SIGNAL.store(signal, SeqCst);
-                        control.stop(signal);
+                        run.iter().for_each(|it| it.stop(signal));
                     }
                     (SIGINT | SIGQUIT, Some(then)) if then.elapsed() > DUPLICATE_WINDOW => {
                         write_timeout = WRITE_TIMEOUT;
-                        control.stop(SIGKILL)
+                        run.iter().for_each(|it| it.stop(SIGKILL));
                     }
                     _ => {}
                 }
@@ -193,17 +196,17 @@ impl Signals {
 }
 
 /// The run of the job that signals are meant for.
-pub(crate) struct Target(Arc<Mutex<Control>>);
+pub(crate) struct Target(Arc<Mutex<Option<Control>>>);
 
 impl Target {
-    fn lock(&self) -> MutexGuard<'_, Control> {
+    fn lock(&self) -> MutexGuard<'_, Option<Control>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Switches to a new run, and ends it if that was asked between the two.
     pub(crate) fn replace(&self, control: Control) {
         let mut current = self.lock();
-        *current = control;
+        let current = current.insert(control);
         if let signal @ 1.. = STOP_SIGNAL.load(SeqCst) {
             current.stop(signal);
         }
@@ -211,8 +214,8 @@ impl Target {
 }
 
 /// Stops the ranks and then prun, and continues them when prun is continued.
-fn suspend(control: &Control) {
-    control.signal(SIGTSTP);
+fn suspend(run: Option<&Control>) {
+    run.iter().for_each(|it| it.signal(SIGTSTP));
     // A shell should see the signal that was typed. Away from a terminal the kernel may drop a
     // SIGTSTP, though its sender means to continue the job, so SIGSTOP is used.
     let has_shell =
@@ -220,7 +223,7 @@ fn suspend(control: &Control) {
     let _ = handle(SIGTSTP, SIG_DFL, 0);
     raise(if has_shell { SIGTSTP } else { SIGSTOP });
     let _ = catch(SIGTSTP);
-    control.signal(SIGCONT);
+    run.iter().for_each(|it| it.signal(SIGCONT));
 }
 
 /// Says whether a signal has asked for the job's end.

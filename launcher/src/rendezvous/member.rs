@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{TcpStream, ToSocketAddrs};
-use std::sync::mpsc::Sender;
+use std::sync::mpsc::SyncSender;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -76,7 +76,7 @@ pub(super) struct Member {
     pub(super) join_timeout: Duration,
     pub(super) liveness: Duration,
     pub(super) shared: Arc<Shared>,
-    pub(super) notices: Sender<Notice>,
+    pub(super) notices: SyncSender<Notice>,
 }
 
 impl Member {

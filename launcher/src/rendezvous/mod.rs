@@ -41,6 +41,10 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(50);
 /// How long a launcher that leaves waits for its last message to go out.
 const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Notices are not read while ranks run. A coordinator sends a few then, and whatever sends more
+/// than this is left unread.
+const MOST_NOTICES: usize = 64;
+
 /// Where the launchers meet.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
@@ -132,7 +136,7 @@ impl Rendezvous {
     pub fn join(options: &Options, job: &Job, ranks: u32) -> Result<Self, Failure> {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let host = host.to_string_lossy().into_owned();
-        let (sender, notices) = mpsc::channel();
+        let (sender, notices) = mpsc::sync_channel(MOST_NOTICES);
         let mut rendezvous = Self {
             notices,
             shared: Arc::new(Shared::new().map_err(cannot_start)?),

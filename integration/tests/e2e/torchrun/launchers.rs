@@ -1,7 +1,8 @@
 //! One launcher on each node, as torchrun is started.
 
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
 
 use prun_integration::*;
 
@@ -116,6 +117,61 @@ fn launchers_that_lose_each_other_end_their_ranks() {
                 .iter()
                 .any(|it| it.command.starts_with("sleep 600"))
         );
+    });
+}
+
+#[test]
+fn a_launcher_that_waits_for_others_acts_on_signals_at_once() {
+    Site::isolated().run(|| {
+        let before = Inventory::take();
+        write("worker", PLACE);
+        let start = |options: &str| {
+            sh(format!(
+                "exec prun --nnodes 2 {options} --no-python sh worker"
+            ))
+            .spawn()
+        };
+        let await_port = || {
+            eventually("it listens", || {
+                TcpStream::connect("127.0.0.1:29500").is_ok()
+            });
+        };
+        for (signal, status) in [("TERM", 143), ("USR1", 138)] {
+            let job = start("--signals-to-handle SIGUSR1 --report report");
+            await_port();
+            job.signal(signal);
+            job.wait().exits(status).says("waited for the others");
+            assert!(read("report").contains(&status.to_string()));
+        }
+        before.restored();
+    });
+}
+
+#[test]
+fn notes_of_a_coordinator_do_not_pile_up_while_ranks_run() {
+    Site::isolated().run(|| {
+        let frame = |body: &[u8]| [&[0xA7][..], &(body.len() as u32).to_le_bytes(), body].concat();
+        // One message starts rank 1 of 2, and the other is a note of 8 KiB.
+        let start = frame(&[3, 1, 2, 1, 2, 1, 2, 0, 0, 0, 99]);
+        let note = frame(&[&[2, 0x80, 0x40][..], &[b'x'; 8192]].concat());
+        let coordinator = TcpListener::bind("127.0.0.1:29500").unwrap();
+        coordinator.set_nonblocking(true).unwrap();
+        write("worker", "echo $RANK; exec sleep 600");
+        let mut job = sh("exec prun --nnodes 2 --node-rank 1 --no-python sh worker").spawn();
+        let mut link = None;
+        eventually("it calls", || {
+            link = coordinator.accept().ok();
+            link.is_some()
+        });
+        let (mut link, _) = link.unwrap();
+        link.write_all(&start).unwrap();
+        job.await_lines(1);
+        link.set_write_timeout(Some(Duration::from_millis(500)))
+            .unwrap();
+        let is_held_up = (0..16_384).any(|_| link.write_all(&note).is_err());
+        assert!(is_held_up, "the launcher has taken 128 MiB");
+        job.signal("TERM");
+        job.wait().exits(143).prints(["1"]);
     });
 }
 

@@ -71,6 +71,10 @@ fn scripts_and_modules_run_through_python() {
             .prints(["0"])
             .says("Python runs it once");
         prun("--torch -n 1 train.py").ok().prints(["0"]).quiet();
+        let slots = prun("hostname").ok().lines().len();
+        write("agent.py", "echo $PRUN_SIZE");
+        let job = prun("--exec-agent sh agent.py").ok().quiet();
+        job.prints(vec![slots.to_string(); slots]);
         // Files on some shares are all executable.
         sh("chmod +x train.py; prun --torch -n 1 train.py")
             .ok()

@@ -5,6 +5,7 @@ use crate::command_line::CommandLine;
 use crate::options::{Group, Id, OPTIONS};
 use crate::setting::{Location, Origin, Setting};
 use nix::unistd::{AccessFlags, access};
+use prun::options::Value;
 use std::io::Read;
 use std::path::Path;
 
@@ -24,11 +25,14 @@ pub(super) fn is_one(line: &CommandLine, environment: &Environment) -> bool {
             || [Id::Pool, Id::PoolName].contains(&id)
     };
     let script = Path::new(&program.command[0]);
-    if ids.iter().any(places) {
+    // An exec agent may be the script's interpreter.
+    if ids.iter().any(places) || ids.contains(&Id::ExecAgent) {
         return false;
     }
     let variables = variables(environment);
-    let names_program = |it: &Setting| [Id::Module, Id::NoPython].contains(&it.id);
+    let names_program = |it: &Setting| {
+        [Id::Module, Id::NoPython].contains(&it.id) && matches!(Value(&it.value).flag(), Ok(true))
+    };
     let is_plain_file = || script.is_file() && access(script, AccessFlags::X_OK).is_err();
     match is_python(script) {
         true if !variables.is_empty() => true,

@@ -28,6 +28,7 @@ fn the_script_runs_through_python_unless_it_is_to_run_by_itself() {
         ("--nnodes 2 -H a,b ./t.py", "./t.py"),
         ("--nnodes 1 ./app", "./app"),
         ("-r ssh ./app", "./app"),
+        ("--torch --exec-agent pypy t.py", "pypy t.py"),
     ] {
         assert_eq!(command(&build(line)), wanted, "{line}");
     }
@@ -38,6 +39,10 @@ fn the_script_runs_through_python_unless_it_is_to_run_by_itself() {
     .unwrap();
     assert_eq!(command(&built), "/py -u t.py");
     assert_eq!(built.job.placement.ranks_per_host, Some(3));
+    for (value, wanted) in [("0", "app"), ("1", "python3 -u -m app")] {
+        let built = try_build("app", &[("PET_MODULE", value)]).unwrap();
+        assert_eq!(command(&built), wanted);
+    }
     let inherited = [("PET_NNODES", "4"), ("PET_MAX_RESTARTS", "x")];
     assert_eq!(
         try_build("-n 2 t.py", &inherited).unwrap().whole,

@@ -44,8 +44,12 @@ pub(crate) fn interpreter(settings: &Settings, program: &Program) -> Result<Vec<
     Ok(words.chain(is_module.then(|| "-m".into())).collect())
 }
 
-/// Says whether the program is a Python script that is found nowhere in a form that can run.
+/// Says whether the program is a Python script that is found nowhere in a form that can run, and
+/// has no exec agent, which may be its interpreter.
 fn needs_python(settings: &Settings, program: &Program) -> bool {
+    if settings.get(Id::ExecAgent).is_some() {
+        return false;
+    }
     let script = Path::new(&program.command[0]);
     let folder = (program.get(Id::Wdir))
         .or(settings.get(Id::Wdir))
