@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
+from multiprocessing.connection import wait
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 from unittest.mock import Mock
@@ -84,6 +86,8 @@ def an_absent_rank_is_named_at_the_timeout(rank: Rank) -> None:
 
 def an_abort_or_a_signal_ends_a_wait(rank: Rank) -> None:
     group = rank.join()
+    # Nobody may still be joining when the group is aborted.
+    rank.meet()
     if rank.number == 0:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         work = dist.all_reduce(torch.ones(LONG), async_op=True)
@@ -223,7 +227,10 @@ def gloo_stands_in_for_nccl(rank: Rank) -> None:
             group.allreduce(tensor).wait()
             assert tensor.item() == group.size() ** 2
         dist.destroy_process_group()
-    raises(ValueError, "for CPU tensors only", rank.join, "cpu:gloo,cuda:prun")
+    # PyTorch connects Gloo first and drops it at the refusal, which would cut off a slower peer
+    # that is still connecting. So each rank is refused in a world of its own.
+    alone = ("cpu:gloo,cuda:prun", None, PATIENT, 1, 0, dist.HashStore())
+    raises(ValueError, "for CPU tensors only", dist.init_process_group, *alone)
 
 
 def a_second_device_has_its_own_backend(rank: Rank) -> None:
@@ -268,17 +275,26 @@ def play(scene: Callable[[Rank], None], size: int = 3) -> None:
                 if not has_death:
                     barrier.wait()
             except BaseException:
-                barrier.abort()
-                raise
+                # An orderly exit would wait for threads that may be waiting for peers.
+                traceback.print_exc()
+                os._exit(1)
 
         ranks = [FORK.Process(target=main, args=(number,)) for number in range(size)]
         for rank in ranks:
             rank.start()
-        for rank in ranks:
-            rank.join()
-        codes = [rank.exitcode for rank in ranks]
-        last = -signal.SIGKILL if has_death else 0
-        assert codes == [0] * (size - 1) + [last], f"{scene.__name__}: {codes}"
+        expected = [0] * (size - 1) + [-signal.SIGKILL if has_death else 0]
+        running = {rank.sentinel: number for number, rank in enumerate(ranks)}
+        try:
+            while running:
+                number = running.pop(wait(list(running))[0])
+                ranks[number].join()
+                code = ranks[number].exitcode
+                assert code == expected[number], f"{scene.__name__}: rank {number} gave {code}"
+        finally:
+            # The peers of a failed rank may be in a call that waits for minutes.
+            for rank in ranks:
+                rank.kill()
+                rank.join()
 
 
 SCENES = {
