@@ -5,10 +5,13 @@ use crate::options::Id;
 use crate::sources::Settings;
 use crate::stdin_replay::{Replay, Spool};
 use nix::unistd::{Whence, lseek};
+use prun::binding::HostList;
 use prun::options::Value;
 use prun::rendezvous::ORPHAN_TIMEOUT;
 use prun::{Failure, FailureKind, Job, Outcome, Readers};
+use std::collections::HashSet;
 use std::io::{self, IsTerminal};
+use std::process::Command;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -165,13 +168,9 @@ impl Restarts {
         }
         // A pool leaves out the hosts that it has lost by itself.
         let lost = &mut job.placement.lost_hosts;
-        lost.extend(
-            outcome
-                .lost_hosts()
-                .iter()
-                .filter(|_| job.pool.is_none())
-                .cloned(),
-        );
+        if job.pool.is_none() {
+            lost.extend(really_lost(outcome.lost_hosts()));
+        }
         if !lost.is_empty() {
             line += &format!(" without {}", names(lost));
         }
@@ -207,6 +206,27 @@ impl Restarts {
         while Instant::now() < self.next && !crate::signals::stop_requested() {
             std::thread::sleep(Duration::from_millis(50));
         }
+    }
+}
+
+/// When a node fails, newer releases of Slurm end prun's daemons on all nodes of the job, so that all
+/// seem lost. But Slurm takes only the failed ones out of the job.
+fn really_lost(lost: &[String]) -> Vec<String> {
+    let nodes_of_job = || {
+        let id = std::env::var_os("SLURM_JOB_ID").filter(|_| lost.len() > 1)?;
+        let mut squeue = Command::new("squeue");
+        squeue.args(["--noheader", "--format=%N", "--jobs"]).arg(id);
+        let listed = squeue.output().ok().filter(|it| it.status.success())?;
+        let listed = String::from_utf8_lossy(&listed.stdout);
+        let nodes = Vec::from_iter(listed.split_whitespace()).join(",");
+        let nodes: HostList = nodes.parse().ok()?;
+        Some(HashSet::<String>::from_iter(nodes.names().map(Into::into)))
+    };
+    let kept = nodes_of_job().unwrap_or_default();
+    let failed = Vec::from_iter(lost.iter().filter(|it| !kept.contains(*it)).cloned());
+    match failed.is_empty() {
+        true => lost.to_vec(),
+        false => failed,
     }
 }
 
