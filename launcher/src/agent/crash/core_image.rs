@@ -167,6 +167,10 @@ impl CoreImage {
         let counts = [ranges.len() as u64 / 3, BLOCK];
         let files = [bytes_of(&counts), bytes_of(&ranges), names].concat();
         let auxiliary = fs::read(format!("/proc/{}/auxv", self.thread))?;
+        // gdb 16 opens the program by the name in this entry. That may be one such as
+        // /proc/self/fd/3, which is then a pipe of gdb's own, and it waits for ever.
+        let is_kept = |entry: &&[u8]| !entry.starts_with(&libc::AT_EXECFN.to_ne_bytes());
+        let auxiliary = Vec::from_iter(auxiliary.chunks(16).filter(is_kept)).concat();
         let notes = [
             // This is `struct elf_prpsinfo`.
             note("CORE", NT_PRPSINFO, &with_id(136, 24, self.pid)),
