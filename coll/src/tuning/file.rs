@@ -2,7 +2,8 @@
 //! `--accelerate=tune`.
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::ErrorKind::{NotADirectory, NotFound};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use prun_transport::settings::{Setting, Settings};
@@ -90,7 +91,7 @@ impl Text<'_> {
 /// Reads a file of at most 4 MiB, in UTF-8 or UTF-16. One that does not exist gives the default.
 pub fn read<T: Default>(path: &Path, parse: impl FnOnce(Text) -> Result<T, String>) -> Result<T> {
     let bytes = match fs::metadata(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(T::default()),
+        Err(error) if matches!(error.kind(), NotFound | NotADirectory) => return Ok(T::default()),
         Ok(found) if !found.is_file() => Err("it is not a file".into()),
         Ok(found) if found.len() > LARGEST_FILE => Err("it is larger than 4 MiB".into()),
         _ => fs::read(path).map_err(|error| error.to_string()),
