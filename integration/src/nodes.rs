@@ -44,10 +44,13 @@ impl Node {
     #[track_caller]
     fn sshd(&self) -> Process {
         let listens = |process: &Process| process.command.contains("[listener]");
-        self.processes()
-            .into_iter()
-            .find(listens)
-            .expect("a running sshd")
+        // It takes that title a moment after it has begun to listen.
+        let mut found = None;
+        eventually("sshd listens", || {
+            found = self.processes().into_iter().find(listens);
+            found.is_some()
+        });
+        found.unwrap()
     }
 
     /// Runs a script there as root, in this working folder, with no login.
@@ -79,7 +82,7 @@ impl Node {
             # Newer releases of sshd start this program for each login, and it may need the library.
             session=/usr/lib/openssh/sshd-session
             if [[ -x $session ]]; then
-                cp -L $session $folder/{name}.* $layer
+                cp -L $session $folder/{name}* $layer
                 printf '#!/bin/sh\nLD_LIBRARY_PATH=%s exec %s/sshd-session "$@"\n' $layer $layer >$layer/run
                 chmod 755 $layer $layer/run
                 mount --bind $layer/run $session

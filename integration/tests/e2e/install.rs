@@ -166,7 +166,7 @@ fn the_debian_package_works_and_clashes_with_nothing() {
                 mkdir -p layers/$folder/{upper,work}
                 mount -t overlay -o lowerdir=/$folder,upperdir=layers/$folder/upper,workdir=layers/$folder/work overlay /$folder
             done
-            rm -f /var/lib/man-db/auto-update /etc/dpkg/dpkg.cfg.d/*
+            rm -f /usr/bin/prun /var/lib/man-db/auto-update /etc/dpkg/dpkg.cfg.d/*
             dpkg --install prun_*.deb")
         .ok();
         use_every_part("PATH=/usr/bin", "/opt/prun");

@@ -201,6 +201,10 @@ fn only_large_open_mpi_jobs_on_the_serving_libpmix_get_a_shared_store() {
             (Mpi::Mpich4, "-O2", "", 16, "hash"),
             (Mpi::Mpich4, "-O2", "PMIX_MCA_gds=ds21,hash", 1, "ds21"),
         ] {
+            // Later releases of Debian have neither Open MPI 4 nor a libpmix with that store.
+            if (mpi == Mpi::Ompi4 || store == "ds21") && !Mpi::debians_open_mpi_is_4() {
+                continue;
+            }
             let program = mpi.program_with("mpi_store", &[flag]);
             let job = sh(format!("{setting} prun -q -n {ranks} {program}")).ok();
             assert!(job.stdout.starts_with(store), "{job}");

@@ -158,7 +158,9 @@ fn a_restart_waits_for_the_ranks_that_were_cut_off() {
         let mut job = ranks("-H n1,n2 --fanout 1 --max-restarts 1 --grace 0.9", script).spawn();
         job.await_lines(2);
         agent_on(&node(1)).signal("KILL");
-        job.wait().exits(0).says("restart 1 of 1 in 5 s");
+        job.wait()
+            .exits(0)
+            .says("restart 1 of 1 without n1, in 5 s");
     });
 }
 

@@ -120,12 +120,12 @@ fn settings_of_ucx_and_hwloc_stand() {
         write("ucx.conf", "\u{feff}UCX_MODULES=all\n# UCX_MEM_EVENTS=y\n");
         given("prun").prints([NO_HOOKS]);
 
-        variables(Mpi::Mpich4, "HWLOC_HIDE_ERRORS=1 prun -n 1").prints(NOTHING);
+        variables(Mpi::Mpich4, "HWLOC_HIDE_ERRORS=1 prun -n 1").prints(debians_ucx());
         let user =
             Mpi::Mpich4.program_with("mpi_paths", &["-Wl,-u,hwloc_topology_load", "-lhwloc"]);
         script(Mpi::Mpich4, &format!("prun -n 1 {user} variables"))
             .ok()
-            .prints(NOTHING);
+            .prints(debians_ucx());
     });
 }
 

@@ -30,6 +30,10 @@ fn debians_open_mpi(has_omni_path: bool) -> Vec<&'static str> {
         (false, true) => vec![btl],
     }
 }
+/// Debian 13, which has Open MPI 5, also has a UCX whose hooks are skipped.
+fn debians_ucx() -> Option<&'static str> {
+    (!Mpi::debians_open_mpi_is_4()).then_some(NO_HOOKS)
+}
 const MPICH5: [&str; 2] = [NO_HOOKS, "UCX_MODULES=^ib,rdmacm"];
 const NO_HOOKS: &str = "UCX_MEM_MMAP_HOOK_MODE=none";
 const NOTHING: [&str; 0] = [];
@@ -166,8 +170,7 @@ fn the_same_components_carry_the_messages() {
 fn the_skips_are_shown_and_one_option_turns_them_off() {
     on_plain_host(|| {
         let mut mpich4 = vec!["HWLOC_COMPONENTS=-pci,-linux:pci", "UCX_MODULES=^ib,rdmacm"];
-        // Debian 13, which has Open MPI 5, also has a later UCX.
-        mpich4.extend((!Mpi::debians_open_mpi_is_4()).then_some(NO_HOOKS));
+        mpich4.extend(debians_ucx());
         let debians = debians_open_mpi(false);
         let builds = [
             (Mpi::Ompi5, &OMPI5[..]),
