@@ -7,4 +7,4 @@
 #SBATCH --time=10
 
 # Each rank runs on the cores nearest its GPU, and sees only that GPU and the nearest network card.
-prun --map-by gpu --gpus-per-rank 1 --nearest-nic "$@"
+exec prun --map-by gpu --gpus-per-rank 1 --nearest-nic "$@"

@@ -5,4 +5,4 @@
 #SBATCH --time=10
 
 # One rank for each task of the allocation.
-prun "$@"
+exec prun "$@"
