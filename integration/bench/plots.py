@@ -80,8 +80,11 @@ def results(text: str) -> Iterator[Result]:
                 if (ratio := RATIO.fullmatch(cell)) and float(ratio[1]) > 0:
                     label = case if column == "Speed-up" else f"{case}, {column}"
                     goal = float(target[1]) if target else None
-                    label, missed = label.replace("`", ""), "missed" in verdict
-                    yield Result(label, float(ratio[1]), goal, missed, figures)
+                    missed = "missed" in verdict
+                    # A row of several speed-ups has one verdict for all of them.
+                    if column != "Speed-up" and goal:
+                        missed = float(ratio[1]) < goal
+                    yield Result(label.replace("`", ""), float(ratio[1]), goal, missed, figures)
 
 
 class Plot:
