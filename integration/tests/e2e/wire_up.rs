@@ -449,12 +449,19 @@ fn another_user_can_neither_join_nor_delay_a_job() {
             address.rsplit(':').next().unwrap().to_owned()
         };
         let (pmi, relay) = (port("PMI_PORT"), port("PMIX_SERVER_URI4"));
-        // libpmix, which is running by now, has no port of its own.
-        sh("ss -Hltn | awk '{ print $4 }' | cut -d : -f 2")
-            .ok()
-            .prints([&pmi, &relay]);
+        // libpmix, which is running by now, has no port of its own. That for tools opens a moment later.
+        let mut ports = Vec::new();
+        eventually("the port for tools is open", || {
+            let listed = sh("ss -Hltn | awk '{ print $4 }' | cut -d : -f 2").ok();
+            ports = listed.lines().into_iter().map(String::from).collect();
+            ports.len() >= 3
+        });
+        assert!(
+            ports.len() == 3 && ports.contains(&pmi) && ports.contains(&relay),
+            "{ports:?}"
+        );
         cmd("./knock").arg(&pmi).ok().prints(["answered"]);
-        for port in [&pmi, &relay] {
+        for port in &ports {
             cmd("./knock").arg(port).as_user().ok().prints(["closed"]);
         }
         let socket = sh("ls /dev/shm/*/pmix.socket").ok().stdout;
