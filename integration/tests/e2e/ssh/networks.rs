@@ -1,6 +1,6 @@
 //! Which interface the ranks use, and where PyTorch's ranks meet.
 
-use prun_integration::{Mpi, Node, built, cmd, node, read, sh, write};
+use prun_integration::{Mpi, Node, built, cmd, eventually, node, read, sh, write};
 
 use super::on_cluster;
 use crate::jobs::{hello_lines, prun, ranks};
@@ -20,6 +20,13 @@ fn second_network(names: [&str; 2]) {
             "ip addr add 10.88.0.{number}/24 dev {name}; ip link set {name} up"
         ));
         host.allow_only_ssh("reject with tcp reset");
+    }
+    // The kernel may take a second to mark a new link as running, and UCX uses no other.
+    for (number, name) in (1..).zip(names) {
+        eventually("the link is up", || {
+            let link = node(number).administer(&format!("ip link show {name}"));
+            link.contains("state UP")
+        });
     }
 }
 
