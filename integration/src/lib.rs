@@ -32,5 +32,5 @@ pub use needs::{debian_root, have_command, have_file, have_root, skip};
 pub use nodes::{Node, head, node};
 pub use paths::{built, checkout, profile_dir, python_path, script};
 pub use process::{Process, eventually, within};
-pub use programs::{Mpi, c_program, pmix_program};
+pub use programs::{Mpi, c_program, pmix_program, system_has};
 pub use site::{Site, read, write};

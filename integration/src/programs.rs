@@ -43,8 +43,7 @@ impl Mpi {
 
     /// Whether [`Mpi::Ompi4`] is what its name says. From Debian 13 on it is Open MPI 5.
     pub fn debians_open_mpi_is_4() -> bool {
-        let version = cmd("pkg-config").args(["--modversion", "ompi"]).run();
-        version.stdout.starts_with("4.")
+        !system_has("ompi >= 5")
     }
 
     /// The build whose release this one really has, which differs only for a later Debian's Open MPI.
@@ -53,6 +52,12 @@ impl Mpi {
             Self::Ompi4 if !Self::debians_open_mpi_is_4() => Self::Ompi5,
             other => other,
         }
+    }
+
+    /// Whether a job on several nodes is sure to end. MPICH 4 sometimes hangs in `MPI_Finalize`
+    /// there, under any launcher.
+    pub fn finalizes_across_nodes(self) -> bool {
+        self != Self::Mpich4
     }
 
     /// Whether this build is installed; [`skip`](crate::skip)s if not.
@@ -103,6 +108,15 @@ impl fmt::Display for Mpi {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&format!("{self:?}").to_lowercase())
     }
+}
+
+/// Whether the system has a library in a release that meets a condition such as `pmix >= 5`.
+pub fn system_has(requirement: &str) -> bool {
+    cmd("pkg-config")
+        .args(["--exists", requirement])
+        .run()
+        .status
+        == 0
 }
 
 /// The path of a program compiled with these flags.

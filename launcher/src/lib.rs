@@ -58,6 +58,7 @@ pub use api::crash::{Backtrace, CoreDump, Crash};
 pub use api::job::{Environment, Input, Job, Launcher, Output, Program, Readers, Remote};
 pub use api::limit::Limit;
 pub use api::outcome::{Failure, FailureKind, Outcome, RankResult, Usage};
+pub use api::port_range::{ParsePortRangeError, PortRange};
 pub use api::process_table::RankProcess;
 pub use api::rank::{RankId, Stream};
 #[doc(hidden)] // For the command.

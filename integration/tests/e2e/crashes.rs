@@ -342,45 +342,47 @@ fn a_setuid_container_runtime_keeps_its_privileges() {
     });
 }
 
+/// Runs a program that crashes, with this limit on cores, and gives the JSON report's `crash` too.
+fn crash_with_core_limit(limit: &str, launch: &str, program: &str) -> (Outcome, Value) {
+    let line = format!("ulimit -Sc {limit}; prun --report report.json {launch} {program} store");
+    let outcome = sh(line).exits(139);
+    let report: Value = serde_json::from_str(&read("report.json")).unwrap();
+    let outcome = outcome.says("run it again with --backtrace").says("core");
+    (outcome, report["failure"]["crash"].clone())
+}
+
 #[test]
-fn without_the_option_the_report_names_it_and_the_core() {
+fn without_the_option_the_report_names_it() {
     Site::cluster(1).as_user().run(|| {
-        let crash = |limit: &str, wrapper: &str| {
-            let line = format!(
-                "prun --report report.json -H n1 {wrapper} {} store",
-                program()
-            );
-            let outcome = sh(format!("ulimit -Sc {limit}; {line}")).exits(139);
-            let report: Value = serde_json::from_str(&read("report.json")).unwrap();
-            let outcome = outcome.says("run it again with --backtrace").says("core");
-            (outcome, report["failure"]["crash"].clone())
-        };
-        let (none, json) = crash("0", "");
+        let (_, json) = crash_with_core_limit("0", "-H n1", &program());
         assert_eq!([&json["backtrace"], &json["core_file"]], [&Value::Null; 2]);
         sh("prun -n 1 false")
             .exits(1)
             .never_says("core")
             .never_says("backtrace");
-        // `platforms::cores_are_found_by_any_pattern` sets the pattern itself.
-        if read("/proc/sys/kernel/core_pattern") != "core\n"
-            || sh("ulimit -Hc").ok().stdout != "unlimited\n"
-        {
-            return;
-        }
+    });
+}
+
+/// Only on an emulated machine may a test choose where the kernel puts cores.
+#[test]
+fn the_report_names_the_core_file() {
+    let program = program();
+    Site::guest().deadline(600).run(|| {
+        write("/proc/sys/kernel/core_pattern", "core");
+        let (none, _) = crash_with_core_limit("0", "-n 1", &program);
         none.says("no core file, because `ulimit -c` is 0");
-        for (wrapper, dumped) in [
-            ("", json!(true)),
-            ("sh -c '\"$@\"; exit $?' sh", Value::Null),
+        for (launch, dumped) in [
+            ("-n 1", json!(true)),
+            ("-n 1 sh -c '\"$@\"; exit $?' sh", Value::Null),
         ] {
-            let (outcome, json) = crash("unlimited", wrapper);
+            let (outcome, json) = crash_with_core_limit("unlimited", launch, &program);
             let file = json["core_file"].as_str().unwrap();
             outcome.says(&format!(": {file}\n"));
             assert_eq!(json["core_dumped"], dumped);
             std::fs::remove_file(file).unwrap();
         }
         // Another user's core is not taken for that of a wrapper's program.
-        sh("touch core").as_root().ok();
-        sh("ulimit -c 0; prun -H n1 sh -c 'exit 139'")
+        sh("touch core; chown 65534 core; ulimit -c 0; prun -n 1 sh -c 'exit 139'")
             .exits(139)
             .says("no core file, because `ulimit -c` is 0");
     });

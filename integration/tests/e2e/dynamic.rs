@@ -88,11 +88,9 @@ fn ranks_meet_through_published_ports_and_process_sets() {
                 .prints(["names: 2 in all"]);
         }
         for mpi in installed([Mpi::Ompi5, Mpi::Mpich5, Mpi::Mpich4, Mpi::Impi]) {
-            // MPICH 4 may hang as it finalises over TCP.
-            let hosts = if mpi == Mpi::Mpich4 {
-                "n1:3"
-            } else {
-                "n1:2,n2:1"
+            let hosts = match mpi.finalizes_across_nodes() {
+                true => "n1:2,n2:1",
+                false => "n1:3",
             };
             let shared = ["mpix://SHARED has 1", "mpix://SHARED has 2"];
             let sets = ["mpi://WORLD has 3"]

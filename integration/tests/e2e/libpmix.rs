@@ -202,7 +202,7 @@ fn only_large_open_mpi_jobs_on_the_serving_libpmix_get_a_shared_store() {
             (Mpi::Mpich4, "-O2", "PMIX_MCA_gds=ds21,hash", 1, "ds21"),
         ] {
             // Later releases of Debian have neither Open MPI 4 nor a libpmix with that store.
-            if (mpi == Mpi::Ompi4 || store == "ds21") && !Mpi::debians_open_mpi_is_4() {
+            if mpi.real_release() != mpi || store == "ds21" && system_has("pmix >= 5") {
                 continue;
             }
             let program = mpi.program_with("mpi_store", &[flag]);

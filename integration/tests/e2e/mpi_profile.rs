@@ -129,9 +129,14 @@ fn a_missing_summary_is_explained() {
 fn options_that_let_a_rank_leave_are_refused() {
     Site::isolated().run(|| {
         for option in ["--keep-going", "--allow-no-finalize"] {
-            sh(format!("prun --mpi-profile {option} -n 2 true"))
-                .exits(2)
-                .says(&format!("but {option} lets ranks leave"));
+            let modes = ["report", "verify", "tune"].map(|it| format!("--accelerate={it}"));
+            for summary in modes.iter().map(String::as_str).chain(["--mpi-profile"]) {
+                sh(format!("prun {summary} {option} -n 2 true"))
+                    .exits(2)
+                    .says(&format!("{summary} waits for every rank"))
+                    .says(&format!("but {option} lets ranks leave"));
+            }
+            sh(format!("prun --accelerate {option} -n 2 true")).ok();
         }
     });
 }

@@ -18,6 +18,7 @@ use super::session_dirs::SessionDirs;
 use super::signal_dedup::Cancellation;
 use super::{listening_login, slurm_kill_wait, slurm_step};
 use crate::Exit;
+use crate::PortRange;
 use crate::sys::poll::{Wait, after, await_readable};
 use crate::sys::reap::{self, Reaped};
 use crate::sys::{self, cannot};
@@ -239,12 +240,13 @@ fn become_agent(
         .flatten();
     serve_under(keeper)?;
     let (mut parent, secret) = if mode == Mode::STEP {
-        let Some((link, secret)) = slurm_step::await_parent()? else {
+        let Some((link, secret)) = slurm_step::await_parent(&ports(arguments.first())?)? else {
             return Ok(None);
         };
         (link, Some(secret))
     } else if mode == Mode::LISTEN {
-        let Some(link) = listening_login::await_parent(deadline(arguments))? else {
+        let ports = ports(arguments.get(1))?;
+        let Some(link) = listening_login::await_parent(deadline(arguments), &ports)? else {
             return Ok(None);
         };
         (link, None)
@@ -277,4 +279,9 @@ fn greet(parent: &mut Link, arguments: &[OsString]) -> bool {
 fn deadline(arguments: &[OsString]) -> Option<Instant> {
     let millis = arguments.first()?.to_str()?.parse().ok()?;
     Some(after(Instant::now(), Duration::from_millis(millis)))
+}
+
+fn ports(argument: Option<&OsString>) -> io::Result<PortRange> {
+    let text = argument.and_then(|it| it.to_str()).unwrap_or_default();
+    text.parse().map_err(io::Error::other)
 }

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Instant;
 
 use super::host_inventory::addresses;
+use crate::PortRange;
 use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::wire::invocation::{ADDRESS, SECRET};
@@ -16,14 +17,17 @@ use crate::wire::secret::Secret;
 use crate::wire::tcp_listener::SecretListener;
 
 /// Returns the link to the parent, unless that has not called by the deadline.
-pub(super) fn await_parent(deadline: Option<Instant>) -> io::Result<Option<Link>> {
+pub(super) fn await_parent(
+    deadline: Option<Instant>,
+    ports: &PortRange,
+) -> io::Result<Option<Link>> {
     let ips = own_ips();
     let any: IpAddr = match ips.first() {
         Some(IpAddr::V6(_)) => Ipv6Addr::UNSPECIFIED.into(),
         _ => Ipv4Addr::UNSPECIFIED.into(),
     };
     let secret = Secret::new()?;
-    let mut listener = SecretListener::open(any, &secret)
+    let mut listener = SecretListener::open(any, ports, &secret)
         .map_err(|error| cannot("listen for its parent", error))?;
     let port = listener.address()?.port();
     let mut lines = String::from("\n");

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::siginfo;
 
+use crate::PortRange;
 use crate::sys::cannot;
 use crate::sys::poll::Wait;
 use crate::wire::invocation::LISTENING;
@@ -39,7 +40,7 @@ pub(crate) fn sent_by_slurm(info: &siginfo) -> bool {
 
 /// Says through srun where this agent listens, and waits for its parent to call. There is none if
 /// srun's input ends first, as it does when the job is given up.
-pub(super) fn await_parent() -> io::Result<Option<(Link, Secret)>> {
+pub(super) fn await_parent(ports: &PortRange) -> io::Result<Option<(Link, Secret)>> {
     let variable =
         |name| std::env::var(name).map_err(|_| io::Error::other(format!("{name} is not set")));
     let secret = Secret::from_text(&variable(SECRET_VARIABLE)?)
@@ -49,7 +50,7 @@ pub(super) fn await_parent() -> io::Result<Option<(Link, Secret)>> {
         .parse()
         .map_err(io::Error::other)?;
     let mut listener = address_towards(srun)
-        .and_then(|ip| SecretListener::open(ip, &secret))
+        .and_then(|ip| SecretListener::open(ip, ports, &secret))
         .map_err(|error| cannot("listen for other agents", error))?;
     let line = format!(
         "\n{LISTENING} {} {}\n",

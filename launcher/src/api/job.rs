@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::limit::Limit;
 use super::pool_name::Pool;
+use super::port_range::PortRange;
 
 /// As long as Slurm and torchrun give a rank to write its checkpoint.
 /// The nanosecond tells it from 30 s that a user has asked for.
@@ -271,6 +272,8 @@ pub struct Remote {
     pub liveness: Duration,
     /// Where a remote shell passes no input, the agent may be called over TCP, which is not encrypted.
     pub allow_unencrypted: bool,
+    /// The ports on which agents that are called over TCP listen, as those under Slurm are.
+    pub ports: PortRange,
     /// The soft limits of this process that ranks on other hosts get, up to each host's hard limits.
     /// By default they get all, but keep a higher limit on locked memory; and where srun starts the
     /// agents, the site's settings for srun decide.
@@ -288,6 +291,7 @@ impl Default for Remote {
             start_timeout: DEFAULT_START_TIMEOUT,
             liveness: Duration::from_secs(300),
             allow_unencrypted: false,
+            ports: PortRange::default(),
             propagate: None,
         }
     }

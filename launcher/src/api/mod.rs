@@ -7,6 +7,7 @@ pub(crate) mod job;
 pub(crate) mod limit;
 pub(crate) mod outcome;
 pub(crate) mod pool_name;
+pub(crate) mod port_range;
 pub(crate) mod process_table;
 pub(crate) mod rank;
 pub(crate) mod snapshot;

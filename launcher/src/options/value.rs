@@ -54,6 +54,9 @@ pub enum ValueError {
     /// [`Accelerate`] has no such mode.
     #[error("{0}")]
     Accelerate(crate::ParseAccelerateError),
+    /// The value names no ports.
+    #[error(transparent)]
+    PortRange(#[from] crate::ParsePortRangeError),
 }
 
 /// The value of an option as the user wrote it. Keywords are matched in any case.

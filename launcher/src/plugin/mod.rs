@@ -20,10 +20,8 @@ pub(crate) fn run(args: &[OsString]) -> io::Result<i32> {
     agent::raise_open_files();
     let done = match words[..] {
         [VERSION, Role::ROOT, seconds, first, last] => {
-            match (seconds.parse(), first.parse(), last.parse()) {
-                (Ok(seconds), Ok(first), Ok(last)) => {
-                    srun_side::run(seconds, first..=last).map(|()| 0)
-                }
+            match (seconds.parse(), format!("{first}-{last}").parse()) {
+                (Ok(seconds), Ok(ports)) => srun_side::run(seconds, &ports).map(|()| 0),
                 _ => Err(io::ErrorKind::InvalidInput.into()),
             }
         }

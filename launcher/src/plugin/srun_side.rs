@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
-use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -27,7 +26,9 @@ use crate::wire::link::{Link, READ_SIZE};
 use crate::wire::secret::Secret;
 use crate::wire::spank_record::{self as record, Kind};
 use crate::wire::tcp_listener::SecretListener;
-use crate::{Event, Exit, Failure, FailureKind, NoEvent, Outcome, Plan, Running, Stream};
+use crate::{
+    Event, Exit, Failure, FailureKind, NoEvent, Outcome, Plan, PortRange, Running, Stream,
+};
 
 /// How long tasks that no agent can end get to exit by themselves, before srun is told to kill them.
 const KILL_DELAY: Duration = Duration::from_secs(3);
@@ -90,7 +91,7 @@ struct Srun {
 }
 
 /// Listens on all this host's addresses, since only the nodes know by which they reach srun.
-fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(SecretListener, UdpSocket)> {
+fn listen(ports: &PortRange, secret: &Secret) -> io::Result<(SecretListener, UdpSocket)> {
     let both =
         std::fs::read("/proc/sys/net/ipv6/bindv6only").is_ok_and(|only| only.starts_with(b"0"));
     let open = |any: IpAddr, port| {
@@ -99,23 +100,15 @@ fn listen(ports: RangeInclusive<u16>, secret: &Secret) -> io::Result<(SecretList
             UdpSocket::bind((any, port))?,
         ))
     };
-    let mut last_error = io::ErrorKind::InvalidInput.into();
-    for port in ports.clone() {
-        let opened = both
-            .then(|| open(Ipv6Addr::UNSPECIFIED.into(), port).ok())
-            .flatten();
-        match opened.map_or_else(|| open(Ipv4Addr::UNSPECIFIED.into(), port), Ok) {
-            Ok(sockets) => return Ok(sockets),
-            Err(error) => last_error = error,
-        }
-    }
-    Err(match ports.into_inner() {
-        (0, _) => cannot("open a port", last_error),
-        (first, last) => cannot(
-            &format!("open any of plugstack.conf's ports={first}-{last}"),
-            last_error,
-        ),
-    })
+    let opened = ports.open_first(|port| {
+        let opened = both.then(|| open(Ipv6Addr::UNSPECIFIED.into(), port).ok());
+        (opened.flatten()).map_or_else(|| open(Ipv4Addr::UNSPECIFIED.into(), port), Ok)
+    });
+    let what = match *ports == PortRange::default() {
+        true => "open a port",
+        false => "listen as plugstack.conf asks",
+    };
+    opened.map_err(|error| cannot(what, error))
 }
 
 fn say(text: impl std::fmt::Display) {
@@ -123,7 +116,7 @@ fn say(text: impl std::fmt::Display) {
 }
 
 /// Serves until srun says that the step is over. It is no error if srun is gone before.
-pub(super) fn run(timeout: u64, ports: RangeInclusive<u16>) -> io::Result<()> {
+pub(super) fn run(timeout: u64, ports: &PortRange) -> io::Result<()> {
     let _ = prctl::set_name(c"prun-root");
     let mut srun = Srun {
         socket: sys::inherited(0)?.into(),
@@ -146,7 +139,7 @@ pub(super) fn run(timeout: u64, ports: RangeInclusive<u16>) -> io::Result<()> {
 }
 
 /// Gives the status that is to replace srun's own, if any.
-fn serve(srun: &mut Srun, timeout: Duration, ports: RangeInclusive<u16>) -> io::Result<Option<u8>> {
+fn serve(srun: &mut Srun, timeout: Duration, ports: &PortRange) -> io::Result<Option<u8>> {
     let (secret, word) = (Secret::new()?, Secret::new()?.to_text());
     let (gate, socket) = listen(ports, &secret)?;
     socket.set_nonblocking(true)?;

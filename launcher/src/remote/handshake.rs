@@ -157,7 +157,8 @@ pub(super) fn listening_agent(settings: &Settings) -> io::Result<Vec<OsString>> 
         )));
     }
     let millis = settings.remote.start_timeout.as_millis().to_string();
-    let words = [AGENT_FLAG, PROTOCOL, Mode::LISTEN, &millis].into_iter();
+    let ports = settings.remote.ports.to_string();
+    let words = [AGENT_FLAG, PROTOCOL, Mode::LISTEN, &millis, &ports].into_iter();
     let words = words.chain(settings.route.argument()).map(OsString::from);
     Ok([path.into()].into_iter().chain(words).collect())
 }

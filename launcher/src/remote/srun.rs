@@ -127,6 +127,7 @@ fn arguments(components: &[Component], settings: &Settings, environment: &Table)
         args.extend(share.iter().chain(&fixed).map(Into::into));
         args.push(agent.clone().into());
         args.extend([AGENT_FLAG, PROTOCOL, Mode::STEP].map(Into::into));
+        args.push(settings.remote.ports.to_string().into());
         args.extend(settings.route.argument().map(Into::into));
     }
     args

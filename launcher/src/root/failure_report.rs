@@ -302,7 +302,7 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
         Step::Call => (
             "cannot reach its agent",
             Some(
-                "a firewall must let this host open TCP connections to the nodes; --launcher ssh needs none",
+                "a firewall must let this host open TCP connections to the nodes; name the open ports with --port-range, or use --launcher ssh",
             ),
         ),
         Step::NoInput => (

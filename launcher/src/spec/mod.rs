@@ -26,7 +26,7 @@ use crate::wire::launch::{App, DebugOptions, Layer, LayerMode, Preloaded, Variab
 use crate::wire::limits::Limits;
 use crate::wire::pool::{PoolSetup, Route};
 use crate::wire::{Component, Node, Settings, Start, Target};
-use crate::{Environment, Failure, FailureKind, Job, Launcher, Program};
+use crate::{Accelerate, Environment, Failure, FailureKind, Job, Launcher, Program};
 
 pub(crate) use step_layout::{StepLayout, StepPolicy};
 
@@ -96,7 +96,7 @@ impl Spec {
                 "the job has {programs} programs, and its placement {placed}"
             )));
         }
-        check_profile_can_end(job)?;
+        check_summary_can_end(job)?;
         let environment = variables::of_this_process();
         let set = explicit(&job.environment, &environment)?;
         let wanted = job.preload_files.iter().filter(|_| goal == Goal::Run);
@@ -343,15 +343,22 @@ fn set_names<'a>(set: &'a Variables, apps: &'a [App]) -> impl Iterator<Item = &'
     all.map(|(name, _)| name)
 }
 
-/// The summary of `--mpi-profile` is a collective, so a job would hang in it if a rank had left.
-fn check_profile_can_end(job: &Job) -> Result<(), Failure> {
-    let option = match job.mpi_profile {
-        true if job.keep_going => "--keep-going",
-        true if job.allow_no_finalize => "--allow-no-finalize",
+/// Ranks add up their figures with a collective, so a job would hang in it if a rank had left.
+fn check_summary_can_end(job: &Job) -> Result<(), Failure> {
+    let summary = match job.accelerate {
+        _ if job.mpi_profile => "--mpi-profile",
+        Accelerate::Report => "--accelerate=report",
+        Accelerate::Verify => "--accelerate=verify",
+        Accelerate::Tune => "--accelerate=tune",
+        Accelerate::No | Accelerate::Yes => return Ok(()),
+    };
+    let option = match (job.keep_going, job.allow_no_finalize) {
+        (true, _) => "--keep-going",
+        (_, true) => "--allow-no-finalize",
         _ => return Ok(()),
     };
     Err(Failure::request(format!(
-        "--mpi-profile waits for every rank in MPI_Finalize, but {option} lets ranks leave before that; drop one of the two"
+        "{summary} waits for every rank in MPI_Finalize, but {option} lets ranks leave before that; drop one of the two"
     )))
 }
 

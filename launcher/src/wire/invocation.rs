@@ -26,9 +26,10 @@ impl Mode {
     /// answer follow.
     pub(crate) const LOGIN: &str = "login";
     /// It runs at the far end of a login that passes no input, and waits for its parent's call. The
-    /// milliseconds that it waits follow.
+    /// milliseconds that it waits follow, and then the ports that it may listen on.
     pub(crate) const LISTEN: &str = "listen";
-    /// It runs as a task of a Slurm step, and waits for its parent's call.
+    /// It runs as a task of a Slurm step, and waits for its parent's call. The ports that it may
+    /// listen on follow.
     pub(crate) const STEP: &str = "step";
     /// It runs as a pool's master, with the link to the process that starts the pool on descriptors
     /// 0 and 1. After one of the last three, it makes a pool's daemon in place of an agent.

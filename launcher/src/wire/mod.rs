@@ -36,7 +36,7 @@ use pool::{PoolSetup, Route};
 use query::{Caller, Origin, Question};
 
 /// Only agents that agree on this work together.
-pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+7");
+pub(crate) const PROTOCOL: &str = concat!(env!("CARGO_PKG_VERSION"), "+8");
 
 /// How much output may be under way on one link.
 pub(crate) const WINDOW: usize = 512 << 10;

@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
 
 use super::link::Link;
 use super::secret::{Proving, Secret, Side};
+use crate::PortRange;
 use crate::sys::{self, poll::Wait};
 
 /// Beyond this many unproved callers, the one that has had longest is dropped.
@@ -20,9 +21,9 @@ pub(crate) struct SecretListener {
 }
 
 impl SecretListener {
-    /// Listens on any free port of this address.
-    pub(crate) fn open(ip: IpAddr, secret: &Secret) -> io::Result<Self> {
-        Self::open_at((ip, 0).into(), secret)
+    /// Listens on a free port of this address.
+    pub(crate) fn open(ip: IpAddr, ports: &PortRange, secret: &Secret) -> io::Result<Self> {
+        ports.open_first(|port| Self::open_at((ip, port).into(), secret))
     }
 
     pub(crate) fn open_at(address: SocketAddr, secret: &Secret) -> io::Result<Self> {

@@ -73,10 +73,9 @@ fn a_stripped_prun_holds_the_ranks_of_every_mpi_for_the_debugger() {
         assert!(outcome.stdout.contains("plain\n"), "{outcome}");
 
         for mpi in Mpi::installed() {
-            // Across nodes, MPICH 4 sometimes hangs in MPI_Finalize under any launcher.
-            let hosts = match mpi {
-                Mpi::Mpich4 => "./prun -H n1:2",
-                _ => hosts,
+            let hosts = match mpi.finalizes_across_nodes() {
+                true => hosts,
+                false => "./prun -H n1:2",
             };
             let line = format!("{hosts} -n 2 {}", mpi.program("hello"));
             let (_, outcome) = launch(|line| with(mpi, line).deadline(60), &line, 2);

@@ -77,3 +77,30 @@ fn nodes_that_cannot_call_each_other_are_called_by_the_head() {
             .says("head to n2: calling");
     });
 }
+
+#[test]
+fn agents_behind_a_firewall_listen_on_the_ports_that_it_leaves_open() {
+    on_slurm(2, || {
+        // Slurm's own daemon keeps its port, and sshd's is the one that is always taken.
+        let slurmd = sh("scontrol show config | sed -n 's/^SlurmdPort *= //p'").ok();
+        let open = format!("{{ 22, {}, 7001 }}", slurmd.stdout.trim());
+        node(2).filter(&format!(
+            "iif != lo tcp dport != {open} tcp flags == syn reject with tcp reset"
+        ));
+        let job = |line: &str| sh(format!("salloc -Q -N2 sh -c '{line}'"));
+        job("prun hostname")
+            .exits(125)
+            .says("n2: cannot reach its agent")
+            .says("--port-range");
+        job("prun --port-range 22 hostname")
+            .exits(125)
+            .says("none of the ports 22 can be used");
+        // A port is free again as soon as its agent has been called.
+        job("prun --port-range 22,7001 hostname && MPIEXEC_PORT_RANGE=7001:7001 prun hostname")
+            .ok()
+            .prints(["n1", "n1", "n2", "n2"]);
+        job("prunctl pool start --port-range 7001 >&2 && prun --pool hostname && prunctl pool stop >&2")
+            .ok()
+            .prints(["n1", "n2"]);
+    });
+}

@@ -131,7 +131,8 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         plug_in("ports=7003-7003");
         both("echo ran")
             .exits(125)
-            .says("ports=7003-7003: Address already in use");
+            .says("plugstack.conf")
+            .says("ports 7003 can be used: Address already in use");
         plug_in("ports=7003-7004");
         both("echo ran").ok().prints(["ran"; 4]);
 

@@ -77,6 +77,17 @@ fn an_address_that_does_not_lead_to_the_host_is_passed_over() {
 }
 
 #[test]
+fn the_agent_listens_on_a_port_that_the_firewall_leaves_open() {
+    on_cluster(1, || {
+        let shell = write_remote_shell();
+        node(1).filter("iif != lo tcp dport != { 22, 7001 } tcp flags == syn reject");
+        prun(&format!("{shell} --port-range 22,7001 -H n1 hostname"))
+            .ok()
+            .prints(["n1"]);
+    });
+}
+
+#[test]
 fn a_host_that_cannot_be_served_so_is_named_with_the_cause() {
     on_cluster(2, || {
         let shell = write_remote_shell();

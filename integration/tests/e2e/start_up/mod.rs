@@ -30,9 +30,10 @@ fn debians_open_mpi(has_omni_path: bool) -> Vec<&'static str> {
         (false, true) => vec![btl],
     }
 }
-/// Debian 13, which has Open MPI 5, also has a UCX whose hooks are skipped.
+/// The hooks of Debian 12's UCX 1.13 cost no time, so they stay. Those of Debian 13's 1.18 do.
 fn debians_ucx() -> Option<&'static str> {
-    (!Mpi::debians_open_mpi_is_4()).then_some(NO_HOOKS)
+    let is_newer = r#"dpkg --compare-versions "$(dpkg-query -Wf '${Version}' libucx0)" ge 1.14"#;
+    (sh(is_newer).run().status == 0).then_some(NO_HOOKS)
 }
 const MPICH5: [&str; 2] = [NO_HOOKS, "UCX_MODULES=^ib,rdmacm"];
 const NO_HOOKS: &str = "UCX_MEM_MMAP_HOOK_MODE=none";

@@ -69,7 +69,7 @@ int prun_job_add_program(prun_job *job, int ranks, const char *const argv[]);
  * Text:
  *     "hosts" "hostfile" "rankfile" "map-by" "bind-to" "rank-by" "cpu-list" "membind" "dialect"
  *     "iface" "prefix" "forward-env" "pool-name" "gdb" "host" + "ssh-args" + "preload-files" +
- *     "default-slots" "nnodes" "exclude-cpus" "propagate" "unset-env" +
+ *     "default-slots" "nnodes" "exclude-cpus" "propagate" "port-range" "unset-env" +
  *     "env" +            NAME=VALUE sets a variable, and NAME or a pattern forwards ours, as -x
  *     "path" +           folders, parted by colons, that are searched for programs before PATH
  *     "preload-file" +   a file to copy to every host

@@ -221,6 +221,9 @@ options! {
             variables: &["I_MPI_JOB_STARTUP_TIMEOUT"], mca: &["orte_startup_timeout"];
         LivenessTimeout = job("liveness-timeout");
         AllowUnencrypted = job("allow-unencrypted");
+        PortRange = job("port-range"),
+            variables: &["MPIEXEC_PORT_RANGE", "MPIEXEC_PORTRANGE", "I_MPI_PORT_RANGE"],
+            mca: &["oob_tcp_dynamic_ipv4_ports", "prte_dynamic_ipv4_ports"];
     }
     Output "Output" {
         TagOutput = flag("tag-output", "Start each line with [1,RANK]<stdout>:"),

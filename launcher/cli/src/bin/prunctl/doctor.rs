@@ -31,6 +31,7 @@ const OPTIONS: &[&str] = &[
     "concurrent-logins",
     "prefix",
     "allow-unencrypted",
+    "port-range",
     "start-timeout",
     "config",
 ];

@@ -12,7 +12,7 @@ use crate::columns::align_columns;
 use crate::{Error, flag, print, say, shared_options};
 
 /// The options of prun that describe a pool.
-const START_OPTIONS: [&str; 14] = [
+const START_OPTIONS: [&str; 15] = [
     "host",
     "hosts",
     "hostfile",
@@ -24,6 +24,7 @@ const START_OPTIONS: [&str; 14] = [
     "prefix",
     "concurrent-logins",
     "allow-unencrypted",
+    "port-range",
     "start-timeout",
     "liveness-timeout",
     "config",
