@@ -20,7 +20,7 @@ const SCHEDULER_LAUNCHERS: [&str; 9] = [
 ];
 
 /// The options that a pool was given at its start, and that its jobs have no use for.
-const POOL_START_OPTIONS: [Id; 8] = [
+const POOL_START_OPTIONS: [Id; 9] = [
     Id::Launcher,
     Id::Ssh,
     Id::SshArgs,
@@ -28,6 +28,7 @@ const POOL_START_OPTIONS: [Id; 8] = [
     Id::NoTree,
     Id::ConcurrentLogins,
     Id::StartTimeout,
+    Id::PortRange,
     Id::NoAllocation,
 ];
 

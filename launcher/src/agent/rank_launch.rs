@@ -419,7 +419,8 @@ impl Starter {
         let passage = match &prepared.container {
             Some((container, common)) => {
                 let all = common.clone().into_iter().chain(own.clone());
-                container.passage(all.collect(), &program.variables)
+                let cpus = self.layout.bindings[local].cpus.as_ref();
+                container.passage(all.collect(), &program.variables, cpus, &context.containers)
             }
             None => Ok(Passage::default()),
         };

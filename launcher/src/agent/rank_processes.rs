@@ -291,6 +291,19 @@ impl Ranks {
         !matches!(self.ending, Ending::No)
     }
 
+    pub(super) fn are_killed(&self) -> bool {
+        matches!(self.ending, Ending::Killed)
+    }
+
+    /// The time until SIGKILL, if that has been set.
+    pub(super) fn grace_left(&self, now: Instant) -> Option<Duration> {
+        match &self.ending {
+            Ending::Grace(grace) => Some(grace.kill_at.saturating_duration_since(now)),
+            Ending::Killed => Some(Duration::ZERO),
+            Ending::No | Ending::LeftToSlurm => None,
+        }
+    }
+
     /// Whether what the ranks started still has time to end by itself.
     pub(super) fn in_grace(&mut self) -> bool {
         matches!(self.ending, Ending::Grace(_) | Ending::LeftToSlurm) && self.has_processes()

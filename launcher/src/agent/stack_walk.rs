@@ -68,7 +68,7 @@ impl Run {
             io::Result::Ok(Self {
                 tool,
                 // The tool gets no variables, so that it fetches no symbols over the network.
-                running: Some(command::start(&path, &argv, &Table::new(), &output)?),
+                running: Some(command::start(&path, &argv, None, &Table::new(), &output)?),
                 output,
             })
         };

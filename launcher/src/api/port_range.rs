@@ -41,8 +41,9 @@ impl FromStr for PortRange {
     type Err = ParsePortRangeError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        // The numbers are how hydra and Open MPI write it.
-        if ["any", "0", "0:0", "0-0", "-1"].contains(&&*text.trim().to_ascii_lowercase()) {
+        // hydra and Intel MPI write this as a range from 0, and Open MPI as -1.
+        let text = text.trim().to_ascii_lowercase();
+        if text == "any" || text == "-1" || text.split(['-', ':']).next() == Some("0") {
             return Ok(Self::default());
         }
         let span = |part: &str| {
@@ -86,13 +87,14 @@ mod tests {
             (" 10000 : 10100 ", "10000-10100"),
             ("9,1-5,3-4,5-7,65535", "1-7,9,65535"),
             ("0:0", "any"),
+            ("0:65535", "any"),
             ("ANY", "any"),
         ] {
             let range: PortRange = text.parse().unwrap();
             assert_eq!(range.to_string(), meant);
             assert_eq!(meant.parse(), Ok(range));
         }
-        for text in ["", "5-4", "0-9", "1-65536", "1,,2", "1-2-3", "http"] {
+        for text in ["", "5-4", "1,0-9", "1-65536", "1,,2", "1-2-3", "http"] {
             assert_eq!(text.parse::<PortRange>(), Err(ParsePortRangeError));
         }
     }

@@ -177,7 +177,7 @@ per_program: false {
         => job.remote.liveness = value.positive_duration()?;
     "allow-unencrypted", Flag, "Connect over plain TCP if the remote shell does not forward stdin"
         => job.remote.allow_unencrypted = value.flag()?;
-    "port-range", Required("PORTS"), "Have daemons under Slurm listen on these TCP ports, such as 60001-60100"
+    "port-range", Required("PORTS"), "Ports for daemons under Slurm or --allow-unencrypted, such as 60001-60100"
         => job.remote.ports = value.text()?.parse()?;
     "agent", Required("FILE"), "Run this prun binary as the daemon"
         => job.agent = Some(value.path()?);

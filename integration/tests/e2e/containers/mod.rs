@@ -1,5 +1,6 @@
 //! Ranks in containers. bubblewrap stands in for the runtimes that `platforms` runs.
 
+mod docker;
 mod platforms;
 
 use prun_integration::{Cmd, Mpi, Outcome, Site, built, have_command, sh, write};

@@ -1,8 +1,9 @@
 //! Lets ranks that run in containers find prun and each other.
 //!
-//! prun adds only what carries its variables and its PMI socket into a container. It never opens
-//! the container to the host's network, files or processes: that is the user's decision.
+//! prun adds only what carries its variables, its PMI socket and the binding into a container. It
+//! never opens the container to the host's network, files or processes: that is the user's decision.
 
+pub(super) mod docker;
 mod isolation;
 mod record;
 mod runtimes;
@@ -20,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use itertools::chain;
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use prun_binding::CpuSet;
 use prun_pmix_server::Variable;
 
 use crate::sys::path_search::search;
@@ -51,6 +53,8 @@ pub(super) struct Container {
     arguments_after: Option<usize>,
     /// The variables that a wrapper may change before the runtime starts.
     named_by_wrappers: BTreeSet<String>,
+    /// This is there if a service starts the containers, and the command can be given options.
+    client: Option<docker::Client>,
 }
 
 /// What one rank's process needs for its container.
@@ -81,7 +85,12 @@ impl Container {
         let invocation = found.invocation;
         let is_unprivileged = matches!(invocation.runtime.variables, Variables::Prefixed(_))
             && !find(&found.program).is_some_and(is_setuid_apptainer);
+        let client = |at: usize| {
+            let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
+            docker::Client::new(&words, (at, at + invocation.room - 1), app, given, find)
+        };
         Some(Self {
+            client: found.at.filter(|_| invocation.is_docker()).and_then(client),
             private: invocation.private(match is_unprivileged {
                 true => Private::USERS,
                 false => Private::NOTHING,
@@ -134,14 +143,29 @@ impl Container {
     }
 
     /// Prepares the way in for `ours`, the variables that prun or the user has set for one rank.
-    /// `given` are all of its program's.
-    pub(super) fn passage(&self, mut ours: Table, given: &Table) -> io::Result<Passage> {
+    /// `given` are all of its program's, and `cpus` those that it is bound to.
+    pub(super) fn passage(
+        &self,
+        mut ours: Table,
+        given: &Table,
+        cpus: Option<&CpuSet>,
+        record: &Containers,
+    ) -> io::Result<Passage> {
         let runtime = self.invocation.runtime;
         let mut passage = Passage {
             arguments_after: self.arguments_after.unwrap_or(0),
             ..Passage::default()
         };
         let mut options: Vec<OsString> = Vec::new();
+        if let Some(client) = &self.client {
+            // A service's child inherits no binding.
+            let cpus = cpus.filter(|_| !client.is_remote());
+            options.extend(cpus.map(|cpus| format!("--cpuset-cpus={cpus}").into()));
+            // A detached container is meant to stay.
+            if !self.invocation.has("-d --detach --detach=true") {
+                options.push(format!("--label={}", record.add_docker_client(client)?).into());
+            }
+        }
         if self.uses_descriptor() {
             let (agents, ranks) = UnixStream::pair()?;
             (passage.pmi, passage.descriptors) = (Some(agents), vec![ranks.into()]);

@@ -1,11 +1,13 @@
 //! Remembers what the containers of a node's ranks mean for the job, until that matters.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use nix::unistd::Pid;
+use nix::unistd::{Pid, geteuid};
 
 use super::Container;
+use super::docker::Client;
 use super::isolation::{NO_SHARED_MEMORY, Private};
 use crate::sys::processes;
 use crate::wire::launch::JobInfo;
@@ -21,6 +23,10 @@ struct Record {
     slurm_tasks: Vec<Pid>,
     note_on_join: Option<String>,
     note_on_failure: Option<String>,
+    /// The label of all this agent's containers, once Docker has been given one.
+    docker_label: String,
+    /// One client for each service that may have such containers.
+    docker_clients: Vec<Client>,
 }
 
 impl Containers {
@@ -44,6 +50,12 @@ impl Containers {
                 true => "a network of its own, from which Open MPI cannot reach prun",
                 false => "a network of its own, from which no MPI can reach prun",
             });
+        } else if container.client.is_some()
+            && !container.invocation.has("-u=* --user=*")
+            && !geteuid().is_root()
+        {
+            let note = "if this is an MPI program, it must run as you and not as the image's user; unless Docker is rootless, add --user $(id -u):$(id -g)";
+            record.note_on_failure = Some(note.into());
         }
         let size = job.ranks.size() as usize;
         let needs_network = ranks < size || size > 1 && private.has_any(Private::DEV_SHM);
@@ -52,6 +64,27 @@ impl Containers {
         } else if private.has_any(NO_SHARED_MEMORY) && ranks > 1 {
             record.note_on_join = note("its own /dev/shm or process ids, which slows MPI down");
         }
+    }
+
+    /// Records that a client is about to start a container, and gives the label for that.
+    pub(super) fn add_docker_client(&self, client: &Client) -> io::Result<String> {
+        let mut record = self.record();
+        if record.docker_label.is_empty() {
+            record.docker_label = format!("prun.job={:016x}", getrandom::u64()?);
+        }
+        if !(record.docker_clients.iter()).any(|it| it.has_same_service(client)) {
+            record.docker_clients.push(client.clone());
+        }
+        Ok(record.docker_label.clone())
+    }
+
+    pub(in crate::agent) fn docker_label(&self) -> String {
+        self.record().docker_label.clone()
+    }
+
+    /// Takes the clients that have started containers since the last call.
+    pub(in crate::agent) fn take_docker_clients(&self) -> Vec<Client> {
+        std::mem::take(&mut self.record().docker_clients)
     }
 
     /// Records a task of slurmstepd's, which a plugin such as pyxis may put into a container.

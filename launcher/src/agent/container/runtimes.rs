@@ -230,6 +230,10 @@ impl Invocation {
         })
     }
 
+    pub(super) fn is_docker(&self) -> bool {
+        self.runtime.name == "docker"
+    }
+
     pub(super) fn has(&self, list: &str) -> bool {
         self.options.iter().any(|option| is_among(list, option))
     }
@@ -260,7 +264,8 @@ impl Runtime {
             return Some(1);
         }
         let is_global = |at: usize| {
-            words[at].starts_with('-') || words[at - 1].starts_with('-') || words[at] == "container"
+            let may_be_value = words[at - 1].starts_with('-') && words[at] != "compose";
+            words[at].starts_with('-') || may_be_value || words[at] == "container"
         };
         let is_command = |at: usize| is_among(self.commands, words[at]);
         let at = (1..words.len()).find(|&at| is_command(at) || !is_global(at))?;
@@ -375,6 +380,7 @@ mod tests {
         for line in [
             "podman",
             "podman images run",
+            "docker -D compose run service",
             "apptainer pull exec",
             "app podman run",
         ] {

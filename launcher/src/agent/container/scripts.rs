@@ -106,7 +106,7 @@ impl<'a> Search<'a> {
 }
 
 /// Returns the start of a file that is a shell script. One that a shell was `given` needs no `#!`.
-fn shell_script(path: &Path, given: bool) -> Option<String> {
+pub(super) fn shell_script(path: &Path, given: bool) -> Option<String> {
     // Opening a FIFO would wait.
     let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
     let mut bytes = Vec::new();

@@ -5,12 +5,12 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
 use crate::sys::path_search::search;
-use crate::sys::poll::await_readable;
+use crate::sys::poll::{after, await_readable};
 use crate::sys::spawn::{Role, Setup, Spawn, c_environment, c_string};
 use crate::sys::{self, reap};
 use crate::variables::Table;
@@ -28,11 +28,13 @@ pub(crate) fn find(name: &str, variables: &Table) -> Option<PathBuf> {
 pub(crate) fn start(
     path: &Path,
     argv: &[CString],
+    directory: Option<&Path>,
     variables: &Table,
     output: impl AsFd,
 ) -> io::Result<Pid> {
     let entries = c_environment(variables.iter().filter(|(name, _)| *name != "LC_ALL"));
     let entries = entries.iter().map(AsRef::as_ref).chain([c"LC_ALL=C"]);
+    let directory = directory.map(c_string).transpose()?;
     let null = File::open("/dev/null")?;
     let spawn = Spawn {
         path: &c_string(path)?,
@@ -40,7 +42,10 @@ pub(crate) fn start(
         environment: &entries.collect::<Vec<&CStr>>(),
         fds: &[null.as_fd(), output.as_fd(), output.as_fd()],
         role: Role::Dependent,
-        setup: Setup::default(),
+        setup: Setup {
+            directory: directory.as_deref(),
+            ..Setup::default()
+        },
     };
     Ok(spawn.run()?)
 }
@@ -51,19 +56,28 @@ pub(crate) fn output(
     args: &[&OsStr],
     variables: &Table,
 ) -> Result<String, CommandError> {
-    run(path, args, variables).map_err(|error| match error.kind() {
-        io::ErrorKind::TimedOut => CommandError::TimedOut(path.into()),
-        _ => CommandError::Unstarted(path.into(), sys::reason(&error)),
+    output_within(COMMAND_TIMEOUT, path, args, None, variables).map_err(|error| {
+        match error.kind() {
+            io::ErrorKind::TimedOut => CommandError::TimedOut(path.into()),
+            _ => CommandError::Unstarted(path.into(), sys::reason(&error)),
+        }
     })
 }
 
-fn run(path: &Path, args: &[&OsStr], variables: &Table) -> io::Result<String> {
+/// Does the same for a tool that may need longer, or a directory of its own.
+pub(crate) fn output_within(
+    limit: Duration,
+    path: &Path,
+    args: &[&OsStr],
+    directory: Option<&Path>,
+    variables: &Table,
+) -> io::Result<String> {
     let argv = [path.as_os_str()].into_iter().chain(args.iter().copied());
     let argv = argv.map(c_string).collect::<io::Result<Vec<_>>>()?;
     let (mut reader, writer) = io::pipe()?;
-    let child = start(path, &argv, variables, writer)?;
+    let child = start(path, &argv, directory, variables, writer)?;
 
-    let deadline = Instant::now() + COMMAND_TIMEOUT;
+    let deadline = after(Instant::now(), limit);
     let (mut bytes, mut buffer) = (Vec::new(), [0; 8192]);
     let result = loop {
         if !await_readable(&reader, Some(deadline)) {

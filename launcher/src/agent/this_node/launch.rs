@@ -25,6 +25,7 @@ pub(super) enum Work {
     BlockStored(io::Result<()>),
     Answered(u32, Findings),
     Looked(singletons::Finding),
+    ContainersStopped(Result<(), String>),
 }
 
 impl Local {
@@ -149,6 +150,7 @@ impl Local {
                 Work::BlockStored(outcome) => self.finish_block(outcome),
                 Work::Answered(id, findings) => self.answer(id, findings),
                 Work::Looked(finding) => self.handle_finding(now, finding),
+                Work::ContainersStopped(outcome) => self.handle_containers_stopped(outcome),
             }
         }
         if self.abandon_at.take_if(|due| *due <= now).is_some() {

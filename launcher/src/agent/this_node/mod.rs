@@ -1,5 +1,6 @@
 //! This node's own part of a job, which the relay sees as one more port.
 
+mod containers;
 mod crashes;
 mod exits;
 mod launch;
@@ -121,6 +122,10 @@ pub(super) struct Local {
     stays: bool,
     /// Whether a rank has ended without the time to tidy up.
     any_cut_short: bool,
+    /// Whether a signal has ended a rank, or the program of its wrapper.
+    any_killed: bool,
+    /// When to give up on the worker, while it stops Docker's containers.
+    containers_due: Option<Instant>,
     /// Under the srun plugin these are the first job's ranks.
     tasks: Option<SlurmTasks>,
     /// Whether the parent has what the ranks committed, and answers for this node.
@@ -193,6 +198,8 @@ impl Local {
             is_fed: false,
             stays: false,
             any_cut_short: false,
+            any_killed: false,
+            containers_due: None,
             tasks,
             modex_kept: false,
             hung_up: false,
@@ -259,6 +266,7 @@ impl Local {
         }
         (self.tools).watch(wait, |it| super::Source::Local(Source::Tools(it)));
         wait.until(self.abandon_at);
+        wait.until(self.containers_due);
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
         if let Writers::NamedAt(due) = self.writers {
@@ -482,6 +490,8 @@ impl Local {
             self.events.extend(self.inputs.advance());
             // While ranks start, a child that is unknown may be one of them.
             let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
+            // So may Docker's client be the worker's.
+            let matters = matters && self.containers_due.is_none();
             if matters && std::mem::take(&mut self.may_have_orphans) {
                 let mut own = logins();
                 own.extend(self.backtraces.processes());
@@ -502,7 +512,9 @@ impl Local {
             self.answer(id, findings);
         }
         self.watch_for_singletons(now, logins);
-        if self.done < self.launches && is_idle && self.singletons.is_none() {
+        self.stop_containers(now);
+        let is_busy = self.singletons.is_some() || self.containers_due.is_some();
+        if self.done < self.launches && is_idle && !is_busy {
             self.wind_up(now, buffer);
         }
         if self.hung_up && !self.ranks.is_ending() {
@@ -604,7 +616,10 @@ impl Local {
 
     /// Whether processes are left that were told to end, and still have time to.
     pub(super) fn in_grace(&mut self) -> bool {
-        self.ranks.in_grace() || self.starting > 0 || self.spares_tasks()
+        self.ranks.in_grace()
+            || self.starting > 0
+            || self.containers_due.is_some()
+            || self.spares_tasks()
     }
 
     pub(super) fn remove_files(self) {
