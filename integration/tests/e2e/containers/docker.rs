@@ -102,8 +102,9 @@ fn a_container_on_this_host_gets_the_ranks_binding() {
 /// Starts Docker's service, and makes the image `app`, which borrows the machine's programs.
 const START_SERVICE: &str = r#"set -e
 mkdir /run/d; mount -t tmpfs tmpfs /run/d; cd /run/d
-DOCKER_RAMDISK=1 dockerd --data-root $PWD/data --exec-root $PWD/exec --storage-driver vfs \
-    --iptables=false --bridge=none --ip-masq=false </dev/null >log 2>&1 &
+# The service gives up if its helpers are slow to start, as they are on a busy emulator.
+until DOCKER_RAMDISK=1 dockerd --data-root $PWD/data --exec-root $PWD/exec --storage-driver vfs \
+    --iptables=false --bridge=none --ip-masq=false; do sleep 1; done </dev/null >log 2>&1 &
 until docker info >/dev/null 2>&1; do sleep 1; done
 chmod 666 /run/docker.sock
 mkdir -p image/usr image/etc; mkdir -m 1777 image/tmp
