@@ -34,7 +34,10 @@ LEFT_OUT = (
 
 def run(*command: str | Path) -> str:
     """Runs a command in the checkout, and returns its output."""
-    done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
+    try:
+        done = subprocess.run(command, cwd=CHECKOUT, stdout=subprocess.PIPE, text=True)
+    except FileNotFoundError:
+        sys.exit(f"wheel: {command[0]} is not installed, or not on PATH")
     if done.returncode != 0:
         sys.exit(f"wheel: `{' '.join(map(str, command))}` failed")
     return done.stdout

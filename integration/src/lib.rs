@@ -30,7 +30,7 @@ pub use command::{Cmd, Outcome, Running, cmd, sh};
 pub use leftovers::Inventory;
 pub use needs::{debian_root, have_command, have_file, have_root, skip};
 pub use nodes::{Node, head, node};
-pub use paths::{built, checkout, profile_dir, python_path, script};
+pub use paths::{built, checkout, peers, profile_dir, python_path, script};
 pub use process::{Process, eventually, within};
 pub use programs::{Mpi, c_program, pmix_program, system_has};
 pub use site::{Site, read, write};

@@ -43,8 +43,8 @@ pub fn python_path() -> String {
     format!("{}/python", profile_dir())
 }
 
-/// The folder that holds conda-forge's MPI builds.
-pub(crate) fn peers() -> String {
+/// The folder that holds conda-forge's MPI builds and tools.
+pub fn peers() -> String {
     env::var("TEST_PEERS").unwrap_or_else(|_| {
         let cache = env::var("XDG_CACHE_HOME")
             .unwrap_or_else(|_| format!("{}/.cache", env::var("HOME").unwrap_or_default()));

@@ -303,3 +303,18 @@ fn the_release_check_names_whatever_glibc_2_28_lacks() {
             .says("the search path [/opt]");
     });
 }
+
+#[test]
+fn the_archive_and_the_wheel_say_that_they_need_conda() {
+    Site::isolated().run(|| {
+        for target in ["dist", "wheel"] {
+            let setup = cmd(prun_integration::script("setup")).arg(target);
+            let setup = setup.envs([
+                ("PATH", "/usr/bin:/bin"),
+                ("TEST_PEERS", "none"),
+                ("CI", ""),
+            ]);
+            setup.exits(1).says("needs micromamba, mamba or conda");
+        }
+    });
+}

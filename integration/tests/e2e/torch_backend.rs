@@ -1,13 +1,11 @@
 //! `init_process_group("prun")`, with the real PyTorch. The checks are in `programs/torch_backend`.
 
-use std::env;
-
 use prun_integration::{Site, checkout, have_file, python_path, sh};
 
 /// Runs a script in which `$RANKS` is the ranks' program, and requires each of `parts` to pass.
 #[track_caller]
 fn passes(script: &str, interface: &str, parts: &str) {
-    let torch = format!("{}/torch/bin", env::var("TEST_PEERS").unwrap());
+    let torch = format!("{}/torch/bin", prun_integration::peers());
     if !have_file(&format!("{torch}/torchrun")) {
         return;
     }

@@ -35,7 +35,7 @@ fn interactive(command: Cmd) -> (Running, std::io::PipeWriter) {
 
 /// The variables that give a tool the system's libpmix, and each of conda-forge's.
 fn libpmixes() -> Vec<String> {
-    let peers = std::env::var("TEST_PEERS").unwrap();
+    let peers = prun_integration::peers();
     let folders = ["ompi5", "pmix61"].map(|name| format!("{peers}/{name}/lib"));
     let found = (folders.iter()).filter(|it| have_file(&format!("{it}/libpmix.so.2")));
     let others = found.map(|folder| format!("LD_PRELOAD={folder}/libpmix.so.2"));

@@ -71,7 +71,7 @@ pub(crate) fn a_user_runs_mpi_jobs(machine: Cmd, archive: &str, builds: &[Mpi]) 
         done
         prun -H n1,n2 sh -c 'readlink /proc/$PPID/exe' | grep -c "^$HOME/.cache/prun/agents/""#;
     let integration = format!("{}/integration", checkout());
-    let peers = std::env::var("TEST_PEERS").expect("a site");
+    let peers = prun_integration::peers();
     let shared = [archive, &integration, &peers];
     let mut wanted = vec!["2".to_owned()];
     for &build in builds {

@@ -5,18 +5,14 @@ mod launching;
 mod platforms;
 mod wheel;
 
-use prun_integration::{Cmd, checkout, python_path, sh};
+use prun_integration::{Cmd, checkout, peers, python_path, sh};
 
 /// The system's Python, which has no other package than the standard library.
 const PYTHON: &str = "/usr/bin/python3";
 
-/// A Python with NumPy, PyTorch and JAX, for use inside a site.
+/// A Python with NumPy, PyTorch and JAX.
 fn python_with_frameworks() -> String {
     format!("{}/torch/bin/python", peers())
-}
-
-fn peers() -> String {
-    std::env::var("TEST_PEERS").expect("a site")
 }
 
 fn program(name: &str) -> String {

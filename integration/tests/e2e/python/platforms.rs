@@ -1,9 +1,9 @@
 //! The wheels that take a whole build: that of `make wheel`, and pip's own from a git URL.
 
-use prun_integration::{Site, checkout, profile_dir, read, sh, write};
+use prun_integration::{Site, checkout, peers, profile_dir, read, sh, write};
 
+use super::PYTHON;
 use super::wheel::{SUM, install_in_venv, use_every_part};
-use super::{PYTHON, peers};
 use crate::install::platforms::{dist_folder, glibc_2_28_root, in_root};
 use crate::install::privately;
 

@@ -1,6 +1,6 @@
 //! A wheel that is packed from the build under test, and really installed by pip.
 
-use prun_integration::{Mpi, Site, have_file, profile_dir, sh, write};
+use prun_integration::{Mpi, Site, have_file, peers, profile_dir, sh, write};
 
 use super::{PYTHON, python_with_frameworks};
 use crate::install::{leave_the_checkout, make, on_two_nodes, privately};
@@ -53,6 +53,10 @@ pub(super) fn use_every_part() {
 
 #[test]
 fn pip_installs_the_commands_the_libraries_and_the_package_in_any_layout() {
+    let conda = python_with_frameworks();
+    if !have_file(&conda) || !have_file(&format!("{}/maturin/bin/maturin", peers())) {
+        return;
+    }
     let folder = format!("{}/wheel", profile_dir());
     // This needs cargo and perhaps the network, which the site lacks.
     if !Site::is_entered() && Mpi::Ompi4.have() {
@@ -60,10 +64,6 @@ fn pip_installs_the_commands_the_libraries_and_the_package_in_any_layout() {
         make(&format!("wheel TO={folder}")).ok();
     }
     privately(|_| {
-        let conda = python_with_frameworks();
-        if !have_file(&conda) {
-            return;
-        }
         write("sum.py", SUM);
         let (wheel, hello) = (format!("{folder}/*.whl"), Mpi::Ompi4.program("hello"));
         let pip = pip();

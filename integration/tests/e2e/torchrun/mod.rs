@@ -12,8 +12,7 @@ const PLACE: &str =
 
 /// Gives a value for `PATH` that starts with PyTorch's Python and torchrun, if they are installed.
 fn path_with_torch() -> Option<String> {
-    let variable = |name| std::env::var(name).expect("a site");
-    let bin = format!("{}/torch/bin", variable("TEST_PEERS"));
+    let bin = format!("{}/torch/bin", prun_integration::peers());
     have_file(&format!("{bin}/torchrun")).then(|| format!("{bin}:$PATH"))
 }
 
