@@ -26,14 +26,18 @@ const SEPARATORS: &[u8] = b": ";
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum LayerError {
     #[error(
-        "cannot load the MPI layer: {LIBRARY} is neither in {0} nor in {1}; `make install` installs it, and `cargo install` does not"
+        "cannot load the library for --accelerate and --mpi-profile: {LIBRARY} is neither in {0} nor in {1}; `make install` installs it, and `cargo install` does not"
     )]
     Missing(PathBuf, PathBuf),
-    #[error("cannot load the MPI layer {0}: {reason}", reason = crate::sys::reason(.1))]
+    #[error("cannot load {0}, the library for --accelerate and --mpi-profile: {reason}", reason = crate::sys::reason(.1))]
     Unreadable(PathBuf, std::io::Error),
-    #[error("cannot load the MPI layer {0}: it is not a library; install it again")]
+    #[error(
+        "cannot load {0}, the library for --accelerate and --mpi-profile: it is not a library; install it again"
+    )]
     NotElf(PathBuf),
-    #[error("cannot load the MPI layer {0}: LD_PRELOAD cannot name a path with a space or a colon")]
+    #[error(
+        "cannot load {0}, the library for --accelerate and --mpi-profile: LD_PRELOAD cannot name a path with a space or a colon"
+    )]
     Unnameable(PathBuf),
 }
 

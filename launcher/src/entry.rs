@@ -61,7 +61,7 @@ fn run(args: &[OsString]) -> io::Result<i32> {
             ForkResult::Parent { .. } => Ok(0),
         },
         _ => Err(io::Error::other(format!(
-            "no such kind of agent: {}",
+            "no such kind of daemon: {}",
             mode.display()
         ))),
     }

@@ -28,7 +28,7 @@ pub enum Error {
     #[error("libpmix does not listen on 127.0.0.1; check the PMIX_MCA_ptl settings")]
     PmixAddress,
     /// A folder for libpmix's session files could not be made.
-    #[error("cannot create the folder {0}: {1}; make room there, or set another TMPDIR")]
+    #[error("cannot create the directory {0}: {1}; make room there, or set another TMPDIR")]
     Folder(std::path::PathBuf, std::io::Error),
 }
 
@@ -51,7 +51,7 @@ pub enum LibpmixError {
 impl LibpmixError {
     /// The remedy for either cause.
     pub const REMEDY: &str = "install libpmix 4.2 or later (Debian, Ubuntu: libpmix2 or \
-        libpmix2t64; RHEL, Fedora: pmix), or add its folder to LD_LIBRARY_PATH";
+        libpmix2t64; RHEL, Fedora: pmix), or add its directory to LD_LIBRARY_PATH";
 
     /// Returns the message without the remedy.
     pub fn cause(&self) -> String {

@@ -107,7 +107,7 @@ fn ranks_get_their_own_files() {
 
         sh("prun -n 1 -outfile-pattern out.1/%r touch ran")
             .exits(2)
-            .says("out.1 is not a folder");
+            .says("out.1 is not a directory");
         sh("test ! -e ran").ok();
     });
 }

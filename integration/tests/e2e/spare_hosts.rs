@@ -57,7 +57,7 @@ fn a_job_shrinks_only_if_it_may_and_never_overloads_a_host() {
         let options = format!("{RESTARTS} --torch --nnodes 2 -H n2,n3,n1 --master-addr n2");
         (ranks(&options, "echo $MASTER_ADDR").ok()).prints(["10.77.0.3"; 2]);
         for (options, why) in [
-            ("-H n1,n2,n3", "--nnodes MIN:MAX allows that"),
+            ("-H n1,n2,n3", "give --nnodes MIN:MAX"),
             ("-H n1,n2,n3 --nnodes 3", "at least 3 hosts"),
             ("-H n1:1,n2:1 -n 2", "slot"),
             ("-H n1,n2 -n 2 -ppn 1", "n1 has no room for 2 ranks"),

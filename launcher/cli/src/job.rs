@@ -266,11 +266,11 @@ fn note_unused_options(settings: &Settings, job: &Job, notes: &mut Vec<String>) 
     let in_slurm = settings.environment.get("SLURM_JOB_NODELIST").is_some();
     let without_ssh = match job.remote.launcher {
         Launcher::Auto if in_slurm && !job.ignore_allocation => {
-            Some("inside Slurm, srun starts the agents")
+            Some("inside Slurm, srun starts the daemons")
         }
-        Launcher::Slurm => Some("srun starts the agents"),
+        Launcher::Slurm => Some("srun starts the daemons"),
         Launcher::BuiltinSsh => Some("the built-in ssh client needs no ssh command"),
-        Launcher::Local => Some("every agent runs on this host"),
+        Launcher::Local => Some("every daemon runs on this host"),
         _ => None,
     };
     if job.pool.is_some() {

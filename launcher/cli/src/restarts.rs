@@ -191,7 +191,7 @@ impl Restarts {
         let failure = failure.filter(|it| it.kind() == FailureKind::Request && !lost.is_empty())?;
         let lost = names(&std::mem::take(lost));
         Some(format!(
-            "the job does not fit the hosts that are left, so it asks for {lost} again\n  {failure}"
+            "the job does not fit on the remaining hosts, so prun tries {lost} again\n  {failure}"
         ))
     }
 

@@ -33,15 +33,15 @@ impl fmt::Display for Error {
             ),
             Self::NotRunnable(path, error) => write!(
                 f,
-                "cannot run the agent {}: {}; install prun there, or name it with agent= in plugstack.conf",
+                "cannot run the daemon {}: {}; install prun there, or name it with agent= in plugstack.conf",
                 path.display(),
                 reason(error)
             ),
             Self::Io(what, error) => write!(f, "cannot {what}: {}", reason(error)),
-            Self::AgentSilent(path) => write!(f, "the agent {} does not answer", path.display()),
+            Self::AgentSilent(path) => write!(f, "the daemon {} does not answer", path.display()),
             Self::AgentEnded(path) => write!(
                 f,
-                "the agent {} ended before the tasks started",
+                "the daemon {} ended before the tasks started",
                 path.display()
             ),
             Self::VariableRefused(name) => write!(f, "Slurm refused to set {}", name.display()),

@@ -47,7 +47,7 @@ fn enter(spank: Spank, step: &Step, config: &Config) -> Result<(), Error> {
     let (agent, environment) = (config.agent()?, spank.environment());
     if let Some(inside) = sys::take_fd(&ends.agents_end) {
         start_agent(&agent, inside, ends, &environment)
-            .map_err(|error| Error::Io("start the agent".into(), error))?;
+            .map_err(|error| Error::Io("start the daemon".into(), error))?;
     }
     let arguments = spank.arguments();
     let number = |item| spank.number(item).unwrap_or(0);

@@ -142,8 +142,8 @@ pub(crate) fn keep(
             remove_files();
             match exit {
                 Some(Exit::Code(_)) => {}
-                Some(exit) => say(&format!("its agent {exit}")),
-                None => say("its agent was stuck"),
+                Some(exit) => say(&format!("its daemon {exit}")),
+                None => say("its daemon was stuck"),
             }
             Ok(if mode == Mode::LOGIN { SERVED } else { 0 })
         }

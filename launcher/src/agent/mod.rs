@@ -316,13 +316,13 @@ impl Agent {
                 self.task_signals.is_some() || self.children.has_steps() || self.keeper.is_none();
             let why = match Signal::try_from(signal) {
                 Ok(Signal::SIGCHLD) => continue,
-                Ok(KEEPER_GONE) => "its agent's keeper was killed".into(),
+                Ok(KEEPER_GONE) => "its prun-keeper process was killed".into(),
                 _ if under_slurm && slurm_step::sent_by_slurm(&info) => {
                     self.local.handle_slurm_signal(now, signal, true);
                     continue;
                 }
                 Ok(Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP) => {
-                    format!("its agent got {}", crate::text::signal_name(signal))
+                    format!("its daemon got {}", crate::text::signal_name(signal))
                 }
                 _ => continue,
             };

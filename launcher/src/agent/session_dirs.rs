@@ -38,7 +38,7 @@ impl SessionDirs {
             (Some(temp), Some(shm)) => (name(temp)?, name(shm)?),
             (Some(only), None) | (None, Some(only)) => name(only).map(|it| (it.clone(), it))?,
             (None, None) => {
-                let places = "cannot write in $TMPDIR, /tmp or /dev/shm; set TMPDIR to a folder that allows it";
+                let places = "cannot write in $TMPDIR, /tmp or /dev/shm; set TMPDIR to a directory that you can write to";
                 return Err(io::Error::other(places));
             }
         };

@@ -51,7 +51,7 @@ pub(super) fn await_parent(ports: &PortRange) -> io::Result<Option<(Link, Secret
         .map_err(io::Error::other)?;
     let mut listener = address_towards(srun)
         .and_then(|ip| SecretListener::open(ip, ports, &secret))
-        .map_err(|error| cannot("listen for other agents", error))?;
+        .map_err(|error| cannot("listen for prun's connection", error))?;
     let line = format!(
         "\n{LISTENING} {} {}\n",
         variable("SLURMD_NODENAME")?,

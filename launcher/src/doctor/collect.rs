@@ -64,7 +64,10 @@ pub(super) fn all(spec: &Spec) -> Result<Vec<HostReport>, Failure> {
     }
     running.control().stop(libc::SIGKILL);
     let why = running.wait().failure.map(|it| it.to_string());
-    let report = format!("the agent of this host failed: {}", why.unwrap_or_default());
+    let report = format!(
+        "the daemon on this host failed: {}",
+        why.unwrap_or_default()
+    );
     Err(Failure::host(report))
 }
 

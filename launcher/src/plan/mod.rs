@@ -288,7 +288,7 @@ fn route_input(spec: &Spec, placement: &Placement) -> Result<InputRoute, Failure
             None => "read standard input",
         };
         return Err(Failure::request(format!(
-            "rank {rank} is to {task}, but the job has {}, counted from 0",
+            "there is no rank {rank} to {task}: the job has {}, numbered from 0",
             counted(size, "rank")
         )));
     }

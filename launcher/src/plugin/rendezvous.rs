@@ -79,7 +79,7 @@ impl Rendezvous {
     /// A link has ended. Slurm may be ending the step, and word of that comes later.
     pub(crate) fn handle_lost(&mut self, now: Instant, caller: CallerId) {
         if let Some((host, _)) = self.nodes.get(&caller) {
-            let report = format!("{host}: lost: its agent was killed, or the node is down");
+            let report = format!("{host}: lost: its daemon was killed, or the node is down");
             self.fail(now + CANCELLATION_LAG, Failure::host(report));
         }
     }

@@ -285,7 +285,7 @@ impl Listener {
         }
         let failure = rendezvous.take_failure(Instant::now());
         if failure.is_none() && calls == 0 && rendezvous.deadline().is_some() {
-            say("no task of the step was served; if any ran, its node lacks the plugin");
+            say("no task contacted prun; if tasks ran, check plugstack.conf on their nodes");
         }
         Ok(failure.map(Err))
     }

@@ -384,7 +384,7 @@ impl Daemon<'_> {
                     Exit::Code(_) => agent.connection.said(),
                     Exit::Signal(_) => None,
                 }
-                .unwrap_or_else(|| format!("its agent {exit}"))
+                .unwrap_or_else(|| format!("its daemon {exit}"))
             });
             self.master.send(&FromNode::Closed(id, why));
         }

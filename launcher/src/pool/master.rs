@@ -85,7 +85,7 @@ pub(super) fn reason_to_end(signal: i32) -> Option<String> {
             Some(format!("its daemon got {}", signal_name(signal)))
         }
         _ if signal == agent::keeper::KEEPER_GONE as i32 => {
-            Some("its daemon's keeper was killed".into())
+            Some("its prun-keeper process was killed".into())
         }
         _ => None,
     }

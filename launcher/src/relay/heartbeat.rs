@@ -107,7 +107,7 @@ impl Silence {
         let (length, why) = match self.is_too_long(heartbeat) {
             true => (
                 heartbeat.liveness,
-                "it is down, cut off or its agent is stopped (--liveness-timeout sets the wait)",
+                "it is down, cut off or its daemon is stopped (--liveness-timeout sets the wait)",
             ),
             false => (self.length(), "its ranks may still be running"),
         };

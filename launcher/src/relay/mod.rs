@@ -437,7 +437,12 @@ impl Relay {
             return;
         }
         if let Err(what) = self.take_up(now, from, message) {
-            self.handle_failed(now, from, Step::Lost, format!("its agent sent {what}"));
+            self.handle_failed(
+                now,
+                from,
+                Step::Lost,
+                format!("internal protocol error: its daemon sent {what}"),
+            );
         }
     }
 
@@ -452,7 +457,7 @@ impl Relay {
             Up::Output(chunk) => {
                 // The local port also hands over a failed rank's last lines, credit or not.
                 if from != LOCAL && port.queued + port.owed >= WINDOW {
-                    return Err("output beyond its credit");
+                    return Err("more output than it was allowed");
                 }
                 port.queued += chunk_cost(chunk.bytes.len());
                 self.output.push_back((from, chunk));
@@ -472,7 +477,7 @@ impl Relay {
                 port.state = State::Closed;
                 self.report_leaving(from);
             }
-            Up::Bye => return Err("a farewell while ranks were running"),
+            Up::Bye => return Err("its last message while ranks were running"),
             Up::Ping => {}
         }
         Ok(())

@@ -35,10 +35,10 @@ pub(super) enum ShellPrompt {
 impl ShellPrompt {
     pub(super) fn meaning(&self) -> &'static str {
         match self {
-            Self::Agent => "the agent is up",
+            Self::Agent => "the daemon is up",
             Self::Missing(_) => "no prun of this version is installed; using a cached copy",
             Self::Send(_) => "copying a file to its cache",
-            Self::Call(..) => "the agent waits for a call",
+            Self::Call(..) => "the daemon waits for a TCP connection",
         }
     }
 }

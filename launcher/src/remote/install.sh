@@ -31,7 +31,7 @@ folder=
 for cache in "${XDG_CACHE_HOME:-$HOME/.cache}/prun/agents" "${TMPDIR:-/tmp}/prun-agents-$(id -u)"; do
     usable "$cache" 2>/dev/null && folder=$cache/$key && break
 done
-[ -n "$folder" ] || fail "neither ~/.cache nor the temporary folder has room for a private cache"
+[ -n "$folder" ] || fail "neither ~/.cache nor the temporary directory has room for a private cache"
 
 binary
 saved=${LD_LIBRARY_PATH-}

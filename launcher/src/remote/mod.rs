@@ -364,7 +364,7 @@ impl Children {
         self.log(now, port, &format!("calling {address}"), parent);
         let called = match &self.secret {
             Some(secret) => tcp_listener::call(address, secret),
-            None => Err(io::Error::other("this agent has no secret")),
+            None => Err(io::Error::other("this daemon has no secret")),
         };
         match called {
             Ok((link, proving)) => {
@@ -423,10 +423,10 @@ impl Children {
             // ssh's own channel is encrypted, so a call over TCP is the last resort.
             let what = if self.logins.is_ssh() && !child.demands_input {
                 child.demands_input = true;
-                "the login passes no input; trying again with StdinNull=no"
+                "the remote shell does not forward stdin; trying again with StdinNull=no"
             } else if self.logins.settings.remote.allow_unencrypted {
                 child.lacks_input = true;
-                "the login passes no input; trying again with a command"
+                "the remote shell does not forward stdin; trying again with a command"
             } else {
                 let detail = format!("{} exited with 0 and ran nothing", self.logins.name());
                 return self.fail(now, port, Step::NoInput, detail, parent);

@@ -156,7 +156,7 @@ impl Srun {
     ) -> io::Result<Self> {
         let path = environment.get(OsStr::new("PATH"));
         let srun = search("srun".as_ref(), &[], path, "/".as_ref())
-            .map_err(|_| io::Error::other("srun is not on PATH; --launcher ssh does without it"))?;
+            .map_err(|_| io::Error::other("srun is not on PATH; add it, or use --launcher ssh"))?;
         let kept = environment
             .iter()
             .filter(|(name, _)| !matches_any(CLEARED, name));

@@ -159,7 +159,7 @@ impl Coordinator {
                 )
             }
             _ if join.id != options.id => {
-                "another job meets there; give the same --rdzv-id, or another port".into()
+                "a job with another --rdzv-id uses that endpoint; give the same --rdzv-id, or another port".into()
             }
             _ if join.nodes != options.nodes => {
                 format!("it was given --nnodes {fewest}:{most}, and every node needs the same")
@@ -337,7 +337,7 @@ impl Coordinator {
                 note: None,
             };
             self.tell_all(ToMember::Note(format!(
-                "{state} so far; each node needs its own, unless you give --torch or -H"
+                "{state} so far; run this command on every node, or add --torch or -H so that one prun starts them all"
             )));
         }
     }

@@ -115,7 +115,7 @@ impl Member {
                 )));
             }
             if began.elapsed() >= SLOW_START && !std::mem::replace(&mut is_noted, true) {
-                let note = format!("still calling the launcher at {endpoint}: {why}");
+                let note = format!("still trying to connect to the launcher at {endpoint}: {why}");
                 self.tell(Notice::Note(note));
             }
             // Before it has joined, all that a launcher can have to say is that it leaves.
@@ -143,7 +143,7 @@ impl Member {
             }
         }
         Err(io::Error::other(
-            "what listens there is no prun, or its job is running",
+            "the program on that port is not prun, or its job has already started",
         ))
     }
 
@@ -167,7 +167,7 @@ impl Member {
                             .change(|state| (state.run, state.must_stop) = (None, false));
                         self.tell(Notice::Start(round));
                     }
-                    ToMember::Start(_) => return Err(lost("it has sent nonsense")),
+                    ToMember::Start(_) => return Err(lost("it sent an invalid message")),
                     ToMember::Stop => self.shared.change(|state| state.must_stop = true),
                     ToMember::Over(None) => return Ok(()),
                     ToMember::Over(Some(fault)) => {

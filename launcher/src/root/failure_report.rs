@@ -152,7 +152,7 @@ impl Report {
                 let silent = self.silences.around(failed_at);
                 if !silent.is_empty() {
                     let hosts = list(silent.into_iter().map(|node| name(names, node)));
-                    let what = "silent when a rank failed, which may be the cause";
+                    let what = "not responding when a rank failed, which may be the cause";
                     lines.insert(0, format!("{hosts}: {what}"));
                 }
                 let others: Vec<_> = self.root_cause.others().collect();
@@ -296,11 +296,11 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
         ),
         Step::Install => (
             "cannot copy prun there",
-            Some("install this version of prun there, and name its folder with --prefix"),
+            Some("install this version of prun there, and name its directory with --prefix"),
         ),
-        Step::Srun => ("cannot start the agent with srun", None),
+        Step::Srun => ("cannot start the daemon with srun", None),
         Step::Call => (
-            "cannot reach its agent",
+            "cannot reach its daemon",
             Some(
                 "a firewall must let this host open TCP connections to the nodes; name the open ports with --port-range, or use --launcher ssh",
             ),
@@ -311,7 +311,7 @@ pub(crate) fn explain(step: Step) -> (&'static str, Option<&'static str>) {
                 "make it forward stdin, as `kubectl exec -i` does; or add --allow-unencrypted, which connects over TCP and needs prun at the same path on that host",
             ),
         ),
-        Step::Agent => ("cannot start the agent", None),
+        Step::Agent => ("cannot start the daemon", None),
         Step::Preload => ("cannot preload", None),
         Step::Directory => (
             "cannot start the ranks",

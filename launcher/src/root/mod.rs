@@ -319,7 +319,7 @@ impl Root {
             Up::Closed(why) => self.handle_lost(now, why),
             Up::Congested => self.postpone_giving_up(now),
             Up::Ping => {}
-            _ => self.handle_lost(now, "an agent sent an unexpected message".into()),
+            _ => self.handle_lost(now, "a daemon sent an unexpected message".into()),
         }
     }
 

@@ -74,7 +74,7 @@ impl Root {
             }
             // The other questions start programs, or give out the job's variables and its secret name.
             _ if matches!(asker, Asker::OnNode(..)) => {
-                Reply::Refused("that works only on the host where it was started".into())
+                Reply::Refused("run this on the host where the job was started".into())
             }
             Question::Hosts => Reply::Hosts(self.host_states()),
             Question::Jobs(first) => self.started_jobs(*first),

@@ -86,7 +86,10 @@ impl Driver {
     ) -> Result<Self, Failure> {
         let now = Instant::now();
         let agent = spec.agent().map_err(|error| {
-            Failure::host(format!("cannot find the agent: {}", sys::reason(&error)))
+            Failure::host(format!(
+                "cannot find the prun binary for the daemon: {}",
+                sys::reason(&error)
+            ))
         })?;
         let forkable = (spec.job.owns_process && spec.job.agent.is_none() && head.is_none())
             .then(Forkable::check)
@@ -99,7 +102,7 @@ impl Driver {
                 _ => "",
             };
             let (agent, reason) = (agent.display(), sys::reason(&error));
-            Failure::host(format!("cannot start the agent {agent}: {reason}{advice}"))
+            Failure::host(format!("cannot start the daemon {agent}: {reason}{advice}"))
         })?;
         let mut start = Start {
             surveyed,
@@ -219,7 +222,7 @@ impl Driver {
         self.head.read_stderr();
         let Ok(bytes) = self.head.link.read(buffer) else {
             let said = self.head.said();
-            let said = said.unwrap_or_else(|| "its agent was killed".into());
+            let said = said.unwrap_or_else(|| "its daemon was killed".into());
             return self.root.handle_lost(now, said);
         };
         if !bytes.is_empty() {

@@ -97,7 +97,7 @@ fn a_job_that_ends_does_not_wait_for_a_silent_host_and_names_it() {
             assert!(took <= (FAULT + 12).max(moment + 3), "{took}: {report}");
             assert_eq!(status, wanted, "{report}");
             assert!(report.contains("n1: lost: no answer"), "{report}");
-            let is_first = report.starts_with("n1: silent when a rank failed");
+            let is_first = report.starts_with("n1: not responding when a rank failed");
             assert_eq!(is_first, wanted == 7, "{report}");
         }
     }

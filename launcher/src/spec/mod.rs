@@ -126,7 +126,7 @@ impl Spec {
         let plan = plan(&request)?;
         if job.remote.launcher == Launcher::Slurm && slurm.is_none() {
             return Err(Failure::request(
-                "srun can start agents only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
+                "srun can start daemons only inside a Slurm allocation; use sbatch or salloc, or --launcher ssh",
             ));
         }
         let (slots, plan) = match &slurm {
@@ -369,7 +369,7 @@ fn check_size_is_kept(request: &Request) -> Result<(), Failure> {
     match is_counted || request.lost_hosts.is_empty() || request.host_count.is_some() {
         true => Ok(()),
         false => Err(Failure::request(
-            "it would have fewer ranks; --nnodes MIN:MAX allows that",
+            "the remaining hosts would run fewer ranks; give --nnodes MIN:MAX to let the job shrink",
         )),
     }
 }

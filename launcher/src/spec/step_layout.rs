@@ -53,7 +53,7 @@ impl StepPolicy {
             .to_ascii_lowercase();
         if ["node", "host", "board", "seq", "sequential", "rankfile"].contains(&target.as_str()) {
             return Err(Failure::request(format!(
-                "--prun-map-by {target} chooses among nodes, which srun does; use its --distribution"
+                "--prun-map-by {target} cannot be used, because srun assigns the tasks to nodes; use srun's --distribution"
             )));
         }
         let mut job = Job::new(Vec::new(), Request::default());

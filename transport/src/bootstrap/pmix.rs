@@ -83,7 +83,7 @@ impl Pmix {
         let library = unsafe { Library::open(Some(LIBRARY), RTLD_NOW | RTLD_GLOBAL) };
         let library = library.map_err(|error| {
             io::Error::other(format!(
-                "{error}; install libpmix, or add its folder to LD_LIBRARY_PATH"
+                "{error}; install libpmix, or add its directory to LD_LIBRARY_PATH"
             ))
         })?;
         let mut pmix = Pmix {

@@ -6,20 +6,20 @@ use prun_integration::{Mpi, Site, eventually, have_command, read, sh, write};
 
 use crate::jobs::{hello_lines, installed, prun};
 
-/// Notes its arguments. It has two containers until it is told to stop them, which takes a while.
+/// Notes its arguments. It has two containers until they are killed, which takes a while.
 const STAND_IN: &str = r#"#!/bin/bash
 # This is not podman.
 echo "$DOCKER_HOST $*" >>asked
 case " $* " in
 *" run "*" fail ") exit 3 ;;
 *" run "*" stubborn ") trap '' TERM; rm -f stopped; echo up; exec sleep 600 ;;
-*" run "*" stay ") rm -f stopped; echo up; exec sleep 600 ;;
+*" run "*" stay ") trap 'exit 1' TERM; rm -f stopped; echo up; sleep 600 & wait ;;
 *" ps "*) [ ! -e refuse ] || { echo permission denied >&2; exit 1; }
     echo WARNING: something >&2; [ -e stopped ] || printf '%012d\n' 0 1 ;;
-*" stop "*) sleep "$(cat pause)"; touch stopped ;;
+*" KILL "*) sleep "$(cat pause)"; touch stopped ;;
 esac
 "#;
-const DOCKER: &str = "env DOCKER_HOST=here ./docker -l warn run";
+const DOCKER: &str = "env DOCKER_HOST=here nice ./docker -l warn run";
 
 /// Takes the commands that the stand-in has got: those that start a container, and the others.
 fn take_asked() -> (Vec<String>, Vec<String>) {
@@ -28,18 +28,19 @@ fn take_asked() -> (Vec<String>, Vec<String>) {
     (text.lines().map(String::from)).partition(|line| line.contains(" run "))
 }
 
-/// Checks that the containers were stopped, and gives the seconds that they were left for it.
+/// Checks that the job's containers were killed, and gives the signals that they were sent.
 #[track_caller]
-fn grace_of_stopped() -> u32 {
-    let (runs, others) = take_asked();
+fn signals_of_stopped() -> Vec<String> {
+    let (runs, mut others) = take_asked();
     let mut words = runs[0].split(' ');
     let label = words.find_map(|it| it.strip_prefix("--label=")).unwrap();
-    let list = format!("here -l warn ps --quiet --filter label={label}");
-    let seconds = others[1].split(' ').nth(5).unwrap();
-    let stop = format!("here -l warn stop -t {seconds} 000000000000 000000000001");
-    assert_eq!(others, [&*list, &stop, &list]);
+    others.retain(|it| *it != format!("here -l warn ps --quiet --filter label={label}"));
     assert!(Path::new("stopped").exists());
-    seconds.parse().unwrap()
+    let signal = |line: &String| {
+        let rest = line.strip_prefix("here -l warn kill --signal ")?;
+        Some(rest.strip_suffix(" 000000000000 000000000001")?.to_owned())
+    };
+    others.iter().map(|it| signal(it).expect(it)).collect()
 }
 
 #[test]
@@ -58,18 +59,24 @@ fn the_containers_of_killed_ranks_are_stopped_before_the_job_ends() {
         sh("prunctl pool start -H n1").ok();
         for options in ["-H n1 --grace 0", "--pool --grace 0"] {
             interrupt(options, "stubborn", "TERM").never_says("may still run");
-            assert_eq!(grace_of_stopped(), 0);
+            assert_eq!(signals_of_stopped(), ["KILL"]);
         }
         sh("prunctl pool stop").ok();
         write("pause", "0");
         // A client that dies at once has passed nothing on, so its container keeps the grace period.
-        interrupt("--grace 500", "stay", "TERM");
-        assert!((400..=500).contains(&grace_of_stopped()));
+        let mut job = sh(format!("exec prun --grace 500 -n 1 {DOCKER} image stay")).spawn();
+        job.await_lines(1);
+        job.signal("TERM");
+        eventually("it is asked to end", || read("asked").contains("TERM"));
+        assert!(!Path::new("stopped").exists());
+        job.signal("INT");
+        job.wait().never_says("may still");
+        assert_eq!(signals_of_stopped(), ["TERM", "KILL"]);
         interrupt("-H n1 --grace 0", "stubborn", "KILL");
         eventually("the agent stops them", || {
             read("asked").matches(" ps ").count() == 2
         });
-        assert_eq!(grace_of_stopped(), 0);
+        assert_eq!(signals_of_stopped(), ["KILL"]);
 
         write("refuse", "");
         interrupt("", "stay", "TERM").says("may still run: permission denied");

@@ -35,7 +35,9 @@ fn is_run(block: &Block, command: &str) -> bool {
 }
 
 fn is_guide(path: &str) -> bool {
-    path.starts_with("docs/guides/") || FROM_ARCHIVE.contains(&path)
+    path.starts_with("docs/guides/")
+        || path == "docs/troubleshooting.md"
+        || FROM_ARCHIVE.contains(&path)
 }
 
 /// Whether a line is as shown, where `...` stands for any text.
@@ -72,6 +74,16 @@ fn expect(command: Cmd, status: Option<i32>, shown: &[&str]) -> Verdict {
         return Err(format!("other output than is shown\n{outcome}"));
     }
     Ok(())
+}
+
+/// Makes a script fail if any of its commands does, also in a pipe or in the background.
+fn strict(script: &str) -> String {
+    // sbatch reads its options only ahead of the first command.
+    let header = script.lines().take_while(|line| line.starts_with('#'));
+    let (header, body) = script.split_at(header.map(|line| line.len() + 1).sum());
+    let each = "while wait -n; ended=$?; ((ended != 127)); do ((ended == 0)) || exit $ended; done";
+    let body = body.replace("\nwait\n", &format!("\n{each}\n"));
+    format!("{header}set -eo pipefail\n{body}")
 }
 
 /// What can be checked of a command without running it.
@@ -155,7 +167,7 @@ impl Reader {
             job
         });
         if script.starts_with("#!") {
-            write("job.sbatch", &script);
+            write("job.sbatch", strict(&script));
             expect(self.shell("sbatch --wait job.sbatch"), Some(0), &[])?;
         } else if block.is_transcript() || block.status.is_some() {
             for (command, shown) in &commands {
@@ -164,7 +176,7 @@ impl Reader {
                 self.remember(command);
             }
         } else {
-            expect(self.shell(&script), Some(0), &[])?;
+            expect(self.shell(&strict(&script)), Some(0), &[])?;
             (commands.iter()).for_each(|(command, _)| self.remember(command));
         }
         Ok(commands.len())
@@ -291,6 +303,11 @@ fn the_tutorial_and_the_site_guide_work_from_the_archive_without_root() {
 fn the_tutorial_and_the_guides_have_no_command_that_is_left_out() {
     let mut left_out = Vec::new();
     for (path, text) in pages().iter().filter(|(path, _)| is_guide(path)) {
+        // A block marked `text` is never run.
+        left_out.extend(
+            text.contains("```text\n$ ")
+                .then(|| format!("{path}: a text block")),
+        );
         for block in blocks::find(text).iter().filter(|it| it.file.is_none()) {
             let commands = block.commands().into_iter().map(|(command, _)| command);
             let commands = commands.filter(|command| !is_run(block, command));
@@ -311,6 +328,9 @@ fn a_wrong_command_is_caught() {
             "    $ prun --version\n    another text",
             "    $ prun --version\n    prun ... another text",
             "    make nothing",
+            "    prun --no-such-option | cat",
+            "    prun --no-such-option\n    prun --version",
+            "    prun --version >/dev/null && sleep 1 && false &\n    wait",
         ] {
             let verdict = Reader::default().run(&blocks::find(page)[0]);
             assert!(verdict.is_err(), "{page}");

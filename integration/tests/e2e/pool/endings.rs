@@ -49,7 +49,7 @@ fn a_killed_launcher_or_agent_costs_its_own_job_alone() {
             agent.unwrap().signal("KILL");
             job.wait()
                 .exits(125)
-                .says("n1: lost: its agent was killed by SIGKILL");
+                .says("n1: lost: its daemon was killed by SIGKILL");
             assert_eq!(sleepers(), 0);
         }
         write("go", "");

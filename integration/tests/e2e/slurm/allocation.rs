@@ -84,7 +84,7 @@ fn options_choose_within_the_allocation() {
         inside("prun nope").exits(127).says("n1, n2, n3");
         inside("prun --prefix /nowhere true")
             .exits(125)
-            .says("n1, n2, n3: cannot start the agent with srun")
+            .says("n1, n2, n3: cannot start the daemon with srun")
             .says("/nowhere");
         inside("srun -n 2 prun true")
             .exits(2)

@@ -90,7 +90,7 @@ fn agents_behind_a_firewall_listen_on_the_ports_that_it_leaves_open() {
         let job = |line: &str| sh(format!("salloc -Q -N2 sh -c '{line}'"));
         job("prun hostname")
             .exits(125)
-            .says("n2: cannot reach its agent")
+            .says("n2: cannot reach its daemon")
             .says("--port-range");
         job("prun --port-range 22 hostname")
             .exits(125)

@@ -75,7 +75,7 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         plug_in("agent=/no/such/prun");
         both("echo ran")
             .exits(125)
-            .says("prun: cannot run the agent /no/such/prun: No such file or directory");
+            .says("prun: cannot run the daemon /no/such/prun: No such file or directory");
         job.sh("srun -N2 -n2 echo ran")
             .ok()
             .quiet()
@@ -104,7 +104,7 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         both("echo ran")
             .exits(125)
             .prints([""; 0])
-            .says("prun: n2: the agent")
+            .says("prun: n2: the daemon")
             .says("ended before the tasks started");
         agent("exec sleep 600");
         plug_in(&format!("agent={here}/bin/prun timeout=2"));
@@ -117,7 +117,7 @@ fn a_missing_or_killed_part_ends_the_step_and_drains_no_node() {
         let missing = both("echo ran")
             .exits(125)
             .prints([""; 0])
-            .says("prun: n2: cannot run the agent");
+            .says("prun: n2: cannot run the daemon");
         assert_eq!(missing.stderr.matches("cannot run").count(), 1, "{missing}");
 
         // Behind a firewall, with and without its open range.

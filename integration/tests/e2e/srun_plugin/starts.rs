@@ -212,6 +212,6 @@ fn tasks_are_bound_within_what_slurm_granted() {
         );
         sh("srun --prun-map-by node true")
             .exits(2)
-            .says("use its --distribution");
+            .says("use srun's --distribution");
     });
 }

@@ -143,7 +143,7 @@ fn a_job_that_ends_while_a_host_is_silent_names_it_and_does_not_wait_it_out() {
         write("go.0", "");
         interrupted.signal("INT");
         (failing.wait().exits(7))
-            .says("prun: n2: silent when a rank failed")
+            .says("prun: n2: not responding when a rank failed")
             .says("rank 0 on n1");
         interrupted.wait().exits(130).says("n2");
     });

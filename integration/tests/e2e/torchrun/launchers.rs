@@ -194,7 +194,7 @@ fn wrong_callers_are_refused_and_hold_nobody_up() {
                 2,
                 "--node-rank 1 --rdzv-id other",
                 2,
-                "another job meets there",
+                "a job with another --rdzv-id",
             ),
             (2, "--node-rank 1 --nnodes 3", 2, "--nnodes 2:2"),
             (1, "--node-rank 0", 125, "cannot listen at n1:29500"),

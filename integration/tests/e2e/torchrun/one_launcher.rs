@@ -69,7 +69,7 @@ fn scripts_and_modules_run_through_python() {
         prun("train.py")
             .ok()
             .prints(["0"])
-            .says("Python runs it once");
+            .says("one Python process on each node");
         prun("--torch -n 1 train.py").ok().prints(["0"]).quiet();
         let slots = prun("hostname").ok().lines().len();
         write("agent.py", "echo $PRUN_SIZE");

@@ -140,7 +140,7 @@ pub(crate) static OPTIONS: Table<Rewrite> = &[
     (&["gpu-bind"], Refused("--gpus-per-rank N gives each rank its nearest GPUs")),
     (&["add-host", "add-hostfile"], Refused("name all hosts with -H or --hostfile")),
     (&["index-argv-by-rank"], Refused("each rank finds its number in PRUN_RANK")),
-    (&["set-cwd-to-session-dir"], Refused("name a folder with --wdir")),
+    (&["set-cwd-to-session-dir"], Refused("name a directory with --wdir")),
     (&["include-tasks", "exclude-tasks"], Refused("prun runs no ATOM tasks")),
     (&["xterm"], Refused("start it as the program instead: prun -n 2 xterm -e ./app")),
     (&["xml", "xml-file"], Refused("prun writes no XML; see --tag-output and --output-filename")),

@@ -161,8 +161,8 @@ fn check_writable(pattern: &Pattern) -> Result<()> {
     let existing = path.ancestors().find(|ancestor| ancestor.exists());
     let existing = existing.unwrap_or(Path::new("."));
     let why = match (existing == path, existing.is_dir()) {
-        (true, true) => "it is a folder".into(),
-        (false, false) => format!("{} is not a folder", existing.display()),
+        (true, true) => "it is a directory".into(),
+        (false, false) => format!("{} is not a directory", existing.display()),
         _ => match access(existing, AccessFlags::W_OK) {
             Ok(()) => return Ok(()),
             Err(errno) => format!("{}: {}", existing.display(), errno.desc()),

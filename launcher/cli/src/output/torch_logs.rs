@@ -116,7 +116,7 @@ impl TorchLogs {
             let unused = [Id::Redirects, Id::Tee]
                 .into_iter()
                 .filter_map(|id| settings.get(id));
-            notes.extend(unused.map(|it| no_effect(&it.origin, "the log folder is /dev/null")));
+            notes.extend(unused.map(|it| no_effect(&it.origin, "the log directory is /dev/null")));
             (logs.redirects, logs.tee) = Default::default();
         }
         for (stream, id) in STREAMS

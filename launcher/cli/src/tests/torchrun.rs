@@ -150,7 +150,7 @@ fn what_cannot_be_followed_is_noted_or_refused() {
         ("--nnodes 3:2", "MIN must not be above MAX"),
         ("--nnodes 0", "above zero"),
         ("--nproc-per-node xpu", "gpu, cpu or auto"),
-        ("--nproc-per-node 2 -N 2", "drop one"),
+        ("--nproc-per-node 2 -N 2", "give only one"),
         ("--standalone --nnodes 2", "only this node"),
         ("--standalone -H a", "names the hosts"),
         ("--node-rank 1", "below 1"),

@@ -104,7 +104,9 @@ pub(crate) fn imagine_alone(options: &Options, plan: &Plan, job: &mut Job) -> St
         ..TorchShare::default()
     });
     let endpoint = &options.endpoint;
-    format!("this is one node alone; its ranks are numbered when the launchers meet at {endpoint}")
+    format!(
+        "this shows only this node; its ranks get their final numbers when all launchers have joined at {endpoint}"
+    )
 }
 
 /// This node's own report says most, unless its rank has failed for the loss of a launcher, or a

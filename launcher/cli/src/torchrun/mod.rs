@@ -117,7 +117,7 @@ fn count_ranks(job: &mut Job, settings: &Settings, notes: &mut Vec<String>) -> R
             {
                 let script = settings.programs[0].command[0].display();
                 notes.push(format!(
-                    "{script} is not executable, so Python runs it once, as under torchrun; --torch fills the slots"
+                    "{script} is not executable, so prun starts one Python process on each node, as torchrun does; add --torch for one on each slot"
                 ));
             }
         }
@@ -132,7 +132,10 @@ fn count_ranks(job: &mut Job, settings: &Settings, notes: &mut Vec<String>) -> R
     let rivals = [Id::PerNode, Id::Ppn, Id::PerSocket].into_iter();
     let mut rivals = rivals.chain(policy.and(Some(Id::MapBy)));
     if let Some(rival) = rivals.find_map(|id| settings.on_command_line(id)) {
-        return Err(setting.error(format!("{} says that too; drop one of them", rival.origin)));
+        return Err(setting.error(format!(
+            "{} also sets the ranks per node; give only one of them",
+            rival.origin
+        )));
     }
     job.placement.ranks_per_host = None;
     let Some(policy) = policy else {
@@ -240,7 +243,7 @@ fn note_unused(settings: &Settings, notes: &mut Vec<String>) -> Result<()> {
     for (name, why) in [
         (
             "TORCHELASTIC_ENABLE_FILE_TIMER",
-            "prun serves no timers; --timeout limits the whole job",
+            "prun does not support torchrun's watchdog timers; --timeout limits the whole job",
         ),
         (
             "TORCHELASTIC_HEALTH_CHECK_PORT",

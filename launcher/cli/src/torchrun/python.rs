@@ -35,7 +35,7 @@ pub(crate) fn interpreter(settings: &Settings, program: &Program) -> Result<Vec<
         && settings.is_on(Id::PreloadBinary)?
     {
         let message = format!(
-            "{} would copy Python; --preload-files copies the script",
+            "{} would copy the Python interpreter and not your script; use --preload-files",
             setting.origin
         );
         return Err(crate::Error::usage(message));

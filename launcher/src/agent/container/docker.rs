@@ -5,7 +5,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::scripts::shell_script;
 use crate::agent::buffering::{WRAPPERS, has};
@@ -14,8 +14,10 @@ use crate::sys;
 use crate::variables::{Table, matches};
 use crate::wire::launch::App;
 
-/// The service needs seconds for a large node's containers, and may also hang.
-const TIMEOUT: Duration = Duration::from_secs(30);
+/// The service needs seconds for a large node's containers, and may also hang. The root waits a
+/// little longer than this for ranks that have been killed.
+pub(in crate::agent) const TIMEOUT: Duration = Duration::from_secs(10);
+const PAUSE: Duration = Duration::from_millis(200);
 
 /// The command with which one program's ranks reach Docker's service.
 #[derive(Clone)]
@@ -45,11 +47,13 @@ impl Client {
         let name = |at: usize| words[at].rsplit('/').next().unwrap_or_default();
         let wrapper = (0..docker).rfind(|&at| has(WRAPPERS, name(at)));
         let start = wrapper.filter(|&at| name(at) == "env").unwrap_or(docker);
+        let assigned = words[..docker].iter().filter_map(|it| it.split_once('='));
+        let assigned = assigned.map(|(name, value)| (name.into(), value.into()));
         Some(Self {
             program: locate(start)?,
             arguments: app.args.get(start..run - 1)?.into(),
             directory: app.directory.clone(),
-            variables: variables.clone(),
+            variables: variables.clone().into_iter().chain(assigned).collect(),
         })
     }
 
@@ -71,20 +75,23 @@ impl Client {
         (self.choice_of_service()).any(|it| matches("*tcp://*", it) || matches("*ssh://*", it))
     }
 
-    fn run(&self, limit: Duration, words: &[&str]) -> Result<String, String> {
+    fn run(&self, words: &[&str]) -> Result<String, String> {
         let own = self.arguments.iter().map(OsString::as_os_str);
         let arguments = Vec::from_iter(own.chain(words.iter().map(OsStr::new)));
         let directory = Some(&*self.directory);
-        command::output_within(limit, &self.program, &arguments, directory, &self.variables)
-            .map_err(|error| sys::reason(&error))
+        command::output_within(
+            TIMEOUT,
+            &self.program,
+            &arguments,
+            directory,
+            &self.variables,
+        )
+        .map_err(|error| sys::reason(&error))
     }
 
     /// Gives the ids of the running containers that have this label.
     fn list(&self, label: &str) -> Result<Vec<String>, String> {
-        let said = self.run(
-            TIMEOUT,
-            &["ps", "--quiet", "--filter", &format!("label={label}")],
-        )?;
+        let said = self.run(&["ps", "--quiet", "--filter", &format!("label={label}")])?;
         let lines = said.lines().filter(|line| !line.starts_with("WARNING"));
         let is_id = |line: &&str| line.len() >= 12 && line.bytes().all(|it| it.is_ascii_hexdigit());
         match lines
@@ -98,23 +105,36 @@ impl Client {
         }
     }
 
-    /// The longest that [`Self::stop`] may take.
-    pub(in crate::agent) fn time_to_stop(grace: Duration) -> Duration {
-        grace.saturating_add(3 * TIMEOUT)
+    /// Signals the containers with this label, and says whether there were any.
+    fn signal(&self, label: &str, signal: &str) -> Result<bool, String> {
+        let ids = self.list(label)?;
+        if !ids.is_empty() {
+            let words = ["kill", "--signal", signal].into_iter();
+            self.run(&Vec::from_iter(words.chain(ids.iter().map(String::as_str))))?;
+        }
+        Ok(!ids.is_empty())
     }
 
-    /// Has the containers with this label get SIGTERM, and SIGKILL after `grace`.
-    pub(in crate::agent) fn stop(&self, label: &str, grace: Duration) -> Result<(), String> {
-        let (ids, seconds) = (self.list(label)?, grace.as_secs().to_string());
-        if ids.is_empty() {
+    /// Has the containers with this label get SIGTERM, and SIGKILL at the time that `kill_at` gives.
+    /// That time may come forward while they end.
+    pub(in crate::agent) fn stop(
+        &self,
+        label: &str,
+        kill_at: impl Fn() -> Instant,
+    ) -> Result<(), String> {
+        let has_time = || Instant::now() < kill_at();
+        if has_time() && !self.signal(label, "TERM")? {
             return Ok(());
         }
-        let mut words = vec!["stop", "-t", &seconds];
-        words.extend(ids.iter().map(String::as_str));
-        self.run(grace.saturating_add(TIMEOUT), &words)?;
-        match self.list(label)?.is_empty() {
-            true => Ok(()),
-            false => Err("`docker stop` did not end them".into()),
+        while has_time() {
+            std::thread::sleep(PAUSE);
+            if self.list(label)?.is_empty() {
+                return Ok(());
+            }
+        }
+        match self.signal(label, "KILL")? && !self.list(label)?.is_empty() {
+            true => Err("`docker kill` did not end them".into()),
+            false => Ok(()),
         }
     }
 }

@@ -128,7 +128,8 @@ impl Local {
         let stage = wire_up.rank_exited(proc);
         let unfinalized = (stage == Stage::Joined).then(|| wire_up.unfinalized_client(proc));
         self.any_cut_short |= exit != Exit::Code(0) || stage == Stage::Joined;
-        self.any_killed |= !matches!(exit, Exit::Code(..=128));
+        self.any_killed |=
+            !matches!(exit, Exit::Code(..=128)) || self.ranks.is_ending() && exit != Exit::Code(0);
         // An abort that it asked for is the cause, and must be heard first.
         self.serve_demands(now, buffer);
         let rank = self.ranks.remove(pid);

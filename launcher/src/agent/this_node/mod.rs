@@ -122,10 +122,10 @@ pub(super) struct Local {
     stays: bool,
     /// Whether a rank has ended without the time to tidy up.
     any_cut_short: bool,
-    /// Whether a signal has ended a rank, or the program of its wrapper.
+    /// Whether a signal may have ended a rank, or the program of its wrapper.
     any_killed: bool,
-    /// When to give up on the worker, while it stops Docker's containers.
-    containers_due: Option<Instant>,
+    /// This is set while the worker stops Docker's containers.
+    stopping_containers: Option<containers::KillTime>,
     /// Under the srun plugin these are the first job's ranks.
     tasks: Option<SlurmTasks>,
     /// Whether the parent has what the ranks committed, and answers for this node.
@@ -199,7 +199,7 @@ impl Local {
             stays: false,
             any_cut_short: false,
             any_killed: false,
-            containers_due: None,
+            stopping_containers: None,
             tasks,
             modex_kept: false,
             hung_up: false,
@@ -266,7 +266,7 @@ impl Local {
         }
         (self.tools).watch(wait, |it| super::Source::Local(Source::Tools(it)));
         wait.until(self.abandon_at);
-        wait.until(self.containers_due);
+        wait.until(self.stopping_containers.as_ref().map(|it| it.deadline()));
         wait.until(self.outputs.deadline());
         wait.until(self.ranks.deadline());
         if let Writers::NamedAt(due) = self.writers {
@@ -491,7 +491,7 @@ impl Local {
             // While ranks start, a child that is unknown may be one of them.
             let matters = self.launches > 0 && (is_idle || self.ranks.is_ending());
             // So may Docker's client be the worker's.
-            let matters = matters && self.containers_due.is_none();
+            let matters = matters && self.stopping_containers.is_none();
             if matters && std::mem::take(&mut self.may_have_orphans) {
                 let mut own = logins();
                 own.extend(self.backtraces.processes());
@@ -513,7 +513,7 @@ impl Local {
         }
         self.watch_for_singletons(now, logins);
         self.stop_containers(now);
-        let is_busy = self.singletons.is_some() || self.containers_due.is_some();
+        let is_busy = self.singletons.is_some() || self.stopping_containers.is_some();
         if self.done < self.launches && is_idle && !is_busy {
             self.wind_up(now, buffer);
         }
@@ -618,7 +618,7 @@ impl Local {
     pub(super) fn in_grace(&mut self) -> bool {
         self.ranks.in_grace()
             || self.starting > 0
-            || self.containers_due.is_some()
+            || self.stopping_containers.is_some()
             || self.spares_tasks()
     }
 

@@ -37,11 +37,11 @@ pub(super) fn interfaces(cluster: &Cluster, findings: &mut Findings) {
             let remedy = "choose another interface with --iface";
             findings.add(Level::Problem, report, text, remedy);
         } else if counts.reachable(own).is_empty() && cluster.is_on_several_machines() {
-            let text = "it has no address that is its own alone";
+            let text = "each of its addresses is also used by another host";
             let remedy = "bring an interface up there, with an address that no other host has";
             findings.add(Level::Problem, report, text, remedy);
         } else if !shared.is_empty() && !counts.reachable(own).is_empty() {
-            let remedy = "prun keeps ranks off it unless you choose interfaces yourself; then leave it out, or take it down";
+            let remedy = "prun avoids this interface by default; if you choose interfaces yourself, exclude it or take it down";
             findings.add(Level::Note, report, text, remedy);
         }
         if facts.name_is_loopback && cluster.is_on_several_machines() {

@@ -6,13 +6,13 @@ use crate::wire::host_check::{CommandError, Linkage, OnPath, OtherPrun, PRUN, Sl
 
 fn describe(other: &OtherPrun) -> String {
     match &*other.says {
-        "" => format!("{}, which tells no version", other.path.display()),
+        "" => format!("{}, which reports no version", other.path.display()),
         says => format!("{}, which says '{says}'", other.path.display()),
     }
 }
 
 pub(super) fn versions(cluster: &Cluster, findings: &mut Findings) {
-    let remedy = "install this version there, at the same path or under --prefix; srun needs that, and ssh saves the copy";
+    let remedy = "install this version there, at the same path or under --prefix; jobs under Slurm require it, and jobs over ssh then need not copy it";
     for &Host { report, facts } in &cluster.hosts {
         match &facts.passed_over {
             None => findings.ok(report, format!("{PRUN} at {}", facts.agent.display())),
@@ -83,7 +83,7 @@ pub(super) fn mpi(cluster: &Cluster, findings: &mut Findings) {
                     "{program} needs {}, which the loader does not find",
                     list(missing)
                 ),
-                "install that there, or add its folder to LD_LIBRARY_PATH here, as `module load` does",
+                "install that there, or add its directory to LD_LIBRARY_PATH here, as `module load` does",
             ),
             Some(Linkage::Script) => (
                 Level::Note,

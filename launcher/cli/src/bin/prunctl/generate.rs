@@ -85,11 +85,22 @@ fn write_pages(command: &Command, folder: &Path) -> io::Result<()> {
         examples(&mut page, text.examples)?;
     }
     if let Some(notes) = command.get_after_long_help().or(command.get_after_help()) {
-        section(&mut page, "NOTES", &notes.to_string())?;
+        let notes = notes.to_string();
+        let (notes, status) = notes.split_once("Exit status: ").unwrap_or((&notes, ""));
+        for (heading, text) in [("EXIT STATUS", status), ("NOTES", notes.trim_end())] {
+            if !text.is_empty() {
+                section(&mut page, heading, text)?;
+            }
+        }
     }
+    let others = match command.get_name() {
+        "prun" => vec![bold("prunctl"), roman("(1).")],
+        "prunctl" => vec![bold("prun"), roman("(1).")],
+        _ => vec![bold("prun"), roman("(1), "), bold("prunctl"), roman("(1).")],
+    };
     Roff::new()
         .control("SH", ["SEE ALSO"])
-        .text([bold("prun"), roman("(1), "), bold("prunctl"), roman("(1).")])
+        .text(others)
         .text([roman(
             "The full manual and the examples are installed in share/doc/prun.",
         )])
