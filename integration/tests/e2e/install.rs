@@ -212,7 +212,7 @@ fn man_pages_and_completions_hold_the_options() {
         let page = sh("MANWIDTH=200 LC_ALL=C man --warnings -l man/man1/prun.1").ok().quiet();
         let help = sh("prun --help-all").ok();
         let options = help.stdout.split([' ', ',', '.', '\n']).filter(|word| word.starts_with("--"));
-        for text in options.chain(["PRUN_MAP_BY", "Exit status"]) {
+        for text in options.chain(["PRUN_MAP_BY", "EXIT STATUS"]) {
             assert!(page.stdout.contains(text), "the page lacks {text}");
         }
         assert!(page.stdout.contains("DESCRIPTION"));

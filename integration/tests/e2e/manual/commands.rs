@@ -22,7 +22,10 @@ type Verdict = Result<(), String>;
 
 /// Whether a line stands for many, as one with `[OPTIONS]` or `PROGRAM` does.
 fn is_synopsis(command: &str) -> bool {
-    let placeholder = |word: &str| word.len() > 2 && word.bytes().all(|c| c.is_ascii_uppercase());
+    let is_signal = |word: &str| ["CONT", "HUP", "INT", "KILL", "STOP", "TERM"].contains(&word);
+    let placeholder = |word: &str| {
+        word.len() > 2 && word.bytes().all(|c| c.is_ascii_uppercase()) && !is_signal(word)
+    };
     let mut words = command.split_whitespace().take_while(|&word| word != "#");
     words.any(|word| {
         word == "..." || word.starts_with("[-") || placeholder(word.trim_matches(['[', ']']))
