@@ -1,13 +1,14 @@
 """What docs/benchmarks.md keeps of a part's table.
 
 Speed-ups go into their suite's plot, and are summed up in one row on the page. A table without
-any stands on the page as it is. What is generated lies between comments that name its source.
+any stands on the page, less its targets. What is generated lies between comments that name its
+source.
 """
 
 import re
 from pathlib import Path
 
-from plots import Measured, bars, overview, parts_in, results
+from plots import Measured, Result, bars, overview, parts_in, results
 from report import Table
 
 FOLDER = "plots"
@@ -28,12 +29,23 @@ def rewritten(text: str, name: str, heading: str, body: str) -> str:
     return f"{text[:at]}\n{block}{text[at:]}"
 
 
+def without_targets(table: str) -> str:
+    """The table less a last column of targets, which matter only to whoever runs the benchmark."""
+    if not table.partition("\n")[0].endswith("| Target |"):
+        return table
+    return re.sub(r"[^|\n]*\|$", "", table, flags=re.MULTILINE)
+
+
+def case(result: Result) -> str:
+    return f"{result.label}: {result.figures}" if result.figures else result.label
+
+
 def summary(suite: str, heading: str, parts: list[Measured]) -> str:
-    table = Table("Benchmark", "Part", "Speed-up", "Targets met", "Machine")
+    table = Table("Benchmark", "Speed-up", "prun's worst case", "prun's best case", "Machine")
     for part in parts:
-        missed = [result.missed for result in part.results if result.target]
-        met = f"{missed.count(False)} of {len(missed)}" if missed else ""
-        table.row(part.title, f"`{part.name}`", part.span(), met, part.processor)
+        worst, *others = sorted(part.beside_peers(), key=lambda result: result.ratio)
+        best = case(others[-1]) if others else "The same"
+        table.row(f"{part.title} (`{part.name}`)", part.span(), case(worst), best, part.processor)
     return f"{table}\n\n![{heading}: each case]({FOLDER}/{suite}.svg)\n"
 
 
@@ -51,7 +63,7 @@ def record(page: Path, heading: str, part: Measured, table: str) -> None:
         plot.write_text(bars(list((known | {part.name: part}).values())))
         text = rewritten(text, suite, heading, "")
     else:
-        body = f"{table}\n\nFrom `{part.name}`, on {part.processor}.\n"
+        body = f"{without_targets(table)}\n\nFrom `{part.name}`, on {part.processor}.\n"
         text = rewritten(text, part.name, heading, body)
     page.write_text(text)
     redraw(page)

@@ -156,7 +156,7 @@ def bars(parts: Parts) -> str:
             plot.bar(result)
     data = json.dumps([asdict(part) for part in parts], ensure_ascii=False)
     plot.shapes.append(f"<metadata>{escape(data)}</metadata>")
-    return plot.svg("A grey stroke marks the target.")
+    return plot.svg("A grey stroke marks the project's target.")
 
 
 def parts_in(svg: str) -> list[Measured]:
@@ -175,4 +175,4 @@ def overview(suites: Sequence[tuple[str, Parts]]) -> str:
                 plot.dot(result)
             loses = any(result.ratio < 1 for result in part.beside_peers())
             plot.remark(part.span(), LOSS if loses else WIN)
-    return plot.svg("A dot is one case against one peer.")
+    return plot.svg("A dot is one case against one competitor.")

@@ -101,7 +101,8 @@ def simulated() -> Table:
     node and a fan-out of 32. A login or a message is one round. The whole job has a fence of all
     nodes with four bytes from each, a fence of pairs, a fetch and the exits. Bytes are the most on
     any one link between agents; memory is the peak of the root's heap."""
-    table = Table("Nodes", "Rounds to start", "Rounds in all", "Down", "Up", "At the root")
+    traffic = ["Data towards the nodes", "Data towards prun"]
+    table = Table("Nodes", "Rounds to start", "Rounds in all", *traffic, "prun's memory")
     for line in re.findall(r"cost ([\d ]+)", simulate("print_costs")):
         nodes, to_start, rounds, *sizes = map(int, line.split())
         down, up, heap = (size / 1024 for size in sizes)
@@ -116,7 +117,7 @@ def step() -> Table:
     node. Bytes are all that the head sends. They grow with the square of the nodes, since each
     node gets every host's name and the whole fence. The time is the real time that the root and
     the head take on one core, without any socket."""
-    table = Table("Nodes", "Rounds in all", "Sent by the head", "Root and head")
+    table = Table("Nodes", "Rounds in all", "Data sent by srun's host", "Time on srun's host")
     for line in re.findall(r"step ([\d .]+)", simulate("print_step_costs")):
         nodes, rounds, sent, seconds = line.split()
         table.row(f"{int(nodes):,}", rounds, f"{figure(int(sent) / 2**20)} MiB", f"{seconds} s")

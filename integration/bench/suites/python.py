@@ -37,7 +37,7 @@ def call() -> Table:
     """`team.allreduce(data, output)` on float32 in a `for` loop, beside `prun_allreduce` in a C
     loop. Both arrays are looked at anew in each call. NumPy's and those of `array` come through the
     buffer protocol, and PyTorch's through DLPack."""
-    table = Table("Ranks", "Size", "Arrays", "Python", "C", "Difference", "Target")
+    table = Table("Ranks", "Size", "C", *KINDS.values(), "Target")
     script = [python_with_frameworks(), f"{CHECKOUT}/integration/programs/python/call_loop.py"]
     in_c = [with_library("coll_loop", "-DPRUN")]
     for ranks in (1, 2):
@@ -45,11 +45,11 @@ def call() -> Table:
         results = interleave(contenders, 3)
         for size in SIZES:
             theirs = results["C"].pick(itemgetter(f"allreduce:{size}")).median()
-            for kind, name in KINDS.items():
-                ours = results["Python"].pick(itemgetter(f"{kind}:{size}")).median()
-                if ours is None or theirs is None:
-                    raise BenchError("the C loop failed in every round")
-                times = [f"{figure(time)} µs" for time in (ours, theirs, ours - theirs)]
-                goal = verdict("under 1 µs", ours - theirs < 1)
-                table.row(str(ranks), amount(size), name, *times, goal)
+            medians = [theirs]
+            medians += (results["Python"].pick(itemgetter(f"{it}:{size}")).median() for it in KINDS)
+            times = [time for time in medians if time is not None]
+            if len(times) < len(medians):
+                raise BenchError("the C loop failed in every round")
+            goal = verdict("under 1 µs more than C", max(times) - times[0] < 1)
+            table.row(str(ranks), amount(size), *(f"{figure(time)} µs" for time in times), goal)
     return table
