@@ -64,7 +64,7 @@ fn a_job_shrinks_only_if_it_may_and_never_overloads_a_host() {
             ("-H n1,n2 -n 600", "n1 has no room"),
         ] {
             (job(options).exits(125).prints([""; 0]))
-                .says("does not fit the hosts that are left, so it asks for n2 again")
+                .says("does not fit on the remaining hosts, so prun tries n2 again")
                 .says(why);
         }
     });

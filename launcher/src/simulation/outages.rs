@@ -111,7 +111,11 @@ fn a_failure_behind_an_outage_is_put_down_to_it_and_a_later_one_is_not() {
         world.at_second(moment, 1, Packet::Exit(Exit::Code(7)));
         let (_, status, report) = world.end_of_job();
         assert_eq!(status, 7);
-        assert_eq!(report.starts_with("n1: silent"), is_named, "{report}");
+        assert_eq!(
+            report.starts_with("n1: not responding"),
+            is_named,
+            "{report}"
+        );
     }
 }
 
