@@ -290,7 +290,7 @@ fn a_script_drives_gdb_on_another_host() {
         }
         sh("prun -n 2 --gdb=2 true")
             .exits(2)
-            .says("rank 2 is to run under gdb, but the job has 2");
+            .says("no rank 2 to run under gdb: the job has 2");
         sh("prun -n 2 --gdb=all true").exits(2).says("--gdb=3");
         sh(format!("{} -n 1 --gdb /bin/true", path_with("sh")))
             .exits(126)
