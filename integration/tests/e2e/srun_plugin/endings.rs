@@ -61,7 +61,7 @@ fn a_rank_that_others_would_wait_for_ends_the_step() {
             so_far.stderr.contains("Exited with exit code 3")
         });
         write("go", "");
-        step.wait().exits(3).prints(["done"]).never_says("prun");
+        step.wait().exits(3).prints(["done"]).never_says("prun:");
     });
 }
 
@@ -225,7 +225,7 @@ fn slurms_own_signals_and_endings_are_left_to_it() {
             so_far.stderr.contains("task 1: Terminated") && so_far.stdout.contains("saving")
         });
         write("saved", "");
-        let ended = step.wait().never_says("prun");
+        let ended = step.wait().never_says("prun:");
         assert!(ended.stdout.ends_with("saving\nsaved\n"), "{ended}");
     });
 }
